@@ -1,0 +1,1 @@
+"""The `text-generation-launcher` command. Every module here is private."""

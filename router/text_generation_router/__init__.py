@@ -1,0 +1,1 @@
+"""The router: HTTP in, tokens out. It holds no tensor. Every module here is private."""
