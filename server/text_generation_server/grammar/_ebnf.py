@@ -1,0 +1,147 @@
+"""Lowers a context-free grammar, in any dialect, to llguidance's rules."""
+
+import math
+import re
+from collections import deque
+
+from ._dialect import Dialect
+from ._errors import GrammarError
+from ._expr import (
+    EMPTY,
+    NOTHING,
+    Alt,
+    Expr,
+    Ref,
+    Repeat,
+    Rules,
+    Seq,
+    alt,
+    children,
+    quantifier,
+    references,
+    repeat,
+    seq,
+    shortest,
+    to_regex,
+)
+from ._gbnf import GbnfDialect
+from ._lark import LarkDialect
+from ._lexemes import Layout, choose_lexemes
+
+_DIALECTS: dict[str, type[Dialect]] = {"gbnf": GbnfDialect, "lark": LarkDialect}
+_GBNF_RULE = re.compile(r"[\w-]+\s*::=")
+
+
+def lower_ebnf(text: str, syntax: str) -> str:
+    """`syntax` names a dialect, or is "ebnf" to have it detected."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    dialect = _DIALECTS[_detect(text) if syntax == "ebnf" else syntax]()
+    dialect.read(text)
+    rules = _reachable(dialect.rules, dialect.start)
+    _check_rules_end(rules, dialect)
+    rules = {name: _as_loop(name, body) for name, body in rules.items()}
+    return _Writer(choose_lexemes(rules, dialect.start)).write()
+
+
+def _detect(text: str) -> str:
+    """By the first statement: "::=" may also stand in a comment or a string of a Lark grammar."""
+    lines = (line.strip() for line in text.split("\n"))
+    code = "\n".join(line for line in lines if line and not line.startswith(("#", "//")))
+    return "gbnf" if _GBNF_RULE.match(code) else "lark"
+
+
+def _reachable(rules: Rules, start: str) -> Rules:
+    found: Rules = {}
+    pending = [start]
+    while pending:
+        if (name := pending.pop()) not in found:
+            found[name] = rules[name]
+            pending += references(rules[name])
+    return found
+
+
+def _check_rules_end(rules: Rules, dialect: Dialect) -> None:
+    """Refuse a rule that matches no text: a model that entered it could never finish."""
+    users: dict[str, dict[str, None]] = {name: {} for name in rules}
+    for name, body in rules.items():
+        for used in references(body):
+            users[used][name] = None
+    lengths: dict[str, float] = {}
+    pending = deque(reversed(rules))
+    queued = set(rules)
+    while pending:
+        queued.remove(name := pending.popleft())
+        try:
+            length = shortest(rules[name], lengths)
+        except GrammarError as error:
+            raise dialect.error_in(name, str(error)) from None
+        if length < lengths.get(name, math.inf):
+            lengths[name] = length
+            pending += (user for user in users[name] if user not in queued)
+            queued.update(users[name])
+    for name in reversed(rules):  # the last one reached is the nearest to the cause
+        if name not in lengths:
+            raise dialect.error_in(name, "the rule matches no text; give it an alternative that ends")
+
+
+def _as_loop(name: str, body: Expr) -> Expr:
+    """Turn `x ::= x a | b x | c` into `b* c a*`, which a lexer can run."""
+    if name not in references(body):
+        return body
+    if isinstance(body, Repeat) and (body.least, body.most) == (0, 1):
+        body = Alt((*_options(body.item), EMPTY))
+    before, middle, after = [], [], []
+    for option in _options(body):
+        match option.items if isinstance(option, Seq) else (option,):
+            case (Ref(first), *rest) if first == name:
+                after.append(seq(rest))
+            case (*rest, Ref(last)) if last == name:
+                before.append(seq(rest))
+            case (*rest, Repeat(Ref(last), 0, 1)) if last == name:
+                before.append(seq(rest))
+                middle.append(seq(rest))
+            case _:
+                middle.append(option)
+    loop = seq([repeat(alt(before), 0, None), alt(middle), repeat(alt(after), 0, None)])
+    return body if name in references(loop) else loop
+
+
+def _options(expr: Expr) -> tuple[Expr, ...]:
+    return expr.items if isinstance(expr, Alt) else (expr,)
+
+
+class _Writer:
+    """Nodes become numbered symbols and text an escaped regex, so nothing of a client's is syntax."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._symbols: dict[tuple[Expr, bool], str] = {}
+        self._pending: list[tuple[Expr, bool]] = []
+
+    def write(self) -> str:
+        lines = [f"start: {self._symbol(Ref(self._layout.start), False)}"]
+        while self._pending:
+            expr, lexical = self._pending.pop()
+            lines.append(f"{self._symbols[expr, lexical]}: {self._definition(expr, lexical)}")
+        return "\n".join(lines)
+
+    def _symbol(self, expr: Expr, lexical: bool) -> str:
+        if isinstance(expr, Ref):
+            lexical = expr.name in self._layout.terminals
+            expr = (self._layout.terminals if lexical else self._layout.rules)[expr.name]
+        if (expr, lexical) not in self._symbols:
+            self._symbols[expr, lexical] = f"{'T' if lexical else 'r'}{len(self._symbols)}"
+            self._pending.append((expr, lexical))
+        return self._symbols[expr, lexical]
+
+    def _definition(self, expr: Expr, lexical: bool) -> str:
+        if isinstance(expr, Ref):
+            return self._symbol(expr, lexical)
+        if expr is EMPTY:
+            return '""'
+        if expr is NOTHING or (lexical and next(references(expr), None) is None):
+            return f"/{to_regex(expr)}/"
+        parts = [self._symbol(child, lexical) for child in children(expr)]
+        if isinstance(expr, Repeat):
+            return parts[0] + quantifier(expr)
+        return (" | " if isinstance(expr, Alt) else " ").join(parts)

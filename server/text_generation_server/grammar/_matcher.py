@@ -1,0 +1,166 @@
+"""A compiled grammar, and the position of one request in it."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol, Self
+
+import numpy as np
+
+from ._tokens import Bitmask, Tokens
+
+# The most text that one `forced_tokens` call tokenizes; the next call goes on from there.
+MAX_FORCED_BYTES = 1024
+
+
+class Cursor(Protocol):
+    """An engine's position in a text. It is given text tokens only: `Matcher` deals with EOS."""
+
+    def fill(self, row: Bitmask) -> None:
+        """Write the mask, with the EOS tokens if the text is complete."""
+
+    def count_valid(self, tokens: list[int]) -> int: ...
+
+    def advance(self, tokens: list[int]) -> None:
+        """Move past tokens that are known to be valid."""
+
+    def retreat(self, count: int) -> None: ...
+
+    def is_complete(self) -> bool: ...
+
+    def forced_bytes(self) -> bytes: ...
+
+    def copy(self) -> "Cursor": ...
+
+
+class Grammar:
+    """What `compile_grammar` returns. Any number of requests and threads may share it."""
+
+    __slots__ = ("_start", "_tokens")
+
+    def __init__(self, tokens: Tokens, start: Callable[[], Cursor]) -> None:
+        self._tokens = tokens
+        self._start = start
+
+    def matcher(self) -> "Matcher":
+        """A new matcher at the start of the text."""
+        return Matcher(self._tokens, self._start())
+
+
+class Matcher:
+    """The position of one request in a grammar, for one thread at a time.
+
+    Methods raise GrammarError when an engine runs into a work limit, or when the vocabulary has no token
+    for what must come next. Once the text has ended, EOS is all that is allowed.
+    """
+
+    __slots__ = ("_cursor", "_eos_count", "_text_count", "_tokens")
+
+    def __init__(self, tokens: Tokens, cursor: Cursor) -> None:
+        self._tokens = tokens
+        self._cursor = cursor
+        self._text_count = 0
+        self._eos_count = 0
+
+    def fill_bitmask(self, row: Bitmask) -> None:
+        """Overwrite `row` with the tokens that may come next: token t is bit t & 31 of word t >> 5."""
+        words = self._tokens.words
+        if not (
+            isinstance(row, np.ndarray)
+            and row.dtype == np.int32
+            and row.shape == (words,)
+            and row.flags.carray
+        ):
+            raise ValueError(f"row must be a contiguous, writable int32 NumPy array of shape ({words},)")
+        if self._eos_count:
+            row[:] = self._tokens.eos_mask
+        else:
+            self._cursor.fill(row)
+
+    def accept_tokens(self, ids: Iterable[int]) -> bool:
+        """Move past all of `ids`; or past none, and return False, if any of them is not allowed."""
+        ids = list(ids)
+        text, eos = self._count_valid(ids)
+        if text + eos < len(ids):
+            return False
+        if text:
+            self._cursor.advance(ids[:text])
+        self._text_count += text
+        self._eos_count += eos
+        return True
+
+    def validate_tokens(self, ids: Iterable[int]) -> int:
+        """How many of `ids`, from the first, would be accepted. The matcher doesn't move."""
+        return sum(self._count_valid(list(ids)))
+
+    def rollback(self, n: int) -> None:
+        """Take back the last `n` accepted tokens."""
+        accepted = self._text_count + self._eos_count
+        if not 0 <= n <= accepted:
+            raise ValueError(f"can't roll back {n} tokens: {accepted} were accepted")
+        eos = min(n, self._eos_count)
+        if n > eos:
+            self._cursor.retreat(n - eos)
+        self._text_count -= n - eos
+        self._eos_count -= eos
+
+    def forced_tokens(self) -> list[int]:
+        """Tokens for the text that must come next, whatever the model prefers. The matcher doesn't move.
+
+        The list never holds EOS, and stops where a longer token could reach past the forced text: that
+        choice is the model's.
+        """
+        forced = b"" if self._eos_count else self._cursor.forced_bytes()[:MAX_FORCED_BYTES]
+        if not forced:
+            return []
+        tokens = self._tokens.spell(forced)
+        start = 0
+        for index, token in enumerate(tokens):
+            longer = self._tokens.extending(forced[start:])
+            if len(longer) and self._allows_any(longer, after=tokens[:index]):
+                return tokens[:index]
+            start += len(self._tokens.text[token])
+        return tokens
+
+    def is_terminated(self) -> bool:
+        """Whether an EOS token was accepted."""
+        return self._eos_count > 0
+
+    def reset(self) -> None:
+        """Go back to the start of the text."""
+        self.rollback(self._text_count + self._eos_count)
+
+    def copy(self) -> Self:
+        """An independent matcher at the same position."""
+        twin = type(self)(self._tokens, self._cursor.copy())
+        twin._text_count, twin._eos_count = self._text_count, self._eos_count
+        return twin
+
+    __copy__ = copy
+
+    def _count_valid(self, ids: list[int]) -> tuple[int, int]:
+        """The valid start of `ids`: how many text tokens, then how many EOS tokens."""
+        spelling = self._tokens.text
+        text = 0
+        if not self._eos_count:
+            while text < len(ids) and 0 <= ids[text] < len(spelling) and spelling[ids[text]]:
+                text += 1
+            if text and (valid := self._cursor.count_valid(ids[:text])) < text:
+                return valid, 0
+        end = text
+        while end < len(ids) and ids[end] in self._tokens.eos:
+            end += 1
+        if end > text and self._after(ids[:text]).is_complete():
+            return text, end - text
+        return text, 0
+
+    def _allows_any(self, candidates: Bitmask, after: list[int]) -> bool:
+        row = np.empty(self._tokens.words, dtype=np.int32)
+        self._after(after).fill(row)
+        return bool(np.unpackbits(row.view(np.uint8), bitorder="little").take(candidates).any())
+
+    def _after(self, tokens: list[int]) -> Cursor:
+        """A cursor to look at, not to move, that stands past `tokens`."""
+        if not tokens:
+            return self._cursor
+        ahead = self._cursor.copy()
+        ahead.advance(tokens)
+        return ahead

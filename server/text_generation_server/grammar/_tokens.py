@@ -1,0 +1,104 @@
+"""The text tokens of a vocabulary, indexed for the questions that matchers ask."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bitmask = NDArray[np.int32]
+Encoder = Callable[[str], Sequence[int]]
+
+
+class Tokens:
+    def __init__(
+        self,
+        token_bytes: Sequence[bytes],
+        eos: tuple[int, ...],
+        special: Collection[int],
+        encode: Encoder | None,
+    ) -> None:
+        # Empty for a token that is never text. 0xFF occurs in no UTF-8, and is llguidance's own marker.
+        self.text = [
+            b"" if token in special or b"\xff" in data else data for token, data in enumerate(token_bytes)
+        ]
+        self.eos = eos
+        self.words = (len(self.text) + 31) // 32
+        self.eos_mask = self.mask_of(eos)
+        self._encode = encode
+
+        # Among tokens with equal bytes the highest id sorts last, and `_greedy` takes it: SentencePiece
+        # numbers its byte fallbacks before the pieces that a model expects to see.
+        order = sorted((token for token, data in enumerate(self.text) if data), key=self.text.__getitem__)
+        self._ids = np.array(order, dtype=np.int32)
+        self._sorted = [self.text[token] for token in order]
+        self._longest = max(map(len, self._sorted), default=0)
+        self._byte_sets = _byte_sets(self._sorted)
+        self.single_bytes = sum({1 << data[0] for data in self._sorted if len(data) == 1})
+
+    def mask_of(self, tokens: Sequence[int]) -> Bitmask:
+        bits = np.zeros(self.words * 32, dtype=np.bool_)
+        bits[list(tokens)] = True
+        return np.packbits(bits, bitorder="little").view("<i4")
+
+    def made_of(self, alphabet: int) -> NDArray[np.int32]:
+        """The tokens that hold only bytes of `alphabet`, a set with one bit for each byte value."""
+        inside = np.ones(len(self._ids), dtype=np.bool_)
+        for quarter, present in enumerate(self._byte_sets):
+            inside &= present & np.uint64(~alphabet >> 64 * quarter & 2**64 - 1) == 0
+        return self._ids[inside]
+
+    def extending(self, prefix: bytes) -> NDArray[np.int32]:
+        """The tokens that start with `prefix` and are longer."""
+        return self._ids[bisect_right(self._sorted, prefix) : bisect_left(self._sorted, prefix + b"\xff")]
+
+    def spell(self, data: bytes) -> list[int]:
+        """Tokens for `data` or a prefix of it, split as the model's tokenizer does wherever possible."""
+        try:
+            text = data.decode()
+        except UnicodeDecodeError as error:
+            text = data[: error.start].decode()
+        if self._encode and text:
+            # SentencePiece puts a space before a text; a line break in front takes that space.
+            for lead in ("", "\n"):
+                if tokens := self._tail_spelling(self._encode(lead + text), text.encode()):
+                    return tokens
+        return self._greedy(data)
+
+    def _tail_spelling(self, tokens: Sequence[int], data: bytes) -> list[int]:
+        """The last tokens, if they spell exactly `data`: a tokenizer may normalize, pad or truncate."""
+        end = len(data)
+        for index in reversed(range(len(tokens))):
+            piece = self.text[tokens[index]] if tokens[index] < len(self.text) else b""
+            if not piece or not data.endswith(piece, 0, end):
+                break
+            end -= len(piece)
+            if end == 0:
+                return list(tokens[index:])
+        return []
+
+    def _greedy(self, data: bytes) -> list[int]:
+        tokens: list[int] = []
+        start = 0
+        while start < len(data):
+            for end in range(min(len(data), start + self._longest), start, -1):
+                index = bisect_right(self._sorted, data[start:end]) - 1
+                if index >= 0 and self._sorted[index] == data[start:end]:
+                    tokens.append(int(self._ids[index]))
+                    start = end
+                    break
+            else:
+                break
+        return tokens
+
+
+def _byte_sets(tokens: list[bytes]) -> NDArray[np.uint64]:
+    """[4, tokens]: which of the 256 byte values each token holds."""
+    sets = np.zeros((4, len(tokens)), dtype=np.uint64)
+    if tokens:
+        data = np.frombuffer(b"".join(tokens), dtype=np.uint8)
+        starts = np.cumsum([0, *map(len, tokens[:-1])])
+        bits = np.uint64(1) << (data & 63).astype(np.uint64)
+        for quarter in range(4):
+            sets[quarter] = np.bitwise_or.reduceat(bits * (data >> 6 == quarter), starts)
+    return sets
