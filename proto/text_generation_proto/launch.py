@@ -1,0 +1,96 @@
+"""How the launcher starts a child process, and how the child answers.
+
+A child reads its settings as one line of JSON from standard input, which keeps them off the command
+line. The launcher then holds that pipe open: its end tells the child that the launcher is gone.
+The child answers with one line, `ready` or the reason why not, on the descriptor named in argv.
+"""
+
+import json
+import logging
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from text_generation_proto.logs import configure_logging
+
+READY = "ready"
+
+
+class StartupError(Exception):
+    """The server can't start. The message is for the user, and says what to change."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    private_folder: str  # readable by this user alone; holds the sockets and the rendezvous file
+    shards: int
+    step_tokens: int
+    cache_tokens: int | None
+    log_level: str
+    json_logs: bool
+
+    def shard_address(self, rank: int) -> str:
+        return f"unix:{Path(self.private_folder) / f'shard-{rank}'}"
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode() + b"\n"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardSettings(Settings):
+    rank: int
+    model_folder: str
+    trust_remote_code: bool
+    threads: int
+    kernels: str | None  # an instruction set; None for the best one
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings(Settings):
+    listener: int  # the descriptor of a socket that is bound but not yet listening
+    model_id: str
+    model_sha: str | None
+    max_concurrent_requests: int
+    max_batch_size: int | None
+    max_input_tokens: int | None
+    max_total_tokens: int | None
+    max_stop_sequences: int
+    payload_limit: int
+    validation_workers: int
+    grammar_support: bool
+    drain_seconds: float
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def run_child(kind: type[S], main: Callable[[S, Callable[[], None]], None]) -> NoReturn:
+    """Call `main(settings, announce_ready)`. Heavy imports belong in `main`, so that they are watched."""
+    settings = kind(**json.loads(sys.stdin.buffer.readline()))
+    threading.Thread(target=_exit_with_launcher, args=(settings,), daemon=True).start()
+    configure_logging(settings.log_level, settings.json_logs)
+
+    def answer(line: str) -> None:
+        os.write(int(sys.argv[1]), " ".join(line.split()).encode(errors="replace") + b"\n")
+
+    status = 1
+    try:
+        main(settings, lambda: answer(READY))
+        status = 0
+    except StartupError as error:
+        answer(str(error))
+    except Exception:
+        logging.getLogger(__name__).exception("Unexpected failure")
+    os._exit(status)  # threads that wait in native code would hold up a normal exit
+
+
+def _exit_with_launcher(settings: Settings) -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    shutil.rmtree(settings.private_folder, ignore_errors=True)
+    os._exit(1)
