@@ -1,0 +1,45 @@
+import platform
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+SOURCES = Path(__file__).parents[1] / "text_generation_server/kernels/csrc"
+EMULATED = "avx512_bf16-emulated"
+
+
+def pytest_generate_tests(metafunc):
+    if "isa" in metafunc.fixturenames:
+        from text_generation_server.kernels import available_isas
+
+        names = available_isas()
+        if platform.machine() == "x86_64" and "avx512_bf16" not in names:
+            names.append(EMULATED)
+        metafunc.parametrize("isa", names, indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session")
+def isa(request):
+    """Each instruction set that runs here. Where AVX-512 doesn't, a build that emulates it."""
+    return request.getfixturevalue("emulating_build") if request.param == EMULATED else request.param
+
+
+@pytest.fixture(scope="session")
+def emulating_build(tmp_path_factory):
+    import pybind11
+
+    folder = tmp_path_factory.mktemp("emulated")
+    compiler = ["c++", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-Wno-psabi", "-DEMULATE_AVX512"]
+    compiler += ["-ffp-contract=off", "-fno-strict-aliasing"]
+    compiler += [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+
+    def compile_one(source):
+        level = "-O1" if source.stem == "isa_avx512_bf16" else "-O0"
+        subprocess.run([*compiler, level, "-c", source], cwd=folder, check=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(compile_one, SOURCES.glob("*.cpp")))
+    subprocess.run(["c++", "-shared", *folder.glob("*.o"), "-o", folder / "_native.so"], check=True)
+    return folder / "_native.so"

@@ -1,0 +1,90 @@
+"""Runs the fused decoder over whole sequences, on one rank or on several processes."""
+
+import functools
+import importlib.util
+import multiprocessing
+import random
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from text_generation_server import kernels
+from text_generation_server.models.architecture import read_architecture
+from text_generation_server.models.fused import FusedDecoder
+from text_generation_server.models.group import Group
+
+BLOCKS = 64
+STEP_TOKENS = 256
+
+
+@functools.cache
+def _module_at(path):
+    return importlib.util.module_from_spec(
+        spec := importlib.util.spec_from_file_location("_native", path)
+    ), spec
+
+
+def make_runtime(isa, threads=2):
+    """`isa` is the name of an instruction set, or the path of a build that emulates AVX-512."""
+    if isinstance(isa, str):
+        return kernels.Runtime(isa, threads)
+    module, spec = _module_at(isa)
+    spec.loader.exec_module(module)
+    return module.Runtime("avx512_bf16", threads)
+
+
+def load(folder, isa, threads=2, group=None):
+    return FusedDecoder(
+        folder,
+        read_architecture(folder),
+        make_runtime(isa, threads),
+        group or Group(0, 1, folder),
+        step_tokens=STEP_TOKENS,
+        cache_tokens=BLOCKS * kernels.BLOCK_TOKENS,
+    )
+
+
+def logits_of(decoder, sequences, seed, longest_chunk=40):
+    """Every position's logits, from steps of random chunks of all sequences in scattered blocks."""
+    rng = random.Random(seed)
+    free = rng.sample(range(BLOCKS), BLOCKS)
+    tables = [[free.pop() for _ in range(0, len(tokens), kernels.BLOCK_TOKENS)] for tokens in sequences]
+    results = [[] for _ in sequences]
+    while pending := [i for i, tokens in enumerate(sequences) if len(results[i]) < len(tokens)]:
+        spans, owners = [], []
+        for i in rng.sample(pending, rng.randint(1, len(pending))):
+            start = len(results[i])
+            chunk = sequences[i][start : start + rng.choice([1, 2, rng.randint(1, longest_chunk)])]
+            spans.append((start, chunk, tables[i]))
+            owners += [i] * len(chunk)
+        for i, row in zip(owners, decoder.forward(spans, range(len(owners))).numpy().copy(), strict=True):
+            results[i].append(row)
+    return [np.stack(rows) for rows in results]
+
+
+def _run_rank(rank, ranks, rendezvous, jobs):
+    torch.set_num_threads(1)
+    group = Group(rank, ranks, rendezvous)
+    results = []
+    for folder, isa, sequences, seeds in jobs:
+        decoder = load(folder, isa, 1, group)
+        results.append([logits_of(decoder, sequences, seed) for seed in seeds])
+    return results if rank == 0 else None
+
+
+def run_sharded(ranks, jobs):
+    """For each (folder, isa, sequences, seeds), rank 0's `logits_of` under each seed."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["transformers.models.llama.modeling_llama"])
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, context) as pool:
+        rendezvous = Path(folder) / "rendezvous"
+        futures = [pool.submit(_run_rank, rank, ranks, rendezvous, jobs) for rank in range(ranks)]
+        try:
+            return [future.result(timeout=300) for future in futures][0]  # noqa: RUF015
+        except BaseException:
+            for process in pool._processes.values():  # the other ranks would wait for ever
+                process.kill()
+            raise

@@ -1,0 +1,162 @@
+"""The fused decoder against transformers, and against itself in other company."""
+
+import functools
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from decoding import load, logits_of, run_sharded
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from tiny_models import FAMILIES, save_tiny_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from text_generation_proto.launch import StartupError
+from text_generation_server.kernels import available_isas
+from text_generation_server.models.architecture import read_architecture
+from text_generation_server.models.sharding import share_of
+
+BEST = available_isas()[0]
+_rng = random.Random(1)
+SEQUENCES = tuple(tuple(_rng.choices(range(100), k=length)) for length in (1, 16, 17, 75, 130))
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {family: save_tiny_model(tmp_path_factory.mktemp(family), family) for family in FAMILIES}
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    patterns = ["*.json", "*.safetensors", "*.txt"]
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    text = (
+        "The lighthouse keeper climbed the 114 steps each evening, trimmed the wick, and wrote down the "
+        "wind, the ships that passed and the oil that was left. In March the supply boat came late."
+    )
+    tokens = tuple(AutoTokenizer.from_pretrained(folder).encode(text))
+    return folder, (tokens, tokens[5:23])
+
+
+@functools.cache
+def reference(folder, sequences, dtype):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    with torch.no_grad():
+        return torch.cat([model(torch.tensor([tokens])).logits[0] for tokens in sequences]).float().numpy()
+
+
+def assert_within_bfloat16_rounding(logits, folder, sequences):
+    """No further from transformers in float32 than transformers in bfloat16 is."""
+    exact = reference(folder, sequences, torch.float32)
+    rounding = np.abs(reference(folder, sequences, torch.bfloat16) - exact)
+    error = np.abs(np.concatenate(logits) - exact)
+    assert error.mean() <= rounding.mean()
+    assert error.max() <= 1.5 * rounding.max()
+
+
+def assert_identical(first, second):
+    for a, b in zip(first, second, strict=True):
+        np.testing.assert_array_equal(a.view(np.uint32), b.view(np.uint32))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_agree_with_transformers(models, family, isa):
+    logits = logits_of(load(models[family], isa), SEQUENCES, seed=0)
+    assert_within_bfloat16_rounding(logits, models[family], SEQUENCES)
+
+
+def test_smollm_agrees_with_transformers(smollm, isa):
+    folder, sequences = smollm
+    assert_within_bfloat16_rounding(logits_of(load(folder, isa), sequences, seed=0), folder, sequences)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_shards_agree_with_transformers_and_ignore_chunking(models, smollm, ranks):
+    jobs = [(folder, isa, SEQUENCES, (0, 1)) for folder in models.values() for isa in available_isas()]
+    jobs.append((smollm[0], BEST, smollm[1], (0, 1)))
+    for (folder, _, sequences, _), (first, second) in zip(jobs, run_sharded(ranks, jobs), strict=True):
+        assert_within_bfloat16_rounding(first, folder, sequences)
+        assert_identical(first, second)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_ignore_neighbours_chunks_blocks_and_threads(models, family, isa):
+    decoder = load(models[family], isa, threads=1)
+    alone = [decoder.forward([(0, s, range(9))], range(len(s))).numpy().copy() for s in SEQUENCES]
+    crowded = load(models[family], isa, threads=3)
+    for seed, longest_chunk in enumerate([1, 7, 50]):
+        assert_identical(alone, logits_of(crowded, SEQUENCES, seed, longest_chunk))
+    some = [0, 5, 64, 129]
+    assert_identical([alone[-1][some]], [crowded.forward([(0, SEQUENCES[-1], range(9))], some).numpy()])
+
+
+def test_what_a_block_held_before_does_not_matter(models, isa):
+    decoder = load(models["mistral"], isa)
+    clean = logits_of(decoder, SEQUENCES, seed=0)
+    for layer in range(3):
+        decoder.cache.layer(layer)[:] = 0xFFFFFFFF  # NaN
+    assert_identical(clean, logits_of(decoder, SEQUENCES, seed=0))
+
+
+@pytest.mark.parametrize(
+    ("spans", "wanted"),
+    [
+        ([(0, [1] * 17, [0])], []),
+        ([(0, [1], [64])], []),
+        ([(0, [1], [-1])], []),
+        ([(0, [1] * 257, range(17))], []),
+        ([(0, [1, 2], [0])], [2]),
+        ([(0, [1, 2], [0])], [1, 0]),
+    ],
+)
+def test_a_step_that_would_leave_the_buffers_is_refused(models, spans, wanted):
+    with pytest.raises(ValueError):
+        load(models["llama2"], BEST).forward(spans, wanted)
+
+
+def test_ranks_share_out_the_model(smollm):
+    model = read_architecture(smollm[0])
+    for ranks in range(1, 10):
+        shares = [share_of(model, rank, ranks) for rank in range(ranks)]
+        for part, total in (("query_heads", 9), ("intermediate", 1536), ("vocabulary", 49152)):
+            assert [i for share in shares for i in getattr(share, part)] == list(range(total))
+    assert [(s.kv_heads, s.group_sizes) for s in (share_of(model, 0, 2), share_of(model, 1, 2))] == [
+        (range(2), (3, 1)),
+        (range(1, 3), (2, 3)),
+    ]
+    with pytest.raises(StartupError, match="9 attention heads"):
+        share_of(model, 0, 10)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
+        ({"intermediate_size": 64}, "shape"),
+        ({"attention_bias": True}, "lacks"),
+    ],
+)
+def test_a_model_that_would_run_wrongly_is_refused(tmp_path, change, named):
+    config = save_tiny_model(tmp_path, "llama2") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(StartupError, match=named):
+        load(tmp_path, BEST)
+
+
+def test_a_truncated_checkpoint_is_refused(tmp_path):
+    path = save_tiny_model(tmp_path, "llama2") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(StartupError, match=r"model\.safetensors"):
+        load(tmp_path, BEST)
+
+
+def test_a_float32_checkpoint_is_rounded(models, tmp_path):
+    path = save_tiny_model(tmp_path, "qwen2") / "model.safetensors"
+    save_file({name: value.float() for name, value in load_file(path).items()}, path)
+    assert_identical(*(logits_of(load(folder, BEST), SEQUENCES, 0) for folder in (tmp_path, models["qwen2"])))

@@ -1,0 +1,53 @@
+"""Small random models of each family, with sizes that are awkward on purpose."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+BASE = {
+    "vocab_size": 331,
+    "hidden_size": 96,
+    "intermediate_size": 210,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
+
+FAMILIES = {
+    "llama2": ("llama", {"num_key_value_heads": 6, "rope_parameters": LINEAR_ROPE}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "head_dim": 128, "tie_word_embeddings": True}),
+    "llama-biases": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "num_key_value_heads": 1},
+    ),
+    "llama-narrow": ("llama", {"hidden_size": 24, "intermediate_size": 37, "vocab_size": 100}),
+    "mistral": ("mistral", {"sliding_window": 21, "head_dim": 80}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": YARN, "num_key_value_heads": 3}),
+}
+
+
+def save_tiny_model(folder, family, **overrides):
+    model_type, settings = FAMILIES[family]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **BASE | settings | overrides))
+    # The default initialisation has no biases, unit norms and nearly uniform attention, and so would
+    # hide most mistakes.
+    with torch.no_grad():
+        for name, value in model.named_parameters():
+            if "norm" in name:
+                value.uniform_(0.5, 1.5)
+            else:
+                value.normal_(0, 0.3 if value.ndim == 1 else 1.3 / value.shape[1] ** 0.5)
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100KB" if family == "llama3" else "1GB")
+    return folder

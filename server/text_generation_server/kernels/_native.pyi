@@ -1,0 +1,97 @@
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats: TypeAlias = NDArray[np.float32]
+_Activations: TypeAlias = NDArray[Any]  # float32, or bfloat16 held as uint16: see Runtime.activation_size
+_Words: TypeAlias = NDArray[np.uint32]
+
+BLOCK_TOKENS: int
+
+def head_words(head_dim: int, /) -> int:
+    """The 32-bit words that one KV head of one layer takes in a block."""
+
+def available_isas() -> list[str]:
+    """The instruction sets that this processor can run, fastest first."""
+
+class Runtime:
+    """An instruction set and a thread pool. The methods on logits edit the given rows in place."""
+
+    isa: str
+    lanes: int
+    panel_columns: int
+    activation_size: int
+    def __init__(self, isa: str, threads: int) -> None: ...
+    def program(self) -> Program: ...
+    def mask(self, logits: _Floats, rows: Sequence[int], bitmasks: NDArray[np.int32], /) -> None: ...
+    def temperature(self, logits: _Floats, rows: Sequence[int], values: Sequence[float], /) -> None: ...
+    def top_k(self, logits: _Floats, rows: Sequence[int], values: Sequence[float], /) -> None: ...
+    def top_p(self, logits: _Floats, rows: Sequence[int], values: Sequence[float], /) -> None: ...
+    def pick(
+        self, logits: _Floats, rows: Sequence[int], uniforms: Sequence[float], /
+    ) -> list[tuple[int, float]]:
+        """The token at each quantile (negative: the best token) and its logprob; -1 if there is none."""
+
+class Program:
+    """A forward pass. `run` replays the kernels that the other methods have recorded.
+
+    Buffers have one row for each token of the step.
+    """
+
+    def embed(self, table: _Words, first_token: int, end_token: int, width: int, output: _Floats, /) -> None:
+        """Look tokens up in a packed table; those outside its range give zeros."""
+
+    def angles(self, frequencies: Sequence[float], scale: float, output: _Floats, /) -> None:
+        """The cosines and sines of RoPE at each token's position."""
+
+    def add_norm(
+        self,
+        residual: _Floats,
+        addends: Sequence[_Floats],
+        weight: _Floats,
+        epsilon: float,
+        output: _Activations,
+        *,
+        fresh: bool = False,
+    ) -> None:
+        """Add to the residual (to zero, if `fresh`), and write its RMS norm."""
+
+    def linear(
+        self,
+        input: _Activations,
+        weights: _Words,
+        bias: _Floats | None,
+        output: _Floats | _Activations,
+        *,
+        gated: bool = False,
+    ) -> None:
+        """Write float32 products; if `gated`, silu(gate) * up as activations."""
+
+    def attention(
+        self,
+        qkv: _Floats,
+        angles: _Floats,
+        cache: _Words,
+        output: _Activations,
+        *,
+        group_sizes: Sequence[int],
+        head_dim: int,
+        window: int,
+        query_norm: _Floats | None,
+        key_norm: _Floats | None,
+        epsilon: float,
+    ) -> None:
+        """Rotate, store keys and values, and attend. `group_sizes` counts each KV head's query heads."""
+
+    def barrier(self, counters: NDArray[np.uint64], rank: int, /) -> None:
+        """Wait for every rank. `counters` is shared memory with a row for each."""
+
+    def keep_wanted(self, buffers: Sequence[NDArray[Any]], /) -> None:
+        """Move the wanted rows to the top. Kernels recorded after this work on those alone."""
+
+    def run(
+        self, sequences: Sequence[tuple[int, Sequence[int], Sequence[int]]], wanted: Sequence[int], /
+    ) -> None:
+        """Run a step over (first position, tokens, block table) triples, without the GIL."""

@@ -1,0 +1,64 @@
+// AVX-512 with the bfloat16 dot product, which multiplies a pair of inputs in one instruction.
+//
+// With -DEMULATE_AVX512 the same tiles and layouts compile for any x86 processor, so that the tests
+// can check them on machines that lack these instructions.
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "ops.h"
+
+// The target is set after the includes, so no shared inline function is compiled for it.
+#if defined(EMULATE_AVX512)
+#elif defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma"))), \
+                             apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma")
+#endif
+
+namespace tgs {
+namespace {
+
+constexpr int LANES = 16, TILE_ROWS = 6, PANEL_VECTORS = 4, GROUP_PANELS = 1, PREFETCH_BYTES = 4096;
+typedef float Floats __attribute__((vector_size(64)));
+typedef uint32_t Words __attribute__((vector_size(64)));
+using Activation = uint16_t;
+#define HAS_PAIR_DOT
+
+#if defined(EMULATE_AVX512)
+inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// A product of two bfloat16 values is exact in float32, so this rounds as VDPBF16PS does.
+__attribute__((noinline)) Floats pair_dot(Floats sum, Words a, Words b) {
+  sum += (Floats)(a & 0xffff0000) * (Floats)(b & 0xffff0000);
+  return sum + (Floats)(a << 16) * (Floats)(b << 16);
+}
+
+template <class Lanes>
+inline unsigned lane_bits(Lanes set) {
+  unsigned bits = 0;
+  for (int i = 0; i < LANES; ++i) bits |= set[i] & 1 << i;
+  return bits;
+}
+#else
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Floats pair_dot(Floats sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+
+template <class Lanes>
+inline unsigned lane_bits(Lanes set) {
+  return _mm512_movepi32_mask((__m512i)set);
+}
+#endif
+
+#include "kernels.h"
+
+}  // namespace
+
+const Isa AVX512_BF16 = describe("avx512_bf16");
+
+}  // namespace tgs
+
+#if defined(__clang__) && !defined(EMULATE_AVX512)
+#pragma clang attribute pop
+#endif
+#endif

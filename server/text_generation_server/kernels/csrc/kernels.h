@@ -1,0 +1,22 @@
+// Every kernel, written once. An isa_*.cpp file includes this inside an unnamed namespace, after it
+// has defined:
+//
+//   LANES, Floats, Words   the vector width, and vectors of float and of uint32_t
+//   Activation             float, or uint16_t (bfloat16) together with HAS_PAIR_DOT and pair_dot()
+//   fma(), lane_bits()     multiply-add, and the lanes of a comparison as the bits of an integer
+//   TILE_ROWS, PANEL_VECTORS   the tile of sums that fits the registers
+//   GROUP_PANELS           panels in one task of a linear layer
+//   PREFETCH_BYTES         how far ahead a single pass over the weights reads
+
+#include "vector.h"
+#include "tile.h"
+#include "linear.h"
+#include "norm.h"
+#include "attention.h"
+#include "sampling.h"
+
+constexpr Isa describe(const char* name) {
+  return {name,   LANES, PANEL_COLUMNS, GROUP_PANELS * PANEL_COLUMNS, sizeof(Activation),
+          linear, embed, add_norm,      store_keys_values,            attend,
+          mask,   temperature, top_k, top_p, pick};
+}

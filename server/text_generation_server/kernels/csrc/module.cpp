@@ -1,0 +1,227 @@
+// The Python face of the kernels. Shapes and indices are checked here, once, so that the kernels
+// need not. See _native.pyi for what each call means.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <climits>
+#include <optional>
+
+#include "program.h"
+
+namespace py = pybind11;
+
+namespace tgs {
+namespace {
+
+using Sequence = std::tuple<int, std::vector<int32_t>, std::vector<int32_t>>;  // start, tokens, blocks
+
+void require(bool holds, const char* complaint) {
+  if (!holds) throw py::value_error(complaint);
+}
+
+Rows as_rows(py::array array, py::ssize_t item_size, py::ssize_t least_width) {
+  require(array.ndim() == 2 && array.itemsize() == item_size, "a buffer has the wrong rank or item size");
+  require(array.shape(1) >= least_width, "a buffer is too narrow");
+  require(array.size() == 0 || array.shape(1) == 1 || array.strides(1) == item_size, "rows must be contiguous");
+  require(array.strides(0) >= 0, "rows must ascend in memory");
+  return {static_cast<char*>(array.mutable_data()), size_t(array.strides(0))};
+}
+
+// A Program that keeps its arrays alive and knows what steps they have room for.
+class CheckedProgram {
+ public:
+  explicit CheckedProgram(Runtime& runtime) : program_(runtime) {}
+
+  void embed(py::array table, int first_token, int end_token, int width, py::array output) {
+    const Matrix packed = matrix(table);
+    require(end_token - first_token <= packed.panels * isa().panel_columns && width <= 2 * packed.pairs,
+            "the table is too small");
+    program_.embed({packed, first_token, end_token, width, floats(output, width)});
+  }
+
+  void angles(std::vector<float> frequencies, float scale, py::array output) {
+    program_.angles(frequencies, scale, floats(output, 2 * frequencies.size()));
+  }
+
+  void add_norm(py::array residual, std::vector<py::array> addends, py::array weight, float epsilon,
+                py::array output, bool fresh) {
+    const int width = weight.size();
+    std::vector<Rows> rows;
+    for (py::array& addend : addends) rows.push_back(floats(addend, width));
+    program_.add_norm(
+        {floats(residual, width), fresh, rows, vector(weight, width), width, epsilon, activations(output, width)});
+  }
+
+  void linear(py::array input, py::array weights, std::optional<py::array> bias, py::array output, bool gated) {
+    const Matrix packed = matrix(weights);
+    const int columns = packed.panels * isa().panel_columns;
+    program_.linear({activations(input, 2 * packed.pairs), packed, vector(bias, columns),
+                     gated ? activations(output, columns / 2) : floats(output, columns), gated});
+  }
+
+  void attention(py::array qkv, py::array angles, py::array cache, py::array output, std::vector<int> group_sizes,
+                 int head_dim, int window, std::optional<py::array> query_norm,
+                 std::optional<py::array> key_norm, float epsilon) {
+    require(head_dim > 0 && head_dim % 2 == 0 && window >= 0, "bad head size or window");
+    std::vector<int> first_query{0};
+    for (int size : group_sizes) {
+      require(size > 0, "every KV head needs a query head");
+      first_query.push_back(first_query.back() + size);
+    }
+    const int heads = first_query.back(), kv_heads = group_sizes.size();
+    arrays_.push_back(cache);
+    const Rows blocks = as_rows(cache, 4, kv_heads * head_words(head_dim));
+    blocks_ = std::min(blocks_, cache.shape(0));
+    program_.attention({floats(qkv, (heads + 2 * kv_heads) * head_dim), floats(angles, head_dim),
+                        vector(query_norm, head_dim), vector(key_norm, head_dim), epsilon,
+                        float(1 / std::sqrt(head_dim)), head_dim, window, first_query, blocks,
+                        activations(output, heads * head_dim)});
+  }
+
+  void barrier(py::array counters, int rank) {
+    const Rows rows = as_rows(counters, 8, 1);
+    require(0 <= rank && rank < counters.shape(0), "no counter for this rank");
+    arrays_.push_back(counters);
+    program_.barrier(rows, rank, counters.shape(0));
+  }
+
+  void keep_wanted(std::vector<py::array> buffers) {
+    std::vector<Rows> rows;
+    for (py::array& buffer : buffers) {
+      require(buffer.flags() & py::array::c_style, "the buffer must be contiguous");
+      rows.push_back(per_token(buffer, buffer.itemsize(), 1));
+    }
+    program_.keep_wanted(rows);
+  }
+
+  void run(const std::vector<Sequence>& sequences, std::vector<int32_t> wanted) {
+    Step step;
+    for (const auto& [start, tokens, blocks] : sequences) {
+      const int end = start + tokens.size();
+      require(start >= 0 && size_t(end) <= blocks.size() * BLOCK_TOKENS, "a sequence has too few blocks");
+      for (int32_t block : blocks) require(0 <= block && block < blocks_, "no such block");
+      for (int position = start; position < end;) {
+        const int count = std::min(end - position, BLOCK_TOKENS - position % BLOCK_TOKENS);
+        step.pieces.push_back({int(step.positions.size()), position, count, blocks.data()});
+        for (int i = 0; i < count; ++i) step.positions.push_back(position++);
+      }
+      step.tokens.insert(step.tokens.end(), tokens.begin(), tokens.end());
+    }
+    require(py::ssize_t(step.tokens.size()) <= rows_, "the step has more tokens than the buffers have rows");
+    for (size_t i = 0; i < wanted.size(); ++i)
+      require(wanted[i] > (i ? wanted[i - 1] : -1) && size_t(wanted[i]) < step.tokens.size(),
+              "wanted rows must ascend within the step");
+    step.wanted = std::move(wanted);
+    py::gil_scoped_release unlocked;
+    program_.run(std::move(step));
+  }
+
+ private:
+  const Isa& isa() const { return program_.isa(); }
+
+  Rows per_token(py::array array, int item_size, int width) {
+    const Rows rows = as_rows(array, item_size, width);
+    arrays_.push_back(array);
+    rows_ = std::min(rows_, array.shape(0));
+    return rows;
+  }
+  Rows floats(py::array array, int width) { return per_token(array, 4, width); }
+  Rows activations(py::array array, int width) { return per_token(array, isa().activation_size, width); }
+
+  const float* vector(const std::optional<py::array>& array, int size) {
+    if (!array) return nullptr;
+    require(py::isinstance<py::array_t<float, py::array::c_style>>(*array) && array->size() == size,
+            "a bias or norm must be float32 and of the layer's size");
+    arrays_.push_back(*array);
+    return static_cast<const float*>(array->data());
+  }
+
+  Matrix matrix(py::array array) {
+    require(py::isinstance<py::array_t<uint32_t, py::array::c_style>>(array) && array.ndim() == 3 &&
+                array.shape(2) == isa().panel_columns && array.shape(0) * array.shape(2) % isa().group_columns == 0,
+            "the weights are not packed for this instruction set");
+    arrays_.push_back(array);
+    return {static_cast<const uint32_t*>(array.data()), int(array.shape(0)), int(array.shape(1))};
+  }
+
+  Program program_;
+  std::vector<py::array> arrays_;
+  py::ssize_t rows_ = INT_MAX, blocks_ = INT_MAX;
+};
+
+// Calls kernel(i, row of logits, width) for each of `rows`, in parallel and without the GIL.
+template <class Kernel>
+void for_rows(Runtime& runtime, py::array logits, const std::vector<int>& rows, size_t settings, Kernel kernel) {
+  require(py::isinstance<py::array_t<float>>(logits), "logits must be float32");
+  const Rows all = as_rows(logits, 4, 1);
+  const int width = logits.shape(1);
+  require(rows.size() == settings, "each row needs one setting");
+  for (int row : rows) require(0 <= row && row < logits.shape(0), "no such row");
+  py::gil_scoped_release unlocked;
+  runtime.pool.run({{int(rows.size()), [&](int i) { kernel(i, all.row<float>(rows[i]), width); }}});
+}
+
+auto warper(void (*Isa::*kernel)(float*, int, double)) {
+  return [kernel](Runtime& runtime, py::array logits, std::vector<int> rows, std::vector<double> values) {
+    for_rows(runtime, logits, rows, values.size(),
+             [&](int i, float* row, int width) { (runtime.isa.*kernel)(row, width, values[i]); });
+  };
+}
+
+void mask(Runtime& runtime, py::array logits, std::vector<int> rows, py::array bitmasks) {
+  const Rows allowed = as_rows(bitmasks, 4, ceil_div(logits.shape(1), 32));
+  for_rows(runtime, logits, rows, bitmasks.shape(0),
+           [&](int i, float* row, int width) { runtime.isa.mask(row, width, allowed.row<uint32_t>(i)); });
+}
+
+std::vector<std::pair<int, float>> pick(Runtime& runtime, py::array logits, std::vector<int> rows,
+                                        std::vector<double> uniforms) {
+  std::vector<std::pair<int, float>> picks(rows.size());
+  for_rows(runtime, logits, rows, uniforms.size(), [&](int i, float* row, int width) {
+    const Pick picked = runtime.isa.pick(row, width, uniforms[i]);
+    picks[i] = {picked.token, picked.logprob};
+  });
+  return picks;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  using namespace pybind11::literals;
+  module.attr("BLOCK_TOKENS") = BLOCK_TOKENS;
+  module.def("head_words", &head_words);
+  module.def("available_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa* isa : available_isas()) names.push_back(isa->name);
+    return names;
+  });
+
+  py::class_<Runtime>(module, "Runtime", py::module_local())
+      .def(py::init<std::string, int>(), "isa"_a, "threads"_a)
+      .def_property_readonly("isa", [](const Runtime& r) { return r.isa.name; })
+      .def_property_readonly("lanes", [](const Runtime& r) { return r.isa.lanes; })
+      .def_property_readonly("panel_columns", [](const Runtime& r) { return r.isa.panel_columns; })
+      .def_property_readonly("activation_size", [](const Runtime& r) { return r.isa.activation_size; })
+      .def("program", [](Runtime& r) { return std::make_unique<CheckedProgram>(r); }, py::keep_alive<0, 1>())
+      .def("mask", &mask)
+      .def("temperature", warper(&Isa::temperature))
+      .def("top_k", warper(&Isa::top_k))
+      .def("top_p", warper(&Isa::top_p))
+      .def("pick", &pick);
+
+  py::class_<CheckedProgram>(module, "Program", py::module_local())
+      .def("embed", &CheckedProgram::embed)
+      .def("angles", &CheckedProgram::angles)
+      .def("add_norm", &CheckedProgram::add_norm, "residual"_a, "addends"_a, "weight"_a, "epsilon"_a, "output"_a,
+           py::kw_only(), "fresh"_a = false)
+      .def("linear", &CheckedProgram::linear, "input"_a, "weights"_a, "bias"_a, "output"_a, py::kw_only(),
+           "gated"_a = false)
+      .def("attention", &CheckedProgram::attention, "qkv"_a, "angles"_a, "cache"_a, "output"_a, py::kw_only(),
+           "group_sizes"_a, "head_dim"_a, "window"_a, "query_norm"_a, "key_norm"_a, "epsilon"_a)
+      .def("barrier", &CheckedProgram::barrier)
+      .def("keep_wanted", &CheckedProgram::keep_wanted)
+      .def("run", &CheckedProgram::run);
+}
+
+}  // namespace tgs

@@ -1,0 +1,123 @@
+// What each kernel works on, and the table that every instruction set fills in.
+//
+// Every kernel is batch-invariant: a token's result comes from the same operations in the same
+// order whatever else is in the step, however its prompt was chunked and whichever thread runs it.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+
+namespace tgs {
+
+constexpr int BLOCK_TOKENS = 16;  // tokens in a KV block
+constexpr int STRIP = 16;         // head dimensions that are stored together in a block of values
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// 32-bit words that one KV head takes in one block. Keys come first, as [head_dim / 2][token][2],
+// then values, as [strip][token / 2][dimension][2]. Both are thus laid out like packed weights.
+constexpr int key_words(int head_dim) { return head_dim / 2 * BLOCK_TOKENS; }
+constexpr int head_words(int head_dim) { return key_words(head_dim) + key_words(round_up(head_dim, STRIP)); }
+
+// A row-major buffer. "Activations" are float32 or bfloat16, as the instruction set prefers.
+struct Rows {
+  char* data;
+  size_t stride;  // bytes
+  template <class T>
+  T* row(size_t i) const {
+    return reinterpret_cast<T*>(data + i * stride);
+  }
+};
+
+// bfloat16 weights as [panel][pair of inputs][column]: one word holds a column's two weights.
+struct Matrix {
+  const uint32_t* words;
+  int panels, pairs;
+};
+
+struct Linear {
+  Rows input;  // activations
+  Matrix weights;
+  const float* bias;  // or null
+  Rows output;        // float32; activations when gated
+  bool gated;         // vectors of columns alternate between gate and up; writes silu(gate) * up
+};
+
+struct Embed {
+  Matrix table;
+  int first_token, end_token, width;  // tokens that another rank holds give zeros
+  Rows output;
+};
+
+struct AddNorm {
+  Rows residual;
+  bool fresh;  // the residual starts from zero
+  std::vector<Rows> addends;
+  const float* weight;
+  int width;
+  float epsilon;
+  Rows output;  // activations
+};
+
+struct Attention {
+  Rows qkv;     // float32: query heads, key heads, value heads
+  Rows angles;  // float32: head_dim / 2 cosines, then as many sines
+  const float *query_norm, *key_norm;  // or null
+  float epsilon, scale;
+  int head_dim;
+  int window;                    // tokens that a query sees, itself included; 0 for all
+  std::vector<int> first_query;  // of each KV head, and then the number of query heads
+  Rows cache;                    // a row is this layer's part of one block
+  Rows output;                   // activations
+};
+
+// Consecutive tokens of one sequence that lie in one block.
+struct Piece {
+  int row, position, count;
+  const int32_t* blocks;  // the sequence's block table
+};
+
+// The distribution that a row of logits stands for.
+struct Pick {
+  int token;  // -1 when the row holds NaN, +inf or nothing but -inf
+  float logprob;
+  float max, log_sum;  // any token's logprob is (logit - max) - log_sum
+};
+
+struct Isa {
+  const char* name;
+  int lanes;           // floats in a vector
+  int panel_columns;   // columns in a panel of packed weights
+  int group_columns;   // columns in one task of a linear layer
+  int activation_size;  // bytes
+
+  void (*linear)(const Linear&, int group, int first_row, int rows);
+  void (*embed)(const Embed&, int token, int row);
+  void (*add_norm)(const AddNorm&, int row);
+  void (*store_keys_values)(const Attention&, const Piece&, int kv_head);
+  void (*attend)(const Attention&, const Piece&, int kv_head);
+
+  void (*mask)(float* logits, int n, const uint32_t* allowed);
+  void (*temperature)(float* logits, int n, double temperature);
+  void (*top_k)(float* logits, int n, double k);
+  void (*top_p)(float* logits, int n, double p);
+  Pick (*pick)(const float* logits, int n, double uniform);
+};
+
+// Per-thread working memory that lasts until the thread's next call.
+float* scratch(size_t floats);
+
+extern const Isa PORTABLE;
+#if defined(__x86_64__)
+extern const Isa AVX2;
+extern const Isa AVX512_BF16;
+#endif
+
+}  // namespace tgs

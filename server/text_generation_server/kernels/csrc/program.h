@@ -1,0 +1,45 @@
+// A forward pass, recorded once as a list of kernels over fixed buffers and replayed for each step.
+// A step thus costs one call from Python, and other Python threads can't hold it up half-way.
+#pragma once
+
+#include "runtime.h"
+
+namespace tgs {
+
+struct Step {
+  std::vector<int32_t> tokens;  // the sequences' tokens end to end; a token's index is its row
+  std::vector<int32_t> positions;
+  std::vector<Piece> pieces;
+  std::vector<int32_t> wanted;  // ascending rows whose logits are needed
+};
+
+class Program {
+ public:
+  explicit Program(Runtime& runtime) : runtime_(runtime) {}
+
+  void embed(const Embed& op);
+  void angles(std::vector<float> frequencies, float scale, Rows output);
+  void add_norm(const AddNorm& op);
+  void linear(const Linear& op);
+  void attention(const Attention& op);
+  // Waits until every rank has got here. `counters` is shared memory, one row for each rank.
+  void barrier(Rows counters, int rank, int ranks);
+  // Moves the wanted rows to the top of the buffers; the kernels after this one see only those.
+  void keep_wanted(std::vector<Rows> buffers);
+
+  void run(Step step);
+
+  const Isa& isa() const { return runtime_.isa; }
+
+ private:
+  void add(std::function<int()> count_tasks, std::function<void(int)> run);
+  void add_for_each_row(std::function<void(int)> run);
+
+  Runtime& runtime_;
+  Step step_;
+  const std::vector<int32_t>* rows_ = &step_.tokens;  // as many as the kernel being recorded works on
+  std::vector<std::function<int()>> count_tasks_;
+  std::vector<Phase> phases_;
+};
+
+}  // namespace tgs

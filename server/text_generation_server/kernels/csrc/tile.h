@@ -1,0 +1,56 @@
+// The innermost loop of the linear layers and of attention: R rows of activations times V vectors
+// of bfloat16 columns, summed in registers. Each sum runs over the inputs in order, whatever R is.
+
+constexpr int PANEL_COLUMNS = PANEL_VECTORS * LANES;
+
+// Adds the products of one pair of inputs. `columns[v] + offset` holds their weights.
+template <int R, int V>
+INLINE void multiply_pair(Floats (&sums)[R][V], const Activation* inputs, size_t stride,
+                          const uint32_t* const (&columns)[V], size_t offset) {
+#ifdef HAS_PAIR_DOT
+  Words weights[V];
+  UNROLL for (int v = 0; v < V; ++v) weights[v] = load<Words>(columns[v] + offset);
+  UNROLL for (int r = 0; r < R; ++r) {
+    const Words pair = Words{} + load<uint32_t>(inputs + r * stride);
+    UNROLL for (int v = 0; v < V; ++v) sums[r][v] = pair_dot(sums[r][v], pair, weights[v]);
+  }
+#else
+  UNROLL for (int half = 0; half < 2; ++half) {
+    Floats weights[V];
+    UNROLL for (int v = 0; v < V; ++v) {
+      const Words both = load<Words>(columns[v] + offset);
+      weights[v] = (Floats)(half ? both & 0xffff0000 : both << 16);
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      const Floats input = splat(inputs[r * stride + half]);
+      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(input, weights[v], sums[r][v]);
+    }
+    // Makes the compiler load the words again: keeping them would push sums out of the registers.
+    asm("" : "+r"(offset));
+  }
+#endif
+}
+
+template <int R, int V>
+INLINE void clear(Floats (&sums)[R][V]) {
+  UNROLL for (int r = 0; r < R; ++r)
+    UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Floats{};
+}
+
+// Cuts `rows` into tiles of nearly equal height, and calls Tile<height>::run(first row, args...).
+template <template <int> class Tile, class... Args>
+INLINE void for_each_tile(int rows, const Args&... args) {
+  static_assert(TILE_ROWS <= 6);
+  for (int row = 0, tiles = ceil_div(rows, TILE_ROWS); tiles; --tiles) {
+    const int height = rows - row >= tiles * TILE_ROWS ? TILE_ROWS : ceil_div(rows - row, tiles);
+    switch (height) {
+      case 1: Tile<1>::run(row, args...); break;
+      case 2: Tile<2>::run(row, args...); break;
+      case 3: Tile<3>::run(row, args...); break;
+      case 4: Tile<4>::run(row, args...); break;
+      case 5: Tile<5>::run(row, args...); break;
+      default: Tile<6>::run(row, args...);
+    }
+    row += height;
+  }
+}

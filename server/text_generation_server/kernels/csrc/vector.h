@@ -1,0 +1,102 @@
+// Arithmetic on vectors of LANES floats, in the compiler's own vector syntax.
+//
+// The build turns floating-point contraction off and every fused multiply-add is spelled out, so
+// two instantiations of one template can't round differently.
+
+#define UNROLL _Pragma("GCC unroll 16")
+#define INLINE inline __attribute__((always_inline))
+
+typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
+typedef uint16_t Halves __attribute__((vector_size(LANES * 2)));
+
+constexpr float NEG_INF = -INFINITY;
+
+template <class Vector = Floats>
+INLINE Vector load(const void* from) {
+  Vector v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+
+INLINE Ints lane_numbers() {
+  Ints numbers{};
+  UNROLL for (int i = 0; i < LANES; ++i) numbers[i] = i;
+  return numbers;
+}
+
+INLINE Floats select(Ints condition, Floats yes, Floats no) { return condition ? yes : no; }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }   // b where a is NaN
+INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }  // likewise
+
+// Reads at most `left` floats; the other lanes get `fill`.
+INLINE Floats load_some(const float* from, int left, float fill) {
+  if (__builtin_expect(left >= LANES, 1)) return load(from);
+  float lanes[LANES];
+  for (int i = 0; i < LANES; ++i) lanes[i] = i < left ? from[i] : fill;
+  return load(lanes);
+}
+
+INLINE uint16_t to_bfloat16(float x) {
+  uint32_t bits;
+  __builtin_memcpy(&bits, &x, 4);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+INLINE void store(float* to, Floats v) { __builtin_memcpy(to, &v, sizeof v); }
+
+INLINE void store(uint16_t* to, Floats v) {
+  const Words bits = (Words)v;
+  const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  const Halves halves = __builtin_convertvector(v != v ? Words{} + 0x7fc0 : rounded, Halves);
+  __builtin_memcpy(to, &halves, sizeof halves);
+}
+
+// Writes at most `left` values.
+template <class T>
+INLINE void store_some(T* to, int left, Floats v) {
+  if (__builtin_expect(left >= LANES, 1)) return store(to, v);
+  T lanes[LANES];
+  store(lanes, v);
+  for (int i = 0; i < left; ++i) to[i] = lanes[i];
+}
+
+INLINE float sum_lanes(Floats v) {
+  float lanes[LANES];
+  store(lanes, v);
+  UNROLL for (int half = LANES / 2; half; half /= 2)
+    UNROLL for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  return lanes[0];
+}
+
+INLINE float max_lane(Floats v) {
+  float best = v[0];
+  UNROLL for (int i = 1; i < LANES; ++i) best = v[i] > best ? v[i] : best;
+  return best;
+}
+
+// e^x to a few units in the last place, for x up to 88. Below -80 it is exactly 0, which keeps
+// denormals out of the sums that follow. NaN stays NaN.
+INLINE Floats exp(Floats x) {
+  const Floats shifter = splat(12582912.0f);  // 1.5 * 2^23: adding it rounds to an integer
+  const Floats shifted = fma(x, splat(1.44269504f), shifter);
+  const Floats n = shifted - shifter;
+  Floats r = fma(n, splat(-0.693359375f), x);  // ln 2 in two parts, the first exact in 9 bits
+  r = fma(n, splat(2.12194440e-4f), r);
+  Floats series = splat(1.0f / 720);
+  UNROLL for (float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = fma(series, r, splat(coefficient));
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return select(x < -80.0f, Floats{}, series * power);
+}
+
+// The largest of n floats, NaN aside.
+inline float max_of(const float* x, int n) {
+  Floats best[4] = {splat(NEG_INF), splat(NEG_INF), splat(NEG_INF), splat(NEG_INF)};
+  int i = 0;
+  for (; i + 4 * LANES <= n; i += 4 * LANES)
+    UNROLL for (int j = 0; j < 4; ++j) best[j] = larger(load(x + i + j * LANES), best[j]);
+  for (; i < n; i += LANES) best[0] = larger(load_some(x + i, n - i, NEG_INF), best[0]);
+  return max_lane(larger(larger(best[0], best[1]), larger(best[2], best[3])));
+}

@@ -1,0 +1,1 @@
+"""Loading a model's slice and running it over a step."""

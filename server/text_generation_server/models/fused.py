@@ -1,0 +1,144 @@
+"""The fused CPU decoder for the Llama family."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+
+from text_generation_proto.launch import StartupError
+from text_generation_server.kernels import BLOCK_TOKENS, Program, Runtime
+from text_generation_server.kernels.memory import Arena, round_up
+from text_generation_server.kernels.packing import activation_type, padded
+from text_generation_server.models.architecture import Architecture
+from text_generation_server.models.checkpoint import Checkpoint
+from text_generation_server.models.group import Group
+from text_generation_server.models.kv_cache import KVCache, available_memory, block_bytes
+from text_generation_server.models.sharding import Share, share_of
+from text_generation_server.models.weights import Weights, load_weights
+
+# Of the memory that is free once the weights are loaded, the part that KV blocks may grow into
+# when no limit is given. The rest is for whatever else runs on the machine.
+_DEFAULT_CACHE_SHARE = 0.5
+
+# The position of a run of tokens in its sequence, the tokens, and the sequence's block table.
+Span = tuple[int, Sequence[int], Sequence[int]]
+
+
+class FusedDecoder:
+    """One rank's part of the model. All ranks must call `forward` with the same arguments."""
+
+    def __init__(
+        self,
+        folder: Path,
+        model: Architecture,
+        runtime: Runtime,
+        group: Group,
+        *,
+        step_tokens: int,
+        cache_tokens: int | None,
+    ) -> None:
+        share = share_of(model, group.rank, group.size)
+        weights = load_weights(Checkpoint(folder, model.shapes), model, share, runtime)
+        self.cache = _allocate_cache(model, share, group, cache_tokens)
+        logits = group.shared_zeros((step_tokens, padded(model.vocab_size)), np.float32)
+        self._logits = torch.from_numpy(logits)[:, : model.vocab_size]
+        self._program = _record(model, share, weights, self.cache, logits, runtime, group)
+
+    def forward(self, spans: Sequence[Span], wanted: Sequence[int]) -> torch.Tensor:
+        """Logits [wanted, vocabulary] after the `wanted` tokens, which count through all spans.
+
+        They last until the next call, and rank 0 may edit them.
+        """
+        self._program.run(spans, wanted)
+        return self._logits[: len(wanted)]
+
+
+def _record(
+    model: Architecture,
+    share: Share,
+    weights: Weights,
+    cache: KVCache,
+    logits: NDArray[np.float32],
+    runtime: Runtime,
+    group: Group,
+) -> Program:
+    """The forward pass. Each call adds a kernel to the program, which every step then replays."""
+    arena, rows, epsilon = Arena(), len(logits), model.norm_epsilon
+
+    def buffer(width: int, dtype: DTypeLike) -> NDArray[Any]:
+        return arena.zeros((rows, padded(width)), dtype)
+
+    residual = buffer(model.hidden_size, np.float32)
+    angles = buffer(model.head_dim, np.float32)
+    qkv = buffer((len(share.query_heads) + 2 * len(share.kv_heads)) * model.head_dim, np.float32)
+    normed = buffer(model.hidden_size, activation_type(runtime))
+    attended = buffer(len(share.query_heads) * model.head_dim, activation_type(runtime))
+    gated = buffer(len(share.intermediate), activation_type(runtime))
+    # Each rank writes its partial sums where all can read them. The two sets take turns, so a rank
+    # that runs ahead never overwrites what a slower one is still adding up.
+    from_attention, from_mlp = group.shared_zeros(
+        (2, group.size, rows, padded(model.hidden_size)), np.float32
+    )
+    counters = group.shared_zeros((group.size, 16), np.uint64)  # two cache lines apart
+    program = runtime.program()
+
+    def wait_for_all() -> None:
+        if group.size > 1:
+            program.barrier(counters, group.rank)
+
+    def all_reduce_and_norm(
+        parts: NDArray[np.float32], weight: NDArray[np.float32], fresh: bool = False
+    ) -> None:
+        wait_for_all()
+        program.add_norm(residual, list(parts), weight, epsilon, normed, fresh=fresh)
+
+    words = share.vocabulary
+    program.angles(model.rope_frequencies, model.rope_scale, angles)
+    program.embed(weights.embedding, words.start, words.stop, model.hidden_size, from_mlp[group.rank])
+    for index, layer in enumerate(weights.layers):
+        all_reduce_and_norm(from_mlp, layer.attention_norm, fresh=index == 0)
+        program.linear(normed, *layer.qkv, qkv)
+        program.attention(
+            qkv,
+            angles,
+            cache.layer(index),
+            attended,
+            group_sizes=share.group_sizes,
+            head_dim=model.head_dim,
+            window=model.windows[index],
+            query_norm=layer.query_norm,
+            key_norm=layer.key_norm,
+            epsilon=epsilon,
+        )
+        if index == model.layers - 1:  # the other tokens have left all they had to in the cache
+            program.keep_wanted([residual, attended])
+        program.linear(attended, *layer.attention_out, from_attention[group.rank])
+        all_reduce_and_norm(from_attention, layer.mlp_norm)
+        program.linear(normed, *layer.gate_up, gated, gated=True)
+        program.linear(gated, *layer.down, from_mlp[group.rank])
+    all_reduce_and_norm(from_mlp, weights.final_norm)
+    program.linear(normed, weights.head, None, logits[:, words.start :])
+    wait_for_all()
+    return program
+
+
+def _allocate_cache(model: Architecture, share: Share, group: Group, tokens: int | None) -> KVCache:
+    shape = (model.layers, len(share.kv_heads), model.head_dim)
+    group.minimum(0)  # free memory means something only once every rank has its weights
+    fitting = group.minimum(available_memory() // group.size // block_bytes(*shape))
+    blocks = (
+        int(fitting * _DEFAULT_CACHE_SHARE)
+        if tokens is None
+        else round_up(tokens, BLOCK_TOKENS) // BLOCK_TOKENS
+    )
+    if blocks < 1:
+        raise StartupError("no memory is left for the KV cache once the weights are loaded")
+    if blocks > fitting:
+        raise StartupError(
+            f"--max-batch-total-tokens {tokens} needs more memory than is free; "
+            f"{fitting * BLOCK_TOKENS} tokens would fit"
+        )
+    return KVCache(blocks, *shape)

@@ -1,0 +1,64 @@
+"""The ranks of one host: torch.distributed introduces them, and shared memory does the rest.
+
+An all-reduce through gloo takes over a millisecond, and a step needs two for each layer.
+"""
+
+import math
+import mmap
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import DTypeLike, NDArray
+
+from text_generation_server.kernels.memory import map_private
+
+_LOADING_TIMEOUT = timedelta(minutes=30)  # how long a rank waits for the slowest to load its weights
+
+
+class Group:
+    """Every rank must make the same calls in the same order."""
+
+    def __init__(self, rank: int, size: int, rendezvous: Path) -> None:
+        self.rank, self.size = rank, size
+        if size > 1:
+            # A file and the loopback interface: torch's TCP store would listen on every address.
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            dist.init_process_group(
+                "gloo", f"file://{rendezvous}", rank=rank, world_size=size, timeout=_LOADING_TIMEOUT
+            )
+
+    def minimum(self, value: int) -> int:
+        least = torch.tensor(value)
+        if self.size > 1:
+            dist.all_reduce(least, dist.ReduceOp.MIN)
+        return int(least)
+
+    def shared_zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """An array that all ranks see. It has no name, so nothing outlives the processes."""
+        count = math.prod(shape)
+        size = count * np.dtype(dtype).itemsize
+        memory = map_private(size) if self.size == 1 else self._map_shared(size)
+        return np.frombuffer(memory, dtype, count).reshape(shape)
+
+    def _map_shared(self, size: int) -> mmap.mmap:
+        owner = torch.zeros(2, dtype=torch.int64)  # rank 0's process and file descriptor
+        if self.rank == 0:
+            descriptor = os.memfd_create("text-generation-server")
+            os.ftruncate(descriptor, size)
+            owner = torch.tensor([os.getpid(), descriptor])
+        dist.broadcast(owner, src=0)
+        if self.rank != 0:
+            descriptor = os.open("/proc/{}/fd/{}".format(*owner.tolist()), os.O_RDWR)
+        memory = mmap.mmap(descriptor, size)
+        dist.barrier()  # all have opened it
+        os.close(descriptor)
+        return memory
+
+    def close(self) -> None:
+        if self.size > 1:
+            dist.destroy_process_group()

@@ -1,0 +1,92 @@
+"""One rank's slice of a Llama-family checkpoint, packed for the kernels.
+
+Query, key, value, gate and up projections are split by output and the two that follow them by
+input, so each block ends in a partial sum that the ranks add up.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from text_generation_server.kernels import Runtime
+from text_generation_server.kernels.memory import Arena
+from text_generation_server.kernels.packing import interleave, pack, pad_outputs
+from text_generation_server.models.architecture import Architecture
+from text_generation_server.models.checkpoint import Checkpoint
+from text_generation_server.models.sharding import Share
+
+Vector = NDArray[np.float32]
+Packed = NDArray[np.uint32]
+Linear = tuple[Packed, Vector | None]  # weights and bias
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Vector
+    qkv: Linear
+    query_norm: Vector | None
+    key_norm: Vector | None
+    attention_out: Linear
+    mlp_norm: Vector
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Packed
+    layers: list[Layer]
+    final_norm: Vector
+    head: Packed
+
+
+def load_weights(checkpoint: Checkpoint, model: Architecture, share: Share, runtime: Runtime) -> Weights:
+    arena = Arena()
+    queries = range(share.query_heads.start * model.head_dim, share.query_heads.stop * model.head_dim)
+    keys = range(share.kv_heads.start * model.head_dim, share.kv_heads.stop * model.head_dim)
+
+    def optional(name: str) -> Vector | None:
+        return checkpoint.vector(name) if name in checkpoint else None
+
+    def qkv(prefix: str) -> Linear:
+        parts = {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": keys, f"{prefix}.v_proj": keys}
+        weights = np.concatenate([checkpoint.matrix(f"{name}.weight", rows) for name, rows in parts.items()])
+        biases = [
+            checkpoint.vector(f"{n}.bias", rows) for n, rows in parts.items() if f"{n}.bias" in checkpoint
+        ]
+        return pack(runtime, arena, weights), pad_outputs(np.concatenate(biases)) if biases else None
+
+    def gate_up(prefix: str) -> Linear:
+        names, rows = (f"{prefix}.gate_proj", f"{prefix}.up_proj"), share.intermediate
+        weights = interleave(runtime, *(checkpoint.matrix(f"{name}.weight", rows) for name in names))
+        biases = [checkpoint.vector(f"{name}.bias", rows) for name in names if f"{name}.bias" in checkpoint]
+        return pack(runtime, arena, weights), interleave(runtime, *biases) if biases else None
+
+    def partial_sum(name: str, columns: range) -> Linear:
+        bias = optional(f"{name}.bias") if share.query_heads.start == 0 else None  # added once, not per rank
+        weights = checkpoint.matrix(f"{name}.weight", columns=columns)
+        return pack(runtime, arena, weights), None if bias is None else pad_outputs(bias)
+
+    def layer(prefix: str) -> Layer:
+        return Layer(
+            attention_norm=checkpoint.vector(f"{prefix}.input_layernorm.weight"),
+            qkv=qkv(f"{prefix}.self_attn"),
+            query_norm=optional(f"{prefix}.self_attn.q_norm.weight"),
+            key_norm=optional(f"{prefix}.self_attn.k_norm.weight"),
+            attention_out=partial_sum(f"{prefix}.self_attn.o_proj", queries),
+            mlp_norm=checkpoint.vector(f"{prefix}.post_attention_layernorm.weight"),
+            gate_up=gate_up(f"{prefix}.mlp"),
+            down=partial_sum(f"{prefix}.mlp.down_proj", share.intermediate),
+        )
+
+    def table(name: str) -> Packed:
+        return pack(runtime, arena, checkpoint.matrix(name, share.vocabulary))
+
+    embedding = table("model.embed_tokens.weight")
+    return Weights(
+        embedding=embedding,
+        layers=[layer(f"model.layers.{index}") for index in range(model.layers)],
+        final_norm=checkpoint.vector("model.norm.weight"),
+        head=embedding if model.tied_embeddings else table("lm_head.weight"),
+    )
