@@ -1,0 +1,15 @@
+"""The process that the launcher starts for each rank."""
+
+from collections.abc import Callable
+
+from text_generation_proto.launch import ShardSettings, run_child
+
+
+def _main(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
+    from text_generation_server.shard import serve
+
+    serve(settings, announce_ready)
+
+
+if __name__ == "__main__":
+    run_child(ShardSettings, _main)

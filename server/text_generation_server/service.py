@@ -1,0 +1,48 @@
+"""A shard's gRPC service."""
+
+import logging
+import threading
+from collections.abc import Iterator
+
+import grpc
+
+from text_generation_proto import generate_pb2 as pb
+from text_generation_proto.generate_pb2_grpc import ShardServicer
+from text_generation_server.grammar import GrammarError
+from text_generation_server.step import ModelRunner, Sampler
+
+logger = logging.getLogger(__name__)
+
+
+class ShardService(ShardServicer):
+    def __init__(self, info: pb.InfoResponse, runner: ModelRunner, sampler: Sampler | None) -> None:
+        self.failed = threading.Event()
+        self._info = info
+        self._runner = runner
+        self._sampler = sampler
+
+    def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
+        return self._info
+
+    def Prepare(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareResponse:
+        if self._sampler is None:
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "only rank 0 prepares requests")
+        try:
+            self._sampler.prepare(request)
+        except GrammarError as error:
+            return pb.PrepareResponse(refusal=f"invalid grammar: {error}")
+        return pb.PrepareResponse()
+
+    def Steps(
+        self, request_iterator: Iterator[pb.Step], context: grpc.ServicerContext
+    ) -> Iterator[pb.StepResult]:
+        for step in request_iterator:
+            try:
+                logits = self._runner.run(step)
+                if self._sampler:
+                    yield self._sampler.choose(step, logits)
+            except Exception:
+                # Not one request's fault, and the other ranks would wait for this one for ever.
+                logger.exception("A step failed")
+                self.failed.set()
+                raise

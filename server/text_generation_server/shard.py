@@ -1,0 +1,78 @@
+"""Loads one rank's part of the model and serves it."""
+
+import gc
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import torch
+
+from text_generation_proto import GRPC_OPTIONS, MAX_PREPARING
+from text_generation_proto import generate_pb2 as pb
+from text_generation_proto.generate_pb2_grpc import add_ShardServicer_to_server
+from text_generation_proto.launch import ShardSettings, StartupError
+from text_generation_server.kernels import BLOCK_TOKENS, Runtime, available_isas
+from text_generation_server.models.architecture import read_architecture
+from text_generation_server.models.fused import FusedDecoder
+from text_generation_server.models.group import Group
+from text_generation_server.models.tokenizer import load_tokenizer
+from text_generation_server.service import ShardService
+from text_generation_server.step import ModelRunner, Sampler
+
+logger = logging.getLogger(__name__)
+
+
+def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
+    torch.set_num_threads(1)  # its pool would spin beside ours
+    service = _load(settings)
+    gc.freeze()  # spares each full collection the million objects that the imports made
+    # Threads for the requests being prepared, for the stream of steps, and for quick calls.
+    server = grpc.server(ThreadPoolExecutor(MAX_PREPARING + 8), options=GRPC_OPTIONS)
+    add_ShardServicer_to_server(service, server)
+    server.add_insecure_port(settings.shard_address(settings.rank))
+    server.start()
+    announce_ready()
+    service.failed.wait()
+    raise RuntimeError(f"shard {settings.rank} cannot go on")
+
+
+def _load(settings: ShardSettings) -> ShardService:
+    isas = available_isas()
+    if settings.kernels and settings.kernels not in isas:
+        raise StartupError(
+            f"this processor can't run the {settings.kernels} kernels; it runs {', '.join(isas)}"
+        )
+    runtime = Runtime(settings.kernels or isas[0], settings.threads)
+    folder = Path(settings.model_folder)
+    model = read_architecture(folder)
+
+    sampler, tokens = None, None
+    if settings.rank == 0:
+        tokenizer, vocabulary = load_tokenizer(folder, model.vocab_size, settings.trust_remote_code)
+        sampler = Sampler(runtime, vocabulary)
+        tokens = pb.Tokenizer(
+            json=tokenizer.backend_tokenizer.to_str(),
+            token_bytes=vocabulary.token_bytes,
+            special_ids=vocabulary.special_token_ids,
+            eos_ids=vocabulary.eos_token_ids,
+        )
+
+    group = Group(settings.rank, settings.shards, Path(settings.private_folder) / "rendezvous")
+    decoder = FusedDecoder(
+        folder, model, runtime, group, step_tokens=settings.step_tokens, cache_tokens=settings.cache_tokens
+    )
+    group.close()
+    logger.info("Shard %d is loaded: %s kernels, %d thread(s)", settings.rank, runtime.isa, settings.threads)
+    info = pb.InfoResponse(
+        block_tokens=BLOCK_TOKENS,
+        blocks=decoder.cache.blocks,
+        max_positions=model.max_positions,
+        backend="fused",
+        kernels=runtime.isa,
+        dtype="bfloat16",
+        device="cpu",
+        tokenizer=tokens,
+    )
+    return ShardService(info, ModelRunner(decoder), sampler)

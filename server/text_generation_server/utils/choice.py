@@ -1,0 +1,55 @@
+"""What one request needs in order to pick its next token."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from text_generation_proto.generate_pb2 import Sampling
+from text_generation_server.grammar import Matcher
+
+_64_BITS = (1 << 64) - 1
+
+
+class Choice:
+    """This state belongs to the request, not to a row of some batch, so it survives preemption."""
+
+    __slots__ = ("_ids", "_length", "error", "matcher", "prompt_length", "sampling")
+
+    def __init__(self, prompt: Sequence[int], sampling: Sampling, matcher: Matcher | None = None) -> None:
+        self.sampling = sampling
+        self.matcher = matcher
+        self.prompt_length = self._length = len(prompt)
+        self.error: str | None = None
+        self._ids = np.array(prompt, np.int64)
+
+    @property
+    def input_ids(self) -> torch.Tensor:
+        """The prompt and the output so far, [length]."""
+        return torch.from_numpy(self._ids[: self._length])
+
+    @property
+    def generated(self) -> int:
+        return self._length - self.prompt_length
+
+    def append(self, token: int) -> None:
+        if self._length == len(self._ids):
+            self._ids = np.pad(self._ids, (0, self._length + 1))
+        self._ids[self._length] = token
+        self._length += 1
+
+    def fail(self, reason: str) -> None:
+        """End this request alone. The first reason is the one that its client gets."""
+        self.error = self.error or reason
+
+    def uniform(self) -> float:
+        """The random number in [0, 1) for the next token: a function of seed and position only."""
+        return (_mix(_mix(self.sampling.seed) + self._length * 0x9E3779B97F4A7C15) >> 11) / (1 << 53)
+
+
+def _mix(value: int) -> int:
+    """The output function of SplitMix64."""
+    value &= _64_BITS
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _64_BITS
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _64_BITS
+    return value ^ value >> 31
