@@ -1,0 +1,18 @@
+"""The parts of the router that routes work with."""
+
+from dataclasses import dataclass
+
+from text_generation_proto.generate_pb2 import InfoResponse
+from text_generation_proto.launch import RouterSettings
+from text_generation_router.engine import Engine
+from text_generation_router.limits import TokenLimits
+from text_generation_router.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Context:
+    settings: RouterSettings
+    model: InfoResponse
+    limits: TokenLimits
+    tokenizer: Tokenizer
+    engine: Engine

@@ -1,0 +1,159 @@
+"""Admits requests and drives the loop: schedule a step, run it on the shards, record its tokens."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from text_generation_proto import generate_pb2 as pb
+from text_generation_router.errors import GenerationFailed, Overloaded, RequestError
+from text_generation_router.generation import Generation
+from text_generation_router.request import GenerateRequest
+from text_generation_router.scheduler import Scheduler
+from text_generation_router.shard_client import ShardClient, ShardLost
+from text_generation_router.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self, shards: ShardClient, scheduler: Scheduler, tokenizer: Tokenizer, max_requests: int
+    ) -> None:
+        self.closed: str | None = None  # the reason, once no more work is taken
+        self._shards = shards
+        self._scheduler = scheduler
+        self._tokenizer = tokenizer
+        self._max_requests = max_requests
+        self._admitted = 0
+        self._ids = itertools.count()
+        self._active: dict[int, Generation] = {}  # those that the scheduler has
+        self._released: list[int] = []  # those that the shards have yet to forget
+        self._work = asyncio.Event()
+
+    @contextmanager
+    def admit(self) -> Iterator[None]:
+        """Holds one of the server's places. Take it first, so that a refusal costs next to nothing."""
+        if self._admitted >= self._max_requests:
+            raise Overloaded(
+                f"the server has {self._max_requests} requests (--max-concurrent-requests); try again soon"
+            )
+        self._admitted += 1
+        try:
+            yield
+        finally:
+            self._admitted -= 1
+
+    @asynccontextmanager
+    async def generate(self, request: GenerateRequest) -> AsyncIterator[Generation]:
+        """Entering refuses a request that can't run. Leaving cancels whatever is left of it."""
+        request_id = next(self._ids)
+        await self._prepare(request_id, request)
+        if self.closed:
+            raise GenerationFailed(self.closed)
+        generation = self._active[request_id] = Generation(request_id, request, self._tokenizer)
+        self._scheduler.add(generation.sequence)
+        self._work.set()
+        try:
+            yield generation
+        finally:
+            self._retire(generation)
+
+    async def run(self) -> None:
+        """Returns only when the shards are lost."""
+        try:
+            await self._loop()
+        except ShardLost as lost:
+            self.close(str(lost))
+        finally:
+            self.close("the router has failed")
+
+    def close(self, reason: str) -> None:
+        """Ends every open request with an error, and refuses new ones."""
+        self.closed = self.closed or reason
+        for generation in list(self._active.values()):
+            self._fail(generation, GenerationFailed(self.closed))
+
+    async def _prepare(self, request_id: int, request: GenerateRequest) -> None:
+        message = pb.PrepareRequest(
+            id=request_id, prompt=request.prompt, sampling=request.sampling, grammar=request.grammar
+        )
+        call = asyncio.ensure_future(self._shards.prepare(message))
+
+        def release_if_prepared(_: object) -> None:
+            if not call.cancelled() and not call.exception():
+                self._release(request_id)
+
+        try:
+            await asyncio.shield(call)
+        except asyncio.CancelledError:
+            # The shard goes on preparing, and would keep the state if the release overtook it.
+            call.add_done_callback(release_if_prepared)
+            raise
+
+    async def _loop(self) -> None:
+        advanced: list[Generation] = []
+        while True:
+            step = self._next_step()
+            if step:
+                await self._shards.send(step)
+            # Only now, so that writing to the clients overlaps with the shards' work.
+            for generation in advanced:
+                generation.notify()
+            if step:
+                advanced = self._record(await self._shards.receive())
+            else:
+                advanced = []
+                self._work.clear()
+                await self._work.wait()
+
+    def _next_step(self) -> pb.Step | None:
+        preemptions = self._scheduler.preemptions
+        slices = self._scheduler.schedule()
+        if preempted := self._scheduler.preemptions - preemptions:
+            logger.info("The KV cache is full (--max-batch-total-tokens): preempted %d request(s)", preempted)
+        if not slices and not self._released:
+            return None
+        step = pb.Step(released=self._released)
+        if self._released:
+            step.unused_from = self._scheduler.unused_from()
+            self._released = []
+        now = time.perf_counter()
+        for piece in slices:
+            step.slices.add(**piece._asdict())
+            generation = self._active[piece.id]
+            generation.started_at = generation.started_at or now
+        return step
+
+    def _record(self, result: pb.StepResult) -> list[Generation]:
+        advanced = []
+        for output in result.generations:
+            generation = self._active.get(output.id)
+            if generation is None:  # its client left during the step
+                continue
+            if output.error:
+                self._fail(generation, GenerationFailed(output.error))
+                continue
+            for token in output.tokens:
+                generation.add(token)
+                if generation.ended:
+                    self._retire(generation)
+                    break
+            advanced.append(generation)
+        return advanced
+
+    def _fail(self, generation: Generation, error: RequestError) -> None:
+        generation.error = error
+        self._retire(generation)
+        generation.notify()
+
+    def _retire(self, generation: Generation) -> None:
+        if self._active.pop(generation.sequence.id, None):
+            self._scheduler.remove(generation.sequence)
+            self._release(generation.sequence.id)
+
+    def _release(self, request_id: int) -> None:
+        self._released.append(request_id)
+        self._work.set()

@@ -1,0 +1,52 @@
+"""The token limits, settled from the flags, the model and the KV cache."""
+
+from dataclasses import dataclass
+
+from text_generation_proto.generate_pb2 import InfoResponse
+from text_generation_proto.launch import RouterSettings, StartupError
+from text_generation_router.errors import InvalidRequest
+
+# TGI checks only this much of `max_new_tokens` against the context, so its clients send huge values
+# to mean "as many as fit".
+_CHECKED_NEW_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class TokenLimits:
+    max_input_tokens: int
+    max_total_tokens: int
+
+    @classmethod
+    def settle(cls, settings: RouterSettings, info: InfoResponse) -> "TokenLimits":
+        capacity = min(info.blocks * info.block_tokens, settings.cache_tokens or info.max_positions)
+        total = settings.max_total_tokens or min(info.max_positions, capacity)
+        if total > info.max_positions:
+            raise StartupError(
+                f"--max-total-tokens {total} exceeds the model's {info.max_positions} positions"
+            )
+        if total > capacity:
+            raise StartupError(
+                f"--max-total-tokens {total} exceeds the KV cache's {capacity} tokens; "
+                "lower it, or raise --max-batch-total-tokens"
+            )
+        prompt = settings.max_input_tokens or total - 1
+        if not 0 < prompt < total:
+            raise StartupError(
+                f"--max-input-tokens {prompt} must be below the {total} total tokens of a request"
+            )
+        return cls(prompt, total)
+
+    def new_tokens(self, prompt_length: int, asked: int | None) -> int:
+        """How many tokens may follow a prompt of this length."""
+        if prompt_length > self.max_input_tokens:
+            raise InvalidRequest(
+                f"`inputs` has {prompt_length} tokens, and the limit is {self.max_input_tokens} "
+                "(--max-input-tokens); shorten it or set `truncate`"
+            )
+        room = self.max_total_tokens - prompt_length
+        if asked is not None and min(asked, _CHECKED_NEW_TOKENS) > room:
+            raise InvalidRequest(
+                f"`inputs` has {prompt_length} tokens and `max_new_tokens` is {asked}, but together they "
+                f"may be {self.max_total_tokens} at most (--max-total-tokens)"
+            )
+        return min(asked or room, room)

@@ -1,0 +1,81 @@
+"""Connects to the shards, opens the port, and serves until a signal comes."""
+
+import asyncio
+import contextlib
+import gc
+import signal
+import socket
+from collections.abc import Callable, Generator
+
+import uvicorn
+
+from text_generation_proto.launch import RouterSettings, StartupError
+from text_generation_router.api.app import create_app
+from text_generation_router.api.context import Context
+from text_generation_router.blocks import BlockAllocator
+from text_generation_router.engine import Engine
+from text_generation_router.limits import TokenLimits
+from text_generation_router.scheduler import Scheduler
+from text_generation_router.shard_client import ShardClient
+from text_generation_router.tokenizer import Tokenizer
+
+_BACKLOG = 4096
+_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        yield  # `serve` handles them
+
+
+async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) -> None:
+    context = await _connect(settings)
+    engine = context.engine
+    config = uvicorn.Config(
+        create_app(context),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    server = _Server(config)
+    loop = asyncio.get_running_loop()
+
+    def stop(after: float) -> None:
+        server.should_exit = True  # it closes the port, and waits for the open requests
+        loop.call_later(after, engine.close, "the server is shutting down")
+
+    loop.add_signal_handler(signal.SIGTERM, stop, settings.drain_seconds)
+    loop.add_signal_handler(signal.SIGINT, stop, 0)
+    steps = asyncio.create_task(engine.run())
+    steps.add_done_callback(lambda _: stop(0))
+
+    listener = socket.socket(fileno=settings.listener)
+    try:
+        listener.listen(_BACKLOG)
+    except OSError as error:  # another server bound it while neither of us was listening
+        port = listener.getsockname()[1]
+        raise StartupError(
+            f"cannot listen on port {port}: {error.strerror}; choose another --port"
+        ) from error
+    gc.freeze()
+    announce_ready()
+    await server.serve([listener])
+    if steps.done():
+        steps.result()
+
+
+async def _connect(settings: RouterSettings) -> Context:
+    shards = ShardClient([settings.shard_address(rank) for rank in range(settings.shards)])
+    model = await shards.connect()
+    limits = TokenLimits.settle(settings, model)
+    tokenizer = Tokenizer(model.tokenizer, settings.validation_workers)
+    allocator = BlockAllocator(model.blocks, model.block_tokens)
+    scheduler = Scheduler(allocator, settings.step_tokens, settings.max_batch_size)
+    engine = Engine(shards, scheduler, tokenizer, settings.max_concurrent_requests)
+    return Context(settings, model, limits, tokenizer, engine)

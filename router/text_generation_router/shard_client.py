@@ -1,0 +1,58 @@
+"""The router's end of the gRPC connections to the shards."""
+
+import asyncio
+
+import grpc
+
+from text_generation_proto import GRPC_OPTIONS, MAX_PREPARING
+from text_generation_proto import generate_pb2 as pb
+from text_generation_proto.generate_pb2_grpc import ShardStub
+from text_generation_router.errors import GenerationFailed, InvalidRequest
+
+# The shards are still loading when we first knock, and gRPC's back-off would add seconds to that.
+_RETRY_SOON = [(f"grpc.{which}_reconnect_backoff_ms", 50) for which in ("initial", "max")]
+
+
+class ShardLost(Exception):
+    """The group can run no further step."""
+
+
+class ShardClient:
+    def __init__(self, addresses: list[str]) -> None:
+        options = [*GRPC_OPTIONS, *_RETRY_SOON, ("grpc.enable_http_proxy", 0), ("grpc.enable_retries", 0)]
+        self._stubs = [ShardStub(grpc.aio.insecure_channel(address, options)) for address in addresses]
+        self._streams: list[grpc.aio.StreamStreamCall[pb.Step, pb.StepResult]] = []
+        self._preparing = asyncio.Semaphore(MAX_PREPARING)
+
+    async def connect(self) -> pb.InfoResponse:
+        """Waits until every shard is loaded, and returns what rank 0 says."""
+        infos = [await stub.Info(pb.InfoRequest(), wait_for_ready=True) for stub in self._stubs]
+        self._streams = [stub.Steps() for stub in self._stubs]
+        return infos[0]
+
+    async def prepare(self, request: pb.PrepareRequest) -> None:
+        try:
+            if request.grammar:
+                async with self._preparing:
+                    response = await self._stubs[0].Prepare(request)
+            else:
+                response = await self._stubs[0].Prepare(request)
+        except grpc.aio.AioRpcError as error:
+            raise GenerationFailed(f"the shard could not prepare the request: {error.details()}") from error
+        if response.refusal:
+            raise InvalidRequest(response.refusal)
+
+    async def send(self, step: pb.Step) -> None:
+        try:
+            await asyncio.gather(*(stream.write(step) for stream in self._streams))
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:
+            raise ShardLost("a shard has stopped") from error
+
+    async def receive(self) -> pb.StepResult:
+        try:
+            result = await self._streams[0].read()
+        except grpc.aio.AioRpcError as error:
+            raise ShardLost("a shard has stopped") from error
+        if not isinstance(result, pb.StepResult):
+            raise ShardLost("a shard has ended its stream")
+        return result
