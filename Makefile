@@ -1,0 +1,33 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install run test lint bench proto clean
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard server/text_generation_server/kernels/csrc/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: install
+	exec $(BIN)/text-generation-launcher --model-id $(MODEL) $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+proto: install
+	$(BIN)/python proto/make_stubs.py
+
+clean:
+	rm -rf .venv build *.egg-info server/text_generation_server/kernels/*.so

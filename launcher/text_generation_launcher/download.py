@@ -1,0 +1,75 @@
+"""Finds a model's files, downloading those that aren't on disk."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+from text_generation_proto.launch import StartupError
+
+_WANTED = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja"]
+_UNWANTED = ["*/*", "consolidated*"]  # other formats of the same weights
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    model_id: str
+    revision: str | None
+    cache: str | None
+    with_code: bool
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.model_id).expanduser().is_dir()
+
+    def config(self) -> dict[str, object]:
+        """Fetches config.json alone, so that a mistake is found before the weights are downloaded."""
+        path = self._fetch(config_only=True) / "config.json"
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise StartupError(f"cannot read the config.json of {self.model_id!r}: {error}") from error
+
+    def download(self) -> tuple[Path, str | None]:
+        """The model's folder, and its commit if it is from the Hub."""
+        folder = self._fetch(config_only=False)
+        return folder, None if self.is_folder else folder.name
+
+    def _fetch(self, config_only: bool) -> Path:
+        name = self.model_id
+        if self.is_folder:
+            return Path(name).expanduser().resolve()
+        token = None if os.environ.get("HF_TOKEN") else os.environ.get("HF_API_TOKEN")  # TGI's other name
+        try:
+            if config_only:
+                path = hf_hub_download(
+                    name, "config.json", revision=self.revision, cache_dir=self.cache, token=token
+                )
+                return Path(path).parent
+            wanted = [*_WANTED, "*.py"] if self.with_code else _WANTED
+            return Path(
+                snapshot_download(
+                    name,
+                    revision=self.revision,
+                    cache_dir=self.cache,
+                    token=token,
+                    allow_patterns=wanted,
+                    ignore_patterns=_UNWANTED,
+                )
+            )
+        except errors.HFValidationError as error:
+            raise StartupError(
+                f"--model-id {name!r} is neither a folder nor a Hub id like owner/name"
+            ) from error
+        except errors.GatedRepoError as error:
+            raise StartupError(f"{name!r} is gated; accept its terms on the Hub and set HF_TOKEN") from error
+        except errors.RevisionNotFoundError as error:
+            raise StartupError(f"{name!r} has no revision {self.revision!r}; check --revision") from error
+        except Exception as error:  # the Hub's own errors, those of its HTTP library, and a full disk
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise StartupError(
+                f"cannot get the model {name!r}; check --model-id, the network, "
+                f"and HF_TOKEN if it is private ({cause})"
+            ) from error

@@ -1,0 +1,242 @@
+"""TGI's flags and environment variables. A flag beats its variable."""
+
+import argparse
+import ipaddress
+import logging
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from text_generation_proto.launch import StartupError
+
+logger = logging.getLogger(__name__)
+
+
+def _whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return text.lower() in ("true", "1", "yes", "on")
+
+
+def _one_of(*allowed: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in allowed:
+            raise argparse.ArgumentTypeError(f"{text!r} is not supported; use {' or '.join(allowed)}")
+        return text
+
+    return parse
+
+
+class _Flag(NamedTuple):
+    name: str
+    help: str
+    parse: Callable[[str], Any] | None = str  # None for a switch
+    default: Any = None
+    short: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.name.removeprefix("--").replace("-", "_")
+
+
+_POSITIVE, _NATURAL = _whole_number(1), _whole_number(0)
+
+_GROUPS = {
+    "model": [
+        _Flag("--model-id", "a model on the Hugging Face Hub, or a folder"),
+        _Flag("--revision", "its branch, tag or commit"),
+        _Flag("--dtype", "the type of the weights and the KV cache", _one_of("bfloat16"), "bfloat16"),
+        _Flag("--trust-remote-code", "let the model's tokenizer run its own code", None),
+        _Flag("--huggingface-hub-cache", "where downloads are kept"),
+    ],
+    "sharding": [
+        _Flag("--num-shard", "processes that the model is split over (default: 1)", _POSITIVE),
+        _Flag("--sharded", "true or false; must agree with --num-shard", _boolean),
+        _Flag(
+            "--shard-threads",
+            "threads in each shard (default: the cores, shared out)",
+            _whole_number(1, 1024),
+        ),
+        _Flag("--cpu-kernels", "avx512_bf16, avx2 or portable (default: the best that runs here)"),
+        _Flag(
+            "--shard-uds-path",
+            "how the name of the sockets' private folder starts",
+            default=str(Path(tempfile.gettempdir()) / "text-generation-server"),
+        ),
+    ],
+    "address": [
+        _Flag(
+            "--hostname",
+            "where to listen; the variable counts only if it is an IP address",
+            default="127.0.0.1",
+        ),
+        _Flag("--port", "0 takes any free port", _whole_number(0, 65535), 3000, "-p"),
+    ],
+    "token budgets": [
+        _Flag("--max-input-tokens", "in a prompt (default: the total, less one)", _POSITIVE),
+        _Flag("--max-input-length", "the old name of --max-input-tokens", _POSITIVE),
+        _Flag("--max-total-tokens", "in a prompt and its output (default: the model's limit)", _POSITIVE),
+        _Flag("--max-batch-prefill-tokens", "computed in one step", _whole_number(1, 2**20), 512),
+        _Flag("--max-batch-total-tokens", "in the KV cache (default: half of the free memory)", _POSITIVE),
+        _Flag("--max-batch-size", "requests in one step", _POSITIVE),
+    ],
+    "requests": [
+        _Flag("--max-concurrent-requests", "queued and running; the next gets a 429", _POSITIVE, 1024),
+        _Flag("--max-stop-sequences", "in one request", _NATURAL, 64),
+        _Flag("--payload-limit", "bytes in a request's body", _POSITIVE, 32 << 20),
+        _Flag("--validation-workers", "threads that tokenize long prompts", _POSITIVE, 2),
+        _Flag("--disable-grammar-support", "refuse requests that have a grammar", None),
+    ],
+    "running": [
+        _Flag(
+            "--graceful-termination-timeout",
+            "seconds that open requests get after SIGTERM",
+            _NATURAL,
+            90,
+            "-g",
+        ),
+        _Flag("--json-output", "write logs as JSON", None),
+    ],
+}
+
+# TGI's flags that change nothing here. They are accepted, and the reason is logged.
+_IGNORED = [
+    _Flag("--master-addr", "shards on one host meet through a private file"),
+    _Flag("--master-port", "shards on one host meet through a private file"),
+    _Flag("--prometheus-port", "there is no metrics listener"),
+    _Flag("--waiting-served-ratio", "prompts are chunked, so running requests never wait for them"),
+    _Flag("--max-waiting-tokens", "prompts are chunked, so running requests never wait for them"),
+    _Flag("--max-client-batch-size", "every route takes one prompt"),
+    _Flag("--max-best-of", "`best_of` is not supported"),
+    _Flag("--max-top-n-tokens", "`top_n_tokens` is not supported"),
+    _Flag("--watermark-gamma", "`watermark` is not supported"),
+    _Flag("--watermark-delta", "`watermark` is not supported"),
+    _Flag("--enable-prefill-logprobs", "`decoder_input_details` is not supported", None),
+    _Flag("--cuda-memory-fraction", "the model runs on the CPU"),
+    _Flag("--cuda-graphs", "the model runs on the CPU"),
+    _Flag("--disable-custom-kernels", "it would change speed only; see --cpu-kernels", None),
+    _Flag("--speculate", "it would change speed only"),
+    _Flag("--otlp-endpoint", "no traces are sent"),
+    _Flag("--otlp-service-name", "no traces are sent"),
+    _Flag("--usage-stats", "no telemetry is sent"),
+]
+
+# TGI's flags whose effect the operator relies on, and which this server doesn't have.
+_REFUSED = [
+    _Flag("--api-key", "check keys in a proxy in front of the server"),
+    _Flag("--cors-allow-origin", "add CORS headers in a proxy in front of the server"),
+    _Flag("--tokenizer-config-path", "put the file in a model folder"),
+    _Flag("--quantize", "weights are served in bfloat16"),
+    _Flag("--kv-cache-dtype", "the KV cache is kept in bfloat16"),
+    _Flag("--rope-scaling", "set it in the config.json of a model folder"),
+    _Flag("--rope-factor", "set it in the config.json of a model folder"),
+    _Flag("--lora-adapters", "merge the adapter into the model"),
+    _Flag("--weights-cache-override", "point --model-id at the folder"),
+    _Flag("--ngrok", "run the tunnel beside the server", None),
+    _Flag("--ngrok-authtoken", "run the tunnel beside the server"),
+    _Flag("--ngrok-edge", "run the tunnel beside the server"),
+]
+
+_LOG_LEVELS = {"trace": "DEBUG", "debug": "DEBUG", "warn": "WARNING", "warning": "WARNING", "error": "ERROR"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message} (see --help)")
+
+
+def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> argparse.Namespace:
+    flags = _parser().parse_args(arguments)
+    for flag in (*(flag for group in _GROUPS.values() for flag in group), *_IGNORED, *_REFUSED):
+        if getattr(flags, flag.key) is None:
+            setattr(flags, flag.key, _from_environment(flag, environment))
+    for flag in _REFUSED:
+        if getattr(flags, flag.key):
+            raise StartupError(f"{flag.name} ({flag.key.upper()}) is not supported; {flag.help}")
+    flags.log_level = _LOG_LEVELS.get(environment.get("LOG_LEVEL", "").lower(), "INFO")
+    if not flags.model_id:
+        raise StartupError("name a model, as in --model-id HuggingFaceTB/SmolLM2-360M-Instruct")
+    _settle_shards(flags)
+    _settle_budgets(flags)
+    return flags
+
+
+def log_ignored(flags: argparse.Namespace) -> None:
+    for flag in _IGNORED:
+        if getattr(flags, flag.key):
+            logger.warning("%s is ignored: %s", flag.name, flag.help)
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="text-generation-launcher",
+        usage="%(prog)s --model-id MODEL [options]",
+        description="Serve a language model over HTTP. A flag beats the environment variable in brackets.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "-V", "--version", action="version", version=f"%(prog)s {version('text-generation-server')}"
+    )
+    parser.add_argument("-e", "--env", action="store_true", help="log the versions in use, then carry on")
+
+    def add(group: Any, flag: _Flag, text: str) -> None:
+        kind = {"type": flag.parse, "metavar": "VALUE"} if flag.parse else {"action": "store_true"}
+        group.add_argument(*filter(None, (flag.short, flag.name)), default=None, help=text, **kind)
+
+    for title, group in _GROUPS.items():
+        section = parser.add_argument_group(title)
+        for flag in group:
+            default = "" if flag.default is None else f" (default: {flag.default})"
+            add(section, flag, f"{flag.help}{default} [{flag.key.upper()}]".replace("%", "%%"))
+    for flag in (*_IGNORED, *_REFUSED):
+        add(parser, flag, argparse.SUPPRESS)
+    return parser
+
+
+def _from_environment(flag: _Flag, environment: Mapping[str, str]) -> Any:
+    text = environment.get(flag.key.upper())
+    # Shells and containers set HOSTNAME to the machine's name, which is no wish to be reachable.
+    if not text or (flag.name == "--hostname" and not _is_ip_address(text)):
+        return flag.default
+    try:
+        return (flag.parse or _boolean)(text)
+    except argparse.ArgumentTypeError as error:
+        raise StartupError(f"the environment variable {flag.key.upper()}: {error}") from None
+
+
+def _is_ip_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _settle_shards(flags: argparse.Namespace) -> None:
+    flags.num_shard = flags.num_shard or 1
+    if flags.sharded is True and flags.num_shard == 1:
+        raise StartupError("--sharded true needs --num-shard 2 or more")
+    if flags.sharded is False and flags.num_shard > 1:
+        raise StartupError(f"--sharded false contradicts --num-shard {flags.num_shard}; drop one of them")
+
+
+def _settle_budgets(flags: argparse.Namespace) -> None:
+    if flags.max_input_length and flags.max_input_tokens:
+        raise StartupError("--max-input-length is the old name of --max-input-tokens; give only one")
+    flags.max_input_tokens = flags.max_input_tokens or flags.max_input_length
+    prompt, total, cache = flags.max_input_tokens, flags.max_total_tokens, flags.max_batch_total_tokens
+    if prompt and total and prompt >= total:
+        raise StartupError(f"--max-input-tokens {prompt} must be below --max-total-tokens {total}")
+    if total and cache and total > cache:
+        raise StartupError(f"--max-total-tokens {total} must not exceed --max-batch-total-tokens {cache}")
