@@ -13,6 +13,9 @@ from ._expr import (
     Seq,
     Text,
     alt,
+    chars,
+    children,
+    rebuild,
     references,
     repeat,
     seq,
@@ -21,7 +24,7 @@ from ._expr import (
 )
 from ._regex_reader import END, START, Reading, RegexReader
 
-# Ranges of characters in all the regexes of one grammar. A literal is 1 and Unicode's \w about 750.
+# Ranges of characters in all the regexes of one grammar. A class is a few, and Unicode's \w about 750.
 MAX_CHARACTER_RANGES = 500_000
 
 _ANYTHING = repeat(Chars(charsets.ANY), 0, None)
@@ -53,14 +56,26 @@ def terminal(pattern: str, flags: str, budget: Budget) -> Expr:
     return expr
 
 
-def search_pattern(pattern: str, reading: Reading, budget: Budget) -> str:
-    """An anchored pattern in the engines' syntax, for the strings in which `pattern` finds a match."""
+def search_pattern(pattern: str, reading: Reading, budget: Budget, without: charsets.Ranges) -> str:
+    """An anchored pattern in the engines' syntax, for the strings in which `pattern` finds a match.
+
+    None of them holds a character of `without`.
+    """
     at_start, anywhere = _split(RegexReader(pattern, reading, budget).read(), START)
     at_end, anywhere = _split(alt([at_start, seq([_ANYTHING, anywhere])]), END)
     # Python's $ also matches before a final line break.
     slack = repeat(Text("\n"), 0, 1) if reading is Reading.PYTHON else EMPTY
     expr = alt([seq([at_end, slack]), seq([anywhere, _ANYTHING])])
-    return f"^(?:{to_regex(_checked(expr, pattern))})$"
+    return f"^(?:{to_regex(_without(_checked(expr, pattern), without))})$"
+
+
+def _without(expr: Expr, unwanted: charsets.Ranges) -> Expr:
+    if isinstance(expr, Chars):
+        return chars(charsets.difference(expr.ranges, unwanted))
+    if isinstance(expr, Text):
+        clean = all(not low <= ord(char) <= high for char in expr.text for low, high in unwanted)
+        return expr if clean else NOTHING
+    return rebuild(expr, [_without(child, unwanted) for child in children(expr)])
 
 
 def _split(expr: Expr, anchor: Ref) -> tuple[Expr, Expr]:
@@ -75,9 +90,13 @@ def _split(expr: Expr, anchor: Ref) -> tuple[Expr, Expr]:
             anchored, free = _split(item, anchor)
             return anchored, repeat(free, 0, 1)
         case Seq((first, *rest)) if anchor is START:
+            if first is START:  # which makes any anchor right behind it hold too
+                return alt(_split(seq(rest), anchor)), NOTHING
             anchored, free = _split(first, anchor)
             return seq([anchored, *rest]), seq([free, *rest])
         case Seq((*rest, last)):
+            if last is anchor:
+                return alt(_split(seq(rest), anchor)), NOTHING
             anchored, free = _split(last, anchor)
             return seq([*rest, anchored]), seq([*rest, free])
     return NOTHING, expr

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from . import _charsets as charsets
 from ._charsets import Ranges
 from ._errors import Budget, GrammarError, brief
-from ._expr import MAX_NESTING, Expr, Ref, alt, chars, count, repeat, seq
+from ._expr import MAX_NESTING, Expr, Ref, Text, alt, chars, count, repeat, seq
 
 # Anchors are left in the expression as references, for `_regex` to resolve.
 START = Ref("^")
@@ -39,6 +39,8 @@ class _Class(NamedTuple):
 
 
 _QUANTIFIER = re.compile(r"[*+?]|\{(?!\})([0-9]*)(,?)([0-9]*)\}")
+# It stops short of a character that a quantifier may apply to, which can stand behind a (?#comment).
+_PLAIN_TEXT = re.compile(r"[^\\.^$*+?{\[()|\ud800-\udfff]+(?![*+?{]|\(\?#)")
 _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
 _GROUP_NAME = re.compile(r"\?P?<[^\W\d]\w*>")
 _COMMENT = re.compile(r"\(\?#(?:[^)\\]|\\.)*\)", re.DOTALL)
@@ -97,7 +99,8 @@ class RegexReader:
         items = []
         self._skip_layout()
         while self._at < len(self._pattern) and not self._peek("|", ")"):
-            items.append(self._quantified(self._atom(depth)))
+            plain = self._flags.isdisjoint("ix") and self._match(_PLAIN_TEXT)
+            items.append(Text(plain[0]) if plain else self._quantified(self._atom(depth)))
             self._skip_layout()
         return seq(items)
 

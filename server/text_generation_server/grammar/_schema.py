@@ -11,10 +11,9 @@ from ._errors import GrammarError, brief
 from ._expr import MAX_REPEAT, MAX_REQUIRED_LENGTH
 from ._regex import range_budget, search_pattern
 from ._regex_reader import Reading
+from ._schema_length import DEFS, Schema, check_lengths
 from ._schema_refs import Document, Place
-from ._schema_values import FORMATS, constant, lower_bound, number
-
-Schema = dict[str, Any] | bool
+from ._schema_values import FORMATS, UNWRITABLE, add_bound, constant, corrections, number
 
 MAX_SCHEMA_DEPTH = 50  # subschemas inside subschemas; llguidance's JSON parser stops at 128 levels
 MAX_SUBSCHEMAS = 50_000  # llguidance's own bound, checked before doing the work
@@ -36,7 +35,6 @@ _UNSUPPORTED = frozenset(
     }
 )
 _NOUNS: dict[type, str] = {str: "a string", list: "an array", dict: "an object"}
-_DEFS = "#/$defs/"
 
 
 def lower_schema(text: str) -> str:
@@ -78,11 +76,7 @@ class _Rewriter:
             raise GrammarError(*error.args) from None
         if root is False:
             raise GrammarError("the schema is unsatisfiable: it is false")
-        if (endless := _first_endless(definitions)) is not None:
-            raise GrammarError(
-                f'the schema at {self._targets[endless].pointer} is unsatisfiable: its "$ref" recursion '
-                "never ends; make the recursive part optional"
-            )
+        check_lengths(root, definitions, [_where(target) for target in self._targets])
         return {**({} if root is True else root), "$defs": dict(enumerate(definitions))}
 
     def _schema(self, place: Place, depth: int) -> Schema:
@@ -113,20 +107,23 @@ class _Rewriter:
                 raise
             except GrammarError as error:
                 raise _Located(f'"{keyword}" at {_where(place)}: {error}') from None
-        if calendar := FORMATS.get(plain.get("format", "")):
-            side = before if "allOf" in before else after
-            side.setdefault("allOf", []).append({"pattern": calendar})
-        return before | plain | after
+        for correction in corrections(plain):
+            (before if "allOf" in before else after).setdefault("allOf", []).append(correction)
+        rewritten = before | plain | after
+        # llguidance leaves out an optional part that is false, but fails on a reference to false.
+        return False if rewritten.get("$ref") is False else rewritten
 
     def _applicator(self, keyword: str, place: Place, depth: int) -> dict[str, Any]:
         value = place.value[keyword]
         match keyword:
             case "$ref":
                 target = self._document.resolve(_expect(value, str), place)
+                if target.value is False:
+                    return {keyword: False}
                 if target.pointer not in self._indexes:
                     self._indexes[target.pointer] = len(self._targets)
                     self._targets.append(target)
-                return {keyword: f"{_DEFS}{self._indexes[target.pointer]}"}
+                return {keyword: f"{DEFS}{self._indexes[target.pointer]}"}
             case "const":
                 return {keyword: constant(value)}
             case "enum":
@@ -160,7 +157,7 @@ class _Rewriter:
                 reading = Reading.PORTABLE if closed else Reading.PYTHON
                 out[keyword] = {}
                 for pattern, rule in self._map(keyword, place, depth).items():
-                    pattern = search_pattern(pattern, reading, self._ranges)
+                    pattern = search_pattern(pattern, reading, self._ranges, UNWRITABLE)
                     twin = out[keyword].get(pattern)
                     out[keyword][pattern] = rule if twin is None else {"allOf": [twin, rule]}
             case "additionalProperties":
@@ -184,13 +181,13 @@ class _Rewriter:
                 if keyword == "minProperties" and value > len(required) + 1:  # a repeated key would count
                     raise GrammarError('may be at most one more than the keys in "required"; list more there')
             case "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum":
-                _bound(keyword, schema, out)
+                add_bound(keyword, schema, out)
             case "multipleOf":
                 if number(value) <= 0:
                     raise GrammarError("must be above 0")
                 out[keyword] = constant(value)
             case "pattern":
-                out[keyword] = search_pattern(_expect(value, str), Reading.PORTABLE, self._ranges)
+                out[keyword] = search_pattern(_expect(value, str), Reading.PORTABLE, self._ranges, UNWRITABLE)
             case "format":
                 if _expect(value, str) not in FORMATS:
                     raise GrammarError(
@@ -235,52 +232,8 @@ def _count(value: Any) -> int:
     return int(value)
 
 
-def _bound(keyword: str, schema: dict[str, Any], out: dict[str, Any]) -> None:
-    side = keyword.removeprefix("exclusive").lower()
-    if keyword != side and isinstance(schema[keyword], bool):
-        return  # draft 4's flag, read with its bound
-    exclusive = keyword != side or schema.get(f"exclusive{side.title()}") is True
-    sign, tighter = (1, max) if side == "minimum" else (-1, min)
-    bound = sign * lower_bound(sign * number(schema[keyword]), exclusive) or 0
-    out[side] = tighter(bound, out.get(side, bound))
-
-
 def _expanded(option: Schema) -> Schema:
     """llguidance looks through a reference, as it must to tell options apart, only after another keyword."""
     if isinstance(option, dict) and list(option) == ["$ref"]:
         return {"type": [name for name in _TYPES if name != "integer"], **option}
     return option
-
-
-def _first_endless(definitions: list[Schema]) -> int | None:
-    """A definition whose every value would hold another of itself. llguidance would nest it forever."""
-    finite: set[int] = set()
-    waiting: dict[int, set[int]] = {}
-
-    def can_end(schema: Schema, owner: int) -> bool:
-        if isinstance(schema, bool):
-            return True
-        if "$ref" in schema and (target := int(schema["$ref"].removeprefix(_DEFS))) not in finite:
-            waiting.setdefault(target, set()).add(owner)
-            return False
-        for keyword, combine in (("allOf", all), ("anyOf", any), ("oneOf", any)):
-            if keyword in schema and not combine(can_end(option, owner) for option in schema[keyword]):
-                return False
-        properties, least = schema.get("properties", {}), schema.get("minItems", 0)
-        needs = {
-            "object": [properties.get(name, True) for name in schema.get("required", ())],
-            "array": [*schema.get("prefixItems", ()), schema.get("items", True)][:least],
-        }
-        types = schema.get("type", _TYPES)
-        return any(
-            all(can_end(part, owner) for part in needs.get(name, ()))
-            for name in ([types] if isinstance(types, str) else types)
-        )
-
-    pending = list(range(len(definitions)))
-    while pending:
-        index = pending.pop()
-        if index not in finite and can_end(definitions[index], index):
-            finite.add(index)
-            pending += waiting.pop(index, ())
-    return next((index for index in range(len(definitions)) if index not in finite), None)

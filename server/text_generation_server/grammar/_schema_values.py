@@ -14,7 +14,8 @@ _LARGEST_BOUND = 9 * 10**18  # it builds ranges from 64-bit integers
 _SMALLEST_STEP = Decimal("1e-15")
 
 # Strings are written without \u escapes, which these characters need.
-_UNWRITABLE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f\ud800-\udfff]")
+UNWRITABLE = ((0x00, 0x07), (0x0B, 0x0B), (0x0E, 0x1F), (0x7F, 0x7F), (0xD800, 0xDFFF))
+_UNWRITABLE = re.compile("|".join(f"[{chr(low)}-{chr(high)}]" for low, high in UNWRITABLE))
 
 _LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
 _YEAR = "[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9]"
@@ -36,10 +37,41 @@ def number(value: Any) -> int | float:
     return value
 
 
-def lower_bound(bound: int | float, exclusive: bool) -> int | float:
+def add_bound(keyword: str, schema: dict[str, Any], out: dict[str, Any]) -> None:
+    """Write one of the four range keywords of `schema` to `out`, as an inclusive bound."""
+    side = keyword.removeprefix("exclusive").lower()
+    if keyword != side and isinstance(schema[keyword], bool):
+        return  # draft 4's flag, read with its bound
+    exclusive = keyword != side or schema.get(f"exclusive{side.title()}") is True
+    sign, tighter = (1, max) if side == "minimum" else (-1, min)
+    bound = sign * _lower_bound(sign * number(schema[keyword]), exclusive) or 0
+    out[side] = tighter(bound, out.get(side, bound))
+
+
+def corrections(keywords: dict[str, Any]) -> list[dict[str, Any]]:
+    """Schemas to join to `keywords`, where llguidance's own reading is off. They may take keywords over."""
+    found: list[dict[str, Any]] = []
+    if calendar := FORMATS.get(keywords.get("format", "")):
+        found.append({"pattern": calendar})
+    # Its ranges miss the numbers that a bound starts with: up to 0.95, it has 0.90 but not 0.9.
+    low, high = keywords.get("minimum", -math.inf), keywords.get("maximum", math.inf)
+    missed = [value for value in (*_truncations(low), *_truncations(high)) if low <= value <= high]
+    if missed and keywords.get("type") != "integer":
+        bounds = {side: keywords.pop(side) for side in ("minimum", "maximum") if side in keywords}
+        found.append({"anyOf": [bounds, {"enum": list(dict.fromkeys(missed))}]})
+    return found
+
+
+def _truncations(bound: int | float) -> list[float]:
+    whole, _, fraction = f"{Decimal(repr(bound)):f}".partition(".")
+    return [float(f"{whole}.{fraction[:places]}") or 0.0 for places in range(1, len(fraction))]
+
+
+def _lower_bound(bound: int | float, exclusive: bool) -> int | float:
     """An inclusive bound that llguidance reads exactly, at or just above `bound`.
 
-    An exclusive one can't be passed on: 1.00000000000000000001 is above 1 only until it is parsed.
+    An exclusive one can't be passed on. llguidance allows 0 in the range above 0 and up to 0.25, and
+    1.00000000000000000001 is above 1 only until it is parsed.
     """
     if bound > _LARGEST_BOUND:
         raise GrammarError(f"numbers beyond ±{_LARGEST_BOUND:.0e} are not supported in a range")

@@ -1,0 +1,152 @@
+import random
+import re
+
+import pytest
+from grammar_helpers import BYTES, accepts, allowed, build, smollm2, texts, walks
+
+from text_generation_server.grammar import GrammarError
+from text_generation_server.grammar._expr import to_regex
+from text_generation_server.grammar._regex import range_budget, whole_match
+from text_generation_server.grammar._table import compile_table
+
+
+def both_engines(pattern, vocabulary=BYTES):
+    expr = whole_match(pattern, range_budget())
+    return compile_table(expr, vocabulary._tokens), vocabulary._earley.compile(f"start: /{to_regex(expr)}/")
+
+
+def random_pattern(rng: random.Random, depth: int = 3) -> str:
+    if depth == 0 or rng.random() < 0.2:
+        return rng.choice(["a", "b", "c", "ab", "[ab]", "[b-c]", ""])
+    left, right = random_pattern(rng, depth - 1), random_pattern(rng, depth - 1)
+    count = rng.choice(["*", "+", "?", "{2}", "{,2}", "{1,}", "*?", "{0}"])
+    return rng.choice([left + right, f"({left}|{right})", f"(?:{left}){count}"])
+
+
+def test_both_engines_accept_what_re_accepts_with_the_same_masks():
+    rng = random.Random(0)
+    for pattern in ["a|ab", "(a|ab)(c|bc)?", "a*?", "a[ab]{20}|", *(random_pattern(rng) for _ in range(100))]:
+        table, lexer = both_engines(pattern)
+        for text in texts("abc", 4):
+            assert accepts(table, text) == accepts(lexer, text) == bool(re.fullmatch(pattern, text)), pattern
+        first, second = table.matcher(), lexer.matcher()
+        for _ in range(8):
+            assert allowed(first) == allowed(second), pattern
+            assert first.forced_tokens() == second.forced_tokens(), pattern
+            token = rng.choice(allowed(first))
+            assert first.accept_tokens([token]) and second.accept_tokens([token])
+
+
+@pytest.mark.parametrize("pattern", [r"\d{4}-\d\d", "(yes|no|yesterday)!?", "🦔|鱻ñ"])
+def test_both_engines_give_the_same_masks_for_a_real_vocabulary(pattern):
+    rng, vocabulary = random.Random(0), smollm2()
+    first, second = (grammar.matcher() for grammar in both_engines(pattern, vocabulary))
+    while not first.is_terminated():
+        mask = allowed(first, vocabulary)
+        assert mask == allowed(second, vocabulary)
+        token = rng.choice(mask)
+        assert first.accept_tokens([token]) and second.accept_tokens([token])
+
+
+@pytest.mark.parametrize("pattern", ["[ab]*a[ab]{20}", "a{1000}", "[ -~]{20}", r"\w", r"a\x04|b"])
+def test_a_large_or_incomplete_table_is_never_built(pattern):
+    assert compile_table(whole_match(pattern, range_budget()), smollm2()._tokens) is None
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("^a$|^b", r"\A(a|b$)\Z", "(^a)?b", "(?m)^a$", "a.", "(?s)a.", "(?i)a(?-i:b)", "(?i:a)b"),
+        *("[]a]", "[^]a]", "[a-]", "[-a]", "[a&&b]", "[a~~b]", "[[a]]", r"[a\-b]", r"[\b]", "[a-b-]"),
+        *("a{", "a{}", "a{,}", "a{,1}b", "a{ 1}", "}", "]", r"\<a", r"\ ", r"\141\x62", r"\u0061\0?"),
+        *("(?x) a b # c", r"(?x)a\ [ ]", "(?x)a *", "a(?#c)*", r"\N{LATIN SMALL LETTER A}", "(?P<x>a)|"),
+        *(r"\w\W", r"[^\w-]", r"\s\S", "/a/", r"\/", 'a"\n'),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_syntax_is_read_as_python_reads_it(pattern):
+    grammar = build("regex", pattern)
+    for text in [*texts("abA-&~[]{}<é \n\b/", 2), "a{}", "a{ 1}", "a  ", "/a/", 'a"\n']:
+        assert accepts(grammar, text) == bool(re.fullmatch(pattern, text)), text
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *(r"\d", r"\D", r"[^\d]", r"[^\D]", r"\s", r"\S", r"\w", r"\W", r"[^\W\d]", r"(?a)\w", r"(?a)\W"),
+        *("(?i)[^k]", "(?i)[^a-z]", "(?i)[^σßµ]", "(?i)[à-ǆ]", "(?i)[ıſς]", "(?ai)[ék]", "(?ai)[^ék]"),
+    ],
+)
+def test_a_class_never_allows_a_character_that_re_rejects(pattern):
+    grammar = build("regex", pattern)
+    chars = [*map(chr, range(0x680)), *"ẞ\u1fbe\u2028\u212a\u212b\u3000\ufeff７𝟘🦔"]
+    taken = {char for char in chars if accepts(grammar, char)}
+    valid = {char for char in chars if re.fullmatch(pattern, char)}
+    assert taken and taken <= valid
+    assert {char for char in valid if "!" <= char <= "~"} - taken <= set("iIsS")
+
+
+def test_digits_are_ascii_and_words_are_not():
+    assert not accepts(build("regex", r"\d"), "٣") and accepts(build("regex", r"(?u)\d"), "٣")
+    assert accepts(build("regex", r"\w+"), "größe") and not accepts(build("regex", r"(?a)\w+"), "größe")
+    assert not accepts(build("regex", "(?i)select"), "ſelect")
+
+
+def test_javascript_names_and_unicode_categories():
+    grammar = build("regex", r"(?<word>\p{Lu}\P{Lu}+)")
+    assert accepts(grammar, "Été") and not accepts(grammar, "ÉTÉ")
+
+
+@pytest.mark.parametrize(
+    "pattern", ["[🦔-🦗]{2,3} (鱻|龘)(ñ|ß)", "[ -~]{60,120}", r"\w{1,9}@\S{2}\.(com|org)", r"(?i)[^a-y]{3}\D"]
+)
+def test_outputs_of_a_real_vocabulary_match(pattern):
+    for text in walks(build("regex", pattern, smollm2()), smollm2(), count=5):
+        assert re.fullmatch(pattern, text)
+
+
+def test_large_counts_are_exact():
+    grammar = build("regex", "a{3000,2000000000}")
+    assert accepts(grammar, "a" * 3000) and not accepts(grammar, "a" * 2999)
+
+
+def test_a_pattern_can_not_inject_engine_syntax():
+    text = 'a/ | %json {} <tool>\nstart: "b"'
+    grammar = build("regex", re.escape(text) + "x{0,99}")
+    assert accepts(grammar, text) and not accepts(grammar, "a")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "mentions"),
+    [
+        (r"(a)\1", "back-reference"),
+        ("(?P<x>a)(?P=x)", "back-reference"),
+        ("(?=a)a", "look-ahead"),
+        ("(?!b)a", "look-ahead"),
+        ("a(?<!b)", "look-behind"),
+        (r"\ba", "word boundary"),
+        ("(?>a)", "atomic"),
+        ("a*+", "possessive"),
+        ("a^b", "anchor"),
+        ("(a$)+", "anchor"),
+        ("[[:alpha:]]", "POSIX"),
+        ("a(?i)", "flags"),
+        ("(a", r"missing '\)'"),
+        ("a)", "unbalanced"),
+        ("[a", "missing ']'"),
+        ("a**", "nothing to repeat"),
+        ("[b-a]", "range"),
+        ("a{2,1}", "minimum"),
+        ("a{" + "9" * 5000 + "}", "at most"),
+        ("(a{1000}){1000}", "demands"),
+        (r"\q", "bad escape"),
+        (r"\ud83e", "surrogate"),
+        (r"\p{Greek}", "general category"),
+        (r"a[^\s\S]", "matches no text"),
+        (r"\w" * 1000, "ranges"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_what_is_refused_is_named(pattern, mentions):
+    with pytest.raises(GrammarError, match=mentions):
+        build("regex", pattern)
