@@ -1,0 +1,1 @@
+"""Measurements through the real launcher. Only ratios from one run mean much."""

@@ -1,0 +1,62 @@
+"""Tokens per second through HTTP beside `transformers.generate`, with start-up time and memory.
+
+Flags that this script doesn't know go to the launcher.
+"""
+
+import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+from transformers import AutoTokenizer
+
+from benchmarks import baseline, load
+from benchmarks.workloads import WORKLOADS, random_prompts
+from text_generation_launcher.download import ModelSource
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model-id", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--runs", type=int, default=3, help="of each workload on the server; the median counts"
+    )
+    parser.add_argument(
+        "--baselines", nargs="*", default=["bfloat16", "float32"], help="dtypes for transformers"
+    )
+    options, launcher_flags = parser.parse_known_args()
+    folder, _ = ModelSource(options.model_id, revision=None, cache=None, with_code=False).download()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    with load.launched(options.model_id, launcher_flags) as server:
+        ours = {
+            name: median(
+                load.tokens_per_second(server.url, workload, random_prompts(tokenizer, workload))
+                for _ in range(options.runs)
+            )
+            for name, workload in WORKLOADS.items()
+        }
+        memory = server.memory()
+
+    print("| Workload | Tokens/s |", *(f"`generate`, {dtype} | Ratio |" for dtype in options.baselines))
+    print("|---|---|" + "---|---|" * len(options.baselines))
+    for name, workload in WORKLOADS.items():
+        cells = [f"`{name}`", f"{ours[name]:.1f}"]
+        for dtype in options.baselines:
+            prompts = random_prompts(tokenizer, workload)
+            theirs = _in_a_new_process(baseline.tokens_per_second, str(folder), dtype, workload, prompts)
+            cells += [f"{theirs:.1f}", f"{ours[name] / theirs:.1f}x"]
+        print("|", " | ".join(cells), "|", flush=True)
+    weights = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
+    print(f"\nReady after {server.seconds_to_ready:.1f} s.")
+    print(f"PSS after the workloads: {memory / 1e6:.0f} MB, of which the weights are {weights / 1e6:.0f} MB.")
+
+
+def _in_a_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+if __name__ == "__main__":
+    main()

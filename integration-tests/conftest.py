@@ -1,0 +1,31 @@
+import pytest
+from serving import SMOLLM, Server
+from tiny_models import save_tiny_model
+from transformers import AutoTokenizer
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server(SMOLLM, "--max-total-tokens", 2048, "--payload-limit", 1_000_000) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def sharded():
+    """Two shards, with steps and a cache so small that prompts are chunked and requests preempted."""
+    budgets = ["--max-batch-prefill-tokens", 24, "--max-batch-total-tokens", 512]
+    with Server(SMOLLM, "--num-shard", 2, *budgets) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, tokenizer):
+    """Random weights, with logits wider than the tokenizer and a context that takes minutes to fill."""
+    folder = tmp_path_factory.mktemp("tiny")
+    tokenizer.save_pretrained(folder)
+    return save_tiny_model(folder, "llama2", vocab_size=49200, max_position_embeddings=200_000, eos_token_id=2)

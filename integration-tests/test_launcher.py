@@ -1,0 +1,121 @@
+"""Starting, refusing to start, and stopping."""
+
+import os
+import signal
+import socket
+import stat
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from serving import LAUNCHER, SMOLLM, Server
+
+
+def assert_all_end(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    for _ in range(300):
+        if not any(map(alive, processes)):
+            return
+        time.sleep(0.1)
+    pytest.fail("a process was left behind")
+
+
+def refusal(*flags):
+    command = [LAUNCHER, "--hostname", "127.0.0.1", "--port", "0", *map(str, flags)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, env=os.environ | OFFLINE)
+    assert result.returncode == 1
+    assert not result.stdout
+    return result.stderr.splitlines()
+
+
+OFFLINE = {"HF_HUB_OFFLINE": "1", "LOG_LEVEL": "warn"}
+
+
+@pytest.fixture
+def sockets():
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own are too long for a Unix socket
+        yield Path(folder)
+
+
+@pytest.mark.parametrize("model", ["nobody/no-such-model", "/no/such/folder"])
+def test_a_wrong_model_id_gives_one_line(model):
+    (line,) = refusal("--model-id", model)
+    assert model in line
+
+
+def test_a_busy_port_gives_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        (line,) = refusal("--model-id", SMOLLM, "--port", port := busy.getsockname()[1])
+    assert f"{port}: Address already in use" in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--num-shard", 7], "6 attention heads"),
+        (["--num-shard", 2, "--cpu-kernels", "mmx"], "mmx"),
+        (["--max-total-tokens", 200_001], "200000 positions"),
+    ],
+)
+def test_what_the_model_or_machine_cannot_do_gives_one_line(tiny_model, flags, named):
+    (line,) = refusal("--model-id", tiny_model, *flags)
+    assert named in line
+
+
+def test_ctrl_c_stops_everything(tiny_model, sockets):
+    flags = ["--num-shard", 2, "--shard-uds-path", sockets / "s", "--cpu-kernels", "portable"]
+    with Server(tiny_model, *flags) as server:
+        assert server.http.get("/info").json()["kernels"] == "portable"
+        assert len(server.children) == 3
+        (folder,) = sockets.iterdir()
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+        listening = [c.laddr for p in server.children for c in p.net_connections() if c.status == "LISTEN"]
+        assert [(address.ip, address.port) for address in listening] == [
+            ("127.0.0.1", server.http.base_url.port)
+        ]
+
+        events = server.stream("a", ignore_eos=True)
+        next(events)
+        server.process.send_signal(signal.SIGINT)
+        assert list(events)[-1] == {"error": "the server is shutting down", "error_type": "generation"}
+        assert server.process.wait(30) == 0
+        assert_all_end(server.children)
+        assert not list(sockets.iterdir())
+        assert "Traceback" not in server.log
+
+
+def test_sigterm_lets_open_requests_finish(tiny_model):
+    with Server(tiny_model) as server:
+        events = server.stream("a", ignore_eos=True, max_new_tokens=1500)
+        next(events)
+        server.process.terminate()
+        assert list(events)[-1]["index"] == 1500
+        assert server.process.wait(30) == 0
+        assert_all_end(server.children)
+
+
+def test_a_dead_shard_fails_requests_and_stops_the_rest(tiny_model):
+    with Server(tiny_model, "--num-shard", 2) as server:
+        events = server.stream("a", ignore_eos=True)
+        next(events)
+        shards = [child for child in server.children if "text_generation_server" in child.cmdline()]
+        shards[-1].kill()
+        assert list(events)[-1]["error_type"] == "generation"
+        assert server.process.wait(30) == 1
+        assert "was killed by SIGKILL" in server.log
+        assert_all_end(server.children)
+
+
+def test_nothing_outlives_a_killed_launcher(tiny_model, sockets):
+    with Server(tiny_model, "--shard-uds-path", sockets / "s") as server:
+        server.process.kill()
+        assert_all_end(server.children)
+        assert not list(sockets.iterdir())
