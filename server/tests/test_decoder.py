@@ -139,6 +139,7 @@ def test_ranks_share_out_the_model(smollm):
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
         ({"intermediate_size": 64}, "shape"),
+        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps"),
         ({"attention_bias": True}, "lacks"),
     ],
 )
@@ -160,3 +161,9 @@ def test_a_float32_checkpoint_is_rounded(models, tmp_path):
     path = save_tiny_model(tmp_path, "qwen2") / "model.safetensors"
     save_file({name: value.float() for name, value in load_file(path).items()}, path)
     assert_identical(*(logits_of(load(folder, BEST), SEQUENCES, 0) for folder in (tmp_path, models["qwen2"])))
+
+
+def test_a_saved_head_outranks_a_config_that_says_tied(tmp_path):
+    config = save_tiny_model(tmp_path, "llama2") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    assert_within_bfloat16_rounding(logits_of(load(tmp_path, BEST), SEQUENCES, 0), tmp_path, SEQUENCES)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import init_empty_weights
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from text_generation_proto.launch import StartupError
@@ -28,7 +29,7 @@ class Architecture:
     rope_frequencies: tuple[float, ...]
     rope_scale: float
     tied_embeddings: bool
-    shapes: dict[str, tuple[int, ...]]  # of every parameter that the checkpoint must hold
+    shapes: dict[str, tuple[int, ...]]  # of every parameter
 
     @property
     def layers(self) -> int:
@@ -43,8 +44,6 @@ def read_architecture(folder: Path) -> Architecture:
         skeleton = AutoModelForCausalLM.from_config(config)
     rotary = skeleton.model.rotary_emb
     shapes = {name: tuple(value.shape) for name, value in skeleton.named_parameters(remove_duplicate=False)}
-    if config.tie_word_embeddings:
-        del shapes["lm_head.weight"]
     return Architecture(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -75,7 +74,7 @@ def _read_config(folder: Path) -> Any:
         if "AutoModelForCausalLM" in raw.get("auto_map", {}):
             raise StartupError("models that bring their own modelling code (auto_map) are not supported")
         config = AutoConfig.from_pretrained(folder)
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError, KeyError, StrictDataclassError) as error:
         raise StartupError(f"cannot read the model's config.json: {error}") from error
 
     rope = config.rope_parameters

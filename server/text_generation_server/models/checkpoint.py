@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Set
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,8 @@ logger = logging.getLogger(__name__)
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, shapes: dict[str, tuple[int, ...]]) -> None:
-        """Checks that the files hold a tensor of each name and shape in `shapes`."""
+    def __init__(self, folder: Path, shapes: dict[str, tuple[int, ...]], optional: Set[str]) -> None:
+        """Checks that the files hold a tensor of each name and shape in `shapes`, bar the optional."""
         self._files: dict[str, Path] = {}
         stored: set[str] = set()
         for path in _weight_files(folder):
@@ -32,7 +33,7 @@ class Checkpoint:
                         self._files[name] = path
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from error
-        if missing := sorted(shapes.keys() - self._files.keys()):
+        if missing := sorted(shapes.keys() - self._files.keys() - optional):
             raise StartupError(
                 f"the checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}"
             )

@@ -13,7 +13,6 @@ from text_generation_server.kernels import BLOCK_TOKENS, Program, Runtime
 from text_generation_server.kernels.memory import Arena, round_up
 from text_generation_server.kernels.packing import activation_type, padded
 from text_generation_server.models.architecture import Architecture
-from text_generation_server.models.checkpoint import Checkpoint
 from text_generation_server.models.group import Group
 from text_generation_server.models.kv_cache import KVCache, available_memory, block_bytes
 from text_generation_server.models.sharding import Share, share_of
@@ -41,7 +40,7 @@ class FusedDecoder:
         cache_tokens: int | None,
     ) -> None:
         share = share_of(model, group.rank, group.size)
-        weights = load_weights(Checkpoint(folder, model.shapes), model, share, runtime)
+        weights = load_weights(folder, model, share, runtime)
         self.cache = _allocate_cache(model, share, group, cache_tokens)
         logits = group.shared_zeros((step_tokens, padded(model.vocab_size)), np.float32)
         self._logits = torch.from_numpy(logits)[:, : model.vocab_size]

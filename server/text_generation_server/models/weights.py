@@ -5,6 +5,7 @@ input, so each block ends in a partial sum that the ranks add up.
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from text_generation_server.kernels.packing import interleave, pack, pad_outputs
 from text_generation_server.models.architecture import Architecture
 from text_generation_server.models.checkpoint import Checkpoint
 from text_generation_server.models.sharding import Share
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 Vector = NDArray[np.float32]
 Packed = NDArray[np.uint32]
@@ -41,7 +44,8 @@ class Weights:
     head: Packed
 
 
-def load_weights(checkpoint: Checkpoint, model: Architecture, share: Share, runtime: Runtime) -> Weights:
+def load_weights(folder: Path, model: Architecture, share: Share, runtime: Runtime) -> Weights:
+    checkpoint = Checkpoint(folder, model.shapes, optional={_HEAD} if model.tied_embeddings else set())
     arena = Arena()
     queries = range(share.query_heads.start * model.head_dim, share.query_heads.stop * model.head_dim)
     keys = range(share.kv_heads.start * model.head_dim, share.kv_heads.stop * model.head_dim)
@@ -83,10 +87,14 @@ def load_weights(checkpoint: Checkpoint, model: Architecture, share: Share, runt
     def table(name: str) -> Packed:
         return pack(runtime, arena, checkpoint.matrix(name, share.vocabulary))
 
-    embedding = table("model.embed_tokens.weight")
+    embedding = table(_EMBEDDING)
+    # As in transformers, a head that was saved with other values counts, whatever the config says.
+    tied = _HEAD not in checkpoint or np.array_equal(
+        checkpoint.matrix(_HEAD, share.vocabulary), checkpoint.matrix(_EMBEDDING, share.vocabulary)
+    )
     return Weights(
         embedding=embedding,
         layers=[layer(f"model.layers.{index}") for index in range(model.layers)],
         final_norm=checkpoint.vector("model.norm.weight"),
-        head=embedding if model.tied_embeddings else table("lm_head.weight"),
+        head=embedding if tied else table(_HEAD),
     )

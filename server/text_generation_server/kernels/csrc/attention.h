@@ -74,9 +74,12 @@ struct Queries {
   }
 };
 
+// Inlined into `attend`, the tiles spill their sums to the stack.
+#define OUT_OF_LINE __attribute__((noinline))
+
 template <int R>
 struct ScoreTile {
-  static void run(int row, const Queries& q, int block) {
+  OUT_OF_LINE static void run(int row, const Queries& q, int block) {
     const int dim = q.op.head_dim;
     const uint32_t *columns[PANEL_VECTORS], *next[TILE_BLOCKS];
     UNROLL for (int v = 0; v < PANEL_VECTORS; ++v)
@@ -102,7 +105,7 @@ struct ScoreTile {
 
 template <int R>
 struct ValueTile {
-  static void run(int row, const Queries& q, int first_dim) {
+  OUT_OF_LINE static void run(int row, const Queries& q, int first_dim) {
     const int dim = q.op.head_dim;
     int offsets[PANEL_VECTORS];
     UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) {
