@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 
 import tokenizers
 
@@ -24,7 +25,7 @@ class Tokenizer:
         self._workers = ThreadPoolExecutor(workers)
 
     async def encode(self, text: str, limit: int, truncate: int | None) -> list[int]:
-        """The last `truncate` tokens, or all. A text that can't be within `limit` isn't even read."""
+        """At most `truncate` tokens, if given. A text that can't be within `limit` isn't even read."""
         if truncate:
             # The margin keeps a word that this cuts in two away from the tokens that stay.
             text = text[-(truncate + 64) * self._longest_token :]
@@ -34,17 +35,24 @@ class Tokenizer:
                 "shorten it or set `truncate`"
             )
         if len(text) <= _INLINE_CHARACTERS:
-            ids = self._encode(text)
+            ids = self._encode(text, truncate)
         else:
-            ids = await asyncio.get_running_loop().run_in_executor(self._workers, self._encode, text)
+            ids = await asyncio.get_running_loop().run_in_executor(
+                self._workers, self._encode, text, truncate
+            )
         if not ids:
             raise InvalidRequest("`inputs` gives no tokens")
         if max(ids) >= len(self.token_bytes):
             raise InvalidRequest(
                 f"`inputs` holds the token {self._tokenizer.id_to_token(max(ids))!r}, which the model lacks"
             )
-        return ids[-truncate:] if truncate else ids
+        return ids
 
-    def _encode(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer.encode_batch_fast([text])[0].ids  # the batch form releases the GIL
+    def _encode(self, text: str, truncate: int | None) -> list[int]:
+        (encoding,) = self._tokenizer.encode_batch_fast([text])  # the batch form releases the GIL
+        ids: list[int] = encoding.ids
+        if truncate and len(ids) > truncate:
+            # What the tokenizer puts in front, such as BOS, stays: the model was trained with it.
+            added = len(list(takewhile(bool, encoding.special_tokens_mask[: truncate - 1])))
+            del ids[added : added + len(ids) - truncate]
         return ids
