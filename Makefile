@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test lint bench proto clean
+.PHONY: install run test lint bench bench-sampling proto clean
 
 install: $(INSTALLED)
 
@@ -25,6 +25,9 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+bench-sampling: install
+	$(BIN)/python -m benchmarks.sampling $(ARGS)
 
 proto: install
 	$(BIN)/python proto/make_stubs.py

@@ -12,13 +12,13 @@ from statistics import median
 from transformers import AutoTokenizer
 
 from benchmarks import baseline, load
-from benchmarks.workloads import WORKLOADS, random_prompts
+from benchmarks.workloads import DEFAULT_MODEL, WORKLOADS, random_prompts
 from text_generation_launcher.download import ModelSource
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model-id", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model-id", default=DEFAULT_MODEL)
     parser.add_argument(
         "--runs", type=int, default=3, help="of each workload on the server; the median counts"
     )

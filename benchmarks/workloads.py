@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 @dataclass(frozen=True)
 class Workload:

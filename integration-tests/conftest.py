@@ -1,7 +1,8 @@
 import pytest
+import torch
 from serving import SMOLLM, Server
 from tiny_models import save_tiny_model
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 @pytest.fixture(scope="session")
@@ -28,4 +29,11 @@ def tiny_model(tmp_path_factory, tokenizer):
     """Random weights, with logits wider than the tokenizer and a context that takes minutes to fill."""
     folder = tmp_path_factory.mktemp("tiny")
     tokenizer.save_pretrained(folder)
-    return save_tiny_model(folder, "llama2", vocab_size=49200, max_position_embeddings=200_000, eos_token_id=2)
+    return save_tiny_model(
+        folder, "llama2", vocab_size=49200, max_position_embeddings=200_000, eos_token_id=2
+    )
+
+
+@pytest.fixture(scope="session")
+def model():
+    return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)

@@ -17,11 +17,11 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Server:
-    def __init__(self, model, *flags, env=None):
+    def __init__(self, model, *flags, **process_options):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [LAUNCHER, "--model-id", model, "--hostname", "127.0.0.1", "--port", 0, *flags]
         self.process = subprocess.Popen(
-            list(map(str, command)), stdout=subprocess.PIPE, stderr=self._log, text=True, env=env
+            list(map(str, command)), stdout=subprocess.PIPE, stderr=self._log, text=True, **process_options
         )
         ready = re.search(r"http://\S+", self.process.stdout.readline())
         assert ready, self.log

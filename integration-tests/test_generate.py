@@ -7,17 +7,11 @@ import torch
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 from serving import SMOLLM, token_ids
-from transformers import AutoModelForCausalLM
 
 from text_generation_server.kernels import available_isas
 
 PROMPT = "The three largest cities of France are"
 CHAT = "<|im_start|>user\nWhat is 2+2? Be brief.<|im_end|>\n<|im_start|>assistant\n"
-
-
-@pytest.fixture(scope="module")
-def model():
-    return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
 
 
 @pytest.mark.parametrize("which", ["server", "sharded"])
@@ -121,7 +115,10 @@ def test_truncate_keeps_the_end_of_the_prompt(server):
         ({"seed": 1, "repetition_penalty": 1.2}, False),
         ({"temperature": 1.0, "top_p": 1.0}, False),
         ({"temperature": 0, "top_p": 0.5, "do_sample": True}, False),
+        ({"watermark": True, "presence_penalty": 1, "typical_p": 1, "min_p": 0}, False),
         ({"do_sample": True}, True),
+        ({"min_p": 0.1}, True),
+        ({"typical_p": 0.5}, True),
         ({"do_sample": False, "top_k": 10**9}, True),
         ({"temperature": 1e-300}, True),
         ({"temperature": 1e300, "top_p": 1e-300}, True),
@@ -155,6 +152,16 @@ def test_a_reported_seed_repeats_the_answer(server):
         ("a", {"stop": [""]}, "stop"),
         ("a", {"stop": ["x"] * 65}, "--max-stop-sequences"),
         ("a", {"truncate": 2048}, "truncate"),
+        ("a", {"min_p": 2}, "min_p"),
+        ("a", {"typical_p": 0}, "typical_p"),
+        ("a", {"frequency_penalty": 2.5}, "frequency_penalty"),
+        ("a", {"logit_bias": {"49152": 1}}, "logit_bias"),
+        ("a", {"logit_bias": {"the": 1}}, "logit_bias"),
+        ("a", {"min_new_tokens": 5, "max_new_tokens": 4}, "min_new_tokens"),
+        ("a", {"top_n_tokens": 65}, "--max-top-n-tokens"),
+        ("a", {"best_of": 129, "do_sample": True}, "--max-best-of"),
+        ("a", {"best_of": 2}, "best_of"),
+        ("a", {"best_of": 2, "do_sample": True, "seed": 1}, "best_of"),
         ("a", {"adapter_id": "mine"}, "adapter_id"),
         ("a", {"grammar": {}}, "type"),
         ("a", {"grammar": {"type": "regex", "value": "(a"}}, "grammar"),

@@ -1,11 +1,14 @@
 """Starting, refusing to start, and stopping."""
 
+import http.server
+import json
 import os
 import signal
 import socket
 import stat
 import subprocess
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -62,6 +65,7 @@ def test_a_busy_port_gives_one_line():
     [
         (["--num-shard", 7], "6 attention heads"),
         (["--num-shard", 2, "--cpu-kernels", "mmx"], "mmx"),
+        (["--warper", "mine=no_such_module:Mine"], "No module named 'no_such_module'"),
         (["--max-total-tokens", 200_001], "200000 positions"),
     ],
 )
@@ -90,6 +94,52 @@ def test_ctrl_c_stops_everything(tiny_model, sockets):
         assert_all_end(server.children)
         assert not list(sockets.iterdir())
         assert "Traceback" not in server.log
+
+
+def test_ctrl_c_stops_a_download(tmp_path):
+    downloading, finished = threading.Event(), threading.Event()
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        """Has one model, whose weights never arrive."""
+
+        def do_HEAD(self):
+            self.send_response(200)
+            self.send_header("x-repo-commit", "0" * 40)
+            self.send_header("etag", Path(self.path).stem)
+            self.send_header("content-length", str(len(self.body())))
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            if self.path.endswith(".safetensors"):
+                downloading.set()
+                finished.wait(120)
+            else:
+                self.wfile.write(self.body())
+
+        def body(self):
+            names = ["config.json", "model.safetensors"]
+            if "/tree/" in self.path:
+                return json.dumps(
+                    [{"type": "file", "path": n, "size": 2, "oid": "1"} for n in names]
+                ).encode()
+            if "/api/" in self.path:
+                siblings = [{"rfilename": name} for name in names]
+                return json.dumps({"id": "a/b", "sha": "0" * 40, "siblings": siblings}).encode()
+            return b"{}"
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        launcher = subprocess.Popen([LAUNCHER, "--model-id", "a/b", "--port", "0"], env=env)
+        try:
+            assert downloading.wait(60)
+            launcher.send_signal(signal.SIGINT)
+            assert launcher.wait(30) == 0
+        finally:
+            finished.set()
+            launcher.kill()
+            hub.shutdown()
 
 
 def test_sigterm_lets_open_requests_finish(tiny_model):

@@ -50,6 +50,9 @@ def test_switches_and_old_names():
         ("--max-input-tokens 9 --max-total-tokens 9", {}, "--max-total-tokens"),
         ("--max-total-tokens 99 --max-batch-total-tokens 32", {}, "--max-batch-total-tokens"),
         ("--lora-adapters a,b", {}, "--lora-adapters"),
+        ("--warper my_module.Class", {}, "NAME=module:Class"),
+        ("--default-warper dry=[1]", {}, "JSON object"),
+        ("--watermark-gamma nan", {}, "--watermark-gamma"),
         ("--no-such-flag", {}, "--no-such-flag"),
     ],
 )
@@ -67,3 +70,13 @@ def test_a_key_that_would_not_be_checked_is_refused_and_not_repeated():
 def test_flags_without_effect_are_logged(caplog):
     log_ignored(parse("--cuda-graphs 0", USAGE_STATS="off"))
     assert [message.split()[0] for message in caplog.messages] == ["--cuda-graphs", "--usage-stats"]
+
+
+def test_warper_flags():
+    flags = parse('--warper a=m:A --warper b=m.n:B.make --default-warper a --default-warper b={"x":"="}')
+    assert flags.warper == [("a", "m:A"), ("b", "m.n:B.make")]
+    assert flags.default_warper == [("a", "{}"), ("b", '{"x":"="}')]
+    assert flags.enable_warpers is None
+    assert parse("--enable-warpers none", ENABLE_WARPERS="a").enable_warpers == []
+    flags = parse(WARPER="a=m:A\nb=m:B\n", ENABLE_WARPERS="dry, a")
+    assert (flags.warper, flags.enable_warpers) == ([("a", "m:A"), ("b", "m:B")], ["dry", "a"])

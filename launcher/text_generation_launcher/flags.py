@@ -9,33 +9,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from text_generation_launcher import values
 from text_generation_proto.launch import StartupError
 
 logger = logging.getLogger(__name__)
-
-
-def _whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
-        return int(text)
-
-    return parse
-
-
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
-    return text.lower() in ("true", "1", "yes", "on")
-
-
-def _one_of(*allowed: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text not in allowed:
-            raise argparse.ArgumentTypeError(f"{text!r} is not supported; use {' or '.join(allowed)}")
-        return text
-
-    return parse
 
 
 class _Flag(NamedTuple):
@@ -44,29 +21,30 @@ class _Flag(NamedTuple):
     parse: Callable[[str], Any] | None = str  # None for a switch
     default: Any = None
     short: str | None = None
+    repeats: bool = False  # its variable then holds one value a line
 
     @property
     def key(self) -> str:
         return self.name.removeprefix("--").replace("-", "_")
 
 
-_POSITIVE, _NATURAL = _whole_number(1), _whole_number(0)
+_POSITIVE, _NATURAL = values.whole_number(1), values.whole_number(0)
 
 _GROUPS = {
     "model": [
         _Flag("--model-id", "a model on the Hugging Face Hub, or a folder"),
         _Flag("--revision", "its branch, tag or commit"),
-        _Flag("--dtype", "the type of the weights and the KV cache", _one_of("bfloat16"), "bfloat16"),
+        _Flag("--dtype", "the type of the weights and the KV cache", values.one_of("bfloat16"), "bfloat16"),
         _Flag("--trust-remote-code", "let the model's tokenizer run its own code", None),
         _Flag("--huggingface-hub-cache", "where downloads are kept"),
     ],
     "sharding": [
         _Flag("--num-shard", "processes that the model is split over (default: 1)", _POSITIVE),
-        _Flag("--sharded", "true or false; must agree with --num-shard", _boolean),
+        _Flag("--sharded", "true or false; must agree with --num-shard", values.boolean),
         _Flag(
             "--shard-threads",
             "threads in each shard (default: the cores, shared out)",
-            _whole_number(1, 1024),
+            values.whole_number(1, 1024),
         ),
         _Flag("--cpu-kernels", "avx512_bf16, avx2 or portable (default: the best that runs here)"),
         _Flag(
@@ -81,22 +59,33 @@ _GROUPS = {
             "where to listen; the variable counts only if it is an IP address",
             default="127.0.0.1",
         ),
-        _Flag("--port", "0 takes any free port", _whole_number(0, 65535), 3000, "-p"),
+        _Flag("--port", "0 takes any free port", values.whole_number(0, 65535), 3000, "-p"),
     ],
     "token budgets": [
         _Flag("--max-input-tokens", "in a prompt (default: the total, less one)", _POSITIVE),
         _Flag("--max-input-length", "the old name of --max-input-tokens", _POSITIVE),
         _Flag("--max-total-tokens", "in a prompt and its output (default: the model's limit)", _POSITIVE),
-        _Flag("--max-batch-prefill-tokens", "computed in one step", _whole_number(1, 2**20), 512),
+        _Flag("--max-batch-prefill-tokens", "computed in one step", values.whole_number(1, 2**20), 512),
         _Flag("--max-batch-total-tokens", "in the KV cache (default: half of the free memory)", _POSITIVE),
         _Flag("--max-batch-size", "requests in one step", _POSITIVE),
     ],
     "requests": [
         _Flag("--max-concurrent-requests", "queued and running; the next gets a 429", _POSITIVE, 1024),
         _Flag("--max-stop-sequences", "in one request", _NATURAL, 64),
+        _Flag("--max-best-of", "candidates of one request", _POSITIVE, 128),
+        _Flag("--max-top-n-tokens", "alternatives reported for each token", _NATURAL, 64),
         _Flag("--payload-limit", "bytes in a request's body", _POSITIVE, 32 << 20),
         _Flag("--validation-workers", "threads that tokenize long prompts", _POSITIVE, 2),
         _Flag("--disable-grammar-support", "refuse requests that have a grammar", None),
+    ],
+    "warpers": [
+        _Flag("--warper", "NAME=module:Class adds one without a package", values.named_import, repeats=True),
+        _Flag("--enable-warpers", "NAME,NAME or none: installed ones to load (default: all)", values.names),
+        _Flag(
+            "--default-warper", "NAME or NAME={JSON}: one for every request", values.named_json, repeats=True
+        ),
+        _Flag("--watermark-gamma", "the green share of the vocabulary", values.number_between(0, 1), 0.5),
+        _Flag("--watermark-delta", "what green tokens gain", values.number_between(-1000, 1000), 2.0),
     ],
     "running": [
         _Flag(
@@ -118,11 +107,7 @@ _IGNORED = [
     _Flag("--waiting-served-ratio", "prompts are chunked, so running requests never wait for them"),
     _Flag("--max-waiting-tokens", "prompts are chunked, so running requests never wait for them"),
     _Flag("--max-client-batch-size", "every route takes one prompt"),
-    _Flag("--max-best-of", "`best_of` is not supported"),
-    _Flag("--max-top-n-tokens", "`top_n_tokens` is not supported"),
-    _Flag("--watermark-gamma", "`watermark` is not supported"),
-    _Flag("--watermark-delta", "`watermark` is not supported"),
-    _Flag("--enable-prefill-logprobs", "`decoder_input_details` is not supported", None),
+    _Flag("--enable-prefill-logprobs", "`decoder_input_details` always works", None),
     _Flag("--cuda-memory-fraction", "the model runs on the CPU"),
     _Flag("--cuda-graphs", "the model runs on the CPU"),
     _Flag("--disable-custom-kernels", "it would change speed only; see --cpu-kernels", None),
@@ -191,7 +176,9 @@ def _parser() -> _Parser:
     parser.add_argument("-e", "--env", action="store_true", help="log the versions in use, then carry on")
 
     def add(group: Any, flag: _Flag, text: str) -> None:
-        kind = {"type": flag.parse, "metavar": "VALUE"} if flag.parse else {"action": "store_true"}
+        kind: dict[str, Any] = {"action": "store_true"}
+        if flag.parse:
+            kind = {"action": "append" if flag.repeats else "store", "type": flag.parse, "metavar": "VALUE"}
         group.add_argument(*filter(None, (flag.short, flag.name)), default=None, help=text, **kind)
 
     for title, group in _GROUPS.items():
@@ -210,7 +197,8 @@ def _from_environment(flag: _Flag, environment: Mapping[str, str]) -> Any:
     if not text or (flag.name == "--hostname" and not _is_ip_address(text)):
         return flag.default
     try:
-        return (flag.parse or _boolean)(text)
+        parse = flag.parse or values.boolean
+        return [parse(line) for line in text.splitlines() if line.strip()] if flag.repeats else parse(text)
     except argparse.ArgumentTypeError as error:
         raise StartupError(f"the environment variable {flag.key.upper()}: {error}") from None
 

@@ -7,6 +7,7 @@ import platform
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from typing import Any, NoReturn
@@ -68,6 +69,7 @@ def _run(flags: argparse.Namespace, cleanup: ExitStack) -> None:
             router.stop(signal.SIGTERM, flags.graceful_termination_timeout + _EXIT_SECONDS)
     finally:
         router.stop(signal.SIGINT, _EXIT_SECONDS)
+        shards[0].stop(signal.SIGTERM, _EXIT_SECONDS)  # it closes the warpers of the last requests
 
 
 def _start(
@@ -96,6 +98,11 @@ def _start(
             trust_remote_code=bool(flags.trust_remote_code),
             threads=flags.shard_threads or max(1, host.usable_cores() // flags.num_shard),
             kernels=flags.cpu_kernels,
+            watermark_gamma=flags.watermark_gamma,
+            watermark_delta=flags.watermark_delta,
+            extra_warpers=flags.warper or [],
+            enabled_warpers=flags.enable_warpers,
+            default_warpers=flags.default_warper or [],
         )
         shards.append(supervised(Child(f"shard {rank}", "text_generation_server", shard)))
     router = RouterSettings(
@@ -108,6 +115,8 @@ def _start(
         max_input_tokens=flags.max_input_tokens,
         max_total_tokens=flags.max_total_tokens,
         max_stop_sequences=flags.max_stop_sequences,
+        max_best_of=flags.max_best_of,
+        max_top_n_tokens=flags.max_top_n_tokens,
         payload_limit=flags.payload_limit,
         validation_workers=flags.validation_workers,
         grammar_support=not flags.disable_grammar_support,
@@ -134,5 +143,6 @@ def _get_model(flags: argparse.Namespace) -> tuple[str, str | None]:
         )
     if flags.json_output:
         disable_progress_bars()
-    folder, sha = source.download()
+    # The library finishes its downloads before it lets an interrupt through, so it gets a thread.
+    folder, sha = ThreadPoolExecutor(1).submit(source.download).result()
     return str(folder), sha

@@ -44,6 +44,11 @@ class ShardStub:
                 request_serializer=text__generation__proto_dot_generate__pb2.PrepareRequest.SerializeToString,
                 response_deserializer=text__generation__proto_dot_generate__pb2.PrepareResponse.FromString,
                 _registered_method=True)
+        self.Warpers = channel.unary_unary(
+                '/text_generation.Shard/Warpers',
+                request_serializer=text__generation__proto_dot_generate__pb2.WarpersRequest.SerializeToString,
+                response_deserializer=text__generation__proto_dot_generate__pb2.WarpersResponse.FromString,
+                _registered_method=True)
         self.Steps = channel.stream_stream(
                 '/text_generation.Shard/Steps',
                 request_serializer=text__generation__proto_dot_generate__pb2.Step.SerializeToString,
@@ -69,6 +74,13 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Warpers(self, request, context):
+        """Rank 0 only. The warpers that requests may name, and the time spent in each so far.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Steps(self, request_iterator, context):
         """One stream for the life of the server. Every rank gets the same steps; rank 0 alone answers.
         """
@@ -88,6 +100,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Prepare,
                     request_deserializer=text__generation__proto_dot_generate__pb2.PrepareRequest.FromString,
                     response_serializer=text__generation__proto_dot_generate__pb2.PrepareResponse.SerializeToString,
+            ),
+            'Warpers': grpc.unary_unary_rpc_method_handler(
+                    servicer.Warpers,
+                    request_deserializer=text__generation__proto_dot_generate__pb2.WarpersRequest.FromString,
+                    response_serializer=text__generation__proto_dot_generate__pb2.WarpersResponse.SerializeToString,
             ),
             'Steps': grpc.stream_stream_rpc_method_handler(
                     servicer.Steps,
@@ -149,6 +166,33 @@ class Shard:
             '/text_generation.Shard/Prepare',
             text__generation__proto_dot_generate__pb2.PrepareRequest.SerializeToString,
             text__generation__proto_dot_generate__pb2.PrepareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Warpers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/text_generation.Shard/Warpers',
+            text__generation__proto_dot_generate__pb2.WarpersRequest.SerializeToString,
+            text__generation__proto_dot_generate__pb2.WarpersResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class ShardStub:
     """Rank 0 only. Builds a request's sampling state, grammar included, before it is queued.
     The state lasts until a Step releases it.
     """
+    Warpers: _grpc.UnaryUnaryMultiCallable[_generate_pb2.WarpersRequest, _generate_pb2.WarpersResponse]
+    """Rank 0 only. The warpers that requests may name, and the time spent in each so far."""
     Steps: _grpc.StreamStreamMultiCallable[_generate_pb2.Step, _generate_pb2.StepResult]
     """One stream for the life of the server. Every rank gets the same steps; rank 0 alone answers."""
 
@@ -51,6 +53,8 @@ class ShardAsyncStub(ShardStub):
     """Rank 0 only. Builds a request's sampling state, grammar included, before it is queued.
     The state lasts until a Step releases it.
     """
+    Warpers: _aio.UnaryUnaryMultiCallable[_generate_pb2.WarpersRequest, _generate_pb2.WarpersResponse]  # type: ignore[assignment]
+    """Rank 0 only. The warpers that requests may name, and the time spent in each so far."""
     Steps: _aio.StreamStreamMultiCallable[_generate_pb2.Step, _generate_pb2.StepResult]  # type: ignore[assignment]
     """One stream for the life of the server. Every rank gets the same steps; rank 0 alone answers."""
 
@@ -72,6 +76,14 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         """Rank 0 only. Builds a request's sampling state, grammar included, before it is queued.
         The state lasts until a Step releases it.
         """
+
+    @_abc_1.abstractmethod
+    def Warpers(
+        self,
+        request: _generate_pb2.WarpersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generate_pb2.WarpersResponse, _abc.Awaitable[_generate_pb2.WarpersResponse]]:
+        """Rank 0 only. The warpers that requests may name, and the time spent in each so far."""
 
     @_abc_1.abstractmethod
     def Steps(

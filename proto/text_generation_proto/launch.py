@@ -48,6 +48,11 @@ class ShardSettings(Settings):
     trust_remote_code: bool
     threads: int
     kernels: str | None  # an instruction set; None for the best one
+    watermark_gamma: float
+    watermark_delta: float
+    extra_warpers: list[tuple[str, str]]  # name and "module:attribute"
+    enabled_warpers: list[str] | None  # None for all that are installed
+    default_warpers: list[tuple[str, str]]  # name and a JSON object of parameters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +65,8 @@ class RouterSettings(Settings):
     max_input_tokens: int | None
     max_total_tokens: int | None
     max_stop_sequences: int
+    max_best_of: int
+    max_top_n_tokens: int
     payload_limit: int
     validation_workers: int
     grammar_support: bool

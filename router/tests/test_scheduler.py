@@ -102,3 +102,19 @@ def test_random_traffic_sees_its_own_tokens_finishes_and_frees_every_block(seed)
     assert not arrivals and not live
     assert allocator.free == blocks
     assert scheduler.unused_from() == 0
+
+
+def test_prompts_are_scored_in_bounded_steps_with_no_token_missed():
+    scheduler, _ = make(1000, 512)
+    sequences = [Sequence(i, list(range(n)), score_until=n) for i, n in enumerate([1, 300, 129, 100, 2])]
+    scored = {sequence.id: [] for sequence in sequences}
+    for sequence in sequences:
+        scheduler.add(sequence)
+    while slices := scheduler.schedule():
+        assert sum(len(piece.scored) for piece in slices) <= 128
+        for piece in slices:
+            assert piece.scored == [token + 1 for token in piece.tokens[: len(piece.scored)]]
+            scored[piece.id] += piece.scored
+            if piece.choose:
+                scheduler.remove(sequences[piece.id])
+    assert list(scored.values()) == [sequence.tokens[1:] for sequence in sequences]

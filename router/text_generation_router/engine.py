@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+from text_generation_proto import MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.errors import GenerationFailed, Overloaded, RequestError
 from text_generation_router.generation import Generation
@@ -32,19 +33,20 @@ class Engine:
         self._active: dict[int, Generation] = {}  # those that the scheduler has
         self._released: list[int] = []  # those that the shards have yet to forget
         self._work = asyncio.Event()
+        self._slow_prepares = asyncio.Semaphore(MAX_PREPARING)
 
     @contextmanager
-    def admit(self) -> Iterator[None]:
-        """Holds one of the server's places. Take it first, so that a refusal costs next to nothing."""
-        if self._admitted >= self._max_requests:
+    def admit(self, places: int = 1) -> Iterator[None]:
+        """Holds some of the server's places. Take one first, so that a refusal costs next to nothing."""
+        if self._admitted + places > self._max_requests:
             raise Overloaded(
                 f"the server has {self._max_requests} requests (--max-concurrent-requests); try again soon"
             )
-        self._admitted += 1
+        self._admitted += places
         try:
             yield
         finally:
-            self._admitted -= 1
+            self._admitted -= places
 
     @asynccontextmanager
     async def generate(self, request: GenerateRequest) -> AsyncIterator[Generation]:
@@ -78,9 +80,18 @@ class Engine:
 
     async def _prepare(self, request_id: int, request: GenerateRequest) -> None:
         message = pb.PrepareRequest(
-            id=request_id, prompt=request.prompt, sampling=request.sampling, grammar=request.grammar
+            id=request_id,
+            prompt=request.prompt,
+            sampling=request.sampling,
+            grammar=request.grammar,
+            warpers=request.warpers,
         )
+        slow = bool(request.grammar or request.warpers)
+        if slow:
+            await self._slow_prepares.acquire()
         call = asyncio.ensure_future(self._shards.prepare(message))
+        if slow:
+            call.add_done_callback(lambda _: self._slow_prepares.release())
 
         def release_if_prepared(_: object) -> None:
             if not call.cancelled() and not call.exception():
@@ -97,11 +108,12 @@ class Engine:
         advanced: list[Generation] = []
         while True:
             step = self._next_step()
-            if step:
-                await self._shards.send(step)
-            # Only now, so that writing to the clients overlaps with the shards' work.
-            for generation in advanced:
-                generation.notify()
+            try:
+                if step:
+                    await self._shards.send(step)
+            finally:  # only now, so that writing to the clients overlaps with the shards' work
+                for generation in advanced:
+                    generation.notify()
             if step:
                 advanced = self._record(await self._shards.receive())
             else:
@@ -136,11 +148,9 @@ class Engine:
             if output.error:
                 self._fail(generation, GenerationFailed(output.error))
                 continue
-            for token in output.tokens:
-                generation.add(token)
-                if generation.ended:
-                    self._retire(generation)
-                    break
+            generation.record(output)
+            if generation.ended:
+                self._retire(generation)
             advanced.append(generation)
         return advanced
 

@@ -1,6 +1,7 @@
 """One request's output as it grows, and the rules that end it."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator
 from typing import Literal, NamedTuple
@@ -20,6 +21,7 @@ class Token(NamedTuple):
     text: str
     logprob: float
     special: bool
+    top: tuple["Token", ...] = ()  # the best tokens at its position
 
 
 class Generation:
@@ -27,7 +29,8 @@ class Generation:
 
     def __init__(self, request_id: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
         self.request = request
-        self.sequence = Sequence(request_id, list(request.prompt))
+        self.sequence = Sequence(request_id, list(request.prompt), len(request.prompt) * request.score_prompt)
+        self._prompt_logprobs = [math.nan]  # nothing comes before the first token
         self.tokens: list[Token] = []
         self.finish_reason: FinishReason | None = None
         self.error: RequestError | None = None
@@ -48,18 +51,39 @@ class Generation:
         """The output without its special tokens."""
         return "".join(self._pieces)
 
-    def add(self, token: pb.Token) -> None:
+    @property
+    def prompt_tokens(self) -> list[Token]:
+        """Empty unless the request asked for them."""
+        if not self.request.score_prompt:
+            return []
+        texts, tokenizer = Detokenizer(), self._tokenizer
+        return [
+            Token(token, texts.push(tokenizer.token_bytes[token]), logprob, token in tokenizer.special_ids)
+            for token, logprob in zip(self.request.prompt, self._prompt_logprobs, strict=True)
+        ]
+
+    def record(self, output: pb.Generation) -> None:
+        """Takes in what one step gave, up to the token that ends the request."""
+        if output.prompt_logprobs:
+            self._prompt_logprobs[output.prompt_position :] = output.prompt_logprobs  # again, if preempted
+        for token in output.tokens:
+            if not self.ended:
+                self._add(token)
+
+    def _add(self, token: pb.Token) -> None:
+        self.sequence.score_until = 0
         self.sequence.tokens.append(token.id)
         piece = self._tokenizer.token_bytes[token.id]
         eos = token.id in self._tokenizer.eos_ids
         full = len(self.tokens) + 1 == self.request.max_new_tokens
-        special = eos or token.id in self._tokenizer.special_ids
+        special = token.id in self._tokenizer.special_ids
         if special:
             self._pieces.append(self._detokenizer.push(b"", last=True))  # a character left unfinished
         text = self._detokenizer.push(piece, last=full)
         if not special:
             self._pieces.append(text)
-        self.tokens.append(Token(token.id, text, token.logprob, special))
+        top = tuple(map(self._alone, token.top_ids, token.top_logprobs))
+        self.tokens.append(Token(token.id, text, token.logprob, special, top))
 
         if eos and not self.request.ignore_eos:
             self.finish_reason = "eos_token"
@@ -67,6 +91,10 @@ class Generation:
             self.finish_reason = "stop_sequence"
         elif full:
             self.finish_reason = "length"
+
+    def _alone(self, token: int, logprob: float) -> Token:
+        text = self._tokenizer.token_bytes[token].decode(errors="replace")
+        return Token(token, text, logprob, token in self._tokenizer.special_ids)
 
     def notify(self) -> None:
         """Wake the reader, if there is anything that it waits for."""

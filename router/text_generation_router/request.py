@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from text_generation_proto.generate_pb2 import Sampling
+from text_generation_proto.generate_pb2 import Sampling, WarperCall
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,5 +11,7 @@ class GenerateRequest:
     max_new_tokens: int
     sampling: Sampling
     grammar: str = ""  # as JSON
+    warpers: tuple[WarperCall, ...] = ()
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    score_prompt: bool = False

@@ -11,11 +11,15 @@ from typing import NamedTuple
 
 from text_generation_router.blocks import BlockAllocator
 
+# Prompt tokens that one step gives logprobs for. Each takes a whole row of logits.
+_SCORED_PER_STEP = 128
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     id: int
     tokens: list[int]  # the owner appends each token that is chosen
+    score_until: int = 0  # logprobs are wanted for the tokens before this position
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
     announced: int = 0  # how many of `blocks` the shards know
@@ -30,6 +34,7 @@ class Slice(NamedTuple):
     kept_blocks: int
     new_blocks: list[int]
     choose: bool
+    scored: list[int]
 
 
 class Scheduler:
@@ -58,15 +63,16 @@ class Scheduler:
     def schedule(self) -> list[Slice]:
         """The next step, whose tokens count as computed from now on. Empty when there is no work."""
         slices: list[Slice] = []
-        budget = self._step_tokens
-        # Admission stops when the budget is spent, so only the newest sequence can be mid-prompt,
+        budget, scoring = self._step_tokens, _SCORED_PER_STEP
+        # Admission stops when a budget is spent, so only the newest sequence can be mid-prompt,
         # and every older one gets its token first.
-        while budget and (len(slices) < len(self._running) or self._admit()):
+        while budget and scoring and (len(slices) < len(self._running) or self._admit()):
             sequence = self._running[len(slices)]
             if not self._make_room(sequence):
                 break
-            slices.append(_take(sequence, budget))
+            slices.append(_take(sequence, budget, scoring))
             budget -= len(slices[-1].tokens)
+            scoring -= len(slices[-1].scored)
         return slices
 
     def _admit(self) -> bool:
@@ -92,11 +98,18 @@ class Scheduler:
         return True
 
 
-def _take(sequence: Sequence, budget: int) -> Slice:
+def _take(sequence: Sequence, budget: int, scoring: int) -> Slice:
     start, kept = sequence.computed, sequence.announced
-    tokens = sequence.tokens[start : start + budget]
-    sequence.computed += len(tokens)
+    if sequence.score_until - (start + 1) > scoring:
+        budget = min(budget, scoring)
+    end = sequence.computed = min(start + budget, len(sequence.tokens))
     sequence.announced = len(sequence.blocks)
     return Slice(
-        sequence.id, start, tokens, kept, sequence.blocks[kept:], sequence.computed == len(sequence.tokens)
+        id=sequence.id,
+        start=start,
+        tokens=sequence.tokens[start:end],
+        kept_blocks=kept,
+        new_blocks=sequence.blocks[kept:],
+        choose=end == len(sequence.tokens),
+        scored=sequence.tokens[start + 1 : min(end + 1, sequence.score_until)],
     )

@@ -49,6 +49,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
     def stop(after: float) -> None:
         server.should_exit = True  # it closes the port, and waits for the open requests
         loop.call_later(after, engine.close, "the server is shutting down")
+        loop.call_later(after + 1, setattr, server, "force_exit", True)  # for clients that have stalled
 
     loop.add_signal_handler(signal.SIGTERM, stop, settings.drain_seconds)
     loop.add_signal_handler(signal.SIGINT, stop, 0)
@@ -78,4 +79,4 @@ async def _connect(settings: RouterSettings) -> Context:
     allocator = BlockAllocator(model.blocks, model.block_tokens)
     scheduler = Scheduler(allocator, settings.step_tokens, settings.max_batch_size)
     engine = Engine(shards, scheduler, tokenizer, settings.max_concurrent_requests)
-    return Context(settings, model, limits, tokenizer, engine)
+    return Context(settings, model, limits, tokenizer, engine, shards)

@@ -4,7 +4,7 @@ import asyncio
 
 import grpc
 
-from text_generation_proto import GRPC_OPTIONS, MAX_PREPARING
+from text_generation_proto import GRPC_OPTIONS
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.generate_pb2_grpc import ShardStub
 from text_generation_router.errors import GenerationFailed, InvalidRequest
@@ -22,7 +22,6 @@ class ShardClient:
         options = [*GRPC_OPTIONS, *_RETRY_SOON, ("grpc.enable_http_proxy", 0), ("grpc.enable_retries", 0)]
         self._stubs = [ShardStub(grpc.aio.insecure_channel(address, options)) for address in addresses]
         self._streams: list[grpc.aio.StreamStreamCall[pb.Step, pb.StepResult]] = []
-        self._preparing = asyncio.Semaphore(MAX_PREPARING)
 
     async def connect(self) -> pb.InfoResponse:
         """Waits until every shard is loaded, and returns what rank 0 says."""
@@ -32,15 +31,17 @@ class ShardClient:
 
     async def prepare(self, request: pb.PrepareRequest) -> None:
         try:
-            if request.grammar:
-                async with self._preparing:
-                    response = await self._stubs[0].Prepare(request)
-            else:
-                response = await self._stubs[0].Prepare(request)
+            response = await self._stubs[0].Prepare(request)
         except grpc.aio.AioRpcError as error:
             raise GenerationFailed(f"the shard could not prepare the request: {error.details()}") from error
         if response.refusal:
             raise InvalidRequest(response.refusal)
+
+    async def warpers(self) -> pb.WarpersResponse:
+        try:
+            return await self._stubs[0].Warpers(pb.WarpersRequest())
+        except grpc.aio.AioRpcError as error:
+            raise GenerationFailed(f"the shard did not answer: {error.details()}") from error
 
     async def send(self, step: pb.Step) -> None:
         try:

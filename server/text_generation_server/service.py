@@ -9,7 +9,9 @@ import grpc
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.generate_pb2_grpc import ShardServicer
 from text_generation_server.grammar import GrammarError
-from text_generation_server.step import ModelRunner, Sampler
+from text_generation_server.sampler import Sampler
+from text_generation_server.step import ModelRunner
+from text_generation_server.warpers.plugin import WarperError
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +27,16 @@ class ShardService(ShardServicer):
         return self._info
 
     def Prepare(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareResponse:
-        if self._sampler is None:
-            context.abort(grpc.StatusCode.UNIMPLEMENTED, "only rank 0 prepares requests")
         try:
-            self._sampler.prepare(request)
+            self._rank_0(context).prepare(request)
         except GrammarError as error:
             return pb.PrepareResponse(refusal=f"invalid grammar: {error}")
+        except WarperError as error:
+            return pb.PrepareResponse(refusal=str(error))
         return pb.PrepareResponse()
+
+    def Warpers(self, request: pb.WarpersRequest, context: grpc.ServicerContext) -> pb.WarpersResponse:
+        return self._rank_0(context).warpers.describe()
 
     def Steps(
         self, request_iterator: Iterator[pb.Step], context: grpc.ServicerContext
@@ -46,3 +51,13 @@ class ShardService(ShardServicer):
                 logger.exception("A step failed")
                 self.failed.set()
                 raise
+
+    def close(self) -> None:
+        """Ends the requests that are still open."""
+        if self._sampler:
+            self._sampler.close()
+
+    def _rank_0(self, context: grpc.ServicerContext) -> Sampler:
+        if self._sampler is None:
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "only rank 0 answers this call")
+        return self._sampler

@@ -2,6 +2,8 @@
 
 import gc
 import logging
+import signal
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,14 +20,18 @@ from text_generation_server.models.architecture import read_architecture
 from text_generation_server.models.fused import FusedDecoder
 from text_generation_server.models.group import Group
 from text_generation_server.models.tokenizer import load_tokenizer
+from text_generation_server.sampler import Sampler
 from text_generation_server.service import ShardService
-from text_generation_server.step import ModelRunner, Sampler
+from text_generation_server.step import ModelRunner
+from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
+from text_generation_server.warpers.registry import Registry
 
 logger = logging.getLogger(__name__)
 
 
 def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
     torch.set_num_threads(1)  # its pool would spin beside ours
+    sys.setswitchinterval(0.0005)  # how long a step may wait for the GIL while a request is prepared
     service = _load(settings)
     gc.freeze()  # spares each full collection the million objects that the imports made
     # Threads for the requests being prepared, for the stream of steps, and for quick calls.
@@ -33,9 +39,15 @@ def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
     add_ShardServicer_to_server(service, server)
     server.add_insecure_port(settings.shard_address(settings.rank))
     server.start()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     announce_ready()
-    service.failed.wait()
-    raise RuntimeError(f"shard {settings.rank} cannot go on")
+    try:
+        service.failed.wait()
+        raise RuntimeError(f"shard {settings.rank} cannot go on")
+    except KeyboardInterrupt:
+        pass
+    finally:
+        service.close()
 
 
 def _load(settings: ShardSettings) -> ShardService:
@@ -51,7 +63,13 @@ def _load(settings: ShardSettings) -> ShardService:
     sampler, tokens = None, None
     if settings.rank == 0:
         tokenizer, vocabulary = load_tokenizer(folder, model.vocab_size, settings.trust_remote_code)
-        sampler = Sampler(runtime, vocabulary)
+        warpers = Registry(
+            tokenizer, settings.extra_warpers, settings.enabled_warpers, settings.default_warpers
+        )
+        chooser = HeterogeneousNextTokenChooser(
+            runtime, vocabulary, settings.watermark_gamma, settings.watermark_delta
+        )
+        sampler = Sampler(runtime, vocabulary, chooser, warpers)
         tokens = pb.Tokenizer(
             json=tokenizer.backend_tokenizer.to_str(),
             token_bytes=vocabulary.token_bytes,

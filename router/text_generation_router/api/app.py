@@ -1,14 +1,16 @@
 """The HTTP application, and the routes that describe the server."""
 
+import json
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 
+from text_generation_proto.generate_pb2 import WarpersResponse
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import error_response
 from text_generation_router.api.native import native_routes
-from text_generation_router.errors import Unhealthy
+from text_generation_router.errors import RequestError, Unhealthy
 
 
 def create_app(context: Context) -> FastAPI:
@@ -19,13 +21,34 @@ def create_app(context: Context) -> FastAPI:
     @app.get("/health")
     @app.get("/")
     async def health() -> Response:
-        return error_response(Unhealthy("unhealthy")) if context.engine.closed else Response()
+        if context.engine.closed:
+            raise Unhealthy("unhealthy")
+        return Response()
 
     @app.get("/info")
     async def info() -> dict[str, Any]:
         return description
 
+    @app.get("/warpers")
+    async def warpers() -> dict[str, Any]:
+        return {"warpers": [_describe_warper(warper) for warper in (await context.shards.warpers()).warpers]}
+
+    @app.exception_handler(RequestError)
+    async def refuse(_: Request, error: RequestError) -> Response:
+        return error_response(error)
+
     return app
+
+
+def _describe_warper(warper: WarpersResponse.Warper) -> dict[str, Any]:
+    return {
+        "name": warper.name,
+        "description": warper.description,
+        "parameters": json.loads(warper.parameters),
+        "every_request": warper.every_request,
+        "calls": warper.calls,
+        "seconds": warper.seconds,
+    }
 
 
 def _describe(context: Context) -> dict[str, Any]:
@@ -35,7 +58,7 @@ def _describe(context: Context) -> dict[str, Any]:
         "model_sha": settings.model_sha,
         "model_pipeline_tag": "text-generation",
         "max_concurrent_requests": settings.max_concurrent_requests,
-        "max_best_of": 1,
+        "max_best_of": settings.max_best_of,
         "max_stop_sequences": settings.max_stop_sequences,
         "max_input_tokens": context.limits.max_input_tokens,
         "max_total_tokens": context.limits.max_total_tokens,

@@ -1,13 +1,16 @@
 """TGI's generate routes."""
 
+import math
 import time
+from contextlib import AsyncExitStack
+from statistics import fmean
 from typing import Any
 
 from fastapi import APIRouter, Response
 
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange
-from text_generation_router.api.parameters import GenerateBody, parse_body, to_request
+from text_generation_router.api.parameters import GenerateBody, parse_body, to_requests
 from text_generation_router.generation import Generation, Token
 
 
@@ -43,35 +46,37 @@ async def _generate(context: Context, body: GenerateBody, exchange: Exchange, st
     on_root = stream is None
     full_text = on_root if body.parameters.return_full_text is None else body.parameters.return_full_text
     prefix = body.inputs if full_text else ""
-    details = bool(body.parameters.details)
+    stream = bool(body.stream if on_root else stream)
+    details = bool(body.parameters.details or body.parameters.decoder_input_details)
     headers = {
         "x-compute-type": f"{context.settings.shards}-{context.model.device}",
         "x-compute-characters": str(len(body.inputs)),
     }
-    async with context.engine.generate(await to_request(body, context)) as generation:
-        if body.stream if on_root else stream:
+    requests = await to_requests(body, context, stream)
+    async with AsyncExitStack() as stack:
+        stack.enter_context(context.engine.admit(len(requests) - 1))
+        candidates = [await stack.enter_async_context(context.engine.generate(each)) for each in requests]
+        if stream:
             await exchange.open_events(headers)
-            await _stream(generation, exchange, prefix, details)
-        else:
-            await generation.finished()
-            answer: dict[str, Any] = {"generated_text": prefix + generation.text}
-            if details:
-                tokens = [_token(token) for token in generation.tokens]
-                answer["details"] = {**_summary(generation), "prefill": [], "tokens": tokens}
-            await exchange.reply([answer] if on_root else answer, headers | _timing(generation, received_at))
+            await _stream(candidates[0], exchange, prefix, details)
+            return
+        for candidate in candidates:
+            await candidate.finished()
+
+    best, *others = sorted(candidates, key=lambda each: -fmean(token.logprob for token in each.tokens))
+    answer: dict[str, Any] = {"generated_text": prefix + best.text}
+    if details:
+        answer["details"] = _details(best)
+        if others:
+            answer["details"]["best_of_sequences"] = [
+                {"generated_text": prefix + other.text, **_details(other)} for other in others
+            ]
+    await exchange.reply([answer] if on_root else answer, headers | _timing(best, received_at))
 
 
 async def _stream(generation: Generation, exchange: Exchange, prefix: str, details: bool) -> None:
     async for fresh in generation.updates():
-        events: list[dict[str, Any]] = [
-            {
-                "index": index + 1,
-                "token": _token(generation.tokens[index]),
-                "generated_text": None,
-                "details": None,
-            }
-            for index in fresh
-        ]
+        events = [_event(index + 1, generation.tokens[index]) for index in fresh]
         last = generation.finish_reason is not None
         if last:
             events[-1]["generated_text"] = prefix + generation.text
@@ -83,8 +88,31 @@ async def _stream(generation: Generation, exchange: Exchange, prefix: str, detai
         await exchange.send_events(events, last)
 
 
+def _event(index: int, token: Token) -> dict[str, Any]:
+    event: dict[str, Any] = {"index": index, "token": _token(token), "generated_text": None, "details": None}
+    if token.top:
+        event["top_tokens"] = [_token(other) for other in token.top]
+    return event
+
+
 def _token(token: Token) -> dict[str, Any]:
-    return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
+    return {"id": token.id, "text": token.text, "logprob": _finite(token.logprob), "special": token.special}
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _details(generation: Generation) -> dict[str, Any]:
+    details = _summary(generation)
+    details["prefill"] = [
+        {"id": token.id, "text": token.text, "logprob": _finite(token.logprob)}
+        for token in generation.prompt_tokens
+    ]
+    details["tokens"] = [_token(token) for token in generation.tokens]
+    if generation.request.sampling.top_n_tokens:
+        details["top_tokens"] = [[_token(other) for other in token.top] for token in generation.tokens]
+    return details
 
 
 def _summary(generation: Generation) -> dict[str, Any]:

@@ -29,10 +29,17 @@ class Runtime:
     def temperature(self, logits: _Floats, rows: Sequence[int], values: Sequence[float], /) -> None: ...
     def top_k(self, logits: _Floats, rows: Sequence[int], values: Sequence[float], /) -> None: ...
     def top_p(self, logits: _Floats, rows: Sequence[int], values: Sequence[float], /) -> None: ...
+    def min_p(self, logits: _Floats, rows: Sequence[int], values: Sequence[float], /) -> None: ...
+    def typical_p(self, logits: _Floats, rows: Sequence[int], values: Sequence[float], /) -> None: ...
     def pick(
-        self, logits: _Floats, rows: Sequence[int], uniforms: Sequence[float], /
-    ) -> list[tuple[int, float]]:
-        """The token at each quantile (negative: the best token) and its logprob; -1 if there is none."""
+        self, logits: _Floats, rows: Sequence[int], uniforms: Sequence[float], top_n: Sequence[int], /
+    ) -> list[tuple[int, float, list[int], list[float]]]:
+        """For each row: a token (-1 if there is none), its logprob, the best n tokens and theirs.
+
+        The token is the one at the given quantile or, if that is negative, the best.
+        """
+
+    def logprobs(self, logits: _Floats, rows: Sequence[int], tokens: Sequence[int], /) -> list[float]: ...
 
 class Program:
     """A forward pass. `run` replays the kernels that the other methods have recorded.

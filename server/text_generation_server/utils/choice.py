@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_server.grammar import Matcher
+from text_generation_server.warpers.plugin import Warper
 
 _64_BITS = (1 << 64) - 1
 
@@ -14,12 +16,26 @@ _64_BITS = (1 << 64) - 1
 class Choice:
     """This state belongs to the request, not to a row of some batch, so it survives preemption."""
 
-    __slots__ = ("_ids", "_length", "error", "matcher", "prompt_length", "sampling")
+    __slots__ = (
+        "_ids", "_length", "bias", "bitmask", "error", "matcher", "prompt_length", "sampling", "warpers"
+    )  # fmt: skip
 
-    def __init__(self, prompt: Sequence[int], sampling: Sampling, matcher: Matcher | None = None) -> None:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        matcher: Matcher | None = None,
+        warpers: Sequence[Warper] = (),
+    ) -> None:
         self.sampling = sampling
         self.matcher = matcher
+        self.warpers = warpers
         self.prompt_length = self._length = len(prompt)
+        self.bias: tuple[torch.Tensor, torch.Tensor] | None = None  # ids and values
+        if sampling.logit_bias:
+            ids, values = zip(*sampling.logit_bias.items(), strict=True)
+            self.bias = torch.tensor(ids), torch.tensor(values)
+        self.bitmask: NDArray[np.int32] | None = None  # of the tokens allowed in this step; None for all
         self.error: str | None = None
         self._ids = np.array(prompt, np.int64)
 

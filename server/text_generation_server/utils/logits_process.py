@@ -5,11 +5,13 @@ scores in place. A stage keeps nothing between steps and leaves rows that don't 
 a row's result never depends on its neighbours.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from text_generation_server.grammar import GrammarError, Vocabulary
 from text_generation_server.kernels import Runtime
@@ -23,19 +25,79 @@ def _rows_using(setting: str, choices: Sequence[Choice]) -> tuple[list[int], lis
     return rows, [getattr(choices[row].sampling, setting) for row in rows]
 
 
+def _flatten(rows: list[int], ids: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The row and the token of every entry of `ids`, which holds a tensor of tokens for each of `rows`."""
+    return torch.tensor(rows).repeat_interleave(torch.tensor([len(part) for part in ids])), torch.cat(ids)
+
+
+def _column(setting: str, choices: Sequence[Choice]) -> torch.Tensor:
+    return torch.tensor([getattr(choice.sampling, setting) for choice in choices])
+
+
+class HeterogeneousWatermarkLogitsProcessor:
+    """Favours a "green list" that the previous token determines (Kirchenbauer et al., arXiv 2301.10226)."""
+
+    _HASH_KEY = 15485863
+
+    def __init__(self, width: int, gamma: float, delta: float) -> None:
+        self._width, self._gamma, self._delta = width, gamma, delta
+        # A permutation of the vocabulary takes a hundred times as long as unpacking its bits.
+        self._green_bits = functools.lru_cache(4096)(self._draw_green_bits)
+
+    def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
+        for row in _rows_using("watermark", choices)[0]:
+            green = np.unpackbits(self._green_bits(int(choices[row].input_ids[-1])), count=self._width)
+            scores[row].add_(torch.from_numpy(green).float(), alpha=self._delta)
+
+    def _draw_green_bits(self, previous: int) -> NDArray[np.uint8]:
+        order = torch.randperm(
+            self._width, generator=torch.Generator().manual_seed(self._HASH_KEY * previous)
+        )
+        green = np.zeros(self._width, bool)
+        green[order[: int(self._gamma * self._width)].numpy()] = True
+        return np.packbits(green)
+
+
 class HeterogeneousRepetitionPenaltyLogitsProcessor:
     """Divides the positive logits of tokens in the prompt or output, and multiplies the negative."""
 
     def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
-        rows, penalties = _rows_using("repetition_penalty", choices)
+        if rows := _rows_using("repetition_penalty", choices)[0]:
+            where = _flatten(rows, [choices[row].input_ids for row in rows])
+            logits, penalty = scores[where], _column("repetition_penalty", choices)[where[0]]
+            scores[where] = torch.where(logits < 0, logits * penalty, logits / penalty)
+
+
+class HeterogeneousFrequencyPenaltyLogitsProcessor:
+    """For each token in the output, subtracts its count times one penalty, and the presence penalty once."""
+
+    def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
+        rows = [
+            row
+            for row, c in enumerate(choices)
+            if c.sampling.frequency_penalty or c.sampling.presence_penalty
+        ]
         if not rows:
             return
-        seen = [choices[row].input_ids for row in rows]
-        lengths = torch.tensor([len(ids) for ids in seen])
-        where = torch.tensor(rows).repeat_interleave(lengths), torch.cat(seen)
-        penalty = torch.tensor(penalties).repeat_interleave(lengths)
-        logits = scores[where]
-        scores[where] = torch.where(logits < 0, logits * penalty, logits / penalty).nan_to_num(torch.nan)
+        width = scores.shape[1]
+        owners, tokens = _flatten(
+            rows, [choices[row].input_ids[choices[row].prompt_length :] for row in rows]
+        )
+        places, counts = (owners * width + tokens).unique(return_counts=True)
+        owners = places // width
+        scores[owners, places % width] -= (
+            counts * _column("frequency_penalty", choices)[owners]
+            + _column("presence_penalty", choices)[owners]
+        )
+
+
+class HeterogeneousLogitBiasProcessor:
+    """Adds a constant to the logits of given tokens."""
+
+    def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
+        if biases := {row: choice.bias for row, choice in enumerate(choices) if choice.bias}:
+            where = _flatten(list(biases), [ids for ids, _ in biases.values()])
+            scores[where] += torch.cat([values for _, values in biases.values()])
 
 
 class HeterogeneousGrammarLogitProcessor:
@@ -49,12 +111,17 @@ class HeterogeneousGrammarLogitProcessor:
         self._all_but_eos = np.packbits(allowed, bitorder="little").view(np.int32)
 
     def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
-        rows = [row for row, choice in enumerate(choices) if choice.matcher or _too_early(choice)]
+        rows = []
+        for row, choice in enumerate(choices):
+            choice.bitmask = None
+            if choice.matcher or _too_early(choice):
+                rows.append(row)
         if not rows:
             return
         bitmasks = np.empty((len(rows), len(self._all_but_eos)), np.int32)
         for row, bitmask in zip(rows, bitmasks, strict=True):
             choice = choices[row]
+            choice.bitmask = bitmask
             if choice.matcher is None:
                 bitmask[:] = self._all_but_eos
                 continue
@@ -101,3 +168,15 @@ class HeterogeneousTopPLogitsWarper(_KernelWarper):
     """Keeps the fewest tokens whose probabilities add up to p."""
 
     setting = "top_p"
+
+
+class HeterogeneousMinPLogitsWarper(_KernelWarper):
+    """Keeps the tokens that are at least p times as likely as the best."""
+
+    setting = "min_p"
+
+
+class HeterogeneousTypicalLogitsWarper(_KernelWarper):
+    """Keeps the tokens whose surprisal is nearest to the entropy, until their probabilities reach p."""
+
+    setting = "typical_p"

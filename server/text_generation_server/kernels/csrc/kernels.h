@@ -13,10 +13,11 @@
 #include "linear.h"
 #include "norm.h"
 #include "attention.h"
+#include "cut.h"
 #include "sampling.h"
 
 constexpr Isa describe(const char* name) {
-  return {name,   LANES, PANEL_COLUMNS, GROUP_PANELS * PANEL_COLUMNS, sizeof(Activation),
-          linear, embed, add_norm,      store_keys_values,            attend,
-          mask,   temperature, top_k, top_p, pick};
+  return {name, LANES, PANEL_COLUMNS, GROUP_PANELS * PANEL_COLUMNS, sizeof(Activation),
+          linear, embed, add_norm, store_keys_values, attend,
+          mask, temperature, top_k, top_p, min_p, typical_p, pick, best};
 }

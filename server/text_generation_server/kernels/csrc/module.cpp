@@ -175,14 +175,34 @@ void mask(Runtime& runtime, py::array logits, std::vector<int> rows, py::array b
            [&](int i, float* row, int width) { runtime.isa.mask(row, width, allowed.row<uint32_t>(i)); });
 }
 
-std::vector<std::pair<int, float>> pick(Runtime& runtime, py::array logits, std::vector<int> rows,
-                                        std::vector<double> uniforms) {
-  std::vector<std::pair<int, float>> picks(rows.size());
+using Picked = std::tuple<int, float, std::vector<int>, std::vector<float>>;
+
+std::vector<Picked> pick(Runtime& runtime, py::array logits, std::vector<int> rows, std::vector<double> uniforms,
+                         std::vector<int> top_n) {
+  require(top_n.size() == rows.size(), "each row needs one setting");
+  std::vector<Picked> picks(rows.size());
   for_rows(runtime, logits, rows, uniforms.size(), [&](int i, float* row, int width) {
+    auto& [token, logprob, top_tokens, top_logprobs] = picks[i];
     const Pick picked = runtime.isa.pick(row, width, uniforms[i]);
-    picks[i] = {picked.token, picked.logprob};
+    token = picked.token;
+    if (token < 0) return;
+    logprob = picked.logprob(row[token]);
+    if (const int wanted = std::min(top_n[i], width); wanted > 0) {
+      top_tokens.resize(wanted + MAX_TIES);
+      top_tokens.resize(runtime.isa.best(row, width, wanted, top_tokens.data()));
+      for (int other : top_tokens) top_logprobs.push_back(picked.logprob(row[other]));
+    }
   });
   return picks;
+}
+
+std::vector<float> logprobs(Runtime& runtime, py::array logits, std::vector<int> rows, std::vector<int> tokens) {
+  for (int token : tokens) require(0 <= token && token < logits.shape(1), "no such token");
+  std::vector<float> values(rows.size());
+  for_rows(runtime, logits, rows, tokens.size(), [&](int i, float* row, int width) {
+    values[i] = runtime.isa.pick(row, width, -1).logprob(row[tokens[i]]);
+  });
+  return values;
 }
 
 }  // namespace
@@ -208,7 +228,10 @@ PYBIND11_MODULE(_native, module) {
       .def("temperature", warper(&Isa::temperature))
       .def("top_k", warper(&Isa::top_k))
       .def("top_p", warper(&Isa::top_p))
-      .def("pick", &pick);
+      .def("min_p", warper(&Isa::min_p))
+      .def("typical_p", warper(&Isa::typical_p))
+      .def("pick", &pick)
+      .def("logprobs", &logprobs);
 
   py::class_<CheckedProgram>(module, "Program", py::module_local())
       .def("embed", &CheckedProgram::embed)

@@ -84,12 +84,17 @@ struct Piece {
   const int32_t* blocks;  // the sequence's block table
 };
 
-// The distribution that a row of logits stands for.
+// A token from a row of logits, and what turns that row into logprobs.
 struct Pick {
   int token;  // -1 when the row holds NaN, +inf or nothing but -inf
-  float logprob;
-  float max, log_sum;  // any token's logprob is (logit - max) - log_sum
+  float max, log_sum;
+
+  float logprob(float logit) const { return (logit - max) - log_sum; }
 };
+
+// Tokens that tie with the last of the n best are listed too, up to this many. Without a bound, a
+// flat distribution would list the whole vocabulary.
+constexpr int MAX_TIES = 16;
 
 struct Isa {
   const char* name;
@@ -108,7 +113,10 @@ struct Isa {
   void (*temperature)(float* logits, int n, double temperature);
   void (*top_k)(float* logits, int n, double k);
   void (*top_p)(float* logits, int n, double p);
+  void (*min_p)(float* logits, int n, double p);
+  void (*typical_p)(float* logits, int n, double p);
   Pick (*pick)(const float* logits, int n, double uniform);
+  int (*best)(const float* logits, int n, int wanted, int* tokens);
 };
 
 // Per-thread working memory that lasts until the thread's next call.

@@ -18,89 +18,6 @@ void temperature(float* logits, int n, double value) {
     store_some(logits + i, n - i, (load_some(logits + i, n - i, 0) - shift) / divisor);
 }
 
-// Finite keys with their weights, of which a search keeps those that can still be its answer.
-struct Candidates {
-  const float *keys, *weights;  // null weights are all 1
-  int count;
-
-  INLINE Floats weights_from(int i, float bound) const {
-    const Floats w = weights ? load_some(weights + i, count - i, 0) : splat(1);
-    return select(load_some(keys + i, count - i, NEG_INF) >= bound, w, Floats{});
-  }
-
-  double weight_from(float bound) const {
-    constexpr int RUN = 1024;  // float sums stay short, so that their rounding doesn't build up
-    double total = 0;
-    int i = 0;
-    for (; i + RUN <= count; i += RUN) {
-      Floats sums[4] = {};
-      for (int j = i; j < i + RUN; j += 4 * LANES) UNROLL for (int k = 0; k < 4; ++k) {
-          const Floats w = weights ? load(weights + j + k * LANES) : splat(1);
-          sums[k] += select(load(keys + j + k * LANES) >= bound, w, Floats{});
-        }
-      total += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
-    }
-    Floats rest{};
-    for (; i < count; i += LANES) rest += weights_from(i, bound);
-    return total + sum_lanes(rest);
-  }
-
-  float lowest() const {
-    Floats least = splat(INFINITY);
-    for (int i = 0; i < count; i += LANES) {
-      const Floats v = load_some(keys + i, count - i, NEG_INF);
-      least = smaller(select(v > NEG_INF, v, splat(INFINITY)), least);
-    }
-    return -max_lane(-least);
-  }
-
-  // Keeps the keys in [low, high]. The buffers may be the ones that it already reads.
-  void narrow(float low, float high, float* key_buffer, float* weight_buffer) {
-    int kept = 0;
-    for (int i = 0; i < count; i += LANES) {
-      const Floats v = load_some(keys + i, count - i, NEG_INF);
-      for (unsigned found = lane_bits((v >= low) & (v <= high)); found; found &= found - 1, ++kept) {
-        const int at = i + __builtin_ctz(found);
-        weight_buffer[kept] = weights ? weights[at] : 1;
-        key_buffer[kept] = keys[at];
-      }
-    }
-    *this = {key_buffer, weight_buffer, kept};
-  }
-};
-
-struct Cut {
-  float key;
-  double missing;  // weight that the keys above `key` lack of the target
-  int ties;        // keys equal to `key`
-};
-
-// Finds the largest key such that it and the keys above it weigh at least `target`; failing that,
-// the lowest finite key. Bisecting costs one cheap vector pass a halving, and the candidates are
-// copied aside once they are few. `buffer` has room for 2 * count floats.
-Cut find_cut(Candidates c, double target, float* buffer) {
-  float* const weight_buffer = buffer + c.count;
-  for (bool narrowed = false;; narrowed = true) {
-    float low = c.lowest(), high = max_of(c.keys, c.count);
-    if (!(low <= high) || high == INFINITY) return {NEG_INF, 0, 0};
-    if (low == high && narrowed) return {low, target, c.count};
-    double above = 0;
-    for (int halving = 0; halving < 6 && low < high; ++halving) {
-      float middle = (double(low) + high) / 2;
-      if (middle <= low) middle = high;
-      const double weight = c.weight_from(middle);
-      if (weight >= target) {
-        low = middle;
-      } else {
-        high = __builtin_nextafterf(middle, NEG_INF);
-        above = weight;
-      }
-    }
-    target -= above;
-    c.narrow(low, high, buffer, weight_buffer);
-  }
-}
-
 INLINE void keep_from(float* logits, const float* keys, int n, float bound) {
   for (int i = 0; i < n; i += LANES) {
     const Ints drop = load_some(keys + i, n - i, 0) < bound;
@@ -155,6 +72,33 @@ void top_p(float* logits, int n, double p) {
     if (logits[i] == cut.key) logits[i] = NEG_INF, --spare;
 }
 
+// Keeps the tokens that are at least p times as likely as the best.
+void min_p(float* logits, int n, double p) { keep_from(logits, logits, n, max_of(logits, n) + __builtin_log(p)); }
+
+// Keeps the tokens whose surprisal is nearest to the entropy, until their probabilities reach p.
+// That distance is also the one between a logit and the expected logit.
+void typical_p(float* logits, int n, double p) {
+  float *weights = scratch(4 * n), *nearness = weights + n;
+  const float max = max_of(logits, n);
+  const double total = exp_row(logits, n, max, weights);
+  if (!(total > 0)) return;
+  double moment = 0;
+  for (int first = 0; first < n; first += CHUNK) {
+    Floats sum{};
+    for (int i = first; i < first + CHUNK && i < n; i += LANES) {
+      const Floats w = load_some(weights + i, n - i, 0);
+      sum += select(w > 0, w * (load_some(logits + i, n - i, 0) - max), Floats{});
+    }
+    moment += sum_lanes(sum);
+  }
+  const float expected = moment / total;
+  for (int i = 0; i < n; i += LANES) {
+    const Floats distance = (load_some(logits + i, n - i, 0) - max) - expected;
+    store_some(nearness + i, n - i, smaller(distance, -distance));
+  }
+  keep_from(logits, nearness, n, find_cut({nearness, weights, n}, p * total, nearness + n).key);
+}
+
 INLINE int first_equal(const float* x, int n, float value) {
   for (int i = 0;; i += LANES)
     if (const unsigned found = lane_bits(load_some(x + i, n - i, NEG_INF) == value)) return i + __builtin_ctz(found);
@@ -182,7 +126,7 @@ Pick pick(const float* logits, int n, double uniform) {
   const float max = max_of(logits, n);
   double total = 0;
   for (int i = 0; i < chunks; ++i) total += sums[i] = exp_chunk(logits, i * CHUNK, n, max, weights);
-  if (!(total > 0)) return {-1, NAN, NAN, NAN};
+  if (!(total > 0)) return {-1, NAN, NAN};
 
   int token;
   if (uniform < 0) {
@@ -193,6 +137,24 @@ Pick pick(const float* logits, int n, double uniform) {
     exp_chunk(logits, first, n, max, weights);
     token = first + locate(weights, n - first < CHUNK ? n - first : CHUNK, point);
   }
-  const float log_sum = __builtin_log(total);
-  return {token, (logits[token] - max) - log_sum, max, log_sum};
+  return {token, max, float(__builtin_log(total))};
+}
+
+// Writes the `wanted` best tokens that are not removed, best first, then their ties. Returns how many.
+int best(const float* logits, int n, int wanted, int* tokens) {
+  const int room = wanted + MAX_TIES;
+  int count = 0;
+  float bound = -FLT_MAX;  // the logit of the last wanted token so far
+  for (int i = 0; i < n; i += LANES) {
+    for (unsigned found = lane_bits(load_some(logits + i, n - i, NEG_INF) >= bound); found; found &= found - 1) {
+      const int token = i + __builtin_ctz(found);
+      if (count == room && logits[token] <= logits[tokens[room - 1]]) continue;
+      int at = count < room ? count++ : room - 1;
+      for (; at && logits[tokens[at - 1]] < logits[token]; --at) tokens[at] = tokens[at - 1];
+      tokens[at] = token;
+      if (count >= wanted) bound = logits[tokens[wanted - 1]];
+    }
+  }
+  while (count && logits[tokens[count - 1]] < bound) --count;
+  return count;
 }

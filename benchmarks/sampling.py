@@ -1,0 +1,64 @@
+"""What sampling features cost at 16 rows, as a share of greedy throughput.
+
+Flags that this script doesn't know go to the launcher.
+"""
+
+import argparse
+from statistics import median
+
+from transformers import AutoTokenizer
+
+from benchmarks import load
+from benchmarks.workloads import DEFAULT_MODEL, Workload, random_prompts
+
+# Prompts are short, so that nearly all the time is spent in steps that sample.
+WORKLOAD = Workload(clients=16, requests=16, prompt_tokens=4, new_tokens=96)
+
+CASES = {
+    "Temperature 0.8, top-p 0.9": {"temperature": 0.8, "top_p": 0.9},
+    "Temperature 100, top-p 0.9 (nearly flat)": {"temperature": 100, "top_p": 0.9},
+    "`top_n_tokens` 5": {"top_n_tokens": 5},
+    "Top-k, min-p, typical-p, three penalties and a bias": {
+        "top_k": 50,
+        "min_p": 0.02,
+        "typical_p": 0.9,
+        "logit_bias": {"30": -1},
+        "repetition_penalty": 1.1,
+        "frequency_penalty": 0.2,
+        "presence_penalty": 0.2,
+    },
+    "Watermark": {"watermark": True},
+    "The `dry` warper": {"warpers": [{"name": "dry"}]},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model-id", default=DEFAULT_MODEL)
+    parser.add_argument("--runs", type=int, default=3)
+    options, launcher_flags = parser.parse_known_args()
+    tokenizer = AutoTokenizer.from_pretrained(options.model_id)
+
+    with load.launched(options.model_id, launcher_flags) as server:
+
+        def measure(**parameters: object) -> float:
+            return load.tokens_per_second(
+                server.url, WORKLOAD, random_prompts(tokenizer, WORKLOAD), **parameters
+            )
+
+        measure()  # warms up
+        greedy = [measure()]
+        shares: dict[str, list[float]] = {name: [] for name in CASES}
+        for _ in range(options.runs):
+            for name, parameters in CASES.items():
+                speed = measure(**parameters)
+                greedy.append(measure())
+                shares[name].append(2 * speed / (greedy[-2] + greedy[-1]))  # against the runs on either side
+
+    print(f"Greedy: {median(greedy):.0f} tokens/s\n\n| Every row uses | Share of greedy |\n|---|---|")
+    for name, values in shares.items():
+        print(f"| {name} | {median(values):.0%} |")
+
+
+if __name__ == "__main__":
+    main()

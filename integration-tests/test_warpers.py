@@ -1,0 +1,222 @@
+"""Users' warpers on two shards, installed and registered as users do it."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jsonschema
+import pytest
+import torch
+import transformers
+from logits_processor_zoo import transformers as zoo
+from serving import SMOLLM, Server, token_ids
+
+ROOT = Path(__file__).parents[1]
+PROMPT = "One, two, one, two, one, two, one,"
+
+LOOSE_MODULE = '''
+import json
+
+class Witness:
+    """Writes down what it saw."""
+    def __init__(self, label: str = "default", fail_at: int = -1):
+        self.label, self.fail_at, self.calls = label, fail_at, []
+    def __call__(self, input_ids, scores):
+        if len(self.calls) == self.fail_at:
+            raise RuntimeError("as asked")
+        self.calls.append(input_ids[0].tolist())
+        return scores
+    def close(self):
+        with open(f"{self.label}.closed", "a") as file:
+            print(json.dumps(self.calls), file=file)
+'''
+
+OUTSIDE = [
+    (transformers.NoRepeatNGramLogitsProcessor, {"ngram_size": 2}),
+    (transformers.EtaLogitsWarper, {"epsilon": 0.01}),
+    (transformers.SuppressTokensLogitsProcessor, {"suppress_tokens": [827, 28]}),
+    (zoo.GenLengthLogitsProcessor, {"boost_factor": 90.0}),
+    (zoo.CiteFromPromptLogitsProcessor, {"boost_factor": -6.0}),
+    (zoo.MultipleChoiceLogitsProcessor, {"choices": ["A", "B"]}),
+    (zoo.ForceLastPhraseLogitsProcessor, {"phrase": " Bye", "batch_size": 1}),
+    (zoo.TriggerPhraseLogitsProcessor, {"phrase": " or not", "trigger_token_phrase": ",", "batch_size": 1}),
+    (zoo.PreventHallucinationLogitsProcessor, {"batch_size": 1, "minp": 0.9999}),
+    (zoo.MaxTimeLogitsProcessor, {"max_time": -1.0}),
+]
+
+
+def use(name, **params):
+    return {"warpers": [{"name": name, "params": params}]}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("warpers")
+    (folder / "loose.py").write_text(LOOSE_MODULE)
+    # The walk-through's own code block.
+    (folder / "discourage.py").write_text(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/warpers.md").read_text(), re.S)[1]
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    source = shutil.copytree(ROOT / "examples/cooldown-warper", folder / "source")
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", folder / "site", source], check=True)
+    flags = ["--num-shard", 2, "--max-batch-total-tokens", 256, "--max-batch-prefill-tokens", 24]
+    flags += ["--warper", "witness=loose:Witness", "--warper", "discourage=discourage:Discourage"]
+    for kind, _ in OUTSIDE:
+        flags += ["--warper", f"{kind.__name__}={kind.__module__}:{kind.__name__}"]
+    with Server(SMOLLM, *flags, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder / "site")}) as running:
+        yield running
+
+
+def closings(folder, label):
+    """What each closed Witness of that label saw, once there is one."""
+    path = folder / f"{label}.closed"
+    for _ in range(600):
+        if path.exists() and (text := path.read_text()).endswith("\n"):
+            return [json.loads(line) for line in text.splitlines()]
+        time.sleep(0.05)
+    pytest.fail(f"{label} was never closed")
+
+
+def test_the_example_package_works_with_a_grammar_among_other_traffic_and_preemption(
+    server, folder, tokenizer
+):
+    pattern = "( [a-z]{2,9},){30}"
+    common = {"inputs": PROMPT, "max_new_tokens": 60, "grammar": {"type": "regex", "value": pattern}}
+    requests = [
+        common,
+        {
+            "inputs": "Once upon a time",
+            "max_new_tokens": 60,
+            "temperature": 0.9,
+            "seed": 1,
+            "ignore_eos": True,
+        },
+        *(common | use("witness", label=f"crowd{i}") for i in range(3)),
+        *(
+            common | {"grammar": {"type": "regex", "value": "[a-z ,]{200}"}} | use("cooldown", steps=n)
+            for n in (4, 9)
+        ),
+    ]
+    answers = server.generate_all(requests)
+    assert "preempted" in server.log
+
+    for i, answer in enumerate(answers[2:5]):
+        prompt, output = tokenizer.encode(PROMPT), token_ids(answer)
+        assert answer == answers[0]
+        assert closings(folder, f"crowd{i}") == [[prompt + output[:n] for n in range(len(output))]]
+    for steps, answer in zip((4, 9), answers[5:], strict=True):
+        ids = token_ids(answer)
+        assert re.fullmatch("[a-z ,]{60,200}", answer["generated_text"])
+        assert all(token not in ids[max(0, at - steps) : at] for at, token in enumerate(ids))
+    assert [answers[1], answers[6]] == [server.generate(**requests[i]) for i in (1, 6)]
+
+
+@pytest.mark.parametrize(("kind", "params"), OUTSIDE, ids=[kind.__name__ for kind, _ in OUTSIDE])
+def test_outside_processors_do_what_they_do_in_transformers(server, model, tokenizer, kind, params):
+    answer = server.generate(PROMPT, max_new_tokens=8, **use(kind.__name__, **params))
+    processor = kind(**params, **({"tokenizer": tokenizer} if "zoo" in kind.__module__ else {}))
+    ids = torch.tensor([tokenizer.encode(PROMPT) + token_ids(answer)])
+    start = ids.shape[1] - len(token_ids(answer))
+    with torch.no_grad():
+        logits = model(ids).logits
+    for at, token in enumerate(answer["details"]["tokens"], start):
+        expected = processor(ids[:, :at], logits[:, at - 1].clone())[0].log_softmax(-1)
+        assert expected[token["id"]] > expected.max() - 0.2
+        assert token["logprob"] == pytest.approx(expected[token["id"]].item(), abs=0.2)
+
+
+def test_the_walk_through_and_the_bundled_warpers(server):
+    def text(**options):
+        return server.generate(PROMPT, max_new_tokens=16, **options)["generated_text"]
+
+    assert text().count("two, one") > 1
+    assert not text(**use("discourage", token_ids=[827], by=50)).startswith(" two")
+    assert "wo, on" not in text(**use("banned_phrases", phrases=["wo, on"]))
+    assert text(**use("dry")).count("two, one") <= 1
+
+
+def test_a_failing_warper_ends_its_own_request_and_is_closed(server, folder):
+    alone = server.generate(PROMPT, max_new_tokens=20)
+    with ThreadPoolExecutor(1) as pool:
+        neighbour = pool.submit(server.generate, PROMPT, max_new_tokens=20)
+        response = server.post(PROMPT, **use("witness", label="failed", fail_at=2))
+        *tokens, error = server.stream(PROMPT, **use("witness", fail_at=3))
+    assert neighbour.result() == alone
+    assert (response.status_code, len(tokens)) == (424, 3)
+    assert response.json() == error
+    assert error == {
+        "error": "the warper 'witness' raised RuntimeError: as asked",
+        "error_type": "generation",
+    }
+    assert len(closings(folder, "failed")) == 1
+
+
+def test_hanging_up_closes_a_warper(server, folder):
+    events = server.stream(PROMPT, ignore_eos=True, **use("witness", label="abandoned"))
+    next(events)
+    events.close()
+    (calls,) = closings(folder, "abandoned")
+    assert len(calls) < 200
+
+
+@pytest.mark.parametrize("route", ["/generate", "/generate_stream"])
+@pytest.mark.parametrize(
+    ("warpers", "named"),
+    [
+        ([{"name": "cooldwn"}], "banned_phrases, cooldown, discourage, dry"),
+        ([{"name": "cooldown_warper:Cooldown"}], "there is no warper"),
+        ([{"name": "cooldown", "params": {"step": 1}}], "its parameters: steps"),
+        ([{"name": "cooldown", "params": {"steps": "1"}}], "`steps`"),
+        ([{"name": "cooldown", "params": {"steps": 0}}], "steps must be from 1 to 1000"),
+        ([{"name": "cooldown", "parameters": {}}], "warpers.0.parameters"),
+        ([{"name": "cooldown"}] * 17, "at most 16"),
+        pytest.param([{"name": "witness", "params": {"label": "x" * 70_000}}], "65536", id="large"),
+    ],
+)
+def test_a_wrong_warper_is_a_422(server, route, warpers, named):
+    response = server.post(PROMPT, route, warpers=warpers)
+    assert (response.status_code, response.json()["error_type"]) == (422, "validation")
+    assert named in response.json()["error"]
+
+
+def test_the_list_has_schemas_and_costs(server):
+    def cooldown():
+        listed = {warper["name"]: warper for warper in server.http.get("/warpers").json()["warpers"]}
+        for warper in listed.values():
+            jsonschema.Draft202012Validator.check_schema(warper["parameters"])
+        return listed["cooldown"]
+
+    before = cooldown()
+    server.generate(PROMPT, max_new_tokens=5, ignore_eos=True, **use("cooldown"))
+    after = cooldown()
+    assert after["calls"] == before["calls"] + 5
+    assert after["seconds"] > before["seconds"]
+    assert after["description"].startswith("After the model has written a token")
+    assert after["parameters"]["properties"]["steps"] == {"title": "Steps", "type": "integer", "default": 8}
+
+
+def test_a_default_warper_sees_every_request_and_is_closed_at_shutdown(tiny_model, folder):
+    flags = ["--warper", "witness=loose:Witness", "--enable-warpers", "none"]
+    with Server(tiny_model, *flags, "--default-warper", 'witness={"label": "every"}', cwd=folder) as server:
+        (listed,) = server.http.get("/warpers").json()["warpers"]
+        assert (listed["name"], listed["every_request"]) == ("witness", True)
+        events = server.stream("a", ignore_eos=True)
+        next(events)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(30) == 0
+    checked_at_start_up, interrupted = closings(folder, "every")
+    assert not checked_at_start_up
+    assert interrupted

@@ -1,0 +1,1 @@
+"""Warpers that users install, and two that come with the server. See docs/warpers.md."""
