@@ -7,6 +7,7 @@ from grammar_helpers import accepts, build, smollm2, texts, walks
 
 from text_generation_server.grammar import GrammarError, _lexemes
 from text_generation_server.grammar._ebnf import lower_ebnf
+from text_generation_server.grammar._writer import write
 
 JSON_GBNF = r"""
 root   ::= value
@@ -136,7 +137,9 @@ def test_json_in_gbnf_with_a_real_vocabulary():
 
 def test_a_string_stays_one_lexeme():
     (line,) = (
-        line for line in lower_ebnf(JSON_GBNF, "gbnf").split("\n") if "bfnrt" in line or "0-9A-F" in line
+        line
+        for line in write(lower_ebnf(JSON_GBNF, "gbnf")).split("\n")
+        if "bfnrt" in line or "0-9A-F" in line
     )
     assert line.startswith("T") and r"\x{22}" in line
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ._charsets import Ranges
 from ._errors import Budget
-from ._expr import Alt, Chars, Expr, Ref, Repeat, Seq, Text
+from ._expr import Alt, Chars, Expr, Meet, Ref, Repeat, Seq, Text
 
 _CONTINUATION_BYTES = (1 << 0xC0) - (1 << 0x80)
 
@@ -102,6 +102,9 @@ class Automaton:
                 )
             case Repeat():
                 return self._repeat(expr)
+            case Meet(keep, _):
+                self.exact = False
+                return self._build(keep[0])
 
     def _chars(self, ranges: Ranges) -> _Part:
         self._budget.spend(len(ranges) // 8)

@@ -4,20 +4,13 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple
 
 from ._matcher import Grammar
+from ._source import Source
 
 # A typical grammar holds well under 1 MB. Large ones grow with their source, hence the second bound.
 MAX_CACHED_GRAMMARS = 128
 MAX_CACHED_CHARACTERS = 8 * 2**20
-
-
-class Source(NamedTuple):
-    """Everything that decides what a grammar compiles to."""
-
-    syntax: str
-    text: str
 
 
 class GrammarCache:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ._errors import GrammarError
-from ._matcher import Cursor, Grammar
+from ._matcher import Cursor
 from ._tokens import Bitmask, Tokens
 
 _T = TypeVar("_T")
@@ -56,7 +56,7 @@ class EarleyEngine:
         self._tokens = tokens
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokenizer(tokens)), eos_token=list(tokens.eos))
 
-    def compile(self, rules: str) -> Grammar:
+    def compile(self, rules: str) -> Callable[[], Cursor]:
         """`rules` is in llguidance's syntax, so a client's text must reach it only in escaped form."""
         program = _Program(self._tokenizer, _EXACT_MASKS + rules)
         # A grammar that can't even start is refused now, and the first mask finds a warm lexer.
@@ -64,7 +64,7 @@ class EarleyEngine:
         first.compute_bitmask()
         if first.is_error():
             raise _failure(first)
-        return Grammar(self._tokens, lambda: _EarleyCursor(program))
+        return lambda: _EarleyCursor(program)
 
 
 class _Tokenizer:

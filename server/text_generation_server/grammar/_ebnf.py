@@ -1,4 +1,4 @@
-"""Lowers a context-free grammar, in any dialect, to llguidance's rules."""
+"""Lowers a context-free grammar, in any dialect, to a layout."""
 
 import math
 import re
@@ -8,7 +8,6 @@ from ._dialect import Dialect
 from ._errors import GrammarError
 from ._expr import (
     EMPTY,
-    NOTHING,
     Alt,
     Expr,
     Ref,
@@ -16,23 +15,21 @@ from ._expr import (
     Rules,
     Seq,
     alt,
-    children,
-    quantifier,
     references,
     repeat,
     seq,
     shortest,
-    to_regex,
 )
 from ._gbnf import GbnfDialect
 from ._lark import LarkDialect
-from ._lexemes import Layout, choose_lexemes
+from ._layout import Layout
+from ._lexemes import choose_lexemes
 
 _DIALECTS: dict[str, type[Dialect]] = {"gbnf": GbnfDialect, "lark": LarkDialect}
 _GBNF_RULE = re.compile(r"[\w-]+\s*::=")
 
 
-def lower_ebnf(text: str, syntax: str) -> str:
+def lower_ebnf(text: str, syntax: str) -> Layout:
     """`syntax` names a dialect, or is "ebnf" to have it detected."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     dialect = _DIALECTS[_detect(text) if syntax == "ebnf" else syntax]()
@@ -40,7 +37,7 @@ def lower_ebnf(text: str, syntax: str) -> str:
     rules = _reachable(dialect.rules, dialect.start)
     _check_rules_end(rules, dialect)
     rules = {name: _as_loop(name, body) for name, body in rules.items()}
-    return _Writer(choose_lexemes(rules, dialect.start)).write()
+    return choose_lexemes(rules, dialect.start)
 
 
 def _detect(text: str) -> str:
@@ -108,40 +105,3 @@ def _as_loop(name: str, body: Expr) -> Expr:
 
 def _options(expr: Expr) -> tuple[Expr, ...]:
     return expr.items if isinstance(expr, Alt) else (expr,)
-
-
-class _Writer:
-    """Nodes become numbered symbols and text an escaped regex, so nothing of a client's is syntax."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._symbols: dict[tuple[Expr, bool], str] = {}
-        self._pending: list[tuple[Expr, bool]] = []
-
-    def write(self) -> str:
-        lines = [f"start: {self._symbol(Ref(self._layout.start), False)}"]
-        while self._pending:
-            expr, lexical = self._pending.pop()
-            lines.append(f"{self._symbols[expr, lexical]}: {self._definition(expr, lexical)}")
-        return "\n".join(lines)
-
-    def _symbol(self, expr: Expr, lexical: bool) -> str:
-        if isinstance(expr, Ref):
-            lexical = expr.name in self._layout.terminals
-            expr = (self._layout.terminals if lexical else self._layout.rules)[expr.name]
-        if (expr, lexical) not in self._symbols:
-            self._symbols[expr, lexical] = f"{'T' if lexical else 'r'}{len(self._symbols)}"
-            self._pending.append((expr, lexical))
-        return self._symbols[expr, lexical]
-
-    def _definition(self, expr: Expr, lexical: bool) -> str:
-        if isinstance(expr, Ref):
-            return self._symbol(expr, lexical)
-        if expr is EMPTY:
-            return '""'
-        if expr is NOTHING or (lexical and next(references(expr), None) is None):
-            return f"/{to_regex(expr)}/"
-        parts = [self._symbol(child, lexical) for child in children(expr)]
-        if isinstance(expr, Repeat):
-            return parts[0] + quantifier(expr)
-        return (" | " if isinstance(expr, Alt) else " ").join(parts)

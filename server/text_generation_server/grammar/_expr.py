@@ -51,7 +51,18 @@ class Ref:
     name: str
 
 
-Expr = Text | Chars | Seq | Alt | Repeat | Ref
+@dataclass(frozen=True, slots=True, eq=False)
+class Meet:
+    """The texts that match all of `keep`, which is never empty, and none of `drop`.
+
+    Its parts must be regular. It may turn out to match nothing: `_search.example_of` tells.
+    """
+
+    keep: tuple["Expr", ...]
+    drop: tuple["Expr", ...]
+
+
+Expr = Text | Chars | Seq | Alt | Repeat | Ref | Meet
 Rules = dict[str, Expr]
 
 EMPTY = Seq(())
@@ -92,6 +103,13 @@ def repeat(item: Expr, least: int, most: int | None) -> Expr:
     return item if least == most == 1 else Repeat(item, least, most)
 
 
+def meet(keep: Iterable[Expr], drop: Iterable[Expr] = ()) -> Expr:
+    kept, dropped = tuple(keep), tuple(part for part in drop if part is not NOTHING)
+    if NOTHING in kept:
+        return NOTHING
+    return kept[0] if len(kept) == 1 and not dropped else Meet(kept, dropped)
+
+
 def count(digits: str) -> int:
     """A repeat count as written; one too long to convert is still too large for `repeat`."""
     return int(digits.lstrip("0")[:11] or "0")
@@ -100,6 +118,8 @@ def count(digits: str) -> int:
 def children(expr: Expr) -> tuple[Expr, ...]:
     if isinstance(expr, Seq | Alt):
         return expr.items
+    if isinstance(expr, Meet):
+        return expr.keep + expr.drop
     return (expr.item,) if isinstance(expr, Repeat) else ()
 
 
@@ -112,6 +132,9 @@ def rebuild(expr: Expr, parts: Iterable[Expr]) -> Expr:
             return alt(parts)
         case Repeat(_, least, most):
             return repeat(seq(parts), least, most)
+        case Meet(keep, _):
+            both = list(parts)
+            return meet(both[: len(keep)], both[len(keep) :])
     return expr
 
 
@@ -122,6 +145,16 @@ def references(expr: Expr) -> Iterator[str]:
         if isinstance(node, Ref):
             yield node.name
         pending += children(node)
+
+
+def is_plain(expr: Expr) -> bool:
+    """Whether `to_regex` can write it."""
+    pending = [expr]
+    while pending:
+        if isinstance(node := pending.pop(), Ref | Meet):
+            return False
+        pending += children(node)
+    return True
 
 
 def shortest(expr: Expr, rules: Mapping[str, float]) -> float:
@@ -140,13 +173,15 @@ def shortest(expr: Expr, rules: Mapping[str, float]) -> float:
         case Repeat(item, least, _):
             once = shortest(item, rules)
             length = once * least if least else 0
+        case Meet(keep, _):  # a lower bound
+            length = max([shortest(item, rules) for item in keep])
     if MAX_REQUIRED_LENGTH < length < math.inf:
         raise GrammarError(f"one part demands more than {MAX_REQUIRED_LENGTH} characters; lower its minimum")
     return length
 
 
 def to_regex(expr: Expr) -> str:
-    """An expression without references in the engines' regex syntax, all punctuation escaped."""
+    """An expression without Ref or Meet in the engines' regex syntax, all punctuation escaped."""
     match expr:
         case Text(value):
             return "".join(map(_escape, map(ord, value)))
@@ -160,8 +195,8 @@ def to_regex(expr: Expr) -> str:
         case Repeat(item):
             inner = to_regex(item)
             return (inner if isinstance(item, Chars | Alt) else f"(?:{inner})") + quantifier(expr)
-        case Ref(name):
-            raise AssertionError(f"unresolved reference to {name}")
+        case Ref() | Meet():
+            raise AssertionError(f"no regex can say {expr}")
 
 
 def quantifier(expr: Repeat) -> str:

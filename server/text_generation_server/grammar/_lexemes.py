@@ -8,13 +8,13 @@ may follow a complete match. A single character never can, so the cutting ends.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
 
 from ._automaton import Automaton, members
 from ._errors import Budget, GrammarError
 from ._expr import EMPTY, Alt, Chars, Expr, Ref, Repeat, Rules, Seq, Text, children, rebuild, references
+from ._layout import Layout
 
 # About 1 µs each. Past this, every character is a lexeme: the same language, with slower masks.
 MAX_ANALYSIS_STEPS = 500_000
@@ -22,15 +22,6 @@ MAX_ANALYSIS_STEPS = 500_000
 _MAX_LEXEME_SIZE = 50_000
 _MAX_LEXEME_DEPTH = 60
 _UNROLL = 4  # enough to see that \uXXXX has a fixed length
-
-
-@dataclass
-class Layout:
-    """`rules` hold only references, to each other and to `terminals`, which use only other terminals."""
-
-    start: str
-    rules: Rules
-    terminals: Rules
 
 
 def choose_lexemes(rules: Rules, start: str) -> Layout:

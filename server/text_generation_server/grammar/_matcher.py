@@ -5,6 +5,8 @@ from typing import Protocol, Self
 
 import numpy as np
 
+from ._layout import Uniqueness
+from ._outline import Outline
 from ._tokens import Bitmask, Tokens
 
 # The most text that one `forced_tokens` call tokenizes; the next call goes on from there.
@@ -34,9 +36,17 @@ class Cursor(Protocol):
 class Grammar:
     """What `compile_grammar` returns. Any number of requests and threads may share it."""
 
-    __slots__ = ("_start", "_tokens")
+    __slots__ = ("_outline", "_start", "_tokens", "_uniqueness")
 
-    def __init__(self, tokens: Tokens, start: Callable[[], Cursor]) -> None:
+    def __init__(
+        self,
+        tokens: Tokens,
+        start: Callable[[], Cursor],
+        uniqueness: Uniqueness | None,
+        outline: Callable[[], Outline] | None,
+    ) -> None:
+        self._uniqueness = uniqueness
+        self._outline = outline
         self._tokens = tokens
         self._start = start
 

@@ -37,8 +37,10 @@ _UNSUPPORTED = frozenset(
 _NOUNS: dict[type, str] = {str: "a string", list: "an array", dict: "an object"}
 
 
-def lower_schema(text: str) -> str:
+def lower_schema(text: str, whitespace: str) -> str:
     """A schema, given as JSON, as llguidance rules."""
+    if whitespace != "spaced":
+        raise GrammarError(f"the whitespace {whitespace!r} is not supported")
     try:
         root = json.loads(text, parse_constant=_refuse_constant)
     except ValueError as error:

@@ -1,6 +1,7 @@
 """The engine for small regexes: outlines-core's table of token transitions. A mask is a copy."""
 
 import operator
+from collections.abc import Callable
 from functools import reduce
 
 import outlines_core
@@ -8,7 +9,7 @@ import outlines_core
 from ._automaton import Automaton
 from ._errors import Budget, GrammarError
 from ._expr import Expr, to_regex
-from ._matcher import MAX_FORCED_BYTES, Cursor, Grammar
+from ._matcher import MAX_FORCED_BYTES, Cursor
 from ._tokens import Bitmask, Tokens
 
 # outlines-core tries every token that it is given in every state, without the GIL, and can't be
@@ -19,7 +20,7 @@ MAX_TRANSITIONS = 100_000
 _MAX_PROOF_STEPS = 3000  # to count the states, about 1 µs each
 
 
-def compile_table(expr: Expr, tokens: Tokens) -> Grammar | None:
+def compile_table(expr: Expr, tokens: Tokens) -> Callable[[], Cursor] | None:
     """None unless the table is certain to be small, and to have no state without a way out."""
     try:
         automaton = Automaton(expr, {}, Budget(_MAX_PROOF_STEPS, "too large"), unroll=MAX_STATES)
@@ -34,7 +35,7 @@ def compile_table(expr: Expr, tokens: Tokens) -> Grammar | None:
     if len(usable) > MAX_TOKENS or len(usable) * states > MAX_TRANSITIONS:
         return None
     table = _Table(expr, tokens, usable.tolist())
-    return Grammar(tokens, lambda: _TableCursor(table, [table.start]))
+    return lambda: _TableCursor(table, [table.start])
 
 
 class _Table:

@@ -1,0 +1,83 @@
+"""Finds a shortest text that a regular expression matches, intersections and complements included."""
+
+import heapq
+from collections.abc import Iterator, Mapping
+from itertools import count, pairwise
+
+from ._derivatives import DEAD, Derivatives, Kind, State
+from ._errors import Budget
+from ._expr import Expr
+
+MAX_SEARCH_STEPS = 100_000  # about 20 µs each
+
+# Where any character will do, these come first: they read well, and every vocabulary has them.
+_PREFERRED = "aA01 " + "".join(map(chr, range(0x21, 0x7F))) + "\n\t"
+_RANK = {char: rank for rank, char in reversed(list(enumerate(_PREFERRED)))}
+
+
+def example_of(expr: Expr, terminals: Mapping[str, Expr] | None = None) -> str | None:
+    """A shortest match, or None if there is none. Raises GrammarError if that takes too long to tell."""
+    derivatives = Derivatives(terminals or {})
+    return shortest_match(derivatives, derivatives.terminal(expr), MAX_SEARCH_STEPS)
+
+
+def matches(expr: Expr, text: str, terminals: Mapping[str, Expr] | None = None) -> bool:
+    derivatives = Derivatives(terminals or {})
+    state = derivatives.terminal(expr)
+    for char in text:
+        state = derivatives.step(state, char)
+    return state.nullable
+
+
+def shortest_match(derivatives: Derivatives, start: State, steps: int) -> str | None:
+    """A* over states. Successors are made one at a time, as the first often leads to the end."""
+    budget = Budget(steps, "a combination of patterns and lengths is too complex; simplify one of them")
+    order = count()
+    reached: dict[State, tuple[int, State, str]] = {start: (0, start, "")}  # length, from where, by what
+    heap: list[tuple[float, int, int, State, Iterator[str] | None]] = [
+        (start.least, 0, next(order), start, None)
+    ]
+    while heap:
+        estimate, _, _, state, options = heapq.heappop(heap)
+        if state.nullable:
+            text = []
+            while state is not start:
+                _, state, char = reached[state]
+                text.append(char)
+            return "".join(reversed(text))
+        length = reached[state][0] + 1
+        options = options or iter(representatives(derivatives, state))
+        for char in options:
+            budget.spend(1)
+            following = derivatives.step(state, char)
+            if following is DEAD or (following in reached and reached[following][0] <= length):
+                continue
+            reached[following] = length, state, char
+            heapq.heappush(heap, (length + following.least, -length, next(order), following, None))
+            if length + following.least <= estimate:
+                heapq.heappush(heap, (estimate, 1 - length, next(order), state, options))
+                break
+    return None
+
+
+def representatives(derivatives: Derivatives, state: State, low: int = 0, high: int = 0x10FFFF) -> list[str]:
+    """One character from each run of code points in [low, high] that the state can't tell apart."""
+    cuts = {0xD800, 0xE000}
+    for first in derivatives.firsts(state):
+        if first.kind is Kind.TEXT:
+            code = ord(first.parts[0][first.parts[1]])
+            cuts.update((code, code + 1))
+        else:
+            cuts.update(cut for start, end in first.parts[0] for cut in (start, end + 1))
+    edges = [low, *sorted(cut for cut in cuts if low < cut <= high), high + 1]
+    chars = [preferred(start, end - 1) for start, end in pairwise(edges) if not 0xD800 <= start < 0xE000]
+    return sorted(chars, key=rank)
+
+
+def preferred(low: int, high: int) -> str:
+    return min(map(chr, range(low, min(high, max(low, 0x80)) + 1)), key=rank)
+
+
+def rank(char: str) -> int:
+    """Control characters come last, as some vocabularies can't spell them."""
+    return _RANK.get(char, 0x110000 + ord(char) if char < "\xa0" else ord(char))

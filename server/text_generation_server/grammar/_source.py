@@ -1,0 +1,97 @@
+"""Checks the form of a request's `grammar` field, and lowers it to a layout."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ._ebnf import lower_ebnf
+from ._errors import GrammarError, brief
+from ._expr import NOTHING
+from ._layout import Layout
+from ._regex import range_budget, whole_match
+from ._schema import lower_schema
+
+MAX_REGEX_BYTES = 256 * 2**10
+MAX_EBNF_BYTES = 2**20
+MAX_SCHEMA_BYTES = 4 * 2**20
+
+_WHITESPACE = ("spaced", "compact", "flexible")
+
+
+class Source(NamedTuple):
+    """Everything that decides what a grammar compiles to."""
+
+    syntax: str
+    text: str
+    whitespace: str = ""
+
+
+def lower(source: Source) -> Layout | str:
+    if source.syntax == "json":
+        return lower_schema(source.text, source.whitespace)
+    if source.syntax != "regex":
+        return lower_ebnf(source.text, source.syntax)
+    expr = whole_match(source.text, range_budget())
+    if expr is NOTHING:
+        raise GrammarError(f"the regex {brief(source.text)} matches no text")
+    return Layout.regular(expr)
+
+
+def read_source(grammar: object) -> Source:
+    if not isinstance(grammar, Mapping) or "type" not in grammar or "value" not in grammar:
+        raise GrammarError('a grammar must be an object with "type" and "value"')
+    kind, value = grammar["type"], grammar["value"]
+    match kind:
+        case "regex":
+            _check_keys(grammar, "type", "value")
+            return Source("regex", _text(value, "regex", MAX_REGEX_BYTES))
+        case "ebnf":
+            _check_keys(grammar, "type", "value", "syntax")
+            if (syntax := grammar.get("syntax")) not in (None, "gbnf", "lark"):
+                raise GrammarError(f'unknown syntax {brief(syntax)}; use "gbnf" or "lark", or leave it out')
+            return Source(syntax or "ebnf", _text(value, "grammar", MAX_EBNF_BYTES))
+        case "json" | "json_object":
+            _check_keys(grammar, "type", "value", "whitespace")
+            return _schema_source(value, grammar.get("whitespace"))
+        case "json_schema":
+            _check_keys(grammar, "type", "value", "whitespace")
+            if not isinstance(value, Mapping) or "schema" not in value:
+                raise GrammarError(
+                    'a json_schema value must be {"schema": ...}; use "json" for a bare schema'
+                )
+            _check_keys(value, "schema", "name", "description", "strict")
+            return _schema_source(value["schema"], grammar.get("whitespace"))
+    raise GrammarError(f'unknown grammar type {brief(kind)}; use "regex", "json" or "ebnf"')
+
+
+def _check_keys(fields: Mapping[Any, Any], *known: str) -> None:
+    for key in fields:
+        if key not in known:
+            raise GrammarError(f"unknown grammar option {brief(key)}; expected {', '.join(known)}")
+
+
+def _schema_source(schema: object, whitespace: Any) -> Source:
+    if whitespace is not None and whitespace not in _WHITESPACE:
+        raise GrammarError(f"unknown whitespace {brief(whitespace)}; use {', '.join(_WHITESPACE)}")
+    if isinstance(schema, dict | bool):
+        try:
+            schema = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        except (TypeError, ValueError) as error:
+            raise GrammarError(f"the schema is not JSON: {error}") from None
+    elif not isinstance(schema, str):
+        raise GrammarError(f"a schema must be an object, a boolean or a string of JSON, not {brief(schema)}")
+    return Source("json", _text(schema, "schema", MAX_SCHEMA_BYTES), whitespace or "spaced")
+
+
+def _text(value: object, noun: str, limit: int) -> str:
+    if not isinstance(value, str):
+        raise GrammarError(f"the {noun} must be a string, not {brief(value)}")
+    try:
+        size = len(value.encode())
+    except UnicodeEncodeError as error:
+        raise GrammarError(
+            f"the {noun} holds a lone surrogate at position {error.start}; remove it"
+        ) from None
+    if size > limit:
+        raise GrammarError(f"the {noun} is {size} bytes long; the limit is {limit}")
+    return value
