@@ -56,17 +56,21 @@ def terminal(pattern: str, flags: str, budget: Budget) -> Expr:
     return expr
 
 
+def search_expr(pattern: str, reading: Reading, budget: Budget) -> Expr:
+    """The strings in which `pattern` finds a match. It holds no Ref, and may hold a Meet."""
+    at_start, anywhere = _split(RegexReader(pattern, reading, budget).read(), START)
+    at_end, anywhere = _split(alt([at_start, seq([_ANYTHING, anywhere])]), END)
+    # Python's $ also matches before a final line break.
+    slack = repeat(Text("\n"), 0, 1) if reading is Reading.PYTHON else EMPTY
+    return _checked(alt([seq([at_end, slack]), seq([anywhere, _ANYTHING])]), pattern)
+
+
 def search_pattern(pattern: str, reading: Reading, budget: Budget, without: charsets.Ranges) -> str:
     """An anchored pattern in the engines' syntax, for the strings in which `pattern` finds a match.
 
     None of them holds a character of `without`.
     """
-    at_start, anywhere = _split(RegexReader(pattern, reading, budget).read(), START)
-    at_end, anywhere = _split(alt([at_start, seq([_ANYTHING, anywhere])]), END)
-    # Python's $ also matches before a final line break.
-    slack = repeat(Text("\n"), 0, 1) if reading is Reading.PYTHON else EMPTY
-    expr = alt([seq([at_end, slack]), seq([anywhere, _ANYTHING])])
-    return f"^(?:{to_regex(_without(_checked(expr, pattern), without))})$"
+    return f"^(?:{to_regex(_without(search_expr(pattern, reading, budget), without))})$"
 
 
 def _without(expr: Expr, unwanted: charsets.Ranges) -> Expr:
