@@ -1,5 +1,6 @@
 """How users' warpers are found, checked, called and contained."""
 
+import functools
 import json
 import sys
 from dataclasses import dataclass, field
@@ -110,6 +111,43 @@ def test_factories():
     assert build(lambda **options: lambda: options, a=[1]).instance() == {"a": [1]}
     with pytest.raises(WarperError, match="can't be called"):
         build(lambda: 7)
+
+
+def factory(mode: "Literal['a']", _by: int = 0, by: float = pydantic.Field(2.0, ge=0)):
+    """Makes one."""
+    return lambda: (mode, _by, by)
+
+
+def test_partials_and_field_defaults():
+    partial = functools.partial(factory, _by=1)
+    assert Plugin("mine", partial).description == "Makes one."
+    assert build(partial, mode="a").instance() == ("a", 1, 2.0)
+    for params in ({"mode": "z"}, {"mode": "a", "by": -1}):
+        with pytest.raises(WarperError):
+            build(partial, **params)
+    with pytest.raises(TypeError, match="a warper itself"):
+        Plugin("mine", lambda input_ids, scores: scores)
+
+
+def test_the_nearest_of_the_two_forms_counts():
+    class Batched:
+        call_batch = staticmethod(lambda warpers, input_ids, scores: -scores)
+
+    class Single(Batched):
+        def __call__(self, input_ids, scores):
+            return scores
+
+    assert run([build(Batched)], [build(Single)]) == [0, SIZE - 1]
+
+
+def test_a_warper_that_changes_torchs_default_type_harms_nobody():
+    torch.set_default_dtype(torch.float64)
+    try:
+        sampling = Sampling(repetition_penalty=2, presence_penalty=1, logit_bias={3: 99}, watermark=True)
+        choice = Choice([1], sampling, None, [warper(lambda input_ids, scores: scores)])
+        assert chooser_for("portable", SIZE)(torch.zeros(1, SIZE).float(), [choice])[0].token == 3
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_every_stock_processor_can_be_described():

@@ -34,7 +34,7 @@ class Choice:
         self.bias: tuple[torch.Tensor, torch.Tensor] | None = None  # ids and values
         if sampling.logit_bias:
             ids, values = zip(*sampling.logit_bias.items(), strict=True)
-            self.bias = torch.tensor(ids), torch.tensor(values)
+            self.bias = torch.tensor(ids), torch.tensor(values, dtype=torch.float32)
         self.bitmask: NDArray[np.int32] | None = None  # of the tokens allowed in this step; None for all
         self.error: str | None = None
         self._ids = np.array(prompt, np.int64)

@@ -31,7 +31,7 @@ def _flatten(rows: list[int], ids: list[torch.Tensor]) -> tuple[torch.Tensor, to
 
 
 def _column(setting: str, choices: Sequence[Choice]) -> torch.Tensor:
-    return torch.tensor([getattr(choice.sampling, setting) for choice in choices])
+    return torch.tensor([getattr(choice.sampling, setting) for choice in choices], dtype=torch.float32)
 
 
 class HeterogeneousWatermarkLogitsProcessor:

@@ -1,15 +1,20 @@
 """Checks a request's JSON against the signature of a warper's class or factory."""
 
+import functools
 import inspect
 import json
+import logging
 import sys
 import typing
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
+
+logger = logging.getLogger(__name__)
 
 _CONFIG = ConfigDict(strict=True, arbitrary_types_allowed=True, allow_inf_nan=False)
 
@@ -21,16 +26,17 @@ class Parameters:
         for parameter in listed:
             if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
                 raise TypeError(f"its parameter {parameter.name!r} can't be passed by name")
+        if [parameter.name for parameter in listed][:2] == ["input_ids", "scores"]:
+            raise TypeError("this is a warper itself; name its class, or a function that returns it")
         named = {p.name: p for p in listed if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
         self._wants_tokenizer = named.pop("tokenizer", None) is not None
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in listed)
         self.names = list(named)
 
-        # Aliases, because pydantic keeps some field names for itself. Defaults are the factory's to fill in.
-        fields: dict[str, Any] = {
-            f"{name}_value".lstrip("_"): (_type_of(p, factory), Field(alias=name, **_optional(p)))
-            for name, p in named.items()
-        }
+        # Aliases, because pydantic keeps some field names for itself.
+        fields: dict[str, Any] = {f"field{i}": _field(p, factory) for i, p in enumerate(named.values())}
+        # Other defaults are the factory's to fill in.
+        self._defaulted = {name for name, p in named.items() if isinstance(p.default, FieldInfo)}
         self._model = create_model("Parameters", __config__=_CONFIG, **fields)
         self.schema = self._model.model_json_schema(schema_generator=_JsonOnly)
         self.schema["additionalProperties"] = self._takes_any
@@ -53,7 +59,7 @@ class Parameters:
         except Exception as error:  # from a validator in an annotation
             raise ValueError(repr(error)) from None
         for field, described in self._model.model_fields.items():
-            if described.alias in arguments:
+            if described.alias and (described.alias in arguments or described.alias in self._defaulted):
                 arguments[described.alias] = getattr(checked, field)
         return arguments | ({"tokenizer": tokenizer} if self._wants_tokenizer else {})
 
@@ -65,22 +71,34 @@ class _JsonOnly(GenerateJsonSchema):
         return {"not": {}}
 
 
-def _optional(parameter: inspect.Parameter) -> dict[str, Any]:
-    return {} if parameter.default is parameter.empty else {"default_factory": lambda: None}
+def unwrapped(factory: Any) -> Any:
+    while isinstance(factory, functools.partial):
+        factory = factory.func
+    return inspect.unwrap(factory)
+
+
+def _field(parameter: inspect.Parameter, factory: Callable[..., Any]) -> Any:
+    kind, alias = _type_of(parameter, unwrapped(factory)), Field(alias=parameter.name)
+    if isinstance(parameter.default, FieldInfo):
+        return Annotated[kind, parameter.default, alias]
+    if parameter.default is parameter.empty:
+        return Annotated[kind, alias]
+    return Annotated[kind, Field(default_factory=lambda: None), alias]
 
 
 def _type_of(parameter: inspect.Parameter, factory: Callable[..., Any]) -> Any:
     """Any, where there is no annotation, or one that only a type checker can resolve."""
     if parameter.annotation is parameter.empty:
         return Any
-    function = factory.__init__ if inspect.isclass(factory) else inspect.unwrap(factory)
+    function = factory.__init__ if inspect.isclass(factory) else factory
     module = sys.modules.get(getattr(factory, "__module__", ""))
     names = {**getattr(module, "__dict__", {}), **getattr(function, "__globals__", {})}
     holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
     try:
         kind = typing.get_type_hints(holder, names, include_extras=True)["value"]
         TypeAdapter(list[kind], config=_CONFIG)  # type: ignore[valid-type]
-    except (NameError, AttributeError, SyntaxError, TypeError, PydanticUserError):
+    except (NameError, AttributeError, SyntaxError, TypeError, PydanticUserError) as error:
+        logger.warning("The parameter %r of %r goes unchecked: %s", parameter.name, factory, error)
         return Any
     return typing.Optional[kind] if parameter.default is None else kind  # noqa: UP045
 

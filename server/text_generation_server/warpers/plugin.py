@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from text_generation_server.warpers.parameters import Parameters
+from text_generation_server.warpers.parameters import Parameters, unwrapped
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Plugin:
 
     def __init__(self, name: str, factory: Callable[..., Any]) -> None:
         self.name = name
-        self.description = inspect.cleandoc(factory.__doc__ or "")
+        self.description = inspect.cleandoc(unwrapped(factory).__doc__ or "")
         self.parameters = Parameters(factory)
         self.calls = 0  # one for each row that was warped
         self.seconds = 0.0
@@ -48,7 +48,7 @@ class Plugin:
         try:
             with self.running(refusal=ValueError):
                 instance = self._factory(**arguments)
-                if not callable(instance):
+                if not callable(instance) and not _batched_form(instance):
                     raise TypeError(f"it made a {type(instance).__name__}, which can't be called")
         except WarperError as error:
             raise WarperError(f"{error} ({takes})") from None
@@ -77,7 +77,7 @@ class Warper:
         self.name = plugin.name
         self.plugin = plugin
         self.instance = instance
-        self.batched = getattr(type(instance), "call_batch", None)
+        self.batched = _batched_form(instance)
         # Warpers with equal keys are called together.
         self.batch_key = (plugin, type(instance)) if self.batched else self
 
@@ -85,6 +85,16 @@ class Warper:
         with suppress(WarperError), self.plugin.running():  # the request is over, so it is only logged
             if hasattr(self.instance, "close"):
                 self.instance.close()
+
+
+def _batched_form(instance: object) -> Any:
+    """The class's `call_batch`, unless a subclass has since given `__call__` another meaning."""
+    for kind in type(instance).__mro__:
+        if "call_batch" in vars(kind):
+            return getattr(type(instance), "call_batch")  # noqa: B009
+        if "__call__" in vars(kind):
+            break
+    return None
 
 
 def call_together(
@@ -98,7 +108,7 @@ def call_together(
         else:
             warped = first.instance(input_ids[0], scores)
         if isinstance(warped, torch.Tensor) and warped.is_floating_point() and warped.shape == shape:
-            return torch.empty(shape).copy_(warped)  # in here, as an odd kind of tensor may refuse
+            return torch.empty(shape, dtype=torch.float32).copy_(warped)  # an odd kind of tensor may refuse
     what = (
         f"{warped.dtype} of shape {list(warped.shape)}" if torch.is_tensor(warped) else type(warped).__name__
     )
