@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$text_generation_proto/generate.proto\x12\x0ftext_generation\"\r\n\x0bInfoRequest\"\xbb\x01\n\x0cInfoResponse\x12\x14\n\x0c\x62lock_tokens\x18\x01 \x01(\r\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\x12\x15\n\rmax_positions\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12-\n\ttokenizer\x18\x08 \x01(\x0b\x32\x1a.text_generation.Tokenizer\"T\n\tTokenizer\x12\x0c\n\x04json\x18\x01 \x01(\t\x12\x13\n\x0btoken_bytes\x18\x02 \x03(\x0c\x12\x13\n\x0bspecial_ids\x18\x03 \x03(\r\x12\x0f\n\x07\x65os_ids\x18\x04 \x03(\r\"\xff\x02\n\x08Sampling\x12\x0e\n\x06sample\x18\x01 \x01(\x08\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\r\n\x05top_p\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x16\n\x0emin_new_tokens\x18\x07 \x01(\r\x12\r\n\x05min_p\x18\x08 \x01(\x01\x12\x11\n\ttypical_p\x18\t \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\n \x01(\x01\x12\x18\n\x10presence_penalty\x18\x0b \x01(\x01\x12<\n\nlogit_bias\x18\x0c \x03(\x0b\x32(.text_generation.Sampling.LogitBiasEntry\x12\x11\n\twatermark\x18\r \x01(\x08\x12\x14\n\x0ctop_n_tokens\x18\x0e \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"*\n\nWarperCall\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06params\x18\x02 \x01(\t\"\x10\n\x0eWarpersRequest\"\xc3\x01\n\x0fWarpersResponse\x12\x38\n\x07warpers\x18\x01 \x03(\x0b\x32\'.text_generation.WarpersResponse.Warper\x1av\n\x06Warper\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x15\n\revery_request\x18\x04 \x01(\x08\x12\r\n\x05\x63\x61lls\x18\x05 \x01(\x04\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\"\x98\x01\n\x0ePrepareRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12+\n\x08sampling\x18\x03 \x01(\x0b\x32\x19.text_generation.Sampling\x12\x0f\n\x07grammar\x18\x04 \x01(\t\x12,\n\x07warpers\x18\x05 \x03(\x0b\x32\x1b.text_generation.WarperCall\"\"\n\x0fPrepareResponse\x12\x0f\n\x07refusal\x18\x01 \x01(\t\"{\n\x05Slice\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x13\n\x0bkept_blocks\x18\x04 \x01(\r\x12\x12\n\nnew_blocks\x18\x05 \x03(\r\x12\x0e\n\x06\x63hoose\x18\x06 \x01(\x08\x12\x0e\n\x06scored\x18\x07 \x03(\r\"j\n\x04Step\x12&\n\x06slices\x18\x01 \x03(\x0b\x32\x16.text_generation.Slice\x12\x10\n\x08released\x18\x02 \x03(\x04\x12\x18\n\x0bunused_from\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_unused_from\"K\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"\x81\x01\n\nGeneration\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x06tokens\x18\x02 \x03(\x0b\x32\x16.text_generation.Token\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x17\n\x0fprompt_logprobs\x18\x04 \x03(\x02\x12\x17\n\x0fprompt_position\x18\x05 \x01(\r\">\n\nStepResult\x12\x30\n\x0bgenerations\x18\x01 \x03(\x0b\x32\x1b.text_generation.Generation2\xa9\x02\n\x05Shard\x12\x43\n\x04Info\x12\x1c.text_generation.InfoRequest\x1a\x1d.text_generation.InfoResponse\x12L\n\x07Prepare\x12\x1f.text_generation.PrepareRequest\x1a .text_generation.PrepareResponse\x12L\n\x07Warpers\x12\x1f.text_generation.WarpersRequest\x1a .text_generation.WarpersResponse\x12?\n\x05Steps\x12\x15.text_generation.Step\x1a\x1b.text_generation.StepResult(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$text_generation_proto/generate.proto\x12\x0ftext_generation\"\r\n\x0bInfoRequest\"\xbb\x01\n\x0cInfoResponse\x12\x14\n\x0c\x62lock_tokens\x18\x01 \x01(\r\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\x12\x15\n\rmax_positions\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12-\n\ttokenizer\x18\x08 \x01(\x0b\x32\x1a.text_generation.Tokenizer\"T\n\tTokenizer\x12\x0c\n\x04json\x18\x01 \x01(\t\x12\x13\n\x0btoken_bytes\x18\x02 \x03(\x0c\x12\x13\n\x0bspecial_ids\x18\x03 \x03(\r\x12\x0f\n\x07\x65os_ids\x18\x04 \x03(\r\"\x95\x03\n\x08Sampling\x12\x0e\n\x06sample\x18\x01 \x01(\x08\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\r\n\x05top_p\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x16\n\x0emin_new_tokens\x18\x07 \x01(\r\x12\r\n\x05min_p\x18\x08 \x01(\x01\x12\x11\n\ttypical_p\x18\t \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\n \x01(\x01\x12\x18\n\x10presence_penalty\x18\x0b \x01(\x01\x12<\n\nlogit_bias\x18\x0c \x03(\x0b\x32(.text_generation.Sampling.LogitBiasEntry\x12\x11\n\twatermark\x18\r \x01(\x08\x12\x14\n\x0ctop_n_tokens\x18\x0e \x01(\r\x12\x14\n\x0c\x63lose_within\x18\x0f \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"*\n\nWarperCall\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06params\x18\x02 \x01(\t\"\x10\n\x0eWarpersRequest\"\xc3\x01\n\x0fWarpersResponse\x12\x38\n\x07warpers\x18\x01 \x03(\x0b\x32\'.text_generation.WarpersResponse.Warper\x1av\n\x06Warper\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x15\n\revery_request\x18\x04 \x01(\x08\x12\r\n\x05\x63\x61lls\x18\x05 \x01(\x04\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\"\x98\x01\n\x0ePrepareRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12+\n\x08sampling\x18\x03 \x01(\x0b\x32\x19.text_generation.Sampling\x12\x0f\n\x07grammar\x18\x04 \x01(\t\x12,\n\x07warpers\x18\x05 \x03(\x0b\x32\x1b.text_generation.WarperCall\"\"\n\x0fPrepareResponse\x12\x0f\n\x07refusal\x18\x01 \x01(\t\"{\n\x05Slice\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x13\n\x0bkept_blocks\x18\x04 \x01(\r\x12\x12\n\nnew_blocks\x18\x05 \x03(\r\x12\x0e\n\x06\x63hoose\x18\x06 \x01(\x08\x12\x0e\n\x06scored\x18\x07 \x03(\r\"j\n\x04Step\x12&\n\x06slices\x18\x01 \x03(\x0b\x32\x16.text_generation.Slice\x12\x10\n\x08released\x18\x02 \x03(\x04\x12\x18\n\x0bunused_from\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_unused_from\"n\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\x0f\n\x07steered\x18\x05 \x01(\x08\x12\x10\n\x08\x63omplete\x18\x06 \x01(\x08\"\x81\x01\n\nGeneration\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x06tokens\x18\x02 \x03(\x0b\x32\x16.text_generation.Token\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x17\n\x0fprompt_logprobs\x18\x04 \x03(\x02\x12\x17\n\x0fprompt_position\x18\x05 \x01(\r\">\n\nStepResult\x12\x30\n\x0bgenerations\x18\x01 \x03(\x0b\x32\x1b.text_generation.Generation2\xa9\x02\n\x05Shard\x12\x43\n\x04Info\x12\x1c.text_generation.InfoRequest\x1a\x1d.text_generation.InfoResponse\x12L\n\x07Prepare\x12\x1f.text_generation.PrepareRequest\x1a .text_generation.PrepareResponse\x12L\n\x07Warpers\x12\x1f.text_generation.WarpersRequest\x1a .text_generation.WarpersResponse\x12?\n\x05Steps\x12\x15.text_generation.Step\x1a\x1b.text_generation.StepResult(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,31 +40,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENIZER']._serialized_start=262
   _globals['_TOKENIZER']._serialized_end=346
   _globals['_SAMPLING']._serialized_start=349
-  _globals['_SAMPLING']._serialized_end=732
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=684
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=732
-  _globals['_WARPERCALL']._serialized_start=734
-  _globals['_WARPERCALL']._serialized_end=776
-  _globals['_WARPERSREQUEST']._serialized_start=778
-  _globals['_WARPERSREQUEST']._serialized_end=794
-  _globals['_WARPERSRESPONSE']._serialized_start=797
-  _globals['_WARPERSRESPONSE']._serialized_end=992
-  _globals['_WARPERSRESPONSE_WARPER']._serialized_start=874
-  _globals['_WARPERSRESPONSE_WARPER']._serialized_end=992
-  _globals['_PREPAREREQUEST']._serialized_start=995
-  _globals['_PREPAREREQUEST']._serialized_end=1147
-  _globals['_PREPARERESPONSE']._serialized_start=1149
-  _globals['_PREPARERESPONSE']._serialized_end=1183
-  _globals['_SLICE']._serialized_start=1185
-  _globals['_SLICE']._serialized_end=1308
-  _globals['_STEP']._serialized_start=1310
-  _globals['_STEP']._serialized_end=1416
-  _globals['_TOKEN']._serialized_start=1418
-  _globals['_TOKEN']._serialized_end=1493
-  _globals['_GENERATION']._serialized_start=1496
-  _globals['_GENERATION']._serialized_end=1625
-  _globals['_STEPRESULT']._serialized_start=1627
-  _globals['_STEPRESULT']._serialized_end=1689
-  _globals['_SHARD']._serialized_start=1692
-  _globals['_SHARD']._serialized_end=1989
+  _globals['_SAMPLING']._serialized_end=754
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=706
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=754
+  _globals['_WARPERCALL']._serialized_start=756
+  _globals['_WARPERCALL']._serialized_end=798
+  _globals['_WARPERSREQUEST']._serialized_start=800
+  _globals['_WARPERSREQUEST']._serialized_end=816
+  _globals['_WARPERSRESPONSE']._serialized_start=819
+  _globals['_WARPERSRESPONSE']._serialized_end=1014
+  _globals['_WARPERSRESPONSE_WARPER']._serialized_start=896
+  _globals['_WARPERSRESPONSE_WARPER']._serialized_end=1014
+  _globals['_PREPAREREQUEST']._serialized_start=1017
+  _globals['_PREPAREREQUEST']._serialized_end=1169
+  _globals['_PREPARERESPONSE']._serialized_start=1171
+  _globals['_PREPARERESPONSE']._serialized_end=1205
+  _globals['_SLICE']._serialized_start=1207
+  _globals['_SLICE']._serialized_end=1330
+  _globals['_STEP']._serialized_start=1332
+  _globals['_STEP']._serialized_end=1438
+  _globals['_TOKEN']._serialized_start=1440
+  _globals['_TOKEN']._serialized_end=1550
+  _globals['_GENERATION']._serialized_start=1553
+  _globals['_GENERATION']._serialized_end=1682
+  _globals['_STEPRESULT']._serialized_start=1684
+  _globals['_STEPRESULT']._serialized_end=1746
+  _globals['_SHARD']._serialized_start=1749
+  _globals['_SHARD']._serialized_end=2046
 # @@protoc_insertion_point(module_scope)

@@ -11,6 +11,7 @@ class Detokenizer:
 
     def __init__(self, stop: Sequence[str] = ()) -> None:
         self.stopped = False
+        self.cut = False  # whether text after the stop string was dropped
         self._decoder = _Utf8Decoder(errors="replace")
         self._stop = stop
         self._overlap = max(map(len, stop), default=1) - 1
@@ -27,7 +28,7 @@ class Detokenizer:
         window = self._tail + text
         ends = [start + len(stop) for stop in self._stop if (start := window.find(stop)) >= 0]
         if ends:
-            self.stopped = True
+            self.stopped, self.cut = True, min(ends) < len(window)
             return window[len(self._tail) : min(ends)]
         self._tail = window[-self._overlap :] if self._overlap else ""
         return text

@@ -33,6 +33,8 @@ class Generation:
         self._prompt_logprobs = [math.nan]  # nothing comes before the first token
         self.tokens: list[Token] = []
         self.finish_reason: FinishReason | None = None
+        self.complete = False  # whether the text satisfies the request's grammar
+        self._steered = False
         self.error: RequestError | None = None
         self.queued_at = time.perf_counter()
         self.started_at: float | None = None
@@ -85,8 +87,10 @@ class Generation:
         top = tuple(map(self._alone, token.top_ids, token.top_logprobs))
         self.tokens.append(Token(token.id, text, token.logprob, special, top))
 
+        self._steered |= token.steered
+        self.complete = token.complete and (special or not self._detokenizer.cut)
         if eos and not self.request.ignore_eos:
-            self.finish_reason = "eos_token"
+            self.finish_reason = "length" if self._steered else "eos_token"
         elif self._detokenizer.stopped:
             self.finish_reason = "stop_sequence"
         elif full:

@@ -117,11 +117,12 @@ def _details(generation: Generation) -> dict[str, Any]:
 
 def _summary(generation: Generation) -> dict[str, Any]:
     sampling = generation.request.sampling
-    return {
+    summary = {
         "finish_reason": generation.finish_reason,
         "generated_tokens": len(generation.tokens),
         "seed": sampling.seed if sampling.sample else None,
     }
+    return summary | {"complete": generation.complete} if generation.request.grammar else summary
 
 
 def _timing(generation: Generation, received_at: float) -> dict[str, str]:

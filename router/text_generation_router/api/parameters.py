@@ -3,6 +3,7 @@
 import json
 import secrets
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -101,10 +102,12 @@ async def to_requests(body: GenerateBody, context: Context, stream: bool) -> lis
     if asked.ignore_eos and constrained:
         # No text can follow EOS under a grammar, so it is put off for as long as the grammar allows.
         min_new_tokens = max_new_tokens
+    closes = asked.grammar is not None and asked.grammar.get("on_length") != "cut"
+    sampling = partial(_sampling, asked, min_new_tokens, close_within=max_new_tokens if closes else 0)
     first = GenerateRequest(
         prompt=prompt,
         max_new_tokens=max_new_tokens,
-        sampling=_sampling(asked, min_new_tokens),
+        sampling=sampling(),
         grammar=json.dumps(asked.grammar) if constrained else "",
         warpers=tuple(map(_warper_call, asked.warpers or ())),
         stop=tuple(asked.stop or ()),
@@ -112,7 +115,7 @@ async def to_requests(body: GenerateBody, context: Context, stream: bool) -> lis
         score_prompt=bool(asked.decoder_input_details),
     )
     others = range(1, asked.best_of or 1)
-    return [first, *(replace(first, sampling=_sampling(asked, min_new_tokens)) for _ in others)]
+    return [first, *(replace(first, sampling=sampling()) for _ in others)]
 
 
 def _check_against_server(asked: Parameters, context: Context) -> None:
@@ -184,13 +187,14 @@ def _samples(asked: Parameters) -> bool:
     return asked.temperature != 0 and bool(asked.do_sample or _shaping(asked).ListFields())
 
 
-def _sampling(asked: Parameters, min_new_tokens: int) -> Sampling:
+def _sampling(asked: Parameters, min_new_tokens: int, close_within: int) -> Sampling:
     sampling = Sampling(
         repetition_penalty=_unless_one(asked.repetition_penalty),
         frequency_penalty=asked.frequency_penalty or 0,
         presence_penalty=asked.presence_penalty or 0,
         logit_bias={int(token): bias for token, bias in (asked.logit_bias or {}).items()},
         min_new_tokens=min_new_tokens,
+        close_within=close_within,
         watermark=bool(asked.watermark),
         top_n_tokens=asked.top_n_tokens or 0,
     )

@@ -1,42 +1,26 @@
 """A compiled grammar, and the position of one request in it."""
 
+import threading
 from collections.abc import Callable, Iterable
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 
+from ._cursor import Cursor as Cursor
+from ._guard import Guard
 from ._layout import Uniqueness
 from ._outline import Outline
-from ._tokens import Bitmask, Tokens
+from ._parser import Parser
+from ._tokens import Bitmask, Tokens, allowed_among
 
 # The most text that one `forced_tokens` call tokenizes; the next call goes on from there.
 MAX_FORCED_BYTES = 1024
 
 
-class Cursor(Protocol):
-    """An engine's position in a text. It is given text tokens only: `Matcher` deals with EOS."""
-
-    def fill(self, row: Bitmask) -> None:
-        """Write the mask, with the EOS tokens if the text is complete."""
-
-    def count_valid(self, tokens: list[int]) -> int: ...
-
-    def advance(self, tokens: list[int]) -> None:
-        """Move past tokens that are known to be valid."""
-
-    def retreat(self, count: int) -> None: ...
-
-    def is_complete(self) -> bool: ...
-
-    def forced_bytes(self) -> bytes: ...
-
-    def copy(self) -> "Cursor": ...
-
-
 class Grammar:
     """What `compile_grammar` returns. Any number of requests and threads may share it."""
 
-    __slots__ = ("_outline", "_start", "_tokens", "_uniqueness")
+    __slots__ = ("_building", "_built", "_outline", "_start", "_tokens", "_uniqueness")
 
     def __init__(
         self,
@@ -45,14 +29,27 @@ class Grammar:
         uniqueness: Uniqueness | None,
         outline: Callable[[], Outline] | None,
     ) -> None:
-        self._uniqueness = uniqueness
-        self._outline = outline
         self._tokens = tokens
         self._start = start
+        self._uniqueness = uniqueness
+        self._outline = outline
+        self._built: Parser | None = None
+        self._building = threading.Lock()
 
     def matcher(self) -> "Matcher":
         """A new matcher at the start of the text."""
-        return Matcher(self._tokens, self._start())
+        cursor = self._start()
+        if self._uniqueness:
+            cursor = Guard(cursor, self._tokens, self._uniqueness, self._parser)
+        return Matcher(self, cursor)
+
+    def _parser(self) -> Parser:
+        """Built on first use: masks alone seldom need it."""
+        if self._built is None:
+            with self._building:
+                assert self._outline
+                self._built = self._built or Parser(self._outline(), self._tokens)
+        return self._built
 
 
 class Matcher:
@@ -62,10 +59,11 @@ class Matcher:
     for what must come next. Once the text has ended, EOS is all that is allowed.
     """
 
-    __slots__ = ("_cursor", "_eos_count", "_text_count", "_tokens")
+    __slots__ = ("_cursor", "_eos_count", "_grammar", "_text_count", "_tokens")
 
-    def __init__(self, tokens: Tokens, cursor: Cursor) -> None:
-        self._tokens = tokens
+    def __init__(self, grammar: Grammar, cursor: Cursor) -> None:
+        self._grammar = grammar
+        self._tokens = grammar._tokens
         self._cursor = cursor
         self._text_count = 0
         self._eos_count = 0
@@ -130,6 +128,10 @@ class Matcher:
             start += len(self._tokens.text[token])
         return tokens
 
+    def is_complete(self) -> bool:
+        """Whether the text so far is a whole answer, so that EOS may follow."""
+        return self._cursor.is_complete()
+
     def is_terminated(self) -> bool:
         """Whether an EOS token was accepted."""
         return self._eos_count > 0
@@ -140,7 +142,7 @@ class Matcher:
 
     def copy(self) -> Self:
         """An independent matcher at the same position."""
-        twin = type(self)(self._tokens, self._cursor.copy())
+        twin = type(self)(self._grammar, self._cursor.copy())
         twin._text_count, twin._eos_count = self._text_count, self._eos_count
         return twin
 
@@ -165,7 +167,7 @@ class Matcher:
     def _allows_any(self, candidates: Bitmask, after: list[int]) -> bool:
         row = np.empty(self._tokens.words, dtype=np.int32)
         self._after(after).fill(row)
-        return bool(np.unpackbits(row.view(np.uint8), bitorder="little").take(candidates).any())
+        return bool(allowed_among(row, candidates))
 
     def _after(self, tokens: list[int]) -> Cursor:
         """A cursor to look at, not to move, that stands past `tokens`."""

@@ -1,9 +1,25 @@
 """What is worked out once about a grammar in order to find the end of a text."""
 
+import math
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 
+from ._derivatives import Derivatives
+from ._errors import GrammarError
+from ._expr import references
 from ._layout import Layout
+from ._pricing import Measure, Pricer
+from ._search import MAX_SEARCH_STEPS
 from ._tokens import Tokens
+
+
+@dataclass(frozen=True)
+class Cheapest:
+    """For each rule and terminal, its cost and what that buys: names for a rule, text for a terminal."""
+
+    costs: dict[str, float]
+    pieces: dict[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -11,7 +27,40 @@ class Outline:
     """Plain data, which can be pickled."""
 
     layout: Layout
+    cheapest: dict[Measure, Cheapest]
 
 
 def outline_of(layout: Layout, tokens: Tokens) -> Outline:
-    return Outline(layout)
+    derivatives = Derivatives(layout.terminals)
+    bodies = {name: derivatives.rule(body) for name, body in layout.rules.items()}
+    users: dict[str, list[str]] = {layout.start: []}
+    reached = [layout.start]
+    for name in reached:
+        for used in dict.fromkeys(references(layout.rules[name])) if name in bodies else ():
+            if used not in users:
+                reached.append(used)
+            users.setdefault(used, []).append(name)
+
+    def cheapest(measure: Measure) -> Cheapest:
+        found = Cheapest({}, {})
+        pricer = Pricer(measure, derivatives, tokens, {}, MAX_SEARCH_STEPS)
+        for name in reached:
+            if name not in bodies:
+                state = derivatives.terminal(layout.terminals[name])
+                found.costs[name] = pricer.cost(state)
+                with suppress(GrammarError):
+                    found.pieces[name] = pricer.spell(state)
+
+        # A rule's pieces change only for a lower cost, so following them can't go round in a circle.
+        pricer = Pricer(measure, derivatives, tokens, found.costs, MAX_SEARCH_STEPS, remember=False)
+        pending = deque(name for name in reversed(reached) if name in bodies)
+        queued = set(pending)
+        while pending:
+            queued.remove(name := pending.popleft())
+            if (cost := pricer.cost(bodies[name])) < found.costs.get(name, math.inf):
+                found.costs[name], found.pieces[name] = cost, pricer.spell(bodies[name])
+                pending += (user for user in users[name] if user not in queued)
+                queued.update(users[name])
+        return found
+
+    return Outline(layout, {measure: cheapest(measure) for measure in Measure})

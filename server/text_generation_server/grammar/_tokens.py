@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +35,8 @@ class Tokens:
         self._sorted = [self.text[token] for token in order]
         self._longest = max(map(len, self._sorted), default=0)
         self._byte_sets = _byte_sets(self._sorted)
+        self._lengths = np.array(list(map(len, self.text)), np.int32)
+        self._one_of_each_length = lru_cache(256)(self._find_one_of_each_length)
         self.single_bytes = sum({1 << data[0] for data in self._sorted if len(data) == 1})
 
     def mask_of(self, tokens: Sequence[int]) -> Bitmask:
@@ -51,6 +54,56 @@ class Tokens:
     def extending(self, prefix: bytes) -> NDArray[np.int32]:
         """The tokens that start with `prefix` and are longer."""
         return self._ids[bisect_right(self._sorted, prefix) : bisect_left(self._sorted, prefix + b"\xff")]
+
+    def beginning(self, data: bytes) -> list[int]:
+        """The tokens that `data` starts with."""
+        return [
+            int(token)
+            for end in range(1, min(len(data), self._longest) + 1)
+            for token in self._ids[
+                bisect_left(self._sorted, data[:end]) : bisect_right(self._sorted, data[:end])
+            ]
+        ]
+
+    def fewest(self, data: bytes) -> list[int] | None:
+        """The fewest tokens that spell `data`; None if none do."""
+        by_text, reach = self._by_text
+        size = len(data)
+        counts = [size + 1] * size + [0]  # for the text from each position on
+        ends = [0] * size
+        for start in reversed(range(size)):
+            for end in range(min(size, start + reach.get(data[start : start + 2], 1)), start, -1):
+                if counts[end] + 1 < counts[start] and data[start:end] in by_text:
+                    counts[start], ends[start] = counts[end] + 1, end
+        if counts[0] > size:
+            return None
+        tokens, start = [], 0
+        while start < size:
+            tokens.append(by_text[data[start : ends[start]]])
+            start = ends[start]
+        return tokens
+
+    @cached_property
+    def _by_text(self) -> tuple[dict[bytes, int], dict[bytes, int]]:
+        """Each text's token, and the length of the longest token with given first two bytes."""
+        reach = {data[:2]: len(data) for data in sorted(self._sorted, key=len)}
+        return dict(zip(self._sorted, self._ids.tolist(), strict=True)), reach
+
+    def filler(self, alphabet: int, length: int) -> list[str]:
+        """Few tokens' texts that have `length` characters, all of an ASCII `alphabet`; or none at all."""
+        by_length, pieces = self._one_of_each_length(alphabet), []
+        for size, text in by_length:
+            pieces += [text] * (length // size)
+            length %= size
+        return [] if length else pieces
+
+    def _find_one_of_each_length(self, alphabet: int) -> list[tuple[int, str]]:
+        """Longest first. Low ids win, as they are the commoner tokens."""
+        ids = np.sort(self.made_of(alphabet))
+        lengths, firsts = np.unique(self._lengths[ids], return_index=True)
+        return [(int(n), self.text[token].decode()) for n, token in zip(lengths, ids[firsts], strict=True)][
+            ::-1
+        ]
 
     def spell(self, data: bytes) -> list[int]:
         """Tokens for `data` or a prefix of it, split as the model's tokenizer does wherever possible."""
@@ -90,6 +143,11 @@ class Tokens:
             else:
                 break
         return tokens
+
+
+def allowed_among(row: Bitmask, candidates: NDArray[np.int32]) -> list[int]:
+    allowed: list[int] = candidates[row[candidates >> 5] >> (candidates & 31) & 1 == 1].tolist()
+    return allowed
 
 
 def _byte_sets(tokens: list[bytes]) -> NDArray[np.uint64]:

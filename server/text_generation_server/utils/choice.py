@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_server.grammar import Matcher
+from text_generation_server.grammar._closing import Closer
 from text_generation_server.warpers.plugin import Warper
 
 _64_BITS = (1 << 64) - 1
@@ -15,10 +16,6 @@ _64_BITS = (1 << 64) - 1
 
 class Choice:
     """This state belongs to the request, not to a row of some batch, so it survives preemption."""
-
-    __slots__ = (
-        "_ids", "_length", "bias", "bitmask", "error", "matcher", "prompt_length", "sampling", "warpers"
-    )  # fmt: skip
 
     def __init__(
         self,
@@ -29,6 +26,9 @@ class Choice:
     ) -> None:
         self.sampling = sampling
         self.matcher = matcher
+        self.closer: Closer | None = None
+        if matcher and sampling.close_within and matcher._grammar._outline:
+            self.closer = Closer(matcher, sampling.close_within)
         self.warpers = warpers
         self.prompt_length = self._length = len(prompt)
         self.bias: tuple[torch.Tensor, torch.Tensor] | None = None  # ids and values

@@ -1,17 +1,20 @@
 """Picks the next token of every request in a step."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 
 from text_generation_server.grammar import GrammarError, Vocabulary
+from text_generation_server.grammar._closing import Closer
 from text_generation_server.kernels import Runtime
 from text_generation_server.utils import logits_process as stages
 from text_generation_server.utils.choice import Choice
 from text_generation_server.utils.user_warpers import HeterogeneousProcessorWrapper
 
 _GREEDY = -1.0
+_STAND_INS = 12  # of the best tokens, tried when the chosen one leaves no room to finish
 
 
 class Chosen(NamedTuple):
@@ -19,6 +22,8 @@ class Chosen(NamedTuple):
     logprob: float  # under the distribution that all stages leave
     top_ids: list[int]
     top_logprobs: list[float]
+    steered: bool = False  # the model's own token left no room to finish
+    complete: bool = False  # the text now satisfies the grammar
 
 
 class HeterogeneousNextTokenChooser:
@@ -36,6 +41,8 @@ class HeterogeneousNextTokenChooser:
             stages.HeterogeneousLogitBiasProcessor(),
             stages.HeterogeneousGrammarLogitProcessor(runtime, vocabulary),
             HeterogeneousProcessorWrapper(runtime),
+        ]
+        self._shaping: list[stages.Stage] = [
             stages.HeterogeneousTemperatureLogitsWarper(runtime),
             stages.HeterogeneousTopKLogitsWarper(runtime),
             stages.HeterogeneousTopPLogitsWarper(runtime),
@@ -47,22 +54,57 @@ class HeterogeneousNextTokenChooser:
         """Edits `scores` [rows, vocabulary] and advances the choices. One that fails gets None."""
         for stage in self._stages:
             stage(choices, scores)
+        # Steering starts over from here, as truncation may remove every token that fits.
+        unshaped = [
+            scores[row].clone() if choice.closer and choice.sampling.sample else None
+            for row, choice in enumerate(choices)
+        ]
+        results: list[Chosen | None] = []
+        for row, (choice, chosen) in enumerate(zip(choices, self._pick(scores, choices), strict=True)):
+            if chosen.token < 0:
+                choice.fail("no token can be chosen: the logits hold NaN, or every token is forbidden")
+            try:
+                if choice.closer and not choice.error and not choice.closer.fits(chosen.token):
+                    saved = unshaped[row]
+                    chosen = (
+                        self._steer(choice, choice.closer, scores[row] if saved is None else saved) or chosen
+                    )
+                results.append(None if choice.error else _advance(choice, chosen))
+            except GrammarError as error:
+                choice.fail(f"the grammar failed: {error}")
+                results.append(None)
+        return results
+
+    def _pick(self, scores: torch.Tensor, choices: Sequence[Choice]) -> list[Chosen]:
+        for stage in self._shaping:
+            stage(choices, scores)
         uniforms = [choice.uniform() if choice.sampling.sample else _GREEDY for choice in choices]
         top_n = [choice.sampling.top_n_tokens for choice in choices]
-        picks = self._runtime.pick(scores.numpy(), range(len(choices)), uniforms, top_n)
-        return [_advance(choice, Chosen(*pick)) for choice, pick in zip(choices, picks, strict=True)]
+        return [
+            Chosen(*pick) for pick in self._runtime.pick(scores.numpy(), range(len(choices)), uniforms, top_n)
+        ]
+
+    def _steer(self, choice: Choice, closer: Closer, logits: torch.Tensor) -> Chosen | None:
+        """Picks again among tokens after which the text can end in time. None if there is no such token."""
+        if (way_out := closer.way_out()) is None:
+            return None
+        ((_, _, best, _),) = self._runtime.pick(logits[None].numpy(), [0], [_GREEDY], [_STAND_INS])
+        fitting = filter(closer.fits, best)
+        kept = [way_out, *(fitting if choice.sampling.sample else islice(fitting, 1))]
+        narrowed = torch.full_like(logits, -torch.inf)
+        narrowed[kept] = logits[kept]
+        (chosen,) = self._pick(narrowed[None], [choice])
+        # A warper or `min_new_tokens` may have forbidden them all, and that outranks closing.
+        return chosen._replace(steered=True) if chosen.token >= 0 else None
 
 
-def _advance(choice: Choice, chosen: Chosen) -> Chosen | None:
-    if chosen.token < 0:
-        choice.fail("no token can be chosen: the logits hold NaN, or every token is forbidden")
-    elif choice.matcher and not choice.error:
-        try:
-            if not choice.matcher.accept_tokens([chosen.token]):
-                choice.fail(f"the grammar refused token {chosen.token}, which its own mask allowed")
-        except GrammarError as error:
-            choice.fail(f"the grammar failed: {error}")
-    if choice.error:
-        return None
+def _advance(choice: Choice, chosen: Chosen) -> Chosen:
+    if choice.matcher:
+        if choice.closer:
+            choice.closer.advance(chosen.token)
+        if not choice.matcher.accept_tokens([chosen.token]):
+            raise GrammarError(f"it refused token {chosen.token}, which its own mask allowed")
+        if choice.matcher.is_complete():
+            chosen = chosen._replace(complete=True)
     choice.append(chosen.token)
     return chosen

@@ -1,0 +1,117 @@
+"""Steers a text to a valid end within its token budget.
+
+The model's own token stands whenever an ending is known that still fits after it, so nothing changes
+until the budget really binds, and nothing has to be taken back.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ._errors import GrammarError
+from ._guard import Guard
+from ._matcher import Matcher
+from ._parser import Position
+from ._pricing import Measure
+
+_MAX_DETOURS = 256  # around repeats, in one ending
+_MOST_PARTS_IN_A_TOKEN = 16  # beyond this, a distance rules an ending out without spelling it
+
+
+class Closer:
+    """Ask `fits` and then call `advance`, both before the matcher takes the token. EOS needs no room."""
+
+    def __init__(self, matcher: Matcher, budget: int) -> None:
+        """`matcher` must be at the start of its text."""
+        self._matcher = matcher
+        self._tokens = matcher._grammar._tokens
+        self._parser = matcher._grammar._parser()
+        self._guard = matcher._cursor if isinstance(matcher._cursor, Guard) else None
+        self._left = budget
+        self._position: Position | None = self._parser.start  # None once the parser has given up
+        self._plan: list[int] | None = None  # an ending that the matcher has checked
+        self._tried: dict[int, tuple[Position | None, list[int] | None]] = {}
+
+    def fits(self, token: int) -> bool:
+        """Whether the text can still end in time after this token, which the mask allows.
+
+        A text that is too ambiguous for the parser to follow is left to run on.
+        """
+        if token in self._tokens.eos:
+            return True
+        position, distance = self._after(token)
+        plan, left = None, self._left - 1
+        if self._plan and self._plan[0] == token:
+            plan = self._plan[1:]
+        elif position is not None and self._with_margin(distance) > left:
+            plan = self._find_plan([token], position, left)
+            self._tried[token] = position, plan
+            return plan is not None
+        self._tried[token] = position, plan
+        return True
+
+    def way_out(self) -> int | None:
+        """A token that fits; None if no ending is known that does."""
+        if self._plan is None and self._position is not None:
+            with suppress(GrammarError):
+                self._plan = self._find_plan([], self._position, self._left)
+        if self._plan is None:
+            return None
+        return self._plan[0] if self._plan else self._tokens.eos[0]
+
+    def advance(self, token: int) -> None:
+        if token not in self._tried:
+            self.fits(token)
+        self._position, self._plan = self._tried.get(token, (None, None))
+        self._tried.clear()
+        self._left -= 1
+
+    def _after(self, token: int) -> tuple[Position | None, float]:
+        with suppress(GrammarError):
+            if self._position is not None:
+                position = self._parser.feed(self._position, self._tokens.text[token])
+                return position, self._parser.distance(position)
+        return None, math.inf
+
+    def _with_margin(self, distance: float) -> float:
+        """Tokens that plainly suffice. The cheapest ending may repeat itself, and the cure takes more."""
+        if self._guard is None:
+            return distance
+        return 3 * distance + 32 if self._guard.looks_ahead else 2 * distance + 4
+
+    def _find_plan(self, first: list[int], position: Position, left: int) -> list[int] | None:
+        if self._parser.distance(position) > _MOST_PARTS_IN_A_TOKEN * (left + 1):
+            return None
+        for plan in self._plans(first, position):
+            whole = [*first, *plan, self._tokens.eos[0]]
+            if len(plan) <= left and self._matcher.validate_tokens(whole) == len(whole):
+                return plan
+        return None
+
+    def _plans(self, first: list[int], position: Position) -> Iterator[list[int]]:
+        if self._plan is not None:  # inside a string or a list, the last one usually still holds
+            yield self._plan
+        tried = []
+        for measure in Measure:
+            with suppress(GrammarError):
+                if (text := self._ending(first, position, measure)) not in tried:
+                    tried.append(text)
+                    if (plan := self._tokens.fewest(text)) is not None:
+                        yield plan
+
+    def _ending(self, first: list[int], position: Position, measure: Measure) -> bytes:
+        text = self._parser.ending(position, measure)
+        if self._guard is None:
+            return text
+        guard, done = self._guard.copy(), b""
+        guard.advance(first)
+        for _ in range(_MAX_DETOURS):
+            if (detour := guard.detour(text)) is None:
+                return done + text
+            spelling = self._tokens.fewest(detour)
+            if spelling is None or guard.count_valid(spelling) < len(spelling):
+                break
+            guard.advance(spelling)
+            position, done = self._parser.feed(position, detour), done + detour
+            text = self._parser.ending(position, measure)
+        raise GrammarError("no ending was found")

@@ -1,0 +1,127 @@
+"""The cheapest way to finish a state, in tokens or in characters."""
+
+import math
+from collections.abc import Mapping
+from enum import Enum
+
+from ._charsets import Ranges
+from ._derivatives import Derivatives, Kind, State
+from ._errors import GrammarError
+from ._search import preferred, rank, shortest_match
+from ._tokens import Tokens
+
+# A cost is this many times the count that matters, plus the other count to break ties.
+UNIT = 2**24
+_PRINTABLE = (1 << 0x7F) - (1 << 0x20)
+# What an intersection is taken to cost, beyond its least length, when no end is found for it.
+_GUESS = 64
+
+
+class Measure(Enum):
+    """Parts are priced one by one, though a token may span two. So each can miss what the other finds."""
+
+    TOKENS = 0
+    CHARACTERS = 1
+
+
+class Pricer:
+    """`symbols` has the cost of each reference. While it still changes, don't `remember`."""
+
+    def __init__(
+        self,
+        measure: Measure,
+        derivatives: Derivatives,
+        tokens: Tokens,
+        symbols: Mapping[str, float],
+        search_steps: int,
+        remember: bool = True,
+    ) -> None:
+        self._measure = measure
+        self._derivatives = derivatives
+        self._tokens = tokens
+        self._symbols = symbols
+        self._search_steps = search_steps
+        self._remember = remember
+
+    def cost(self, state: State) -> float:
+        chain, key = [], self._measure
+        while state.kind is Kind.THEN and not state.nullable and key not in state.found:
+            chain.append(state)
+            state = state.parts[1]
+        total: float | None = 0 if state.nullable else state.found.get(key)
+        if total is None:
+            total = self._cost_of_one(state)
+            if self._remember:
+                state.found[key] = total
+        for link in reversed(chain):
+            total += self.cost(link.parts[0])
+            if self._remember:
+                link.found[key] = total
+        return total
+
+    def spell(self, state: State) -> list[str]:
+        """The pieces of text, or for a rule the names, that `cost` stands for. Raises GrammarError."""
+        pieces: list[str] = []
+        pending = [state]
+        while pending:
+            if (state := pending.pop()).nullable:
+                continue
+            if state.kind is Kind.THEN:
+                pending += reversed(state.parts)
+            elif state.kind is Kind.EITHER:
+                pending.append(min(state.parts, key=self.cost))
+            elif state.kind is Kind.REPEAT:
+                pieces += self._filler(state) or self.spell(state.parts[0]) * state.parts[1]
+            elif (text := self._text_of(state)) is not None:
+                pieces.append(text)
+            else:
+                raise GrammarError("no end was found for a combination of patterns")
+        return pieces
+
+    def _cost_of_one(self, state: State) -> float:
+        if state.kind is Kind.SYMBOL:
+            return self._symbols.get(state.parts[0], math.inf)
+        if state.kind is Kind.EITHER:
+            return min(map(self.cost, state.parts), default=math.inf)
+        if state.kind is Kind.REPEAT:
+            if filler := self._filler(state):
+                return self._price(len(filler), state.parts[1])
+            return self.cost(state.parts[0]) * int(state.parts[1])
+        if (text := self._text_of(state)) is None:
+            return (state.least + _GUESS) * UNIT
+        if "tokens" not in state.found:
+            spelling = self._tokens.fewest(text.encode())
+            state.found["tokens"] = math.inf if spelling is None else len(spelling)
+        return self._price(state.found["tokens"], len(text))
+
+    def _price(self, tokens: float, characters: float) -> float:
+        return tokens * UNIT + characters if self._measure is Measure.TOKENS else characters * UNIT + tokens
+
+    def _text_of(self, state: State) -> str | None:
+        if state.kind is Kind.TEXT:
+            return str(state.parts[0][state.parts[1] :])
+        if state.kind is Kind.CHARS:
+            return min((preferred(*span) for span in state.parts[0][:16]), key=rank)
+        if state.kind is Kind.SYMBOL:
+            return str(state.parts[0])
+        if "text" not in state.found:
+            try:
+                state.found["text"] = shortest_match(self._derivatives, state, self._search_steps)
+            except GrammarError:
+                state.found["text"] = None
+        found: str | None = state.found["text"]
+        return found
+
+    def _filler(self, state: State) -> list[str]:
+        """For a repeated class, such as [a-z]{40}: the longest tokens that are made of it."""
+        item, least, _ = state.parts
+        if least < 2:
+            return []
+        classes = [
+            part for part in (item.parts if item.kind is Kind.EITHER else (item,)) if part.kind is Kind.CHARS
+        ]
+        return self._tokens.filler(_printable(classes[0].parts[0]), least) if classes else []
+
+
+def _printable(ranges: Ranges) -> int:
+    return _PRINTABLE & sum((2 << min(high, 0x7F)) - (1 << low) for low, high in ranges if low < 0x80)
