@@ -28,7 +28,8 @@ class Server:
     def memory(self) -> int:
         """The proportional set size of all its processes, in bytes."""
         launcher = psutil.Process(self.pid)
-        return sum(process.memory_full_info().pss for process in (launcher, *launcher.children()))
+        processes = (launcher, *launcher.children(recursive=True))
+        return sum(process.memory_full_info().pss for process in processes)
 
 
 @contextmanager

@@ -29,6 +29,7 @@ class _Flag(NamedTuple):
 
 
 _POSITIVE, _NATURAL = values.whole_number(1), values.whole_number(0)
+_BYTES = values.whole_number(2**20, 2**50)  # at least 1 MiB, to catch a value meant in other units
 
 _GROUPS = {
     "model": [
@@ -76,7 +77,14 @@ _GROUPS = {
         _Flag("--max-top-n-tokens", "alternatives reported for each token", _NATURAL, 64),
         _Flag("--payload-limit", "bytes in a request's body", _POSITIVE, 32 << 20),
         _Flag("--validation-workers", "threads that tokenize long prompts", _POSITIVE, 2),
+    ],
+    "grammars": [
         _Flag("--disable-grammar-support", "refuse requests that have a grammar", None),
+        _Flag("--grammar-compile-timeout", "seconds for one compile", values.number_between(0, 86400), 20),
+        _Flag("--grammar-compile-memory", "bytes for one compile", _BYTES, 2 << 30),
+        _Flag("--grammar-workers", "processes that may compile at once", values.whole_number(1, 64), 4),
+        _Flag("--grammar-cache-size", "bytes of compiled grammars to keep", _BYTES, 512 << 20),
+        _Flag("--grammar-refusal-seconds", "how long a refused grammar is remembered", _NATURAL, 60),
     ],
     "warpers": [
         _Flag("--warper", "NAME=module:Class adds one without a package", values.named_import, repeats=True),

@@ -103,6 +103,11 @@ def _start(
             extra_warpers=flags.warper or [],
             enabled_warpers=flags.enable_warpers,
             default_warpers=flags.default_warper or [],
+            grammar_workers=0 if flags.disable_grammar_support else flags.grammar_workers,
+            grammar_compile_timeout=flags.grammar_compile_timeout,
+            grammar_compile_memory=flags.grammar_compile_memory,
+            grammar_cache_size=flags.grammar_cache_size,
+            grammar_refusal_seconds=flags.grammar_refusal_seconds,
         )
         shards.append(supervised(Child(f"shard {rank}", "text_generation_server", shard)))
     router = RouterSettings(

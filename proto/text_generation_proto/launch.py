@@ -53,6 +53,11 @@ class ShardSettings(Settings):
     extra_warpers: list[tuple[str, str]]  # name and "module:attribute"
     enabled_warpers: list[str] | None  # None for all that are installed
     default_warpers: list[tuple[str, str]]  # name and a JSON object of parameters
+    grammar_workers: int  # 0 if the router lets no grammar through
+    grammar_compile_timeout: float
+    grammar_compile_memory: int
+    grammar_cache_size: int
+    grammar_refusal_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)

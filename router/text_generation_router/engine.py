@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 from text_generation_proto import MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
@@ -86,23 +86,13 @@ class Engine:
             grammar=request.grammar,
             warpers=request.warpers,
         )
-        slow = bool(request.grammar or request.warpers)
-        if slow:
-            await self._slow_prepares.acquire()
-        call = asyncio.ensure_future(self._shards.prepare(message))
-        if slow:
-            call.add_done_callback(lambda _: self._slow_prepares.release())
-
-        def release_if_prepared(_: object) -> None:
-            if not call.cancelled() and not call.exception():
+        async with self._slow_prepares if request.grammar or request.warpers else nullcontext():
+            try:
+                await self._shards.prepare(message)
+            except asyncio.CancelledError:
+                # The call is cancelled, which stops its compile, but the shard may have finished already.
                 self._release(request_id)
-
-        try:
-            await asyncio.shield(call)
-        except asyncio.CancelledError:
-            # The shard goes on preparing, and would keep the state if the release overtook it.
-            call.add_done_callback(release_if_prepared)
-            raise
+                raise
 
     async def _loop(self) -> None:
         advanced: list[Generation] = []

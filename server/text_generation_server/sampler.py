@@ -1,14 +1,14 @@
 """What rank 0 alone does: it holds each request's sampling state and decides its tokens."""
 
-import json
 import threading
-from collections.abc import Iterable
+from concurrent.futures import Future
 
 import torch
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_server.grammar import Vocabulary, compile_grammar
+from text_generation_server.grammar._pool import CompilerPool
 from text_generation_server.kernels import Runtime
+from text_generation_server.roster import Roster
 from text_generation_server.utils.choice import Choice
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
 from text_generation_server.warpers.registry import Registry
@@ -18,24 +18,24 @@ class Sampler:
     def __init__(
         self,
         runtime: Runtime,
-        vocabulary: Vocabulary,
+        compilers: CompilerPool,
         chooser: HeterogeneousNextTokenChooser,
         warpers: Registry,
     ) -> None:
         self.warpers = warpers
         self._runtime = runtime
-        self._vocabulary = vocabulary
+        self._compilers = compilers
         self._chooser = chooser
-        self._choices: dict[int, Choice] = {}
+        self._choices = Roster()
         self._choosing = threading.Lock()
 
-    def prepare(self, request: pb.PrepareRequest) -> None:
-        """Runs beside the steps, on another thread. Raises GrammarError or WarperError."""
+    def prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> None:
+        """Runs beside the steps, on another thread. Raises GrammarError, WarperError or CancelledError."""
         matcher = None
         if request.grammar:
-            matcher = compile_grammar(json.loads(request.grammar), self._vocabulary).matcher()
+            matcher = self._compilers.compile(request.grammar, gone).matcher()
         warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
-        self._choices[request.id] = Choice(list(request.prompt), request.sampling, matcher, warpers)
+        self._choices.add(request.id, Choice(list(request.prompt), request.sampling, matcher, warpers), gone)
 
     def choose(self, step: pb.Step, logits: torch.Tensor) -> pb.StepResult:
         """`logits` are in the order that `ModelRunner.run` gives them."""
@@ -57,7 +57,7 @@ class Sampler:
             logits = logits[list(choosing)]
 
         with self._choosing:
-            self._release(step.released)
+            self._choices.release(step.released)
             choices = [self._choices[generation.id] for generation in choosing.values()]
             picks = self._chooser(logits, choices)
         for generation, choice, chosen in zip(choosing.values(), choices, picks, strict=True):
@@ -67,6 +67,8 @@ class Sampler:
                     logprob=chosen.logprob,
                     top_ids=chosen.top_ids,
                     top_logprobs=chosen.top_logprobs,
+                    steered=chosen.steered,
+                    complete=chosen.complete,
                 )
             else:
                 generation.error = choice.error or ""
@@ -75,10 +77,5 @@ class Sampler:
     def close(self) -> None:
         """For the end of the process: no step chooses a token after this."""
         self._choosing.acquire()
-        self._release(list(self._choices))
-
-    def _release(self, requests: Iterable[int]) -> None:
-        for request in requests:
-            if choice := self._choices.pop(request, None):
-                for warper in choice.warpers:
-                    warper.close()
+        self._choices.close()
+        self._compilers.close()

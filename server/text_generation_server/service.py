@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator
+from concurrent.futures import CancelledError, Future
 
 import grpc
 
@@ -27,8 +28,14 @@ class ShardService(ShardServicer):
         return self._info
 
     def Prepare(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareResponse:
+        gone: Future[None] = Future()
+        context.add_callback(lambda: gone.set_result(None))  # however the call ends
         try:
-            self._rank_0(context).prepare(request)
+            if not context.is_active():  # too late for the callback
+                raise CancelledError
+            self._rank_0(context).prepare(request, gone)
+        except CancelledError:
+            context.abort(grpc.StatusCode.CANCELLED, "the compile was stopped")
         except GrammarError as error:
             return pb.PrepareResponse(refusal=f"invalid grammar: {error}")
         except WarperError as error:

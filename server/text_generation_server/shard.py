@@ -15,6 +15,7 @@ from text_generation_proto import GRPC_OPTIONS, MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.generate_pb2_grpc import add_ShardServicer_to_server
 from text_generation_proto.launch import ShardSettings, StartupError
+from text_generation_server.grammar._pool import CompilerPool, Limits
 from text_generation_server.kernels import BLOCK_TOKENS, Runtime, available_isas
 from text_generation_server.models.architecture import read_architecture
 from text_generation_server.models.fused import FusedDecoder
@@ -63,13 +64,14 @@ def _load(settings: ShardSettings) -> ShardService:
     sampler, tokens = None, None
     if settings.rank == 0:
         tokenizer, vocabulary = load_tokenizer(folder, model.vocab_size, settings.trust_remote_code)
+        compilers = CompilerPool(vocabulary, _grammar_limits(settings))
         warpers = Registry(
             tokenizer, settings.extra_warpers, settings.enabled_warpers, settings.default_warpers
         )
         chooser = HeterogeneousNextTokenChooser(
             runtime, vocabulary, settings.watermark_gamma, settings.watermark_delta
         )
-        sampler = Sampler(runtime, vocabulary, chooser, warpers)
+        sampler = Sampler(runtime, compilers, chooser, warpers)
         tokens = pb.Tokenizer(
             json=tokenizer.backend_tokenizer.to_str(),
             token_bytes=vocabulary.token_bytes,
@@ -94,3 +96,13 @@ def _load(settings: ShardSettings) -> ShardService:
         tokenizer=tokens,
     )
     return ShardService(info, ModelRunner(decoder), sampler)
+
+
+def _grammar_limits(settings: ShardSettings) -> Limits:
+    return Limits(
+        seconds=settings.grammar_compile_timeout,
+        memory=settings.grammar_compile_memory,
+        workers=settings.grammar_workers,
+        cache_bytes=settings.grammar_cache_size,
+        refusal_seconds=settings.grammar_refusal_seconds,
+    )

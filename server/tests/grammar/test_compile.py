@@ -5,9 +5,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from grammar_helpers import BYTES, accepts, build
+from grammar_helpers import BYTES, accepts, allowed, build
+from llguidance import LLParserLimits
 
-from text_generation_server.grammar import GrammarError, Vocabulary, _cache, _compile, compile_grammar
+from text_generation_server.grammar import (
+    GrammarError,
+    Vocabulary,
+    _cache,
+    _compile,
+    _earley,
+    compile_grammar,
+)
 
 
 def nested(depth: int) -> dict:
@@ -92,27 +100,72 @@ def test_the_cache_is_per_vocabulary_and_minds_key_order():
     assert not accepts(build("json", {"properties": {"b": {}, "a": {}}}), '{"a": 1, "b": 1}')
 
 
-@pytest.mark.parametrize("bound", ["MAX_CACHED_GRAMMARS", "MAX_CACHED_CHARACTERS"])
-def test_the_least_recently_used_grammar_goes(monkeypatch, bound):
-    monkeypatch.setattr(_cache, bound, 2)
-    vocabulary = Vocabulary([b"", b"a", b"b", b"c"], eos_token_ids=0)
-    a, b = build("regex", "a", vocabulary), build("regex", "b", vocabulary)
-    assert build("regex", "a", vocabulary) is a
-    build("regex", "c", vocabulary)
-    assert build("regex", "a", vocabulary) is a
-    assert build("regex", "b", vocabulary) is not b
+def weighing(size):
+    """A build whose result is its own account."""
+
+    def build_one(job):
+        job.account.charge(size)
+        return job.account
+
+    return build_one
+
+
+def test_the_least_recently_used_grammar_goes():
+    cache = _cache.GrammarCache(max_bytes=100)
+    a, b = cache.get("a", weighing(40)), cache.get("b", weighing(40))
+    assert cache.get("a", weighing(40)) is a
+    cache.get("c", weighing(40))
+    assert cache.get("a", weighing(40)) is a
+    assert cache.get("b", weighing(40)) is not b
+
+
+def test_growth_counts_and_a_grammar_too_large_to_keep_displaces_none():
+    cache = _cache.GrammarCache(max_bytes=100)
+    a, b = cache.get("a", weighing(40)), cache.get("b", weighing(40))
+    huge = cache.get("huge", weighing(101))
+    assert cache.get("huge", weighing(101)) is not huge
+    huge.charge(1000)
+    assert (cache.get("a", weighing(40)), cache.get("b", weighing(40))) == (a, b)
+    b.charge(30)
+    assert cache.get("b", weighing(40)) is b
+    assert cache.get("a", weighing(1)) is not a
+
+
+def test_slow_masks_count_towards_the_cache(monkeypatch):
+    vocabulary = Vocabulary([b"", b"a"], eos_token_ids=0)
+    grammar = build("regex", "a{1,900}", vocabulary)
+    assert build("regex", "a{1,900}", vocabulary) is grammar
+    monkeypatch.setattr(vocabulary._cache, "_max_bytes", _earley._MAX_GROWTH)
+    monkeypatch.setattr(_earley, "_QUICK_MASK", -10)
+    assert allowed(grammar.matcher(), vocabulary) == [1]
+    assert build("regex", "a{1,900}", vocabulary) is not grammar
+
+
+@pytest.mark.parametrize(("seconds", "built"), [(600, "abca"), (0, "aabcca")])
+def test_the_latest_refusals_are_remembered_for_a_while(monkeypatch, seconds, built):
+    monkeypatch.setattr(_cache, "MAX_REFUSALS", 2)
+    cache, tried = _cache.GrammarCache(refusal_seconds=seconds), []
+
+    def refuse(job):
+        tried.append(text)
+        raise GrammarError(f"not {text}")
+
+    for text in "aabcca":
+        with pytest.raises(GrammarError, match=f"not {text}"):
+            cache.get(text, refuse)
+    assert "".join(tried) == built
 
 
 def test_identical_compiles_share_one_job_and_block_no_other(monkeypatch):
     started, release, jobs = threading.Event(), threading.Event(), []
     real = _compile._build
 
-    def held(source, vocabulary):
+    def held(source, *rest):
         jobs.append(source.text)
         if source.text == "slow":
             started.set()
             release.wait()
-        return real(source, vocabulary)
+        return real(source, *rest)
 
     monkeypatch.setattr(_compile, "_build", held)
     with ThreadPoolExecutor(4) as pool:
@@ -124,6 +177,37 @@ def test_identical_compiles_share_one_job_and_block_no_other(monkeypatch):
             release.set()
     assert len({result.result() for result in results}) == 1
     assert jobs == ["slow", "quick"]
+
+
+def test_a_mask_that_takes_too_long_is_an_error(monkeypatch):
+    matcher = build("ebnf", 'root ::= root root root | root root | "a"').matcher()
+    assert matcher.accept_tokens(b"a" * 20)
+    with monkeypatch.context() as strict:
+        strict.setattr(_earley, "_QUICK_MASK", -1)
+        strict.setattr(_earley, "_MAX_MASK_SECONDS", -1)
+        with pytest.raises(GrammarError, match="too much work"):
+            allowed(matcher)
+    assert ord("a") in allowed(matcher)
+
+
+def test_a_full_lexer_is_replaced_without_failing_anyone(monkeypatch):
+    monkeypatch.setattr(_earley, "_LIMITS", LLParserLimits(max_lexer_states=200, verbose_errors=False))
+    built, real = [], _earley._Program._build
+    monkeypatch.setattr(_earley._Program, "_build", lambda program: built.append(1) or real(program))
+    grammar = build("regex", "v{90}|w{90}|x{90}|y{90}")
+    matchers = {letter: grammar.matcher() for letter in b"vwxy"}
+    for letter, matcher in matchers.items():
+        for _ in range(90):
+            assert letter in allowed(matcher) and matcher.accept_tokens([letter])
+    assert len(built) == 2
+    matchers[ord("v")].rollback(1)
+    assert allowed(matchers[ord("v")]) == [ord("v")]
+
+
+def test_too_many_symbols_are_refused_in_plain_words():
+    rules = "".join(f'r{i}: "a" r{i + 1} r{i + 1} | "b"\n' for i in range(70_000))
+    with pytest.raises(GrammarError, match="65,000 parser symbols"):
+        BYTES._earley.compile(f'start: r0\n{rules}r70000: "c"')
 
 
 def test_the_package_imports_nothing_heavy():

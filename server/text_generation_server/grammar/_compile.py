@@ -1,16 +1,31 @@
-"""From a request's `grammar` field to a compiled grammar."""
+"""From a request's `grammar` field to a compiled grammar, in two halves that may run in two processes."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
+from ._cache import Account
 from ._errors import GrammarError
 from ._expr import is_plain
-from ._matcher import Grammar
-from ._outline import outline_of
+from ._layout import Layout, Uniqueness
+from ._matcher import Cursor, Grammar
+from ._outline import Outline, outline_of
 from ._source import Source, lower, read_source
-from ._table import compile_table
+from ._table import TablePlan, build_table, plan_table
+from ._tokens import Tokens
 from ._vocabulary import Vocabulary
 from ._writer import write
+
+# Estimates for the cache, in bytes.
+_LAYOUT_PER_CHARACTER = 40  # of the text written for llguidance
+_OUTLINE_IN_USE = 5 * 2**20  # what the parser that reads an outline may remember
+
+
+class Recipe(NamedTuple):
+    """What native code builds an engine from. It can be pickled."""
+
+    engine: TablePlan | str  # a string is in llguidance's syntax
+    uniqueness: Uniqueness | None
 
 
 def compile_grammar(grammar: Mapping[str, Any], vocabulary: Vocabulary) -> Grammar:
@@ -18,21 +33,53 @@ def compile_grammar(grammar: Mapping[str, Any], vocabulary: Vocabulary) -> Gramm
 
     Safe to call from many threads. Raises GrammarError for anything that can't be enforced exactly.
     """
-    try:
+    with refusing_deep_nesting():
         source = read_source(grammar)
-        return vocabulary._cache.get(source, lambda: _build(source, vocabulary))
+        return vocabulary._cache.get(repr(source), lambda job: _build(source, vocabulary, job.account))
+
+
+@contextmanager
+def refusing_deep_nesting() -> Iterator[None]:
+    try:
+        yield
     except RecursionError:
         raise GrammarError("the grammar is nested too deeply; flatten it") from None
 
 
-def _build(source: Source, vocabulary: Vocabulary) -> Grammar:
+def draft(source: Source, tokens: Tokens) -> tuple[Recipe, Layout | None]:
+    """The first half, which holds the GIL throughout."""
     layout = lower(source)
     if isinstance(layout, str):
-        return Grammar(vocabulary._tokens, vocabulary._earley.compile(layout), None, None)
-    start = None
+        return Recipe(layout, None), None
+    table = None
     if source.syntax in ("regex", "choice") and is_plain(expr := layout.terminals[layout.start]):
-        start = compile_table(expr, vocabulary._tokens)
-    start = start or vocabulary._earley.compile(write(layout))
-    return Grammar(
-        vocabulary._tokens, start, layout.uniqueness, lambda: outline_of(layout, vocabulary._tokens)
-    )
+        table = plan_table(expr, tokens)
+    return Recipe(table or write(layout), layout.uniqueness), layout
+
+
+def assemble(
+    recipe: Recipe, outline: Callable[[], Outline] | None, vocabulary: Vocabulary, account: Account
+) -> Grammar:
+    """The second half, which hardly holds the GIL."""
+    start: Callable[[], Cursor]
+    if isinstance(recipe.engine, TablePlan):
+        account.charge(recipe.engine.size)
+        start = build_table(recipe.engine, vocabulary._tokens)
+    else:
+        start = vocabulary._earley.compile(recipe.engine, account.charge)
+
+    def outline_in_use() -> Outline:
+        assert outline
+        account.charge(_OUTLINE_IN_USE)
+        return outline()
+
+    return Grammar(vocabulary._tokens, start, recipe.uniqueness, outline_in_use if outline else None)
+
+
+def _build(source: Source, vocabulary: Vocabulary, account: Account) -> Grammar:
+    tokens = vocabulary._tokens
+    recipe, layout = draft(source, tokens)
+    if isinstance(recipe.engine, str):
+        account.charge(len(recipe.engine) * _LAYOUT_PER_CHARACTER)
+    outline = None if layout is None else lambda: outline_of(layout, tokens)
+    return assemble(recipe, outline, vocabulary, account)

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import reduce
+from typing import NamedTuple
 
 import outlines_core
 
@@ -18,9 +19,21 @@ MAX_STATES = 64  # each keeps a mask: a bit for every token
 MAX_TOKENS = 4096  # handed over with the GIL held, about 1 µs each
 MAX_TRANSITIONS = 100_000
 _MAX_PROOF_STEPS = 3000  # to count the states, about 1 µs each
+_TRANSITION_BYTES = 20
+
+
+class TablePlan(NamedTuple):
+    regex: str
+    usable: list[int]  # the tokens that hold no byte but the regex's
+    size: int  # an estimate in bytes, with every mask built
 
 
 def compile_table(expr: Expr, tokens: Tokens) -> Callable[[], Cursor] | None:
+    plan = plan_table(expr, tokens)
+    return None if plan is None else build_table(plan, tokens)
+
+
+def plan_table(expr: Expr, tokens: Tokens) -> TablePlan | None:
     """None unless the table is certain to be small, and to have no state without a way out."""
     try:
         automaton = Automaton(expr, {}, Budget(_MAX_PROOF_STEPS, "too large"), unroll=MAX_STATES)
@@ -34,21 +47,26 @@ def compile_table(expr: Expr, tokens: Tokens) -> Callable[[], Cursor] | None:
     usable = tokens.made_of(alphabet)
     if len(usable) > MAX_TOKENS or len(usable) * states > MAX_TRANSITIONS:
         return None
-    table = _Table(expr, tokens, usable.tolist())
+    size = 2**14 + states * (len(usable) * _TRANSITION_BYTES + tokens.words * 4)
+    return TablePlan(to_regex(expr), usable.tolist(), size)
+
+
+def build_table(plan: TablePlan, tokens: Tokens) -> Callable[[], Cursor]:
+    table = _Table(plan, tokens)
     return lambda: _TableCursor(table, [table.start])
 
 
 class _Table:
-    def __init__(self, expr: Expr, tokens: Tokens, usable: list[int]) -> None:
+    def __init__(self, plan: TablePlan, tokens: Tokens) -> None:
         self._tokens = tokens
         # outlines-core takes one EOS id, so it gets a made-up one, and masks get the real ones.
         self._eos, opener = len(tokens.text), len(tokens.text) + 1
         spellings = {b"\0": [opener]}
-        for token in usable:
+        for token in plan.usable:
             spellings.setdefault(tokens.text[token], []).append(token)
         # Without \z, a|ab stops at its first match and never allows "ab". The NUL in front keeps the DFA
         # small: it is also built for searching, where a[ab]{20} could start anywhere and has 2^20 states.
-        regex = rf"\x00(?:{to_regex(expr)})\z"
+        regex = rf"\x00(?:{plan.regex})\z"
         self.index = outlines_core.Index(regex, outlines_core.Vocabulary(self._eos, spellings))
         self.start: int = self.index.get_next_state(self.index.get_initial_state(), opener)
         self._masks: dict[int, Bitmask] = {}

@@ -1,0 +1,134 @@
+"""A compile is bounded, can be stopped, and holds up nobody else."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import pytest
+from serving import Server
+from worker_helpers import eventually, freeze_when_busy, is_running, long_grammar, workers_below
+
+WITNESS = """
+class Witness:
+    def __init__(self):
+        self.note("opened")
+    def __call__(self, input_ids, scores):
+        return scores
+    def close(self):
+        self.note("closed")
+    def note(self, event):
+        with open("events", "a") as file:
+            print(event, file=file)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("limits")
+    (folder / "witness.py").write_text(WITNESS)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, folder):
+    flags = ["--grammar-compile-timeout", 600, "--grammar-workers", 2, "--warper", "witness=witness:Witness"]
+    with Server(tiny_model, *flags, cwd=folder) as running:
+        yield running
+
+
+def assert_serves(server, word):
+    answer = server.generate("a", grammar={"type": "regex", "value": word}, max_new_tokens=30)
+    assert answer["generated_text"] == word
+
+
+def open_request(server, **parameters):
+    """A connection that has sent its request. Closing it hangs up."""
+    body = json.dumps({"inputs": "a", "parameters": parameters}).encode()
+    connection = socket.create_connection(("127.0.0.1", server.http.base_url.port))
+    connection.sendall(b"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n" % len(body) + body)
+    return connection
+
+
+def freeze_a_compile(server, send):
+    """Returns what `send` does, and the suspended worker that took its job."""
+    before = {
+        worker: worker.cpu_times().user for worker in eventually(lambda: workers_below(server.process.pid))
+    }
+    result = send()
+    (worker,) = eventually(
+        lambda: [w for w in before if is_running(w) and w.cpu_times().user > before[w] + 0.05]
+    )
+    worker.suspend()
+    return result, worker
+
+
+def assert_refused(response, reason):
+    assert (response.status_code, response.json()["error_type"]) == (422, "validation")
+    assert reason in response.json()["error"]
+
+
+def test_others_go_on_beside_a_long_compile_and_after_its_worker_is_killed(server):
+    events = server.stream("a", ignore_eos=True)
+    next(events)
+    with ThreadPoolExecutor(1) as pool:
+        slow, worker = freeze_a_compile(
+            server, lambda: pool.submit(server.post, "a", grammar=long_grammar("a"))
+        )
+        try:
+            assert len(list(islice(server.stream("b", ignore_eos=True, max_new_tokens=50), 50))) == 50
+            assert_serves(server, "beside")
+            assert not slow.done()
+        finally:
+            worker.kill()
+    assert_refused(slow.result(), "SIGKILL")
+    assert_serves(server, "after")
+    assert all("token" in event for event in islice(events, 50))
+    events.close()
+
+
+def test_hanging_up_kills_the_compile(server):
+    connection, worker = freeze_a_compile(server, lambda: open_request(server, grammar=long_grammar("b")))
+    connection.close()
+    eventually(lambda: not is_running(worker))
+    assert_serves(server, "later")
+    assert "Traceback" not in server.log
+
+
+def test_warpers_are_closed_whenever_the_client_leaves(server, folder):
+    warpers = [{"name": "witness"}]
+    for number in range(60):
+        grammar = {"type": "regex", "value": f"a{{{1000 + number // 4}}}"}
+        with open_request(server, grammar=grammar, warpers=warpers, max_new_tokens=900):
+            for _ in range(number % 4):
+                server.http.get("/warpers")
+    server.generate("a", warpers=warpers, max_new_tokens=1)
+
+    def balanced():
+        events = (folder / "events").read_text().split()
+        return events.count("opened") == events.count("closed")
+
+    eventually(balanced)
+
+
+def test_the_memory_cap(tiny_model):
+    with Server(tiny_model, "--grammar-compile-memory", 8 << 20) as server:
+        response = server.post("a", grammar=long_grammar("c"))
+        assert_refused(response, "8388608 bytes of memory (--grammar-compile-memory)")
+        assert_serves(server, "small")
+
+
+def test_the_deadline(tiny_model):
+    with Server(tiny_model, "--grammar-compile-timeout", 0.01) as server:
+        assert_refused(server.post("a", grammar=long_grammar("d")), "0.01 s (--grammar-compile-timeout)")
+        assert server.generate("a", max_new_tokens=1)
+
+
+def test_no_worker_outlives_a_killed_launcher(tiny_model):
+    with Server(tiny_model) as server:
+        (worker,) = eventually(lambda: workers_below(server.process.pid))
+        with freeze_when_busy(worker, lambda: open_request(server, grammar=long_grammar("e"))):
+            eventually(lambda: len(workers_below(server.process.pid)) == 2)
+            workers = workers_below(server.process.pid)
+            server.process.kill()
+            eventually(lambda: not any(map(is_running, workers)))

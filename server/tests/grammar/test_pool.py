@@ -1,0 +1,157 @@
+"""Compiling in other processes."""
+
+import json
+import signal
+import sys
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+from grammar_helpers import BYTES, accepts, allowed, build
+from worker_helpers import eventually, freeze_when_busy, is_running, long_grammar, workers_below
+
+from text_generation_server.grammar import GrammarError, _workers
+from text_generation_server.grammar._expr import EMPTY, NOTHING, Alt, Chars, Meet, Ref, Repeat, Seq, Text
+from text_generation_server.grammar._pickling import pack, unpack, unpack_slowly
+from text_generation_server.grammar._pool import CompilerPool, Limits
+
+LIMITS = Limits(seconds=600, memory=2**31, workers=2, cache_bytes=2**29, refusal_seconds=600)
+QUICK = {"type": "regex", "value": "quick"}
+
+
+class Clients:
+    def __init__(self, pool, threads):
+        self.pool, self._threads = pool, threads
+
+    def send(self, grammar, gone=None):
+        return self._threads.submit(self.pool.compile, json.dumps(grammar), gone or Future())
+
+    def compile(self, grammar):
+        return self.send(grammar).result(120)
+
+
+@pytest.fixture
+def start():
+    with ExitStack() as cleanup:
+
+        def start(**limits):
+            threads = cleanup.enter_context(ThreadPoolExecutor(8))
+            pool = CompilerPool(BYTES, replace(LIMITS, **limits))
+            cleanup.callback(pool.close)
+            (worker,) = eventually(workers_below)
+            return Clients(pool, threads), worker
+
+        yield start
+    eventually(lambda: not workers_below())
+
+
+def test_a_worker_gives_what_this_process_would(start):
+    clients, worker = start()
+    for grammar in [
+        {"type": "regex", "value": "ab|ba?"},
+        {"type": "regex", "value": r"\w{2,900}"},
+        {"type": "ebnf", "value": 'root ::= "(" root ")" | ""'},
+        {"type": "json", "value": {"type": "array", "items": {"enum": [1, "a"]}}},
+        long_grammar("large outline", rules=400),
+    ]:
+        compiled = clients.compile(grammar)
+        assert allowed(compiled.matcher()) == allowed(build(grammar["type"], grammar["value"]).matcher())
+        assert clients.compile(grammar) is compiled
+    for grammar, named in [({"type": "regex", "value": r"(a)\1"}, "reference"), ({"type": "yaml"}, "value")]:
+        with pytest.raises(GrammarError, match=named):
+            clients.compile(grammar)
+    assert is_running(worker)
+    assert not [part.path for part in worker.memory_maps() if "torch" in part.path]
+
+
+def test_the_deadline_kills_the_worker_and_the_refusal_is_remembered(start):
+    clients, worker = start(seconds=0.01, workers=1)
+    with pytest.raises(GrammarError, match=r"0\.01 s \(--grammar-compile-timeout\)"):
+        clients.compile(long_grammar("late"))
+    assert not is_running(worker)
+    (successor,) = eventually(workers_below)
+    with pytest.raises(GrammarError, match="--grammar-compile-timeout"):
+        clients.compile(long_grammar("late"))
+    assert is_running(successor)
+
+
+def test_the_memory_cap(start):
+    clients, worker = start(memory=8 * 2**20)
+    with pytest.raises(GrammarError, match=r"8388608 bytes of memory \(--grammar-compile-memory\)"):
+        clients.compile(long_grammar("fat"))
+    assert not is_running(worker)
+    assert accepts(clients.compile(QUICK), "quick")
+
+
+def test_a_crash_refuses_its_own_grammar_alone(start):
+    clients, worker = start(workers=1)
+    doomed = freeze_when_busy(worker, lambda: clients.send(long_grammar("doomed")))
+    queued = clients.send(QUICK)
+    worker.send_signal(signal.SIGABRT)
+    worker.resume()
+    with pytest.raises(GrammarError, match="SIGABRT"):
+        doomed.result(60)
+    assert accepts(queued.result(60), "quick")
+
+
+def test_a_worker_that_dies_idle_costs_no_request(start):
+    clients, worker = start()
+    assert accepts(clients.compile({"type": "regex", "value": "a"}), "a")
+    worker.kill()
+    eventually(lambda: not is_running(worker))
+    assert accepts(clients.compile(QUICK), "quick")
+
+
+def test_a_job_is_killed_when_its_last_client_leaves(start):
+    clients, worker = start()
+    grammar, first, second = long_grammar("shared"), Future(), Future()
+    calls = freeze_when_busy(worker, lambda: [clients.send(grammar, first), clients.send(grammar, second)])
+    first.set_result(None)
+    assert isinstance(calls[0].exception(60), CancelledError)
+    assert accepts(clients.compile(QUICK), "quick")
+    assert is_running(worker) and not calls[1].done()
+    second.set_result(None)
+    assert isinstance(calls[1].exception(60), CancelledError)
+    eventually(lambda: not is_running(worker))
+
+
+def test_large_jobs_leave_a_worker_for_the_others_and_spares_are_stopped(start, monkeypatch):
+    clients, worker = start()
+    gone = Future()
+    slow = [freeze_when_busy(worker, lambda: clients.send(long_grammar("first"), gone))]
+    slow.append(clients.send(long_grammar("second"), gone))
+    eventually(lambda: len(workers_below()) == 2)
+    assert accepts(clients.compile(QUICK), "quick")
+    assert not any(call.done() for call in slow)
+    worker.resume()
+    gone.set_result(None)
+    monkeypatch.setattr(_workers, "IDLE_SECONDS", 0)
+    eventually(lambda: len(workers_below()) == 1)
+
+
+def test_a_worker_that_cannot_start_is_no_refusal(monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.setattr(sys, "executable", "/no/such/python")
+        pool = CompilerPool(BYTES, LIMITS)
+        with pytest.raises(RuntimeError, match="could be started"):
+            pool.compile(json.dumps(QUICK), Future())
+    try:
+        assert accepts(pool.compile(json.dumps(QUICK), Future()), "quick")
+    finally:
+        pool.close()
+
+
+@pytest.mark.parametrize("read", [unpack, unpack_slowly])
+def test_expressions_keep_their_identities_at_any_depth(read):
+    shared = Meet((Chars(((97, 99),)), Ref("r")), (Text("b" * 100_000), NOTHING))
+    deep = shared
+    for _ in range(20_000):
+        deep = Alt((Seq((Repeat(deep, 0, None), shared)), EMPTY))
+    deep, by_node = read(pack((deep, {shared: 1})))
+    (shared,) = by_node
+    for _ in range(20_000):
+        sequence, empty = deep.items
+        assert empty is EMPTY and sequence.items[1] is shared
+        deep = sequence.items[0].item
+    assert deep is shared and shared.drop[1] is NOTHING and shared.keep[0].ranges == ((97, 99),)

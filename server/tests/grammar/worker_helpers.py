@@ -1,0 +1,48 @@
+"""Finds the compiling processes, and gives them work that lasts."""
+
+import time
+
+import psutil
+import pytest
+
+
+def eventually(condition):
+    for _ in range(1200):
+        if result := condition():
+            return result
+        time.sleep(0.05)
+    pytest.fail("it never happened")
+
+
+def is_running(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def workers_below(pid: int | None = None) -> list[psutil.Process]:
+    """Those that have started up, which is when they lower their priority."""
+    parent, found = psutil.Process(pid), []
+    for child in parent.children(recursive=True):
+        try:
+            if "text_generation_server.grammar._worker" in child.cmdline() and child.nice() > parent.nice():
+                found.append(child)
+        except psutil.NoSuchProcess:
+            pass
+    return found
+
+
+def long_grammar(label: str, rules: int = 3000) -> dict[str, str]:
+    """Seconds of work, and tens of megabytes."""
+    lines = [f'r{i} ::= "{label}{i}(" r{i + 1} ")" | [a-z]+ "{i}"' for i in range(rules)]
+    return {"type": "ebnf", "value": "\n".join(["root ::= r0", *lines, f'r{rules} ::= "x" root?'])}
+
+
+def freeze_when_busy(worker: psutil.Process, send):
+    """Calls `send`, and suspends the worker in the middle of that job, which then lasts for ever."""
+    before = worker.cpu_times().user
+    result = send()
+    eventually(lambda: worker.cpu_times().user > before + 0.05)
+    worker.suspend()
+    return result
