@@ -27,7 +27,7 @@ def test_each_part_imports_only_what_lies_below_it(folder, allowed):
             if isinstance(node, ast.Import):
                 imported.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                assert node.level < 2, path
+                assert node.level <= len(path.relative_to(ROOT / folder).parts), path
                 imported.add(node.module or "")
     assert imported
     assert not [

@@ -1,7 +1,25 @@
 """Writes a layout in llguidance's syntax."""
 
-from ._expr import EMPTY, NOTHING, Alt, Expr, Meet, Ref, Repeat, children, is_plain, quantifier, to_regex
+from json.encoder import encode_basestring
+
+from ._expr import (
+    EMPTY,
+    NOTHING,
+    Alt,
+    Chars,
+    Expr,
+    Meet,
+    Ref,
+    Repeat,
+    Seq,
+    Text,
+    is_plain,
+    quantifier,
+    to_regex,
+)
 from ._layout import Layout
+
+_INLINE_DEPTH = 4  # groups inside groups; deeper ones get a symbol of their own
 
 
 def write(layout: Layout) -> str:
@@ -9,39 +27,65 @@ def write(layout: Layout) -> str:
 
 
 class _Writer:
-    """Nodes become numbered symbols and text an escaped regex, so nothing of a client's is syntax."""
+    """Symbols are numbered and all text is escaped, so nothing of a client's is syntax."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self._named: dict[str, str] = {}
         self._symbols: dict[tuple[Expr, bool], str] = {}
-        self._pending: list[tuple[Expr, bool]] = []
+        self._pending: list[tuple[str, Expr, bool]] = []
 
     def write(self) -> str:
-        lines = [f"start: {self._symbol(Ref(self._layout.start), False)}"]
+        lines = [f"start: {self._reference(self._layout.start)}"]
         while self._pending:
-            expr, lexical = self._pending.pop()
-            lines.append(f"{self._symbols[expr, lexical]}: {self._definition(expr, lexical)}")
+            symbol, expr, lexical = self._pending.pop()
+            lines.append(f"{symbol}: {self._terminal(expr) if lexical else self._rule(expr, 0)}")
         return "\n".join(lines)
 
-    def _symbol(self, expr: Expr, lexical: bool) -> str:
-        if isinstance(expr, Ref):
-            lexical = expr.name in self._layout.terminals
-            expr = (self._layout.terminals if lexical else self._layout.rules)[expr.name]
-        if (expr, lexical) not in self._symbols:
-            self._symbols[expr, lexical] = f"{'T' if lexical else 'r'}{len(self._symbols)}"
-            self._pending.append((expr, lexical))
-        return self._symbols[expr, lexical]
+    def _reference(self, name: str) -> str:
+        if (symbol := self._named.get(name)) is None:
+            lexical = name in self._layout.terminals
+            expr = (self._layout.terminals if lexical else self._layout.rules)[name]
+            symbol = self._named[name] = self._symbol(expr, lexical)
+        return symbol
 
-    def _definition(self, expr: Expr, lexical: bool) -> str:
+    def _symbol(self, expr: Expr, lexical: bool) -> str:
+        if (symbol := self._symbols.get((expr, lexical))) is None:
+            symbol = self._symbols[expr, lexical] = f"{'T' if lexical else 'r'}{len(self._symbols)}"
+            self._pending.append((symbol, expr, lexical))
+        return symbol
+
+    def _rule(self, expr: Expr, depth: int) -> str:
         if isinstance(expr, Ref):
-            return self._symbol(expr, lexical)
+            return self._reference(expr.name)
+        if expr is EMPTY or expr is NOTHING:
+            return self._terminal(expr)
+        if depth >= _INLINE_DEPTH:
+            return self._symbol(expr, False)
+        if isinstance(expr, Repeat):
+            return f"({self._rule(expr.item, depth + 1)}){quantifier(expr)}"
+        assert isinstance(expr, Seq | Alt), "a rule holds only references"
+        parts = [self._rule(item, depth + 1) for item in expr.items]
+        if isinstance(expr, Seq):
+            return " ".join(parts)
+        return f"({' | '.join(parts)})" if depth else " | ".join(parts)
+
+    def _terminal(self, expr: Expr) -> str:
         if expr is EMPTY:
             return '""'
-        if expr is NOTHING or (lexical and is_plain(expr)):
-            return f"/{to_regex(expr)}/"
-        parts = [self._symbol(child, lexical) for child in children(expr)]
+        if isinstance(expr, Ref | Text):
+            return self._part(expr)
         if isinstance(expr, Meet):
-            return " & ".join(part if i < len(expr.keep) else f"~{part}" for i, part in enumerate(parts))
+            return " & ".join([*map(self._part, expr.keep), *(f"~{self._part(part)}" for part in expr.drop)])
+        if isinstance(expr, Alt) and expr.items and all(isinstance(item, Text) for item in expr.items):
+            return " | ".join(map(self._part, expr.items))
+        if isinstance(expr, Chars) or is_plain(expr):
+            return f"/{to_regex(expr)}/"
         if isinstance(expr, Repeat):
-            return parts[0] + quantifier(expr)
-        return (" | " if isinstance(expr, Alt) else " ").join(parts)
+            return self._part(expr.item) + quantifier(expr)
+        return (" | " if isinstance(expr, Alt) else " ").join(map(self._part, expr.items))
+
+    def _part(self, expr: Expr) -> str:
+        if isinstance(expr, Text):  # a literal is much quicker to read than a regex
+            return encode_basestring(expr.text).replace("\x7f", "\\u007f")
+        return self._reference(expr.name) if isinstance(expr, Ref) else self._symbol(expr, True)

@@ -1,0 +1,5 @@
+"""JSON Schema: read into formulas, solved into shapes, and written out as a layout."""
+
+from ._lowering import lower_schema
+
+__all__ = ["lower_schema"]

@@ -1,0 +1,127 @@
+"""Finds what a `$ref` points to, inside the one document. Nothing is ever fetched."""
+
+import json
+import re
+from typing import Any, NamedTuple, NoReturn
+from urllib.parse import unquote, urljoin
+
+from .._errors import GrammarError, brief
+
+# What the root is called until an $id says otherwise. `urljoin` needs a scheme that it knows.
+_ROOT_URI = "file:///schema"
+_DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
+_MAP_KEYWORDS = frozenset(
+    {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
+)
+_DRAFT = re.compile(r"draft-0(\d)|draft/(2019)")
+
+
+class Place(NamedTuple):
+    """A value in the document, its JSON pointer, and the URI that references in it start from."""
+
+    value: Any
+    pointer: str
+    base: str
+
+    def where(self, keyword: str = "") -> str:
+        pointer = self.pointer[-200:].encode(errors="backslashreplace").decode()
+        return f'"{keyword}" at {pointer}' if keyword else pointer
+
+
+class Document:
+    def __init__(self, text: str) -> None:
+        try:
+            root = json.loads(text, parse_constant=_refuse_constant)
+        except ValueError as error:
+            raise GrammarError(f"the schema is not valid JSON: {error}") from None
+        found = _DRAFT.search(str(root.get("$schema"))) if isinstance(root, dict) else None
+        self.draft = int(found[1] or found[2]) if found else 2020
+        if self.draft < 4:
+            raise GrammarError('"$schema" at # names a draft before 4, which is not supported')
+        self._id_keyword = "id" if self.draft == 4 else "$id"
+        self.root = self._place(root, "#", _ROOT_URI)
+        self._named: dict[str, Place] = {}
+        self._dynamic: dict[str, dict[str, Place]] = {}  # by anchor, then by resource
+
+    def child(self, parent: Place, key: str | int) -> Place:
+        step = str(key).replace("~", "~0").replace("/", "~1")
+        return self._place(parent.value[key], f"{parent.pointer}/{step}", parent.base)
+
+    def resolve(self, reference: str, origin: Place) -> Place:
+        address, _, fragment = reference.partition("#")
+        uri, fragment = _join(origin.base, address), unquote(fragment)
+        if fragment and not fragment.startswith("/"):
+            place, steps = self._find(f"{uri}#{fragment}"), []
+        else:
+            place, steps = self.root if uri == self.root.base else self._find(uri), fragment.split("/")[1:]
+        if place is None and uri != origin.base:
+            raise GrammarError(f'{brief(reference)} is remote and is never fetched; copy it into "$defs"')
+        for step in steps:
+            place = place and self._step(place, step.replace("~1", "/").replace("~0", "~"))
+        if place is None:
+            raise GrammarError(f"{brief(reference)} points to nothing in this schema")
+        return place
+
+    def resolve_dynamic(self, reference: str, origin: Place) -> Place:
+        """For `$dynamicRef` and `$recursiveRef`, where the target is the same along every path."""
+        place = self.resolve(reference, origin)
+        anchor = reference.partition("#")[2]
+        if _dynamic_anchor(place.value) != anchor:
+            return place
+        self._find("")
+        candidates = self._dynamic.get(anchor, {})
+        if self.root.base not in candidates and len(candidates) > 1:
+            raise GrammarError('a target that depends on the path taken to it is not supported; use "$ref"')
+        return candidates.get(self.root.base, place)
+
+    def _step(self, place: Place, key: str) -> Place | None:
+        if isinstance(place.value, dict) and key in place.value:
+            return self.child(place, key)
+        if isinstance(place.value, list) and key.isdecimal() and int(key[:10]) < len(place.value):
+            return self.child(place, int(key[:10]))
+        return None
+
+    def _place(self, value: Any, pointer: str, base: str) -> Place:
+        named = isinstance(value, dict) and isinstance(value.get(self._id_keyword), str)
+        if named and (self.draft > 7 or "$ref" not in value or pointer == "#"):
+            base = _join(base, value[self._id_keyword].partition("#")[0])
+        return Place(value, pointer, base)
+
+    def _find(self, uri: str) -> Place | None:
+        if not self._named:
+            self._index(self.root)
+        return self._named.get(uri)
+
+    def _index(self, place: Place, is_map: bool = False) -> None:
+        value = place.value
+        if isinstance(value, list):
+            for index in range(len(value)):
+                self._index(self.child(place, index))
+        elif isinstance(value, dict):
+            self._named.setdefault(place.base, place)
+            if (dynamic := _dynamic_anchor(value)) is not None:
+                self._dynamic.setdefault(dynamic, {}).setdefault(place.base, place)
+            for anchor in (value.get("$anchor"), dynamic, str(value.get(self._id_keyword)).partition("#")[2]):
+                if anchor and isinstance(anchor, str):
+                    self._named.setdefault(f"{place.base}#{anchor}", place)
+            for key, part in value.items():
+                if isinstance(part, dict | list) and (is_map or key not in _DATA_KEYWORDS):
+                    self._index(self.child(place, key), not is_map and key in _MAP_KEYWORDS)
+
+
+def _dynamic_anchor(schema: Any) -> str | None:
+    if not isinstance(schema, dict):
+        return None
+    anchor = "" if schema.get("$recursiveAnchor") is True else schema.get("$dynamicAnchor")
+    return anchor if isinstance(anchor, str) else None
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+def _join(base: str, address: str) -> str:
+    try:
+        return urljoin(base, address) if address else base
+    except ValueError:
+        raise GrammarError(f"{brief(address)} is not a URI") from None

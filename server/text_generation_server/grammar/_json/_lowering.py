@@ -1,0 +1,170 @@
+"""Writes the shapes of a schema as rules and terminals."""
+
+from .._errors import GrammarError
+from .._expr import MAX_REQUIRED_LENGTH, NOTHING, Expr, Ref, Text, alt
+from .._layout import Layout, Uniqueness
+from ._algebra import Algebra
+from ._arrays import Items
+from ._builder import Builder
+from ._document import Document
+from ._formulas import FALSE, Formulas, Node, Op
+from ._numbers import Numbers
+from ._objects import ObjectWriter
+from ._reader import Reader
+from ._shapes import Array, Number, Object, Shape, String, Word
+from ._strings import Strings, is_scarce, quoted, spelling
+from ._variety import Variety
+
+_NESTED_VALUES = 24  # deeper ones are put off, to spare the stack
+_FEW_OPTIONS = 8
+
+
+def lower_schema(text: str, whitespace: str) -> Layout:
+    formulas = Formulas()
+    root = Reader(Document(text), formulas).read()
+    return Lowering(Algebra(formulas, Strings()), Builder(whitespace)).layout(root)
+
+
+class Lowering:
+    def __init__(self, algebra: Algebra, builder: Builder) -> None:
+        self.algebra = algebra
+        self.builder = builder
+        self.numbers = Numbers(builder)
+        self._values: dict[Node, Expr] = {FALSE: NOTHING}
+        self._written: dict[tuple[type, Shape], Expr] = {}
+        self._lengths: dict[Node, float] = {}  # lower bounds, in characters
+        self._open: set[Node] = set()
+        self._reserved: dict[Node, Ref] = {}
+        self._put_off: list[Node] = []
+        self._unique_arrays: set[str] = set()
+        self._other_keys = self._scarce_keys = False
+
+    def layout(self, root: Node) -> Layout:
+        start = self.value(root)
+        while self._put_off:
+            self._define(self._put_off.pop())
+        if self._reserved:
+            self.builder.prune()
+        rules, terminals = self.builder.rules, self.builder.terminals
+        if not isinstance(start, Ref) or (start.name not in rules and start.name not in terminals):
+            raise GrammarError(self._unsatisfiable(endless=start is not NOTHING))
+        guarded = self._other_keys or self._unique_arrays
+        uniqueness = Uniqueness(frozenset(self._unique_arrays), self._scarce_keys) if guarded else None
+        return Layout(start.name, rules, terminals, uniqueness)
+
+    def value(self, node: Node) -> Expr:
+        """A reference, or NOTHING. One to a recursive rule may still turn out to match nothing."""
+        if (known := self._values.get(node)) is not None:
+            return known
+        if node not in self._open and len(self._open) < _NESTED_VALUES:
+            return self._define(node)
+        if node not in self._open:
+            self._put_off.append(node)
+        self._values[node] = self._reserved[node] = self.builder.reserve()
+        return self._values[node]
+
+    def key(self, shape: String) -> Expr:
+        """The terminal for some undeclared keys."""
+        self._other_keys = True
+        self._scarce_keys |= is_scarce(self.algebra.strings.language(shape))
+        return self.shape(shape)
+
+    def _define(self, node: Node) -> Expr:
+        self._open.add(node)
+        shapes = self.algebra.shapes(node)
+        options = {shape: self.shape(shape) for shape in shapes}
+        self._open.remove(node)
+        lengths = [self._length(shape) for shape, expr in options.items() if expr is not NOTHING]
+        self._lengths[node] = min(lengths, default=0)
+        expr = self._joined(list(options.values())) if len(options) > _FEW_OPTIONS else alt(options.values())
+        if node in self._reserved:
+            self.builder.rules[self._reserved[node].name] = expr
+        else:
+            self._values[node] = self.builder.rule(expr)
+        return self._values[node]
+
+    def _joined(self, options: list[Expr]) -> Expr:
+        """As for an anyOf of constants, which one terminal matches much faster than many."""
+        scalars = {o: None for o in options if isinstance(o, Ref) and o.name in self.builder.terminals}
+        others = [option for option in options if option not in scalars]
+        return alt([self.builder.terminal(alt(scalars)) if scalars else NOTHING, *others])
+
+    def shape(self, shape: Shape) -> Expr:
+        if (known := self._written.get(key := (type(shape), shape))) is None:
+            if isinstance(shape, Object):
+                content, may_be_empty = ObjectWriter(shape, self).content()
+                known = self.builder.bracketed(self.builder.openings["{"], content, "}", may_be_empty)
+            elif isinstance(shape, Array):
+                known = self._array(shape)
+            elif (expr := self._scalar(shape)) is NOTHING:
+                known = NOTHING
+            else:
+                known = (
+                    self.builder.text(expr.text) if isinstance(expr, Text) else self.builder.terminal(expr)
+                )
+            known = self._written[key] = self.builder.rule(known)
+        return known
+
+    def _scalar(self, shape: Word | Number | String) -> Expr:
+        if isinstance(shape, Word):
+            return alt(map(Text, sorted(shape.among)))
+        try:
+            if isinstance(shape, Number):
+                return self.numbers.language(shape).expr
+            if shape.among is not None:
+                return alt(Text(spelling(value)) for value in self.algebra.strings.listed(shape))
+            return quoted(self.algebra.strings.language(shape))
+        except GrammarError as error:
+            raise GrammarError(f"{self._place_of(shape)}: {error}") from None
+
+    def _place_of(self, shape: Number | String) -> str:
+        """A keyword that may have made a shape too hard to write."""
+        for node, origin in self.algebra.formulas.origins.items():
+            if node.op is Op.SHAPES and any(_is_made_from(shape, part) for part in node.parts):
+                return origin
+        return self.algebra.blamed
+
+    def _array(self, shape: Array) -> Expr:
+        opening = self.builder.openings["["]
+        if shape.unique and shape.most > 1:
+            if not Variety(self).suffices(shape):
+                return NOTHING
+            opening = self.builder.opening("[")
+            self._unique_arrays.add(opening.name)
+        items = Items(shape, self.algebra, self.builder, self.value)
+        return self.builder.bracketed(opening, items.content(), "]", items.may_be_empty)
+
+    def _length(self, shape: Shape) -> float:
+        """Refuses a value whose forced text would be enormous, as llguidance lists that whole."""
+        known = self._lengths
+        length: float = 1
+        if isinstance(shape, Object):
+            length += sum(
+                [len(name) + known.get(shape.properties.get(name, FALSE), 1) for name in shape.required]
+            )
+        elif isinstance(shape, Array) and shape.least:
+            length = sum([known.get(node, 1) for node in shape.prefix[: shape.least]])
+            length += known.get(shape.rest, 1) * max(shape.least - len(shape.prefix), 0)
+        elif isinstance(shape, String):
+            length = max(min(map(len, shape.among)) if shape.among else shape.least, 1)
+        if length > MAX_REQUIRED_LENGTH:
+            raise GrammarError(
+                f"one part of the schema demands more than {MAX_REQUIRED_LENGTH} characters; "
+                'lower "minItems" or require less'
+            )
+        return length
+
+    def _unsatisfiable(self, endless: bool) -> str:
+        if place := self.algebra.complement.negated_uniqueness:
+            return f"{place} is not supported where an array can be valid only by repeating an item"
+        if endless:
+            return 'the schema is unsatisfiable: its "$ref" recursion never ends; make that part optional'
+        return "the schema is unsatisfiable: no value fits all of its keywords"
+
+
+def _is_made_from(shape: Shape, part: Shape) -> bool:
+    if isinstance(shape, Number) and isinstance(part, Number) and part.step:
+        return any(step % part.step == 0 for step in (shape.step, *shape.off_steps) if step)
+    if isinstance(shape, String) and isinstance(part, String):
+        return not set(part.patterns).isdisjoint(shape.patterns + shape.misses)
+    return False

@@ -1,0 +1,271 @@
+"""The rules for the members of an object: named keys in a fixed order, then any others."""
+
+import math
+from collections.abc import Iterator
+from itertools import combinations
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._expr import NOTHING, Expr, Repeat, Seq, alt, repeat, seq
+from ._formulas import FALSE, TRUE, Node
+from ._patterns import Pattern
+from ._shapes import STRING, Object, String, intersect_strings
+from ._strings import is_scarce, is_writable, spelling
+
+if TYPE_CHECKING:
+    from ._lowering import Lowering
+
+
+class State(NamedTuple):
+    """What is still asked of the keys to come. Required ones are counted from the start."""
+
+    need: int
+    room: float
+    unmet: frozenset[int]  # clauses
+
+
+class _Region(NamedTuple):
+    """Undeclared keys to which the same rules apply."""
+
+    keys: String
+    value: Node
+
+
+_FREE = State(0, math.inf, frozenset())
+
+
+class ObjectWriter:
+    def __init__(self, shape: Object, lowering: "Lowering") -> None:
+        self._shape = shape
+        self._lowering = lowering
+        self._algebra = lowering.algebra
+        self._builder = lowering.builder
+        self._required = set(shape.required)
+        # For each key, the clauses that its absence meets, and those that its value can.
+        self._absent: dict[str, set[int]] = {}
+        self._present: dict[str, list[tuple[int, Node]]] = {}
+        for number, clause in enumerate(shape.clauses):
+            for name in clause.absent:
+                self._absent.setdefault(name, set()).add(number)
+            for name, node in clause.named:
+                self._present.setdefault(name, []).append((number, node))
+        names = dict.fromkeys(
+            [*shape.properties, *shape.required, *shape.asides, *self._absent, *self._present]
+        )
+        for keys, _ in shape.rules:  # those that a rule exempts, if nothing else has named them
+            names.update(dict.fromkeys(sorted(keys.other_than.difference(names))))
+        self._names = list(names)
+        self._regions = self._find_regions()
+        self._tails: dict[State, Expr] = {}
+
+    def content(self) -> tuple[Expr, bool]:
+        """One member or more; and whether there may be none."""
+        shape, count = self._shape, len(self._required)
+        if max(count, shape.least) > shape.most:
+            return NOTHING, False
+        start = State(max(shape.least - count, 0), shape.most - count, frozenset(range(len(shape.clauses))))
+        return self._unrestricted() if start == _FREE else self._counted(start)
+
+    def _unrestricted(self) -> tuple[Expr, bool]:
+        """One rule for each optional key."""
+        rest, may_end = self._tail(_FREE), True
+        for name in reversed(self._names):
+            member = self._member(name, self._algebra.value(self._shape, name, surely=False))
+            if name not in self._required:
+                if member is not NOTHING:
+                    rest = self._builder.rule(rest)
+                    rest = alt([self._then(member, rest, may_end), rest])
+            elif member is NOTHING:
+                return NOTHING, False
+            else:
+                rest, may_end = self._then(member, self._builder.rule(rest), may_end), False
+        return self._builder.rule(rest), may_end
+
+    def _counted(self, start: State) -> tuple[Expr, bool]:
+        """One rule for each key and each state that it can be reached in."""
+        last_chance = self._last_chances()
+        levels: list[dict[State, list[tuple[Expr | None, State]]]] = []
+        reached = [start]
+        for index, name in enumerate(self._names):
+            left = len(self._names) - index - 1
+            level = {}
+            for state in reached:
+                level[state] = [
+                    (member, after if self._regions or after.room < left else after._replace(room=math.inf))
+                    for member, after in self._moves(name, state)
+                    if (self._regions or after.need <= left)
+                    and all(last_chance[c] > index for c in after.unmet)
+                ]
+            levels.append(level)
+            reached = list({after: None for moves in level.values() for _, after in moves})
+
+        following = {state: (self._tail(state), not state.need and not state.unmet) for state in reached}
+        for level in reversed(levels):
+            current = {}
+            for state, moves in level.items():
+                options = [
+                    following[after][0] if member is None else self._then(member, *following[after])
+                    for member, after in moves
+                ]
+                may_end = any(member is None and following[after][1] for member, after in moves)
+                current[state] = self._builder.rule(alt(options)), may_end
+            following = current
+        return following[start]
+
+    def _last_chances(self) -> list[float]:
+        """For each clause, the last position at which it can be met."""
+        position = {name: index for index, name in enumerate(self._names)}
+        return [
+            math.inf
+            if clause.keyed
+            else max(position[name] for name in (*clause.absent, *(name for name, _ in clause.named)))
+            for clause in self._shape.clauses
+        ]
+
+    def _moves(self, name: str, state: State) -> Iterator[tuple[Expr | None, State]]:
+        """The ways to leave a key out (None) or to write it."""
+        need, room, unmet = state
+        if name not in self._required:
+            yield None, State(need, room, unmet.difference(self._absent.get(name, ())))
+            if not room:
+                return
+            need, room = max(need - 1, 0), room - 1
+        value = self._algebra.value(self._shape, name, surely=False)
+        chances = [(number, node) for number, node in self._present.get(name, ()) if number in unmet]
+        for number in sorted(unmet):
+            for keys, node in self._shape.clauses[number].keyed:
+                if self._algebra.strings.holds(keys, name, surely=True):
+                    chances.append((number, node))
+        for node, met in self._choices(value, chances):
+            if (member := self._member(name, node)) is not NOTHING:
+                yield member, State(need, room, unmet - met)
+
+    def _choices(self, value: Node, chances: list[tuple[int, Node]]) -> Iterator[tuple[Node, set[int]]]:
+        """Narrower schemas for a value, and the clauses that each meets."""
+        logic = self._algebra.formulas
+        meeting: dict[Node, set[int]] = {}
+        for number, node in chances:
+            meeting.setdefault(node, set()).add(number)
+        free = meeting.pop(TRUE, set())
+        self._algebra.spend(5 * 2 ** len(meeting))
+        for size in range(len(meeting) + 1):
+            for nodes in combinations(meeting, size):
+                yield logic.all([value, *nodes]), free.union(*(meeting[node] for node in nodes))
+
+    def _member(self, name: str, node: Node) -> Expr:
+        if (value := self._lowering.value(node)) is NOTHING or not is_writable(name):
+            return NOTHING
+        return Seq((self._builder.text(spelling(name)), self._builder.colon, value))
+
+    def _then(self, member: Expr, rest: Expr, may_end: bool) -> Expr:
+        if rest is NOTHING:
+            return member if may_end else NOTHING
+        comma = self._builder.comma
+        parts = member.items if isinstance(member, Seq) else (member,)
+        return Seq((*parts, Repeat(Seq((comma, rest)), 0, 1)) if may_end else (*parts, comma, rest))
+
+    def _tail(self, state: State) -> Expr:
+        """One undeclared member or more."""
+        if not self._regions or not state.room:
+            return NOTHING
+        if state not in self._tails:
+            self._algebra.spend(5)
+            self._tails[state] = self._builder.rule(self._meeting(state) if state.unmet else self._run(state))
+        return self._tails[state]
+
+    def _run(self, state: State) -> Expr:
+        members = {region: self._other(region.keys, region.value) for region in self._regions}
+        if state.need > 1:
+            # One more for each clause, as a key that met one can't be used again.
+            wanted = state.need + sum(bool(clause.keyed) for clause in self._shape.clauses)
+            usable = [region.keys for region, member in members.items() if member is not NOTHING]
+            if self._algebra.strings.count(usable, wanted) < wanted:
+                return NOTHING
+        elif state.need and any(clause.keyed for clause in self._shape.clauses):
+            members = {
+                region: member for region, member in members.items() if not self._is_scarce(region.keys)
+            }
+        member = self._builder.rule(alt(members.values()))
+        most = None if state.room == math.inf else int(state.room) - 1
+        return seq([member, repeat(seq([self._builder.comma, member]), max(state.need - 1, 0), most)])
+
+    def _meeting(self, state: State) -> Expr:
+        options, scarce = [], False
+        offers = [
+            (number, *rule) for number in sorted(state.unmet) for rule in self._shape.clauses[number].keyed
+        ]
+        for region in self._regions:
+            for keys, met, node in self._narrowed(region.keys, offers):
+                after = State(max(state.need - 1, 0), state.room - 1, state.unmet - met)
+                scarce |= self._is_scarce(keys)
+                # A second key of the same small set might have to repeat the first.
+                if after.unmet and self._is_scarce(keys):
+                    continue
+                member = self._other(keys, self._algebra.formulas.all([region.value, node]))
+                if member is not NOTHING:
+                    options.append(self._then(member, self._tail(after), not after.need and not after.unmet))
+        if state.room < math.inf or state.need or scarce:
+            return alt(options)
+        # Keys that are plentiful can't be used up, so others may come before them.
+        before = alt(self._other(region.keys, region.value) for region in self._regions)
+        return seq([repeat(seq([before, self._builder.comma]), 0, None), alt(options)])
+
+    def _narrowed(
+        self, keys: String, offers: list[tuple[int, String, Node]]
+    ) -> list[tuple[String, frozenset[int], Node]]:
+        """Each way for one key to meet some clauses."""
+        ways: list[tuple[String, frozenset[int], Node]] = [(keys, frozenset(), TRUE)]
+        for number, wanted, node in offers:
+            self._algebra.spend(5 * len(ways))
+            for before, met, value in ways.copy():
+                both = None if number in met else intersect_strings(before, wanted)
+                if both is not None and self._language(both) is not NOTHING:
+                    if met and both == before and node is TRUE:
+                        ways.remove((before, met, value))
+                    ways.append((both, met | {number}, self._algebra.formulas.all([value, node])))
+        return ways[1:]
+
+    def _other(self, keys: String, node: Node) -> Expr:
+        if (value := self._lowering.value(node)) is NOTHING:
+            return NOTHING
+        return Seq((self._lowering.key(keys), self._builder.colon, value))
+
+    def _language(self, keys: String) -> Expr:
+        return self._algebra.strings.language(keys)
+
+    def _is_scarce(self, keys: String) -> bool:
+        return is_scarce(self._language(keys))
+
+    def _find_regions(self) -> list[_Region]:
+        """Splits the keys by the patterns. One on which validators would disagree is in no region."""
+        shape, logic = self._shape, self._algebra.formulas
+        if shape.closed() is not None:
+            return []
+        patterns = list({p: None for keys, _ in shape.rules for p in keys.patterns + keys.misses})
+        unnamed = String(other_than=frozenset(self._names))
+        starts = [STRING] if shape.names is TRUE else self._algebra.key_shapes(shape.names)
+        regions = []
+        for inside in self._overlaps(patterns):
+            nodes = [
+                node
+                for keys, node in shape.rules
+                if all(p in inside for p in keys.patterns) and not any(p in inside for p in keys.misses)
+            ]
+            if (value := logic.all(nodes)) is FALSE:
+                continue
+            outside = tuple(p for p in patterns if p not in inside and self._may_overlap(inside, p))
+            for start in starts:
+                keys = intersect_strings(start, unnamed._replace(patterns=inside, misses=outside))
+                if keys is not None and self._language(keys) is not NOTHING:
+                    regions.append(_Region(keys, value))
+        return regions
+
+    def _overlaps(self, patterns: list[Pattern]) -> list[tuple[Pattern, ...]]:
+        """The sets of patterns that one key may match together."""
+        sets: list[tuple[Pattern, ...]] = [()]
+        for pattern in patterns:
+            self._algebra.spend(20 * len(sets))
+            sets += [(*inside, pattern) for inside in sets if self._may_overlap(inside, pattern)]
+        return sets
+
+    def _may_overlap(self, inside: tuple[Pattern, ...], pattern: Pattern) -> bool:
+        return all(self._algebra.strings.overlap(other, pattern) for other in inside)

@@ -1,0 +1,374 @@
+"""Checks a schema's keywords, and reads them into a formula. Unknown ones are annotations."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from .._errors import GrammarError, brief
+from .._expr import MAX_REPEAT, MAX_REQUIRED_LENGTH
+from .._regex import range_budget
+from ._document import Document, Place
+from ._formats import format_pattern
+from ._formulas import FALSE, TRUE, Formulas, Node, Op
+from ._patterns import Pattern, read_pattern
+from ._shapes import (
+    ARRAY,
+    EVERYTHING,
+    NUMBER,
+    OBJECT,
+    STRING,
+    WORD,
+    Array,
+    Clause,
+    Count,
+    Members,
+    Number,
+    Object,
+    Shape,
+    String,
+    Word,
+    exact,
+)
+from ._unevaluated import Unevaluated
+
+MAX_SCHEMA_DEPTH = 128  # subschemas, or levels of a constant, inside each other
+MAX_PROPERTIES = 50_000  # of one object
+MAX_ENUM_VALUES = 100_000
+
+_TYPES: dict[str, Shape] = {
+    "null": Word(frozenset({"null"})),
+    "boolean": Word(frozenset({"true", "false"})),
+    "integer": Number(integer=True),
+    "number": NUMBER,
+    "string": STRING,
+    "array": ARRAY,
+    "object": OBJECT,
+}
+_NOUNS: dict[type, str] = {str: "a string", list: "an array", dict: "an object", bool: "true or false"}
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+# Keys are ordered by where these stand among a schema's own "properties". The conditions come last.
+_APPLICATORS = frozenset({*REFERENCES, "allOf", "anyOf", "oneOf", "const", "enum"})
+_CONDITIONS = frozenset({*_DEPENDENCIES, "not", "if"})
+_UNEVALUATED = frozenset({"unevaluatedItems", "unevaluatedProperties"})
+_KINDS: dict[str, type] = {
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), Number),
+    **dict.fromkeys(("minLength", "maxLength", "pattern", "format"), String),
+    **dict.fromkeys(("items", "prefixItems", "minItems", "maxItems", "contains", "uniqueItems"), Array),
+    **dict.fromkeys(("properties", "required", "additionalProperties", "patternProperties"), Object),
+    **dict.fromkeys(("propertyNames", "minProperties", "maxProperties"), Object),
+}
+_KEYWORDS = frozenset({"type", *_KINDS, *_APPLICATORS, *_CONDITIONS, *_UNEVALUATED})
+
+
+class Reader:
+    def __init__(self, document: Document, formulas: Formulas) -> None:
+        self.document = document
+        self.formulas = formulas
+        self._ranges = range_budget()
+        self._patterns: dict[str, Pattern] = {}
+        self._read: dict[str, Node] = {}
+        self._links: dict[str, Node] = {}
+        self._references: dict[tuple[str, str, str], Place] = {}
+        self._unread: list[tuple[Node, Place]] = []
+        self._depth = 0
+
+    def read(self) -> Node:
+        root = self.schema(self.document.root)
+        while self._unread:
+            link, place = self._unread.pop()
+            link.parts = (self.schema(place),)
+        return root
+
+    def schema(self, place: Place) -> Node:
+        if not isinstance(place.value, dict):
+            if isinstance(place.value, bool):
+                return TRUE if place.value else FALSE
+            raise GrammarError(
+                f"the schema at {place.where()} must be an object or a boolean, not {brief(place.value)}"
+            )
+        if (node := self._read.get(place.pointer)) is None:
+            self._descend(place)
+            node = self._read[place.pointer] = self._keywords(place)
+            self._depth -= 1
+        return node
+
+    def child(self, place: Place, key: str | int) -> Node:
+        return self.schema(self.document.child(place, key))
+
+    def places(self, place: Place, keyword: str, kind: type) -> Iterator[Place]:
+        """The entries of a keyword whose value is a list or a dict."""
+        value, holder = _expect(place, keyword, kind), self.document.child(place, keyword)
+        return (self.document.child(holder, key) for key in (value if kind is dict else range(len(value))))
+
+    def target(self, place: Place, keyword: str) -> Place:
+        key = keyword, _expect(place, keyword, str), place.base
+        if key not in self._references:
+            resolve = self.document.resolve if keyword == "$ref" else self.document.resolve_dynamic
+            try:
+                self._references[key] = resolve(key[1], place)
+            except GrammarError as error:
+                raise _error(place, keyword, str(error)) from None
+        return self._references[key]
+
+    def pattern(self, source: str, place: Place, keyword: str) -> Pattern:
+        if source not in self._patterns:
+            try:
+                self._patterns[source] = read_pattern(source, self._ranges)
+            except GrammarError as error:
+                raise _error(place, keyword, str(error)) from None
+        return self._patterns[source]
+
+    def only(self, shape: Shape) -> Node:
+        """A formula that restricts the values of one type, and allows all others."""
+        return self.formulas.node(
+            Op.SHAPES, tuple(shape if type(s) is type(shape) else s for s in EVERYTHING)
+        )
+
+    def having(self, key: str) -> Node:
+        return self.formulas.node(Op.SHAPES, (Object(required=(key,)),))
+
+    def _descend(self, place: Place) -> None:
+        self._depth += 1
+        if self._depth > MAX_SCHEMA_DEPTH:
+            raise GrammarError(
+                f'the schema at {place.where()} is nested over {MAX_SCHEMA_DEPTH} deep; use "$ref"'
+            )
+
+    def _keywords(self, place: Place) -> Node:
+        keywords = [keyword for keyword in place.value if keyword in _KEYWORDS]
+        own = self._shapes(place, keywords)
+        for keyword in ("multipleOf", "pattern", "patternProperties", "contains"):
+            if keyword in place.value:
+                self._noted(own, place, keyword)
+        if all(keyword in _KINDS or keyword == "type" for keyword in keywords):
+            return own
+        anchor = "properties" if "properties" in keywords else "required"
+        parts = [] if anchor in keywords else [own]
+        for keyword in keywords:
+            if keyword in _APPLICATORS:
+                parts.append(self._noted(self._applicator(place, keyword), place, keyword))
+            elif keyword == anchor:
+                parts.append(own)
+        for keyword in keywords:
+            if keyword in _CONDITIONS:
+                parts.append(self._noted(self._condition(place, keyword), place, keyword))
+        for keyword in keywords:
+            if keyword in _UNEVALUATED:
+                parts.append(self._noted(Unevaluated(self, place, keyword).formula(), place, keyword))
+        return self.formulas.all(parts)
+
+    def _noted(self, node: Node, place: Place, keyword: str) -> Node:
+        if node not in self.formulas.origins and keyword not in ("enum", "const"):
+            self.formulas.origins[node] = place.where(keyword)
+        return node
+
+    def _applicator(self, place: Place, keyword: str) -> Node:
+        if keyword in REFERENCES:
+            target = self.target(place, keyword)
+            if target.pointer not in self._links:
+                self._links[target.pointer] = Node(Op.LINK, ())
+                self._unread.append((self._links[target.pointer], target))
+            return self._links[target.pointer]
+        if keyword == "const":
+            return self._constants([place.value[keyword]], place, keyword)
+        if keyword == "enum":
+            if len(_expect(place, keyword, list)) > MAX_ENUM_VALUES:
+                raise _error(place, keyword, f"may hold at most {MAX_ENUM_VALUES} values")
+            return self._constants(place.value[keyword], place, keyword)
+        options = [self.schema(option) for option in self.places(place, keyword, list)]
+        if not options:
+            raise _error(place, keyword, "must not be empty")
+        if keyword == "oneOf" and len(options) > 1:
+            return self.formulas.node(Op.ONE, tuple(options))
+        return self.formulas.all(options) if keyword == "allOf" else self.formulas.any(options)
+
+    def _condition(self, place: Place, keyword: str) -> Node:
+        if keyword == "not":
+            return self.formulas.negation(self.child(place, keyword))
+        if keyword == "if":
+            then, otherwise = (self.child(place, k) if k in place.value else TRUE for k in ("then", "else"))
+            return self._choice(self.child(place, keyword), then, otherwise)
+        parts, clauses = [], []
+        for entry, key in zip(self.places(place, keyword, dict), place.value[keyword], strict=True):
+            if keyword == "dependentRequired" or (
+                keyword == "dependencies" and isinstance(entry.value, list)
+            ):
+                clauses += [Clause((key,), ((name, TRUE),)) for name in _names(entry.value, place, keyword)]
+            else:
+                parts.append(self._choice(self.having(key), self.schema(entry), TRUE))
+        return self.formulas.all([self.only(Object(clauses=tuple(clauses))), *parts])
+
+    def _choice(self, test: Node, then: Node, otherwise: Node) -> Node:
+        if then is otherwise:
+            return then
+        logic = self.formulas
+        return logic.any([logic.all([test, then]), logic.all([logic.negation(test), otherwise])])
+
+    def _constants(self, values: list[Any], place: Place, keyword: str) -> Node:
+        self._descend(place)
+        shapes: list[Shape] = []
+        words, numbers, strings = [], [], []
+        for value in values:
+            if isinstance(value, str):
+                strings.append(value)
+            elif value is None or isinstance(value, bool):
+                words.append("null" if value is None else "true" if value else "false")
+            elif isinstance(value, list):
+                items = tuple([self._constants([item], place, keyword) for item in value])
+                shapes.append(Array(items, FALSE, len(items), len(items)))
+            elif isinstance(value, dict):
+                members = Members({key: self._constants([v], place, keyword) for key, v in value.items()})
+                shapes.append(Object(members, tuple(value), ((String(other_than=frozenset(value)), FALSE),)))
+            else:
+                numbers.append(_number(value, place, keyword))
+        self._depth -= 1
+        scalars = Word(frozenset(words)), Number(frozenset(numbers)), String(frozenset(strings))
+        return self.formulas.node(Op.SHAPES, (*(shape for shape in scalars if shape.among), *shapes))
+
+    def _shapes(self, place: Place, keywords: list[str]) -> Node:
+        kinds = {_KINDS[keyword] for keyword in keywords if keyword in _KINDS}
+        if not kinds and "type" not in keywords:
+            return TRUE
+        shapes = _types(place)
+        # Keywords for a type that is not allowed are still checked.
+        for kind, read in (
+            (Number, _range),
+            (String, self._string),
+            (Array, self._array),
+            (Object, self._object),
+        ):
+            if kind in kinds:
+                shape = read(place)
+                if isinstance(shape, Number) and _TYPES["integer"] in shapes:
+                    shape = shape._replace(integer=True)
+                shapes = tuple([shape if type(each) is kind else each for each in shapes])
+        return self.formulas.node(Op.SHAPES, shapes)
+
+    def _string(self, place: Place) -> Shape:
+        patterns = []
+        if "format" in place.value and (known := format_pattern(_expect(place, "format", str))):
+            patterns.append(known)
+        if "pattern" in place.value:
+            patterns.append(self.pattern(_expect(place, "pattern", str), place, "pattern"))
+        least, most = _sizes(place, "minLength", "maxLength")
+        return String(least=least, most=most, patterns=tuple(patterns))
+
+    def positions(self, place: Place) -> tuple[str, str]:
+        """The keywords for an array's first items, and for the rest."""
+        listed = isinstance(place.value.get("items"), list)
+        if "prefixItems" in place.value and "items" in place.value and (listed or self.document.draft < 2020):
+            raise _error(place, "prefixItems", 'give positions here (draft 2020-12) or in "items", not both')
+        return ("items", "additionalItems") if listed else ("prefixItems", "items")
+
+    def _array(self, place: Place) -> Shape:
+        schema = place.value
+        first, others = self.positions(place)
+        prefix = tuple(map(self.schema, self.places(place, first, list))) if first in schema else ()
+        rest = self.child(place, others) if others in schema else TRUE
+        counts: tuple[Count, ...] = ()
+        if "contains" in schema:
+            least, most = _sizes(place, "minContains", "maxContains")
+            counts = (Count(0, self.child(place, "contains"), least if "minContains" in schema else 1, most),)
+        unique = "uniqueItems" in schema and _expect(place, "uniqueItems", bool)
+        least, most = _sizes(place, "minItems", "maxItems")
+        return Array(prefix, rest, least, most, counts, place.where("uniqueItems") if unique else "")
+
+    def _object(self, place: Place) -> Shape:
+        schema = place.value
+        properties = Members()
+        if "properties" in schema:
+            nodes = map(self.schema, self.places(place, "properties", dict))
+            properties.update(zip(schema["properties"], nodes, strict=True))
+            if len(properties) > MAX_PROPERTIES:
+                raise _error(place, "properties", f"may hold at most {MAX_PROPERTIES} properties")
+        rules, patterns = [], []
+        if "patternProperties" in schema:
+            entries = self.places(place, "patternProperties", dict)
+            for entry, source in zip(entries, schema["patternProperties"], strict=True):
+                patterns.append(self.pattern(source, place, "patternProperties"))
+                rules.append((String(patterns=(patterns[-1],)), self.schema(entry)))
+        if "additionalProperties" in schema:
+            others = String(other_than=frozenset(properties), misses=tuple(patterns))
+            rules.append((others, self.child(place, "additionalProperties")))
+        return Object(
+            properties,
+            _names(schema["required"], place, "required") if "required" in schema else (),
+            tuple([rule for rule in rules if rule[1] is not TRUE]),
+            self.child(place, "propertyNames") if "propertyNames" in schema else TRUE,
+            *_sizes(place, "minProperties", "maxProperties"),
+        )
+
+
+def _types(place: Place) -> tuple[Shape, ...]:
+    if "type" not in place.value:
+        return EVERYTHING
+    value = place.value["type"]
+    names = value if isinstance(value, list) and value else [value]
+    for name in names:
+        if not isinstance(name, str) or name not in _TYPES:
+            raise _error(place, "type", f"unknown type {brief(name)}; use {', '.join(_TYPES)}")
+    if place.value.get("nullable") is True:
+        names = [*names, "null"]
+    elif len(names) == 1:
+        return (_TYPES[names[0]],)
+    shapes = {type(shape): shape for name, shape in _TYPES.items() if name in names}
+    if "null" in names and "boolean" in names:
+        shapes[Word] = WORD
+    return tuple(shapes.values())
+
+
+def _range(place: Place) -> Shape:
+    schema = place.value
+    low, high, step = NUMBER.low, NUMBER.high, None
+
+    def bounds(keyword: str, exclusive: str) -> Iterator[tuple[float, bool]]:
+        if keyword in schema:
+            yield _number(schema[keyword], place, keyword), schema.get(exclusive) is True  # draft 4's flag
+        if not isinstance(schema.get(exclusive, False), bool):
+            yield _number(schema[exclusive], place, exclusive), True
+
+    for bound, left_out in bounds("minimum", "exclusiveMinimum"):
+        low = max(low, (bound, left_out))
+    for bound, left_out in bounds("maximum", "exclusiveMaximum"):
+        high = min(high, (bound, not left_out))
+    if "multipleOf" in schema and (step := exact(_number(schema["multipleOf"], place, "multipleOf"))) <= 0:
+        raise _error(place, "multipleOf", "must be above 0")
+    return Number(low=low, high=high, step=step)
+
+
+def _sizes(place: Place, least: str, most: str) -> tuple[int, float]:
+    schema = place.value
+    for keyword in (least, most):
+        if keyword in schema and (_number(value := schema[keyword], place, keyword) < 0 or value % 1):
+            raise _error(place, keyword, f"must be a whole number, 0 or more, not {brief(value)}")
+    if schema.get(least, 0) > MAX_REQUIRED_LENGTH:
+        raise _error(place, least, f"may be at most {MAX_REQUIRED_LENGTH}")
+    # No answer is long enough to reach a larger maximum.
+    return int(schema.get(least, 0)), int(schema[most]) if schema.get(
+        most, math.inf
+    ) < MAX_REPEAT else math.inf
+
+
+def _number(value: Any, place: Place, keyword: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise _error(place, keyword, f"must be a number, not {brief(value)}")
+    if abs(value) > 1.7976931348623157e308:
+        raise _error(place, keyword, "a number may be no larger than a double")
+    return value
+
+
+def _names(value: Any, place: Place, keyword: str) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+        raise _error(place, keyword, f"expected an array of strings, not {brief(value)}")
+    return tuple(dict.fromkeys(value))
+
+
+def _expect(place: Place, keyword: str, kind: type) -> Any:
+    if not isinstance(value := place.value[keyword], kind):
+        raise _error(place, keyword, f"expected {_NOUNS[kind]}, not {brief(value)}")
+    return value
+
+
+def _error(place: Place, keyword: str, message: str) -> GrammarError:
+    return GrammarError(f"{place.where(keyword)}: {message}")
