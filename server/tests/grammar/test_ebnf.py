@@ -209,6 +209,8 @@ def test_syntax_names_the_dialect():
     assert accepts(build("ebnf", 'start: "a"', syntax="lark"), "a")
     with pytest.raises(GrammarError, match="as GBNF"):
         build("ebnf", 'start: "a"', syntax="gbnf")
+    with pytest.raises(GrammarError, match="'root'"):
+        build("ebnf", 'main ::= "a"', syntax="gbnf")
 
 
 @pytest.mark.parametrize("head", ["root ::=", "start:"])
@@ -228,7 +230,6 @@ def test_a_literal_can_not_inject_engine_syntax(head):
         ('root ::= "a"\nroot ::= "b"', "line 2.*twice"),
         ('root ::= "a" | x\nx ::= "b" x', "line 2.*'x'.*matches no text"),
         ("root ::= []", "matches no text"),
-        ('main ::= "a"', "'root'"),
         ("", "'start'"),
         ('root ::= "a"{2,1}', "column 13.*minimum"),
         ('root ::= x{1000}\nx ::= "a"{1000}', "demands"),
@@ -245,7 +246,7 @@ def test_a_literal_can_not_inject_engine_syntax(head):
         ("start: A\n%import common.A", "no terminal 'A'"),
         ('start: list{"a"}', "templates"),
         ('start: /".*?"/', "lazy"),
-        ("start: /(?=a)a/", "in rule 'start': look-ahead"),
+        ("start: /(?!ab)a/", "in rule 'start': look-ahead"),
         ("start: /^a/", "anchor"),
         ('start: A\nA: a\na: "a"', "can't use the rule 'a'"),
         ('start: A\nA: "a" A?\n%ignore " "', "recursive"),

@@ -4,15 +4,20 @@ import re
 import pytest
 from grammar_helpers import BYTES, accepts, allowed, build, smollm2, texts, walks
 
-from text_generation_server.grammar import GrammarError
-from text_generation_server.grammar._expr import to_regex
+from text_generation_server.grammar import Grammar, GrammarError
+from text_generation_server.grammar._layout import Layout
 from text_generation_server.grammar._regex import range_budget, whole_match
-from text_generation_server.grammar._table import compile_table
+from text_generation_server.grammar._table import build_table, plan_table
+from text_generation_server.grammar._writer import write
 
 
 def both_engines(pattern, vocabulary=BYTES):
-    expr = whole_match(pattern, range_budget())
-    return compile_table(expr, vocabulary._tokens), vocabulary._earley.compile(f"start: /{to_regex(expr)}/")
+    expr, tokens = whole_match(pattern, range_budget()), vocabulary._tokens
+    starts = (
+        build_table(plan_table(expr, tokens), tokens),
+        vocabulary._earley.compile(write(Layout.regular(expr))),
+    )
+    return [Grammar(tokens, start, None, None) for start in starts]
 
 
 def random_pattern(rng: random.Random, depth: int = 3) -> str:
@@ -25,7 +30,14 @@ def random_pattern(rng: random.Random, depth: int = 3) -> str:
 
 def test_both_engines_accept_what_re_accepts_with_the_same_masks():
     rng = random.Random(0)
-    for pattern in ["a|ab", "(a|ab)(c|bc)?", "a*?", "a[ab]{20}|", *(random_pattern(rng) for _ in range(100))]:
+    for pattern in [
+        "a|ab",
+        "(a|ab)(c|bc)?",
+        "a*?",
+        r"(^a|b)+\b",
+        "a[ab]{20}|",
+        *(random_pattern(rng) for _ in range(100)),
+    ]:
         table, lexer = both_engines(pattern)
         for text in texts("abc", 4):
             assert accepts(table, text) == accepts(lexer, text) == bool(re.fullmatch(pattern, text)), pattern
@@ -50,7 +62,7 @@ def test_both_engines_give_the_same_masks_for_a_real_vocabulary(pattern):
 
 @pytest.mark.parametrize("pattern", ["[ab]*a[ab]{20}", "a{1000}", "[ -~]{20}", r"\w", r"a\x04|b"])
 def test_a_large_or_incomplete_table_is_never_built(pattern):
-    assert compile_table(whole_match(pattern, range_budget()), smollm2()._tokens) is None
+    assert plan_table(whole_match(pattern, range_budget()), smollm2()._tokens) is None
 
 
 @pytest.mark.parametrize(
@@ -98,6 +110,27 @@ def test_javascript_names_and_unicode_categories():
 
 
 @pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"\p{Script=Greek}\p{sc=Han}\p{Letter}\pN", "λ鱻é7", "l鱻é7"),
+        (r"\u{1F994}\x{41}", "🦔A", "u"),
+        (r"\ud83e\udd94+", "🦔🦔", "🦗"),
+        (r"[\uD83E\uDD94-\uD83E\uDD97]", "🦗", "🦘"),
+        (r"[\uD800-\uDBFF][\uDC00-\uDFFF]\uD83E[\uDD94-\uDD97]", "𝟘🦗", "é🦗"),
+        (r"[\w-.]+[+-\d]", "a-.-", "a,,"),
+        ("a[^]*b", "a\n]b", "a"),
+        ("a|[]", "a", ""),
+        (r"\cJ\/", "\n/", "J/"),
+        ("^(?i)ab", "aB", "b"),
+        ("^(^a$|^(b)$)$", "b", "ab"),
+    ],
+)
+def test_what_python_can_not_read_is_read_as_javascript(pattern, good, bad):
+    grammar = build("regex", pattern)
+    assert accepts(grammar, good) and not accepts(grammar, bad)
+
+
+@pytest.mark.parametrize(
     "pattern", ["[🦔-🦗]{2,3} (鱻|龘)(ñ|ß)", "[ -~]{60,120}", r"\w{1,9}@\S{2}\.(com|org)", r"(?i)[^a-y]{3}\D"]
 )
 def test_outputs_of_a_real_vocabulary_match(pattern):
@@ -121,14 +154,16 @@ def test_a_pattern_can_not_inject_engine_syntax():
     [
         (r"(a)\1", "back-reference"),
         ("(?P<x>a)(?P=x)", "back-reference"),
-        ("(?=a)a", "look-ahead"),
-        ("(?!b)a", "look-ahead"),
-        ("a(?<!b)", "look-behind"),
-        (r"\ba", "word boundary"),
+        ("(a+(?!ab)b?)*", r"look-ahead '\(\?!' is not supported in this repeat"),
+        (".(?=a(?<!ba)).*", "look-behind"),
+        ("(?<=a(?=b))", "not supported inside"),
+        (r"(\ba+ ?)+", "word boundary"),
+        ("(?=.*a)b+", "matches no text"),
+        ("(a|(?=.*b))" * 40, "too complex"),
+        ("[^]*[a-z]", "JavaScript"),
         ("(?>a)", "atomic"),
         ("a*+", "possessive"),
-        ("a^b", "anchor"),
-        ("(a$)+", "anchor"),
+        ("a^b", "matches no text"),
         ("[[:alpha:]]", "POSIX"),
         ("a(?i)", "flags"),
         ("(a", r"missing '\)'"),
@@ -141,7 +176,7 @@ def test_a_pattern_can_not_inject_engine_syntax():
         ("(a{1000}){1000}", "demands"),
         (r"\q", "bad escape"),
         (r"\ud83e", "surrogate"),
-        (r"\p{Greek}", "general category"),
+        (r"\p{Elvish}", "unknown Unicode property"),
         (r"a[^\s\S]", "matches no text"),
         (r"\w" * 1000, "ranges"),
     ],

@@ -137,11 +137,76 @@ def test_forced_text_that_looks_like_a_special_token_is_spelt_out():
     assert vocabulary.special_token_ids.isdisjoint(forced)
 
 
-def test_text_that_no_token_spells_is_an_error_and_not_an_early_end():
-    vocabulary = Vocabulary([b"", b"a"], eos_token_ids=0)
-    with pytest.raises(GrammarError, match="no token"):
-        build("regex", "b", vocabulary)
-    matcher = build("regex", "ab", vocabulary).matcher()
-    assert matcher.accept_tokens([1])
-    with pytest.raises(GrammarError, match="no token"):
-        allowed(matcher, vocabulary)
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("regex", "a[xy]"),
+        ("regex", "a(?![b-w])[b-x]"),
+        ("choice", ["ax", "bx"]),
+        ("ebnf", 'root ::= "a" root "b" | "x"'),
+    ],
+)
+def test_a_grammar_that_needs_a_missing_character_is_refused(kind, value):
+    vocabulary = Vocabulary([b"", b"a", b"b"], eos_token_ids=0)
+    with pytest.raises(GrammarError, match=r"'x' \(U\+0078\).*no token"):
+        build(kind, value, vocabulary)
+
+
+def all_texts(grammar, vocabulary: Vocabulary, steps: int) -> set[str]:
+    """Every text of so many tokens. A dead end on the way fails the test."""
+    found, pending = set(), [(grammar.matcher(), [])]
+    for matcher, ids in pending:
+        options = allowed(matcher, vocabulary)
+        assert options, joined(vocabulary, ids)
+        for token in options:
+            if token in vocabulary.eos_token_ids:
+                found.add(joined(vocabulary, ids))
+            elif len(ids) < steps:
+                twin = matcher.copy()
+                assert twin.accept_tokens([token])
+                pending.append((twin, [*ids, token]))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "expected"),
+    [
+        ("regex", "aü|b[ü-ÿ]|c[é-ü]", {"cé"}),
+        ("regex", "(?!ab)[ac][bx]", {"cb"}),
+        ("regex", "a<think>|b<thin", {"a<think>"}),
+        ("choice", ["añ", "bé", "c"], {"bé", "c"}),
+        ("ebnf", 'root ::= "a" root "b" | "c" | "b" x\nx ::= "c" x "a" | "ñ"', {"c", "acb"}),
+    ],
+)
+def test_without_byte_fallback_no_text_runs_into_a_missing_character(kind, value, expected):
+    vocabulary = Vocabulary.from_tokenizer(sentencepiece(byte_fallback=False), eos_token_ids=1)
+    assert all_texts(build(kind, value, vocabulary), vocabulary, 3) == expected
+
+
+def test_a_character_is_never_begun_that_can_not_be_finished():
+    vocabulary = Vocabulary([b"", b"\xc3", b"\xa9", b"\xe4", b"\xb8", b"a"], eos_token_ids=0)
+    assert all_texts(build("regex", "[aéñ一丁]", vocabulary), vocabulary, 3) == {"a", "é"}
+
+
+def test_the_few_bytes_that_a_real_vocabulary_lacks():
+    assert set(walks(build("regex", r"a\x04|b\U00040000|c🦔", smollm2()), smollm2())) == {"c🦔"}
+    with pytest.raises(GrammarError, match="U\\+0004"):
+        build("choice", ["a\x04"], smollm2())
+
+
+def test_byte_fallback_spells_all_of_unicode_across_tokens():
+    tokenizer = sentencepiece(byte_fallback=True)
+    vocabulary = Vocabulary.from_tokenizer(tokenizer, eos_token_ids=1)
+    text = " é\0鱻🦔\U0010ffff"
+    matcher = build("choice", [text], vocabulary).matcher()
+    assert matcher.accept_tokens(tokenizer.encode(text[1:]).ids) and allowed(matcher, vocabulary) == [1]
+
+
+@pytest.mark.parametrize(("kind", "value"), [("regex", "a"), ("ebnf", 'root ::= "a" | "(" root ")"')])
+def test_every_eos_ends_a_text(kind, value):
+    vocabulary = Vocabulary([b"", b"a", b"(", b")", b"a"], eos_token_ids=[4, 0], size=70)
+    for eos in (0, 4):
+        matcher = build(kind, value, vocabulary).matcher()
+        assert not matcher.accept_tokens([eos]) and matcher.accept_tokens([1])
+        assert allowed(matcher, vocabulary) == [0, 4]
+        assert matcher.accept_tokens([eos]) and matcher.is_terminated()

@@ -4,9 +4,11 @@ import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
+from operator import itemgetter
 
 import numpy as np
+import regex
 
 Ranges = tuple[tuple[int, int], ...]
 
@@ -38,6 +40,24 @@ def difference(ranges: Ranges, without: Ranges) -> Ranges:
     return complement(union(complement(ranges), without))
 
 
+def intersection(first: Ranges, second: Ranges) -> Ranges:
+    if len(first) > len(second):
+        first, second = second, first
+    found = []
+    for low, high in first:
+        start, end = (
+            bisect_left(second, low, key=itemgetter(1)),
+            bisect_right(second, high, key=itemgetter(0)),
+        )
+        found += [(max(low, a), min(high, b)) for a, b in second[start:end]]
+    return tuple(found)
+
+
+def holds(ranges: Ranges, code: int) -> bool:
+    at = bisect_right(ranges, code, key=itemgetter(0))
+    return at > 0 and code <= ranges[at - 1][1]
+
+
 def of(text: Iterable[str]) -> Ranges:
     return union((ord(char), ord(char)) for char in text)
 
@@ -49,9 +69,23 @@ def python_class(letter: str, ascii_only: bool) -> Ranges:
     found: list[tuple[int, int]] = []
     # One short scan at a time, since a scan holds the GIL. Later planes hold no letter, digit or space.
     for start in range(0, 0x4000 if ascii_only else 0x40000, 0x4000):
-        block = np.arange(start, start + 0x4000, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
-        found += ((start + run.start(), start + run.end() - 1) for run in runs.finditer(block))
+        found += ((start + run.start(), start + run.end() - 1) for run in runs.finditer(_block(start)))
     return union(found)
+
+
+@lru_cache(maxsize=256)
+def unicode_property(name: str) -> Ranges | None:
+    """A script, a binary property or a category's long name, as in `Script=Greek`; None if unknown."""
+    try:
+        runs = regex.compile(rf"\p{{{name}}}+")
+    except (regex.error, ValueError, OverflowError):  # it tries names as numbers first
+        return None
+    blocks = ((start, runs.finditer(_block(start))) for start in range(0, 0x110000, 0x4000))
+    return union((start + run.start(), start + run.end() - 1) for start, found in blocks for run in found)
+
+
+def _block(start: int) -> str:
+    return np.arange(start, start + 0x4000, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
 @cache

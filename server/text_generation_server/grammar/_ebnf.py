@@ -1,11 +1,11 @@
 """Lowers a context-free grammar, in any dialect, to a layout."""
 
 import math
-import re
 from collections import deque
 
-from ._dialect import Dialect
-from ._errors import GrammarError
+from ._detect import DIALECTS, read_any
+from ._dialect import Dialect, reached
+from ._errors import GrammarError, brief
 from ._expr import (
     EMPTY,
     Alt,
@@ -20,40 +20,41 @@ from ._expr import (
     seq,
     shortest,
 )
-from ._gbnf import GbnfDialect
-from ._lark import LarkDialect
 from ._layout import Layout
-from ._lexemes import choose_lexemes
-
-_DIALECTS: dict[str, type[Dialect]] = {"gbnf": GbnfDialect, "lark": LarkDialect}
-_GBNF_RULE = re.compile(r"[\w-]+\s*::=")
+from ._lexemes import choose_lexemes, regular_rules
+from ._meets import meets_in, simplified
 
 
 def lower_ebnf(text: str, syntax: str) -> Layout:
     """`syntax` names a dialect, or is "ebnf" to have it detected."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    dialect = _DIALECTS[_detect(text) if syntax == "ebnf" else syntax]()
-    dialect.read(text)
-    rules = _reachable(dialect.rules, dialect.start)
-    _check_rules_end(rules, dialect)
+    dialect = read_any(text) if syntax == "ebnf" else DIALECTS[syntax]().read(text)
+    rules = _checked(dialect.rules, dialect)
     rules = {name: _as_loop(name, body) for name, body in rules.items()}
+    if any(any(meets_in(body)) for body in rules.values()):
+        rules = _checked(_with_simple_meets(rules, dialect), dialect)
     return choose_lexemes(rules, dialect.start)
 
 
-def _detect(text: str) -> str:
-    """By the first statement: "::=" may also stand in a comment or a string of a Lark grammar."""
-    lines = (line.strip() for line in text.split("\n"))
-    code = "\n".join(line for line in lines if line and not line.startswith(("#", "//")))
-    return "gbnf" if _GBNF_RULE.match(code) else "lark"
+def _checked(rules: Rules, dialect: Dialect) -> Rules:
+    """The rules that the text can reach."""
+    found = {name: rules[name] for name in reached(dialect.start, lambda name: references(rules[name]))}
+    _check_rules_end(found, dialect)
+    return found
 
 
-def _reachable(rules: Rules, start: str) -> Rules:
-    found: Rules = {}
-    pending = [start]
-    while pending:
-        if (name := pending.pop()) not in found:
-            found[name] = rules[name]
-            pending += references(rules[name])
+def _with_simple_meets(rules: Rules, dialect: Dialect) -> Rules:
+    regular, found = regular_rules(rules), {}
+    for name, body in rules.items():
+        try:
+            for used in (used for part in meets_in(body) for used in references(part)):
+                if used not in regular:
+                    raise GrammarError(
+                        f"a difference can't use {brief(used)}, which is recursive or too large"
+                    )
+            found[name] = simplified(body, regular)
+        except GrammarError as error:
+            raise dialect.error_in(name, str(error)) from None
     return found
 
 

@@ -3,13 +3,13 @@
 import re
 from functools import cache
 from importlib import resources
+from typing import Self
 
 from lark import Token, Tree
 
-from . import _charsets as charsets
-from ._dialect import WRITTEN_CHARACTER, Dialect, Node, code_point
+from ._dialect import WRITTEN_CHARACTER, Dialect, Node, character_range, code_point
 from ._errors import GrammarError, brief
-from ._expr import Expr, Ref, Rules, chars, children, rebuild, text
+from ._expr import Expr, Ref, Rules, children, rebuild, text
 from ._lark_ignore import Spacer, is_terminal
 from ._regex import range_budget, terminal
 
@@ -32,13 +32,14 @@ class LarkDialect(Dialect):
         self._ranges = range_budget()
         self._ignored: list[Expr] = []
 
-    def read(self, text: str) -> None:
+    def read(self, text: str) -> Self:
         super().read(text)
         for name, rule in self._uses:
             if (not rule or is_terminal(rule)) and not is_terminal(name):
                 raise self.error_in(rule, f"a terminal or %ignore can't use the rule {brief(str(name))}")
         if self._ignored:
             self.start = Spacer(self.rules, self._ignored).apply(self.start)
+        return self
 
     def _statement(self, node: Node) -> None:
         assert isinstance(node, Tree)
@@ -72,10 +73,7 @@ class LarkDialect(Dialect):
         first, last = node.children
         assert isinstance(first, Token) and isinstance(last, Token)
         with self._at(first):
-            low, high = _string(first), _string(last)
-            if len(low) != 1 or len(high) != 1 or low > high:
-                raise GrammarError('a range goes from one character up to another, as in "a".."z"')
-        return chars(charsets.union([(ord(low), ord(high))]))
+            return character_range(_string(first), _string(last))
 
     def _literal(self, token: Token) -> Expr:
         if token.type == "REGEXP":

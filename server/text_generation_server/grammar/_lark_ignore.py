@@ -1,11 +1,28 @@
 """Writes Lark's `%ignore` into the rules, as text that may stand before any terminal and at the end."""
 
+from functools import reduce
 from typing import NamedTuple
 
 from . import _charsets as charsets
 from ._charsets import Ranges
 from ._errors import GrammarError, brief
-from ._expr import Alt, Chars, Expr, Ref, Repeat, Rules, Seq, Text, alt, chars, children, rebuild, repeat, seq
+from ._expr import (
+    Alt,
+    Chars,
+    Expr,
+    Meet,
+    Ref,
+    Repeat,
+    Rules,
+    Seq,
+    Text,
+    alt,
+    chars,
+    children,
+    rebuild,
+    repeat,
+    seq,
+)
 
 MAX_IGNORED = 32  # each is looked at for every use of a terminal
 
@@ -101,3 +118,12 @@ class Spacer:
                         whole.nullable and part.nullable,
                     )
                 return whole
+            case Meet(keep, drop):
+                kept, dropped = [*map(self._edges_of, keep)], [*map(self._edges_of, drop)]
+                alone = reduce(charsets.intersection, (part.alone for part in kept))
+                return _Edges(
+                    reduce(charsets.intersection, (part.first for part in kept)),
+                    charsets.difference(alone, charsets.union(*(part.alone for part in dropped))),
+                    kept[0].tail,
+                    all(part.nullable for part in kept) and not any(part.nullable for part in dropped),
+                )

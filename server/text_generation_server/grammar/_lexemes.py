@@ -4,7 +4,8 @@ The lexer is far faster than the parser, but greedy: it takes the next byte when
 allowed here can, and never goes back. With `[a-z]+` before `"s" x`, it would swallow every "s".
 
 So each regular part starts as one lexeme, and is cut into smaller ones while it could take a byte that
-may follow a complete match. A single character never can, so the cutting ends.
+may follow a complete match. A single character never can, so the cutting ends. An intersection has
+no parts to be cut into, and becomes rules of single characters at once.
 """
 
 from contextlib import suppress
@@ -13,8 +14,9 @@ from itertools import groupby
 
 from ._automaton import Automaton, members
 from ._errors import Budget, GrammarError
-from ._expr import EMPTY, Alt, Chars, Expr, Ref, Repeat, Rules, Seq, Text, children, rebuild, references
+from ._expr import EMPTY, Alt, Chars, Expr, Meet, Ref, Repeat, Rules, Seq, Text, children, rebuild, references
 from ._layout import Layout
+from ._meets import as_rules
 
 # About 1 µs each. Past this, every character is a lexeme: the same language, with slower masks.
 MAX_ANALYSIS_STEPS = 500_000
@@ -25,7 +27,7 @@ _UNROLL = 4  # enough to see that \uXXXX has a fixed length
 
 
 def choose_lexemes(rules: Rules, start: str) -> Layout:
-    regular = _regular_rules(rules)
+    regular = regular_rules(rules)
     if start in regular:
         return Layout(start, {}, regular)
     try:
@@ -34,7 +36,7 @@ def choose_lexemes(rules: Rules, start: str) -> Layout:
         return _single_characters(rules, start)
 
 
-def _regular_rules(rules: Rules) -> Rules:
+def regular_rules(rules: Rules) -> Rules:
     """The rules that reach no recursion, and are small enough to expand."""
     order = TopologicalSorter({name: dict.fromkeys(references(body)) for name, body in rules.items()})
     with suppress(CycleError):  # it still yields every rule that doesn't wait for a cycle
@@ -59,6 +61,7 @@ def _regular_rules(rules: Rules) -> Rules:
 
 def _single_characters(rules: Rules, start: str) -> Layout:
     terminals: Rules = {}
+    states: Rules = {}
 
     def lexeme(name: str, expr: Expr) -> Ref:
         terminals.setdefault(name, expr)
@@ -69,9 +72,13 @@ def _single_characters(rules: Rules, start: str) -> Layout:
             return Seq(tuple(lexeme(f"'{char}", Text(char)) for char in expr.text))
         if isinstance(expr, Chars):
             return lexeme(f"#{len(terminals)}", expr)
+        if isinstance(expr, Meet):
+            name = f"&{len(states)}"
+            states.update({state: cut(body) for state, body in as_rules(name, expr, rules).items()})
+            return Ref(name)
         return rebuild(expr, map(cut, children(expr)))
 
-    return Layout(start, {name: cut(body) for name, body in rules.items()}, terminals)
+    return Layout(start, {name: cut(body) for name, body in rules.items()} | states, terminals)
 
 
 class _Cutter:
@@ -127,6 +134,10 @@ class _Cutter:
     def _cut(self, expr: Expr) -> Expr:
         if isinstance(expr, Text):
             return Seq(tuple(self._lexeme(Text(char)) for char in expr.text))
+        if isinstance(expr, Meet):
+            states = as_rules(name := f"&{len(self._rules)}", expr, self._regular)
+            self._rules |= {state: self._lexed(body) for state, body in states.items()}
+            return Ref(name)
         return rebuild(expr, map(self._lexeme, children(expr)))
 
     def _too_greedy(self) -> int:

@@ -4,18 +4,22 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ._choice import one_of
+from ._detect import DIALECTS
 from ._ebnf import lower_ebnf
 from ._errors import GrammarError, brief
 from ._expr import NOTHING
+from ._json import lower_schema
 from ._layout import Layout
 from ._regex import range_budget, whole_match
-from ._schema import lower_schema
 
 MAX_REGEX_BYTES = 256 * 2**10
 MAX_EBNF_BYTES = 2**20
+MAX_CHOICE_BYTES = 8 * 2**20
 MAX_SCHEMA_BYTES = 4 * 2**20
 
 _WHITESPACE = ("spaced", "compact", "flexible")
+_COMMON_KEYS = ("type", "value", "on_length")
 
 
 class Source(NamedTuple):
@@ -26,9 +30,11 @@ class Source(NamedTuple):
     whitespace: str = ""
 
 
-def lower(source: Source) -> Layout | str:
+def lower(source: Source) -> Layout:
     if source.syntax == "json":
         return lower_schema(source.text, source.whitespace)
+    if source.syntax == "choice":
+        return Layout.regular(one_of(json.loads(source.text)))
     if source.syntax != "regex":
         return lower_ebnf(source.text, source.syntax)
     expr = whole_match(source.text, range_budget())
@@ -41,33 +47,53 @@ def read_source(grammar: object) -> Source:
     if not isinstance(grammar, Mapping) or "type" not in grammar or "value" not in grammar:
         raise GrammarError('a grammar must be an object with "type" and "value"')
     kind, value = grammar["type"], grammar["value"]
+    # It decides what the router does with a matcher, and nothing about the grammar.
+    if (on_length := grammar.get("on_length")) not in (None, "close", "cut"):
+        raise GrammarError(f'unknown on_length {brief(on_length)}; use "close" or "cut"')
     match kind:
+        case "choice":
+            _check_keys(grammar, *_COMMON_KEYS)
+            return _choice_source(value)
         case "regex":
-            _check_keys(grammar, "type", "value")
+            _check_keys(grammar, *_COMMON_KEYS)
             return Source("regex", _text(value, "regex", MAX_REGEX_BYTES))
         case "ebnf":
-            _check_keys(grammar, "type", "value", "syntax")
-            if (syntax := grammar.get("syntax")) not in (None, "gbnf", "lark"):
-                raise GrammarError(f'unknown syntax {brief(syntax)}; use "gbnf" or "lark", or leave it out')
+            _check_keys(grammar, *_COMMON_KEYS, "syntax")
+            if (syntax := grammar.get("syntax")) not in (None, *DIALECTS):
+                raise GrammarError(
+                    f"unknown syntax {brief(syntax)}; use {', '.join(DIALECTS)}, or leave it out"
+                )
             return Source(syntax or "ebnf", _text(value, "grammar", MAX_EBNF_BYTES))
         case "json" | "json_object":
-            _check_keys(grammar, "type", "value", "whitespace")
+            _check_keys(grammar, *_COMMON_KEYS, "whitespace")
             return _schema_source(value, grammar.get("whitespace"))
         case "json_schema":
-            _check_keys(grammar, "type", "value", "whitespace")
+            _check_keys(grammar, *_COMMON_KEYS, "whitespace")
             if not isinstance(value, Mapping) or "schema" not in value:
                 raise GrammarError(
                     'a json_schema value must be {"schema": ...}; use "json" for a bare schema'
                 )
             _check_keys(value, "schema", "name", "description", "strict")
             return _schema_source(value["schema"], grammar.get("whitespace"))
-    raise GrammarError(f'unknown grammar type {brief(kind)}; use "regex", "json" or "ebnf"')
+    raise GrammarError(f'unknown grammar type {brief(kind)}; use "json", "regex", "choice" or "ebnf"')
 
 
 def _check_keys(fields: Mapping[Any, Any], *known: str) -> None:
-    for key in fields:
-        if key not in known:
+    for key, value in fields.items():
+        if key not in known and value is not None:
             raise GrammarError(f"unknown grammar option {brief(key)}; expected {', '.join(known)}")
+
+
+def _choice_source(choices: object) -> Source:
+    if not isinstance(choices, list | tuple):
+        raise GrammarError(f"the choices must be an array of strings, not {brief(choices)}")
+    if not choices:
+        raise GrammarError("the array of choices is empty; list at least one string")
+    for index, choice in enumerate(choices):
+        if not isinstance(choice, str):
+            raise GrammarError(f"choice {index} must be a string, not {brief(choice)}; put it in quotes")
+    listed = json.dumps(choices, ensure_ascii=False, separators=(",", ":"))
+    return Source("choice", _text(listed, "array of choices", MAX_CHOICE_BYTES))
 
 
 def _schema_source(schema: object, whitespace: Any) -> Source:

@@ -1,0 +1,119 @@
+import random
+import re
+
+import pytest
+from grammar_helpers import accepts, allowed, build, smollm2, texts, walks
+
+from text_generation_server.grammar import GrammarError
+from text_generation_server.grammar._derivatives import Derivatives
+from text_generation_server.grammar._regex import range_budget, search_expr, whole_match
+from text_generation_server.grammar._regex_reader import Reading
+
+DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
+PASSWORD = r"^(?=.*\d)(?=.*[a-z])(?=.*[A-Z])(?!.*\s).{8,12}$"
+EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+HOSTNAME = r"^(?=.{1,253}$)((?!-)[a-z0-9-]{1,63}(?<!-)\.)+[a-z]{2,6}$"
+
+
+def random_pattern(rng: random.Random, depth: int = 3) -> str:
+    if depth == 0 or rng.random() < 0.1:
+        atoms = ["a", "b", "-", "ab", "[ab]", ".", ".*", r"\n", "a+", "[^b]?"]
+        looks = ["^", "$", r"\Z", r"\b", "(?<!a)", "(?<=[a-])", "(?<!ab)", "(?<=a.)", "(?m:^)", "(?m:$)"]
+        return rng.choice(atoms * 2 + looks)
+    left, right = random_pattern(rng, depth - 1), random_pattern(rng, depth - 1)
+    count = rng.choice(["*", "+", "?", "{2}", "{,2}", "{1,3}", "{2,}"])
+    look = f"(?{rng.choice('=!')}{left})"
+    return rng.choice(
+        [left + right, left + right, f"({left}|{right})", f"({left}){count}", look + right, right + look]
+    )
+
+
+def matched(expr, candidates):
+    derivatives = Derivatives({})
+    states = {"": derivatives.terminal(expr)}
+    for text in candidates[1:]:
+        states[text] = derivatives.step(states[text[:-1]], text[-1])
+    return {text for text, state in states.items() if state.nullable}
+
+
+def test_searches_find_what_re_finds():
+    rng, candidates, refused = random.Random(0), list(texts("ab-\n", 4)), 0
+    for pattern in (random_pattern(rng) for _ in range(300)):
+        try:
+            exact, portable = (
+                search_expr(pattern, r, range_budget()) for r in (Reading.PYTHON, Reading.PORTABLE)
+            )
+        except GrammarError:
+            refused += 1
+            continue
+        expected = set(filter(re.compile(pattern).search, candidates))
+        assert matched(exact, candidates) == expected, pattern
+        assert {text for text in expected if "\n" not in text} <= matched(portable, candidates) <= expected, (
+            pattern
+        )
+    assert refused < 100
+
+
+def test_masks_allow_what_re_matches_and_have_no_dead_end():
+    rng, candidates = random.Random(1), list(texts("ab-", 3))
+    for pattern in (random_pattern(rng) for _ in range(300)):
+        expected = set(filter(re.compile(pattern).fullmatch, candidates))
+        try:
+            grammar = build("regex", pattern)
+        except GrammarError as error:
+            assert not expected or "matches no text" not in str(error), pattern
+            continue
+        assert {text for text in candidates if accepts(grammar, text)} == expected, pattern
+        for text in candidates:
+            matcher = grammar.matcher()
+            assert not matcher.accept_tokens(list(text.encode())) or allowed(matcher), (pattern, text)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "alphabet"),
+    [
+        (DECIMAL, "-01."),
+        (DURATION, "PT1WM"),
+        (EMAIL.replace("{2,}", "+"), "a.@"),
+        ("((?!abc).)*", "abc"),
+        ("a((?!ba)(?!cc).)*bab*", "abc"),
+        ("a(?:a|-(?=a)){0,38}", "a-"),
+        ("(?:(?<!a)b|a)+", "ab"),
+        (r"([ab]+(,|$)){2,}", "a,"),
+        (r"(^a|b)+", "ab"),
+        (r"(?!(ab|ba)\b)[ab ]+", "ab "),
+        (r"(?=.*\bab\b).*", "ab "),
+        (r"(?!a)[ab]+(?<!bb)", "ab"),
+        (r"a\B.*|-\B.*|\B", "a-"),
+        (r"(?m)(^a$\n){2}", "a\n"),
+        (r"(?<=^|,)a(,(?<=^|,)b)?", "ab,"),
+    ],
+)
+def test_common_shapes_agree_with_re(pattern, alphabet):
+    candidates = list(texts(alphabet, 6 if len(alphabet) < 5 else 5))
+    oracle = re.compile(pattern.replace("(?<=^|,)", "(?:^|(?<=,))"))
+    expected, grammar = set(filter(oracle.fullmatch, candidates)), build("regex", pattern)
+    assert expected and matched(whole_match(pattern, range_budget()), candidates) == expected
+    assert {text for text in candidates if accepts(grammar, text)} == expected
+
+
+@pytest.mark.parametrize("pattern", [DECIMAL, PASSWORD, DURATION, "<b>((?!</b>).){3,9}</b>", r"\b\w+\b.\bx"])
+def test_outputs_of_a_real_vocabulary_match(pattern):
+    for text in walks(build("regex", pattern, smollm2()), smollm2(), count=4):
+        assert re.fullmatch(pattern, text)
+
+
+def test_a_look_inside_each_turn_of_a_repeat():
+    grammar = build("regex", HOSTNAME)
+    for text in ["a-b.c.org", "a-.org", "a.-b.org", "a." * 125 + "org", "a." * 126 + "org"]:
+        assert accepts(grammar, text) == bool(re.fullmatch(HOSTNAME, text)), text
+
+
+@pytest.mark.parametrize(
+    "pattern", [r"(?!\d).", r"(?!\s).", "(?i)(?!k).", r"(?!a$)a\s?", r"(?!(?!\D)).", r"a\b."]
+)
+def test_a_negative_look_forbids_all_that_re_would_find(pattern):
+    grammar = build("regex", pattern)
+    for text in ["٣", "\u3000", "\u212a", "a\n", "aé", "x"]:
+        assert not accepts(grammar, text) or re.fullmatch(pattern, text), text
