@@ -28,11 +28,6 @@ class TablePlan(NamedTuple):
     size: int  # an estimate in bytes, with every mask built
 
 
-def compile_table(expr: Expr, tokens: Tokens) -> Callable[[], Cursor] | None:
-    plan = plan_table(expr, tokens)
-    return None if plan is None else build_table(plan, tokens)
-
-
 def plan_table(expr: Expr, tokens: Tokens) -> TablePlan | None:
     """None unless the table is certain to be small, and to have no state without a way out."""
     try:
