@@ -16,8 +16,6 @@ class Complement:
     def __init__(self, algebra: "Algebra") -> None:
         self._algebra = algebra
         self._logic = algebra.formulas
-        # A uniqueItems that was negated. Arrays that fail it by a repeated item are never generated.
-        self.negated_uniqueness = ""
 
     def minus(self, shape: Shape, other: Any) -> list[Shape]:
         """`other` is of the same type, and as the reader made it."""
@@ -55,7 +53,7 @@ class Complement:
             if count.most < math.inf:
                 yield Array(counts=(count._replace(least=int(count.most) + 1, most=math.inf),))
         if other.unique and not shape.unique:
-            self.negated_uniqueness = other.unique
+            self._algebra.left_out = f"{other.unique} is negated, which asks for a repeated item"
 
     def _objects(self, shape: Object, other: Object) -> Iterator[Object]:
         negation = self._logic.negation

@@ -13,6 +13,13 @@ _DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
 _MAP_KEYWORDS = frozenset(
     {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 )
+_SCHEMA_KEYWORDS = frozenset(
+    {
+        *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+        *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+        *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+    }
+)
 _DRAFT = re.compile(r"draft-0(\d)|draft/(2019)")
 
 
@@ -89,14 +96,18 @@ class Document:
 
     def _find(self, uri: str) -> Place | None:
         if not self._named:
-            self._index(self.root)
+            # Under an unknown keyword an identifier is not one. It serves only if no real one does.
+            unknown: list[Place] = []
+            self._index(self.root, unknown)
+            for place in unknown:
+                self._index(place, unknown)
         return self._named.get(uri)
 
-    def _index(self, place: Place, is_map: bool = False) -> None:
+    def _index(self, place: Place, unknown: list[Place], is_map: bool = False) -> None:
         value = place.value
         if isinstance(value, list):
             for index in range(len(value)):
-                self._index(self.child(place, index))
+                self._index(self.child(place, index), unknown)
         elif isinstance(value, dict):
             self._named.setdefault(place.base, place)
             if (dynamic := _dynamic_anchor(value)) is not None:
@@ -104,9 +115,11 @@ class Document:
             for anchor in (value.get("$anchor"), dynamic, str(value.get(self._id_keyword)).partition("#")[2]):
                 if anchor and isinstance(anchor, str):
                     self._named.setdefault(f"{place.base}#{anchor}", place)
-            for key, part in value.items():
-                if isinstance(part, dict | list) and (is_map or key not in _DATA_KEYWORDS):
-                    self._index(self.child(place, key), not is_map and key in _MAP_KEYWORDS)
+            for key in (key for key, part in value.items() if isinstance(part, dict | list)):
+                if is_map or key in _SCHEMA_KEYWORDS or key in _MAP_KEYWORDS:
+                    self._index(self.child(place, key), unknown, not is_map and key in _MAP_KEYWORDS)
+                elif key not in _DATA_KEYWORDS:
+                    unknown.append(self.child(place, key))
 
 
 def _dynamic_anchor(schema: Any) -> str | None:

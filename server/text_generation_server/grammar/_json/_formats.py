@@ -58,6 +58,17 @@ def _uri(letters: str, relative: bool) -> str:
     return rf"({start})(\?{one(':@/?')}*)?(#{one(':@/?')}*)?"
 
 
+def _regex(depth: int) -> str:
+    """A part of the syntax that Python and JavaScript share. Groups nest `depth` deep."""
+    escape = r"\\[dDsSwWnrt^$\\.*+?()\[\]{}|/]"
+    member = rf"[^\\\[\]^-]|{escape}|\\-|a-[fz]|A-[FZ]|0-[1-9]|1-[1-9]"
+    atom = rf"[^\\^$*+?()\[\]{{}}|]|{escape}|\[\^?-?({member})+-?\]"
+    ordered = "|".join(f"{low},[{low}-9]" for low in range(10))
+    quantifier = rf"([*+?]|\{{([0-9]{{1,3}},?|{ordered}|[0-9],[1-9][0-9]{{1,2}})\}})\??"
+    group = rf"|\((\?:)?{_regex(depth - 1)}\)" if depth else ""
+    return rf"([$^|]|\\b|({atom}{group})({quantifier})?)*"
+
+
 # What is generated, and a loose pattern outside which no validator takes a string for the format.
 _FORMATS = {
     "date": (_DATE, r"[0-9]{4}-?[0-9W][0-9-]*\n?"),
@@ -76,6 +87,7 @@ _FORMATS = {
     "iri-reference": (_uri(_INTERNATIONAL, True), "[^ ]*"),
     "uri-template": (_TEMPLATE, ".*"),
     "uuid": (f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}", ".{8}(-.{4}){3}-.{12,}"),
+    "regex": (_regex(2), ".*"),
     "json-pointer": (_POINTER, "(/.*)?"),
     "relative-json-pointer": (f"(0|[1-9][0-9]*)(#|{_POINTER})", "[0-9].*"),
 }

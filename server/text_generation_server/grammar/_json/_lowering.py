@@ -155,8 +155,8 @@ class Lowering:
         return length
 
     def _unsatisfiable(self, endless: bool) -> str:
-        if place := self.algebra.complement.negated_uniqueness:
-            return f"{place} is not supported where an array can be valid only by repeating an item"
+        if self.algebra.left_out:
+            return f"{self.algebra.left_out}; that is not supported, and no other value fits the schema"
         if endless:
             return 'the schema is unsatisfiable: its "$ref" recursion never ends; make that part optional'
         return "the schema is unsatisfiable: no value fits all of its keywords"

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._expr import NOTHING, Expr, Repeat, Seq, alt, repeat, seq
+from .._expr import EMPTY, NOTHING, Expr, Repeat, Seq, alt, children, repeat, seq
 from ._formulas import FALSE, TRUE, Node
 from ._patterns import Pattern
-from ._shapes import STRING, Object, String, intersect_strings
+from ._shapes import STRING, Clause, Object, String, intersect_strings
 from ._strings import is_scarce, is_writable, spelling
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ class _Region(NamedTuple):
 
 
 _FREE = State(0, math.inf, frozenset())
+_LONG_RULE = 64  # symbols
+_FEW_KEYS = 12  # that can meet a clause are each given a place, so that none is used up in vain
 
 
 class ObjectWriter:
@@ -48,14 +50,13 @@ class ObjectWriter:
                 self._absent.setdefault(name, set()).add(number)
             for name, node in clause.named:
                 self._present.setdefault(name, []).append((number, node))
-        names = dict.fromkeys(
-            [*shape.properties, *shape.required, *shape.asides, *self._absent, *self._present]
-        )
-        for keys, _ in shape.rules:  # those that a rule exempts, if nothing else has named them
-            names.update(dict.fromkeys(sorted(keys.other_than.difference(names))))
-        self._names = list(names)
+        self._names = self._find_names()
         self._regions = self._find_regions()
         self._tails: dict[State, Expr] = {}
+        # Once no required key is left, an undeclared one needn't shut out the optional ones that are.
+        self._mingling = bool(self._regions) and not any(clause.keyed for clause in shape.clauses)
+        self._others: Expr = EMPTY
+        self._separator: Expr = self._builder.comma
 
     def content(self) -> tuple[Expr, bool]:
         """One member or more; and whether there may be none."""
@@ -63,47 +64,72 @@ class ObjectWriter:
         if max(count, shape.least) > shape.most:
             return NOTHING, False
         start = State(max(shape.least - count, 0), shape.most - count, frozenset(range(len(shape.clauses))))
-        return self._unrestricted() if start == _FREE else self._counted(start)
+        self._mingling &= (
+            bool(self._names) and start.room == math.inf and not self._required.issuperset(self._names)
+        )
+        if self._mingling and (other := self._tail(_FREE)) is not NOTHING:
+            self._others = self._builder.rule(repeat(seq([other, self._builder.comma]), 0, None))
+            self._separator = self._builder.rule(seq([self._builder.comma, self._others]))
+        options = []
+        for names in self._orders():
+            content, may_be_empty = (
+                self._unrestricted(names) if start == _FREE else self._counted(names, start)
+            )
+            options.append(content if count or start.need else seq([self._others, content]))
+        return alt(options), may_be_empty
 
-    def _unrestricted(self) -> tuple[Expr, bool]:
+    def _orders(self) -> list[list[str]]:
+        """As merged from left to right; and, if that would break it up, with the longest list first."""
+        longest = self._shape.longest
+        if list(longest) == self._names[: len(longest)]:
+            return [self._names]
+        return [self._names, list(dict.fromkeys([*longest, *self._names]))]
+
+    def _unrestricted(self, names: list[str]) -> tuple[Expr, bool]:
         """One rule for each optional key."""
         rest, may_end = self._tail(_FREE), True
-        for name in reversed(self._names):
+        for name in reversed(names):
             member = self._member(name, self._algebra.value(self._shape, name, surely=False))
-            if name not in self._required:
-                if member is not NOTHING:
-                    rest = self._builder.rule(rest)
-                    rest = alt([self._then(member, rest, may_end), rest])
-            elif member is NOTHING:
-                return NOTHING, False
-            else:
-                rest, may_end = self._then(member, self._builder.rule(rest), may_end), False
+            if name in self._required:
+                if member is NOTHING:
+                    return NOTHING, False
+                rest = rest if isinstance(rest, Seq) else self._builder.rule(rest)
+                rest, may_end = self._then(member, rest, may_end, mingled=may_end), False
+            elif member is not NOTHING:
+                rest = self._builder.rule(rest)
+                rest = alt([self._then(member, rest, may_end, mingled=may_end), rest])
         return self._builder.rule(rest), may_end
 
-    def _counted(self, start: State) -> tuple[Expr, bool]:
+    def _counted(self, names: list[str], start: State) -> tuple[Expr, bool]:
         """One rule for each key and each state that it can be reached in."""
-        last_chance = self._last_chances()
+        position = {name: index for index, name in enumerate(names)}
+        last_chance = [_last_chance(clause, position) for clause in self._shape.clauses]
         levels: list[dict[State, list[tuple[Expr | None, State]]]] = []
         reached = [start]
-        for index, name in enumerate(self._names):
-            left = len(self._names) - index - 1
+        for index, name in enumerate(names):
+            left = math.inf if self._regions else len(names) - index - 1
+            value = self._algebra.value(self._shape, name, surely=False)
             level = {}
             for state in reached:
                 level[state] = [
-                    (member, after if self._regions or after.room < left else after._replace(room=math.inf))
-                    for member, after in self._moves(name, state)
-                    if (self._regions or after.need <= left)
-                    and all(last_chance[c] > index for c in after.unmet)
+                    (member, after if after.room < left else after._replace(room=math.inf))
+                    for member, after in self._moves(name, value, state)
+                    if after.need <= left and all(last_chance[clause] > index for clause in after.unmet)
                 ]
             levels.append(level)
             reached = list({after: None for moves in level.values() for _, after in moves})
 
+        last_required = max((position[name] for name in self._required), default=0)
         following = {state: (self._tail(state), not state.need and not state.unmet) for state in reached}
-        for level in reversed(levels):
+        for index in reversed(range(len(levels))):
             current = {}
-            for state, moves in level.items():
+            for state, moves in levels[index].items():
                 options = [
-                    following[after][0] if member is None else self._then(member, *following[after])
+                    following[after][0]
+                    if member is None
+                    else self._then(
+                        member, *following[after], mingled=index >= last_required and not after.need
+                    )
                     for member, after in moves
                 ]
                 may_end = any(member is None and following[after][1] for member, after in moves)
@@ -111,17 +137,7 @@ class ObjectWriter:
             following = current
         return following[start]
 
-    def _last_chances(self) -> list[float]:
-        """For each clause, the last position at which it can be met."""
-        position = {name: index for index, name in enumerate(self._names)}
-        return [
-            math.inf
-            if clause.keyed
-            else max(position[name] for name in (*clause.absent, *(name for name, _ in clause.named)))
-            for clause in self._shape.clauses
-        ]
-
-    def _moves(self, name: str, state: State) -> Iterator[tuple[Expr | None, State]]:
+    def _moves(self, name: str, value: Node, state: State) -> Iterator[tuple[Expr | None, State]]:
         """The ways to leave a key out (None) or to write it."""
         need, room, unmet = state
         if name not in self._required:
@@ -129,7 +145,6 @@ class ObjectWriter:
             if not room:
                 return
             need, room = max(need - 1, 0), room - 1
-        value = self._algebra.value(self._shape, name, surely=False)
         chances = [(number, node) for number, node in self._present.get(name, ()) if number in unmet]
         for number in sorted(unmet):
             for keys, node in self._shape.clauses[number].keyed:
@@ -156,12 +171,19 @@ class ObjectWriter:
             return NOTHING
         return Seq((self._builder.text(spelling(name)), self._builder.colon, value))
 
-    def _then(self, member: Expr, rest: Expr, may_end: bool) -> Expr:
+    def _then(self, member: Expr, rest: Expr, may_end: bool, mingled: bool = False) -> Expr:
         if rest is NOTHING:
             return member if may_end else NOTHING
-        comma = self._builder.comma
-        parts = member.items if isinstance(member, Seq) else (member,)
-        return Seq((*parts, Repeat(Seq((comma, rest)), 0, 1)) if may_end else (*parts, comma, rest))
+        more: tuple[Expr, ...] = (self._separator if mingled else self._builder.comma, rest)
+        if may_end:
+            return Seq((*children(member), Repeat(Seq(more), 0, 1)))
+        if isinstance(rest, Seq):  # a run of required keys
+            more = (
+                (more[0], *rest.items)
+                if len(rest.items) < _LONG_RULE
+                else (more[0], self._builder.rule(rest))
+            )
+        return Seq((*children(member), *more))
 
     def _tail(self, state: State) -> Expr:
         """One undeclared member or more."""
@@ -185,6 +207,8 @@ class ObjectWriter:
                 region: member for region, member in members.items() if not self._is_scarce(region.keys)
             }
         member = self._builder.rule(alt(members.values()))
+        if self._mingling and not state.need:  # any more stand in the separator before it
+            return member
         most = None if state.room == math.inf else int(state.room) - 1
         return seq([member, repeat(seq([self._builder.comma, member]), max(state.need - 1, 0), most)])
 
@@ -199,6 +223,7 @@ class ObjectWriter:
                 scarce |= self._is_scarce(keys)
                 # A second key of the same small set might have to repeat the first.
                 if after.unmet and self._is_scarce(keys):
+                    self._algebra.left_out = f"{self._algebra.blamed} asks for several keys of one small set"
                     continue
                 member = self._other(keys, self._algebra.formulas.all([region.value, node]))
                 if member is not NOTHING:
@@ -235,6 +260,17 @@ class ObjectWriter:
     def _is_scarce(self, keys: String) -> bool:
         return is_scarce(self._language(keys))
 
+    def _find_names(self) -> list[str]:
+        shape = self._shape
+        names = dict.fromkeys([*shape.properties, *shape.required, *shape.asides])
+        for clause in shape.clauses:
+            names.update(dict.fromkeys([*(name for name, _ in clause.named), *clause.absent]))
+            for keys, _ in clause.keyed:
+                names.update(dict.fromkeys(self._algebra.strings.all_of(keys, _FEW_KEYS)))
+        for keys, _ in shape.rules:  # those that a rule exempts
+            names.update(dict.fromkeys(sorted(keys.other_than.difference(names))))
+        return list(names)
+
     def _find_regions(self) -> list[_Region]:
         """Splits the keys by the patterns. One on which validators would disagree is in no region."""
         shape, logic = self._shape, self._algebra.formulas
@@ -269,3 +305,10 @@ class ObjectWriter:
 
     def _may_overlap(self, inside: tuple[Pattern, ...], pattern: Pattern) -> bool:
         return all(self._algebra.strings.overlap(other, pattern) for other in inside)
+
+
+def _last_chance(clause: Clause, position: dict[str, int]) -> float:
+    """The last key at which the clause can be met."""
+    if clause.keyed:
+        return math.inf
+    return max(position[name] for name in (*clause.absent, *(name for name, _ in clause.named)))

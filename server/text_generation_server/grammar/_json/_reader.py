@@ -137,9 +137,11 @@ class Reader:
 
     def _keywords(self, place: Place) -> Node:
         keywords = [keyword for keyword in place.value if keyword in _KEYWORDS]
+        if "$ref" in keywords and self.document.draft <= 7:
+            keywords = ["$ref"]  # these drafts say that the others are ignored
         own = self._shapes(place, keywords)
         for keyword in ("multipleOf", "pattern", "patternProperties", "contains"):
-            if keyword in place.value:
+            if keyword in keywords:
                 self._noted(own, place, keyword)
         if all(keyword in _KINDS or keyword == "type" for keyword in keywords):
             return own

@@ -89,6 +89,7 @@ class Object(NamedTuple):
     most: float = math.inf
     clauses: tuple[Clause, ...] = ()
     asides: Members = Members()  # like `properties`, but from a negation, so with no say in the order
+    longest: tuple[str, ...] = ()  # the longest of the "properties" that were merged into it
 
     def closed(self) -> frozenset[str] | None:
         """The only keys that it may have, if they are listed."""
@@ -181,6 +182,7 @@ def _objects(a: Object, b: Object, formulas: Formulas) -> Object | None:
         most,
         _joined(a.clauses, b.clauses),
         _merged(a.asides, b.asides, formulas),
+        max(a.longest or tuple(a.properties), b.longest or tuple(b.properties), key=len),
     )
 
 

@@ -80,15 +80,23 @@ class Strings:
         if any(_fewest_matches(expr) >= enough or not is_scarce(expr) for expr in languages):
             return enough
         for expr in languages:
-            while len(listed) < enough:
-                if (found := self._example(meet([expr], [alt(map(text, sorted(listed)))]))) is None:
-                    break
-                if len(listed) >= MAX_COUNTED:
-                    raise GrammarError(
-                        f"at most {MAX_COUNTED} different strings of this kind may be demanded"
-                    )
-                listed.add(found)
+            self._collect(expr, listed, enough)
         return min(len(listed), enough)
+
+    def all_of(self, shape: String, most: int) -> list[str]:
+        """Its strings, or none if there are more than `most`."""
+        found = set(self.listed(shape))
+        if shape.among is None and shape.patterns and not _is_endless(expr := self.language(shape)):
+            self._collect(expr, found, most + 1)
+        return sorted(found) if len(found) <= most else []
+
+    def _collect(self, expr: Expr, found: set[str], enough: int) -> None:
+        while len(found) < enough:
+            if (another := self._example(meet([expr], [alt(map(text, sorted(found)))]))) is None:
+                return
+            if len(found) >= MAX_COUNTED:
+                raise GrammarError(f"at most {MAX_COUNTED} different strings of this kind may be demanded")
+            found.add(another)
 
     def _example(self, expr: Expr) -> str | None:
         return shortest_match(self._derivatives, self._derivatives.terminal(expr), MAX_SEARCH_STEPS)

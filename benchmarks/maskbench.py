@@ -1,0 +1,116 @@
+"""MaskBench: how many real schemas pass, and what masks cost, beside bare llguidance.
+
+A schema passes if it compiles, every valid instance gets to its end, and every invalid one is stopped.
+"""
+
+import argparse
+import json
+import lzma
+import random
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from benchmarks.schema_engines import Engines, Run
+from text_generation_server.grammar import GrammarError
+
+OUTCOMES = ("pass", "refused", "valid stopped", "invalid let through", "crash")
+
+Step = tuple[float, float]  # seconds to fill a mask, and to accept a token
+
+
+@dataclass
+class Result:
+    outcome: str = "pass"
+    detail: str = ""
+    first_mask: float | None = None  # seconds, compiling included
+    masks: list[Step] = field(default_factory=list)
+
+
+def measure(
+    engines: Engines, engine: str, schema: Any, tests: list[tuple[bool, list[int]]], timed: bool
+) -> Result:
+    result = Result()
+    try:
+        began = perf_counter()
+        start = engines.compilers[engine](schema)
+        start().fill()
+        result.first_mask = perf_counter() - began
+        for number, (valid, tokens) in enumerate(tests):
+            reached = follow(start, tokens, engines.row, result.masks) if timed else start().validate(tokens)
+            if reached == len(tokens) and not valid:
+                return Result("invalid let through", f"test {number}")
+            if reached < len(tokens) and valid:
+                result.outcome, result.detail = "valid stopped", f"test {number}, token {reached}"
+    except GrammarError as error:
+        return Result("refused", str(error)[:200])
+    except Exception as error:
+        return Result("crash", repr(error)[:200])
+    return result
+
+
+def follow(start: Callable[[], Run], tokens: list[int], row: np.ndarray, times: list[Step]) -> int:
+    """How many tokens the masks allow."""
+    fill, accept, _ = start()
+    for count, token in enumerate(tokens):
+        began = perf_counter()
+        fill()
+        filled = perf_counter()
+        if not row[token >> 5] >> (token & 31) & 1:
+            return count
+        resumed = perf_counter()
+        accept(token)
+        times.append((filled - began, perf_counter() - resumed))
+    return len(tokens)
+
+
+def report(results: dict[str, list[Result]], timed: bool) -> None:
+    print(f"| Engine | Schemas | {' | '.join(map(str.capitalize, OUTCOMES))} |\n{'|---' * 7}|")
+    for engine, rows in results.items():
+        counts = Counter(row.outcome for row in rows)
+        others = " | ".join(str(counts[outcome]) for outcome in OUTCOMES[1:])
+        print(f"| {engine} | {len(rows)} | {counts['pass'] / len(rows):.2%} | {others} |")
+    if not timed:
+        return
+    shared = [pair for pair in zip(*results.values(), strict=True) if all(r.outcome == "pass" for r in pair)]
+    print(f"\nOn the {len(shared)} schemas that both pass (p50, p99):\n")
+    print("| Engine | First mask, ms | Mask, µs | Mask and accept, µs |\n|---|---|---|---|")
+    figures = []
+    for rows in zip(*shared, strict=True):
+        steps = np.array([step for row in rows for step in row.masks]) * 1e6
+        samples = [row.first_mask * 1e3 for row in rows], steps[:, 0], steps.sum(axis=1)
+        figures.append(np.array([np.percentile(sample, [50, 99]) for sample in samples]))
+    for name, table in zip([*results, "ratio"], [*figures, figures[0] / figures[1]], strict=True):
+        print(f"| {name} | {' | '.join(f'{p50:.2f}, {p99:.2f}' for p50, p99 in table)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", type=Path, help="maskbench.jsonl, or the same as .xz")
+    parser.add_argument("--sample", type=int, help="run this many schemas, drawn with a fixed seed")
+    parser.add_argument("--no-masks", action="store_true", help="only pass or fail, which is much faster")
+    parser.add_argument("--failures", action="store_true", help="list the schemas that our engine fails")
+    arguments = parser.parse_args()
+
+    with (lzma.open if arguments.path.suffix == ".xz" else open)(arguments.path, "rb") as file:
+        lines = file.readlines()
+    if arguments.sample:
+        lines = random.Random(0).sample(lines, min(arguments.sample, len(lines)))
+    engines = Engines()
+    results: dict[str, list[Result]] = {engine: [] for engine in engines.compilers}
+    for number, case in enumerate(map(json.loads, lines)):
+        tests = [(test["valid"], engines.tokens(test["data"])) for test in case["tests"]]
+        for engine in sorted(results, reverse=number % 2 == 1):  # neither always finds the caches warm
+            results[engine].append(measure(engines, engine, case["schema"], tests, not arguments.no_masks))
+        if arguments.failures and (ours := results["ours"][-1]).outcome != "pass":
+            print(f"{case['name']}: {ours.outcome}: {ours.detail}", flush=True)
+    report(results, not arguments.no_masks)
+
+
+if __name__ == "__main__":
+    main()
