@@ -37,6 +37,7 @@ def language(grammar, candidates=CANDIDATES) -> set[str]:
         ("iso", 'letter = "a" | "b"; word = letter, letter; pair = word, "-";', "[ab]{2}-"),
         ("iso", 'x = "b"; root = "a", x; other = "-";', "ab"),
         ("iso", 's = "a", t | ; t = s, "b";', "|ab|aabb"),
+        ("gbnf", "root ::= a [a] a-b\na ::= [-]\na-b ::= [a-b]", "-a[ab]"),
         ("gbnf", 'root ::= "a" [-b] # x20', "a[-b]"),
     ],
 )
@@ -57,6 +58,7 @@ def test_each_dialect_is_read_whether_named_detected_or_pasted(syntax, source, p
         (r"s ::= '\' [^\]", None, r"\n"),
         (r's = "\n", "\"";', None, '\n"'),
         (r's = "\", "\n", "\";', None, "\\\\n\\"),
+        (r's = "\", ", "\" ";', None, '", " '),
         ('root ::= "a" #x62', "gbnf", "a"),
         ('root ::= ["-"]', "gbnf", '"'),
         ('root ::= ["-"]', "iso", ""),

@@ -4,8 +4,9 @@ import math
 import re
 from functools import cache
 
-from ._dialect import Dialect, name_in
+from ._dialect import Dialect
 from ._errors import GrammarError, brief
+from ._expr import references
 from ._gbnf import GbnfDialect
 from ._iso import IsoDialect
 from ._lark import LarkDialect
@@ -25,6 +26,7 @@ _W3C_PIECE = re.compile(
 _CODE = re.compile(r"#x[0-9a-fA-F]+\b")
 _NUMBERED_RULE = re.compile(r"\[[0-9]+[a-z]?\][ \t]*[\w-]+\s*::=")
 _QUOTED_FIRST = re.compile(r"""\[\s*(?:"[^"\\]+"|'[^'\\]+'|<\w[\w -]*>)(?:\s[^\]]*|[|"'<,][^\]]*)?\]""")
+_SHORT_CLASS = re.compile(r"\w{1,2}|(?:\w-\w)+")
 _NAME_FIRST = re.compile(r"""\[\s*([\w-]+)(?:\s*\]|\s*[|,]?\s*["']\S|\s*[|,]\s*\w|\s+\w)""")
 
 
@@ -98,9 +100,12 @@ def _w3c_doubt(text: str) -> GrammarError | None:
 
 
 def _bracket_doubt(text: str, pieces: re.Pattern[str], dialect: Dialect) -> GrammarError | None:
+    # [ab] and [a-z] are classes even beside rules of those names, as long as the rules have another use.
+    used = {name for body in dialect.rules.values() for name in references(body)} | {dialect.start}
+    names = {name for name in dialect.rules if name not in used or not _SHORT_CLASS.fullmatch(name)}
     for piece in pieces.finditer(text):
         name = _NAME_FIRST.match(piece[0])
-        if _QUOTED_FIRST.fullmatch(piece[0]) or (name and name_in(name[1]) in dialect.rules):
+        if _QUOTED_FIRST.fullmatch(piece[0]) or (name and name[1] in names):
             advice = f'write (...)? for an optional part, or set "syntax" to "{dialect.syntax}" or "iso"'
             return _doubt(piece, f"may be a class of characters or an optional part; {advice}")
     return None

@@ -1,6 +1,6 @@
 """Reads ISO 14977's EBNF, and the looser forms of it and of BNF that share its brackets."""
 
-import re
+import math
 
 from lark import Token, Tree
 
@@ -11,12 +11,6 @@ from ._expr import Expr, count, repeat, seq, text
 _ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\"": '"', r"\'": "'", r"\\": "\\"}
 _MAX_WORDS = 16  # in a name, as in the syntax file
 _BEFORE_A_RULE = ("\n", ";", ".", "*)", "*/")
-# Comments and strings, among which a backslash alone in quotes is found where it can't start a longer one.
-_PIECE = re.compile(
-    r"""\(\*.*?(?:\*\)|\Z)|/\*.*?(?:\*/|\Z)|(?://|#)[^\n]*|"\\"(?=[\s,;|)\]}])|'\\'(?=[\s,;|)\]}])"""
-    r"""|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?""",
-    re.DOTALL,
-)
 _HIDDEN = "\ud800"  # takes the place of a backslash while parsing; no client's text holds a surrogate
 
 
@@ -25,13 +19,11 @@ class IsoDialect(Dialect):
 
     def __init__(self) -> None:
         super().__init__()
-        self._escapes = False
+        self._escapes = True
         self._names: set[str] = set()
 
     def _parse(self, text: str) -> Tree[Token]:
-        # The standard has no escapes, and a grammar that follows it shows that by a string such as "\".
-        self._escapes = {'"\\"', "'\\'"}.isdisjoint(_PIECE.findall(text))
-        tree = super()._parse(text if self._escapes else text.replace("\\", _HIDDEN))
+        tree = self._parse_either_way(text)
         for rule in tree.children:
             assert isinstance(rule, Tree)
             head = rule.children[0]
@@ -42,6 +34,23 @@ class IsoDialect(Dialect):
                 with self._at(head):
                     raise GrammarError("the rule before this '=' has no end; finish it with ';'")
         return tree
+
+    def _parse_either_way(self, text: str) -> Tree[Token]:
+        r"""The standard has no escapes. A grammar that follows it shows that by a string such as "\"."""
+        try:
+            return super()._parse(text)
+        except GrammarError:
+            if "\\" not in text:
+                raise
+            with_escapes, self.progress = self.progress, math.inf
+            self._escapes = False
+            try:
+                return super()._parse(text.replace("\\", _HIDDEN))
+            except GrammarError:
+                if self.progress > with_escapes:
+                    raise
+            self.progress = with_escapes
+            raise
 
     def _expression(self, node: Node, depth: int) -> Expr:
         if isinstance(node, Token):
