@@ -27,6 +27,7 @@ CASES = {
         "frequency_penalty": 0.2,
         "presence_penalty": 0.2,
     },
+    "A regex that forces nothing, closed at the budget": {"grammar": {"type": "regex", "value": r"[\s\S]+!"}},
     "Watermark": {"watermark": True},
     "The `dry` warper": {"warpers": [{"name": "dry"}]},
 }

@@ -35,7 +35,7 @@ class Closer:
     def fits(self, token: int) -> bool:
         """Whether the text can still end in time after this token, which the mask allows.
 
-        A text that is too ambiguous for the parser to follow is left to run on.
+        A text that is too hard for the parser to follow is left to run on.
         """
         if token in self._tokens.eos:
             return True
@@ -43,7 +43,10 @@ class Closer:
         plan, left = None, self._left - 1
         if self._plan and self._plan[0] == token:
             plan = self._plan[1:]
-        elif position is not None and self._with_margin(distance) > left:
+        elif position is None:
+            if self._plan is not None:  # the budget is tight, and another way is known to fit
+                return False
+        elif self._with_margin(distance) > left:
             plan = self._find_plan([token], position, left)
             self._tried[token] = position, plan
             return plan is not None

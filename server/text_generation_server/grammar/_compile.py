@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from ._alphabet import writable
 from ._cache import Account
+from ._cursor import Cursor
 from ._errors import GrammarError
 from ._expr import is_plain
 from ._layout import Layout, Uniqueness
-from ._matcher import Cursor, Grammar
+from ._matcher import Grammar
 from ._outline import Outline, outline_of
 from ._source import Source, lower, read_source
 from ._table import TablePlan, build_table, plan_table
@@ -29,7 +31,7 @@ class Recipe(NamedTuple):
 
 
 def compile_grammar(grammar: Mapping[str, Any], vocabulary: Vocabulary) -> Grammar:
-    """Compile `{"type": "regex" | "json" | "ebnf", "value": ...}`, or find it in the vocabulary's cache.
+    """Compile `{"type": "json" | "regex" | "choice" | "ebnf", "value": ...}`, or find it in the cache.
 
     Safe to call from many threads. Raises GrammarError for anything that can't be enforced exactly.
     """
@@ -46,11 +48,9 @@ def refusing_deep_nesting() -> Iterator[None]:
         raise GrammarError("the grammar is nested too deeply; flatten it") from None
 
 
-def draft(source: Source, tokens: Tokens) -> tuple[Recipe, Layout | None]:
+def draft(source: Source, tokens: Tokens) -> tuple[Recipe, Layout]:
     """The first half, which holds the GIL throughout."""
-    layout = lower(source)
-    if isinstance(layout, str):
-        return Recipe(layout, None), None
+    layout = writable(lower(source), tokens)
     table = None
     if source.syntax in ("regex", "choice") and is_plain(expr := layout.terminals[layout.start]):
         table = plan_table(expr, tokens)
@@ -58,7 +58,7 @@ def draft(source: Source, tokens: Tokens) -> tuple[Recipe, Layout | None]:
 
 
 def assemble(
-    recipe: Recipe, outline: Callable[[], Outline] | None, vocabulary: Vocabulary, account: Account
+    recipe: Recipe, outline: Callable[[], Outline], vocabulary: Vocabulary, account: Account
 ) -> Grammar:
     """The second half, which hardly holds the GIL."""
     start: Callable[[], Cursor]
@@ -69,11 +69,10 @@ def assemble(
         start = vocabulary._earley.compile(recipe.engine, account.charge)
 
     def outline_in_use() -> Outline:
-        assert outline
         account.charge(_OUTLINE_IN_USE)
         return outline()
 
-    return Grammar(vocabulary._tokens, start, recipe.uniqueness, outline_in_use if outline else None)
+    return Grammar(vocabulary._tokens, start, recipe.uniqueness, outline_in_use)
 
 
 def _build(source: Source, vocabulary: Vocabulary, account: Account) -> Grammar:
@@ -81,5 +80,4 @@ def _build(source: Source, vocabulary: Vocabulary, account: Account) -> Grammar:
     recipe, layout = draft(source, tokens)
     if isinstance(recipe.engine, str):
         account.charge(len(recipe.engine) * _LAYOUT_PER_CHARACTER)
-    outline = None if layout is None else lambda: outline_of(layout, tokens)
-    return assemble(recipe, outline, vocabulary, account)
+    return assemble(recipe, lambda: outline_of(layout, tokens), vocabulary, account)

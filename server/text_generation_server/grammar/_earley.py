@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from ._cursor import Cursor
 from ._errors import GrammarError
-from ._matcher import Cursor
 from ._tokens import Bitmask, Tokens
 
 _T = TypeVar("_T")
@@ -53,16 +53,6 @@ _STACK_SIZE_LOCK = threading.Lock()
 _TOO_MUCH_WORK = "the grammar needs too much work; make it smaller or less ambiguous"
 _EXPLANATIONS = {
     "u16::MAX": "the grammar is too large: it needs more than 65,000 parser symbols; use fewer rules",
-    "oneOf constraints": (
-        '"oneOf" is supported only when its options differ in type, or in a required string constant; '
-        'use "anyOf"'
-    ),
-    "are not disjoint": 'patterns of "patternProperties" that can match the same key are not supported',
-    "circular references": 'a recursive "$ref" is not supported beside other keywords, in "allOf" or "oneOf"',
-    "min/maxProperties": (
-        '"minProperties" and "maxProperties" are supported only when all "properties" are "required"'
-    ),
-    "Regex is empty": 'the schema is unsatisfiable: no string fits all of its "pattern", "format" and length',
     "Unable to determine if regex": 'a "pattern" is too complex to combine with a "format" or a length',
     "NoExtensionBias": "the grammar has reached a point where no token of this vocabulary can follow",
 }
@@ -266,7 +256,7 @@ def _failure(parser: LLMatcher) -> GrammarError:
     lines = re.split(
         r"\n *(?:\d+ \||<non-verbose|<backtrace>|while processing)", parser.get_error(), maxsplit=1
     )[0]
-    message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(lines.split()))
+    message = re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines.split()))
     for symptom, explanation in _EXPLANATIONS.items():
         if symptom in message:
             return GrammarError(explanation)

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ._cursor import Cursor as Cursor
+from ._cursor import Cursor
 from ._guard import Guard
 from ._layout import Uniqueness
 from ._outline import Outline
@@ -27,7 +27,7 @@ class Grammar:
         tokens: Tokens,
         start: Callable[[], Cursor],
         uniqueness: Uniqueness | None,
-        outline: Callable[[], Outline] | None,
+        outline: Callable[[], Outline],
     ) -> None:
         self._tokens = tokens
         self._start = start
@@ -47,7 +47,6 @@ class Grammar:
         """Built on first use: masks alone seldom need it."""
         if self._built is None:
             with self._building:
-                assert self._outline
                 self._built = self._built or Parser(self._outline(), self._tokens)
         return self._built
 

@@ -2,16 +2,17 @@
 
 import math
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass
 
 from ._derivatives import Derivatives
 from ._errors import GrammarError
 from ._expr import references
 from ._layout import Layout
-from ._pricing import Measure, Pricer
-from ._search import MAX_SEARCH_STEPS
+from ._pricing import UNIT, Measure, Pricer
 from ._tokens import Tokens
+
+_MAX_SEARCH_STEPS = 10_000  # for the text of one terminal
+_GUESS = 64  # what a terminal is taken to cost, beyond its least length, when that search gives up
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,17 @@ def outline_of(layout: Layout, tokens: Tokens) -> Outline:
 
     def cheapest(measure: Measure) -> Cheapest:
         found = Cheapest({}, {})
-        pricer = Pricer(measure, derivatives, tokens, {}, MAX_SEARCH_STEPS)
+        pricer = Pricer(measure, derivatives, tokens, {}, _MAX_SEARCH_STEPS)
         for name in reached:
             if name not in bodies:
                 state = derivatives.terminal(layout.terminals[name])
-                found.costs[name] = pricer.cost(state)
-                with suppress(GrammarError):
-                    found.pieces[name] = pricer.spell(state)
+                try:
+                    found.costs[name], found.pieces[name] = pricer.cost(state), pricer.spell(state)
+                except GrammarError:
+                    found.costs[name] = (state.least + _GUESS) * UNIT
 
         # A rule's pieces change only for a lower cost, so following them can't go round in a circle.
-        pricer = Pricer(measure, derivatives, tokens, found.costs, MAX_SEARCH_STEPS, remember=False)
+        pricer = Pricer(measure, derivatives, tokens, found.costs, _MAX_SEARCH_STEPS, remember=False)
         pending = deque(name for name in reversed(reached) if name in bodies)
         queued = set(pending)
         while pending:

@@ -20,7 +20,7 @@ from ._tokens import Tokens
 
 # These run between two steps of the model, so they are bounded to some tens of milliseconds.
 _MAX_ITEMS = 30_000  # for one token
-_MAX_SEARCH_STEPS = 2000
+_MAX_SEARCH_STEPS = 1000
 # Items in the columns that one grammar remembers for its next requests, about 200 bytes each.
 _MAX_REMEMBERED = 10_000
 

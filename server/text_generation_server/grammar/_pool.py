@@ -60,7 +60,7 @@ class CompilerPool:
         if isinstance(answer, Exception):
             raise answer
         recipe, packed = answer
-        outline = None if packed is None else _receive_outline(packed, job.account)
+        outline = _receive_outline(packed, job.account)
         if job.abandoned:
             raise CancelledError
         return assemble(recipe, outline, self._vocabulary, job.account)

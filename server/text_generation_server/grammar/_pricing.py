@@ -13,8 +13,9 @@ from ._tokens import Tokens
 # A cost is this many times the count that matters, plus the other count to break ties.
 UNIT = 2**24
 _PRINTABLE = (1 << 0x7F) - (1 << 0x20)
-# What an intersection is taken to cost, beyond its least length, when no end is found for it.
-_GUESS = 64
+# Between texts of equally few tokens, one that can share a token with a space before it is the better:
+# " true" is one token where " 0" is two.
+_LONE_SPACE = 2**8
 
 
 class Measure(Enum):
@@ -25,7 +26,10 @@ class Measure(Enum):
 
 
 class Pricer:
-    """`symbols` has the cost of each reference. While it still changes, don't `remember`."""
+    """`symbols` has the cost of each reference. While it still changes, don't `remember`.
+
+    Methods raise GrammarError if the search for the end of an intersection gives up.
+    """
 
     def __init__(
         self,
@@ -60,7 +64,7 @@ class Pricer:
         return total
 
     def spell(self, state: State) -> list[str]:
-        """The pieces of text, or for a rule the names, that `cost` stands for. Raises GrammarError."""
+        """The pieces of text, or for a rule the names, that `cost` stands for."""
         pieces: list[str] = []
         pending = [state]
         while pending:
@@ -72,10 +76,8 @@ class Pricer:
                 pending.append(min(state.parts, key=self.cost))
             elif state.kind is Kind.REPEAT:
                 pieces += self._filler(state) or self.spell(state.parts[0]) * state.parts[1]
-            elif (text := self._text_of(state)) is not None:
-                pieces.append(text)
             else:
-                raise GrammarError("no end was found for a combination of patterns")
+                pieces.append(self._text_of(state))
         return pieces
 
     def _cost_of_one(self, state: State) -> float:
@@ -87,17 +89,21 @@ class Pricer:
             if filler := self._filler(state):
                 return self._price(len(filler), state.parts[1])
             return self.cost(state.parts[0]) * int(state.parts[1])
-        if (text := self._text_of(state)) is None:
-            return (state.least + _GUESS) * UNIT
+        text = self._text_of(state)
         if "tokens" not in state.found:
-            spelling = self._tokens.fewest(text.encode())
-            state.found["tokens"] = math.inf if spelling is None else len(spelling)
-        return self._price(state.found["tokens"], len(text))
+            count = self._count(text)
+            state.found["tokens"] = count, count == 1 and self._count(" " + text) > 1
+        count, lone = state.found["tokens"]
+        return self._price(count, len(text)) + _LONE_SPACE * bool(lone and self._measure is Measure.TOKENS)
+
+    def _count(self, text: str) -> float:
+        spelling = self._tokens.fewest(text.encode())
+        return math.inf if spelling is None else len(spelling)
 
     def _price(self, tokens: float, characters: float) -> float:
         return tokens * UNIT + characters if self._measure is Measure.TOKENS else characters * UNIT + tokens
 
-    def _text_of(self, state: State) -> str | None:
+    def _text_of(self, state: State) -> str:
         if state.kind is Kind.TEXT:
             return str(state.parts[0][state.parts[1] :])
         if state.kind is Kind.CHARS:
@@ -109,8 +115,9 @@ class Pricer:
                 state.found["text"] = shortest_match(self._derivatives, state, self._search_steps)
             except GrammarError:
                 state.found["text"] = None
-        found: str | None = state.found["text"]
-        return found
+        if state.found["text"] is None:
+            raise GrammarError("no end was found for a combination of patterns")
+        return str(state.found["text"])
 
     def _filler(self, state: State) -> list[str]:
         """For a repeated class, such as [a-z]{40}: the longest tokens that are made of it."""

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import outlines_core
 
 from ._automaton import Automaton
+from ._cursor import Cursor
 from ._errors import Budget, GrammarError
 from ._expr import Expr, to_regex
-from ._matcher import MAX_FORCED_BYTES, Cursor
+from ._matcher import MAX_FORCED_BYTES
 from ._tokens import Bitmask, Tokens
 
 # outlines-core tries every token that it is given in every state, without the GIL, and can't be

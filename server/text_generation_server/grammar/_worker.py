@@ -56,13 +56,13 @@ def _restrain(max_bytes: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _answer(request: bytes, tokens: Tokens, earley: EarleyEngine) -> tuple[Recipe, bytes | None] | Exception:
+def _answer(request: bytes, tokens: Tokens, earley: EarleyEngine) -> tuple[Recipe, bytes] | Exception:
     try:
         with refusing_deep_nesting():
             recipe, layout = draft(read_source(json.loads(request)), tokens)
             if isinstance(recipe.engine, str):
                 earley.compile(recipe.engine)  # what crashes or never ends does so here, not in the parent
-            return recipe, None if layout is None else pack(outline_of(layout, tokens))
+            return recipe, pack(outline_of(layout, tokens))
     except GrammarError as error:
         return GrammarError(str(error))
     except MemoryError:

@@ -1,5 +1,6 @@
 """What one request needs in order to pick its next token."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,9 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from text_generation_proto.generate_pb2 import Sampling
-from text_generation_server.grammar import Matcher
+from text_generation_server.grammar import GrammarError, Matcher
 from text_generation_server.grammar._closing import Closer
 from text_generation_server.warpers.plugin import Warper
+
+logger = logging.getLogger(__name__)
 
 _64_BITS = (1 << 64) - 1
 
@@ -27,7 +30,7 @@ class Choice:
         self.sampling = sampling
         self.matcher = matcher
         self.closer: Closer | None = None
-        if matcher and sampling.close_within and matcher._grammar._outline:
+        if matcher and sampling.close_within:
             self.closer = Closer(matcher, sampling.close_within)
         self.warpers = warpers
         self.prompt_length = self._length = len(prompt)
@@ -57,6 +60,12 @@ class Choice:
     def fail(self, reason: str) -> None:
         """End this request alone. The first reason is the one that its client gets."""
         self.error = self.error or reason
+
+    def fail_in_grammar(self, error: Exception) -> None:
+        """Grammars work on what clients send, so even a fault of ours there ends only this request."""
+        if not isinstance(error, GrammarError):
+            logger.error("A grammar failed unexpectedly", exc_info=error)
+        self.fail(f"the grammar failed: {error if isinstance(error, GrammarError) else type(error).__name__}")
 
     def uniform(self) -> float:
         """The random number in [0, 1) for the next token: a function of seed and position only."""

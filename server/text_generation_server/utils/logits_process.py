@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from text_generation_server.grammar import GrammarError, Vocabulary
+from text_generation_server.grammar import Vocabulary
 from text_generation_server.kernels import Runtime
 from text_generation_server.utils.choice import Choice
 
@@ -127,8 +127,8 @@ class HeterogeneousGrammarLogitProcessor:
                 continue
             try:
                 choice.matcher.fill_bitmask(bitmask)
-            except GrammarError as error:
-                choice.fail(f"the grammar failed: {error}")
+            except Exception as error:
+                choice.fail_in_grammar(error)
             if _too_early(choice) and (bitmask & self._all_but_eos).any():
                 bitmask &= self._all_but_eos
         self._runtime.mask(scores.numpy(), rows, bitmasks)

@@ -70,8 +70,8 @@ class HeterogeneousNextTokenChooser:
                         self._steer(choice, choice.closer, scores[row] if saved is None else saved) or chosen
                     )
                 results.append(None if choice.error else _advance(choice, chosen))
-            except GrammarError as error:
-                choice.fail(f"the grammar failed: {error}")
+            except Exception as error:
+                choice.fail_in_grammar(error)
                 results.append(None)
         return results
 

@@ -1,0 +1,111 @@
+"""Grammars through the server: faults that users have reported elsewhere, and answers that close."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import lark
+import pytest
+from serving import token_ids
+
+FIELD_CASES = json.loads(Path(__file__).with_name("field_cases.json").read_text("utf-8"))
+
+FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
+PROMPT = "Ada Lovelace was born in 1815. As JSON:"
+YEAR = {"type": "object", "properties": {"year": {"type": "integer"}}, "required": ["year"]}
+STORY = {
+    "type": "object",
+    "properties": {
+        "story": {"type": "string"},
+        "morals": {"type": "array", "items": {"type": "string"}, "minItems": 2, "uniqueItems": True},
+        "suitable for children": {"type": "boolean"},
+    },
+    "required": ["story", "morals", "suitable for children"],
+    "additionalProperties": False,
+}
+SUM = 'start: term (" + " term)*\nterm: /[0-9]+/ | "(" start ") * 2"'
+LETTER = r"Dear [A-Z][a-z]+,( [a-z]+)+\. Yours sincerely, Ada"
+CHOICES = ["she was born in London in the winter of 1815, to Lord and Lady Byron", "no"]
+
+
+def assert_valid(schema, text):
+    jsonschema.validate(json.loads(text), schema, format_checker=FORMATS)
+
+
+@pytest.mark.parametrize("case", FIELD_CASES, ids=lambda case: case["name"])
+def test_field_cases(server, case):
+    response, expect = server.http.post(case["route"], json=case["body"]), case["expect"]
+    assert response.status_code == expect.get("status", 200), response.text
+    if "mentions" in expect:
+        assert expect["mentions"] in response.json()["error"]
+    elif "regex" in expect:
+        assert re.fullmatch(expect["regex"], response.json()["generated_text"])
+    else:
+        assert_valid(expect["json_schema"], response.json()["generated_text"])
+
+
+def test_answers_close_under_every_kind_of_grammar(sharded):
+    cases = [
+        ("json", YEAR, (6, 20, 64), lambda text: assert_valid(YEAR, text) is None),
+        ("json", STORY, (22, 40), lambda text: assert_valid(STORY, text) is None),
+        ("regex", LETTER, (12, 16), lambda text: re.fullmatch(LETTER, text)),
+        ("ebnf", SUM, (1, 9), lark.Lark(SUM).parse),
+        ("choice", CHOICES, (1, 5), CHOICES.count),
+    ]
+    requests, oracles = [], []
+    for kind, value, budgets, oracle in cases:
+        for budget in budgets:
+            for sampling in (
+                {},
+                {"temperature": 1.5, "top_k": 3, "seed": budget},
+                {"temperature": 3, "seed": 1},
+            ):
+                grammar = {"type": kind, "value": value}
+                requests.append({"inputs": PROMPT, "grammar": grammar, "max_new_tokens": budget, **sampling})
+                oracles.append(oracle)
+    for request, oracle, answer in zip(requests, oracles, sharded.generate_all(requests), strict=True):
+        assert answer["details"]["complete"], (request, answer["generated_text"])
+        assert answer["details"]["generated_tokens"] <= request["max_new_tokens"]
+        assert oracle(answer["generated_text"])
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_p": 0.9, "seed": 3}])
+def test_closing_changes_only_the_end_and_streams_take_nothing_back(server, sampling):
+    options = {"max_new_tokens": 48, "ignore_eos": True, "details": True, **sampling}
+    grammar = {"type": "regex", "value": r"[a-zA-Z ,.]+ THE END"}
+    cut = server.generate("Once upon a time", grammar=grammar | {"on_length": "cut"}, **options)
+    assert (cut["details"]["finish_reason"], cut["details"]["complete"]) == ("length", False)
+
+    events = list(server.stream("Once upon a time", grammar=grammar, **options))
+    details = events[-1]["details"]
+    assert (details["finish_reason"], details["complete"]) == ("length", True)
+    assert [event["token"] for event in events[:46]] == cut["details"]["tokens"][:46]
+    text = "".join(event["token"]["text"] for event in events if not event["token"]["special"])
+    assert text == events[-1]["generated_text"]
+    assert re.fullmatch(grammar["value"], text)
+
+
+def test_an_answer_that_fits_is_the_same_at_any_budget(server):
+    grammar = {"type": "json", "value": YEAR | {"additionalProperties": False}}
+    roomy = server.generate(PROMPT, grammar=grammar)
+    assert (roomy["details"]["finish_reason"], roomy["details"]["complete"]) == ("eos_token", True)
+    count = roomy["details"]["generated_tokens"]
+    assert server.generate(PROMPT, grammar=grammar, max_new_tokens=count) == roomy
+    exact = server.generate(PROMPT, grammar=grammar, max_new_tokens=count - 1)
+    assert (token_ids(exact), exact["details"]["complete"]) == (token_ids(roomy)[:-1], True)
+
+
+def test_details_say_when_a_text_is_not_complete(server):
+    hopeless = server.generate(PROMPT, grammar={"type": "json", "value": STORY}, max_new_tokens=5)["details"]
+    assert (hopeless["finish_reason"], hopeless["complete"]) == ("length", False)
+    stopped = server.generate(PROMPT, grammar={"type": "choice", "value": [" London"]}, stop=["Lon"])
+    assert (stopped["generated_text"], stopped["details"]["complete"]) == (" Lon", False)
+
+
+@pytest.mark.parametrize(
+    ("whitespace", "expected"), [("spaced", '{"a": [1, 2]}'), ("compact", '{"a":[1,2]}')]
+)
+def test_whitespace(server, whitespace, expected):
+    grammar = {"type": "json", "value": {"const": {"a": [1, 2]}}, "whitespace": whitespace}
+    assert server.generate(PROMPT, grammar=grammar)["generated_text"] == expected
