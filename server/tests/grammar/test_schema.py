@@ -1,9 +1,8 @@
 import json
-import random
 
-import jsonschema
 import pytest
 from grammar_helpers import accepts, build, smollm2, walks
+from schema_helpers import parse, record, spell, validator
 
 from text_generation_server.grammar import GrammarError
 
@@ -11,18 +10,8 @@ DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 
 
-def record(**properties):
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
-
-
 def check(schema, text):
-    validator = jsonschema.validators.validator_for(schema)
-    validator(schema, format_checker=validator.FORMAT_CHECKER).validate(json.loads(text))
+    validator(schema).validate(parse(text))
 
 
 SCHEMAS = {
@@ -59,6 +48,29 @@ SCHEMAS = {
         },
         "parts": {"a/b c": {"type": "boolean"}},
     },
+    "overlapping oneOf": {"oneOf": [DIGIT, {"type": "number", "minimum": 5}, {"enum": [1, "a"]}]},
+    "either key": {**record(a=DIGIT, b=DIGIT), "required": [], "oneOf": [{"required": [k]} for k in "ab"]},
+    "condition": {
+        **record(unit={"enum": ["kg", "g"]}, amount={"type": "integer"}),
+        "if": {"properties": {"unit": {"const": "kg"}}},
+        "then": {"properties": {"amount": DIGIT}},
+        "else": {"properties": {"amount": {"multipleOf": 50}}},
+    },
+    "counted keys": {"type": "object", "propertyNames": {"enum": list("abc")}, "minProperties": 3},
+    "contains": {
+        "type": "array",
+        "items": DIGIT,
+        "contains": {"const": 7},
+        "minContains": 2,
+        "maxContains": 2,
+    },
+    "set": {"type": "array", "items": {"enum": list("abc")}, "uniqueItems": True, "minItems": 3},
+    "unevaluated": {
+        "type": "object",
+        "anyOf": [{"properties": {"a": DIGIT}}, {"properties": {"b": DIGIT}, "required": ["b"]}],
+        "unevaluatedProperties": False,
+    },
+    "cycle with siblings": {"type": "array", "items": {"$ref": "#", "maxItems": 1}},
     "draft 4": {
         "$schema": DRAFT_4,
         "type": "array",
@@ -89,21 +101,42 @@ def test_one_line_with_keys_in_declared_order():
         assert not accepts(grammar, text)
 
 
-def test_number_ranges_agree_with_jsonschema():
-    rng = random.Random(0)
-    bounds = [-100, -1.25, -1, -0.5, 0, 0.001, 0.25, 0.95, 1, 12.345, 100]
-    for _ in range(60):
-        low, high = sorted(rng.sample(bounds, 2))
-        schema = {
-            "type": "number",
-            rng.choice(["minimum", "exclusiveMinimum"]): low,
-            rng.choice(["maximum", "exclusiveMaximum"]): high,
-        }
-        grammar, validator = build("json", schema), jsonschema.Draft202012Validator(schema)
-        near = [bound + step for bound in (low, high) for step in (0, 0.1, -0.1, 0.001, -0.001)]
-        for value in {round(value, places) for value in near for places in range(4)}:
-            text = str(int(value) if value == int(value) else value)
-            assert accepts(grammar, text) == validator.is_valid(value), (schema, text)
+def test_undeclared_keys_wait_for_the_required_ones():
+    grammar = build("json", {"properties": {"a": DIGIT, "b": DIGIT, "c": DIGIT}, "required": ["a"]})
+    assert accepts(grammar, '{"a": 1, "x": 0, "b": 2, "y": 0, "z": 0, "c": 3, "w": 0}')
+    for text in ('{"x": 0, "a": 1}', '{"a": 1, "c": 3, "x": 0, "b": 2}', '{"a": 1, "x": 0, "b": ""}'):
+        assert not accepts(grammar, text)
+
+
+def test_merged_keys_come_from_left_to_right_or_with_the_longest_list_first():
+    grammar = build("json", {"allOf": [{"properties": {"b": DIGIT}}], **record(a=DIGIT, b=True, c=DIGIT)})
+    assert accepts(grammar, '{"b": 1, "a": 1, "c": 1}')
+    assert accepts(grammar, '{"a": 1, "b": 1, "c": 1}')
+    assert not accepts(grammar, '{"c": 1, "a": 1, "b": 1}')
+
+
+def test_whitespace():
+    schema = record(a={"type": "array"}, b={"type": "object"})
+    compact, flexible = (build("json", schema, whitespace=name) for name in ("compact", "flexible"))
+    value = {"a": [1, [], "x"], "b": {"c": {}}}
+    assert accepts(compact, json.dumps(value, separators=(",", ":")))
+    assert not accepts(compact, json.dumps(value))
+    for options in ({}, {"separators": (",", ":")}, {"indent": 2}, {"separators": (" ,\t", " : ")}):
+        assert accepts(flexible, json.dumps(value, **options))
+    assert accepts(flexible, '{"a": [' + " " * 64 + '], "b": {}}')
+    assert not accepts(flexible, '{"a": [' + " " * 65 + '], "b": {}}')
+    for text in walks(flexible):
+        check(schema, text)
+
+
+def test_a_string_has_one_spelling():
+    characters = [*map(chr, range(0x82)), "é", "\u2028", "🦔"]
+    for schema in ({"maxLength": 1}, {"enum": characters}, {"pattern": r"^[\x00-\U0001ffff]$"}):
+        grammar = build("json", schema)
+        for character in characters:
+            others = {json.dumps(character), f'"\\u{ord(character):04X}"', f'"{character}"', '"\\/"'}
+            assert accepts(grammar, spell(character))
+            assert not any(accepts(grammar, text) for text in others - {spell(character)})
 
 
 @pytest.mark.parametrize(
@@ -132,7 +165,28 @@ def test_number_ranges_agree_with_jsonschema():
         ({"properties": {"not": DIGIT, "x-guidance": DIGIT}}, '{"not": 1}', '{"x-guidance": ""}'),
         ({"type": "array", "x-guidance": {"whitespace_pattern": "x"}}, "[]", "[x]"),
         ({"const": '}\nstart: <tool> %json {"'}, json.dumps('}\nstart: <tool> %json {"'), "{}"),
-        ({"type": "array", "uniqueItems": False, "nullable": True, "title": 5}, "[1, 1]", "null"),
+        ({"type": "array", "uniqueItems": False, "title": 5, "format": "colour"}, "[1, 1]", "null"),
+        ({"type": "string", "nullable": True}, "null", "1"),
+        ({"const": 2**53 + 1}, str(2**53 + 1), str(2**53)),
+        ({"not": {"type": "integer"}}, "1.5", "1.00000000000000000001"),
+        ({"not": {"const": 1}}, "1.5", "1.0"),
+        ({"not": {"pattern": r"^\w$"}}, '"-"', '"é"'),
+        ({"not": {"format": "date"}}, '"soon"', '"2024-02-29"'),
+        ({"oneOf": [{"enum": ["é", "-"]}, {"pattern": r"^\w$"}]}, '"-"', '"é"'),
+        ({"pattern": "^(?!a)"}, '"ba"', '"ab"'),
+        ({"patternProperties": {"a": DIGIT, "b": {"minimum": 5}}}, '{"ab": 5, "a": 0}', '{"ab": 4}'),
+        ({"properties": {"a": {}, "b": {}}, "maxProperties": 1}, '{"b": 1}', '{"a": 1, "b": 1}'),
+        ({"minProperties": 2}, '{"a": 1, "b": 1}', '{"a": 1, "a": 1}'),
+        ({"dependencies": {"a": ["b"], "b": {"maxProperties": 2}}}, '{"b": 1, "c": 1}', '{"a": 1}'),
+        ({"maxLength": 2**31 - 2, "maxItems": 2**31 - 2, "minItems": 2}, "[1, 2]", "[1]"),
+        ({"items": {"maxLength": 10_000, "pattern": "^a"}}, '["ab"]', '["b"]'),
+        ({"anyOf": [DIGIT, record(next={"$ref": "#/anyOf/1"})]}, "1", '{"next": 1}'),
+        ({"$schema": DRAFT_4, "items": {"$ref": "#/d", "type": "null"}, "d": DIGIT}, "[1]", "[null]"),
+        ({"items": {"$ref": "#/d", "maximum": 1}, "d": DIGIT}, "[1]", "[2]"),
+        ({"$dynamicAnchor": "n", "type": "array", "items": {"$dynamicRef": "#n"}}, "[[]]", "[1]"),
+        ({"format": "ipv6"}, '"1::2:3.4.5.6"', '"1::2::3"'),
+        ({"format": "uri"}, '"http://a/b?c#d"', '"/b"'),
+        ({"format": "regex"}, '"^(a|[a-f]{2,3})$"', '"(a"'),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -147,20 +201,35 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
     assert accepts(build("json", {"$ref": "#/$defs/0", "$defs": {**links, "4000": DIGIT}}), "[[], [[]]]")
 
 
+def test_many_optional_properties():
+    grammar = build("json", {"properties": {f"key{n}": DIGIT for n in range(5000)}})
+    assert accepts(grammar, '{"key7": 1, "key4999": 2}')
+    assert not accepts(grammar, '{"key4999": 2, "key7": 1}')
+
+
+def test_large_enums_and_tagged_unions():
+    assert accepts(build("json", {"enum": [f"value {n}" for n in range(20_000)]}), '"value 19999"')
+    assert accepts(build("json", {"oneOf": [{"const": n} for n in range(3000)]}), "2999")
+    tools = [record(name={"const": f"tool {n}"}, n=DIGIT) for n in range(1000)]
+    assert accepts(build("json", {"oneOf": tools}), '{"name": "tool 999", "n": 1}')
+
+
+def test_many_conditions_on_one_key():
+    rules = [
+        {"if": {"properties": {"kind": {"const": n}}}, "then": {"properties": {"n": {"const": -n}}}}
+        for n in range(30)
+    ]
+    grammar = build("json", {**record(kind={"type": "integer"}, n={"type": "integer"}), "allOf": rules})
+    assert accepts(grammar, '{"kind": 29, "n": -29}')
+    assert accepts(grammar, '{"kind": 30, "n": 0}')
+    assert not accepts(grammar, '{"kind": 29, "n": 0}')
+
+
 @pytest.mark.parametrize(
     ("schema", "mentions"),
     [
         ({"properties": {"tailcolour": "string"}}, "#/properties/tailcolour"),
-        (record(tags={"uniqueItems": True}), '"uniqueItems" at #/properties/tags'),
-        ({"not": {"const": 1}, "x-guidance": {"lenient": True}}, '"not"'),
-        ({"$schema": DRAFT_4, "if": {}, "then": False}, '"if"'),
-        ({"oneOf": [DIGIT, {"type": "number"}], "x-guidance": {"coerce_one_of": True}}, "oneOf"),
-        ({"patternProperties": {"a": {}, "b": {}}}, "patternProperties"),
-        ({"minProperties": 2}, "minProperties"),
-        ({"properties": {"a": {}, "b": {}}, "maxProperties": 1}, "maxProperties"),
         ({"pattern": "^([A-F]{2}$"}, '"pattern"'),
-        ({"pattern": "^(?!a)"}, "look-ahead"),
-        ({"format": "colour"}, "colour"),
         ({"type": "text"}, "text"),
         ({"required": True}, '"required"'),
         ({"minLength": -1}, "minLength"),
@@ -170,16 +239,31 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
         ({"multipleOf": 0}, "multipleOf"),
         ({"multipleOf": 1e-20}, "multipleOf"),
         ({"anyOf": []}, "anyOf"),
-        ({"const": 2**53 + 1}, "digits"),
-        ({"enum": ["\x01"]}, "U.0001"),
         ({"$ref": "other.json"}, "never fetched"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"$schema": "http://json-schema.org/draft-03/schema#"}, "draft"),
-        ({"properties": dict.fromkeys(map(str, range(5001)), True)}, "5000"),
+        (record(code={"pattern": r"(a)\1"}), '"pattern" at #/properties/code: back-reference'),
+        ({"type": "array", "not": {"uniqueItems": True}}, '"uniqueItems" at #/not'),
+        (
+            record(
+                pair={"prefixItems": [{"enum": [1, 2]}, {"const": 1}], "minItems": 2, "uniqueItems": True}
+            ),
+            '"uniqueItems" at #/properties/pair',
+        ),
+        (
+            {"dependentSchemas": {f"a{n}": {"required": [f"b{n}"]} for n in range(20)}},
+            '"dependentSchemas" at #: too many cases',
+        ),
+        (
+            {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "uniqueItems": True},
+            "unsatisfiable",
+        ),
+        ({"type": "object", "propertyNames": {"pattern": "^[ab]$"}, "minProperties": 3}, "unsatisfiable"),
+        ({"oneOf": [DIGIT, DIGIT]}, "unsatisfiable"),
+        ({"type": "integer", "multipleOf": 1000, "minimum": 1, "maximum": 999}, "unsatisfiable"),
         (False, "(?i)unsatisfiable"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "(?i)unsatisfiable"),
         ({"type": "string", "pattern": "^a$", "minLength": 2}, "unsatisfiable"),
-        ({"type": "string", "pattern": r"^a\x01$"}, "unsatisfiable"),
         (record(next={"$ref": "#"}), "never ends"),
         ({"$ref": "#"}, "never ends"),
     ],

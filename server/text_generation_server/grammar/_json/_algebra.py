@@ -14,11 +14,11 @@ from ._formulas import FALSE, TRUE, Formulas, Node, Op
 from ._shapes import EVERYTHING, Array, Object, Shape, String, Word, intersect
 from ._strings import Strings
 
-MAX_SHAPES = 2000  # that intersections and complements may make for one value
+MAX_SHAPES = 1000  # that intersections and complements may make for one value
 MAX_STEPS = 1_000_000  # intersections and states in one schema, 5 to 20 µs each
 
 _MANY_TERMS = 8  # beyond this, a product is cleared of its empty terms as it grows
-_LOOK_DOWN = 12  # levels of a value that a test for emptiness visits
+_LOOK_DOWN = 8  # levels of a value that a test for emptiness visits
 
 # A shape, and the formulas that its values must fail.
 Term = tuple[Shape, tuple[Node, ...]]
@@ -31,6 +31,7 @@ class Algebra:
         self.complement = Complement(self)
         self._terms: dict[Node, list[Term] | None] = {TRUE: [(shape, ()) for shape in EVERYTHING]}
         self._shapes: dict[Node, list[Shape]] = {}
+        self._key_shapes: dict[Node, list[String]] = {}
         self._empty: dict[Node, bool] = {TRUE: False, FALSE: True}
         self._depth = 0
         self._steps = 0
@@ -41,6 +42,8 @@ class Algebra:
         """The values of `node`. The shapes may overlap, and some may have no value."""
         if node.op is Op.SHAPES:
             return list(node.parts)
+        if node.op is Op.LINK and node.parts[0].op is Op.SHAPES:
+            return list(node.parts[0].parts)
         if (shapes := self._shapes.get(node)) is None:
             shapes = self._shapes[node] = self._settled(self._expand(node))
         return shapes
@@ -83,7 +86,11 @@ class Algebra:
         return nodes[0] if len(nodes) == 1 else self.formulas.all(nodes)
 
     def key_shapes(self, node: Node) -> list[String]:
-        return [shape for shape in self.shapes(node) if isinstance(shape, String)]
+        """The strings of `node`. Its objects are left alone, as they may be what is being solved."""
+        if (shapes := self._key_shapes.get(node)) is None:
+            settled = self._settled(term for term in self._expand(node) if isinstance(term[0], String))
+            shapes = self._key_shapes[node] = [shape for shape in settled if isinstance(shape, String)]
+        return shapes
 
     def both(self, a: Shape, b: Shape) -> list[Shape]:
         """The intersection, unless it is known to be empty."""
@@ -120,6 +127,7 @@ class Algebra:
             return self._expand(node.parts[0])
         options = [self._expand(part) for part in node.parts]
         if node.op is Op.NOT:
+            self._blame(node)
             return [(shape, node.parts) for shape in EVERYTHING]
         if node.op is Op.ANY:
             return list(dict.fromkeys(term for option in options for term in option))
@@ -140,8 +148,10 @@ class Algebra:
                 if type(a) is type(b) and (shape := intersect(a, b, self.formulas)) is not None:
                     terms.append((shape, without_a + without_b))
         if len(terms) > max(_MANY_TERMS, len(left), len(right)):
+            blamed = self.blamed
             terms = [term for term in dict.fromkeys(terms) if self._is_possible(term)]
-            self.spend(0, len(terms) - len(left) - len(right))
+            self.blamed = blamed
+            self.spend(0, len(terms) if len(terms) > max(len(left), len(right)) else 0)
         return terms
 
     def _is_possible(self, term: Term) -> bool:
@@ -227,8 +237,8 @@ class Algebra:
         return self._settled((each, without) for other, without in terms for each in self.both(shape, other))
 
     def _blame(self, node: Node) -> None:
-        if node.op is not Op.LINK:
-            self.blamed = self.formulas.origins.get(node, self.blamed)
+        node = node.parts[0] if node.op is Op.LINK else node
+        self.blamed = self.formulas.origins.get(node, self.blamed)
 
 
 class _Cycle(GrammarError):

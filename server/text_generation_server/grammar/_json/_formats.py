@@ -103,7 +103,7 @@ def _pattern(name: str) -> Pattern:
     sure = _read(strict)
     if strict is _HOSTNAME:  # a label such as xn--a would have to be valid Punycode
         sure = meet([sure, _read(".{1,253}")], [_read(r"(.*\.)?[xX][nN]--.*")])
-    return Pattern(sure, lambda: _read(loose))
+    return Pattern(sure, lambda: _read(loose), is_format=True)
 
 
 def _read(pattern: str) -> Expr:

@@ -42,10 +42,10 @@ class Formulas:
         """Flat and without repeats, so a recursive schema has only finitely many."""
         flat: dict[Node, None] = {}
         for node in nodes:
-            if node.op is Op.ALL:
-                flat.update(dict.fromkeys(node.parts))
-            else:
+            if node.op is not Op.ALL:
                 flat[node] = None
+            elif node is not TRUE:
+                flat.update(dict.fromkeys(node.parts))
         if len(flat) < 2:
             return next(iter(flat), TRUE)
         if FALSE in flat or any(node.op is Op.NOT and node.parts[0] in flat for node in flat):

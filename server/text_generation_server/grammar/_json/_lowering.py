@@ -1,21 +1,24 @@
 """Writes the shapes of a schema as rules and terminals."""
 
+from functools import cache
+
 from .._errors import GrammarError
-from .._expr import MAX_REQUIRED_LENGTH, NOTHING, Expr, Ref, Text, alt
+from .._expr import MAX_REQUIRED_LENGTH, NOTHING, Expr, Ref, Repeat, Seq, Text, alt
 from .._layout import Layout, Uniqueness
 from ._algebra import Algebra
 from ._arrays import Items
 from ._builder import Builder
 from ._document import Document
-from ._formulas import FALSE, Formulas, Node, Op
+from ._formulas import FALSE, TRUE, Formulas, Node, Op
 from ._numbers import Numbers
 from ._objects import ObjectWriter
+from ._patterns import Pattern
 from ._reader import Reader
-from ._shapes import Array, Number, Object, Shape, String, Word
-from ._strings import Strings, is_scarce, quoted, spelling
+from ._shapes import NUMBER, STRING, WORD, Array, Number, Object, Shape, String, Word
+from ._strings import ANY_CHARACTER, Strings, is_scarce, quoted, spelling
 from ._variety import Variety
 
-_NESTED_VALUES = 24  # deeper ones are put off, to spare the stack
+_NESTED_VALUES = 16  # deeper ones are put off, to spare the stack
 _FEW_OPTIONS = 8
 
 
@@ -30,6 +33,7 @@ class Lowering:
         self.algebra = algebra
         self.builder = builder
         self.numbers = Numbers(builder)
+        self._character = builder.terminal(ANY_CHARACTER)
         self._values: dict[Node, Expr] = {FALSE: NOTHING}
         self._written: dict[tuple[type, Shape], Expr] = {}
         self._lengths: dict[Node, float] = {}  # lower bounds, in characters
@@ -56,6 +60,8 @@ class Lowering:
         """A reference, or NOTHING. One to a recursive rule may still turn out to match nothing."""
         if (known := self._values.get(node)) is not None:
             return known
+        if node is TRUE:
+            return self._values.setdefault(TRUE, self._anything())
         if node not in self._open and len(self._open) < _NESTED_VALUES:
             return self._define(node)
         if node not in self._open:
@@ -69,14 +75,28 @@ class Lowering:
         self._scarce_keys |= is_scarce(self.algebra.strings.language(shape))
         return self.shape(shape)
 
+    def _anything(self) -> Expr:
+        """What `_define` would make, with less work: nearly every schema needs it."""
+        builder, string = self.builder, self.shape(STRING)
+        value = builder.reserve()
+        options = [string, self.shape(NUMBER), self.shape(WORD)]
+        for brackets, part in (("[]", value), ("{}", builder.rule(Seq((string, builder.colon, value))))):
+            content = Seq((part, Repeat(Seq((builder.comma, part)), 0, None)))
+            options.append(builder.bracketed(builder.openings[brackets[0]], content, brackets[1], True))
+        builder.rules[value.name] = alt(options)
+        self._other_keys = True
+        return value
+
     def _define(self, node: Node) -> Expr:
         self._open.add(node)
-        shapes = self.algebra.shapes(node)
-        options = {shape: self.shape(shape) for shape in shapes}
+        options, lengths = [], []
+        for shape in self.algebra.shapes(node):
+            if (option := self.shape(shape)) is not NOTHING:
+                options.append(option)
+                lengths.append(self._length(shape))
         self._open.remove(node)
-        lengths = [self._length(shape) for shape, expr in options.items() if expr is not NOTHING]
         self._lengths[node] = min(lengths, default=0)
-        expr = self._joined(list(options.values())) if len(options) > _FEW_OPTIONS else alt(options.values())
+        expr = self._joined(options) if len(options) > _FEW_OPTIONS else alt(options)
         if node in self._reserved:
             self.builder.rules[self._reserved[node].name] = expr
         else:
@@ -113,7 +133,13 @@ class Lowering:
                 return self.numbers.language(shape).expr
             if shape.among is not None:
                 return alt(Text(spelling(value)) for value in self.algebra.strings.listed(shape))
-            return quoted(self.algebra.strings.language(shape))
+            if (
+                shape.patterns
+                and shape == String(patterns=shape.patterns[:1])
+                and shape.patterns[0].is_format
+            ):
+                return _quoted_format(shape.patterns[0])
+            return quoted(self.algebra.strings.language(shape), self._character)
         except GrammarError as error:
             raise GrammarError(f"{self._place_of(shape)}: {error}") from None
 
@@ -160,6 +186,11 @@ class Lowering:
         if endless:
             return 'the schema is unsatisfiable: its "$ref" recursion never ends; make that part optional'
         return "the schema is unsatisfiable: no value fits all of its keywords"
+
+
+@cache
+def _quoted_format(pattern: Pattern) -> Expr:
+    return quoted(pattern.sure, ANY_CHARACTER)
 
 
 def _is_made_from(shape: Shape, part: Shape) -> bool:

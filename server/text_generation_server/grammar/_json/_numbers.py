@@ -3,19 +3,20 @@
 import math
 from decimal import Decimal
 from fractions import Fraction
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
 from .. import _charsets as charsets
 from .._errors import GrammarError
 from .._expr import EMPTY, NOTHING, Chars, Expr, Text, alt, chars, meet, repeat, seq
-from .._search import example_of
+from .._search import example_of, matches
 from ._builder import Builder
 from ._ranges import DIGIT, MINUS, POINT, decimals, integers, lowest, lowest_integer
 from ._shapes import NUMBER, Number, common_multiple, exact
 
 # A multiple is recognised by its remainder after each digit, which takes a terminal for each of both.
-MAX_REMAINDERS = 4000
+MAX_REMAINDERS = 1500
 MAX_MULTIPLE_DIGITS = 18  # before the point
 _FEW_MULTIPLES = 128  # are listed instead
 
@@ -69,9 +70,8 @@ class Numbers:
         first = math.ceil(exact(low) / step) if low > -math.inf else None
         last = math.floor(exact(high) / step) if high < math.inf else None
         if first is not None and last is not None and last - first < _FEW_MULTIPLES:
-            values = [n * step for n in range(first, last + 1)]
-            listed = [_written(value, shape) for value in values]
-            return Language(alt(listed), sum(each is not NOTHING for each in listed))
+            texts = [text for n in range(first, last + 1) if (text := _decimal(n * step, shape))]
+            return Language(alt(_with_zeros(text, shape.integer) for text in texts), len(texts))
         return self._restricted(shape, _span(shape).expr, step, _FEW_MULTIPLES // 8)
 
     def _restricted(self, shape: Number, span: Expr, step: Fraction | None, size: float) -> Language:
@@ -94,11 +94,20 @@ class Numbers:
         ):
             return Language(keep[1], math.inf if self._is_whole(step, digits, shape.integer) else size)
         expr = meet(keep, drop)
-        if expr is NOTHING or example_of(expr, self._builder.terminals) is None:
+        if expr is NOTHING or not self._has_match(expr, shape, step):
             if step and not self._is_whole(step, digits, shape.integer):
                 raise GrammarError('"multipleOf" has too many digits for numbers of this size')
             return Language(NOTHING, 0)
         return Language(expr, size)
+
+    def _has_match(self, expr: Expr, shape: Number, step: Fraction | None) -> bool:
+        """Arithmetic nearly always finds one, and much sooner than a search through remainders."""
+        if step:
+            nearest = exact(min(max(0, shape.low[0]), shape.high[0])) // step
+            for value in ((nearest + sign * n) * step for n in range(_FEW_MULTIPLES) for sign in (1, -1)):
+                if (text := _decimal(value, shape)) and matches(expr, text, self._builder.terminals):
+                    return True
+        return example_of(expr, self._builder.terminals) is not None
 
     def _is_whole(self, step: Fraction, digits: int, integer: bool) -> bool:
         return self._multiples_of(step, digits, integer).digits == digits
@@ -138,7 +147,7 @@ class _Multiples:
         for digit in range(lowest, 10):
             rest = self._rest(count - 1, (remainder - digit * 10 ** (count - 1)) % self._modulus)
             leading[rest] = leading.get(rest, "") + str(digit)
-        return alt(seq([chars(charsets.of(digits)), rest]) for rest, digits in leading.items())
+        return alt(seq([_one_of(digits), rest]) for rest, digits in leading.items())
 
     def _rest(self, count: int, remainder: int) -> Expr:
         if remainder >= 10**count:
@@ -188,16 +197,23 @@ def _spellings(value: float, integer: bool) -> list[str]:
     return [whole] if integer or isinstance(value, int) else [whole, repr(value)]
 
 
-def _written(value: Fraction, shape: Number) -> Expr:
-    """NOTHING if the shape leaves it out."""
+def _decimal(value: Fraction, shape: Number) -> str:
+    """Empty if the shape leaves the value out, or if it doesn't survive being parsed."""
     places = _places(value)
-    written = f"{Decimal(f'{value * 10**places}e-{places}'):f}"
-    parsed = float(written) if places else int(written)
-    if exact(parsed) != value or not shape.holds(parsed):
-        return NOTHING
-    if shape.integer or abs(value) >= 2**53:
-        return Text(written)
-    return seq([Text(written), _ZEROS if places else _NO_FRACTION])
+    text = f"{Decimal(f'{value * 10**places}e-{places}'):f}"
+    parsed = float(text) if places else int(text)
+    return text if exact(parsed) == value and shape.holds(parsed) else ""
+
+
+def _with_zeros(text: str, integer: bool) -> Expr:
+    if integer or abs(float(text)) >= 2**53:
+        return Text(text)
+    return seq([Text(text), _ZEROS if "." in text else _NO_FRACTION])
+
+
+@cache
+def _one_of(digits: str) -> Expr:
+    return chars(charsets.of(digits))
 
 
 def _places(value: Fraction) -> int:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import combinations
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._expr import EMPTY, NOTHING, Expr, Repeat, Seq, alt, children, repeat, seq
@@ -154,17 +153,25 @@ class ObjectWriter:
             if (member := self._member(name, node)) is not NOTHING:
                 yield member, State(need, room, unmet - met)
 
-    def _choices(self, value: Node, chances: list[tuple[int, Node]]) -> Iterator[tuple[Node, set[int]]]:
+    def _choices(self, value: Node, chances: list[tuple[int, Node]]) -> list[tuple[Node, set[int]]]:
         """Narrower schemas for a value, and the clauses that each meets."""
-        logic = self._algebra.formulas
+        algebra, logic = self._algebra, self._algebra.formulas
         meeting: dict[Node, set[int]] = {}
         for number, node in chances:
             meeting.setdefault(node, set()).add(number)
-        free = meeting.pop(TRUE, set())
-        self._algebra.spend(5 * 2 ** len(meeting))
-        for size in range(len(meeting) + 1):
-            for nodes in combinations(meeting, size):
-                yield logic.all([value, *nodes]), free.union(*(meeting[node] for node in nodes))
+        # A choice is of use only if some value meets its clauses and no others, which `cell` tracks.
+        choices = [(value, value, meeting.pop(TRUE, set()))]
+        for node, numbers in meeting.items():
+            algebra.spend(5 * len(choices))
+            split = []
+            for cell, narrowed, met in choices:
+                if not algebra.is_empty(inside := logic.all([cell, node])):
+                    split.append((inside, logic.all([narrowed, node]), met | numbers))
+                if not algebra.is_empty(outside := logic.all([cell, logic.negation(node)])):
+                    split.append((outside, narrowed, met))
+            choices = split
+        algebra.spend(5)
+        return [(narrowed, met) for _, narrowed, met in choices]
 
     def _member(self, name: str, node: Node) -> Expr:
         if (value := self._lowering.value(node)) is NOTHING or not is_writable(name):
@@ -214,6 +221,8 @@ class ObjectWriter:
 
     def _meeting(self, state: State) -> Expr:
         options, scarce = [], False
+        # Keys that may have gone into meeting clauses already. The next must be able to differ from them.
+        used = sum(bool(c.keyed) and n not in state.unmet for n, c in enumerate(self._shape.clauses))
         offers = [
             (number, *rule) for number in sorted(state.unmet) for rule in self._shape.clauses[number].keyed
         ]
@@ -221,8 +230,7 @@ class ObjectWriter:
             for keys, met, node in self._narrowed(region.keys, offers):
                 after = State(max(state.need - 1, 0), state.room - 1, state.unmet - met)
                 scarce |= self._is_scarce(keys)
-                # A second key of the same small set might have to repeat the first.
-                if after.unmet and self._is_scarce(keys):
+                if used and self._algebra.strings.count([keys], used + 1) <= used:
                     self._algebra.left_out = f"{self._algebra.blamed} asks for several keys of one small set"
                     continue
                 member = self._other(keys, self._algebra.formulas.all([region.value, node]))
@@ -278,6 +286,8 @@ class ObjectWriter:
             return []
         patterns = list({p: None for keys, _ in shape.rules for p in keys.patterns + keys.misses})
         unnamed = String(other_than=frozenset(self._names))
+        if not patterns and shape.names is TRUE:
+            return [_Region(unnamed, logic.all([node for _, node in shape.rules]))]
         starts = [STRING] if shape.names is TRUE else self._algebra.key_shapes(shape.names)
         regions = []
         for inside in self._overlaps(patterns):

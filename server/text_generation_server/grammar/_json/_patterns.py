@@ -18,7 +18,8 @@ _UNICODE_CLASS = 8
 class Pattern:
     """Every validator finds a match in the strings of `sure`, and none does outside `possible`."""
 
-    def __init__(self, sure: Expr, possible: Callable[[], Expr]) -> None:
+    def __init__(self, sure: Expr, possible: Callable[[], Expr], is_format: bool = False) -> None:
+        self.is_format = is_format  # and so shared by all schemas
         self.sure = sure
         self._possible = possible
 

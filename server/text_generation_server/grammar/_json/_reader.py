@@ -1,7 +1,7 @@
 """Checks a schema's keywords, and reads them into a formula. Unknown ones are annotations."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._errors import GrammarError, brief
@@ -59,6 +59,9 @@ _KINDS: dict[str, type] = {
     **dict.fromkeys(("propertyNames", "minProperties", "maxProperties"), Object),
 }
 _KEYWORDS = frozenset({"type", *_KINDS, *_APPLICATORS, *_CONDITIONS, *_UNEVALUATED})
+_COMBINING = _APPLICATORS | _CONDITIONS | _UNEVALUATED
+_BESIDE_TYPE = _KEYWORDS - {"type"} | {"nullable"}
+_COSTLY = ("multipleOf", "pattern", "patternProperties", "contains")  # may have to be named in a refusal
 
 
 class Reader:
@@ -70,14 +73,15 @@ class Reader:
         self._read: dict[str, Node] = {}
         self._links: dict[str, Node] = {}
         self._references: dict[tuple[str, str, str], Place] = {}
-        self._unread: list[tuple[Node, Place]] = []
+        self._unread: list[tuple[Node, Callable[[], Node]]] = []
         self._depth = 0
+        self._bare_types = {name: formulas.node(Op.SHAPES, (shape,)) for name, shape in _TYPES.items()}
 
     def read(self) -> Node:
         root = self.schema(self.document.root)
         while self._unread:
-            link, place = self._unread.pop()
-            link.parts = (self.schema(place),)
+            link, read = self._unread.pop()
+            link.parts = (read(),)
         return root
 
     def schema(self, place: Place) -> Node:
@@ -94,6 +98,13 @@ class Reader:
         return node
 
     def child(self, place: Place, key: str | int) -> Node:
+        schema = place.value[key]
+        if isinstance(schema, dict) and _BESIDE_TYPE.isdisjoint(schema):
+            # Most subschemas are a bare type, for which no place needs working out.
+            if isinstance(name := schema.get("type"), str) and name in self._bare_types:
+                return self._bare_types[name]
+        elif isinstance(schema, bool):
+            return TRUE if schema else FALSE
         return self.schema(self.document.child(place, key))
 
     def places(self, place: Place, keyword: str, kind: type) -> Iterator[Place]:
@@ -140,11 +151,14 @@ class Reader:
         if "$ref" in keywords and self.document.draft <= 7:
             keywords = ["$ref"]  # these drafts say that the others are ignored
         own = self._shapes(place, keywords)
-        for keyword in ("multipleOf", "pattern", "patternProperties", "contains"):
+        for keyword in _COSTLY:
             if keyword in keywords:
                 self._noted(own, place, keyword)
-        if all(keyword in _KINDS or keyword == "type" for keyword in keywords):
+        if _COMBINING.isdisjoint(keywords):
             return own
+        if own is self._bare_types["string"] and keywords in (["type", "enum"], ["enum", "type"]):
+            listed = self._applicator(place, "enum")
+            return self.formulas.node(Op.SHAPES, tuple([s for s in listed.parts if isinstance(s, String)]))
         anchor = "properties" if "properties" in keywords else "required"
         parts = [] if anchor in keywords else [own]
         for keyword in keywords:
@@ -157,20 +171,26 @@ class Reader:
                 parts.append(self._noted(self._condition(place, keyword), place, keyword))
         for keyword in keywords:
             if keyword in _UNEVALUATED:
-                parts.append(self._noted(Unevaluated(self, place, keyword).formula(), place, keyword))
+                # It looks through references, and so perhaps at this very schema.
+                parts.append(self._later(Unevaluated(self, place, keyword).formula))
         return self.formulas.all(parts)
 
+    def _later(self, read: Callable[[], Node]) -> Node:
+        self._unread.append((Node(Op.LINK, ()), read))
+        return self._unread[-1][0]
+
     def _noted(self, node: Node, place: Place, keyword: str) -> Node:
-        if node not in self.formulas.origins and keyword not in ("enum", "const"):
-            self.formulas.origins[node] = place.where(keyword)
+        if keyword not in ("enum", "const"):
+            for part in node.parts if node.op is Op.ALL else (node,):
+                if part not in self.formulas.origins and (keyword != "allOf" or part.op is not Op.SHAPES):
+                    self.formulas.origins[part] = place.where(keyword)
         return node
 
     def _applicator(self, place: Place, keyword: str) -> Node:
         if keyword in REFERENCES:
             target = self.target(place, keyword)
             if target.pointer not in self._links:
-                self._links[target.pointer] = Node(Op.LINK, ())
-                self._unread.append((self._links[target.pointer], target))
+                self._links[target.pointer] = self._later(lambda: self.schema(target))
             return self._links[target.pointer]
         if keyword == "const":
             return self._constants([place.value[keyword]], place, keyword)
@@ -280,11 +300,13 @@ class Reader:
         schema = place.value
         properties = Members()
         if "properties" in schema:
-            nodes = map(self.schema, self.places(place, "properties", dict))
-            properties.update(zip(schema["properties"], nodes, strict=True))
+            holder = self.document.child(place, "properties")
+            for name in _expect(place, "properties", dict):
+                properties[name] = self.child(holder, name)
             if len(properties) > MAX_PROPERTIES:
                 raise _error(place, "properties", f"may hold at most {MAX_PROPERTIES} properties")
-        rules, patterns = [], []
+        rules: list[tuple[String, Node]] = []
+        patterns = []
         if "patternProperties" in schema:
             entries = self.places(place, "patternProperties", dict)
             for entry, source in zip(entries, schema["patternProperties"], strict=True):
@@ -341,6 +363,8 @@ def _range(place: Place) -> Shape:
 
 def _sizes(place: Place, least: str, most: str) -> tuple[int, float]:
     schema = place.value
+    if least not in schema and most not in schema:
+        return 0, math.inf
     for keyword in (least, most):
         if keyword in schema and (_number(value := schema[keyword], place, keyword) < 0 or value % 1):
             raise _error(place, keyword, f"must be a whole number, 0 or more, not {brief(value)}")

@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from itertools import islice, permutations, product
 from json.encoder import encode_basestring
 
 from .. import _charsets as charsets
@@ -32,6 +33,8 @@ from ._patterns import Pattern
 from ._shapes import String
 
 MAX_COUNTED = 200  # strings that are searched for one by one, to see that a minimum size can be met
+
+_GUESSES = 24  # orders in which the examples of several patterns are joined
 
 _QUOTE = Text('"')
 _CHARACTER = Chars(charsets.ANY)
@@ -104,6 +107,9 @@ class Strings:
     def _language(self, shape: String) -> Expr:
         if shape.among is not None:
             return alt(map(text, self.listed(shape)))
+        if not shape.patterns and not shape.misses and shape.most == math.inf:
+            names = sorted(filter(is_writable, shape.other_than))
+            return meet([Repeat(_CHARACTER, shape.least, None)], [alt(map(text, names))])
         keep = _sized([pattern.sure for pattern in shape.patterns], shape.least, shape.most)
         drop = [pattern.possible for pattern in shape.misses]
         names = [
@@ -114,7 +120,23 @@ class Strings:
         expr = meet(keep, [*drop, alt(map(text, names))])
         if expr is NOTHING or (len(keep) == 1 and not drop and is_plain(keep[0]) and _is_endless(keep[0])):
             return expr
-        return expr if is_plain(expr) or self._example(expr) is not None else NOTHING
+        return expr if is_plain(expr) or self._has_match(expr, shape) else NOTHING
+
+    def _has_match(self, expr: Expr, shape: String) -> bool:
+        """A search through many patterns at once is slow, so they are first tried alone and in pairs."""
+        if len(shape.patterns) + len(shape.misses) > 2:
+            for pattern in shape.patterns:
+                rivals = [String(patterns=(pattern,), misses=(miss,)) for miss in shape.misses]
+                rivals += [
+                    String(patterns=(pattern, other)) for other in shape.patterns if other is not pattern
+                ]
+                if any(self.language(pair) is NOTHING for pair in rivals):
+                    return False
+            pieces = [self._example(pattern.sure) or "" for pattern in shape.patterns]
+            for order, filler in product(islice(permutations(pieces), _GUESSES), ("", "a", "0", " ", "~")):
+                if self._matches(expr, filler.join(order).ljust(shape.least, filler or "a")):
+                    return True
+        return self._example(expr) is not None
 
     def _matches(self, expr: Expr, value: str) -> bool:
         if (known := self._matched.get((expr, value))) is None:
@@ -135,14 +157,19 @@ def spelling(value: str) -> str:
     return encode_basestring(value)
 
 
-def quoted(expr: Expr) -> Expr:
-    """llguidance skips most of a mask's work only if an intersection is outermost, so it stays there."""
+def quoted(expr: Expr, character: Expr) -> Expr:
+    """`character` is a name for ANY_CHARACTER, which spares llguidance from reading it again and again.
+
+    It skips most of a mask's work only if an intersection is outermost, so that is where one stays.
+    """
     if isinstance(expr, Meet):
-        return meet(map(quoted, expr.keep), map(quoted, expr.drop))
+        return meet(*([quoted(part, character) for part in side] for side in (expr.keep, expr.drop)))
+    if isinstance(expr, Repeat) and expr.item is _CHARACTER:
+        return Seq((_QUOTE, Repeat(character, expr.least, expr.most), _QUOTE))
     if isinstance(expr, Text):
         return Text(spelling(expr.text))
-    if isinstance(expr, Alt) and all(isinstance(item, Text) for item in expr.items):
-        return alt(map(quoted, expr.items))
+    if isinstance(expr, Alt) and expr.items and all(isinstance(item, Text) for item in expr.items):
+        return Alt(tuple([Text(spelling(item.text)) for item in expr.items]))  # type: ignore[union-attr]
     return seq([_QUOTE, _escaped(expr), _QUOTE])
 
 
@@ -228,3 +255,6 @@ def _escaped_class(ranges: charsets.Ranges) -> Expr:
             endings[escape[:-1]] = endings.get(escape[:-1], "") + escape[-1]
     escapes = alt(seq([text(start), chars(charsets.of(last))]) for start, last in endings.items())
     return alt([chars(charsets.difference(ranges, _ESCAPED)), seq([Text("\\"), escapes])])
+
+
+ANY_CHARACTER = _escaped(_CHARACTER)

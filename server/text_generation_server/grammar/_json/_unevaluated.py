@@ -48,7 +48,9 @@ class Unevaluated:
         if rest is TRUE:
             return TRUE
         cases = self._cases(self._place)
-        return self._logic.any(self._logic.all([case.condition, self._others(case, rest)]) for case in cases)
+        node = self._logic.any(self._logic.all([case.condition, self._others(case, rest)]) for case in cases)
+        self._logic.origins.setdefault(node, self._place.where(self._keyword))
+        return node
 
     def _others(self, case: _Case, rest: Node) -> Node:
         if case.first == math.inf:
