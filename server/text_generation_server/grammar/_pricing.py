@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from enum import Enum
 
 from ._charsets import Ranges
-from ._derivatives import Derivatives, Kind, State
+from ._derivatives import DONE, Derivatives, Kind, State
 from ._errors import GrammarError
 from ._search import preferred, rank, shortest_match
 from ._tokens import Tokens
@@ -73,7 +73,7 @@ class Pricer:
             if state.kind is Kind.THEN:
                 pending += reversed(state.parts)
             elif state.kind is Kind.EITHER:
-                pending.append(min(state.parts, key=self.cost))
+                pending.append(min(state.parts, key=self.cost, default=DONE))
             elif state.kind is Kind.REPEAT:
                 pieces += self._filler(state) or self.spell(state.parts[0]) * state.parts[1]
             else:
