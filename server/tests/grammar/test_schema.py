@@ -214,6 +214,14 @@ def test_large_enums_and_tagged_unions():
     assert accepts(build("json", {"oneOf": tools}), '{"name": "tool 999", "n": 1}')
 
 
+def test_a_union_too_tangled_without_its_optional_tags_requires_them():
+    options = [{"type": "object", "properties": {"kind": {"const": n}, f"size{n}": DIGIT}} for n in range(24)]
+    grammar = build("json", {"oneOf": options})
+    assert accepts(grammar, '{"kind": 23, "size23": 1}')
+    assert not accepts(grammar, '{"size23": 1}')
+    assert accepts(build("json", {"oneOf": options[:2]}), '{"size0": 1, "size1": ""}')
+
+
 def test_many_conditions_on_one_key():
     rules = [
         {"if": {"properties": {"kind": {"const": n}}}, "then": {"properties": {"n": {"const": -n}}}}

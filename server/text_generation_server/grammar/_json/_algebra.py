@@ -15,7 +15,6 @@ from ._shapes import EVERYTHING, Array, Object, Shape, String, Word, intersect
 from ._strings import Strings
 
 MAX_SHAPES = 1000  # that intersections and complements may make for one value
-MAX_STEPS = 1_000_000  # intersections and states in one schema, 5 to 20 µs each
 
 _MANY_TERMS = 8  # beyond this, a product is cleared of its empty terms as it grows
 _LOOK_DOWN = 8  # levels of a value that a test for emptiness visits
@@ -25,7 +24,7 @@ Term = tuple[Shape, tuple[Node, ...]]
 
 
 class Algebra:
-    def __init__(self, formulas: Formulas, strings: Strings) -> None:
+    def __init__(self, formulas: Formulas, strings: Strings, steps: int) -> None:
         self.formulas = formulas
         self.strings = strings
         self.complement = Complement(self)
@@ -34,7 +33,7 @@ class Algebra:
         self._key_shapes: dict[Node, list[String]] = {}
         self._empty: dict[Node, bool] = {TRUE: False, FALSE: True}
         self._depth = 0
-        self._steps = 0
+        self._steps_left = steps
         self.blamed = "the schema"  # the last keyword that multiplied cases
         self.left_out = ""  # why some valid values will never be generated
 
@@ -99,9 +98,9 @@ class Algebra:
         return [] if shape is None or self.is_void(shape) else [shape]
 
     def spend(self, steps: int, shapes: int = 0) -> None:
-        self._steps += steps
-        if self._steps > MAX_STEPS or shapes > MAX_SHAPES:
-            raise GrammarError(
+        self._steps_left -= steps
+        if self._steps_left < 0 or shapes > MAX_SHAPES:
+            raise (OutOfSteps if self._steps_left < 0 else GrammarError)(
                 f"{self.blamed}: too many cases arise from it and the keywords around it; "
                 "tell alternatives apart by a required constant, or use fewer conditions"
             )
@@ -239,6 +238,10 @@ class Algebra:
     def _blame(self, node: Node) -> None:
         node = node.parts[0] if node.op is Op.LINK else node
         self.blamed = self.formulas.origins.get(node, self.blamed)
+
+
+class OutOfSteps(GrammarError):
+    """The whole schema took too much work, though no one value had too many shapes."""
 
 
 class _Cycle(GrammarError):

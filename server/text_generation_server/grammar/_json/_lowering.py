@@ -5,7 +5,7 @@ from functools import cache
 from .._errors import GrammarError
 from .._expr import MAX_REQUIRED_LENGTH, NOTHING, Expr, Ref, Repeat, Seq, Text, alt
 from .._layout import Layout, Uniqueness
-from ._algebra import Algebra
+from ._algebra import Algebra, OutOfSteps
 from ._arrays import Items
 from ._builder import Builder
 from ._document import Document
@@ -18,6 +18,9 @@ from ._shapes import NUMBER, STRING, WORD, Array, Number, Object, Shape, String,
 from ._strings import ANY_CHARACTER, Strings, is_scarce, quoted, spelling
 from ._variety import Variety
 
+MAX_STEPS = 1_000_000  # intersections and states in one schema, 5 to 10 µs each
+
+_STEPS_FOR_ALL_VALUES = 250_000  # beyond these, only the values that carry their tags are generated
 _NESTED_VALUES = 16  # deeper ones are put off, to spare the stack
 _FEW_OPTIONS = 8
 
@@ -25,11 +28,16 @@ _FEW_OPTIONS = 8
 def lower_schema(text: str, whitespace: str) -> Layout:
     formulas = Formulas()
     root = Reader(Document(text), formulas).read()
-    return Lowering(Algebra(formulas, Strings()), Builder(whitespace)).layout(root)
+    strings = Strings()
+    try:
+        return Lowering(Algebra(formulas, strings, _STEPS_FOR_ALL_VALUES), Builder(whitespace)).layout(root)
+    except OutOfSteps:
+        return Lowering(Algebra(formulas, strings, MAX_STEPS), Builder(whitespace), tagged=True).layout(root)
 
 
 class Lowering:
-    def __init__(self, algebra: Algebra, builder: Builder) -> None:
+    def __init__(self, algebra: Algebra, builder: Builder, tagged: bool = False) -> None:
+        self.tagged = tagged  # whether to require the optional constants that tell a union's options apart
         self.algebra = algebra
         self.builder = builder
         self.numbers = Numbers(builder)

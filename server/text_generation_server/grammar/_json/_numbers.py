@@ -17,14 +17,14 @@ from ._shapes import NUMBER, Number, common_multiple, exact
 
 # A multiple is recognised by its remainder after each digit, which takes a terminal for each of both.
 MAX_REMAINDERS = 1500
-MAX_MULTIPLE_DIGITS = 18  # before the point
+MAX_MULTIPLE_DIGITS = 18  # of an integer
+_DOUBLE_DIGITS = 15  # no parser rounds a number of so few to another
 _FEW_MULTIPLES = 128  # are listed instead
 
 _ZEROS = repeat(Text("0"), 0, None)
 _NO_FRACTION = repeat(seq([POINT, Text("0"), _ZEROS]), 0, 1)
 _SIGN = repeat(MINUS, 0, 1)
-# At most 15 digits, which no parser rounds to another number.
-_SHORT = seq([_SIGN, repeat(Chars(charsets.of(".0123456789")), 1, 15)])
+_SHORT = seq([_SIGN, repeat(Chars(charsets.of(".0123456789")), 1, _DOUBLE_DIGITS)])
 _INTEGER = integers(-math.inf, math.inf)
 _SOME_DIGITS = repeat(DIGIT, 1, None)
 _FRACTION = repeat(seq([POINT, _SOME_DIGITS]), 0, 1)
@@ -76,9 +76,8 @@ class Numbers:
 
     def _restricted(self, shape: Number, span: Expr, step: Fraction | None, size: float) -> Language:
         largest = max(abs(shape.low[0]), abs(shape.high[0]))
-        digits = (
-            min(len(str(int(largest))), MAX_MULTIPLE_DIGITS) if largest < math.inf else MAX_MULTIPLE_DIGITS
-        )
+        limit = MAX_MULTIPLE_DIGITS if shape.integer else _DOUBLE_DIGITS
+        digits = len(str(int(largest))) if largest < 10**limit else limit
         keep, drop = [span], []
         if step:
             keep.append(self._multiples_of(step, digits, shape.integer).expr)
@@ -95,7 +94,7 @@ class Numbers:
             return Language(keep[1], math.inf if self._is_whole(step, digits, shape.integer) else size)
         expr = meet(keep, drop)
         if expr is NOTHING or not self._has_match(expr, shape, step):
-            if step and not self._is_whole(step, digits, shape.integer):
+            if step and (largest >= 10**limit or not self._is_whole(step, digits, shape.integer)):
                 raise GrammarError('"multipleOf" has too many digits for numbers of this size')
             return Language(NOTHING, 0)
         return Language(expr, size)
@@ -185,7 +184,7 @@ def _span(shape: Number) -> Language:
         size += math.inf if high - low > 1e-6 * max(min(abs(low), abs(high), 1e300), 1) else floor <= ceiling
         if floor > first or ceiling < last:  # integers are compared exactly, however long
             options.append(integers(first, last))
-        if low <= 0 and high >= 1e-4 and not shape.off_steps:
+        if low <= 0 and high > 1e-4 and not shape.off_steps:
             options.append(_TINY)
     return Language(alt(options), size)
 

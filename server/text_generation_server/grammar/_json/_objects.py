@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._expr import EMPTY, NOTHING, Expr, Repeat, Seq, alt, children, repeat, seq
+from ._algebra import Algebra
 from ._formulas import FALSE, TRUE, Node
 from ._patterns import Pattern
 from ._shapes import STRING, Clause, Object, String, intersect_strings
@@ -36,7 +37,7 @@ _FEW_KEYS = 12  # that can meet a clause are each given a place, so that none is
 
 class ObjectWriter:
     def __init__(self, shape: Object, lowering: "Lowering") -> None:
-        self._shape = shape
+        self._shape = shape = _with_tag(shape, lowering.algebra) if lowering.tagged else shape
         self._lowering = lowering
         self._algebra = lowering.algebra
         self._builder = lowering.builder
@@ -315,6 +316,23 @@ class ObjectWriter:
 
     def _may_overlap(self, inside: tuple[Pattern, ...], pattern: Pattern) -> bool:
         return all(self._algebra.strings.overlap(other, pattern) for other in inside)
+
+
+def _with_tag(shape: Object, algebra: Algebra) -> Object:
+    """Requires the optional key that, whatever its value, meets the most clauses; if that is several."""
+    logic = algebra.formulas
+    meeting: dict[str, list[Clause]] = {}
+    for clause in shape.clauses:
+        for name, node in clause.named:
+            value = algebra.value(shape, name, surely=True)
+            if node is not TRUE and algebra.is_empty(logic.all([value, logic.negation(node)])):
+                meeting.setdefault(name, []).append(clause)
+    tags = [name for name in meeting if name in shape.properties and name not in shape.required]
+    tag = max(tags, key=lambda name: len(meeting[name]), default=None)
+    if tag is None or len(meeting[tag]) < 2:
+        return shape
+    clauses = tuple(clause for clause in shape.clauses if clause not in meeting[tag])
+    return shape._replace(required=(*shape.required, tag), clauses=clauses)
 
 
 def _last_chance(clause: Clause, position: dict[str, int]) -> float:

@@ -6,7 +6,7 @@ from itertools import islice, permutations, product
 from json.encoder import encode_basestring
 
 from .. import _charsets as charsets
-from .._derivatives import DEAD, Derivatives
+from .._derivatives import DEAD, Derivatives, State
 from .._errors import GrammarError
 from .._expr import (
     NOTHING,
@@ -48,6 +48,7 @@ class Strings:
         self._derivatives = Derivatives({})
         self._languages: dict[String, Expr] = {}
         self._overlapping: dict[frozenset[Pattern], bool] = {}
+        self._examples: dict[State, str | None] = {}
         self._matched: dict[tuple[Expr, str], bool] = {}
 
     def holds(self, shape: String, value: str, surely: bool) -> bool:
@@ -102,7 +103,9 @@ class Strings:
             found.add(another)
 
     def _example(self, expr: Expr) -> str | None:
-        return shortest_match(self._derivatives, self._derivatives.terminal(expr), MAX_SEARCH_STEPS)
+        if (start := self._derivatives.terminal(expr)) not in self._examples:
+            self._examples[start] = shortest_match(self._derivatives, start, MAX_SEARCH_STEPS)
+        return self._examples[start]
 
     def _language(self, shape: String) -> Expr:
         if shape.among is not None:
@@ -136,6 +139,13 @@ class Strings:
             for order, filler in product(islice(permutations(pieces), _GUESSES), ("", "a", "0", " ", "~")):
                 if self._matches(expr, filler.join(order).ljust(shape.least, filler or "a")):
                     return True
+        if shape.patterns and (shape.least or shape.most < math.inf):
+            # A count multiplies the states to search, and the shortest match nearly always settles it.
+            unsized = self.language(shape._replace(least=0, most=math.inf))
+            if unsized is NOTHING or len(found := self._example(unsized) or "") > shape.most:
+                return False
+            if any(self._matches(expr, text) for text in _padded(found, shape.least)):
+                return True
         return self._example(expr) is not None
 
     def _matches(self, expr: Expr, value: str) -> bool:
@@ -182,6 +192,13 @@ def is_scarce(expr: Expr) -> bool:
     if isinstance(expr, Alt):
         return any(map(is_scarce, expr.items)) or expr is NOTHING
     return not (isinstance(expr, Repeat) and expr.most is None and is_plain(expr))
+
+
+def _padded(value: str, length: int) -> list[str]:
+    """Guesses at a longer match: one of its characters repeated."""
+    extra = max(length - len(value), 0)
+    places = range(min(len(value), _GUESSES)) if extra else ()
+    return [value.ljust(length, "a"), *(value[:at] + value[at] * extra + value[at:] for at in places)]
 
 
 def _fewest_matches(expr: Expr) -> float:
