@@ -173,6 +173,7 @@ def test_a_string_has_one_spelling():
         ({"not": {"pattern": r"^\w$"}}, '"-"', '"é"'),
         ({"not": {"format": "date"}}, '"soon"', '"2024-02-29"'),
         ({"oneOf": [{"enum": ["é", "-"]}, {"pattern": r"^\w$"}]}, '"-"', '"é"'),
+        ({"not": record(a={"not": {"uniqueItems": True}})}, '{"a": [1, 2]}', '{"a": [1, 1]}'),
         ({"pattern": "^(?!a)"}, '"ba"', '"ab"'),
         ({"patternProperties": {"a": DIGIT, "b": {"minimum": 5}}}, '{"ab": 5, "a": 0}', '{"ab": 4}'),
         ({"properties": {"a": {}, "b": {}}, "maxProperties": 1}, '{"b": 1}', '{"a": 1, "b": 1}'),

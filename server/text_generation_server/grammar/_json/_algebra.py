@@ -35,7 +35,6 @@ class Algebra:
         self._depth = 0
         self._steps_left = steps
         self.blamed = "the schema"  # the last keyword that multiplied cases
-        self.left_out = ""  # why some valid values will never be generated
 
     def shapes(self, node: Node) -> list[Shape]:
         """The values of `node`. The shapes may overlap, and some may have no value."""

@@ -52,8 +52,8 @@ class Complement:
                 yield Array(counts=(count._replace(least=0, most=count.least - 1),))
             if count.most < math.inf:
                 yield Array(counts=(count._replace(least=int(count.most) + 1, most=math.inf),))
-        if other.unique and not shape.unique:
-            self._algebra.left_out = f"{other.unique} is negated, which asks for a repeated item"
+        if other.unique:
+            yield Array(least=2, repeating=other.unique)
 
     def _objects(self, shape: Object, other: Object) -> Iterator[Object]:
         negation = self._logic.negation

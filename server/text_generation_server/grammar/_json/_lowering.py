@@ -38,6 +38,7 @@ def lower_schema(text: str, whitespace: str) -> Layout:
 class Lowering:
     def __init__(self, algebra: Algebra, builder: Builder, tagged: bool = False) -> None:
         self.tagged = tagged  # whether to require the optional constants that tell a union's options apart
+        self.left_out = ""  # why some valid values will never be generated
         self.algebra = algebra
         self.builder = builder
         self.numbers = Numbers(builder)
@@ -159,6 +160,9 @@ class Lowering:
         return self.algebra.blamed
 
     def _array(self, shape: Array) -> Expr:
+        if shape.repeating:
+            self.left_out = f"{shape.repeating} is negated, which asks for a repeated item"
+            return NOTHING
         opening = self.builder.openings["["]
         if shape.unique and shape.most > 1:
             if not Variety(self).suffices(shape):
@@ -189,8 +193,8 @@ class Lowering:
         return length
 
     def _unsatisfiable(self, endless: bool) -> str:
-        if self.algebra.left_out:
-            return f"{self.algebra.left_out}; that is not supported, and no other value fits the schema"
+        if self.left_out:
+            return f"{self.left_out}; that is not supported, and no other value fits the schema"
         if endless:
             return 'the schema is unsatisfiable: its "$ref" recursion never ends; make that part optional'
         return "the schema is unsatisfiable: no value fits all of its keywords"

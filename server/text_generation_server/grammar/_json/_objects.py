@@ -232,7 +232,7 @@ class ObjectWriter:
                 after = State(max(state.need - 1, 0), state.room - 1, state.unmet - met)
                 scarce |= self._is_scarce(keys)
                 if used and self._algebra.strings.count([keys], used + 1) <= used:
-                    self._algebra.left_out = f"{self._algebra.blamed} asks for several keys of one small set"
+                    self._lowering.left_out = f"{self._algebra.blamed} asks for several keys of one small set"
                     continue
                 member = self._other(keys, self._algebra.formulas.all([region.value, node]))
                 if member is not NOTHING:

@@ -67,6 +67,7 @@ class Array(NamedTuple):
     most: float = math.inf
     counts: tuple[Count, ...] = ()
     unique: str = ""  # where uniqueItems stands, if anywhere
+    repeating: str = ""  # where one stands that the array must fail
 
     def item(self, index: int) -> Node:
         return self.prefix[index] if index < len(self.prefix) else self.rest
@@ -160,11 +161,12 @@ def _numbers(a: Number, b: Number) -> Number | None:
 
 def _arrays(a: Array, b: Array, formulas: Formulas) -> Array | None:
     least, most = max(a.least, b.least), min(a.most, b.most)
-    if least > most:
+    unique, repeating = a.unique or b.unique, a.repeating or b.repeating
+    if least > most or (unique and repeating):
         return None
     prefix = tuple(formulas.all((a.item(i), b.item(i))) for i in range(max(len(a.prefix), len(b.prefix))))
     rest = formulas.all((a.rest, b.rest))
-    return Array(prefix, rest, least, most, _joined(a.counts, b.counts), a.unique or b.unique)
+    return Array(prefix, rest, least, most, _joined(a.counts, b.counts), unique, repeating)
 
 
 def _objects(a: Object, b: Object, formulas: Formulas) -> Object | None:
