@@ -3,7 +3,7 @@
 import json
 import random
 import re
-from itertools import count
+from bisect import bisect_left
 
 import jsonschema
 import lark
@@ -24,6 +24,7 @@ PATTERNS = [
     r"a|b[a-z]{30}",
     r"([α-ω🦔-🦗]{2} )+END",
     r"(?=.*\d)(?=.*[A-Z])[ -~]{6,30}",
+    r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[\W_]).{8,64}$",
     r"(\d{3}-){2,}\d{4}",
 ]
 TREE = {
@@ -39,7 +40,7 @@ SCHEMAS = [
     TREE,
     {"type": "array", "items": {"type": "number", "minimum": 100, "maximum": 999}, "minItems": 3},
     {"type": "array", "items": {"type": "string"}, "minItems": 4, "uniqueItems": True},
-    {"type": "array", "items": {"type": "integer"}, "minItems": 12, "uniqueItems": True},
+    {"type": "array", "items": {"type": "integer"}, "minItems": 14, "uniqueItems": True},
     {
         "type": "array",
         "items": {"enum": ["oolong", "sencha", "assam", 1]},
@@ -88,7 +89,7 @@ def steered_walk(grammar, vocabulary, budget, choose):
 
 
 def least_budget(grammar):
-    return next(n for n in count() if Closer(grammar.matcher(), n).way_out() is not None)
+    return bisect_left(range(128), True, key=lambda n: Closer(grammar.matcher(), n).way_out() is not None)
 
 
 @pytest.mark.parametrize("vocabulary", [lambda: BYTES, smollm2], ids=["bytes", "smollm2"])

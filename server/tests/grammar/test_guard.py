@@ -72,6 +72,7 @@ SCHEMAS = [
     unique(closed(a=BIT, b={"type": "null"})),
     unique(closed(a={"type": "number", "minimum": 1, "maximum": 1}, b={"type": "null"})),
     unique(unique(BIT), minItems=5),
+    {"anyOf": [unique(BIT), {"type": "array", "items": {"enum": [1, None]}, "minItems": 4}]},
     closed(a=unique(BIT), b={"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 3}),
     {"type": "object", "propertyNames": {"pattern": "^[ab]{0,2}$"}, "additionalProperties": BIT},
     unique({"type": "object", "propertyNames": {"pattern": "^[ab]$"}, "additionalProperties": {"const": 1}}),
@@ -174,3 +175,21 @@ def test_rollback_and_copies_forget_what_was_used():
     matcher.rollback(6)
     assert matcher.accept_tokens(b"false, true")
     assert (allowed(matcher, BYTES), allowed(twin, BYTES)) == ([ord("]")], [ord("f")])
+
+
+@pytest.mark.parametrize(
+    ("other", "text", "valid"),
+    [
+        ({"type": "array", "items": {"type": "boolean"}, "minItems": 3}, "[true, false, true]", True),
+        ({"const": [0, 0, 0]}, "[0, 0, 0]", True),
+        ({"type": "array", "items": {"const": "c"}, "minItems": 3}, '["c", "c", "c"]', True),
+        ({"type": "array", "items": {"enum": ["a", 1]}}, '["a", 1, "a", 1]', True),
+        ({"type": "array", "items": {"enum": ["a", 1]}}, '["a", "b", "b"]', False),
+    ],
+)
+def test_uniqueness_binds_only_its_own_option_of_a_union(other, text, valid):
+    grammar = build("json", {"anyOf": [unique({"enum": ["a", "b"]}), other]})
+    assert accepts(grammar, text) == valid
+    matcher = grammar.matcher()
+    masked = [byte in allowed(matcher) and matcher.accept_tokens([byte]) for byte in text.encode()]
+    assert all(masked) == valid

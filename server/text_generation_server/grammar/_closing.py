@@ -8,13 +8,15 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ._errors import GrammarError
+from ._errors import Budget, GrammarError
 from ._guard import Guard
 from ._matcher import Matcher
 from ._parser import Position
 from ._pricing import Measure
 
-_MAX_DETOURS = 256  # around repeats, in one ending
+# For finding ways around repeats, in units of about a microsecond, as the whole batch waits meanwhile.
+# Each token adds to what a request may spend; its first ending, which has no other to build on, needs most.
+_MAX_WORK, _WORK_PER_TOKEN = 600_000, 30_000
 _MOST_PARTS_IN_A_TOKEN = 16  # beyond this, a distance rules an ending out without spelling it
 
 
@@ -28,6 +30,7 @@ class Closer:
         self._parser = matcher._grammar._parser()
         self._guard = matcher._cursor if isinstance(matcher._cursor, Guard) else None
         self._left = budget
+        self._work = Budget(_MAX_WORK, "no ending was found")
         self._position: Position | None = self._parser.start  # None once the parser has given up
         self._plan: list[int] | None = None  # an ending that the matcher has checked
         self._tried: dict[int, tuple[Position | None, list[int] | None]] = {}
@@ -68,6 +71,9 @@ class Closer:
         self._position, self._plan = self._tried.get(token, (None, None))
         self._tried.clear()
         self._left -= 1
+        if self._work.left < 0 and self._plan is None:
+            self._position = None
+        self._work = Budget(min(max(self._work.left, 0) + _WORK_PER_TOKEN, _MAX_WORK), "no ending was found")
 
     def _after(self, token: int) -> tuple[Position | None, float]:
         with suppress(GrammarError):
@@ -83,7 +89,7 @@ class Closer:
         return 3 * distance + 32 if self._guard.looks_ahead else 2 * distance + 4
 
     def _find_plan(self, first: list[int], position: Position, left: int) -> list[int] | None:
-        if self._parser.distance(position) > _MOST_PARTS_IN_A_TOKEN * (left + 1):
+        if self._work.left < 0 or self._parser.distance(position) > _MOST_PARTS_IN_A_TOKEN * (left + 1):
             return None
         for plan in self._plans(first, position):
             whole = [*first, *plan, self._tokens.eos[0]]
@@ -108,13 +114,24 @@ class Closer:
             return text
         guard, done = self._guard.copy(), b""
         guard.advance(first)
-        for _ in range(_MAX_DETOURS):
-            if (detour := guard.detour(text)) is None:
+        while True:
+            text = self._with_known_tail(text, guard)
+            if (detour := guard.detour(text, self._work)) is None:
                 return done + text
             spelling = self._tokens.fewest(detour)
             if spelling is None or guard.count_valid(spelling) < len(spelling):
-                break
+                raise GrammarError("no ending was found")
             guard.advance(spelling)
             position, done = self._parser.feed(position, detour), done + detour
             text = self._parser.ending(position, measure)
-        raise GrammarError("no ending was found")
+
+    def _with_known_tail(self, text: bytes, guard: Guard) -> bytes:
+        """`text` with the later members of the last plan, where they fit: those already differ."""
+        head, *later = text.split(b",")
+        known = b"".join(self._tokens.text[token] for token in self._plan or ()).split(b",")[1:]
+        if not 2 < len(later) <= len(known):
+            return text
+        self._work.spend(10 * len(text))
+        joined = b",".join([head, *known[-len(later) :]])
+        spelling = self._tokens.fewest(joined)
+        return joined if spelling and guard.grammar_allows(spelling) else text

@@ -12,6 +12,10 @@ class Budget:
         self._left = limit
         self._refusal = refusal
 
+    @property
+    def left(self) -> int:
+        return self._left
+
     def spend(self, amount: int) -> None:
         self._left -= amount
         if self._left < 0:

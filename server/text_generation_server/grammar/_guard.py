@@ -7,17 +7,17 @@ those after which nothing but a repeat could follow, such as a comma when every 
 from collections import deque
 from collections.abc import Callable, Iterable
 from copy import copy
-from typing import Any
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ._cursor import Cursor
-from ._errors import GrammarError
+from ._errors import Budget, GrammarError
 from ._json_tokens import JsonTokens
 from ._layout import Uniqueness
-from ._parser import Parser
-from ._scan import Scan, at_risk, feed, item_risks, key_risks
+from ._parser import Parser, Position
+from ._scan import Scan, at_risk, feed, item_risks, key_risks, risk_cost
 from ._tokens import Bitmask, Tokens, allowed_among
 
 # Masks that one search for a way past a repeat may compute. A token whose search runs out is refused.
@@ -26,6 +26,22 @@ _MAX_NUMBER_LENGTH = 24  # in such a search; 1.000... never stops being 1
 
 
 _INDEXES: WeakKeyDictionary[Tokens, JsonTokens] = WeakKeyDictionary()
+
+
+class _Arrays(NamedTuple):
+    """`_scan.Arrays`, with the parser's positions as marks."""
+
+    openers: frozenset[str]
+    parser: Callable[[], Parser]
+
+    def open(self, mark: Position, data: bytes) -> tuple[Position, bool, Position | None]:
+        position = self.parser().feed(mark, data)
+        unique = tuple(item for item in position.terminals if item[1] in self.openers)
+        return position, bool(unique), Position(unique) if 0 < len(unique) < len(position.terminals) else None
+
+    def follow(self, mark: Position, data: bytes) -> Position | None:
+        position = self.parser().feed(mark, data)
+        return position if position.terminals else None
 
 
 class Guard:
@@ -37,7 +53,7 @@ class Guard:
         self._inner = inner
         self._tokens = tokens
         self._index = index = _INDEXES.get(tokens) or _INDEXES.setdefault(tokens, JsonTokens(tokens.text))
-        self._arrays = rules.arrays
+        self._arrays = _Arrays(rules.arrays, parser)
         self.looks_ahead = bool(rules.arrays or rules.scarce_keys)
         self._parser = parser
         self._scans = [Scan(mark=parser().start if rules.arrays else None)]  # after each token
@@ -93,18 +109,23 @@ class Guard:
         twin._inner, twin._scans, twin._ways = self._inner.copy(), self._scans.copy(), self._ways.copy()
         return twin
 
-    def detour(self, text: bytes) -> bytes | None:
+    def grammar_allows(self, tokens: list[int]) -> bool:
+        """Whether they may follow if repeats are overlooked."""
+        return self._inner.count_valid(tokens) == len(tokens)
+
+    def detour(self, text: bytes, work: Budget) -> bytes | None:
         """None if `text` repeats nothing. Else its start, and then another way that is sure not to."""
         scan = self._scans[-1]
         start, risky = 0, scan
         for at in range(len(text)):
+            work.spend(risk_cost(scan) // 4)
             if not at_risk(scan):
                 start = -1
             elif start < 0:
                 start, risky = at, scan
-            if (following := feed(scan, text[at : at + 1], self._is_unique)) is None:
+            if (following := feed(scan, text[at : at + 1], self._arrays)) is None:
                 before = self._tokens.fewest(text[:start])
-                if before is None or (way := self._search(before, risky)) is None:
+                if before is None or (way := self._search(before, risky, work)) is None:
                     raise GrammarError("no ending was found")
                 return text[:start] + b"".join(self._tokens.text[token] for token in way)
             scan = following
@@ -115,7 +136,7 @@ class Guard:
         in_value = scan.in_string and not scan.escaped and scan.key is None and scan.mark is None
         if in_value and 0x22 not in data and 0x5C not in data:  # no quote or backslash: most tokens
             return scan
-        return feed(scan, data, self._is_unique)
+        return feed(scan, data, self._arrays)
 
     def _follow(self, tokens: list[int]) -> list[Scan]:
         """The scans after each token, up to a repeat. The last answer is kept, for `advance` to use."""
@@ -127,10 +148,6 @@ class Guard:
                     break
                 self._tried[2].append(scan := following)
         return self._tried[2]
-
-    def _is_unique(self, mark: Any, data: bytes) -> tuple[bool, Any]:
-        position = self._parser().feed(mark, data)
-        return any(name in self._arrays for _, name, _ in position.terminals), position
 
     def _note_keys(self, scan: Scan) -> None:
         frame, holding = scan.frame, self._index.holding_string
@@ -158,15 +175,15 @@ class Guard:
         if scan is None or not self.looks_ahead or not at_risk(scan):
             return scan is not None
         for way in self._ways:
-            if self._inner.count_valid(tokens + way) == len(tokens) + len(way):
-                after = feed(scan, b"".join(self._tokens.text[token] for token in way), self._is_unique)
+            if self.grammar_allows(tokens + way):
+                after = feed(scan, b"".join(self._tokens.text[token] for token in way), self._arrays)
                 if after and not at_risk(after):
                     return True
         if (found := self._search(tokens, scan)) is not None:
             self._ways.appendleft(found)
         return found is not None
 
-    def _search(self, tokens: list[int], start: Scan) -> list[int] | None:
+    def _search(self, tokens: list[int], start: Scan, work: Budget | None = None) -> list[int] | None:
         """Tokens that lead from `start`, the scan after `tokens`, to where no repeat is in sight."""
         cursor = self._inner.copy()
         cursor.advance(tokens)
@@ -189,7 +206,10 @@ class Guard:
                     :1
                 ]
             risky = []
+            cost = risk_cost(scan)
             for token in options:
+                if work:
+                    work.spend(cost)
                 if (after := self._feed(scan, token)) is None:
                     continue
                 if not at_risk(after):

@@ -6,12 +6,22 @@ token or taking one back costs nothing.
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
 
-# Says whether the last "[" of the given bytes, which follow a mark, opens a unique array; and gives
-# the mark of that place.
-ArrayOracle = Callable[[Any, bytes], tuple[bool, Any]]
+
+class Arrays(Protocol):
+    """Knows which arrays are unique. A mark is a place in its own reading of the text."""
+
+    def open(self, mark: Any, data: bytes) -> tuple[Any, bool, Any]:
+        """For `data` that ends in "[": the mark after it, and whether some reading makes the array unique.
+
+        Last, if others don't, a mark for the readings that do.
+        """
+
+    def follow(self, mark: Any, data: bytes) -> Any:
+        """The mark after `data`; None if its readings all end there."""
+
 
 _IN_STRING = re.compile(rb'(?:[^"\\]+|\\.)*', re.DOTALL)
 _OUTSIDE = re.compile(rb"([-+.0-9][-+.0-9eE]*)|[^ \t\r\n]")
@@ -30,6 +40,7 @@ class Frame(NamedTuple):
     seen: frozenset[bytes] = frozenset()  # keys as written, or items in canonical form
     start: int = -1  # in a unique array, where the current item starts in `Scan.record`
     parts: tuple[frozenset[bytes], ...] = ()  # of each of its items
+    only_while: Any = None  # in a union, the mark of the options that make it unique
 
 
 class Scan(NamedTuple):
@@ -46,10 +57,10 @@ class Scan(NamedTuple):
     unmarked: bytes = b""  # the text since then, if there is a mark
 
 
-def feed(scan: Scan, data: bytes, is_unique: ArrayOracle) -> Scan | None:
+def feed(scan: Scan, data: bytes, arrays: Arrays) -> Scan | None:
     """None if `data` completes a repeat."""
     frame, in_string, escaped, wants_key, key, record, number, mark, unmarked = scan
-    at = marked = 0
+    at = marked = followed = 0
     while at < len(data):
         if in_string:
             end = _IN_STRING.match(data, at + escaped).end()  # type: ignore[union-attr]
@@ -75,25 +86,31 @@ def feed(scan: Scan, data: bytes, is_unique: ArrayOracle) -> Scan | None:
         if not (found := _OUTSIDE.search(data, at)):
             break
         piece, at = found[0], found.end()
+        if record is not None and piece in b",[]":
+            frame, followed = _follow(frame, data[followed:at], arrays), at
         if piece == b'"':
             in_string, key, wants_key = True, b"" if wants_key else None, False
         elif piece == b"{":
             frame, wants_key = Frame(frame, True), True
         elif piece == b"[":
-            unique = False
+            unique, only_while, followed = False, None, at
             if mark is not None:
-                unique, mark = is_unique(mark, unmarked + data[marked:at])
+                mark, unique, only_while = arrays.open(mark, unmarked + data[marked:at])
                 unmarked, marked = b"", at
             if unique and record is None:
                 record = b""
-            frame = Frame(frame, False, start=len(record or b"") + _BRACKET if unique else -1)
+            frame = Frame(
+                frame, False, start=len(record or b"") + _BRACKET if unique else -1, only_while=only_while
+            )
         elif piece in b",]}" and frame:
             wants_key = piece == b"," and frame.is_object
             if frame.start >= 0 and record is not None and (item := record[frame.start :]):
                 if (value := _canonical(item)) in frame.seen:
                     return None
                 parts = (*frame.parts, frozenset(item.split(_CUT)))
-                frame = Frame(frame.parent, False, frame.seen | {value}, len(record) + _BRACKET, parts)
+                frame = Frame(
+                    frame.parent, False, frame.seen | {value}, len(record) + _BRACKET, parts, frame.only_while
+                )
             if piece != b",":
                 frame = frame.parent
                 if record is not None and not any(_unique_frames(frame)):
@@ -103,9 +120,34 @@ def feed(scan: Scan, data: bytes, is_unique: ArrayOracle) -> Scan | None:
                 number = piece
             else:
                 record += _CUT + piece + _CUT if piece in b",[]{}" else piece
+    if record is not None:
+        frame = _follow(frame, data[followed:], arrays)
     if mark is not None:
         unmarked += data[marked:]
     return Scan(frame, in_string, escaped, wants_key, key, record, number, mark, unmarked)
+
+
+def _follow(frame: Frame | None, data: bytes, arrays: Arrays) -> Frame | None:
+    """An array stops being unique once the text has left every option that makes it so."""
+    if not any(each.only_while for each in _unique_frames(frame)):
+        return frame
+    chain = []
+    while frame:
+        chain.append(frame)
+        frame = frame.parent
+    for each in reversed(chain):
+        mark = each.only_while and arrays.follow(each.only_while, data)
+        frame = (
+            Frame(frame, False)
+            if each.only_while and not mark
+            else each._replace(parent=frame, only_while=mark)
+        )
+    return frame
+
+
+def risk_cost(scan: Scan) -> int:
+    """About the microseconds that `feed` and `at_risk` take for a token."""
+    return 10 + sum(len(frame.parts) for frame in _unique_frames(scan.frame))
 
 
 def key_risks(scan: Scan) -> list[bytes]:

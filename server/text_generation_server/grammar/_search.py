@@ -1,7 +1,9 @@
 """Finds a shortest text that a regular expression matches, intersections and complements included."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from itertools import count, pairwise
 
 from ._derivatives import DEAD, Derivatives, Kind, State
@@ -61,17 +63,28 @@ def shortest_match(derivatives: Derivatives, start: State, steps: int) -> str | 
 
 
 def representatives(derivatives: Derivatives, state: State, low: int = 0, high: int = 0x10FFFF) -> list[str]:
-    """One character from each run of code points in [low, high] that the state can't tell apart."""
-    cuts = {0xD800, 0xE000}
-    for first in derivatives.firsts(state):
-        if first.kind is Kind.TEXT:
-            code = ord(first.parts[0][first.parts[1]])
-            cuts.update((code, code + 1))
-        else:
-            cuts.update(cut for start, end in first.parts[0] for cut in (start, end + 1))
-    edges = [low, *sorted(cut for cut in cuts if low < cut <= high), high + 1]
-    chars = [preferred(start, end - 1) for start, end in pairwise(edges) if not 0xD800 <= start < 0xE000]
-    return sorted(chars, key=rank)
+    """One character for each group of code points in [low, high] that the state can't tell apart."""
+    firsts = derivatives.firsts(state)
+    letters = frozenset(first.parts[0][first.parts[1]] for first in firsts if first.kind is Kind.TEXT)
+    return _representatives(letters, frozenset(f for f in firsts if f.kind is Kind.CHARS), low, high)
+
+
+@lru_cache(256)
+def _representatives(letters: frozenset[str], classes: frozenset[State], low: int, high: int) -> list[str]:
+    sets = [*(((ord(char),) * 2,) for char in letters), *(state.parts[0] for state in classes)]
+    flips: defaultdict[int, int] = defaultdict(int, {low: 0, high + 1: 0, 0xD800: 0, 0xE000: 0})
+    for bit, ranges in enumerate(sets):
+        for start, end in ranges:
+            flips[start] ^= 1 << bit
+            flips[end + 1] ^= 1 << bit
+    groups: dict[int, str] = {}  # by the sets that hold them
+    members = 0
+    for start, end in pairwise(sorted(flips)):
+        members ^= flips[start]
+        if low <= start <= high and not 0xD800 <= start < 0xE000:
+            char = preferred(start, end - 1)
+            groups[members] = min(char, groups.get(members, char), key=rank)
+    return sorted(groups.values(), key=rank)
 
 
 def preferred(low: int, high: int) -> str:
