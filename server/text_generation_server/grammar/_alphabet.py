@@ -1,9 +1,10 @@
 """Keeps a grammar to the characters that a vocabulary can write, so that no text runs into one it can't."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
+from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -41,6 +42,7 @@ _FORMS = [
 
 class _Alphabet(NamedTuple):
     ranges: Ranges
+    gaps: Ranges  # the other characters
     strands: bool  # whether a token can begin a character that no token finishes
 
 
@@ -57,7 +59,7 @@ def writable(layout: Layout, tokens: Tokens) -> Layout:
     if tokens not in _ALPHABETS:
         _ALPHABETS[tokens] = _alphabet_of(tokens)
     alphabet = _ALPHABETS[tokens]
-    if not alphabet.strands and _has_substitutes(layout.terminals, alphabet.ranges):
+    if not alphabet.strands and _has_substitutes(layout.terminals, alphabet.gaps):
         return layout
 
     pruner = _Pruner(layout.terminals, alphabet, tokens)
@@ -73,23 +75,35 @@ def writable(layout: Layout, tokens: Tokens) -> Layout:
     return replace(layout, rules=rules, terminals=terminals, uniqueness=uniqueness)
 
 
-def _has_substitutes(terminals: Rules, ranges: Ranges) -> bool:
+def _has_substitutes(terminals: Rules, gaps: Ranges) -> bool:
     """Whether each run of characters that the grammar can't tell apart has one that can be written."""
-    letters: set[str] = set()
-    classes: set[Ranges] = {charsets.ANY}
-    seen, pending = set(), list(terminals.values())
+    texts = [body.text for body in terminals.values() if isinstance(body, Text)]
+    edges = _edges_of_text("".join(texts)).union(
+        *(_edges(body) for body in terminals.values() if not isinstance(body, Text))
+    )
+    cuts = sorted(edges.union(*((low, high + 1) for low, high in charsets.ANY)))
+    return all(bisect_right(cuts, high + 1) - bisect_left(cuts, low) < 2 for low, high in gaps)
+
+
+@lru_cache(64)  # most schemas share their terminals for numbers and strings
+def _edges(expr: Expr) -> frozenset[int]:
+    """The code points at which some class or letter of `expr` starts, or has just ended."""
+    texts, edges = [], set()
+    seen, pending = set(), [expr]
     while pending:
         if isinstance(node := pending.pop(), Text):
-            letters.update(node.text)
+            texts.append(node.text)
         elif node not in seen:
             seen.add(node)
             if isinstance(node, Chars):
-                classes.add(node.ranges)
+                edges.update(cut for low, high in node.ranges for cut in (low, high + 1))
             pending += children(node)
-    spans = {span for spans in classes for span in spans}.union((ord(char),) * 2 for char in letters)
-    cuts = sorted({cut for low, high in spans for cut in (low, high + 1)})
-    runs = ((start, end - 1) for start, end in pairwise(cuts) if start != 0xD800)
-    return all(charsets.intersection((run,), ranges) for run in runs)
+    return _edges_of_text("".join(texts)).union(edges)
+
+
+def _edges_of_text(text: str) -> frozenset[int]:
+    codes = set(map(ord, set(text)))
+    return frozenset(codes).union([code + 1 for code in codes])
 
 
 class _Pruner:
@@ -169,10 +183,11 @@ def _alphabet_of(tokens: Tokens) -> _Alphabet:
     short = (data for data in tokens.text if 0 < len(data) <= 4)
     whole = [text for data in short if len(text := data.decode(errors="surrogateescape")) == 1]
     ranges = charsets.union(charsets.of(whole), _from_bytes(singles))
+    gaps = charsets.complement(ranges)
     if not _CONTINUATIONS & ~singles:
-        return _Alphabet(ranges, strands=False)
+        return _Alphabet(ranges, gaps, strands=False)
     joined = b" ".join(tokens.text)
-    return _Alphabet(ranges, strands=joined.decode(errors="ignore").encode() != joined)
+    return _Alphabet(ranges, gaps, strands=joined.decode(errors="ignore").encode() != joined)
 
 
 def _from_bytes(singles: int) -> Iterator[tuple[int, int]]:

@@ -73,5 +73,5 @@ def _answer(request: bytes, tokens: Tokens, earley: EarleyEngine) -> tuple[Recip
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
+    with suppress(EOFError, OSError):  # the parent is gone, perhaps in the middle of a message
         main(Connection(int(sys.argv[1])), int(sys.argv[2]))
