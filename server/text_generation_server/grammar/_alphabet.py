@@ -88,7 +88,8 @@ def _has_substitutes(terminals: Rules, gaps: Ranges) -> bool:
 @lru_cache(64)  # most schemas share their terminals for numbers and strings
 def _edges(expr: Expr) -> frozenset[int]:
     """The code points at which some class or letter of `expr` starts, or has just ended."""
-    texts, edges = [], set()
+    texts: list[str] = []
+    edges: set[int] = set()
     seen, pending = set(), [expr]
     while pending:
         if isinstance(node := pending.pop(), Text):
