@@ -43,7 +43,7 @@ class Closer:
         if token in self._tokens.eos:
             return True
         position, distance = self._after(token)
-        plan, left = None, self._left - 1
+        plan, left, fitting = None, self._left - 1, True
         if self._plan and self._plan[0] == token:
             plan = self._plan[1:]
         elif position is None:
@@ -51,10 +51,9 @@ class Closer:
                 return False
         elif self._with_margin(distance) > left:
             plan = self._find_plan([token], position, left)
-            self._tried[token] = position, plan
-            return plan is not None
+            fitting = plan is not None
         self._tried[token] = position, plan
-        return True
+        return fitting
 
     def way_out(self) -> int | None:
         """A token that fits; None if no ending is known that does."""

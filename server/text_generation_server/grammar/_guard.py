@@ -55,7 +55,6 @@ class Guard:
         self._index = index = _INDEXES.get(tokens) or _INDEXES.setdefault(tokens, JsonTokens(tokens.text))
         self._arrays = _Arrays(rules.arrays, parser)
         self.looks_ahead = bool(rules.arrays or rules.scarce_keys)
-        self._parser = parser
         self._scans = [Scan(mark=parser().start if rules.arrays else None)]  # after each token
         self._tried: tuple[Scan, list[int], list[Scan]] | None = None
         self._ways: deque[list[int]] = deque(maxlen=4)  # that have led past a repeat lately
@@ -90,7 +89,7 @@ class Guard:
             if scan.frame is not before.frame:
                 self._note_keys(scan)
             if scan.unmarked:  # now, once, instead of for each token that is tried
-                scan = scan._replace(mark=self._parser().feed(scan.mark, scan.unmarked), unmarked=b"")
+                scan = scan._replace(mark=self._arrays.parser().feed(scan.mark, scan.unmarked), unmarked=b"")
             self._scans.append(before := scan)
         self._inner.advance(tokens)
 
@@ -202,9 +201,8 @@ class Guard:
             cursor.fill(row)
             options = allowed_among(row, self._index.letters)
             if not scan.in_string:  # optional spaces lead nowhere new
-                options = [token for token in options if not self._tokens.text[token].isspace()] or options[
-                    :1
-                ]
+                solid = [token for token in options if not self._tokens.text[token].isspace()]
+                options = solid or options[:1]
             risky = []
             cost = risk_cost(scan)
             for token in options:
