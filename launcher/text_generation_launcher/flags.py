@@ -37,6 +37,7 @@ _GROUPS = {
         _Flag("--revision", "its branch, tag or commit"),
         _Flag("--dtype", "the type of the weights and the KV cache", values.one_of("bfloat16"), "bfloat16"),
         _Flag("--trust-remote-code", "let the model's tokenizer run its own code", None),
+        _Flag("--tokenizer-config-path", "a tokenizer_config.json or .jinja file with another chat template"),
         _Flag("--huggingface-hub-cache", "where downloads are kept"),
     ],
     "sharding": [
@@ -75,6 +76,7 @@ _GROUPS = {
         _Flag("--max-stop-sequences", "in one request", _NATURAL, 64),
         _Flag("--max-best-of", "candidates of one request", _POSITIVE, 128),
         _Flag("--max-top-n-tokens", "alternatives reported for each token", _NATURAL, 64),
+        _Flag("--max-client-batch-size", "prompts in one request", _POSITIVE, 1024),
         _Flag("--payload-limit", "bytes in a request's body", _POSITIVE, 32 << 20),
         _Flag("--validation-workers", "threads that tokenize long prompts", _POSITIVE, 2),
     ],
@@ -114,7 +116,6 @@ _IGNORED = [
     _Flag("--prometheus-port", "there is no metrics listener"),
     _Flag("--waiting-served-ratio", "prompts are chunked, so running requests never wait for them"),
     _Flag("--max-waiting-tokens", "prompts are chunked, so running requests never wait for them"),
-    _Flag("--max-client-batch-size", "every route takes one prompt"),
     _Flag("--enable-prefill-logprobs", "`decoder_input_details` always works", None),
     _Flag("--cuda-memory-fraction", "the model runs on the CPU"),
     _Flag("--cuda-graphs", "the model runs on the CPU"),
@@ -129,7 +130,6 @@ _IGNORED = [
 _REFUSED = [
     _Flag("--api-key", "check keys in a proxy in front of the server"),
     _Flag("--cors-allow-origin", "add CORS headers in a proxy in front of the server"),
-    _Flag("--tokenizer-config-path", "put the file in a model folder"),
     _Flag("--quantize", "weights are served in bfloat16"),
     _Flag("--kv-cache-dtype", "the KV cache is kept in bfloat16"),
     _Flag("--rope-scaling", "set it in the config.json of a model folder"),
@@ -158,6 +158,7 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> arg
         if getattr(flags, flag.key):
             raise StartupError(f"{flag.name} ({flag.key.upper()}) is not supported; {flag.help}")
     flags.log_level = _LOG_LEVELS.get(environment.get("LOG_LEVEL", "").lower(), "INFO")
+    flags.compute_type = environment.get("COMPUTE_TYPE") or None
     if not flags.model_id:
         raise StartupError("name a model, as in --model-id HuggingFaceTB/SmolLM2-360M-Instruct")
     _settle_shards(flags)

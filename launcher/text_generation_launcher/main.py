@@ -13,6 +13,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from text_generation_launcher import host
+from text_generation_launcher.chat_template import ChatTemplates, read_chat_templates
 from text_generation_launcher.flags import log_ignored, parse_flags
 from text_generation_launcher.processes import Child, wait_for_failure, wait_until_ready
 from text_generation_proto.launch import RouterSettings, ShardSettings, StartupError
@@ -75,6 +76,8 @@ def _run(flags: argparse.Namespace, cleanup: ExitStack) -> None:
 def _start(
     flags: argparse.Namespace, listener: socket.socket, cleanup: ExitStack
 ) -> tuple[list[Child], Child]:
+    path = flags.tokenizer_config_path
+    templates = read_chat_templates(path) if path else ChatTemplates()
     model_folder, model_sha = _get_model(flags)
     common: dict[str, Any] = {
         "private_folder": cleanup.enter_context(host.private_folder(flags.shard_uds_path)),
@@ -122,10 +125,16 @@ def _start(
         max_stop_sequences=flags.max_stop_sequences,
         max_best_of=flags.max_best_of,
         max_top_n_tokens=flags.max_top_n_tokens,
+        max_client_batch_size=flags.max_client_batch_size,
         payload_limit=flags.payload_limit,
         validation_workers=flags.validation_workers,
         grammar_support=not flags.disable_grammar_support,
         drain_seconds=flags.graceful_termination_timeout,
+        api_key=flags.api_key,
+        cors_origins=flags.cors_allow_origin or [],
+        compute_type=flags.compute_type,
+        chat_templates=templates.by_name,
+        template_tokens=templates.tokens,
     )
     return shards, supervised(Child("the router", "text_generation_router", router, [listener.fileno()]))
 

@@ -12,7 +12,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -72,10 +72,16 @@ class RouterSettings(Settings):
     max_stop_sequences: int
     max_best_of: int
     max_top_n_tokens: int
+    max_client_batch_size: int
     payload_limit: int
     validation_workers: int
     grammar_support: bool
     drain_seconds: float
+    api_key: str | None = field(repr=False)
+    cors_origins: list[str]
+    compute_type: str | None  # for the x-compute-type header
+    chat_templates: dict[str, str]  # by name; empty to use the model's own
+    template_tokens: dict[str, str]  # bos_token and the like, from the same file as those templates
 
 
 S = TypeVar("S", bound=Settings)
