@@ -3,6 +3,7 @@
 import argparse
 import ipaddress
 import logging
+import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
@@ -38,6 +39,8 @@ _GROUPS = {
         _Flag("--dtype", "the type of the weights and the KV cache", values.one_of("bfloat16"), "bfloat16"),
         _Flag("--trust-remote-code", "let the model's tokenizer run its own code", None),
         _Flag("--tokenizer-config-path", "a tokenizer_config.json or .jinja file with another chat template"),
+        _Flag("--rope-scaling", "linear: stretch the context by --rope-factor", values.one_of("linear")),
+        _Flag("--rope-factor", "how many times longer the context becomes", values.rope_factor),
         _Flag("--huggingface-hub-cache", "where downloads are kept"),
     ],
     "sharding": [
@@ -62,6 +65,12 @@ _GROUPS = {
             default="127.0.0.1",
         ),
         _Flag("--port", "0 takes any free port", values.whole_number(0, 65535), 3000, "-p"),
+    ],
+    "access": [
+        _Flag("--api-key", "the bearer token that all but health and metrics need", values.api_key),
+        _Flag(
+            "--cors-allow-origin", "an origin that browsers may call from, or *", values.origins, repeats=True
+        ),
     ],
     "token budgets": [
         _Flag("--max-input-tokens", "in a prompt (default: the total, less one)", _POSITIVE),
@@ -128,12 +137,8 @@ _IGNORED = [
 
 # TGI's flags whose effect the operator relies on, and which this server doesn't have.
 _REFUSED = [
-    _Flag("--api-key", "check keys in a proxy in front of the server"),
-    _Flag("--cors-allow-origin", "add CORS headers in a proxy in front of the server"),
     _Flag("--quantize", "weights are served in bfloat16"),
     _Flag("--kv-cache-dtype", "the KV cache is kept in bfloat16"),
-    _Flag("--rope-scaling", "set it in the config.json of a model folder"),
-    _Flag("--rope-factor", "set it in the config.json of a model folder"),
     _Flag("--lora-adapters", "merge the adapter into the model"),
     _Flag("--weights-cache-override", "point --model-id at the folder"),
     _Flag("--ngrok", "run the tunnel beside the server", None),
@@ -141,7 +146,24 @@ _REFUSED = [
     _Flag("--ngrok-edge", "run the tunnel beside the server"),
 ]
 
-_LOG_LEVELS = {"trace": "DEBUG", "debug": "DEBUG", "warn": "WARNING", "warning": "WARNING", "error": "ERROR"}
+# TGI's variables that have no flag, and change nothing here.
+_IGNORED_VARIABLES = {
+    "PREFIX_CACHING": "there is no prefix cache, which would change speed only",
+    "PREFILL_CHUNKING": "prompts are always chunked",
+    "ATTENTION": "there is one attention kernel",
+    "TGI_WIGGLE_ROOM": "--max-batch-total-tokens sets the size of the KV cache",
+}
+_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+
+_LOG_LEVELS = {
+    "trace": "DEBUG",
+    "debug": "DEBUG",
+    "info": "INFO",
+    "warn": "WARNING",
+    "warning": "WARNING",
+    "error": "ERROR",
+    "off": "ERROR",  # a failure to start must still say why
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -150,14 +172,20 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> argparse.Namespace:
-    flags = _parser().parse_args(arguments)
+    flags, strays = _parser().parse_known_args(arguments)
+    if strays:
+        _refuse_strays(strays)
     for flag in (*(flag for group in _GROUPS.values() for flag in group), *_IGNORED, *_REFUSED):
         if getattr(flags, flag.key) is None:
             setattr(flags, flag.key, _from_environment(flag, environment))
     for flag in _REFUSED:
         if getattr(flags, flag.key):
             raise StartupError(f"{flag.name} ({flag.key.upper()}) is not supported; {flag.help}")
-    flags.log_level = _LOG_LEVELS.get(environment.get("LOG_LEVEL", "").lower(), "INFO")
+    levels = [_LOG_LEVELS[part] for part in _log_directives(environment) if part in _LOG_LEVELS]
+    flags.log_level = levels[-1] if levels else "INFO"
+    flags.cors_allow_origin = [origin for origins in flags.cors_allow_origin or [] for origin in origins]
+    if flags.rope_scaling and flags.rope_factor is None:
+        flags.rope_factor = 1.0
     flags.compute_type = environment.get("COMPUTE_TYPE") or None
     if not flags.model_id:
         raise StartupError("name a model, as in --model-id HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -166,10 +194,37 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> arg
     return flags
 
 
-def log_ignored(flags: argparse.Namespace) -> None:
+def log_ignored(flags: argparse.Namespace, environment: Mapping[str, str]) -> None:
     for flag in _IGNORED:
         if getattr(flags, flag.key):
             logger.warning("%s is ignored: %s", flag.name, flag.help)
+    for name, reason in _IGNORED_VARIABLES.items():
+        if environment.get(name):
+            logger.warning("%s is ignored: %s", name, reason)
+    for name in _DEVICE_VARIABLES:
+        if environment.get(name, "") not in ("", "-1", "none", "void"):
+            logger.warning("%s is ignored: the model runs on the CPU, in --num-shard processes", name)
+    for part in _log_directives(environment):
+        if part not in _LOG_LEVELS:
+            logger.warning("%r in LOG_LEVEL is ignored: give one of debug, info, warn and error", part)
+    if environment.get("API_KEY") == "" and not flags.api_key:
+        logger.warning("API_KEY is empty, so requests need no key")
+
+
+def _log_directives(environment: Mapping[str, str]) -> list[str]:
+    """TGI takes a list, such as `info,text_generation_router=debug`."""
+    return environment.get("LOG_LEVEL", "").lower().replace(",", " ").split()
+
+
+def _refuse_strays(arguments: Sequence[str]) -> NoReturn:
+    """Repeats no value, since it may be a key that follows a misspelt flag."""
+    names = [found[1] for text in arguments if (found := re.match(r"(--[\w-]+|-\w)(=|$)", text))]
+    if names:
+        raise StartupError(f"there is no flag {names[0]} (see --help)")
+    raise StartupError(
+        "an argument belongs to no flag; a switch takes no value, "
+        "and a flag and its value are two arguments (see --help)"
+    )
 
 
 def _parser() -> _Parser:
@@ -223,7 +278,9 @@ def _is_ip_address(text: str) -> bool:
 def _settle_shards(flags: argparse.Namespace) -> None:
     flags.num_shard = flags.num_shard or 1
     if flags.sharded is True and flags.num_shard == 1:
-        raise StartupError("--sharded true needs --num-shard 2 or more")
+        raise StartupError(
+            "--sharded true needs --num-shard 2 or more; the model runs on the CPU, so GPUs are not counted"
+        )
     if flags.sharded is False and flags.num_shard > 1:
         raise StartupError(f"--sharded false contradicts --num-shard {flags.num_shard}; drop one of them")
 

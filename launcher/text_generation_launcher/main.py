@@ -52,7 +52,7 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def _run(flags: argparse.Namespace, cleanup: ExitStack) -> None:
-    log_ignored(flags)
+    log_ignored(flags, os.environ)
     if flags.env:
         packages = ("text-generation-server", "torch", "transformers", "llguidance", "outlines-core")
         versions = ", ".join(f"{name} {version(name)}" for name in packages)
@@ -99,6 +99,7 @@ def _start(
             rank=rank,
             model_folder=model_folder,
             trust_remote_code=bool(flags.trust_remote_code),
+            rope_factor=flags.rope_factor,
             threads=flags.shard_threads or max(1, host.usable_cores() // flags.num_shard),
             kernels=flags.cpu_kernels,
             watermark_gamma=flags.watermark_gamma,
@@ -131,7 +132,7 @@ def _start(
         grammar_support=not flags.disable_grammar_support,
         drain_seconds=flags.graceful_termination_timeout,
         api_key=flags.api_key,
-        cors_origins=flags.cors_allow_origin or [],
+        cors_origins=flags.cors_allow_origin,
         compute_type=flags.compute_type,
         chat_templates=templates.by_name,
         template_tokens=templates.tokens,

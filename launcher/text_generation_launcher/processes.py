@@ -33,7 +33,7 @@ class Child:
             stdin=subprocess.PIPE,
             bufsize=0,
             pass_fds=(writer, *pass_fds),
-            env=_ENVIRONMENT | dict(os.environ),
+            env=_ENVIRONMENT | {name: value for name, value in os.environ.items() if name != "API_KEY"},
             start_new_session=True,
         )
         os.close(writer)

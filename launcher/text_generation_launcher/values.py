@@ -9,6 +9,11 @@ from collections.abc import Callable
 _NAME = r"[\w.-]+"
 
 
+class Secret(str):
+    def __repr__(self) -> str:
+        return "<secret>"
+
+
 def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (text.isdecimal() and least <= int(text) <= most):
@@ -44,6 +49,39 @@ def number_between(low: float, high: float) -> Callable[[str], float]:
         return value
 
     return parse
+
+
+def rope_factor(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 1 <= value <= 1024:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 1024")
+    return value
+
+
+def api_key(text: str) -> Secret:
+    key = text.strip()  # a secret made from a file often ends in a line break
+    if not (key and key.isascii() and key.isprintable()):
+        raise argparse.ArgumentTypeError("the key must be printable ASCII, and not empty")
+    return Secret(key)
+
+
+def origins(text: str) -> list[str]:
+    """Spelled as browsers send them, since they are compared as strings."""
+    return [_origin(item) for item in text.replace(",", " ").split() or [text]]
+
+
+def _origin(text: str) -> str:
+    if text in ("*", "null"):
+        return text
+    found = re.fullmatch(r"([a-z][a-z\d+.-]*)://([a-z\d_.-]+|\[[a-f\d:]+\])(:\d+)?/?", text.lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither * nor an origin like https://example.com:8443")
+    scheme, host, port = found.groups("")
+    is_default = (scheme, port) in (("http", ":80"), ("https", ":443"))
+    return f"{scheme}://{host}{'' if is_default else port}"
 
 
 def names(text: str) -> list[str]:

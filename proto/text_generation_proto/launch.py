@@ -46,6 +46,7 @@ class ShardSettings(Settings):
     rank: int
     model_folder: str
     trust_remote_code: bool
+    rope_factor: float | None  # of linear scaling; None to follow the model's config
     threads: int
     kernels: str | None  # an instruction set; None for the best one
     watermark_gamma: float

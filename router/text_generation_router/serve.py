@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator
 import uvicorn
 
 from text_generation_proto.launch import RouterSettings, StartupError
+from text_generation_router.api.access import guard
 from text_generation_router.api.app import create_app
 from text_generation_router.api.context import Context
 from text_generation_router.blocks import BlockAllocator
@@ -33,7 +34,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
     context = await _connect(settings)
     engine = context.engine
     config = uvicorn.Config(
-        create_app(context),
+        guard(create_app(context), settings),
         http="httptools",
         ws="none",
         lifespan="off",

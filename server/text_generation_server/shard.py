@@ -59,7 +59,7 @@ def _load(settings: ShardSettings) -> ShardService:
         )
     runtime = Runtime(settings.kernels or isas[0], settings.threads)
     folder = Path(settings.model_folder)
-    model = read_architecture(folder)
+    model = read_architecture(folder, settings.rope_factor)
 
     sampler, tokens = None, None
     if settings.rank == 0:

@@ -36,9 +36,11 @@ class Architecture:
         return len(self.windows)
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_architecture(folder: Path, rope_factor: float | None = None) -> Architecture:
     """Refuses, with the reason, any model that the fused decoder would not compute exactly."""
     config = _read_config(folder)
+    if rope_factor is not None:
+        _scale_rope(config, rope_factor)
     # The stock model without its weights gives the parameters' shapes and the scaled RoPE.
     with init_empty_weights():
         skeleton = AutoModelForCausalLM.from_config(config)
@@ -87,6 +89,17 @@ def _read_config(folder: Path) -> Any:
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
     return config
+
+
+def _scale_rope(config: Any, factor: float) -> None:
+    rope = config.rope_parameters
+    if rope["rope_type"] in ("llama3", "yarn"):
+        raise StartupError(
+            f"--rope-scaling and --rope-factor would undo this model's own {rope['rope_type']!r} "
+            "scaling of RoPE; drop them"
+        )
+    config.rope_parameters = {"rope_type": "linear", "rope_theta": rope["rope_theta"], "factor": factor}
+    config.max_position_embeddings = int(config.max_position_embeddings * factor)
 
 
 def _window(config: Any, attention: Any) -> int:

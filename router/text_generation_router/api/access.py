@@ -1,0 +1,76 @@
+"""Who may call the server: the API key, and the origins that browsers are told to trust."""
+
+import hashlib
+import hmac
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from text_generation_proto.launch import RouterSettings
+
+_OPEN_PATHS = frozenset({"/", "/health", "/ping", "/metrics"})  # to GET alone, since POST / generates
+_EXPOSED_HEADERS = (
+    "retry-after",
+    "www-authenticate",
+    "x-compute-characters",
+    "x-compute-time",
+    "x-compute-type",
+    "x-generated-tokens",
+    "x-inference-time",
+    "x-prompt-tokens",
+    "x-queue-time",
+    "x-time-per-token",
+    "x-total-time",
+    "x-validation-time",
+)
+
+
+def guard(app: ASGIApp, settings: RouterSettings) -> ASGIApp:
+    if settings.api_key is not None:
+        app = _RequireKey(app, settings.api_key)
+    if settings.cors_origins:
+        # Outermost, because a preflight carries no key and a page must be able to read its 401.
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.cors_origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),  # echoes what is asked for; clients add headers with each release
+            expose_headers=_EXPOSED_HEADERS,
+        )
+    return app
+
+
+class _RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._digest = _digest(key.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_open = scope["method"] == "GET" and scope["path"] in _OPEN_PATHS
+        token = _bearer_token(scope)
+        if is_open or hmac.compare_digest(_digest(token), self._digest):
+            await self._app(scope, receive, send)
+        else:
+            await _refusal(scope["path"], token_sent=bool(token))(scope, receive, send)
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are all of one length, so the time of a comparison doesn't tell the key's."""
+    return hashlib.sha256(key).digest()
+
+
+def _bearer_token(scope: Scope) -> bytes:
+    header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
+    scheme, _, token = header.partition(b" ")
+    return token.strip(b" \t") if scheme.lower() == b"bearer" else b""
+
+
+def _refusal(path: str, token_sent: bool) -> JSONResponse:
+    problem = "the API key is wrong" if token_sent else "this server needs an API key"
+    message = f"{problem}; send the header `Authorization: Bearer <key>`"
+    body: dict[str, object] = {"error": message, "error_type": "unauthorized"}
+    if path == "/v1" or path.startswith("/v1/"):
+        kind = {"type": "invalid_request_error", "param": None, "code": "invalid_api_key"}
+        body = {"error": {"message": message, **kind}}
+    return JSONResponse(body, 401, {"www-authenticate": "Bearer"})
