@@ -39,7 +39,8 @@ def refusal(*flags):
     return result.stderr.splitlines()
 
 
-OFFLINE = {"HF_HUB_OFFLINE": "1", "LOG_LEVEL": "warn"}
+NO_DEVICES = {"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": ""}  # or the log would name them
+OFFLINE = {"HF_HUB_OFFLINE": "1", "LOG_LEVEL": "warn"} | NO_DEVICES
 
 
 @pytest.fixture
@@ -63,6 +64,7 @@ def test_a_busy_port_gives_one_line():
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
+        (["--tokenizer-config-path", "/no/such/file.json"], "No such file"),
         (["--num-shard", 7], "6 attention heads"),
         (["--num-shard", 2, "--cpu-kernels", "mmx"], "mmx"),
         (["--warper", "mine=no_such_module:Mine"], "No module named 'no_such_module'"),

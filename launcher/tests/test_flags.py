@@ -1,6 +1,6 @@
 import pytest
 
-from text_generation_launcher.flags import log_ignored, parse_flags
+from text_generation_launcher.flags import parse_flags
 from text_generation_proto.launch import StartupError
 
 
@@ -53,6 +53,11 @@ def test_switches_and_old_names():
         ("--warper my_module.Class", {}, "NAME=module:Class"),
         ("--default-warper dry=[1]", {}, "JSON object"),
         ("--watermark-gamma nan", {}, "--watermark-gamma"),
+        ("--cors-allow-origin a.example", {}, "https://"),
+        ("--cors-allow-origin https://a.example/chat", {}, "--cors-allow-origin"),
+        ("", {"CORS_ALLOW_ORIGIN": "https://*.example"}, "CORS_ALLOW_ORIGIN"),
+        ("--api-key=", {}, "--api-key"),
+        ("--trust-remote-code true", {}, "a switch takes no value"),
         ("--no-such-flag", {}, "--no-such-flag"),
     ],
 )
@@ -61,15 +66,41 @@ def test_mistakes_are_named(line, environment, named):
         parse(line, **environment)
 
 
-def test_a_key_that_would_not_be_checked_is_refused_and_not_repeated():
-    with pytest.raises(StartupError, match="API_KEY") as refusal:
-        parse(API_KEY="hunter2")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--api_key", "hunter2"],
+        ["--apikey=hunter2"],
+        ["--api-key hunter2"],
+        ["--api-key", "my", "hunter2"],
+        ["--api-key", "hunter2é"],
+    ],
+)
+def test_a_mistake_does_not_repeat_the_key(arguments):
+    with pytest.raises(StartupError) as refusal:
+        parse_flags(arguments, {})
     assert "hunter2" not in str(refusal.value)
 
 
-def test_flags_without_effect_are_logged(caplog):
-    log_ignored(parse("--cuda-graphs 0", USAGE_STATS="off"))
-    assert [message.split()[0] for message in caplog.messages] == ["--cuda-graphs", "--usage-stats"]
+def test_the_key_is_trimmed_and_has_no_repr():
+    flags = parse(API_KEY="hunter2\n")
+    assert flags.api_key == "hunter2"
+    assert "hunter2" not in repr(flags)
+
+
+def test_origins_are_spelled_as_browsers_send_them():
+    assert parse().cors_allow_origin == []
+    flags = parse(
+        "--cors-allow-origin HTTPS://A.example:443/ --cors-allow-origin *", CORS_ALLOW_ORIGIN="null"
+    )
+    assert flags.cors_allow_origin == ["https://a.example", "*"]
+    flags = parse(CORS_ALLOW_ORIGIN="http://localhost:5173, http://[::1]:81\nnull")
+    assert flags.cors_allow_origin == ["http://localhost:5173", "http://[::1]:81", "null"]
+
+
+def test_either_rope_flag_implies_the_other():
+    factors = [parse(line).rope_factor for line in ("", "--rope-scaling linear", "--rope-factor 2")]
+    assert factors == [None, 1, 2]
 
 
 def test_warper_flags():

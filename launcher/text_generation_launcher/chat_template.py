@@ -1,6 +1,7 @@
 """Reads the file that --tokenizer-config-path names."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def _templates(value: object) -> dict[str, str]:
     return templates
 
 
-def _tokens(config: dict[str, object]) -> dict[str, str]:
+def _tokens(config: Mapping[str, object]) -> dict[str, str]:
     tokens = {}
     for name, value in config.items():
         match value:

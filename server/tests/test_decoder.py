@@ -8,15 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from decoding import load, logits_of, run_sharded
+from decoding import BLOCKS, STEP_TOKENS, load, logits_of, make_runtime, run_sharded
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from tiny_models import FAMILIES, save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from text_generation_proto.launch import StartupError
-from text_generation_server.kernels import available_isas
+from text_generation_server.kernels import BLOCK_TOKENS, available_isas
 from text_generation_server.models.architecture import read_architecture
+from text_generation_server.models.fused import FusedDecoder
+from text_generation_server.models.group import Group
 from text_generation_server.models.sharding import share_of
 
 BEST = available_isas()[0]
@@ -148,6 +150,24 @@ def test_a_model_that_would_run_wrongly_is_refused(tmp_path, change, named):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(StartupError, match=named):
         load(tmp_path, BEST)
+
+
+@pytest.mark.parametrize("family", ["llama2", "qwen2"])
+def test_a_rope_factor_agrees_with_transformers_beyond_the_trained_length(tmp_path, family):
+    plain = save_tiny_model(tmp_path / "plain", family, max_position_embeddings=52)
+    rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.5}
+    scaled = save_tiny_model(tmp_path / "scaled", family, rope_parameters=rope)
+    model = read_architecture(plain, rope_factor=2.5)
+    assert model.max_positions == 130
+    budgets = {"step_tokens": STEP_TOKENS, "cache_tokens": BLOCKS * BLOCK_TOKENS}
+    decoder = FusedDecoder(plain, model, make_runtime(BEST), Group(0, 1, plain), **budgets)
+    assert_within_bfloat16_rounding(logits_of(decoder, SEQUENCES, seed=0), scaled, SEQUENCES)
+
+
+@pytest.mark.parametrize(("family", "own"), [("llama3", "llama3"), ("qwen3", "yarn")])
+def test_a_rope_factor_may_not_undo_the_scaling_that_a_model_was_trained_with(models, family, own):
+    with pytest.raises(StartupError, match=f"--rope-factor.*{own}"):
+        read_architecture(models[family], rope_factor=2)
 
 
 def test_a_truncated_checkpoint_is_refused(tmp_path):

@@ -1,0 +1,121 @@
+"""The API key and CORS."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+from serving import Server
+from tiny_models import save_tiny_model
+
+from text_generation_router.api.access import guard
+
+KEY = "Open-Sesame-7"
+BEARER = {"authorization": f"Bearer {KEY}"}
+ORIGIN = "https://app.example"
+BODY = {"inputs": "a", "parameters": {"max_new_tokens": 2}}
+PREFLIGHT = {
+    "access-control-request-method": "POST",
+    "access-control-request-headers": "authorization,content-type,x-stainless-os,x-stainless-retry-count",
+}
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("guarded")
+    tokenizer.save_pretrained(folder)
+    save_tiny_model(folder, "llama-narrow", vocab_size=49200, eos_token_id=2)
+    environment = os.environ | {"API_KEY": KEY, "LOG_LEVEL": "debug"}
+    flags = ["--cors-allow-origin", ORIGIN, "--rope-factor", 2, "--max-batch-prefill-tokens", 4096]
+    with Server(folder, *flags, env=environment) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("method", "path"),
+    [
+        ("POST", "/"),
+        ("POST", "/generate"),
+        ("POST", "/generate_stream"),
+        ("POST", "/chat_tokenize"),
+        ("POST", "/health"),
+        ("GET", "/info"),
+        ("GET", "/health/more"),
+        ("GET", "/no-such-route"),
+        ("OPTIONS", "/generate"),
+    ],
+)
+def test_routes_are_closed_by_default(guarded, method, path):
+    response = guarded.http.request(method, path, json=BODY)
+    assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
+    assert response.json()["error_type"] == "unauthorized"
+    assert "Authorization: Bearer" in response.json()["error"]
+
+
+def test_openai_routes_refuse_in_their_own_shape(guarded):
+    response = guarded.http.get("/v1/models")
+    assert response.status_code == 401
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_probes_need_no_key(guarded):
+    assert guarded.http.get("/health").status_code == 200
+    assert 401 not in [guarded.http.get(path).status_code for path in ("/", "/ping", "/metrics")]
+
+
+@pytest.mark.parametrize(
+    ("header", "status"),
+    [
+        (f"Bearer {KEY}", 200),
+        (f"bEARER  {KEY}", 200),
+        (f"Bearer {KEY.lower()}", 401),
+        (f"Bearer {KEY[:-1]}", 401),
+        (f"Bearer {KEY}7", 401),
+        (f"Basic {KEY}", 401),
+        (KEY, 401),
+        ("Bearer", 401),
+        (b"Bearer \xff", 401),
+    ],
+)
+def test_only_the_exact_key_opens(guarded, header, status):
+    response = guarded.http.post("/generate", json=BODY, headers={"authorization": header})
+    assert response.status_code == status
+    assert KEY not in response.text
+
+
+def test_the_key_is_kept_from_logs_and_children(guarded):
+    assert KEY not in guarded.log + guarded.http.get("/info", headers=BEARER).text
+    for child in guarded.children:
+        assert KEY not in json.dumps([child.cmdline(), child.environ()])
+
+
+def test_a_preflight_needs_no_key_but_a_listed_origin(guarded):
+    response = guarded.http.options("/v1/chat/completions", headers=PREFLIGHT | {"origin": ORIGIN})
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, ORIGIN)
+    assert response.headers["access-control-allow-headers"] == PREFLIGHT["access-control-request-headers"]
+    response = guarded.http.options("/generate", headers=PREFLIGHT | {"origin": "https://other.example"})
+    assert "access-control-allow-origin" not in response.headers
+
+
+def test_a_page_can_read_timings_streams_and_refusals(guarded):
+    page = {"origin": ORIGIN}
+    answer = guarded.http.post("/generate", json=BODY, headers=page | BEARER)
+    exposed = set(answer.headers["access-control-expose-headers"].split(", "))
+    assert {"x-total-time"} <= {name for name in answer.headers if name.startswith("x-")} <= exposed
+    stream = guarded.http.post("/generate_stream", json=BODY, headers=page | BEARER)
+    refusal = guarded.http.post("/generate", json=BODY, headers=page)
+    for response, status in ((answer, 200), (stream, 200), (refusal, 401)):
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (status, ORIGIN)
+
+
+def test_a_star_allows_any_origin():
+    assert guard(object(), SimpleNamespace(api_key=None, cors_origins=["*"])).is_allowed_origin(ORIGIN)
+
+
+def test_nothing_is_checked_or_added_by_default():
+    app = object()
+    assert guard(app, SimpleNamespace(api_key=None, cors_origins=[])) is app
+
+
+def test_the_rope_factor_reaches_the_token_limits(guarded):
+    assert guarded.http.get("/info", headers=BEARER).json()["max_total_tokens"] == 2 * 256
