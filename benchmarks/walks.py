@@ -25,8 +25,7 @@ FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
 
 
 def least_budget(grammar: Grammar) -> int | None:
-    closer = Closer(grammar.matcher(), 10**6)
-    return None if closer.way_out() is None else len(closer._plan)
+    return Closer(grammar.matcher(), 10**6).shortest()
 
 
 def walk(grammar: Grammar, vocabulary: Vocabulary, budget: int, rng: random.Random) -> str | None:

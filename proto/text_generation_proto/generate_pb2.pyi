@@ -82,10 +82,53 @@ Global___InfoResponse: _TypeAlias = InfoResponse  # noqa: Y015
 class Tokenizer(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ChatTemplatesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class TemplateTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     JSON_FIELD_NUMBER: _builtins.int
     TOKEN_BYTES_FIELD_NUMBER: _builtins.int
     SPECIAL_IDS_FIELD_NUMBER: _builtins.int
     EOS_IDS_FIELD_NUMBER: _builtins.int
+    MARKER_IDS_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATES_FIELD_NUMBER: _builtins.int
+    TEMPLATE_TOKENS_FIELD_NUMBER: _builtins.int
     json: _builtins.str
     """In the format of the `tokenizers` library."""
     @_builtins.property
@@ -96,6 +139,18 @@ class Tokenizer(_message.Message):
     def special_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def eos_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def marker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Special tokens that mark calls or thinking. Under a Structure they count as text."""
+
+    @_builtins.property
+    def chat_templates(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By name; "default" is the usual one."""
+
+    @_builtins.property
+    def template_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The variables that templates expect, such as `bos_token`."""
+
     def __init__(
         self,
         *,
@@ -103,10 +158,13 @@ class Tokenizer(_message.Message):
         token_bytes: _abc.Iterable[_builtins.bytes] | None = ...,
         special_ids: _abc.Iterable[_builtins.int] | None = ...,
         eos_ids: _abc.Iterable[_builtins.int] | None = ...,
+        marker_ids: _abc.Iterable[_builtins.int] | None = ...,
+        chat_templates: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        template_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["eos_ids", b"eos_ids", "json", b"json", "special_ids", b"special_ids", "token_bytes", b"token_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_templates", b"chat_templates", "eos_ids", b"eos_ids", "json", b"json", "marker_ids", b"marker_ids", "special_ids", b"special_ids", "template_tokens", b"template_tokens", "token_bytes", b"token_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -152,7 +210,6 @@ class Sampling(_message.Message):
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     WATERMARK_FIELD_NUMBER: _builtins.int
     TOP_N_TOKENS_FIELD_NUMBER: _builtins.int
-    CLOSE_WITHIN_FIELD_NUMBER: _builtins.int
     sample: _builtins.bool
     """Otherwise the best token is taken."""
     seed: _builtins.int
@@ -169,8 +226,6 @@ class Sampling(_message.Message):
     watermark: _builtins.bool
     top_n_tokens: _builtins.int
     """How many of the best tokens to report beside each chosen one."""
-    close_within: _builtins.int
-    """Steer the grammar's text to a valid end within this many tokens."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     def __init__(
@@ -190,15 +245,114 @@ class Sampling(_message.Message):
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         watermark: _builtins.bool = ...,
         top_n_tokens: _builtins.int = ...,
-        close_within: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close_within", b"close_within", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "sample", b"sample", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_n_tokens", b"top_n_tokens", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "sample", b"sample", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_n_tokens", b"top_n_tokens", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+
+@_typing.final
+class Structure(_message.Message):
+    """What the output must look like: thinking, if any, and then an answer or calls of tools."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Calls(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        GRAMMAR_FIELD_NUMBER: _builtins.int
+        TRIGGERS_FIELD_NUMBER: _builtins.int
+        ANYWHERE_FIELD_NUMBER: _builtins.int
+        CLOSE_FIELD_NUMBER: _builtins.int
+        grammar: _builtins.str
+        """As JSON, the parts of a ToolFormat and each tool's name and schema."""
+        anywhere: _builtins.bool
+        """Whether the one trigger may follow free text. Otherwise triggers count only at the start."""
+        close: _builtins.bool
+        """Whether to steer the calls to a valid end within `max_new_tokens`."""
+        @_builtins.property
+        def triggers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """Once the text has one of these, it is calls from that one's start on. None if calls are required."""
+
+        def __init__(
+            self,
+            *,
+            grammar: _builtins.str = ...,
+            triggers: _abc.Iterable[_builtins.str] | None = ...,
+            anywhere: _builtins.bool = ...,
+            close: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["anywhere", b"anywhere", "close", b"close", "grammar", b"grammar", "triggers", b"triggers"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Thinking(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        OPENING_FIELD_NUMBER: _builtins.int
+        CLOSING_FIELD_NUMBER: _builtins.int
+        GAP_FIELD_NUMBER: _builtins.int
+        OPENED_FIELD_NUMBER: _builtins.int
+        BUDGET_FIELD_NUMBER: _builtins.int
+        opening: _builtins.str
+        closing: _builtins.str
+        gap: _builtins.str
+        """What stands between `closing` and the rest."""
+        opened: _builtins.bool
+        """Whether the prompt ends inside the block. Otherwise the model may open it, or not."""
+        budget: _builtins.int
+        """In tokens."""
+        def __init__(
+            self,
+            *,
+            opening: _builtins.str = ...,
+            closing: _builtins.str = ...,
+            gap: _builtins.str = ...,
+            opened: _builtins.bool = ...,
+            budget: _builtins.int | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "budget", b"budget"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "budget", b"budget", "closing", b"closing", "gap", b"gap", "opened", b"opened", "opening", b"opening"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__budget: _TypeAlias = _typing.Literal["budget"]  # noqa: Y015
+        _WhichOneofArgType__budget: _TypeAlias = _typing.Literal["_budget", b"_budget"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__budget) -> _WhichOneofReturnType__budget | None: ...
+
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
+    THINKING_FIELD_NUMBER: _builtins.int
+    grammar: _builtins.str
+    """The answer's `grammar` object as JSON; empty for free text."""
+    close: _builtins.bool
+    """Whether to steer the answer to a valid end within `max_new_tokens`."""
+    @_builtins.property
+    def calls(self) -> Global___Structure.Calls: ...
+    @_builtins.property
+    def thinking(self) -> Global___Structure.Thinking: ...
+    def __init__(
+        self,
+        *,
+        grammar: _builtins.str = ...,
+        close: _builtins.bool = ...,
+        calls: Global___Structure.Calls | None = ...,
+        thinking: Global___Structure.Thinking | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "thinking", b"thinking"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "close", b"close", "grammar", b"grammar", "thinking", b"thinking"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Structure: _TypeAlias = Structure  # noqa: Y015
 
 @_typing.final
 class WarperCall(_message.Message):
@@ -298,15 +452,17 @@ class PrepareRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
-    GRAMMAR_FIELD_NUMBER: _builtins.int
+    STRUCTURE_FIELD_NUMBER: _builtins.int
     WARPERS_FIELD_NUMBER: _builtins.int
+    MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
-    grammar: _builtins.str
-    """The request's `grammar` object as JSON; empty for none."""
+    max_new_tokens: _builtins.int
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
+    @_builtins.property
+    def structure(self) -> Global___Structure: ...
     @_builtins.property
     def warpers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WarperCall]: ...
     def __init__(
@@ -315,12 +471,13 @@ class PrepareRequest(_message.Message):
         id: _builtins.int = ...,
         prompt: _abc.Iterable[_builtins.int] | None = ...,
         sampling: Global___Sampling | None = ...,
-        grammar: _builtins.str = ...,
+        structure: Global___Structure | None = ...,
         warpers: _abc.Iterable[Global___WarperCall] | None = ...,
+        max_new_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "structure", b"structure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "id", b"id", "prompt", b"prompt", "sampling", b"sampling", "warpers", b"warpers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_new_tokens", b"max_new_tokens", "prompt", b"prompt", "sampling", b"sampling", "structure", b"structure", "warpers", b"warpers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -472,7 +629,7 @@ class Generation(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
-    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    SCORED_FIELD_NUMBER: _builtins.int
     PROMPT_POSITION_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     error: _builtins.str
@@ -481,7 +638,7 @@ class Generation(_message.Message):
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
     @_builtins.property
-    def prompt_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+    def scored(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """Those of the slice's `scored`, which starts at this position of the prompt."""
 
     def __init__(
@@ -490,12 +647,12 @@ class Generation(_message.Message):
         id: _builtins.int = ...,
         tokens: _abc.Iterable[Global___Token] | None = ...,
         error: _builtins.str = ...,
-        prompt_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        scored: _abc.Iterable[Global___Token] | None = ...,
         prompt_position: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "prompt_logprobs", b"prompt_logprobs", "prompt_position", b"prompt_position", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "prompt_position", b"prompt_position", "scored", b"scored", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,6 +12,7 @@ from decoding import make_runtime
 
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_server.grammar import compile_grammar
+from text_generation_server.guides.guide import Constrained
 from text_generation_server.utils.choice import Choice
 
 
@@ -152,7 +153,7 @@ def test_the_extreme_quantiles_pick_tokens_that_are_allowed(isa):
 def test_the_grammar_comes_before_truncation_and_outranks_min_new_tokens(isa):
     vocabulary, chooser = vocabulary_of(100), chooser_for(isa, 100)
     matcher = compile_grammar({"type": "regex", "value": "7{1,3}"}, vocabulary).matcher()
-    choice = Choice([1], Sampling(sample=True, top_k=1, min_new_tokens=10), matcher)
+    choice = Choice([1], Sampling(sample=True, top_k=1, min_new_tokens=10), Constrained(matcher))
     tokens = [chooser(-torch.arange(100.0)[None], [choice])[0].token for _ in range(4)]
     assert tokens == [7, 7, 7, EOS]
 

@@ -16,6 +16,7 @@ from choosing import chooser_for, vocabulary_of
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_proto.launch import StartupError
 from text_generation_server.grammar import compile_grammar
+from text_generation_server.guides.guide import Constrained
 from text_generation_server.utils.choice import Choice
 from text_generation_server.warpers.plugin import Plugin, WarperError
 from text_generation_server.warpers.registry import GROUP, Registry
@@ -65,7 +66,9 @@ def warper(function):
 
 def run(*warper_lists, matcher=None, scores=None):
     """One step in which the last token is the best. Gives each row's token or error."""
-    choices = [Choice([1, 2], Sampling(), matcher, warpers) for warpers in warper_lists]
+    choices = [
+        Choice([1, 2], Sampling(), matcher and Constrained(matcher), warpers) for warpers in warper_lists
+    ]
     scores = torch.arange(float(SIZE)).repeat(len(choices), 1) if scores is None else scores
     chosen = chooser_for("portable", SIZE)(scores, choices)
     return [pick.token if pick else choice.error for pick, choice in zip(chosen, choices, strict=True)]

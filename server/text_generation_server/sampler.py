@@ -7,10 +7,11 @@ import torch
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_server.grammar._pool import CompilerPool
+from text_generation_server.guides.build import build_guide
 from text_generation_server.kernels import Runtime
 from text_generation_server.roster import Roster
 from text_generation_server.utils.choice import Choice
-from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
+from text_generation_server.utils.tokens import GREEDY, HeterogeneousNextTokenChooser
 from text_generation_server.warpers.registry import Registry
 
 
@@ -31,11 +32,16 @@ class Sampler:
 
     def prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> None:
         """Runs beside the steps, on another thread. Raises GrammarError, WarperError or CancelledError."""
-        matcher = None
-        if request.grammar:
-            matcher = self._compilers.compile(request.grammar, gone).matcher()
+        guide = None
+        if request.HasField("structure"):
+            guide = build_guide(
+                request.structure,
+                request.max_new_tokens,
+                self._compilers.vocabulary,
+                lambda source: self._compilers.compile(source, gone),
+            )
         warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
-        self._choices.add(request.id, Choice(list(request.prompt), request.sampling, matcher, warpers), gone)
+        self._choices.add(request.id, Choice(list(request.prompt), request.sampling, guide, warpers), gone)
 
     def choose(self, step: pb.Step, logits: torch.Tensor) -> pb.StepResult:
         """`logits` are in the order that `ModelRunner.run` gives them."""
@@ -46,9 +52,7 @@ class Sampler:
             generation = result.generations.add(id=piece.id)
             if piece.scored:
                 rows = range(row, row := row + len(piece.scored))
-                generation.prompt_logprobs.extend(
-                    self._runtime.logprobs(logits.numpy(), rows, list(piece.scored))
-                )
+                generation.scored.extend(self._score(piece, logits, rows))
                 generation.prompt_position = piece.start + 1
             if piece.choose:
                 choosing[row] = generation
@@ -73,6 +77,17 @@ class Sampler:
             else:
                 generation.error = choice.error or ""
         return result
+
+    def _score(self, piece: pb.Slice, logits: torch.Tensor, rows: range) -> list[pb.Token]:
+        """Prompt tokens under the model's own distribution."""
+        logprobs = self._runtime.logprobs(logits.numpy(), rows, list(piece.scored))
+        tokens = [pb.Token(id=token, logprob=p) for token, p in zip(piece.scored, logprobs, strict=True)]
+        if top_n := self._choices[piece.id].sampling.top_n_tokens:
+            picks = self._runtime.pick(logits.numpy(), rows, [GREEDY] * len(rows), [top_n] * len(rows))
+            for token, (_, _, top_ids, top_logprobs) in zip(tokens, picks, strict=True):
+                token.top_ids.extend(top_ids)
+                token.top_logprobs.extend(top_logprobs)
+        return tokens
 
     def close(self) -> None:
         """For the end of the process: no step chooses a token after this."""

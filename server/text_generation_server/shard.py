@@ -63,7 +63,7 @@ def _load(settings: ShardSettings) -> ShardService:
 
     sampler, tokens = None, None
     if settings.rank == 0:
-        tokenizer, vocabulary = load_tokenizer(folder, model.vocab_size, settings.trust_remote_code)
+        tokenizer, vocabulary, tokens = load_tokenizer(folder, model.vocab_size, settings.trust_remote_code)
         compilers = CompilerPool(vocabulary, _grammar_limits(settings))
         warpers = Registry(
             tokenizer, settings.extra_warpers, settings.enabled_warpers, settings.default_warpers
@@ -72,12 +72,6 @@ def _load(settings: ShardSettings) -> ShardService:
             runtime, vocabulary, settings.watermark_gamma, settings.watermark_delta
         )
         sampler = Sampler(runtime, compilers, chooser, warpers)
-        tokens = pb.Tokenizer(
-            json=tokenizer.backend_tokenizer.to_str(),
-            token_bytes=vocabulary.token_bytes,
-            special_ids=vocabulary.special_token_ids,
-            eos_ids=vocabulary.eos_token_ids,
-        )
 
     group = Group(settings.rank, settings.shards, Path(settings.private_folder) / "rendezvous")
     decoder = FusedDecoder(

@@ -64,6 +64,10 @@ class Closer:
             return None
         return self._plan[0] if self._plan else self._tokens.eos[0]
 
+    def shortest(self) -> int | None:
+        """The tokens in the ending that `way_out` starts on."""
+        return None if self.way_out() is None else len(self._plan or ())
+
     def advance(self, token: int) -> None:
         if token not in self._tried:
             self.fits(token)

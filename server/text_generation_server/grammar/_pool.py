@@ -38,14 +38,14 @@ class Limits:
 class CompilerPool:
     def __init__(self, vocabulary: Vocabulary, limits: Limits) -> None:
         """Returns at once, while the first process starts."""
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._limits = limits
         self._cache = GrammarCache(limits.cache_bytes, limits.refusal_seconds)
         tokens = pack((vocabulary._tokens.text, vocabulary._tokens.eos))
         self._workers = Workers(lambda: WorkerProcess(tokens, limits.memory), limits.workers)
 
     def compile(self, request: str, gone: Future[None]) -> Grammar:
-        """`request` is a `grammar` field as JSON. Even parsing that is left to the other process.
+        """`request` is for `read_request`. Even parsing that is left to the other process.
 
         Raises GrammarError, or CancelledError once `gone` is done.
         """
@@ -63,7 +63,7 @@ class CompilerPool:
         outline = _receive_outline(packed, job.account)
         if job.abandoned:
             raise CancelledError
-        return assemble(recipe, outline, self._vocabulary, job.account)
+        return assemble(recipe, outline, self.vocabulary, job.account)
 
     def _ask(self, worker: WorkerProcess, request: str, job: Job) -> Any:
         deadline = time.monotonic() + self._limits.seconds

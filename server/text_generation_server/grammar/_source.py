@@ -4,12 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ._calls import lower_calls
 from ._choice import one_of
 from ._detect import DIALECTS
 from ._ebnf import lower_ebnf
 from ._errors import GrammarError, brief
 from ._expr import NOTHING
-from ._json import lower_schema
+from ._json import Builder, lower_schema
 from ._layout import Layout
 from ._regex import range_budget, whole_match
 
@@ -18,8 +19,11 @@ MAX_EBNF_BYTES = 2**20
 MAX_CHOICE_BYTES = 8 * 2**20
 MAX_SCHEMA_BYTES = 4 * 2**20
 
+CALLS = "calls "
+
 _WHITESPACE = ("spaced", "compact", "flexible")
 _COMMON_KEYS = ("type", "value", "on_length")
+_JSON_KEYS = (*_COMMON_KEYS, "whitespace", "extra_keys")
 
 
 class Source(NamedTuple):
@@ -28,11 +32,14 @@ class Source(NamedTuple):
     syntax: str
     text: str
     whitespace: str = ""
+    extra_keys: bool = True
 
 
 def lower(source: Source) -> Layout:
     if source.syntax == "json":
-        return lower_schema(source.text, source.whitespace)
+        return lower_schema(source.text, Builder(source.whitespace), source.extra_keys)
+    if source.syntax == "calls":
+        return lower_calls(source.text)
     if source.syntax == "choice":
         return Layout.regular(one_of(json.loads(source.text)))
     if source.syntax != "regex":
@@ -41,6 +48,13 @@ def lower(source: Source) -> Layout:
     if expr is NOTHING:
         raise GrammarError(f"the regex {brief(source.text)} matches no text")
     return Layout.regular(expr)
+
+
+def read_request(request: str) -> Source:
+    """What the server compiles: a `grammar` field as JSON, or CALLS and then what `lower_calls` reads."""
+    if request.startswith(CALLS):
+        return Source("calls", _text(request.removeprefix(CALLS), "list of tools", MAX_SCHEMA_BYTES))
+    return read_source(json.loads(request))
 
 
 def read_source(grammar: object) -> Source:
@@ -65,16 +79,16 @@ def read_source(grammar: object) -> Source:
                 )
             return Source(syntax or "ebnf", _text(value, "grammar", MAX_EBNF_BYTES))
         case "json" | "json_object":
-            _check_keys(grammar, *_COMMON_KEYS, "whitespace")
-            return _schema_source(value, grammar.get("whitespace"))
+            _check_keys(grammar, *_JSON_KEYS)
+            return _schema_source(value, grammar)
         case "json_schema":
-            _check_keys(grammar, *_COMMON_KEYS, "whitespace")
+            _check_keys(grammar, *_JSON_KEYS)
             if not isinstance(value, Mapping) or "schema" not in value:
                 raise GrammarError(
                     'a json_schema value must be {"schema": ...}; use "json" for a bare schema'
                 )
             _check_keys(value, "schema", "name", "description", "strict")
-            return _schema_source(value["schema"], grammar.get("whitespace"))
+            return _schema_source(value["schema"], grammar)
     raise GrammarError(f'unknown grammar type {brief(kind)}; use "json", "regex", "choice" or "ebnf"')
 
 
@@ -96,7 +110,10 @@ def _choice_source(choices: object) -> Source:
     return Source("choice", _text(listed, "array of choices", MAX_CHOICE_BYTES))
 
 
-def _schema_source(schema: object, whitespace: Any) -> Source:
+def _schema_source(schema: object, options: Mapping[Any, Any]) -> Source:
+    whitespace, extra_keys = options.get("whitespace"), options.get("extra_keys")
+    if not isinstance(extra_keys, bool | None):
+        raise GrammarError(f"extra_keys must be true or false, not {brief(extra_keys)}")
     if whitespace is not None and whitespace not in _WHITESPACE:
         raise GrammarError(f"unknown whitespace {brief(whitespace)}; use {', '.join(_WHITESPACE)}")
     if isinstance(schema, dict | bool):
@@ -106,7 +123,9 @@ def _schema_source(schema: object, whitespace: Any) -> Source:
             raise GrammarError(f"the schema is not JSON: {error}") from None
     elif not isinstance(schema, str):
         raise GrammarError(f"a schema must be an object, a boolean or a string of JSON, not {brief(schema)}")
-    return Source("json", _text(schema, "schema", MAX_SCHEMA_BYTES), whitespace or "spaced")
+    return Source(
+        "json", _text(schema, "schema", MAX_SCHEMA_BYTES), whitespace or "spaced", extra_keys is not False
+    )
 
 
 def _text(value: object, noun: str, limit: int) -> str:

@@ -37,6 +37,7 @@ class Tokens:
         self._byte_sets = _byte_sets(self._sorted)
         self._lengths = np.array(list(map(len, self.text)), np.int32)
         self._one_of_each_length = lru_cache(256)(self._find_one_of_each_length)
+        self.holding = lru_cache(16)(self._find_holding)
         self.single_bytes = sum({1 << data[0] for data in self._sorted if len(data) == 1})
 
     def mask_of(self, tokens: Sequence[int]) -> Bitmask:
@@ -54,6 +55,13 @@ class Tokens:
     def extending(self, prefix: bytes) -> NDArray[np.int32]:
         """The tokens that start with `prefix` and are longer."""
         return self._ids[bisect_right(self._sorted, prefix) : bisect_left(self._sorted, prefix + b"\xff")]
+
+    def starting(self, prefix: bytes) -> NDArray[np.int32]:
+        """The tokens that start with `prefix`, or are it."""
+        return self._ids[bisect_left(self._sorted, prefix) : bisect_left(self._sorted, prefix + b"\xff")]
+
+    def _find_holding(self, data: bytes) -> list[int]:
+        return [token for token, text in enumerate(self.text) if data in text]
 
     def beginning(self, data: bytes) -> list[int]:
         """The tokens that `data` starts with."""

@@ -1,12 +1,11 @@
 """The program of a compiling process. Its arguments are a socket's descriptor and a memory cap in bytes.
 
-It reads a vocabulary and answers with an empty message. Then it answers each `grammar` field, sent as
-JSON, with a pickle: a recipe and a packed outline, or the exception to raise.
+It reads a vocabulary and answers with an empty message. Then it answers each text for `read_request`
+with a pickle: a recipe and a packed outline, or the exception to raise.
 """
 
 import ctypes
 import gc
-import json
 import os
 import resource
 import signal
@@ -21,7 +20,7 @@ from ._earley import MAX_STACK, EarleyEngine
 from ._errors import GrammarError
 from ._outline import outline_of
 from ._pickling import pack, unpack
-from ._source import read_source
+from ._source import read_request
 from ._tokens import Tokens
 
 _PR_SET_PDEATHSIG = 1
@@ -59,7 +58,7 @@ def _restrain(max_bytes: int) -> None:
 def _answer(request: bytes, tokens: Tokens, earley: EarleyEngine) -> tuple[Recipe, bytes] | Exception:
     try:
         with refusing_deep_nesting():
-            recipe, layout = draft(read_source(json.loads(request)), tokens)
+            recipe, layout = draft(read_request(request.decode()), tokens)
             if isinstance(recipe.engine, str):
                 earley.compile(recipe.engine)  # what crashes or never ends does so here, not in the parent
             return recipe, pack(outline_of(layout, tokens))

@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer and finds its end-of-sequence tokens."""
+"""Loads a model's tokenizer, and finds its end-of-sequence tokens and chat templates."""
 
 import json
 from pathlib import Path
@@ -6,21 +6,51 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from text_generation_proto import generate_pb2 as pb
+from text_generation_proto.formats import is_marker
 from text_generation_proto.launch import StartupError
 from text_generation_server.grammar import Vocabulary
+from text_generation_server.grammar._token_bytes import read_tokens
 
 
-def load_tokenizer(folder: Path, width: int, trust_remote_code: bool) -> tuple[Any, Vocabulary]:
-    """The transformers tokenizer, and its tokens as bytes for logits `width` wide."""
+def load_tokenizer(folder: Path, width: int, trust_remote_code: bool) -> tuple[Any, Vocabulary, pb.Tokenizer]:
+    """The transformers tokenizer, its tokens as bytes for logits `width` wide, and what the router needs."""
     try:
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise FileNotFoundError(f"{folder} has no tokenizer.json")
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        return tokenizer, Vocabulary.from_tokenizer(
-            tokenizer, eos_token_ids=_eos_ids(folder, tokenizer), size=width
+        backend, eos = tokenizer.backend_tokenizer, _eos_ids(folder, tokenizer)
+        token_bytes, special = read_tokens(backend)
+        special = {token for token in special.union(tokenizer.all_special_ids, eos) if token < width}
+        markers = {t for t in special.difference(eos) if is_marker(token_bytes[t].decode(errors="replace"))}
+        vocabulary = Vocabulary(
+            token_bytes,
+            eos_token_ids=eos,
+            special_token_ids=special - markers,
+            size=width,
+            encode=lambda text: backend.encode(text, add_special_tokens=False).ids,
+        )
+        named = tokenizer.special_tokens_map.items()
+        described = pb.Tokenizer(
+            json=backend.to_str(),
+            token_bytes=vocabulary.token_bytes,
+            special_ids=special,
+            eos_ids=eos,
+            marker_ids=markers,
+            chat_templates=_chat_templates(folder, tokenizer),
+            template_tokens={name: token for name, token in named if isinstance(token, str)},
         )
     except Exception as error:  # the Rust tokenizer raises a bare Exception for a damaged file
         raise StartupError(f"cannot load the model's tokenizer: {error}") from error
+    return tokenizer, vocabulary, described
+
+
+def _chat_templates(folder: Path, tokenizer: Any) -> dict[str, str]:
+    found = tokenizer.chat_template
+    for name in ("chat_template.json", "processor_config.json"):  # which TGI reads too
+        if not found and (folder / name).exists():
+            found = json.loads((folder / name).read_bytes()).get("chat_template")
+    return {"default": found} if isinstance(found, str) else dict(found or {})
 
 
 def _eos_ids(folder: Path, tokenizer: Any) -> list[int]:

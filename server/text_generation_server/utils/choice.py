@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from text_generation_proto.generate_pb2 import Sampling
-from text_generation_server.grammar import GrammarError, Matcher
-from text_generation_server.grammar._closing import Closer
+from text_generation_server.grammar import GrammarError
+from text_generation_server.guides.guide import Guide
 from text_generation_server.warpers.plugin import Warper
 
 logger = logging.getLogger(__name__)
@@ -24,14 +24,11 @@ class Choice:
         self,
         prompt: Sequence[int],
         sampling: Sampling,
-        matcher: Matcher | None = None,
+        guide: Guide | None = None,
         warpers: Sequence[Warper] = (),
     ) -> None:
         self.sampling = sampling
-        self.matcher = matcher
-        self.closer: Closer | None = None
-        if matcher and sampling.close_within:
-            self.closer = Closer(matcher, sampling.close_within)
+        self.guide = guide
         self.warpers = warpers
         self.prompt_length = self._length = len(prompt)
         self.bias: tuple[torch.Tensor, torch.Tensor] | None = None  # ids and values

@@ -111,27 +111,29 @@ class HeterogeneousGrammarLogitProcessor:
         self._all_but_eos = np.packbits(allowed, bitorder="little").view(np.int32)
 
     def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
-        rows = []
+        rows: list[int] = []
+        bitmasks = np.empty((len(choices), len(self._all_but_eos)), np.int32)
         for row, choice in enumerate(choices):
             choice.bitmask = None
-            if choice.matcher or _too_early(choice):
+            if (choice.guide or _too_early(choice)) and self._fill(choice, bitmask := bitmasks[len(rows)]):
+                choice.bitmask = bitmask
                 rows.append(row)
-        if not rows:
-            return
-        bitmasks = np.empty((len(rows), len(self._all_but_eos)), np.int32)
-        for row, bitmask in zip(rows, bitmasks, strict=True):
-            choice = choices[row]
-            choice.bitmask = bitmask
-            if choice.matcher is None:
-                bitmask[:] = self._all_but_eos
-                continue
-            try:
-                choice.matcher.fill_bitmask(bitmask)
-            except Exception as error:
-                choice.fail_in_grammar(error)
-            if _too_early(choice) and (bitmask & self._all_but_eos).any():
-                bitmask &= self._all_but_eos
-        self._runtime.mask(scores.numpy(), rows, bitmasks)
+        if rows:
+            self._runtime.mask(scores.numpy(), rows, bitmasks[: len(rows)])
+
+    def _fill(self, choice: Choice, bitmask: NDArray[np.int32]) -> bool:
+        try:
+            masked = bool(choice.guide and choice.guide.fill(bitmask))
+        except Exception as error:
+            choice.fail_in_grammar(error)
+            return False
+        if not _too_early(choice):
+            return masked
+        if not masked:
+            bitmask[:] = self._all_but_eos
+        elif (bitmask & self._all_but_eos).any():
+            bitmask &= self._all_but_eos
+        return True
 
 
 def _too_early(choice: Choice) -> bool:

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from text_generation_server.grammar import GrammarError, Vocabulary
-from text_generation_server.grammar._closing import Closer
+from text_generation_server.grammar import Vocabulary
+from text_generation_server.guides.guide import Guide
 from text_generation_server.kernels import Runtime
 from text_generation_server.utils import logits_process as stages
 from text_generation_server.utils.choice import Choice
 from text_generation_server.utils.user_warpers import HeterogeneousProcessorWrapper
 
-_GREEDY = -1.0
+GREEDY = -1.0  # in place of a random number
 _STAND_INS = 12  # of the best tokens, tried when the chosen one leaves no room to finish
 
 
@@ -56,7 +56,7 @@ class HeterogeneousNextTokenChooser:
             stage(choices, scores)
         # Steering starts over from here, as truncation may remove every token that fits.
         unshaped = [
-            scores[row].clone() if choice.closer and choice.sampling.sample else None
+            scores[row].clone() if choice.guide and choice.guide.steers and choice.sampling.sample else None
             for row, choice in enumerate(choices)
         ]
         results: list[Chosen | None] = []
@@ -64,10 +64,10 @@ class HeterogeneousNextTokenChooser:
             if chosen.token < 0:
                 choice.fail("no token can be chosen: the logits hold NaN, or every token is forbidden")
             try:
-                if choice.closer and not choice.error and not choice.closer.fits(chosen.token):
+                if choice.guide and not choice.error and not choice.guide.fits(chosen.token):
                     saved = unshaped[row]
                     chosen = (
-                        self._steer(choice, choice.closer, scores[row] if saved is None else saved) or chosen
+                        self._steer(choice, choice.guide, scores[row] if saved is None else saved) or chosen
                     )
                 results.append(None if choice.error else _advance(choice, chosen))
             except Exception as error:
@@ -78,18 +78,18 @@ class HeterogeneousNextTokenChooser:
     def _pick(self, scores: torch.Tensor, choices: Sequence[Choice]) -> list[Chosen]:
         for stage in self._shaping:
             stage(choices, scores)
-        uniforms = [choice.uniform() if choice.sampling.sample else _GREEDY for choice in choices]
+        uniforms = [choice.uniform() if choice.sampling.sample else GREEDY for choice in choices]
         top_n = [choice.sampling.top_n_tokens for choice in choices]
         return [
             Chosen(*pick) for pick in self._runtime.pick(scores.numpy(), range(len(choices)), uniforms, top_n)
         ]
 
-    def _steer(self, choice: Choice, closer: Closer, logits: torch.Tensor) -> Chosen | None:
+    def _steer(self, choice: Choice, guide: Guide, logits: torch.Tensor) -> Chosen | None:
         """Picks again among tokens after which the text can end in time. None if there is no such token."""
-        if (way_out := closer.way_out()) is None:
+        if (way_out := guide.way_out()) is None:
             return None
-        ((_, _, best, _),) = self._runtime.pick(logits[None].numpy(), [0], [_GREEDY], [_STAND_INS])
-        fitting = filter(closer.fits, best)
+        ((_, _, best, _),) = self._runtime.pick(logits[None].numpy(), [0], [GREEDY], [_STAND_INS])
+        fitting = filter(guide.fits, best)
         kept = [way_out, *(fitting if choice.sampling.sample else islice(fitting, 1))]
         narrowed = torch.full_like(logits, -torch.inf)
         narrowed[kept] = logits[kept]
@@ -99,12 +99,9 @@ class HeterogeneousNextTokenChooser:
 
 
 def _advance(choice: Choice, chosen: Chosen) -> Chosen:
-    if choice.matcher:
-        if choice.closer:
-            choice.closer.advance(chosen.token)
-        if not choice.matcher.accept_tokens([chosen.token]):
-            raise GrammarError(f"it refused token {chosen.token}, which its own mask allowed")
-        if choice.matcher.is_complete():
-            chosen = chosen._replace(complete=True)
+    if guide := choice.guide:
+        choice.guide = guide.advance(chosen.token)
+        if (complete := choice.guide.is_complete()) or guide.hurried:
+            chosen = chosen._replace(steered=chosen.steered or guide.hurried, complete=complete)
     choice.append(chosen.token)
     return chosen

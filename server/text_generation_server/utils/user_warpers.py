@@ -53,7 +53,7 @@ class HeterogeneousProcessorWrapper:
         if math.isnan(best):
             return "returned NaN"
         if best == -math.inf:
-            return "left no token" + ("" if choice.matcher is None else " that the grammar allows")
+            return "left no token" + ("" if choice.guide is None else " that the grammar allows")
         if best == math.inf:  # a way to insist on a token
             scores[row] = np.where(scores[row] == math.inf, 0, -math.inf)
         return None

@@ -1,6 +1,7 @@
 """Collects the rules and terminals of a layout, and removes those that turn out to match nothing."""
 
 from collections import defaultdict
+from copy import copy
 
 from .._expr import NOTHING, Alt, Chars, Expr, Ref, Repeat, Rules, Seq, Text, children, rebuild, references
 
@@ -16,6 +17,7 @@ class Builder:
     def __init__(self, whitespace: str) -> None:
         self.rules: Rules = {}
         self.terminals: Rules = {}
+        self._prefix = "r"
         self._flexible = whitespace == "flexible"
         self._texts: dict[str, Ref] = {}
         space = " " if whitespace == "spaced" else ""
@@ -28,6 +30,12 @@ class Builder:
             mark: self.terminal(Seq((_SPACE, Text(mark)))) if self._flexible else self.text(mark)
             for mark in "]}"
         }
+
+    def sibling(self, prefix: str) -> "Builder":
+        """One that adds to the same terminals, and has rules of its own whose names start with `prefix`."""
+        other = copy(self)
+        other.rules, other._prefix = {}, prefix
+        return other
 
     def terminal(self, expr: Expr) -> Ref:
         name = f"t{len(self.terminals)}"
@@ -54,13 +62,13 @@ class Builder:
         """A name for `expr`, so that it can be used many times."""
         if expr is NOTHING or isinstance(expr, Ref):
             return expr
-        name = f"r{len(self.rules)}"
+        name = f"{self._prefix}{len(self.rules)}"
         self.rules[name] = expr
         return Ref(name)
 
     def reserve(self) -> Ref:
         """A rule that is defined later."""
-        name = f"r{len(self.rules)}"
+        name = f"{self._prefix}{len(self.rules)}"
         self.rules[name] = NOTHING
         return Ref(name)
 

@@ -14,7 +14,7 @@ from ._numbers import Numbers
 from ._objects import ObjectWriter
 from ._patterns import Pattern
 from ._reader import Reader
-from ._shapes import NUMBER, STRING, WORD, Array, Number, Object, Shape, String, Word
+from ._shapes import NUMBER, OBJECT, STRING, WORD, Array, Number, Object, Shape, String, Word
 from ._strings import ANY_CHARACTER, Strings, is_scarce, quoted, spelling
 from ._variety import Variety
 
@@ -25,18 +25,22 @@ _NESTED_VALUES = 16  # deeper ones are put off, to spare the stack
 _FEW_OPTIONS = 8
 
 
-def lower_schema(text: str, whitespace: str) -> Layout:
+def lower_schema(text: str, builder: Builder, extra_keys: bool, only_objects: bool = False) -> Layout:
     formulas = Formulas()
-    root = Reader(Document(text), formulas).read()
+    root = Reader(Document(text), formulas, mark_open=not extra_keys).read()
+    if only_objects:
+        root = formulas.all([root, formulas.node(Op.SHAPES, (OBJECT,))])
     strings = Strings()
     try:
-        return Lowering(Algebra(formulas, strings, _STEPS_FOR_ALL_VALUES), Builder(whitespace)).layout(root)
+        return Lowering(Algebra(formulas, strings, _STEPS_FOR_ALL_VALUES), builder, extra_keys).layout(root)
     except OutOfSteps:
-        return Lowering(Algebra(formulas, strings, MAX_STEPS), Builder(whitespace), tagged=True).layout(root)
+        builder.rules.clear()
+        return Lowering(Algebra(formulas, strings, MAX_STEPS), builder, extra_keys, tagged=True).layout(root)
 
 
 class Lowering:
-    def __init__(self, algebra: Algebra, builder: Builder, tagged: bool = False) -> None:
+    def __init__(self, algebra: Algebra, builder: Builder, extra_keys: bool, tagged: bool = False) -> None:
+        self._extra_keys = extra_keys
         self.tagged = tagged  # whether to require the optional constants that tell a union's options apart
         self.left_out = ""  # why some valid values will never be generated
         self.algebra = algebra
@@ -83,6 +87,17 @@ class Lowering:
         self._other_keys = True
         self._scarce_keys |= is_scarce(self.algebra.strings.language(shape))
         return self.shape(shape)
+
+    def keeps_to_listed_keys(self, shape: Object) -> bool:
+        """Whether other keys are left out, although the schema allows them by saying nothing."""
+        return (
+            not self._extra_keys
+            and bool(shape.properties)
+            and not shape.rules
+            and shape.names is TRUE
+            and shape.least <= len(shape.required)
+            and not any(clause.keyed for clause in shape.clauses)
+        )
 
     def _anything(self) -> Expr:
         """What `_define` would make, with less work: nearly every schema needs it."""

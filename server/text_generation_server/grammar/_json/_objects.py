@@ -283,7 +283,7 @@ class ObjectWriter:
     def _find_regions(self) -> list[_Region]:
         """Splits the keys by the patterns. One on which validators would disagree is in no region."""
         shape, logic = self._shape, self._algebra.formulas
-        if shape.closed() is not None:
+        if shape.closed() is not None or self._lowering.keeps_to_listed_keys(shape):
             return []
         patterns = list({p: None for keys, _ in shape.rules for p in keys.patterns + keys.misses})
         unnamed = String(other_than=frozenset(self._names))

@@ -65,7 +65,9 @@ _COSTLY = ("multipleOf", "pattern", "patternProperties", "contains")  # may have
 
 
 class Reader:
-    def __init__(self, document: Document, formulas: Formulas) -> None:
+    def __init__(self, document: Document, formulas: Formulas, mark_open: bool) -> None:
+        """With `mark_open`, `"additionalProperties": true` leaves a rule, which tells it from silence."""
+        self._mark_open = mark_open
         self.document = document
         self.formulas = formulas
         self._ranges = range_budget()
@@ -318,7 +320,7 @@ class Reader:
         return Object(
             properties,
             _names(schema["required"], place, "required") if "required" in schema else (),
-            tuple([rule for rule in rules if rule[1] is not TRUE]),
+            tuple([rule for rule in rules if self._mark_open or rule[1] is not TRUE]),
             self.child(place, "propertyNames") if "propertyNames" in schema else TRUE,
             *_sizes(place, "minProperties", "maxProperties"),
         )

@@ -93,7 +93,8 @@ class Variety:
             return max(total, 1)
         assert isinstance(shape, Object)
         free = not shape.clauses and shape.most == math.inf and shape.least <= len(shape.required)
-        if not shape.clauses and shape.most == math.inf and not shape.rules and shape.names is TRUE:
+        any_key = not shape.rules and shape.names is TRUE and not self._lowering.keeps_to_listed_keys(shape)
+        if any_key and not shape.clauses and shape.most == math.inf:
             return enough
         total = 1
         for name in dict.fromkeys([*shape.required, *(shape.properties if free else ())]):

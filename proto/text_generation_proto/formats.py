@@ -1,0 +1,70 @@
+"""How models write calls of tools and their thinking.
+
+The shard's grammar, the router's parser and the history in a prompt all come from these descriptions.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+
+class ToolFormat(NamedTuple):
+    """Calls are one of `starts`, then calls with `between` between them, then `end`.
+
+    A call is `before`, the tool's name, `middle`, its arguments as a JSON object, and `after`.
+    """
+
+    name: str
+    before: str
+    middle: str
+    after: str
+    between: str | None  # None if a turn holds only one call
+    trigger: str | None  # ends free text wherever it stands; without one, the first characters decide
+    starts: tuple[str, ...] = ("",)
+    end: str = ""
+
+    def head(self, tool: str) -> str:
+        return self.before + tool + self.middle
+
+    def write(self, calls: Iterable[tuple[str, Any]]) -> str:
+        texts = (
+            self.head(tool) + json.dumps(value, ensure_ascii=False) + self.after for tool, value in calls
+        )
+        return self.starts[0] + (self.between or "").join(texts) + self.end
+
+
+class ThinkingFormat(NamedTuple):
+    opening: str
+    closing: str
+    gap: str  # between `closing` and the answer
+
+
+TOOL_FORMATS = (
+    ToolFormat(
+        "hermes", '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n", "<tool_call>"
+    ),
+    ToolFormat(
+        "mistral",
+        '{"name": "',
+        '", "arguments": ',
+        "}",
+        ", ",
+        "[TOOL_CALLS]",
+        starts=("[TOOL_CALLS][", "[TOOL_CALLS] ["),
+        end="]",
+    ),
+    ToolFormat("mistral-args", "[TOOL_CALLS]", "[ARGS]", "", "", "[TOOL_CALLS]"),
+    ToolFormat("llama3", '{"name": "', '", "parameters": ', "}", None, None, starts=("", "<|python_tag|>")),
+)
+# For chat templates that have none of those. The prompt explains it.
+GENERIC_FORMAT = ToolFormat("generic", '{"tool": "', '", "arguments": ', "}", "\n", '{"tool": "')
+
+THINKING_FORMATS = (ThinkingFormat("<think>", "</think>", "\n\n"), ThinkingFormat("[THINK]", "[/THINK]", ""))
+
+
+def is_marker(special_token: str) -> bool:
+    """Whether some format is written with this token."""
+    texts = [text for each in TOOL_FORMATS for text in (*each.starts, each.head(""), each.after)]
+    texts += [each.opening + each.closing for each in THINKING_FORMATS]
+    bracketed = special_token.startswith(("<", "[")) and special_token.endswith((">", "]"))
+    return bracketed and any(special_token in text for text in texts)

@@ -1,0 +1,1 @@
+"""Leads a request's output through its parts: thinking, free text, an answer, calls of tools."""

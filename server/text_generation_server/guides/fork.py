@@ -1,0 +1,60 @@
+"""Two parts that may both come next, told apart by how the text starts."""
+
+import numpy as np
+
+from text_generation_server.grammar._tokens import Bitmask, Tokens
+from text_generation_server.guides.guide import Guide, forbid
+
+
+class Fork(Guide):
+    """A text that starts with one of `triggers` belongs to `marked`, and any other to `plain`.
+
+    Every text of `marked` must start with one. The router tells the two apart by the same rule.
+    """
+
+    def __init__(self, tokens: Tokens, triggers: list[bytes], marked: Guide, plain: Guide) -> None:
+        self._tokens = tokens
+        self._rests = triggers  # what the text still lacks of each
+        self._marked = marked
+        self._plain = plain
+        self.steers = marked.steers or plain.steers
+
+    def fill(self, row: Bitmask) -> bool:
+        if not self._plain.fill(row):
+            row[:] = -1
+        forbid(row, [token for rest in self._rests for token in self._tokens.starting(rest).tolist()])
+        self._marked.fill(marked := np.empty_like(row))
+        row |= marked
+        return True
+
+    def allows(self, token: int) -> bool:
+        return bool(self._taking(token))
+
+    def advance(self, token: int) -> Guide:
+        taking, text = self._taking(token), self._tokens.text[token]
+        if len(taking) == 2:
+            self._rests = [rest[len(text) :] for rest in self._rests if rest.startswith(text)]
+            self._marked, self._plain = (guide.advance(token) for guide in taking)
+            return self
+        if not text and token not in self._tokens.eos:  # a special token, which the router doesn't see
+            self._plain = self._plain.advance(token)
+            return self
+        return (taking[0] if taking else self._marked).advance(token)
+
+    def is_complete(self) -> bool:
+        return self._plain.is_complete()
+
+    def fits(self, token: int) -> bool:
+        return any(guide.fits(token) for guide in self._taking(token))
+
+    def way_out(self) -> int | None:
+        ways = (guide.way_out() for guide in (self._plain, self._marked))
+        return next((token for token in ways if token is not None and self.allows(token)), None)
+
+    def reserve(self) -> int | None:
+        return self._plain.reserve()
+
+    def _taking(self, token: int) -> list[Guide]:
+        triggered = self._tokens.text[token].startswith(tuple(self._rests))
+        guides = [self._marked] if triggered else [self._marked, self._plain]
+        return [guide for guide in guides if guide.allows(token)]

@@ -1,0 +1,83 @@
+"""What the chooser asks about a request's text, and the two plain answers: anything, or a grammar."""
+
+from collections.abc import Callable
+
+from text_generation_server.grammar import GrammarError, Matcher
+from text_generation_server.grammar._closing import Closer
+from text_generation_server.grammar._tokens import Bitmask
+
+
+class Guide:
+    """One part of an output. This class itself is free text."""
+
+    steers = False  # whether `fits` may ever say no
+    hurried = False  # whether this part stands here only because the tokens are running out
+
+    def fill(self, row: Bitmask) -> bool:
+        """Writes the allowed tokens. False, with `row` undefined, if all are."""
+        return False
+
+    def allows(self, token: int) -> bool:
+        return True
+
+    def advance(self, token: int) -> "Guide":
+        """Takes an allowed token, and returns the guide for what follows."""
+        return self
+
+    def is_complete(self) -> bool:
+        return True
+
+    def fits(self, token: int) -> bool:
+        """Whether the text can still end in time after this allowed token."""
+        return True
+
+    def way_out(self) -> int | None:
+        """A token that fits, if one is known."""
+        return None
+
+    def reserve(self) -> int | None:
+        """The tokens that it needs in order to end; None if it is not steered to an end."""
+        return None
+
+
+# Makes the guide for a later part, given the tokens that are left when it starts.
+Sequel = Callable[[int], Guide]
+
+
+class Constrained(Guide):
+    def __init__(self, matcher: Matcher, close_within: int | None = None) -> None:
+        self._matcher = matcher
+        self._closer = None if close_within is None else Closer(matcher, close_within)
+        self.steers = self._closer is not None
+
+    def fill(self, row: Bitmask) -> bool:
+        self._matcher.fill_bitmask(row)
+        return True
+
+    def allows(self, token: int) -> bool:
+        return self._matcher.validate_tokens([token]) == 1
+
+    def advance(self, token: int) -> Guide:
+        if self._closer:
+            self._closer.advance(token)
+        if not self._matcher.accept_tokens([token]):
+            raise GrammarError(f"it refused token {token}, which its own mask allowed")
+        return self
+
+    def is_complete(self) -> bool:
+        return self._matcher.is_complete()
+
+    def fits(self, token: int) -> bool:
+        return self._closer is None or self._closer.fits(token)
+
+    def way_out(self) -> int | None:
+        return self._closer.way_out() if self._closer else None
+
+    def reserve(self) -> int | None:
+        return self._closer.shortest() if self._closer else None
+
+
+def forbid(row: Bitmask, tokens: list[int]) -> None:
+    words = row.view("u4")
+    for token in tokens:
+        words[token >> 5] &= 0xFFFFFFFF ^ 1 << (token & 31)
