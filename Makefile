@@ -10,6 +10,8 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard server/text_generation_server/kernels/csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@# TGI's old client, for the tests. It runs with today's huggingface-hub, although it asks for an old one.
+	$(BIN)/pip install --no-deps text-generation==0.7.0
 	touch $@
 
 run: install

@@ -6,29 +6,50 @@ from collections.abc import Sequence
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Detokenizer:
-    """A character that is split over tokens belongs to the token that completes it."""
+def utf8_decoder() -> codecs.IncrementalDecoder:
+    """A character that is split over tokens comes with the token that completes it, or becomes U+FFFD."""
+    return _Utf8Decoder(errors="replace")
 
-    def __init__(self, stop: Sequence[str] = ()) -> None:
+
+def open_end(text: str, marker: str) -> int:
+    """Where the longest end of `text` starts that `marker` could go on from; `len(text)` if there is none."""
+    start = max(len(text) - len(marker) + 1, 0)
+    while (start := text.find(marker[0], start)) >= 0:
+        if marker.startswith(text[start:]):
+            return start
+        start += 1
+    return len(text)
+
+
+class StopFinder:
+    """Passes text on up to the first stop string that is complete: with it or, to `strip` it, without."""
+
+    def __init__(self, stop: Sequence[str], strip: bool) -> None:
         self.stopped = False
-        self.cut = False  # whether text after the stop string was dropped
-        self._decoder = _Utf8Decoder(errors="replace")
+        self.dropped = 0  # characters that came after the stop string
+        self.stripped = ""
         self._stop = stop
-        self._overlap = max(map(len, stop), default=1) - 1
-        self._tail = ""  # as much of the text as a stop string could still start in
+        self._strip = strip
+        self._tail = ""  # the end of the text, if a stop string could start with it
+        self._held = ""  # as much of that as has not been passed on
 
-    def push(self, piece: bytes, last: bool = False) -> str:
-        """The text that `piece` adds, ending with the first stop string that it completes.
-
-        In the `last` piece, an unfinished character becomes U+FFFD.
-        """
-        text = self._decoder.decode(piece, last)
-        if not self._stop:
-            return text
+    def push(self, text: str, hidden: bool = False) -> str:
+        """A `hidden` text, that of a special token, can stop the output but is no part of it."""
         window = self._tail + text
-        ends = [start + len(stop) for stop in self._stop if (start := window.find(stop)) >= 0]
-        if ends:
-            self.stopped, self.cut = True, min(ends) < len(window)
-            return window[len(self._tail) : min(ends)]
-        self._tail = window[-self._overlap :] if self._overlap else ""
-        return text
+        pending = self._held if hidden else self._held + text
+        offset = len(self._tail) - len(self._held)  # of `pending` in the window
+        found = [(start + len(stop), start) for stop in self._stop if (start := window.find(stop)) >= 0]
+        if found:
+            end, start = min(found)
+            self.stopped, self.dropped, self._held = True, len(window) - end, ""
+            self.stripped = window[start:end] if self._strip else ""
+            return pending[: max((start if self._strip else end) - offset, 0)]
+        start = min(open_end(window, stop) for stop in self._stop)
+        split = max(start - offset, 0) if self._strip and not hidden else len(pending)
+        self._tail, self._held = window[start:], pending[split:]
+        return pending[:split]
+
+    def flush(self) -> str:
+        """What was held back, now that no more text follows it."""
+        held, self._held, self._tail = self._held, "", ""
+        return held

@@ -4,13 +4,13 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 from text_generation_proto import MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.errors import GenerationFailed, Overloaded, RequestError
-from text_generation_router.generation import Generation
+from text_generation_router.generation import Generation, Group
 from text_generation_router.request import GenerateRequest
 from text_generation_router.scheduler import Scheduler
 from text_generation_router.shard_client import ShardClient, ShardLost
@@ -49,19 +49,31 @@ class Engine:
             self._admitted -= places
 
     @asynccontextmanager
-    async def generate(self, request: GenerateRequest) -> AsyncIterator[Generation]:
-        """Entering refuses a request that can't run. Leaving cancels whatever is left of it."""
-        request_id = next(self._ids)
-        await self._prepare(request_id, request)
-        if self.closed:
-            raise GenerationFailed(self.closed)
-        generation = self._active[request_id] = Generation(request_id, request, self._tokenizer)
-        self._scheduler.add(generation.sequence)
+    async def generate(self, requests: Sequence[GenerateRequest]) -> AsyncIterator[Group]:
+        """Entering refuses requests that can't run. Leaving cancels whatever is left of them."""
+        group = Group()
+        ids: list[int] = []
+        try:
+            for request in requests:
+                ids.append(next(self._ids))
+                await self._prepare(ids[-1], request)
+            if self.closed:
+                raise GenerationFailed(self.closed)
+        except BaseException:
+            # Even a call that was cancelled, which stops its compile, may have finished in the shard.
+            for request_id in ids:
+                self._release(request_id)
+            raise
+        for request_id, request in zip(ids, requests, strict=True):
+            generation = self._active[request_id] = Generation(request_id, request, self._tokenizer, group)
+            group.generations.append(generation)
+            self._scheduler.add(generation.sequence)
         self._work.set()
         try:
-            yield generation
+            yield group
         finally:
-            self._retire(generation)
+            for generation in group.generations:
+                self._retire(generation)
 
     async def run(self) -> None:
         """Returns only when the shards are lost."""
@@ -83,16 +95,12 @@ class Engine:
             id=request_id,
             prompt=request.prompt,
             sampling=request.sampling,
-            grammar=request.grammar,
+            structure=request.structure if request.guided else None,
             warpers=request.warpers,
+            max_new_tokens=request.max_new_tokens,
         )
-        async with self._slow_prepares if request.grammar or request.warpers else nullcontext():
-            try:
-                await self._shards.prepare(message)
-            except asyncio.CancelledError:
-                # The call is cancelled, which stops its compile, but the shard may have finished already.
-                self._release(request_id)
-                raise
+        async with self._slow_prepares if request.guided or request.warpers else nullcontext():
+            await self._shards.prepare(message)
 
     async def _loop(self) -> None:
         advanced: list[Generation] = []

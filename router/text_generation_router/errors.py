@@ -7,6 +7,10 @@ class RequestError(Exception):
     status: ClassVar[int]
     error_type: ClassVar[str]
 
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
 
 class InvalidRequest(RequestError):
     status, error_type = 422, "validation"
@@ -18,6 +22,22 @@ class MalformedBody(InvalidRequest):
 
 class BodyTooLarge(InvalidRequest):
     status = 413
+
+
+class TemplateError(InvalidRequest):
+    error_type = "template_error"
+
+
+class ToolError(InvalidRequest):
+    error_type = "tool_error"
+
+
+class NotFound(RequestError):
+    status, error_type = 404, "not_found"
+
+
+class WrongMethod(RequestError):
+    status, error_type = 405, "method_not_allowed"
 
 
 class Overloaded(RequestError):

@@ -3,14 +3,17 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_router.detokenize import Detokenizer
+from text_generation_router import scheduler
+from text_generation_router.chat.reply import Kind, Part
+from text_generation_router.detokenize import utf8_decoder
 from text_generation_router.errors import RequestError
+from text_generation_router.output import Output
 from text_generation_router.request import GenerateRequest
-from text_generation_router.scheduler import Sequence
 from text_generation_router.tokenizer import Tokenizer
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -27,11 +30,15 @@ class Token(NamedTuple):
 class Generation:
     """The engine adds tokens, and one route reads them. A slow reader holds nobody up."""
 
-    def __init__(self, request_id: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, request_id: int, request: GenerateRequest, tokenizer: Tokenizer, group: "Group"
+    ) -> None:
         self.request = request
-        self.sequence = Sequence(request_id, list(request.prompt), len(request.prompt) * request.score_prompt)
-        self._prompt_logprobs = [math.nan]  # nothing comes before the first token
+        prompt = request.prompt
+        self.sequence = scheduler.Sequence(request_id, list(prompt), len(prompt) * request.score_prompt)
+        self._scored = [pb.Token(id=prompt[0], logprob=math.nan)] if request.score_prompt else []
         self.tokens: list[Token] = []
+        self.output = Output(request)
         self.finish_reason: FinishReason | None = None
         self.complete = False  # whether the text satisfies the request's grammar
         self._steered = False
@@ -39,10 +46,9 @@ class Generation:
         self.queued_at = time.perf_counter()
         self.started_at: float | None = None
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(request.stop)
-        self._pieces: list[str] = []
-        self._changed = asyncio.Event()
-        self._streamed = False
+        self._hidden = tokenizer.special_ids if request.structure is None else tokenizer.never_text_ids
+        self._decoder = utf8_decoder()
+        self._group = group
 
     @property
     def ended(self) -> bool:
@@ -50,78 +56,113 @@ class Generation:
 
     @property
     def text(self) -> str:
-        """The output without its special tokens."""
-        return "".join(self._pieces)
+        """The answer, without special tokens."""
+        return self.output.joined(Kind.TEXT)
 
     @property
     def prompt_tokens(self) -> list[Token]:
-        """Empty unless the request asked for them."""
-        if not self.request.score_prompt:
-            return []
-        texts, tokenizer = Detokenizer(), self._tokenizer
-        return [
-            Token(token, texts.push(tokenizer.token_bytes[token]), logprob, token in tokenizer.special_ids)
-            for token, logprob in zip(self.request.prompt, self._prompt_logprobs, strict=True)
-        ]
+        """Empty unless the request asked for their logprobs."""
+        decoder, token_bytes = utf8_decoder(), self._tokenizer.token_bytes
+        return [self._token(token, decoder.decode(token_bytes[token.id])) for token in self._scored]
 
     def record(self, output: pb.Generation) -> None:
         """Takes in what one step gave, up to the token that ends the request."""
-        if output.prompt_logprobs:
-            self._prompt_logprobs[output.prompt_position :] = output.prompt_logprobs  # again, if preempted
+        if output.scored:
+            self._scored[output.prompt_position :] = output.scored  # again, if preempted
         for token in output.tokens:
             if not self.ended:
                 self._add(token)
 
+    def notify(self) -> None:
+        """Wake the reader, if there is anything that it waits for."""
+        if self._group.streamed or self.ended:
+            self._group.changed.set()
+
     def _add(self, token: pb.Token) -> None:
         self.sequence.score_until = 0
         self.sequence.tokens.append(token.id)
-        piece = self._tokenizer.token_bytes[token.id]
-        eos = token.id in self._tokenizer.eos_ids
+        piece, output = self._tokenizer.token_bytes[token.id], self.output
         full = len(self.tokens) + 1 == self.request.max_new_tokens
-        special = token.id in self._tokenizer.special_ids
-        if special:
-            self._pieces.append(self._detokenizer.push(b"", last=True))  # a character left unfinished
-        text = self._detokenizer.push(piece, last=full)
-        if not special:
-            self._pieces.append(text)
-        top = tuple(map(self._alone, token.top_ids, token.top_logprobs))
-        self.tokens.append(Token(token.id, text, token.logprob, special, top))
+        if hidden := token.id in self._hidden:
+            output.push(self._decoder.decode(b"", True))  # a character left unfinished
+            output.push_special(text := piece.decode(errors="replace"))
+        else:
+            output.push(text := self._decoder.decode(piece, full))
 
         self._steered |= token.steered
-        self.complete = token.complete and (special or not self._detokenizer.cut)
-        if eos and not self.request.ignore_eos:
+        self.complete = token.complete
+        if token.id in self._tokenizer.eos_ids and not self.request.ignore_eos:
             self.finish_reason = "length" if self._steered else "eos_token"
-        elif self._detokenizer.stopped:
+        elif output.stop and output.stop.stopped:
             self.finish_reason = "stop_sequence"
+            self.complete &= hidden or not (output.stop.dropped or output.stop.stripped)
+            text = text[: max(len(text) - output.stop.dropped, 0)]
         elif full:
             self.finish_reason = "length"
+        self.tokens.append(self._token(token, text))
+        if self.finish_reason:
+            output.finish()
+
+    def _token(self, token: pb.Token, text: str) -> Token:
+        top = tuple(map(self._alone, token.top_ids, token.top_logprobs)) if token.top_ids else ()
+        return Token(token.id, text, token.logprob, token.id in self._hidden, top)
 
     def _alone(self, token: int, logprob: float) -> Token:
         text = self._tokenizer.token_bytes[token].decode(errors="replace")
-        return Token(token, text, logprob, token in self._tokenizer.special_ids)
+        return Token(token, text, logprob, token in self._hidden)
 
-    def notify(self) -> None:
-        """Wake the reader, if there is anything that it waits for."""
-        if self._streamed or self.ended:
-            self._changed.set()
+
+def likeliest(generations: Sequence[Generation]) -> list[Generation]:
+    """Best first, by the mean logprob of their tokens."""
+    return sorted(generations, key=lambda each: -fmean(token.logprob for token in each.tokens))
+
+
+class Update(NamedTuple):
+    """What one generation of a group has gained since its reader last looked."""
+
+    number: int
+    generation: Generation
+    tokens: range
+    parts: Sequence[Part]
+
+
+class Group:
+    """The generations of one HTTP request. If one fails, they all do."""
+
+    def __init__(self) -> None:
+        self.generations: list[Generation] = []
+        self.changed = asyncio.Event()
+        self.streamed = False
+
+    @property
+    def ended(self) -> bool:
+        return all(generation.finish_reason for generation in self.generations)
 
     async def finished(self) -> None:
         while not self.ended:
-            await self._changed.wait()
-        if self.error:
-            raise self.error
+            await self._next_change()
 
-    async def updates(self) -> AsyncIterator[range]:
-        """The indices of the tokens that have come since the reader last looked."""
-        self._streamed = True
-        seen = 0
-        while seen < len(self.tokens) or not self.ended:
-            if seen == len(self.tokens):
-                self._changed.clear()
-                await self._changed.wait()
+    async def updates(self) -> AsyncIterator[list[Update]]:
+        self.streamed = True
+        seen = [(0, 0)] * len(self.generations)
+        while True:
+            updates = []
+            for number, generation in enumerate(self.generations):
+                tokens, parts = seen[number]
+                if tokens < len(generation.tokens):
+                    seen[number] = len(generation.tokens), len(generation.output.parts)
+                    fresh = range(tokens, len(generation.tokens))
+                    updates.append(Update(number, generation, fresh, generation.output.parts[parts:]))
+            if updates:
+                yield updates
+            elif self.ended:
+                return
             else:
-                fresh = range(seen, len(self.tokens))
-                seen = fresh.stop
-                yield fresh
-        if self.error:
-            raise self.error
+                await self._next_change()
+
+    async def _next_change(self) -> None:
+        for generation in self.generations:
+            if generation.error:
+                raise generation.error
+        self.changed.clear()
+        await self.changed.wait()

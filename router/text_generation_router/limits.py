@@ -36,17 +36,18 @@ class TokenLimits:
             )
         return cls(prompt, total)
 
-    def new_tokens(self, prompt_length: int, asked: int | None) -> int:
-        """How many tokens may follow a prompt of this length."""
+    def new_tokens(self, prompt_length: int, asked: int | None, name: str) -> int:
+        """How many tokens may follow a prompt of this length. `name` is the field that `asked` is from."""
         if prompt_length > self.max_input_tokens:
             raise InvalidRequest(
-                f"`inputs` has {prompt_length} tokens, and the limit is {self.max_input_tokens} "
+                f"the prompt has {prompt_length} tokens, and the limit is {self.max_input_tokens} "
                 "(--max-input-tokens); shorten it or set `truncate`"
             )
         room = self.max_total_tokens - prompt_length
         if asked is not None and min(asked, _CHECKED_NEW_TOKENS) > room:
             raise InvalidRequest(
-                f"`inputs` has {prompt_length} tokens and `max_new_tokens` is {asked}, but together they "
-                f"may be {self.max_total_tokens} at most (--max-total-tokens)"
+                f"the prompt has {prompt_length} tokens and `{name}` is {asked}, but together they "
+                f"may be {self.max_total_tokens} at most (--max-total-tokens)",
+                name,
             )
         return min(asked or room, room)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from text_generation_proto.generate_pb2 import Sampling, WarperCall
+from text_generation_proto.formats import ToolFormat
+from text_generation_proto.generate_pb2 import Sampling, Structure, WarperCall
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,8 +11,18 @@ class GenerateRequest:
     prompt: list[int]
     max_new_tokens: int
     sampling: Sampling
-    grammar: str = ""  # as JSON
+    structure: Structure | None = None
+    tool_format: ToolFormat | None = None  # of the structure's calls
     warpers: tuple[WarperCall, ...] = ()
     stop: tuple[str, ...] = ()
+    strip_stop: bool = False
     ignore_eos: bool = False
     score_prompt: bool = False
+
+    @property
+    def guided(self) -> bool:
+        """Whether the shards must enforce the structure. Thinking alone only has to be read."""
+        structure = self.structure
+        return structure is not None and bool(
+            structure.grammar or structure.HasField("calls") or structure.thinking.HasField("budget")
+        )

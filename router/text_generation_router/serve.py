@@ -3,22 +3,28 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import signal
 import socket
 from collections.abc import Callable, Generator
 
 import uvicorn
 
+from text_generation_proto.generate_pb2 import InfoResponse
 from text_generation_proto.launch import RouterSettings, StartupError
 from text_generation_router.api.access import guard
 from text_generation_router.api.app import create_app
 from text_generation_router.api.context import Context
 from text_generation_router.blocks import BlockAllocator
+from text_generation_router.chat.model import ChatModel
 from text_generation_router.engine import Engine
+from text_generation_router.errors import TemplateError
 from text_generation_router.limits import TokenLimits
 from text_generation_router.scheduler import Scheduler
 from text_generation_router.shard_client import ShardClient
 from text_generation_router.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection
@@ -80,4 +86,19 @@ async def _connect(settings: RouterSettings) -> Context:
     allocator = BlockAllocator(model.blocks, model.block_tokens)
     scheduler = Scheduler(allocator, settings.step_tokens, settings.max_batch_size)
     engine = Engine(shards, scheduler, tokenizer, settings.max_concurrent_requests)
-    return Context(settings, model, limits, tokenizer, engine, shards)
+    return Context(
+        settings, model, limits, tokenizer, _chat_model(settings, model, tokenizer), engine, shards
+    )
+
+
+def _chat_model(settings: RouterSettings, model: InfoResponse, tokenizer: Tokenizer) -> ChatModel:
+    tokens = {**model.tokenizer.template_tokens, **settings.template_tokens}
+    try:
+        return ChatModel(settings.chat_templates or model.tokenizer.chat_templates, tokens, tokenizer)
+    except TemplateError as error:
+        if settings.chat_templates:
+            raise StartupError(f"--tokenizer-config-path: {error}") from None
+        logger.warning(
+            "Chat requests will be refused, as %s. Give another with --tokenizer-config-path", error
+        )
+        return ChatModel({}, tokens, tokenizer)

@@ -1,24 +1,49 @@
 """The HTTP application, and the routes that describe the server."""
 
 import json
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
 
 from text_generation_proto.generate_pb2 import WarpersResponse
+from text_generation_router.api import chat, clouds, completions, native, tokenizing
 from text_generation_router.api.context import Context
-from text_generation_router.api.exchange import error_response
-from text_generation_router.api.native import native_routes
-from text_generation_router.errors import RequestError, Unhealthy
+from text_generation_router.api.exchange import Exchange, Handler, error_response
+from text_generation_router.errors import NotFound, RequestError, Unhealthy, WrongMethod
+
+_POST_ROUTES: dict[str, Handler] = {
+    "/v1/chat/completions": chat.chat_completions,
+    "/v1/completions": completions.completions,
+    "/generate": native.generate,
+    "/generate_stream": native.generate_stream,
+    "/": native.generate_or_stream,
+    "/tokenize": tokenizing.tokenize,
+    "/chat_tokenize": tokenizing.chat_tokenize,
+    "/invocations": clouds.invocations,
+    "/vertex": clouds.vertex,
+}
 
 
 def create_app(context: Context) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.include_router(native_routes(context))
     description = _describe(context)
+    model_id = context.settings.model_id
+    model = {"id": model_id, "object": "model", "created": 0, "owned_by": model_id}
+
+    def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+        async def respond(request: Request) -> Response:
+            return Exchange(context, handler, _is_openai(request))
+
+        return respond
+
+    for path, handler in _POST_ROUTES.items():
+        app.add_route(path, endpoint(handler), methods=["POST"])
 
     @app.get("/health")
+    @app.get("/ping")
     @app.get("/")
     async def health() -> Response:
         if context.engine.closed:
@@ -29,15 +54,35 @@ def create_app(context: Context) -> FastAPI:
     async def info() -> dict[str, Any]:
         return description
 
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> dict[str, Any]:
+        return model  # any name selects it
+
     @app.get("/warpers")
     async def warpers() -> dict[str, Any]:
         return {"warpers": [_describe_warper(warper) for warper in (await context.shards.warpers()).warpers]}
 
     @app.exception_handler(RequestError)
-    async def refuse(_: Request, error: RequestError) -> Response:
-        return error_response(error)
+    async def refuse(request: Request, error: RequestError) -> Response:
+        return error_response(error, _is_openai(request))
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        wrong_method = error.status_code == WrongMethod.status
+        kind, what = (WrongMethod, "method for this route") if wrong_method else (NotFound, "route")
+        response = error_response(kind(f"no such {what}; see /docs"), _is_openai(request))
+        response.headers.update(error.headers or {})
+        return response
 
     return app
+
+
+def _is_openai(request: Request) -> bool:
+    return bool(request.scope["path"].startswith("/v1/"))
 
 
 def _describe_warper(warper: WarpersResponse.Warper) -> dict[str, Any]:
@@ -63,7 +108,7 @@ def _describe(context: Context) -> dict[str, Any]:
         "max_input_tokens": context.limits.max_input_tokens,
         "max_total_tokens": context.limits.max_total_tokens,
         "validation_workers": settings.validation_workers,
-        "max_client_batch_size": 1,
+        "max_client_batch_size": settings.max_client_batch_size,
         "router": "text-generation-router",
         "version": version("text-generation-server"),
         "sha": None,
@@ -74,6 +119,7 @@ def _describe(context: Context) -> dict[str, Any]:
         "kernels": model.kernels,
         "model_dtype": model.dtype,
         "model_device_type": model.device,
+        "tool_format": context.chat.tool_format.name,
         "max_batch_prefill_tokens": settings.step_tokens,
         "max_batch_total_tokens": model.blocks * model.block_tokens,
     }

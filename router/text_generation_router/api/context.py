@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from text_generation_proto.generate_pb2 import InfoResponse
 from text_generation_proto.launch import RouterSettings
+from text_generation_router.chat.model import ChatModel
 from text_generation_router.engine import Engine
 from text_generation_router.limits import TokenLimits
 from text_generation_router.shard_client import ShardClient
@@ -16,5 +17,6 @@ class Context:
     model: InfoResponse
     limits: TokenLimits
     tokenizer: Tokenizer
+    chat: ChatModel
     engine: Engine
     shards: ShardClient

@@ -2,71 +2,119 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from text_generation_router.errors import BodyTooLarge, Overloaded, RequestError
+from text_generation_router.api.context import Context
+from text_generation_router.errors import BodyTooLarge, InvalidRequest, Overloaded, RequestError
+from text_generation_router.generation import Group
+from text_generation_router.request import GenerateRequest
 
 _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _to_json = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no client can split a line elsewhere
 
-
-def error_body(error: RequestError) -> dict[str, str]:
-    return {"error": str(error), "error_type": error.error_type}
+Handler = Callable[[bytes, "Exchange"], Awaitable[None]]
 
 
-def error_response(error: RequestError) -> Response:
-    return JSONResponse(
-        error_body(error), error.status, {"retry-after": "1"} if isinstance(error, Overloaded) else None
-    )
+def error_response(error: RequestError, openai: bool) -> Response:
+    status = 400 if openai and error.status == InvalidRequest.status else error.status
+    headers = {"retry-after": "1"} if isinstance(error, Overloaded) else None
+    return JSONResponse(_error_body(error, openai), status, headers)
+
+
+def _error_body(error: RequestError, openai: bool) -> dict[str, Any]:
+    if not openai:
+        return {"error": str(error), "error_type": error.error_type}
+    kind = "server_error" if error.status > InvalidRequest.status else "invalid_request_error"
+    kind = "rate_limit_error" if isinstance(error, Overloaded) else kind
+    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.error_type}}
 
 
 class Exchange(Response):
     """Runs `handler(body, exchange)`, which answers through `reply` or through events.
 
-    A RequestError becomes a status if nothing has been sent yet, and otherwise the last event.
+    It holds one of the server's places meanwhile. A RequestError becomes a status if nothing has been
+    sent yet, and otherwise the last event.
     """
 
-    def __init__(self, handler: Callable[[bytes, "Exchange"], Awaitable[None]], payload_limit: int) -> None:
+    def __init__(self, context: Context, handler: Handler, openai: bool = False) -> None:
         super().__init__()
+        self.context = context
+        self.openai = openai  # whose shape errors and the end of a stream have
         self._handler = handler
-        self._payload_limit = payload_limit
         self._streaming = False
+        self._group = Group()
+        self._about: dict[str, str] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         try:
             body = await self._read_body()
+            self._received_at = time.perf_counter()
             if body is not None:
-                await self._run_until_disconnect(body)
+                with self.context.engine.admit():
+                    await self._run_until_disconnect(body)
         except RequestError as error:
             if self._streaming:
-                await self.send_events([error_body(error)], last=True)
+                await self.send_events([_error_body(error, self.openai)], last=True)
             else:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, self.openai)(scope, receive, send)
 
-    async def reply(self, content: Any, headers: Mapping[str, str]) -> None:
+    @asynccontextmanager
+    async def generate(self, requests: Sequence[GenerateRequest], characters: int) -> AsyncIterator[Group]:
+        context = self.context
+        compute_type = context.settings.compute_type or f"{context.settings.shards}-{context.model.device}"
+        self._about = {"x-compute-type": compute_type, "x-compute-characters": str(characters)}
+        with context.engine.admit(len(requests) - 1):
+            async with context.engine.generate(requests) as self._group:
+                yield self._group
+
+    async def reply(self, content: Any, usage: tuple[int, int] | None = None) -> None:
+        """`usage` is the tokens of the prompts and of the outputs, for the headers."""
+        headers = self._about | (self._timing(*usage) if usage else {})
         await JSONResponse(content, headers=headers)(self._scope, self._receive, self._send)
 
-    async def open_events(self, headers: Mapping[str, str]) -> None:
+    async def send_events(self, events: list[Any], last: bool) -> None:
+        body = "".join([f"data: {_to_json(event)}\n\n" for event in events])
+        if last and self.openai:
+            body += "data: [DONE]\n\n"
+        await self._send({"type": "http.response.body", "body": body.encode(), "more_body": not last})
+
+    async def open_events(self) -> None:
         self._streaming = True
-        raw = [(name.encode(), value.encode()) for name, value in {**_EVENT_HEADERS, **headers}.items()]
+        headers: Mapping[str, str] = _EVENT_HEADERS | self._about
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
 
-    async def send_events(self, events: list[Any], last: bool) -> None:
-        body = "".join(f"data: {_to_json(event)}\n\n" for event in events).encode()
-        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+    def _timing(self, prompt_tokens: int, generated_tokens: int) -> dict[str, str]:
+        now, first = time.perf_counter(), self._group.generations[0]
+        started_at = first.started_at or now
+        seconds = {
+            "x-total-time": now - self._received_at,
+            "x-validation-time": first.queued_at - self._received_at,
+            "x-queue-time": started_at - first.queued_at,
+            "x-inference-time": now - started_at,
+            "x-time-per-token": (now - started_at) / max(generated_tokens, 1),
+        }
+        return {
+            **{name: str(int(value * 1000)) for name, value in seconds.items()},
+            "x-compute-time": f"{now - self._received_at:.6f}",
+            "x-prompt-tokens": str(prompt_tokens),
+            "x-generated-tokens": str(generated_tokens),
+        }
 
     async def _read_body(self) -> bytes | None:
-        body = bytearray()
+        body, limit = bytearray(), self.context.settings.payload_limit
         while (message := await self._receive())["type"] == "http.request":
             body += message.get("body", b"")
-            if len(body) > self._payload_limit:
-                raise BodyTooLarge(f"the body is larger than {self._payload_limit} bytes (--payload-limit)")
+            if len(body) > limit:
+                raise BodyTooLarge(f"the body is larger than {limit} bytes (--payload-limit)")
             if not message.get("more_body"):
                 return bytes(body)
         return None

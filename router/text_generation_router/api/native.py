@@ -1,91 +1,139 @@
 """TGI's generate routes."""
 
+import json
 import math
-import time
-from contextlib import AsyncExitStack
-from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Response
+from pydantic import Field
 
+from text_generation_router.api.body import parse_body
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange
-from text_generation_router.api.parameters import GenerateBody, parse_body, to_requests
-from text_generation_router.generation import Generation, Token
+from text_generation_router.api.fields import Biases, CountOrZero, StopString, Strict, ToolOptions
+from text_generation_router.api.requests import Asked, check_limits, to_requests
+from text_generation_router.api.structure import read_wanted
+from text_generation_router.chat.model import Prompt
+from text_generation_router.chat.reply import Kind
+from text_generation_router.errors import InvalidRequest
+from text_generation_router.generation import Generation, Group, Token, likeliest
+from text_generation_router.request import GenerateRequest
 
 
-def native_routes(context: Context) -> APIRouter:
-    routes = APIRouter()
-
-    def respond(stream: bool | None) -> Response:
-        """`stream` is None on `/`, where the body decides."""
-
-        async def handle(raw: bytes, exchange: Exchange) -> None:
-            with context.engine.admit():
-                await _generate(context, parse_body(raw), exchange, stream)
-
-        return Exchange(handle, context.settings.payload_limit)
-
-    @routes.post("/generate")
-    async def generate() -> Response:
-        return respond(stream=False)
-
-    @routes.post("/generate_stream")
-    async def generate_stream() -> Response:
-        return respond(stream=True)
-
-    @routes.post("/")
-    async def generate_or_stream() -> Response:
-        return respond(stream=None)
-
-    return routes
+class GenerateParameters(ToolOptions):
+    decoder_input_details: bool | None = Field(default=None, description="Fills `details.prefill`")
+    details: bool | None = None
+    logit_bias: Biases | None = None
+    return_full_text: bool | None = Field(default=None, description="By default false, but true on `/`")
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    stop: list[StopString] | None = None
+    top_n_tokens: CountOrZero | None = None
 
 
-async def _generate(context: Context, body: GenerateBody, exchange: Exchange, stream: bool | None) -> None:
-    received_at = time.perf_counter()
-    on_root = stream is None
-    full_text = on_root if body.parameters.return_full_text is None else body.parameters.return_full_text
-    prefix = body.inputs if full_text else ""
-    stream = bool(body.stream if on_root else stream)
-    details = bool(body.parameters.details or body.parameters.decoder_input_details)
-    headers = {
-        "x-compute-type": f"{context.settings.shards}-{context.model.device}",
-        "x-compute-characters": str(len(body.inputs)),
-    }
-    requests = await to_requests(body, context, stream)
-    async with AsyncExitStack() as stack:
-        stack.enter_context(context.engine.admit(len(requests) - 1))
-        candidates = [await stack.enter_async_context(context.engine.generate(each)) for each in requests]
+class GenerateBody(Strict):
+    inputs: Annotated[str, Field(min_length=1)]
+    # As in TGI, no parameters at all means sampling, and an empty object means greedy.
+    parameters: GenerateParameters | None = None
+    stream: bool | None = Field(default=None, description="Only on `/` and `/invocations`")
+
+
+async def generate(raw: bytes, exchange: Exchange) -> None:
+    await _generate(parse_body(GenerateBody, raw), exchange, stream=False, on_root=False)
+
+
+async def generate_stream(raw: bytes, exchange: Exchange) -> None:
+    await _generate(parse_body(GenerateBody, raw), exchange, stream=True, on_root=False)
+
+
+async def generate_or_stream(raw: bytes, exchange: Exchange) -> None:
+    body = parse_body(GenerateBody, raw)
+    await _generate(body, exchange, stream=bool(body.stream), on_root=True)
+
+
+async def native_requests(body: GenerateBody, context: Context, stream: bool) -> list[GenerateRequest]:
+    given = body.parameters or GenerateParameters(do_sample=True)
+    asked = Asked(
+        options=given,
+        wanted=read_wanted(given, context, default_choice="required"),
+        max_new_tokens=given.max_new_tokens,
+        sample=bool(given.do_sample),
+        seed=given.seed,
+        copies=given.best_of or 1,
+        stop=given.stop or (),
+        strip_stop=False,
+        logit_bias=given.logit_bias or {},
+        top_n_tokens=given.top_n_tokens or 0,
+        score_prompt=bool(given.decoder_input_details),
+    )
+    check_limits(asked, context)
+    if stream and asked.score_prompt:
+        raise InvalidRequest("`decoder_input_details` can't be streamed; use /generate")
+    if asked.copies > 1:
         if stream:
-            await exchange.open_events(headers)
-            await _stream(candidates[0], exchange, prefix, details)
-            return
-        for candidate in candidates:
-            await candidate.finished()
+            raise InvalidRequest("`best_of` above 1 can't be streamed; use /generate")
+        if asked.seed is not None:
+            raise InvalidRequest("`best_of` above 1 gives each candidate a random seed; leave `seed` out")
+        if not asked.samples:
+            raise InvalidRequest(
+                "`best_of` above 1 needs sampling; set `do_sample` or a `temperature` above 0"
+            )
+    return await to_requests(asked, Prompt(body.inputs), context)
 
-    best, *others = sorted(candidates, key=lambda each: -fmean(token.logprob for token in each.tokens))
-    answer: dict[str, Any] = {"generated_text": prefix + best.text}
+
+def generated_text(generation: Generation, prefix: str = "") -> str:
+    """The answer, or the calls as a JSON array. If a call was cut off, so is the array: it doesn't parse."""
+    if not (calls := generation.output.calls):
+        return prefix + generation.text
+    entries = (
+        f'{{"id": "{call.id}", "type": "function", "function": '
+        f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "arguments": {call.arguments}'
+        + "}}"
+        * call.complete
+        for call in calls
+    )
+    return f"[{', '.join(entries)}" + "]" * calls[-1].complete
+
+
+async def _generate(body: GenerateBody, exchange: Exchange, stream: bool, on_root: bool) -> None:
+    given = body.parameters or GenerateParameters()
+    full_text = on_root if given.return_full_text is None else given.return_full_text
+    prefix = body.inputs if full_text else ""
+    details = bool(given.details or given.decoder_input_details)
+    requests = await native_requests(body, exchange.context, stream)
+    async with exchange.generate(requests, len(body.inputs)) as group:
+        if stream:
+            return await _stream(group, exchange, prefix, details)
+        await group.finished()
+
+    best, *others = likeliest(group.generations)
+    answer = _texts(best, prefix)
     if details:
         answer["details"] = _details(best)
         if others:
             answer["details"]["best_of_sequences"] = [
-                {"generated_text": prefix + other.text, **_details(other)} for other in others
+                _texts(each, prefix) | _details(each) for each in others
             ]
-    await exchange.reply([answer] if on_root else answer, headers | _timing(best, received_at))
+    await exchange.reply([answer] if on_root else answer, (len(best.request.prompt), len(best.tokens)))
 
 
-async def _stream(generation: Generation, exchange: Exchange, prefix: str, details: bool) -> None:
-    async for fresh in generation.updates():
+async def _stream(group: Group, exchange: Exchange, prefix: str, details: bool) -> None:
+    await exchange.open_events()
+    async for ((_, generation, fresh, _),) in group.updates():
         events = [_event(index + 1, generation.tokens[index]) for index in fresh]
         last = generation.finish_reason is not None
         if last:
-            events[-1]["generated_text"] = prefix + generation.text
+            events[-1] |= _texts(generation, prefix)
             if details:
-                events[-1]["details"] = {
-                    **_summary(generation),
-                    "input_length": len(generation.request.prompt),
+                events[-1]["details"] = _summary(generation) | {
+                    "input_length": len(generation.request.prompt)
                 }
         await exchange.send_events(events, last)
+
+
+def _texts(generation: Generation, prefix: str) -> dict[str, Any]:
+    texts = {"generated_text": generated_text(generation, prefix)}
+    if thoughts := generation.output.joined(Kind.THOUGHT):
+        texts["reasoning_content"] = thoughts
+    return texts
 
 
 def _event(index: int, token: Token) -> dict[str, Any]:
@@ -122,22 +170,4 @@ def _summary(generation: Generation) -> dict[str, Any]:
         "generated_tokens": len(generation.tokens),
         "seed": sampling.seed if sampling.sample else None,
     }
-    return summary | {"complete": generation.complete} if generation.request.grammar else summary
-
-
-def _timing(generation: Generation, received_at: float) -> dict[str, str]:
-    now = time.perf_counter()
-    started_at = generation.started_at or now
-    seconds = {
-        "x-total-time": now - received_at,
-        "x-validation-time": generation.queued_at - received_at,
-        "x-queue-time": started_at - generation.queued_at,
-        "x-inference-time": now - started_at,
-        "x-time-per-token": (now - started_at) / len(generation.tokens),
-    }
-    return {
-        **{name: str(int(value * 1000)) for name, value in seconds.items()},
-        "x-compute-time": f"{now - received_at:.6f}",
-        "x-prompt-tokens": str(len(generation.request.prompt)),
-        "x-generated-tokens": str(len(generation.tokens)),
-    }
+    return summary | {"complete": generation.complete} if generation.request.guided else summary

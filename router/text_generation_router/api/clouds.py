@@ -1,0 +1,62 @@
+"""The routes through which SageMaker and Vertex AI call a model."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from text_generation_router.api.body import parse_body
+from text_generation_router.api.chat import chat_completions, read_chat
+from text_generation_router.api.completions import completions
+from text_generation_router.api.exchange import Exchange
+from text_generation_router.api.fields import Strict
+from text_generation_router.api.messages import ChatBody
+from text_generation_router.api.native import (
+    GenerateBody,
+    generate_or_stream,
+    generated_text,
+    native_requests,
+)
+from text_generation_router.api.requests import to_requests
+from text_generation_router.errors import InvalidRequest
+from text_generation_router.generation import likeliest
+
+
+class _Invocation(Strict):
+    inputs: Any = None
+    messages: Any = None
+    prompt: Any = None
+
+
+class VertexBody(Strict):
+    instances: Annotated[list[GenerateBody | ChatBody], Field(min_length=1)]
+
+
+async def invocations(raw: bytes, exchange: Exchange) -> None:
+    body = parse_body(_Invocation, raw)
+    if body.inputs is not None:
+        return await generate_or_stream(raw, exchange)
+    if body.messages is None and body.prompt is None:
+        raise InvalidRequest("the body needs `inputs`, `messages` or `prompt`")
+    exchange.openai = True
+    await (completions if body.messages is None else chat_completions)(raw, exchange)
+
+
+async def vertex(raw: bytes, exchange: Exchange) -> None:
+    instances, context = parse_body(VertexBody, raw).instances, exchange.context
+    limit = min(context.settings.max_client_batch_size, context.settings.max_concurrent_requests)
+    if len(instances) > limit:
+        raise InvalidRequest(
+            f"there are {len(instances)} `instances`, and the limit is {limit} (--max-client-batch-size)"
+        )
+    batches = [
+        await native_requests(body, context, stream=False)
+        if isinstance(body, GenerateBody)
+        else await to_requests(*await read_chat(body, len(raw), context), context)
+        for body in instances
+    ]
+    characters = sum(len(body.inputs) for body in instances if isinstance(body, GenerateBody))
+    async with exchange.generate([request for batch in batches for request in batch], characters) as group:
+        await group.finished()
+    generations = iter(group.generations)
+    best = [likeliest([next(generations) for _ in batch])[0] for batch in batches]
+    await exchange.reply({"predictions": list(map(generated_text, best))})

@@ -1,0 +1,115 @@
+"""The fields that every generating route takes. Null means the default, and unknown fields are ignored."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+
+from text_generation_router.errors import InvalidRequest
+
+Count = Annotated[int, Field(ge=1, lt=2**32)]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**32)]
+StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+Biases = dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
+_Factor = Annotated[float, Field(ge=1e-30, le=1e30)]  # well inside float32, in which it is applied
+_Probability = Annotated[float, Field(gt=0, le=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+_MAX_WARPERS = 16
+_MAX_TOOLS = 1024
+
+# What other servers take and this one doesn't. Ignoring one would give an answer that was not asked for.
+_INSTEAD = {
+    **dict.fromkeys(("adapter_id", "merged_adapters"), "merge the adapter into the model"),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), "use `grammar`"),
+    **dict.fromkeys(("structured_outputs", "json_schema"), "use `grammar` or `response_format`"),
+    **dict.fromkeys(("functions", "function_call"), "use `tools` and `tool_choice`"),
+    **dict.fromkeys(("suffix", "audio", "web_search_options"), "leave it out"),
+    **dict.fromkeys(("apply_chat_template", "chat_template"), "chat routes use the model's own template"),
+    "ignore_eos_token": "use `ignore_eos`",
+    "return_k_alternatives": "use `top_n_tokens`",
+    "stop_token_ids": "put the tokens' text into `stop`",
+}
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class WarperSpec(Strict):
+    model_config = ConfigDict(extra="forbid")
+
+    name: Annotated[str, Field(max_length=256)]
+    params: dict[str, Any] | None = None
+
+
+class ToolFunction(Strict):
+    name: Annotated[str, Field(pattern=r"^[\w .:/@#+-]+$", max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = Field(
+        default=None, validation_alias=AliasChoices("parameters", "arguments"), description="A JSON Schema"
+    )
+
+
+class ToolSpec(Strict):
+    type: Literal["function"] = "function"
+    function: ToolFunction
+
+
+class ToolName(Strict):
+    name: str
+
+
+class NamedChoice(Strict):
+    type: Literal["function"] = "function"
+    function: ToolName
+
+
+class Options(Strict):
+    model_config = ConfigDict(extra="allow")
+
+    best_of: Count | None = Field(default=None, description="Sample this many, and keep the likeliest")
+    do_sample: bool | None = None
+    frequency_penalty: _Penalty | None = None
+    grammar: dict[str, Any] | None = Field(
+        default=None, description='`{"type": "json" | "regex" | "choice" | "ebnf", "value": ...}`'
+    )
+    ignore_eos: bool | None = None
+    max_new_tokens: Count | None = Field(default=None, description="By default, the rest of the context")
+    min_new_tokens: CountOrZero | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    on_length: Literal["close", "cut"] | None = Field(
+        default=None,
+        description="Whether to steer to a valid end. By default answers close, and calls are cut",
+    )
+    presence_penalty: _Penalty | None = None
+    repetition_penalty: _Factor | None = None
+    response_format: dict[str, Any] | None = Field(
+        default=None, description="In OpenAI's, TGI's or LoRAX's spelling"
+    )
+    temperature: Annotated[float, Field(ge=0)] | None = Field(default=None, description="0 is greedy")
+    thinking_budget: CountOrZero | None = Field(default=None, description="Tokens that a model may think for")
+    top_k: Count | None = None
+    top_p: _Probability | None = None
+    truncate: Count | None = Field(
+        default=None, description="Keep this many tokens from the end of the prompt"
+    )
+    typical_p: _Probability | None = None
+    warpers: Annotated[list[WarperSpec], Field(max_length=_MAX_WARPERS)] | None = None
+    watermark: bool | None = None
+
+    @model_validator(mode="after")
+    def _refuse_unsupported(self) -> "Options":
+        for name, value in (self.model_extra or {}).items():
+            if value and (instead := _INSTEAD.get(name)):
+                raise InvalidRequest(f"`{name}` is not supported by this server; {instead}", name)
+            if value and name == "tools":
+                raise InvalidRequest("this route takes no `tools`; use /v1/chat/completions", name)
+        return self
+
+
+class ToolOptions(Options):
+    tools: Annotated[list[ToolSpec], Field(max_length=_MAX_TOOLS)] | None = None
+    tool_choice: str | NamedChoice | None = Field(
+        default=None, description="auto, none, required, or one tool"
+    )
+    parallel_tool_calls: bool | None = None

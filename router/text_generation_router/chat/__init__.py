@@ -1,0 +1,1 @@
+"""Conversations in, and a reply's parts out: templates, tools and thinking."""

@@ -1,0 +1,103 @@
+"""Rewrites a conversation into what a given template can take."""
+
+import hashlib
+import re
+from typing import Any
+
+from text_generation_proto.formats import GENERIC_FORMAT
+from text_generation_router.chat.sketch import sketch
+
+# In transformers' form: `content` is a string, and a call's `arguments` are parsed.
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+_SAYING_NOTHING = frozenset({"type", "properties", "required", "title", "description", "$schema"})
+
+
+def with_note(messages: list[Message], note: str, last: bool) -> list[Message]:
+    """Puts `note` before the text of the first or last user message.
+
+    Not every template has a system role, and some drop it. And coming first, a note that many requests
+    share is part of their common prefix.
+    """
+    places = [place for place, message in enumerate(messages) if message["role"] == "user"]
+    if not places:
+        place = sum(message["role"] == "system" for message in messages[:1])
+        return [*messages[:place], {"role": "user", "content": note}, *messages[place:]]
+    place = places[-1 if last else 0]
+    noted = messages[place] | {"content": f"{note}\n\n{messages[place]['content']}"}
+    return [*messages[:place], noted, *messages[place + 1 :]]
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates refuse ids that aren't nine letters and digits, as other servers' aren't."""
+
+    def short(call_id: str) -> str:
+        if re.fullmatch("[A-Za-z0-9]{9}", call_id):
+            return call_id
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    def shortened(message: Message) -> Message:
+        if "tool_calls" in message:
+            return message | {
+                "tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]
+            }
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
+        return message
+
+    return list(map(shortened, messages))
+
+
+def one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each call in a turn of its own, followed by its result."""
+    turns: list[Message] = []
+    waiting: list[Message] = []  # calls that have not had their turn
+    for message in messages:
+        if message["role"] == "tool":
+            answered = [turn for turn in waiting if turn["tool_calls"][0]["id"] == message["tool_call_id"]][
+                :1
+            ]
+            waiting = [turn for turn in waiting if not answered or turn is not answered[0]]
+            turns += [*answered, message]
+            continue
+        turns, waiting = (
+            turns + waiting,
+            [message | {"tool_calls": [c]} for c in message.get("tool_calls", ())],
+        )
+        if not waiting:
+            turns.append(message)
+    return turns + waiting
+
+
+def calls_as_text(messages: list[Message]) -> list[Message]:
+    """For a template that knows no tools. Results become user turns, merged so that roles alternate."""
+    turns: list[Message] = []
+    after_result = False
+    for message in messages:
+        is_result = message["role"] == "tool"
+        if is_result:
+            message = {"role": "user", "content": f"Tool result: {message['content']}"}
+        elif calls := message.get("tool_calls"):
+            written = GENERIC_FORMAT.write((c["function"]["name"], c["function"]["arguments"]) for c in calls)
+            message = {"role": message["role"], "content": f"{message['content']}\n{written}".lstrip("\n")}
+        if (is_result or after_result) and turns and turns[-1]["role"] == message["role"] == "user":
+            message = {"role": "user", "content": f"{turns.pop()['content']}\n{message['content']}"}
+        turns.append(message)
+        after_result = is_result
+    return turns
+
+
+def has_no_parameters(schema: dict[str, Any]) -> bool:
+    """Clients write that as an object with no properties, although such a schema allows any key."""
+    return schema.keys() <= _SAYING_NOTHING and not schema.get("properties") and not schema.get("required")
+
+
+def describe_tools(tools: list[Tool]) -> str:
+    lines = ["You can call these tools:"]
+    for function in (tool["function"] for tool in tools):
+        lines.append(f"- {function['name']}: {function.get('description', '')}".rstrip(": "))
+        parameters = function["parameters"]
+        lines.append(f"  Arguments: {'{}' if has_no_parameters(parameters) else sketch(parameters)}")
+    example = GENERIC_FORMAT.head("NAME") + "{...}" + GENERIC_FORMAT.after
+    return "\n".join([*lines, f"To call one, answer with {example}. If none is needed, answer in words."])

@@ -1,0 +1,133 @@
+"""What a model's chat templates say about it, and the prompts that they make."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from text_generation_proto.formats import GENERIC_FORMAT, THINKING_FORMATS, TOOL_FORMATS, ToolFormat
+from text_generation_router.chat import history
+from text_generation_router.chat.history import Message, Tool
+from text_generation_router.chat.template import MAX_SECONDS, Template, TooSlow
+from text_generation_router.errors import TemplateError
+from text_generation_router.tokenizer import Tokenizer
+
+# A usual conversation takes a tenth of this, which is less than the trip to a thread costs.
+_INLINE_SECONDS = 0.003
+_INLINE_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Everything in it is a client's text."""
+
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    note: str = ""  # for the last user message
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Prompt(NamedTuple):
+    text: str
+    begun: str = ""  # the start of the reply, with which the text ends
+
+
+class ChatModel:
+    def __init__(self, sources: Mapping[str, str], tokens: Mapping[str, str], tokenizer: Tokenizer) -> None:
+        """Raises TemplateError for a template that doesn't compile."""
+        self._templates = {
+            name: Template(sources[name]) for name in ("default", "tool_use") if name in sources
+        }
+        self._tokens = dict(tokens)
+        self._tokenizer = tokenizer
+        self._end = secrets.token_hex(12)
+        self.tool_format = self._find_tool_format()
+        self.thinking = next(
+            (
+                each
+                for each in THINKING_FORMATS
+                if any(each.closing in s or each.opening in s for s in sources.values())
+            ),
+            None,
+        )
+
+    async def prompt(self, conversation: Callable[[], Conversation], size: int) -> Prompt:
+        """`size` is about the bytes in the conversation. A large one is built off the event loop."""
+        if size <= _INLINE_BYTES:
+            with suppress(TooSlow):
+                return self._prompt(conversation(), _INLINE_SECONDS)
+        return await self._tokenizer.in_thread(lambda: self._prompt(conversation(), MAX_SECONDS))
+
+    def _prompt(self, conversation: Conversation, seconds: float) -> Prompt:
+        messages = [self._as_text(each, each["role"] == "assistant") for each in conversation.messages]
+        tools = self._as_text(conversation.tools)
+        if conversation.note:
+            messages = history.with_note(messages, self._as_text(conversation.note), last=True)
+        if self.tool_format is GENERIC_FORMAT:
+            if tools:
+                messages = history.with_note(messages, history.describe_tools(tools), last=False)
+            messages, tools = history.calls_as_text(messages), []
+        else:
+            messages = history.with_short_ids(messages)
+            if self.tool_format.between is None:
+                messages = history.one_call_a_turn(messages)
+
+        variables = self._as_text(dict(conversation.variables))
+        last = messages[-1]
+        if last["role"] != "assistant" or conversation.messages[-1].get("tool_calls"):
+            return Prompt(self._render(messages, tools, variables, True, seconds))
+        if not (begun := last["content"].rstrip()):
+            return Prompt(self._render(messages[:-1], tools, variables, True, seconds))
+        messages = [*messages[:-1], last | {"content": begun + self._end}]
+        text, found, _ = self._render(messages, tools, variables, False, seconds).partition(self._end)
+        if not found:
+            raise TemplateError("the chat template drops the last message, so it can't be continued")
+        return Prompt(text, begun)
+
+    def _render(
+        self, messages: list[Message], tools: list[Tool], variables: dict[str, Any], ask: bool, seconds: float
+    ) -> str:
+        uses_tools = tools or any("tool_calls" in message for message in messages)
+        template = self._templates.get("tool_use" if uses_tools else "default") or self._templates.get(
+            "default"
+        )
+        if template is None:
+            raise TemplateError(
+                "this model has no chat template; use /generate or /v1/completions, "
+                "or start the server with --tokenizer-config-path"
+            )
+        ours = {"messages": messages, "tools": tools or None, "documents": None, "add_generation_prompt": ask}
+        if template is self._templates.get("tool_use"):  # such templates loop over the tools unasked
+            ours["tools"] = tools
+        return template.render(variables | self._tokens | ours, seconds)
+
+    def _as_text(self, value: Any, keep_markers: bool = False) -> Any:
+        """No string in the result can be read as a special token."""
+        if isinstance(value, str):
+            return self._tokenizer.as_text(value, keep_markers)
+        if isinstance(value, dict):
+            return {self._as_text(key): self._as_text(item, keep_markers) for key, item in value.items()}
+        return [self._as_text(item, keep_markers) for item in value] if isinstance(value, list) else value
+
+    def _find_tool_format(self) -> ToolFormat:
+        """The one in which the template writes a past call."""
+        name, call_id, arguments = "find_harbour", "a1b2c3d4e", {"city": "Oslo"}
+        parameters = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
+        tool = {
+            "type": "function",
+            "function": {"name": name, "description": "Finds", "parameters": parameters},
+        }
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        messages: list[Message] = [
+            {"role": "user", "content": "Where can I moor?"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "Pier 4", "tool_call_id": call_id, "name": name},
+        ]
+        with suppress(TemplateError):
+            text = self._render(messages, [tool], {}, True, MAX_SECONDS)
+            for each in TOOL_FORMATS:
+                opens = any(start + each.before + name in text for start in each.starts)
+                if opens and each.middle + '{"city": "Oslo"}' in text and "Finds" in text:
+                    return each
+        return GENERIC_FORMAT

@@ -1,0 +1,141 @@
+"""Splits a model's text, as it grows, into thinking, the answer, and calls of tools.
+
+The guides in the shard have made sure of the text's form, so nothing is checked here. However the text
+is cut into pieces, the parts join to the same result, in linear time.
+"""
+
+import re
+from collections.abc import Callable
+from enum import Enum
+from typing import NamedTuple
+
+from text_generation_proto.formats import ToolFormat
+from text_generation_proto.generate_pb2 import Structure
+from text_generation_router.detokenize import open_end
+
+_JSON_MARK = re.compile(r'[{}"\\]')
+
+
+class Kind(Enum):
+    THOUGHT = 0
+    TEXT = 1
+    CALL = 2  # the name of a tool
+    ARGUMENTS = 3  # of the last call
+    CALLED = 4  # those are complete
+
+
+class Part(NamedTuple):
+    kind: Kind
+    text: str
+
+
+class ReplyReader:
+    def __init__(self, structure: Structure, tool_format: ToolFormat | None) -> None:
+        self._thinking = structure.thinking
+        self._calls = structure.calls
+        self._triggers = tuple(structure.calls.triggers)
+        self._format = tool_format
+        self._parts: list[Part] = []
+        self._unread = ""
+        self._held: Kind | None = Kind.TEXT  # what `_unread` is if the text ends here
+        self._space = ""  # held too: it is dropped if a marker follows
+        self._depth, self._in_string, self._escaped = 0, False, False
+        # Reads what it can of `_unread`, and says whether another state has taken over.
+        self._state: Callable[[], bool] = self._reply
+        if structure.HasField("thinking"):
+            self._state = self._first_thought if self._thinking.opened else self._opening
+
+    def push(self, text: str) -> list[Part]:
+        self._parts = []
+        self._unread += text
+        while self._state():
+            pass
+        return self._parts
+
+    def finish(self) -> list[Part]:
+        rest = self._space + self._unread
+        return [Part(self._held, rest)] if rest and self._held else []
+
+    def _go(self, state: Callable[[], bool], held: Kind | None, skip: int = 0) -> bool:
+        self._state, self._held, self._unread, self._space = state, held, self._unread[skip:], ""
+        return True
+
+    def _emit(self, kind: Kind, end: int) -> None:
+        if end:
+            self._parts.append(Part(kind, self._unread[:end]))
+            self._unread = self._unread[end:]
+
+    def _emit_until(self, kind: Kind, marker: str) -> bool:
+        """Passes on all that comes before `marker`, except white space just before it. True at the marker."""
+        found = self._unread.find(marker)
+        end = found if found >= 0 else open_end(self._unread, marker)
+        text, self._unread = self._unread[:end], self._unread[end:]
+        if solid := text.rstrip():
+            self._parts.append(Part(kind, self._space + solid))
+            self._space = ""
+        self._space += text[len(solid) :]
+        return found >= 0
+
+    def _opening(self) -> bool:
+        opening = self._thinking.opening
+        if self._unread.startswith(opening):
+            return self._go(self._first_thought, Kind.THOUGHT, len(opening))
+        return not opening.startswith(self._unread) and self._go(self._reply, Kind.TEXT)
+
+    def _first_thought(self) -> bool:
+        self._unread = self._unread.lstrip()
+        return bool(self._unread) and self._go(self._thought, Kind.THOUGHT)
+
+    def _thought(self) -> bool:
+        closing = self._thinking.closing
+        return self._emit_until(Kind.THOUGHT, closing) and self._go(self._gap, None, len(closing))
+
+    def _gap(self) -> bool:
+        gap = self._thinking.gap
+        if gap.startswith(self._unread) and gap != self._unread:
+            return False
+        shared = max(size for size in range(len(gap) + 1) if self._unread.startswith(gap[:size]))
+        return self._go(self._reply, Kind.TEXT, shared)
+
+    def _reply(self) -> bool:
+        if self._format is None:
+            return self._go(self._text, Kind.TEXT)
+        if self._calls.anywhere:
+            return self._emit_until(Kind.TEXT, self._triggers[0]) and self._go(self._head, None)
+        if not self._triggers or self._unread.startswith(self._triggers):
+            return self._go(self._head, None)
+        undecided = any(trigger.startswith(self._unread) for trigger in self._triggers)
+        return not undecided and self._go(self._text, Kind.TEXT)
+
+    def _text(self) -> bool:
+        self._emit(Kind.TEXT, len(self._unread))
+        return False
+
+    def _head(self) -> bool:
+        assert self._format
+        _, _, rest = self._unread.partition(self._format.before)
+        name, found, rest = rest.partition(self._format.middle)
+        if found:
+            self._parts.append(Part(Kind.CALL, name))
+            self._go(self._arguments, None, len(self._unread) - len(rest))
+        return bool(found)
+
+    def _arguments(self) -> bool:
+        at = 0
+        if self._escaped and self._unread:
+            at, self._escaped = 1, False
+        while mark := _JSON_MARK.search(self._unread, at):
+            at = mark.end()
+            if mark[0] == "\\":
+                self._escaped = at == len(self._unread)
+                at += 1
+            elif mark[0] == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += 1 if mark[0] == "{" else -1
+                if not self._depth:
+                    self._emit(Kind.ARGUMENTS, at)
+                    self._parts.append(Part(Kind.CALLED, ""))
+                    return self._go(self._head, None)
+        self._emit(Kind.ARGUMENTS, len(self._unread))
+        return False
