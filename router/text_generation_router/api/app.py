@@ -12,6 +12,7 @@ from text_generation_proto.generate_pb2 import WarpersResponse
 from text_generation_router.api import chat, clouds, completions, native, tokenizing
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange, Handler, error_response
+from text_generation_router.api.spec import docs_routes
 from text_generation_router.errors import NotFound, RequestError, Unhealthy, WrongMethod
 
 _POST_ROUTES: dict[str, Handler] = {
@@ -65,6 +66,8 @@ def create_app(context: Context) -> FastAPI:
     @app.get("/warpers")
     async def warpers() -> dict[str, Any]:
         return {"warpers": [_describe_warper(warper) for warper in (await context.shards.warpers()).warpers]}
+
+    app.include_router(docs_routes())
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:

@@ -1,0 +1,78 @@
+"""The description is true: its examples run, and every answer has exactly the fields that it lists."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+
+TOOLS = [
+    {"type": "function", "function": {"name": "wait", "parameters": {"properties": {"on": {"const": 1}}}}}
+]
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 24}
+RICH = {"details": True, "top_n_tokens": 2, "max_new_tokens": 3, "grammar": {"type": "regex", "value": "a+"}}
+USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+REQUESTS = [
+    (
+        "/generate",
+        {
+            "inputs": "Hi",
+            "parameters": RICH | {"best_of": 2, "do_sample": True, "decoder_input_details": True},
+        },
+    ),
+    ("/generate_stream", {"inputs": "Hi", "parameters": RICH}),
+    ("/generate", {"inputs": ""}),
+    (
+        "/v1/chat/completions",
+        CHAT | {"tools": TOOLS, "tool_choice": "wait", "logprobs": True, "top_logprobs": 2},
+    ),
+    ("/v1/chat/completions", CHAT | USAGE | {"tools": TOOLS, "tool_choice": "wait", "logprobs": True}),
+    ("/v1/chat/completions", {"messages": []}),
+    ("/v1/completions", {"prompt": "Hi there", "max_tokens": 2, "echo": True, "logprobs": 1} | USAGE),
+    ("/invocations", CHAT | {"max_tokens": 2}),
+    ("/invocations", CHAT | {"n": 0}),
+]
+
+
+@pytest.fixture(scope="module")
+def spec(server):
+    return server.http.get("/api-doc/openapi.json").json()
+
+
+def check(spec, operation, response):
+    closed = {
+        name: {"additionalProperties": False} | each for name, each in spec["components"]["schemas"].items()
+    }
+    content = operation["responses"][str(response.status_code)]["content"]
+    if not response.content:
+        assert not content
+        return
+    kind = response.headers["content-type"]
+    texts = re.findall(r"^data: (\{.*)", response.text, re.M) if "event" in kind else [response.text]
+    assert texts
+    for text in texts:
+        jsonschema.validate(json.loads(text), content[kind]["schema"] | {"components": {"schemas": closed}})
+
+
+def test_every_operation_answers_its_example_as_described(server, spec):
+    for path, methods in spec["paths"].items():
+        for method, operation in methods.items():
+            body = (
+                operation["requestBody"]["content"]["application/json"]["example"]
+                if method == "post"
+                else None
+            )
+            response = server.http.request(method, path.format(name="any/name"), json=body)
+            assert response.status_code == 200, response.text
+            check(spec, operation, response)
+
+
+@pytest.mark.parametrize(("path", "body"), REQUESTS)
+def test_optional_fields_and_errors_are_as_described(server, spec, path, body):
+    check(spec, spec["paths"][path]["post"], server.http.post(path, json=body))
+
+
+def test_the_page_needs_nothing_but_this_server(server):
+    links = re.findall(r"""(?:href=|src=|url: )["']([^"']+)""", server.http.get("/docs").text)
+    assert len(links) == 4 and not any("//" in link for link in links)
+    assert [server.http.get(f"/{link}").status_code for link in links] == [200] * 4

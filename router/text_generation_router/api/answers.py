@@ -1,0 +1,259 @@
+"""The shapes of the answers, for the OpenAPI description. Routes write plain dicts; a test compares them."""
+
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+_NativeReason = Literal["length", "eos_token", "stop_sequence"]
+_OpenaiReason = Literal["length", "stop", "tool_calls"]
+
+
+class Error(TypedDict):
+    error: str
+    error_type: str
+
+
+class PrefillToken(TypedDict):
+    id: int
+    text: str
+    logprob: float | None
+
+
+class Token(PrefillToken):
+    special: bool
+
+
+class _Texts(TypedDict):
+    generated_text: str
+    reasoning_content: NotRequired[str]
+
+
+class _Summary(TypedDict):
+    finish_reason: _NativeReason
+    generated_tokens: int
+    seed: int | None
+    complete: NotRequired[bool]
+
+
+class _Tokens(_Summary):
+    prefill: list[PrefillToken]
+    tokens: list[Token]
+    top_tokens: NotRequired[list[list[Token]]]
+
+
+class BestOfSequence(_Texts, _Tokens):
+    pass
+
+
+class Details(_Tokens):
+    best_of_sequences: NotRequired[list[BestOfSequence]]
+
+
+class GenerateAnswer(_Texts):
+    details: NotRequired[Details]
+
+
+class StreamDetails(_Summary):
+    input_length: int
+
+
+class GenerateEvent(TypedDict):
+    index: int
+    token: Token
+    top_tokens: NotRequired[list[Token]]
+    generated_text: str | None
+    reasoning_content: NotRequired[str]
+    details: StreamDetails | None
+
+
+class Piece(TypedDict):
+    """`start` and `stop` count the bytes of the text's UTF-8."""
+
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class ChatPieces(TypedDict):
+    tokenize_response: list[Piece]
+    templated_text: str
+
+
+class Predictions(TypedDict):
+    predictions: list[str]
+
+
+class OpenaiFault(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class OpenaiError(TypedDict):
+    error: OpenaiFault
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class _Frame(TypedDict):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[TokenLogprob]
+    refusal: None
+
+
+class Function(TypedDict):
+    name: str
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: Function
+
+
+class Reply(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: Reply
+    logprobs: ChatLogprobs | None
+    finish_reason: _OpenaiReason
+
+
+class ChatAnswer(_Frame):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    usage: Usage
+
+
+class FunctionDelta(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ToolCallDelta(TypedDict):
+    index: int
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: FunctionDelta
+
+
+class Delta(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str
+    tool_calls: list[ToolCallDelta]
+
+
+class ChatChunkChoice(TypedDict):
+    index: int
+    delta: Delta
+    logprobs: ChatLogprobs | None
+    finish_reason: _OpenaiReason | None
+
+
+class ChatChunk(_Frame):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChatChunkChoice]
+    usage: NotRequired[Usage | None]
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(TypedDict):
+    index: int
+    text: str
+    reasoning_content: NotRequired[str]
+    logprobs: CompletionLogprobs | None
+    finish_reason: _OpenaiReason | None
+
+
+class Completion(_Frame):
+    """A whole answer, or one chunk of a stream."""
+
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+    usage: NotRequired[Usage | None]
+
+
+class Model(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+
+
+class Models(TypedDict):
+    object: Literal["list"]
+    data: list[Model]
+
+
+class Warper(TypedDict):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    every_request: bool
+    calls: int
+    seconds: float
+
+
+class Warpers(TypedDict):
+    warpers: list[Warper]
+
+
+class Info(TypedDict):
+    model_id: str
+    model_sha: str | None
+    model_pipeline_tag: str
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_input_tokens: int
+    max_total_tokens: int
+    validation_workers: int
+    max_client_batch_size: int
+    router: str
+    version: str
+    sha: None
+    docker_label: None
+    num_shard: int
+    backend: str
+    kernels: str
+    model_dtype: str
+    model_device_type: str
+    tool_format: str
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
