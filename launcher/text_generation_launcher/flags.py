@@ -51,7 +51,7 @@ _GROUPS = {
             "threads in each shard (default: the cores, shared out)",
             values.whole_number(1, 1024),
         ),
-        _Flag("--cpu-kernels", "avx512_bf16, avx2 or portable (default: the best that runs here)"),
+        _Flag("--cpu-kernels", "avx512_bf16, avx512, avx2 or portable (default: the best that runs)"),
         _Flag(
             "--shard-uds-path",
             "how the name of the sockets' private folder starts",

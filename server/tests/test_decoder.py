@@ -96,6 +96,19 @@ def test_logits_ignore_neighbours_chunks_blocks_and_threads(models, family, isa)
     assert_identical([alone[-1][some]], [crowded.forward([(0, SEQUENCES[-1], range(9))], some).numpy()])
 
 
+def test_logits_that_are_needed_do_not_depend_on_the_others(models, isa):
+    decoder, step = load(models["llama2"], isa), ([(0, SEQUENCES[3], range(5))], range(3, 75, 2))
+    everything = decoder.forward(*step).numpy().copy()
+    for share in (0.05, 0.5, 0.95):
+        decoder.forward(*step).fill_(np.nan)
+        decoder.needed[:] = np.random.default_rng(0).random(decoder.needed.shape) < share
+        decoder.needed[:, 2] = False
+        logits = decoder.forward(*step).numpy()
+        needed = decoder.needed.repeat(64, axis=1)[: len(logits), : logits.shape[1]]
+        assert_identical([everything[needed]], [logits[needed]])
+        assert np.isnan(logits[:, 128:192]).all()
+
+
 def test_what_a_block_held_before_does_not_matter(models, isa):
     decoder = load(models["mistral"], isa)
     clean = logits_of(decoder, SEQUENCES, seed=0)

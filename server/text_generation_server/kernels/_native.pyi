@@ -73,8 +73,12 @@ class Program:
         output: _Floats | _Activations,
         *,
         gated: bool = False,
+        needed: NDArray[np.bool_] | None = None,
     ) -> None:
-        """Write float32 products; if `gated`, silu(gate) * up as activations."""
+        """Write float32 products; if `gated`, silu(gate) * up as activations.
+
+        `needed` has a flag for each 64 outputs of a row. Where it is false they may be left out.
+        """
 
     def attention(
         self,

@@ -27,7 +27,11 @@ Span = tuple[int, Sequence[int], Sequence[int]]
 
 
 class FusedDecoder:
-    """One rank's part of the model. All ranks must call `forward` with the same arguments."""
+    """One rank's part of the model. All ranks must call `forward` with the same arguments.
+
+    `needed[i, g]` says whether the i-th wanted row needs the logits of tokens 64g to 64g + 63. Where
+    it doesn't, they may hold anything. All ranks share it, and rank 0 alone writes it, between steps.
+    """
 
     def __init__(
         self,
@@ -44,7 +48,11 @@ class FusedDecoder:
         self.cache = _allocate_cache(model, share, group, cache_tokens)
         logits = group.shared_zeros((step_tokens, padded(model.vocab_size)), np.float32)
         self._logits = torch.from_numpy(logits)[:, : model.vocab_size]
-        self._program = _record(model, share, weights, self.cache, logits, runtime, group)
+        self.needed = group.shared_zeros((step_tokens, logits.shape[1] // padded(1)), np.bool_)
+        if group.rank == 0:
+            self.needed[:] = True
+        self.weight_bytes = weights.packed_bytes
+        self._program = _record(model, share, weights, self.cache, logits, self.needed, runtime, group)
 
     def forward(self, spans: Sequence[Span], wanted: Sequence[int]) -> torch.Tensor:
         """Logits [wanted, vocabulary] after the `wanted` tokens, which count through all spans.
@@ -61,6 +69,7 @@ def _record(
     weights: Weights,
     cache: KVCache,
     logits: NDArray[np.float32],
+    needed: NDArray[np.bool_],
     runtime: Runtime,
     group: Group,
 ) -> Program:
@@ -119,7 +128,9 @@ def _record(
         program.linear(normed, *layer.gate_up, gated, gated=True)
         program.linear(gated, *layer.down, from_mlp[group.rank])
     all_reduce_and_norm(from_mlp, weights.final_norm)
-    program.linear(normed, weights.head, None, logits[:, words.start :])
+    program.linear(
+        normed, weights.head, None, logits[:, words.start :], needed=needed[:, words.start // padded(1) :]
+    )
     wait_for_all()
     return program
 

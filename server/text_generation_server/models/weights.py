@@ -43,6 +43,12 @@ class Weights:
     final_norm: Vector
     head: Packed
 
+    @property
+    def packed_bytes(self) -> int:
+        """Of the matrices that a step multiplies by."""
+        linears = [part for x in self.layers for part in (x.qkv, x.attention_out, x.gate_up, x.down)]
+        return self.head.nbytes + sum(matrix.nbytes for matrix, _ in linears)
+
 
 def load_weights(folder: Path, model: Architecture, share: Share, runtime: Runtime) -> Weights:
     checkpoint = Checkpoint(folder, model.shapes, optional={_HEAD} if model.tied_embeddings else set())

@@ -48,12 +48,22 @@ struct LinearPass {
   }
 };
 
-void linear(const Linear& op, int group, int first_row, int rows) {
+void linear_rows(const Linear& op, int group, int first_row, int rows) {
   const int panel = group * GROUP_PANELS;
   // One or two rows leave registers free, and need more independent sums to keep up with memory.
   if (rows == 1) return linear_tile<1, GROUP_VECTORS>(op, first_row, panel, PREFETCH_BYTES, PANEL_ROW_BYTES);
   if (rows == 2) return linear_tile<2, GROUP_VECTORS>(op, first_row, panel, PREFETCH_BYTES, PANEL_ROW_BYTES);
   for (int i = 0; i < GROUP_PANELS; ++i) for_each_tile<LinearPass>(rows, op, first_row, rows, panel + i);
+}
+
+void linear(const Linear& op, int group, int first_row, int rows) {
+  if (!op.needed.data) return linear_rows(op, group, first_row, rows);
+  const int flag = group * GROUP_PANELS * PANEL_COLUMNS / NEED_COLUMNS, end = first_row + rows;
+  for (int row = first_row; row < end; ++row) {
+    const int first = row;
+    while (row < end && op.needed.row<uint8_t>(row)[flag]) ++row;
+    if (row > first) linear_rows(op, group, first, row - first);
+  }
 }
 
 void embed(const Embed& op, int token, int row) {

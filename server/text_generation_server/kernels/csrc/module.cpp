@@ -53,11 +53,13 @@ class CheckedProgram {
         {floats(residual, width), fresh, rows, vector(weight, width), width, epsilon, activations(output, width)});
   }
 
-  void linear(py::array input, py::array weights, std::optional<py::array> bias, py::array output, bool gated) {
+  void linear(py::array input, py::array weights, std::optional<py::array> bias, py::array output, bool gated,
+              std::optional<py::array> needed) {
     const Matrix packed = matrix(weights);
     const int columns = packed.panels * isa().panel_columns;
     program_.linear({activations(input, 2 * packed.pairs), packed, vector(bias, columns),
-                     gated ? activations(output, columns / 2) : floats(output, columns), gated});
+                     gated ? activations(output, columns / 2) : floats(output, columns), gated,
+                     needed ? per_token(*needed, 1, columns / NEED_COLUMNS) : Rows{}});
   }
 
   void attention(py::array qkv, py::array angles, py::array cache, py::array output, std::vector<int> group_sizes,
@@ -239,7 +241,7 @@ PYBIND11_MODULE(_native, module) {
       .def("add_norm", &CheckedProgram::add_norm, "residual"_a, "addends"_a, "weight"_a, "epsilon"_a, "output"_a,
            py::kw_only(), "fresh"_a = false)
       .def("linear", &CheckedProgram::linear, "input"_a, "weights"_a, "bias"_a, "output"_a, py::kw_only(),
-           "gated"_a = false)
+           "gated"_a = false, "needed"_a = py::none())
       .def("attention", &CheckedProgram::attention, "qkv"_a, "angles"_a, "cache"_a, "output"_a, py::kw_only(),
            "group_sizes"_a, "head_dim"_a, "window"_a, "query_norm"_a, "key_norm"_a, "epsilon"_a)
       .def("barrier", &CheckedProgram::barrier)

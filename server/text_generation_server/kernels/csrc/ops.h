@@ -17,6 +17,7 @@ namespace tgs {
 
 constexpr int BLOCK_TOKENS = 16;  // tokens in a KV block
 constexpr int STRIP = 16;         // head dimensions that are stored together in a block of values
+constexpr int NEED_COLUMNS = 64;  // outputs of a linear layer that are needed or not together
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -48,6 +49,7 @@ struct Linear {
   const float* bias;  // or null
   Rows output;        // float32; activations when gated
   bool gated;         // vectors of columns alternate between gate and up; writes silu(gate) * up
+  Rows needed;        // or null; a byte for each NEED_COLUMNS columns, 0 where the row may go without them
 };
 
 struct Embed {
@@ -125,6 +127,7 @@ float* scratch(size_t floats);
 extern const Isa PORTABLE;
 #if defined(__x86_64__)
 extern const Isa AVX2;
+extern const Isa AVX512;
 extern const Isa AVX512_BF16;
 #endif
 

@@ -9,9 +9,10 @@ std::vector<const Isa*> available_isas() {
 #if defined(EMULATE_AVX512)
   isas.push_back(&AVX512_BF16);
 #elif defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    isas.push_back(&AVX512_BF16);
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) isas.push_back(&AVX512_BF16);
+  if (avx512) isas.push_back(&AVX512);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) isas.push_back(&AVX2);
 #endif
   isas.push_back(&PORTABLE);

@@ -1,0 +1,41 @@
+// AVX-512 without bfloat16. Weights are widened in registers, and activations stay float32.
+#if defined(__x86_64__) && !defined(EMULATE_AVX512)
+#include <immintrin.h>
+
+#include "ops.h"
+
+// The target is set after the includes, so no shared inline function is compiled for it.
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma"))), \
+                             apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")
+#endif
+
+namespace tgs {
+namespace {
+
+constexpr int LANES = 16, TILE_ROWS = 6, PANEL_VECTORS = 4, GROUP_PANELS = 1, PREFETCH_BYTES = 4096;
+typedef float Floats __attribute__((vector_size(64)));
+typedef uint32_t Words __attribute__((vector_size(64)));
+using Activation = float;
+
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+template <class Lanes>
+inline unsigned lane_bits(Lanes set) {
+  return _mm512_movepi32_mask((__m512i)set);
+}
+
+#include "kernels.h"
+
+}  // namespace
+
+const Isa AVX512 = describe("avx512");
+
+}  // namespace tgs
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif
