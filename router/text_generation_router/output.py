@@ -31,6 +31,7 @@ class Output:
         self.parts: list[Part] = []
         self.calls: list[Call] = []
         self.stop = StopFinder(request.stop, request.strip_stop) if request.stop else None
+        self._stop_strings = request.stop
         self._reader = None
         if request.structure and (request.tool_format or request.structure.HasField("thinking")):
             self._reader = ReplyReader(request.structure, request.tool_format)
@@ -49,7 +50,11 @@ class Output:
             self._add_text(self.stop.push(text) if self.stop else text)
 
     def push_special(self, text: str) -> None:
-        if self.stop and not self.stop.stopped and not self.calls:
+        if not self.stop or self.stopped or self.calls:
+            return
+        if self._reader and any(stop in text for stop in self._stop_strings):
+            self._add_all(self._reader.finish())  # what it holds back came before the stop
+        if not self.stopped:
             self._add_text(self.stop.push(text, hidden=True))
 
     def finish(self) -> None:

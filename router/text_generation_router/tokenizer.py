@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+import string
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, takewhile
@@ -20,7 +21,8 @@ _MAX_SPLIT_CHARACTERS = 2**20  # or the most that a prompt could have, if that i
 
 # Put into the middle of a special token's text, this keeps it from being read as that token. It goes
 # again once the special tokens have been found. No client can guess it, and no escaping changes it.
-_WEDGE = "zq" + secrets.token_hex(12)
+# As it is all small letters, pre-tokenizers leave it in one piece.
+_WEDGE = "zq" + "".join(secrets.choice(string.ascii_lowercase) for _ in range(22))
 
 _T = TypeVar("_T")
 
@@ -51,7 +53,12 @@ class Tokenizer:
         self._tokenizer = tokenizers.Tokenizer.from_str(described.json)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        steps = [pre_tokenizers.Split(_WEDGE, "removed"), self._tokenizer.pre_tokenizer]
+        # The wedge goes last, as some pre-tokenizers put a space before each piece that they are given.
+        steps = [self._tokenizer.pre_tokenizer, pre_tokenizers.Split(_WEDGE, "removed")]
+        if steps[0] is not None and not any(
+            _WEDGE in piece for piece, _ in steps[0].pre_tokenize_str(_WEDGE)
+        ):
+            steps.reverse()
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
         self._workers = ThreadPoolExecutor(workers)
 

@@ -50,22 +50,17 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
 
 
 def one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Each call in a turn of its own, followed by its result."""
+    """Each call in a turn of its own, followed by its result. Without matching ids, the order decides."""
     turns: list[Message] = []
     waiting: list[Message] = []  # calls that have not had their turn
     for message in messages:
-        if message["role"] == "tool":
-            answered = [turn for turn in waiting if turn["tool_calls"][0]["id"] == message["tool_call_id"]][
-                :1
-            ]
-            waiting = [turn for turn in waiting if not answered or turn is not answered[0]]
-            turns += [*answered, message]
-            continue
-        turns, waiting = (
-            turns + waiting,
-            [message | {"tool_calls": [c]} for c in message.get("tool_calls", ())],
-        )
-        if not waiting:
+        if message["role"] != "tool":
+            turns += waiting
+            waiting = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
+        elif waiting:
+            ids, asked = [turn["tool_calls"][0]["id"] for turn in waiting], message["tool_call_id"]
+            turns.append(waiting.pop(ids.index(asked) if asked in ids else 0))
+        if message["role"] == "tool" or not waiting:
             turns.append(message)
     return turns + waiting
 

@@ -1,5 +1,6 @@
 """What a model's chat templates say about it, and the prompts that they make."""
 
+import json
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -74,8 +75,8 @@ class ChatModel:
                 messages = history.one_call_a_turn(messages)
 
         variables = self._as_text(dict(conversation.variables))
-        last = messages[-1]
-        if last["role"] != "assistant" or conversation.messages[-1].get("tool_calls"):
+        last, given = messages[-1], conversation.messages[-1]
+        if given["role"] != "assistant" or given.get("tool_calls"):
             return Prompt(self._render(messages, tools, variables, True, seconds))
         if not (begun := last["content"].rstrip()):
             return Prompt(self._render(messages[:-1], tools, variables, True, seconds))
@@ -126,8 +127,9 @@ class ChatModel:
         ]
         with suppress(TemplateError):
             text = self._render(messages, [tool], {}, True, MAX_SECONDS)
+            text = text.replace(f"[CALL_ID]{call_id}", "")  # Mistral Small 3.2 has it in past calls
             for each in TOOL_FORMATS:
-                opens = any(start + each.before + name in text for start in each.starts)
-                if opens and each.middle + '{"city": "Oslo"}' in text and "Finds" in text:
+                written = each.head(name) + json.dumps(arguments)
+                if "Finds" in text and any(start + written in text for start in each.starts):
                     return each
         return GENERIC_FORMAT

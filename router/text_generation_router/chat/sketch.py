@@ -64,7 +64,8 @@ def _of_kind(kind: Any, rest: dict[str, Any], depth: int) -> str:
         return str(kind)
     properties = rest.pop("properties") if isinstance(rest.get("properties"), dict) else {}
     required = rest.pop("required") if properties and isinstance(rest.get("required"), list) else []
-    required = {name for name in required if isinstance(name, str)}
+    required = dict.fromkeys(name for name in required if isinstance(name, str))
+    properties = properties | {name: True for name in required if name not in properties}
     members = [
         f"{_json(name)}{'' if name in required else '?'}: {_value(value, depth)}"
         for name, value in properties.items()

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from text_generation_proto.generate_pb2 import Structure
 from text_generation_server.grammar import Grammar, Vocabulary
 from text_generation_server.grammar._source import CALLS
-from text_generation_server.grammar._tokens import Tokens
 from text_generation_server.guides.fork import Fork
 from text_generation_server.guides.free_text import Literal, Preamble, Thoughts
 from text_generation_server.guides.guide import Constrained, Guide, Sequel
@@ -14,12 +13,11 @@ from text_generation_server.guides.guide import Constrained, Guide, Sequel
 def build_guide(
     structure: Structure, max_new_tokens: int, vocabulary: Vocabulary, compile: Callable[[str], Grammar]
 ) -> Guide:
-    tokens = vocabulary._tokens
     reply = _constrained(compile(structure.grammar), structure.close) if structure.grammar else _free
     if structure.HasField("calls"):
-        reply = _with_calls(reply, structure.calls, compile(CALLS + structure.calls.grammar), tokens)
+        reply = _with_calls(reply, structure.calls, compile(CALLS + structure.calls.grammar), vocabulary)
     if structure.HasField("thinking"):
-        return _after_thinking(reply, structure.thinking, tokens, max_new_tokens)
+        return _after_thinking(reply, structure.thinking, vocabulary, max_new_tokens)
     return reply(max_new_tokens)
 
 
@@ -31,28 +29,29 @@ def _constrained(grammar: Grammar, close: bool) -> Sequel:
     return lambda left: Constrained(grammar.matcher(), left if close else None)
 
 
-def _with_calls(answer: Sequel, asked: Structure.Calls, grammar: Grammar, tokens: Tokens) -> Sequel:
+def _with_calls(answer: Sequel, asked: Structure.Calls, grammar: Grammar, vocabulary: Vocabulary) -> Sequel:
     calls = _constrained(grammar, asked.close)
     triggers = [trigger.encode() for trigger in asked.triggers]
     if not triggers:
         return calls
     if asked.anywhere:
-        return lambda left: Preamble(tokens, triggers[0], grammar, calls, left)
-    return lambda left: Fork(tokens, triggers, calls(left), answer(left))
+        return lambda left: Preamble(vocabulary, triggers[0], grammar, calls, left)
+    return lambda left: Fork(vocabulary, triggers, calls(left), answer(left))
 
 
-def _after_thinking(reply: Sequel, asked: Structure.Thinking, tokens: Tokens, left: int) -> Guide:
+def _after_thinking(reply: Sequel, asked: Structure.Thinking, vocabulary: Vocabulary, left: int) -> Guide:
+    tokens = vocabulary._tokens
     opening, closing, gap = asked.opening.encode(), asked.closing.encode(), asked.gap.encode()
     budget = asked.budget if asked.HasField("budget") else None
     at_once = reply(left)
     reserve = at_once.reserve()
 
     def think(left: int) -> Guide:
-        return Thoughts(tokens, closing, gap, reply, left, budget, reserve).unless_over()
+        return Thoughts(vocabulary, closing, gap, reply, left, budget, reserve).unless_over()
 
     if asked.opened:
         return think(left)
     # The opening may come a byte at a time. With no room for that and an answer, the model can't think.
     if reserve is not None and left < reserve + len(opening) + len(tokens.spell(closing) + tokens.spell(gap)):
         return at_once
-    return Fork(tokens, [opening], Literal(tokens, opening, think, left, canonical=False), at_once)
+    return Fork(vocabulary, [opening], Literal(tokens, opening, think, left, canonical=False), at_once)

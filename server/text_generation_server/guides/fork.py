@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from text_generation_server.grammar._tokens import Bitmask, Tokens
-from text_generation_server.guides.guide import Guide, forbid
+from text_generation_server.grammar import Vocabulary
+from text_generation_server.grammar._tokens import Bitmask
+from text_generation_server.guides.guide import Guide, forbid, is_garbage
 
 
 class Fork(Guide):
@@ -12,8 +13,8 @@ class Fork(Guide):
     Every text of `marked` must start with one. The router tells the two apart by the same rule.
     """
 
-    def __init__(self, tokens: Tokens, triggers: list[bytes], marked: Guide, plain: Guide) -> None:
-        self._tokens = tokens
+    def __init__(self, vocabulary: Vocabulary, triggers: list[bytes], marked: Guide, plain: Guide) -> None:
+        self._vocabulary, self._tokens = vocabulary, vocabulary._tokens
         self._rests = triggers  # what the text still lacks of each
         self._marked = marked
         self._plain = plain
@@ -36,7 +37,8 @@ class Fork(Guide):
             self._rests = [rest[len(text) :] for rest in self._rests if rest.startswith(text)]
             self._marked, self._plain = (guide.advance(token) for guide in taking)
             return self
-        if not text and token not in self._tokens.eos:  # a special token, which the router doesn't see
+        if not text and token not in self._tokens.eos and not is_garbage(self._vocabulary, token):
+            # A special token, which the router doesn't see.
             self._plain = self._plain.advance(token)
             return self
         return (taking[0] if taking else self._marked).advance(token)
@@ -45,7 +47,10 @@ class Fork(Guide):
         return self._plain.is_complete()
 
     def fits(self, token: int) -> bool:
-        return any(guide.fits(token) for guide in self._taking(token))
+        taking = self._taking(token)
+        if len(taking) == 2 and not self._marked.steers:  # it would let the other's last chance pass
+            return self._plain.fits(token)
+        return any(guide.fits(token) for guide in taking)
 
     def way_out(self) -> int | None:
         ways = (guide.way_out() for guide in (self._plain, self._marked))

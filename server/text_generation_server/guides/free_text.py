@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from functools import cache
 
-from text_generation_server.grammar import Grammar, GrammarError
+from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
 from text_generation_server.grammar._tokens import Bitmask, Tokens
-from text_generation_server.guides.guide import Guide, Sequel, forbid
+from text_generation_server.guides.guide import Guide, Sequel, forbid, is_garbage
 
 
 class _Lookout:
     """Finds a marker in a text, however the two are cut into tokens."""
 
-    def __init__(self, tokens: Tokens, marker: bytes, may_follow: Callable[[bytes], bool]) -> None:
-        self._tokens = tokens
+    def __init__(self, vocabulary: Vocabulary, marker: bytes, may_follow: Callable[[bytes], bool]) -> None:
+        self._vocabulary, self._tokens = vocabulary, vocabulary._tokens
         self._marker = marker
         self._may_follow = cache(may_follow)  # what one token may add after the marker
         self._tail = b""
@@ -33,13 +33,17 @@ class _Lookout:
         return [token for token in suspects if not self.allows(token)]
 
     def advance(self, token: int) -> None:
-        self._tail = (self._tail + self._tokens.text[token])[1 - len(self._marker) :]
+        seen = b"" if is_garbage(self._vocabulary, token) else self._tail + self._tokens.text[token]
+        self._tail = seen[1 - len(self._marker) :]
 
 
 class Preamble(Guide):
     """Any text, up to a trigger. From the trigger's start on, it must be a text of `calls`."""
 
-    def __init__(self, tokens: Tokens, trigger: bytes, calls: Grammar, then: Sequel, left: int) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, trigger: bytes, calls: Grammar, then: Sequel, left: int
+    ) -> None:
+        tokens = vocabulary._tokens
         self._tokens, self._trigger, self._then, self._left = tokens, trigger, then, left
         start = calls.matcher()
 
@@ -47,7 +51,7 @@ class Preamble(Guide):
             spelling = tokens.fewest(trigger + rest)
             return spelling is not None and start.validate_tokens(spelling) == len(spelling)
 
-        self._lookout = _Lookout(tokens, trigger, may_follow)
+        self._lookout = _Lookout(vocabulary, trigger, may_follow)
 
     def fill(self, row: Bitmask) -> bool:
         if forbidden := self._lookout.forbidden():
@@ -110,7 +114,7 @@ class Thoughts(Guide):
 
     def __init__(
         self,
-        tokens: Tokens,
+        vocabulary: Vocabulary,
         closing: bytes,
         gap: bytes,
         then: Sequel,
@@ -118,8 +122,9 @@ class Thoughts(Guide):
         budget: int | None,
         reserve: int | None,
     ) -> None:
+        tokens = vocabulary._tokens
         self._tokens, self._closing, self._gap, self._then, self._left = tokens, closing, gap, then, left
-        self._lookout = _Lookout(tokens, closing, gap.startswith)
+        self._lookout = _Lookout(vocabulary, closing, gap.startswith)
         self._spent_at = -1 if budget is None else left - budget
         self._hurry_at = -1 if reserve is None else reserve + len(tokens.spell(closing) + tokens.spell(gap))
 

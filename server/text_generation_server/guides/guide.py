@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from text_generation_server.grammar import GrammarError, Matcher
+from text_generation_server.grammar import GrammarError, Matcher, Vocabulary
 from text_generation_server.grammar._closing import Closer
 from text_generation_server.grammar._tokens import Bitmask
 
@@ -75,6 +75,12 @@ class Constrained(Guide):
 
     def reserve(self) -> int | None:
         return self._closer.shortest() if self._closer else None
+
+
+def is_garbage(vocabulary: Vocabulary, token: int) -> bool:
+    """Whether grammars see no text in this token although the router does: its bytes are in no UTF-8."""
+    hidden = token in vocabulary.special_token_ids
+    return not hidden and vocabulary._tokens.text[token] != vocabulary.token_bytes[token]
 
 
 def forbid(row: Bitmask, tokens: list[int]) -> None:

@@ -1,0 +1,159 @@
+"""Thinking and a native tool format, with markers that are special tokens. The model is random."""
+
+import json
+
+import jsonschema
+import pytest
+from serving import SMOLLM, Server, token_ids
+from tiny_models import save_tiny_model
+from transformers import AutoTokenizer
+
+MARKERS = ["<think>", "</think>", "[TOOL_CALLS]", "[ARGS]"]
+OPEN, CLOSE, CALLS, ARGS = range(49152, 49156)
+EOS, A = 2, 81
+TEMPLATE = """\
+{% if tools %}{{ tools | tojson }}{% endif %}
+{% for message in messages %}
+<|im_start|>{{ message.role }}
+{{ message.content }}
+{%- for call in message.tool_calls or [] -%}
+[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}
+{%- endfor %}<|im_end|>
+{% endfor %}
+<|im_start|>assistant
+{% if enable_thinking is false %}<think></think>{% elif open_block %}<think>{% endif %}"""
+SCHEMA = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
+FORMAT = {"type": "json_schema", "json_schema": {"name": "unit", "schema": SCHEMA}}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
+OPENED = {"open_block": True}
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("thinker")
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.add_tokens(MARKERS, special_tokens=True)
+    assert tokenizer.convert_tokens_to_ids([*MARKERS, "a"]) == [OPEN, CLOSE, CALLS, ARGS, A]
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    save_tiny_model(folder, "llama2", vocab_size=49200, max_position_embeddings=1024, eos_token_id=EOS)
+    with Server(folder) as running:
+        yield running
+
+
+def liking(*tokens):
+    """Biases under which the model writes the first of these tokens that it may."""
+    return {str(token): 100 - 20 * place for place, token in enumerate(tokens)}
+
+
+def chat(server, *liked, **fields):
+    """The message and the finish reason, after checking that a stream adds up to the same."""
+    messages = [{"role": "user", "content": "Is it cold?"}]
+    body = {"messages": messages, "temperature": 0, "max_tokens": 60, "logit_bias": liking(*liked)} | fields
+    response = server.http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 200, response.text
+    (choice,) = response.json()["choices"]
+    message = choice["message"]
+
+    lines = server.http.post("/v1/chat/completions", json=body | {"stream": True}).text.split("\n\n")
+    chunks = [json.loads(line.removeprefix("data:"))["choices"][0] for line in lines if "choices" in line]
+    deltas = [chunk["delta"] for chunk in chunks]
+    for key in ("content", "reasoning_content"):
+        assert "".join(delta.get(key) or "" for delta in deltas) == (message.get(key) or "")
+    pieces = [call["function"] for delta in deltas for call in delta.get("tool_calls", ())]
+    for key in ("name", "arguments"):
+        whole = "".join(call["function"][key] for call in message.get("tool_calls", ()))
+        assert "".join(piece.get(key, "") for piece in pieces) == whole
+    assert chunks[-1]["finish_reason"] == choice["finish_reason"]
+    return message, choice["finish_reason"]
+
+
+def test_the_model_opens_a_block_and_the_budget_closes_it(thinker):
+    message, _ = chat(thinker, OPEN, thinking_budget=3, max_tokens=7)
+    assert message["reasoning_content"] == "<think>" * 3
+    assert message["content"] == "<think>"
+
+
+def test_a_block_opened_by_the_prompt_admits_no_eos(thinker):
+    message, reason = chat(thinker, EOS, A, thinking_budget=5, chat_template_kwargs=OPENED)
+    assert (message["reasoning_content"], message["content"], reason) == ("aaaaa", "", "stop")
+
+
+def test_the_model_may_close_the_block_or_never_open_it(thinker):
+    message, reason = chat(thinker, CLOSE, max_tokens=3, thinking_budget=9, chat_template_kwargs=OPENED)
+    assert (message, reason) == ({"role": "assistant", "content": "</think>"}, "length")
+    assert chat(thinker, A, max_tokens=3)[0] == {"role": "assistant", "content": "aaa"}
+
+
+def test_thinking_is_told_apart_without_a_budget_or_a_grammar(thinker):
+    message, reason = chat(thinker, A, max_tokens=3, chat_template_kwargs=OPENED)
+    assert (message["reasoning_content"], message["content"], reason) == ("aaa", "", "length")
+
+
+def test_the_grammar_starts_after_the_block(thinker):
+    message, reason = chat(thinker, A, thinking_budget=4, response_format=FORMAT, chat_template_kwargs=OPENED)
+    assert (message["reasoning_content"], reason) == ("aaaa", "stop")
+    jsonschema.validate(json.loads(message["content"]), SCHEMA)
+
+
+def test_endless_thinking_leaves_room_for_the_answer(thinker):
+    message, reason = chat(thinker, OPEN, response_format=FORMAT, max_tokens=30)
+    assert message["reasoning_content"].startswith("<think>" * 10)
+    assert reason == "length"
+    jsonschema.validate(json.loads(message["content"]), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    "off",
+    [
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"thinking_budget": 0},
+        {"reasoning_effort": "none"},
+    ],
+)
+def test_thinking_can_be_turned_off(thinker, off):
+    message, reason = chat(thinker, OPEN, response_format=FORMAT, **off)
+    assert "reasoning_content" not in message and reason == "stop"
+    jsonschema.validate(json.loads(message["content"]), SCHEMA)
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_follows_the_thinking(thinker, choice):
+    fields = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "thinking_budget": 2}
+    message, reason = chat(thinker, CALLS, ARGS, chat_template_kwargs=OPENED, **fields)
+    assert (message["reasoning_content"], message["content"], reason) == (
+        "[TOOL_CALLS]" * 2,
+        None,
+        "tool_calls",
+    )
+    (call,) = message["tool_calls"]
+    assert call["function"]["name"] == "weather"
+    jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+
+
+def test_calls_that_run_out_of_tokens_are_reported_as_length(thinker):
+    message, reason = chat(thinker, CALLS, ARGS, tools=TOOLS)
+    assert len(message["tool_calls"]) > 1 and reason == "length"
+
+
+def test_generate_calls_through_the_special_tokens(thinker):
+    answer = thinker.generate("Cold?", tools=TOOLS, logit_bias=liking(EOS, CALLS, ARGS), max_new_tokens=60)
+    assert token_ids(answer)[0] == CALLS and ARGS in token_ids(answer)
+    (call,) = json.loads(answer["generated_text"])
+    jsonschema.validate(call["function"]["arguments"], SCHEMA)
+
+
+def test_generate_waits_for_a_block_that_the_prompt_opens(thinker):
+    grammar = {"type": "json", "value": SCHEMA}
+    asked = {"grammar": grammar, "thinking_budget": 3, "logit_bias": liking(A), "max_new_tokens": 60}
+    answer = thinker.generate("Cold?<think>\n", **asked)
+    assert answer["reasoning_content"] == "aaa" and token_ids(answer)[:4] == [A, A, A, CLOSE]
+    jsonschema.validate(json.loads(answer["generated_text"]), SCHEMA)
+    *_, last = thinker.stream("Cold?<think>\n", **asked)
+    assert (last["reasoning_content"], last["generated_text"]) == ("aaa", answer["generated_text"])
+
+
+def test_plain_generate_hides_markers_as_it_does_other_special_tokens(thinker):
+    answer = thinker.generate("Cold?<think>", logit_bias=liking(CLOSE), max_new_tokens=2)
+    assert answer["generated_text"] == "" and "reasoning_content" not in answer
+    assert token_ids(answer) == [CLOSE, CLOSE]
