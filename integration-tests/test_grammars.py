@@ -37,12 +37,22 @@ def assert_valid(schema, text):
 def test_field_cases(server, case):
     response, expect = server.http.post(case["route"], json=case["body"]), case["expect"]
     assert response.status_code == expect.get("status", 200), response.text
+    answer, is_chat = response.json(), case["route"].startswith("/v1/")
     if "mentions" in expect:
-        assert expect["mentions"] in response.json()["error"]
+        assert expect["mentions"] in (answer["error"]["message"] if is_chat else answer["error"])
+    elif "tool_calls" in expect:
+        (choice,) = answer["choices"]
+        calls = choice["message"]["tool_calls"]
+        assert (choice["finish_reason"], len(calls)) == ("tool_calls", expect["tool_calls"]["min"])
+        schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in case["body"]["tools"]}
+        for function in (call["function"] for call in calls):
+            assert function["name"] in expect["tool_calls"]["names"]
+            assert_valid(schemas[function["name"]], function["arguments"])
     elif "regex" in expect:
-        assert re.fullmatch(expect["regex"], response.json()["generated_text"])
+        assert re.fullmatch(expect["regex"], answer["generated_text"])
     else:
-        assert_valid(expect["json_schema"], response.json()["generated_text"])
+        text = answer["choices"][0]["message"]["content"] if is_chat else answer["generated_text"]
+        assert_valid(expect["json_schema"], text)
 
 
 def test_answers_close_under_every_kind_of_grammar(sharded):

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -33,18 +34,22 @@ def parse_body(model: type[_Model], body: bytes) -> _Model:
     if errors[0]["type"] == "json_invalid":
         raise _malformed(body, errors[0]["msg"])
     # For a union, the option that got furthest is the one that the client meant.
-    field = _path(errors[0])
+    field = tuple(takewhile(_is_field, errors[0]["loc"]))
     error = max((e for e in errors if _path(e)[: len(field)] == field), key=_closeness)
     name = _name(_path(error))
     raise InvalidRequest(f"`{name}`: {error['msg'].removeprefix('Value error, ')}", name)
 
 
+def _is_field(step: str | int) -> bool:
+    return isinstance(step, int) or not _OPTION.fullmatch(step)
+
+
 def _path(error: ErrorDetails) -> _Path:
-    return tuple(step for step in error["loc"] if isinstance(step, int) or not _OPTION.fullmatch(step))
+    return tuple(filter(_is_field, error["loc"]))
 
 
-def _closeness(error: ErrorDetails) -> tuple[int, bool]:
-    return len(_path(error)), not error["type"].endswith("_type")
+def _closeness(error: ErrorDetails) -> tuple[int, bool, bool]:
+    return len(_path(error)), error["type"] != "missing", not error["type"].endswith("_type")
 
 
 def _name(path: _Path) -> str:

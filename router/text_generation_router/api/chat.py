@@ -30,7 +30,8 @@ async def read_chat(body: ChatBody, size: int, context: Context) -> tuple[Asked,
     if body.reasoning_effort == "none":
         wanted = replace(wanted, thinking_budget=0)
     top_logprobs = "top_logprobs", body.top_logprobs if body.logprobs else 0
-    asked = body.to_asked(wanted, body.max_completion_tokens or body.max_tokens, top_logprobs, is_chat=True)
+    limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+    asked = body.to_asked(wanted, (limit, getattr(body, limit)), top_logprobs, is_chat=True)
     check_limits(asked, context)
     return asked, await context.chat.prompt(lambda: to_conversation(body, wanted), size)
 

@@ -41,7 +41,7 @@ async def completions(raw: bytes, exchange: Exchange) -> None:
     # A step always gives a token. With `max_tokens` 0, which asks for the prompt's logprobs, it is dropped.
     asked = body.to_asked(
         read_wanted(body, context),
-        1 if body.max_tokens == 0 else body.max_tokens,
+        ("max_tokens", 1 if body.max_tokens == 0 else body.max_tokens),
         ("logprobs", body.logprobs),
         score_prompt=bool(body.echo and body.logprobs is not None),
     )

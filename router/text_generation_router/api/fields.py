@@ -1,8 +1,9 @@
 """The fields that every generating route takes. Null means the default, and unknown fields are ignored."""
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from text_generation_router.errors import InvalidRequest
 
@@ -31,6 +32,17 @@ _INSTEAD = {
 }
 
 
+def _finite(value: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise ValueError("JSON has no NaN or Infinity") from None
+    return value
+
+
+_JsonObject = Annotated[dict[str, Any], AfterValidator(_finite)]
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -45,7 +57,7 @@ class WarperSpec(Strict):
 class ToolFunction(Strict):
     name: Annotated[str, Field(pattern=r"^[\w .:/@#+-]+$", max_length=256)]
     description: str | None = None
-    parameters: dict[str, Any] | None = Field(
+    parameters: _JsonObject | None = Field(
         default=None, validation_alias=AliasChoices("parameters", "arguments"), description="A JSON Schema"
     )
 
@@ -70,7 +82,7 @@ class Options(Strict):
     best_of: Count | None = Field(default=None, description="Sample this many, and keep the likeliest")
     do_sample: bool | None = None
     frequency_penalty: _Penalty | None = None
-    grammar: dict[str, Any] | None = Field(
+    grammar: _JsonObject | None = Field(
         default=None, description='`{"type": "json" | "regex" | "choice" | "ebnf", "value": ...}`'
     )
     ignore_eos: bool | None = None
@@ -83,7 +95,7 @@ class Options(Strict):
     )
     presence_penalty: _Penalty | None = None
     repetition_penalty: _Factor | None = None
-    response_format: dict[str, Any] | None = Field(
+    response_format: _JsonObject | None = Field(
         default=None, description="In OpenAI's, TGI's or LoRAX's spelling"
     )
     temperature: Annotated[float, Field(ge=0)] | None = Field(default=None, description="0 is greedy")

@@ -39,11 +39,14 @@ class OpenaiOptions(Options):
     def to_asked(
         self,
         wanted: Wanted,
-        max_tokens: int | None,
+        max_tokens: tuple[str, int | None],
         top_logprobs: tuple[str, int | None],
         score_prompt: bool = False,
         is_chat: bool = False,
     ) -> Asked:
+        """`max_tokens` and `top_logprobs` each hold the name of the route's field, and its value."""
+        if max_tokens[1] is None:
+            max_tokens = "max_new_tokens", self.max_new_tokens
         copies = self.best_of or self.n or 1
         if copies < (self.n or 1):
             raise InvalidRequest(f"`best_of` is {copies}, but must be at least `n`", "best_of")
@@ -52,7 +55,7 @@ class OpenaiOptions(Options):
         return Asked(
             options=self,
             wanted=wanted,
-            max_new_tokens=max_tokens or self.max_new_tokens,
+            max_new_tokens=max_tokens[1],
             sample=self.do_sample is not False,
             seed=self.seed,
             copies=copies,
@@ -63,7 +66,7 @@ class OpenaiOptions(Options):
             score_prompt=score_prompt,
             is_chat=is_chat,
             names={
-                "max_new_tokens": "max_tokens",
+                "max_new_tokens": max_tokens[0],
                 "top_n_tokens": top_logprobs[0],
                 "best_of": "best_of" if self.best_of else "n",
             },
@@ -138,7 +141,11 @@ def logprob(value: float) -> float:
 
 def shown_tokens(generation: Generation, among: range) -> range:
     """Logprobs leave out the EOS that ends an output."""
-    ends_in_eos = generation.finish_reason and generation.tokens[-1].special
+    reason = generation.finish_reason
+    # An output that was steered to its EOS is reported as `length` too.
+    ends_in_eos = (
+        reason and generation.tokens[-1].special and (reason != "length" or generation.request.guided)
+    )
     return range(among.start, among.stop - 1) if ends_in_eos else among
 
 
