@@ -1,9 +1,10 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+SERVERS ?= benchmarks/servers.example.toml
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test lint bench bench-sampling proto clean
+.PHONY: install run test lint bench bench-compare bench-accuracy bench-sampling proto clean
 
 install: $(INSTALLED)
 
@@ -27,6 +28,12 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+bench-compare: install
+	$(BIN)/python -m benchmarks.compare $(SERVERS) $(ARGS)
+
+bench-accuracy: install
+	$(BIN)/python -m benchmarks.accuracy $(SERVERS) $(ARGS)
 
 bench-sampling: install
 	$(BIN)/python -m benchmarks.sampling $(ARGS)

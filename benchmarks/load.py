@@ -1,72 +1,153 @@
-"""Starts a server and puts streamed load on it."""
+"""Puts streamed load on any server that has OpenAI's /v1 routes.
+
+The client shares the cores with the server, so it only stores what arrives, and parses it after the run.
+"""
 
 import asyncio
 import json
-import re
-import signal
-import subprocess
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import aiohttp
-import psutil
+import jsonschema
+import uvloop
 
-from benchmarks.workloads import Workload
+Body = dict[str, Any]
+
+_STREAMED_AND_GREEDY = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
+_SETTLING_READS = 4  # of each stream, before it counts as running
+
+
+@dataclass
+class Reply:
+    body: Body
+    sent: float = 0.0
+    ended: float = 0.0
+    reads: list[tuple[float, bytes]] = field(default_factory=list)
+    refusal: str | None = None  # an HTTP error or a broken connection
+
+    @cached_property
+    def events(self) -> list[tuple[float, dict[str, Any]]]:
+        events, unfinished = [], b""
+        for moment, data in self.reads:
+            *lines, unfinished = (unfinished + data).split(b"\n")
+            payloads = (line[5:].strip() for line in lines if line.startswith(b"data:"))
+            events += [(moment, json.loads(payload)) for payload in payloads if payload != b"[DONE]"]
+        return events
+
+    @property
+    def arrivals(self) -> list[float]:
+        """When chunks came. Events that came in one read are one chunk."""
+        return sorted({moment for moment, event in self.events if event.get("choices")})
+
+    @property
+    def text(self) -> str:
+        choices = (choice for _, event in self.events for choice in event.get("choices") or ())
+        return "".join(each.get("text") or (each.get("delta") or {}).get("content") or "" for each in choices)
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        return next((event["usage"] for _, event in reversed(self.events) if event.get("usage")), {})
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.usage.get("prompt_tokens", 0)
+
+    @property
+    def new_tokens(self) -> int:
+        return self.usage.get("completion_tokens", 0)
+
+    @property
+    def error(self) -> str | None:
+        reported = next((str(event["error"]) for _, event in self.events if "error" in event), None)
+        return self.refusal or reported or (None if self.usage else "the stream ended without usage")
+
+    @cached_property
+    def document(self) -> dict[str, Any] | None:
+        """The answer, if it is valid under the schema that was asked for."""
+        try:
+            document = json.loads(self.text)
+        except ValueError:
+            return None
+        validator = jsonschema.Draft202012Validator(self.body["response_format"]["json_schema"]["schema"])
+        return document if not self.error and validator.is_valid(document) else None
+
+
+def merged(base: Body, extra: Body) -> Body:
+    both = {key for key in base.keys() & extra.keys() if isinstance(base[key], dict)}
+    return base | extra | {key: merged(base[key], extra[key]) for key in both}
 
 
 @dataclass(frozen=True)
-class Server:
+class Client:
     url: str
-    pid: int
-    seconds_to_ready: float
+    fields: Body = field(default_factory=dict)  # added to every request
+    timeout: float = 600  # seconds for one request
 
-    def memory(self) -> int:
-        """The proportional set size of all its processes, in bytes."""
-        launcher = psutil.Process(self.pid)
-        processes = (launcher, *launcher.children(recursive=True))
-        return sum(process.memory_full_info().pss for process in processes)
+    def send(
+        self, bodies: Sequence[Body], clients: int = 1, on_reply: Callable[[int, Reply], None] | None = None
+    ) -> list[Reply]:
+        """Each client sends its next request when its last one ends."""
+        replies = [self._unsent(body) for body in bodies]
+        pending = enumerate(replies)
 
+        async def client(session: aiohttp.ClientSession) -> None:
+            for index, reply in pending:
+                await self._stream(session, reply)
+                if on_reply:
+                    on_reply(index, reply)
 
-@contextmanager
-def launched(model: str, flags: Sequence[str] = ()) -> Iterator[Server]:
-    launcher = Path(sys.executable).with_name("text-generation-launcher")
-    command = [str(launcher), "--model-id", model, "--hostname", "127.0.0.1", "--port", "0", *flags]
-    start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        async def run() -> None:
+            async with self._session() as session:
+                await asyncio.gather(*(client(session) for _ in range(clients)))
+
+        uvloop.run(run())
+        return replies
+
+    def interrupt(self, running: Sequence[Body], newcomer: Body) -> list[Reply]:
+        """Sends `newcomer` among running streams, which are cut at their first chunk after its answer.
+
+        The newcomer's reply is the last.
+        """
+        streams, late = [self._unsent(body) for body in running], self._unsent(newcomer)
+
+        async def until(reached: Callable[[Reply], bool]) -> None:
+            while not all(stream.ended or reached(stream) for stream in streams):
+                await asyncio.sleep(0.02)
+
+        async def run() -> None:
+            async with self._session() as session, asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._stream(session, stream)) for stream in streams]
+                await until(lambda stream: len(stream.reads) >= _SETTLING_READS)
+                await self._stream(session, late)
+                await until(lambda stream: stream.reads[-1][0] > late.ended)
+                for task in tasks:
+                    task.cancel()
+
+        uvloop.run(run())
+        return [*streams, late]
+
+    def _unsent(self, body: Body) -> Reply:
+        return Reply(merged(_STREAMED_AND_GREEDY | body, self.fields))
+
+    def _session(self) -> aiohttp.ClientSession:
+        # llama.cpp closes a connection after a stream, which would race with the next request on it.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(self.timeout))
+
+    async def _stream(self, session: aiohttp.ClientSession, reply: Reply) -> None:
+        route = "chat/completions" if "messages" in reply.body else "completions"
+        reply.sent = time.perf_counter()
         try:
-            ready = re.search(r"http://\S+", process.stdout.readline())
-            if not ready:
-                sys.exit("the server did not start")
-            yield Server(ready[0], process.pid, time.perf_counter() - start)
-        finally:
-            process.send_signal(signal.SIGINT)
-
-
-def tokens_per_second(url: str, workload: Workload, prompts: list[str], **parameters: Any) -> float:
-    """Generated tokens over wall time. Each client sends its next request when its last one ends."""
-    parameters |= {"max_new_tokens": workload.new_tokens, "ignore_eos": True}
-    pending = iter(prompts)
-
-    async def client(session: aiohttp.ClientSession) -> None:
-        for prompt in pending:
-            body = {"inputs": prompt, "parameters": parameters}
-            async with session.post(f"{url}/generate_stream", json=body, raise_for_status=True) as response:
-                events = [
-                    json.loads(line[5:]) async for line in response.content if line.startswith(b"data:")
-                ]
-            if [event.get("index") for event in events] != list(range(1, workload.new_tokens + 1)):
-                raise RuntimeError(f"a stream ended early with {events[-1:]}")
-
-    async def run() -> float:
-        connector = aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(3600)) as session:
-            start = time.perf_counter()
-            await asyncio.gather(*(client(session) for _ in range(workload.clients)))
-            return len(prompts) * workload.new_tokens / (time.perf_counter() - start)
-
-    return asyncio.run(run())
+            async with session.post(f"{self.url}/v1/{route}", json=reply.body) as response:
+                if response.status != 200:
+                    reply.refusal = f"HTTP {response.status}: {(await response.text())[:300]}"
+                else:
+                    async for data in response.content.iter_any():
+                        reply.reads.append((time.perf_counter(), data))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            reply.refusal = f"{type(error).__name__}: {error}"
+        reply.ended = time.perf_counter()

@@ -4,12 +4,11 @@ Flags that this script doesn't know go to the launcher.
 """
 
 import argparse
+from dataclasses import replace
 from statistics import median
 
-from transformers import AutoTokenizer
-
-from benchmarks import load
-from benchmarks.workloads import DEFAULT_MODEL, Workload, random_prompts
+from benchmarks import servers
+from benchmarks.workloads import DEFAULT_MODEL, Vocabulary, Workload
 
 # Prompts are short, so that nearly all the time is spent in steps that sample.
 WORKLOAD = Workload(clients=16, requests=16, prompt_tokens=4, new_tokens=96)
@@ -17,8 +16,9 @@ WORKLOAD = Workload(clients=16, requests=16, prompt_tokens=4, new_tokens=96)
 CASES = {
     "Temperature 0.8, top-p 0.9": {"temperature": 0.8, "top_p": 0.9},
     "Temperature 100, top-p 0.9 (nearly flat)": {"temperature": 100, "top_p": 0.9},
-    "`top_n_tokens` 5": {"top_n_tokens": 5},
+    "`logprobs` 5": {"logprobs": 5},
     "Top-k, min-p, typical-p, three penalties and a bias": {
+        "temperature": 1,
         "top_k": 50,
         "min_p": 0.02,
         "typical_p": 0.9,
@@ -38,14 +38,14 @@ def main() -> None:
     parser.add_argument("--model-id", default=DEFAULT_MODEL)
     parser.add_argument("--runs", type=int, default=3)
     options, launcher_flags = parser.parse_known_args()
-    tokenizer = AutoTokenizer.from_pretrained(options.model_id)
+    vocabulary = Vocabulary(options.model_id)
 
-    with load.launched(options.model_id, launcher_flags) as server:
+    # Drafts would help the greedy runs, whose text loops, more than the others.
+    with servers.launched(options.model_id, ["--speculate", "0", *launcher_flags]) as server:
+        client = server.connect()
 
-        def measure(**parameters: object) -> float:
-            return load.tokens_per_second(
-                server.url, WORKLOAD, random_prompts(tokenizer, WORKLOAD), **parameters
-            )
+        def measure(**fields: object) -> float:
+            return WORKLOAD.measure(replace(client, fields=client.fields | fields), vocabulary)["tokens/s"]
 
         measure()  # warms up
         greedy = [measure()]

@@ -5,14 +5,13 @@ Flags that this script doesn't know go to the launcher.
 
 import argparse
 import multiprocessing
+import random
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from transformers import AutoTokenizer
-
-from benchmarks import baseline, load
-from benchmarks.workloads import DEFAULT_MODEL, WORKLOADS, random_prompts
+from benchmarks import baseline, servers
+from benchmarks.workloads import DEFAULT_MODEL, WORKLOADS, Vocabulary
 from text_generation_launcher.download import ModelSource
 
 
@@ -27,24 +26,23 @@ def main() -> None:
     )
     options, launcher_flags = parser.parse_known_args()
     folder, _ = ModelSource(options.model_id, revision=None, cache=None, with_code=False).download()
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    vocabulary = Vocabulary(str(folder))
+    workloads = {name: WORKLOADS[name] for name in ("single", "batch")}
 
-    with load.launched(options.model_id, launcher_flags) as server:
+    with servers.launched(options.model_id, launcher_flags) as server:
+        client = server.connect()
         ours = {
-            name: median(
-                load.tokens_per_second(server.url, workload, random_prompts(tokenizer, workload))
-                for _ in range(options.runs)
-            )
-            for name, workload in WORKLOADS.items()
+            name: median(workload.measure(client, vocabulary)["tokens/s"] for _ in range(options.runs))
+            for name, workload in workloads.items()
         }
         memory = server.memory()
 
     print("| Workload | Tokens/s |", *(f"`generate`, {dtype} | Ratio |" for dtype in options.baselines))
     print("|---|---|" + "---|---|" * len(options.baselines))
-    for name, workload in WORKLOADS.items():
+    for name, workload in workloads.items():
         cells = [f"`{name}`", f"{ours[name]:.1f}"]
         for dtype in options.baselines:
-            prompts = random_prompts(tokenizer, workload)
+            prompts = [body["prompt"] for body in workload.bodies(vocabulary, random.Random())]
             theirs = _in_a_new_process(baseline.tokens_per_second, str(folder), dtype, workload, prompts)
             cells += [f"{theirs:.1f}", f"{ours[name] / theirs:.1f}x"]
         print("|", " | ".join(cells), "|", flush=True)
