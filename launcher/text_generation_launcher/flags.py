@@ -80,6 +80,16 @@ _GROUPS = {
         _Flag("--max-batch-total-tokens", "in the KV cache (default: half of the free memory)", _POSITIVE),
         _Flag("--max-batch-size", "requests in one step", _POSITIVE),
     ],
+    "shortcuts": [
+        _Flag("--speculate", "tokens to guess ahead; 0 for none", values.whole_number(0, 64), 8),
+        _Flag("--disable-jump-forward", "choose even the tokens that a grammar forces one by one", None),
+        _Flag("--prefix-caching", "true or false: share common starts of prompts", values.boolean, True),
+        _Flag(
+            "--prefix-cache-tokens",
+            "kept after their requests end (default: as much memory as the weights take)",
+            _POSITIVE,
+        ),
+    ],
     "requests": [
         _Flag("--max-concurrent-requests", "queued and running; the next gets a 429", _POSITIVE, 1024),
         _Flag("--max-stop-sequences", "in one request", _NATURAL, 64),
@@ -129,7 +139,6 @@ _IGNORED = [
     _Flag("--cuda-memory-fraction", "the model runs on the CPU"),
     _Flag("--cuda-graphs", "the model runs on the CPU"),
     _Flag("--disable-custom-kernels", "it would change speed only; see --cpu-kernels", None),
-    _Flag("--speculate", "it would change speed only"),
     _Flag("--otlp-endpoint", "no traces are sent"),
     _Flag("--otlp-service-name", "no traces are sent"),
     _Flag("--usage-stats", "no telemetry is sent"),
@@ -148,7 +157,6 @@ _REFUSED = [
 
 # TGI's variables that have no flag, and change nothing here.
 _IGNORED_VARIABLES = {
-    "PREFIX_CACHING": "there is no prefix cache, which would change speed only",
     "PREFILL_CHUNKING": "prompts are always chunked",
     "ATTENTION": "there is one attention kernel",
     "TGI_WIGGLE_ROOM": "--max-batch-total-tokens sets the size of the KV cache",

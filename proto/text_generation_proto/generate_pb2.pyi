@@ -47,6 +47,7 @@ class InfoResponse(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
+    WEIGHT_BLOCKS_FIELD_NUMBER: _builtins.int
     block_tokens: _builtins.int
     blocks: _builtins.int
     max_positions: _builtins.int
@@ -54,6 +55,8 @@ class InfoResponse(_message.Message):
     kernels: _builtins.str
     dtype: _builtins.str
     device: _builtins.str
+    weight_blocks: _builtins.int
+    """How many blocks take as much memory as the weights."""
     @_builtins.property
     def tokenizer(self) -> Global___Tokenizer:
         """Rank 0 only. The router gets its tokenizer from here, so the two can't disagree."""
@@ -69,10 +72,11 @@ class InfoResponse(_message.Message):
         dtype: _builtins.str = ...,
         device: _builtins.str = ...,
         tokenizer: Global___Tokenizer | None = ...,
+        weight_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "blocks", b"blocks", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "max_positions", b"max_positions", "tokenizer", b"tokenizer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "blocks", b"blocks", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "max_positions", b"max_positions", "tokenizer", b"tokenizer", "weight_blocks", b"weight_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -488,16 +492,26 @@ class PrepareResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REFUSAL_FIELD_NUMBER: _builtins.int
+    FORCED_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     """When set, the request is at fault, and this tells its client why."""
+    @_builtins.property
+    def forced(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
+        """The start of the output, which the grammar forces. It is never all of it."""
+
+    @_builtins.property
+    def draft(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         refusal: _builtins.str = ...,
+        forced: _abc.Iterable[Global___Token] | None = ...,
+        draft: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "forced", b"forced", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -505,8 +519,8 @@ Global___PrepareResponse: _TypeAlias = PrepareResponse  # noqa: Y015
 
 @_typing.final
 class Slice(_message.Message):
-    """Tokens of one request to compute. A prompt, a chunk of one, a single new token and the
-    recomputation after preemption are all this.
+    """Tokens of one request to compute. A prompt, a chunk of one, a single new token, forced tokens and
+    the recomputation after preemption are all this.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -518,6 +532,7 @@ class Slice(_message.Message):
     NEW_BLOCKS_FIELD_NUMBER: _builtins.int
     CHOOSE_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
+    DRAFTED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     start: _builtins.int
     """The position of the first token."""
@@ -525,6 +540,8 @@ class Slice(_message.Message):
     """The block table becomes its first `kept_blocks` entries followed by `new_blocks`."""
     choose: _builtins.bool
     """Whether to choose the token that follows the last one."""
+    drafted: _builtins.int
+    """How many of the last `tokens` are only a guess. Tokens are chosen for as long as they agree with it."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -543,10 +560,11 @@ class Slice(_message.Message):
         new_blocks: _abc.Iterable[_builtins.int] | None = ...,
         choose: _builtins.bool = ...,
         scored: _abc.Iterable[_builtins.int] | None = ...,
+        drafted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choose", b"choose", "id", b"id", "kept_blocks", b"kept_blocks", "new_blocks", b"new_blocks", "scored", b"scored", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choose", b"choose", "drafted", b"drafted", "id", b"id", "kept_blocks", b"kept_blocks", "new_blocks", b"new_blocks", "scored", b"scored", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -631,15 +649,23 @@ class Generation(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
     PROMPT_POSITION_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     error: _builtins.str
     """When set, this request has failed. The others go on."""
     prompt_position: _builtins.int
+    accepted: _builtins.int
+    """How many of the slice's drafted tokens count as computed."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
     @_builtins.property
     def scored(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """Those of the slice's `scored`, which starts at this position of the prompt."""
+
+    @_builtins.property
+    def draft(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """A guess at the tokens after `tokens`, for the next slice."""
 
     def __init__(
         self,
@@ -649,10 +675,12 @@ class Generation(_message.Message):
         error: _builtins.str = ...,
         scored: _abc.Iterable[Global___Token] | None = ...,
         prompt_position: _builtins.int = ...,
+        accepted: _builtins.int = ...,
+        draft: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "prompt_position", b"prompt_position", "scored", b"scored", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "draft", b"draft", "error", b"error", "id", b"id", "prompt_position", b"prompt_position", "scored", b"scored", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

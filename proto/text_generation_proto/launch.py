@@ -49,6 +49,8 @@ class ShardSettings(Settings):
     rope_factor: float | None  # of linear scaling; None to follow the model's config
     threads: int
     kernels: str | None  # an instruction set; None for the best one
+    jump_forward: bool
+    speculate: int
     watermark_gamma: float
     watermark_delta: float
     extra_warpers: list[tuple[str, str]]  # name and "module:attribute"
@@ -68,6 +70,7 @@ class RouterSettings(Settings):
     model_sha: str | None
     max_concurrent_requests: int
     max_batch_size: int | None
+    prefix_cache_tokens: int | None  # None to go by the size of the weights
     max_input_tokens: int | None
     max_total_tokens: int | None
     max_stop_sequences: int

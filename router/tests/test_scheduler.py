@@ -4,15 +4,15 @@ import random
 
 import pytest
 
-from text_generation_router.blocks import BlockAllocator
+from text_generation_router.prefix_cache import PrefixCache
 from text_generation_router.scheduler import Scheduler, Sequence
 
 BLOCK = 4
 
 
-def make(blocks, step_tokens, max_running=None):
-    allocator = BlockAllocator(blocks, BLOCK)
-    return Scheduler(allocator, step_tokens, max_running), allocator
+def make(blocks, step_tokens, max_running=None, most_idle=0):
+    cache = PrefixCache(blocks, BLOCK, most_idle)
+    return Scheduler(cache, step_tokens, max_running), cache
 
 
 def step(scheduler, sequences):
@@ -58,18 +58,52 @@ def test_the_newest_request_is_preempted_and_resumes_first():
     assert step(scheduler, sequences) == [(1, 0, 5)]
 
 
-@pytest.mark.parametrize("seed", range(60))
+def test_forced_tokens_leave_later_requests_their_token():
+    scheduler, _ = make(100, 8)
+    sequences = queued(scheduler, 1, 1, 1)
+    step(scheduler, sequences)
+    sequences[0].tokens += [0] * 20
+    assert step(scheduler, sequences) == [(0, 1, 6), (1, 1, 1), (2, 1, 1)]
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    scheduler, _ = make(100, 8, most_idle=1)
+    sequences = queued(scheduler, 13, 14, 12)
+    assert step(scheduler, sequences) == [(0, 0, 8)]
+    assert step(scheduler, sequences) == [(0, 8, 5), (1, 12, 2), (2, 8, 1)]
+    assert [sequence.cached for sequence in sequences] == [0, 12, 8]
+
+
+def test_generated_tokens_are_cached_and_the_least_recently_used_go_first():
+    scheduler, _ = make(100, 100, most_idle=4)
+
+    def run(prompt, steps=1):
+        scheduler.add(sequence := Sequence(0, list(prompt)))
+        for _ in range(steps):
+            step(scheduler, [sequence])
+        scheduler.remove(sequence)
+        return sequence.cached
+
+    first, second = [1, 2, 3, 0, 0, 0, 0, 0, 9], [2] * 9
+    assert run(first[:3], steps=6) == 0
+    assert [run(second), run(first), run([3] * 5), run(first), run(second)] == [0, 8, 0, 8, 4]
+
+
+@pytest.mark.parametrize("seed", range(90))
 def test_random_traffic_sees_its_own_tokens_finishes_and_frees_every_block(seed):
+    """A slot holds the whole prefix up to its token, as keys and values depend on all of it."""
     rng = random.Random(seed)
-    blocks, budget = rng.randint(3, 30), rng.randint(1, 24)
-    scheduler, allocator = make(blocks, budget, rng.choice([None, 3]))
+    blocks, budget, most_idle = rng.randint(3, 30), rng.randint(1, 24), rng.choice([0, 3, 100])
+    scheduler, cache = make(blocks, budget, rng.choice([None, 3]), most_idle)
     arrivals, live, slots, tables = list(range(40)), {}, {}, {}
+
+    def some(count):
+        return [int(rng.random() < 0.1) for _ in range(count)]
 
     for _ in range(20_000):
         if arrivals and rng.random() < 0.4:
             total = rng.randint(2, blocks * BLOCK)
-            prompt = [rng.random() for _ in range(rng.randint(1, total - 1))]
-            sequence = Sequence(arrivals.pop(), prompt)
+            sequence = Sequence(arrivals.pop(), some(rng.randint(1, total - 1)))
             live[sequence.id] = sequence, total
             scheduler.add(sequence)
         if live and rng.random() < 0.02:
@@ -78,30 +112,37 @@ def test_random_traffic_sees_its_own_tokens_finishes_and_frees_every_block(seed)
         slices = scheduler.schedule()
         assert bool(slices) == bool(live)
         assert sum(len(piece.tokens) for piece in slices) <= budget
+        texts, written = {}, []
         for piece in slices:
             table = tables.setdefault(piece.id, [])
             table[piece.kept_blocks :] = piece.new_blocks
-            assert piece.tokens
-            assert max(table) < scheduler.unused_from() <= blocks
-            for position, token in enumerate(piece.tokens, piece.start):
-                slots[table[position // BLOCK], position % BLOCK] = token
+            assert len(piece.tokens) > piece.drafted
+            assert max(table) < cache.allocator.unused_from <= blocks
+            text = texts[piece.id] = live[piece.id][0].tokens[: piece.start] + piece.tokens
+            for at in range(piece.start, len(text)):
+                written.append((table[at // BLOCK], at % BLOCK))
+                slots[written[-1]] = text[: at + 1]
+        assert len(set(written)) == len(written)
         for piece in slices:
-            sequence, total = live[piece.id]
-            end = piece.start + len(piece.tokens)
-            assert [slots[tables[piece.id][i // BLOCK], i % BLOCK] for i in range(end)] == sequence.tokens[
-                :end
-            ]
-            assert piece.choose == (end == len(sequence.tokens))
+            (sequence, total), text = live[piece.id], texts[piece.id]
+            assert all(
+                slots[tables[piece.id][i // BLOCK], i % BLOCK] == text[: i + 1] for i in range(len(text))
+            )
+            known = len(text) - piece.drafted
+            assert text[:known] == sequence.tokens[:known] and piece.choose == (known == len(sequence.tokens))
             if piece.choose:
-                sequence.tokens.append(rng.random())
-                if len(sequence.tokens) == total:
+                accepted = rng.randint(0, piece.drafted)
+                sequence.tokens += text[known : known + accepted] + some(rng.choice([1, 1, 6]))
+                sequence.computed += accepted
+                sequence.draft = some(min(rng.choice([0, 5]), total - len(sequence.tokens) - 1))
+                if len(sequence.tokens) >= total:
                     scheduler.remove(live.pop(piece.id)[0])
         if not arrivals and not live:
             break
 
     assert not arrivals and not live
-    assert allocator.free == blocks
-    assert scheduler.unused_from() == 0
+    assert cache.available == blocks and blocks - cache.allocator.free <= most_idle
+    assert most_idle or cache.allocator.unused_from == 0
 
 
 def test_prompts_are_scored_in_bounded_steps_with_no_token_missed():

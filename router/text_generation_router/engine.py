@@ -32,6 +32,7 @@ class Engine:
         self._ids = itertools.count()
         self._active: dict[int, Generation] = {}  # those that the scheduler has
         self._released: list[int] = []  # those that the shards have yet to forget
+        self._touched_blocks = 0
         self._work = asyncio.Event()
         self._slow_prepares = asyncio.Semaphore(MAX_PREPARING)
 
@@ -53,10 +54,11 @@ class Engine:
         """Entering refuses requests that can't run. Leaving cancels whatever is left of them."""
         group = Group()
         ids: list[int] = []
+        starts: list[pb.PrepareResponse] = []
         try:
             for request in requests:
                 ids.append(next(self._ids))
-                await self._prepare(ids[-1], request)
+                starts.append(await self._prepare(ids[-1], request))
             if self.closed:
                 raise GenerationFailed(self.closed)
         except BaseException:
@@ -64,8 +66,9 @@ class Engine:
             for request_id in ids:
                 self._release(request_id)
             raise
-        for request_id, request in zip(ids, requests, strict=True):
+        for request_id, request, start in zip(ids, requests, starts, strict=True):
             generation = self._active[request_id] = Generation(request_id, request, self._tokenizer, group)
+            generation.begin(start)
             group.generations.append(generation)
             self._scheduler.add(generation.sequence)
         self._work.set()
@@ -90,7 +93,7 @@ class Engine:
         for generation in list(self._active.values()):
             self._fail(generation, GenerationFailed(self.closed))
 
-    async def _prepare(self, request_id: int, request: GenerateRequest) -> None:
+    async def _prepare(self, request_id: int, request: GenerateRequest) -> pb.PrepareResponse:
         message = pb.PrepareRequest(
             id=request_id,
             prompt=request.prompt,
@@ -100,7 +103,7 @@ class Engine:
             max_new_tokens=request.max_new_tokens,
         )
         async with self._slow_prepares if request.guided or request.warpers else nullcontext():
-            await self._shards.prepare(message)
+            return await self._shards.prepare(message)
 
     async def _loop(self) -> None:
         advanced: list[Generation] = []
@@ -127,9 +130,12 @@ class Engine:
         if not slices and not self._released:
             return None
         step = pb.Step(released=self._released)
-        if self._released:
-            step.unused_from = self._scheduler.unused_from()
-            self._released = []
+        self._released = []
+        # Memory that is given back has to be faulted in again, so that is done only after a burst.
+        unused_from = self._scheduler.cache.allocator.unused_from
+        if unused_from < self._touched_blocks * 3 // 4:
+            step.unused_from = self._touched_blocks = unused_from
+        self._touched_blocks = max(self._touched_blocks, unused_from)
         now = time.perf_counter()
         for piece in slices:
             step.slices.add(**piece._asdict())

@@ -37,6 +37,7 @@ class Generation:
         prompt = request.prompt
         self.sequence = scheduler.Sequence(request_id, list(prompt), len(prompt) * request.score_prompt)
         self._scored = [pb.Token(id=prompt[0], logprob=math.nan)] if request.score_prompt else []
+        self._forced: Sequence[pb.Token] = ()
         self.tokens: list[Token] = []
         self.output = Output(request)
         self.finish_reason: FinishReason | None = None
@@ -65,13 +66,26 @@ class Generation:
         decoder, token_bytes = utf8_decoder(), self._tokenizer.token_bytes
         return [self._token(token, decoder.decode(token_bytes[token.id])) for token in self._scored]
 
+    def begin(self, start: pb.PrepareResponse) -> None:
+        """Forced tokens are computed with the prompt, and reported with the first token that is chosen."""
+        self._forced = start.forced
+        self.sequence.tokens += [token.id for token in start.forced]
+        self.sequence.draft = list(start.draft)
+
     def record(self, output: pb.Generation) -> None:
         """Takes in what one step gave, up to the token that ends the request."""
         if output.scored:
             self._scored[output.prompt_position :] = output.scored  # again, if preempted
-        for token in output.tokens:
-            if not self.ended:
-                self._add(token)
+        if not (tokens := output.tokens):
+            return
+        sequence = self.sequence
+        sequence.tokens += [token.id for token in tokens]
+        sequence.computed += output.accepted
+        sequence.score_until, sequence.draft = 0, output.draft[:]
+        for token in tokens if self.tokens else (*self._forced, *tokens):
+            self._add(token)
+            if self.finish_reason:
+                break
 
     def notify(self) -> None:
         """Wake the reader, if there is anything that it waits for."""
@@ -79,8 +93,6 @@ class Generation:
             self._group.changed.set()
 
     def _add(self, token: pb.Token) -> None:
-        self.sequence.score_until = 0
-        self.sequence.tokens.append(token.id)
         piece, output = self._tokenizer.token_bytes[token.id], self.output
         full = len(self.tokens) + 1 == self.request.max_new_tokens
         if hidden := token.id in self._hidden:

@@ -15,17 +15,18 @@ from text_generation_proto.launch import RouterSettings, StartupError
 from text_generation_router.api.access import guard
 from text_generation_router.api.app import create_app
 from text_generation_router.api.context import Context
-from text_generation_router.blocks import BlockAllocator
 from text_generation_router.chat.model import ChatModel
 from text_generation_router.engine import Engine
 from text_generation_router.errors import TemplateError
 from text_generation_router.limits import TokenLimits
+from text_generation_router.prefix_cache import PrefixCache
 from text_generation_router.scheduler import Scheduler
 from text_generation_router.shard_client import ShardClient
 from text_generation_router.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_LEAST_IDLE_BLOCKS = 256  # that the prefix cache keeps by default, however small the model
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection
 
@@ -83,8 +84,15 @@ async def _connect(settings: RouterSettings) -> Context:
     model = await shards.connect()
     limits = TokenLimits.settle(settings, model)
     tokenizer = Tokenizer(model.tokenizer, settings.validation_workers)
-    allocator = BlockAllocator(model.blocks, model.block_tokens)
-    scheduler = Scheduler(allocator, settings.step_tokens, settings.max_batch_size)
+    kept = settings.prefix_cache_tokens
+    most_idle = (
+        max(model.weight_blocks, _LEAST_IDLE_BLOCKS) if kept is None else -(-kept // model.block_tokens)
+    )
+    scheduler = Scheduler(
+        PrefixCache(model.blocks, model.block_tokens, most_idle),
+        settings.step_tokens,
+        settings.max_batch_size,
+    )
     engine = Engine(shards, scheduler, tokenizer, settings.max_concurrent_requests)
     return Context(
         settings, model, limits, tokenizer, _chat_model(settings, model, tokenizer), engine, shards

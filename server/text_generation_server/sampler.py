@@ -3,7 +3,9 @@
 import threading
 from concurrent.futures import Future
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_server.grammar._pool import CompilerPool
@@ -11,7 +13,8 @@ from text_generation_server.guides.build import build_guide
 from text_generation_server.kernels import Runtime
 from text_generation_server.roster import Roster
 from text_generation_server.utils.choice import Choice
-from text_generation_server.utils.tokens import GREEDY, HeterogeneousNextTokenChooser
+from text_generation_server.utils.lookahead import Lookahead, Turn
+from text_generation_server.utils.tokens import GREEDY, Chosen, HeterogeneousNextTokenChooser
 from text_generation_server.warpers.registry import Registry
 
 
@@ -21,16 +24,19 @@ class Sampler:
         runtime: Runtime,
         compilers: CompilerPool,
         chooser: HeterogeneousNextTokenChooser,
+        lookahead: Lookahead,
         warpers: Registry,
     ) -> None:
         self.warpers = warpers
         self._runtime = runtime
         self._compilers = compilers
         self._chooser = chooser
+        self._lookahead = lookahead
         self._choices = Roster()
         self._choosing = threading.Lock()
+        self._going_on: list[Choice] = []  # after the last step
 
-    def prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> None:
+    def prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> pb.PrepareResponse:
         """Runs beside the steps, on another thread. Raises GrammarError, WarperError or CancelledError."""
         guide = None
         if request.HasField("structure"):
@@ -41,42 +47,63 @@ class Sampler:
                 lambda source: self._compilers.compile(source, gone),
             )
         warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
-        self._choices.add(request.id, Choice(list(request.prompt), request.sampling, guide, warpers), gone)
+        choice = Choice(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
+        forced = self._lookahead.start(choice)
+        draft = self._lookahead.draft(choice, len(self._going_on) + 1) if choice.likely else []
+        self._choices.add(request.id, choice, gone)
+        return pb.PrepareResponse(forced=map(_token, forced), draft=draft)
+
+    def narrow(self, step: pb.Step, needed: NDArray[np.bool_]) -> None:
+        """Says which groups of 64 logits the step's rows need: under a tight mask, few."""
+        row = 0
+        for piece in step.slices:
+            rows = len(piece.scored) + (piece.drafted + 1 if piece.choose else 0)
+            needed[row : row + rows] = True
+            if piece.choose and (bitmask := self._chooser.mask(self._choices[piece.id])) is not None:
+                groups = len(bitmask) // 2
+                needed[row + len(piece.scored), :groups] = bitmask[: 2 * groups].view(np.int64) != 0
+            row += rows
 
     def choose(self, step: pb.Step, logits: torch.Tensor) -> pb.StepResult:
         """`logits` are in the order that `ModelRunner.run` gives them."""
         result = pb.StepResult()
-        choosing: dict[int, pb.Generation] = {}  # by row of the logits
+        turns: list[Turn] = []
+        outputs: list[pb.Generation] = []
         row = 0
         for piece in step.slices:
-            generation = result.generations.add(id=piece.id)
+            output = result.generations.add(id=piece.id)
             if piece.scored:
-                rows = range(row, row := row + len(piece.scored))
-                generation.scored.extend(self._score(piece, logits, rows))
-                generation.prompt_position = piece.start + 1
+                output.scored.extend(self._score(piece, logits, range(row, row := row + len(piece.scored))))
+                output.prompt_position = piece.start + 1
             if piece.choose:
-                choosing[row] = generation
-                row += 1
-        if len(choosing) < len(logits):
-            logits = logits[list(choosing)]
+                draft = piece.tokens[-piece.drafted :] if piece.drafted else []
+                turns.append(Turn(self._choices[piece.id], row, draft))
+                outputs.append(output)
+                row += 1 + len(draft)
 
         with self._choosing:
             self._choices.release(step.released)
-            choices = [self._choices[generation.id] for generation in choosing.values()]
-            picks = self._chooser(logits, choices)
-        for generation, choice, chosen in zip(choosing.values(), choices, picks, strict=True):
-            if chosen:
-                generation.tokens.add(
-                    id=chosen.token,
-                    logprob=chosen.logprob,
-                    top_ids=chosen.top_ids,
-                    top_logprobs=chosen.top_logprobs,
-                    steered=chosen.steered,
-                    complete=chosen.complete,
-                )
-            else:
-                generation.error = choice.error or ""
+            self._lookahead.run(logits, turns)
+        for turn, output in zip(turns, outputs, strict=True):
+            output.tokens.extend(map(_token, turn.chosen))
+            output.accepted = turn.accepted
+            if draft := self._lookahead.draft(turn.choice, len(turns)):
+                output.draft.extend(draft)
+            if turn.choice.error:
+                output.error = turn.choice.error
+        self._going_on = [turn.choice for turn in turns if turn.choice.left and not turn.choice.error]
         return result
+
+    def anticipate(self) -> None:
+        """Computes the next step's masks, for which there is time while the router puts that together."""
+        for choice in self._going_on:
+            self._chooser.mask(choice)
+
+    def close(self) -> None:
+        """For the end of the process: no step chooses a token after this."""
+        self._choosing.acquire()
+        self._choices.close()
+        self._compilers.close()
 
     def _score(self, piece: pb.Slice, logits: torch.Tensor, rows: range) -> list[pb.Token]:
         """Prompt tokens under the model's own distribution."""
@@ -89,8 +116,12 @@ class Sampler:
                 token.top_logprobs.extend(top_logprobs)
         return tokens
 
-    def close(self) -> None:
-        """For the end of the process: no step chooses a token after this."""
-        self._choosing.acquire()
-        self._choices.close()
-        self._compilers.close()
+
+def _token(chosen: Chosen) -> pb.Token:
+    token = pb.Token(
+        id=chosen.token, logprob=chosen.logprob, steered=chosen.steered, complete=chosen.complete
+    )
+    if chosen.top_ids:
+        token.top_ids.extend(chosen.top_ids)
+        token.top_logprobs.extend(chosen.top_logprobs)
+    return token

@@ -33,14 +33,13 @@ class ShardService(ShardServicer):
         try:
             if not context.is_active():  # too late for the callback
                 raise CancelledError
-            self._rank_0(context).prepare(request, gone)
+            return self._rank_0(context).prepare(request, gone)
         except CancelledError:
             context.abort(grpc.StatusCode.CANCELLED, "the compile was stopped")
         except GrammarError as error:
             return pb.PrepareResponse(refusal=f"invalid grammar: {error}")
         except WarperError as error:
             return pb.PrepareResponse(refusal=str(error))
-        return pb.PrepareResponse()
 
     def Warpers(self, request: pb.WarpersRequest, context: grpc.ServicerContext) -> pb.WarpersResponse:
         return self._rank_0(context).warpers.describe()
@@ -50,9 +49,12 @@ class ShardService(ShardServicer):
     ) -> Iterator[pb.StepResult]:
         for step in request_iterator:
             try:
+                if self._sampler:
+                    self._sampler.narrow(step, self._runner.needed)
                 logits = self._runner.run(step)
                 if self._sampler:
                     yield self._sampler.choose(step, logits)
+                    self._sampler.anticipate()
             except Exception:
                 # Not one request's fault, and the other ranks would wait for this one for ever.
                 logger.exception("A step failed")

@@ -24,6 +24,7 @@ from text_generation_server.models.tokenizer import load_tokenizer
 from text_generation_server.sampler import Sampler
 from text_generation_server.service import ShardService
 from text_generation_server.step import ModelRunner
+from text_generation_server.utils.lookahead import Lookahead
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
 from text_generation_server.warpers.registry import Registry
 
@@ -71,7 +72,8 @@ def _load(settings: ShardSettings) -> ShardService:
         chooser = HeterogeneousNextTokenChooser(
             runtime, vocabulary, settings.watermark_gamma, settings.watermark_delta
         )
-        sampler = Sampler(runtime, compilers, chooser, warpers)
+        lookahead = Lookahead(chooser, settings.jump_forward, settings.speculate)
+        sampler = Sampler(runtime, compilers, chooser, lookahead, warpers)
 
     group = Group(settings.rank, settings.shards, Path(settings.private_folder) / "rendezvous")
     decoder = FusedDecoder(
@@ -88,6 +90,7 @@ def _load(settings: ShardSettings) -> ShardService:
         dtype="bfloat16",
         device="cpu",
         tokenizer=tokens,
+        weight_blocks=decoder.weight_bytes // decoder.cache.block_bytes,
     )
     return ShardService(info, ModelRunner(decoder), sampler)
 

@@ -12,11 +12,12 @@ class ModelRunner:
     """What every rank does with a step."""
 
     def __init__(self, decoder: FusedDecoder) -> None:
+        self.needed = decoder.needed
         self._decoder = decoder
         self._block_tables: defaultdict[int, list[int]] = defaultdict(list)
 
     def run(self, step: pb.Step) -> torch.Tensor:
-        """Logits, slice by slice: a row for each token that it scores, then one if it chooses."""
+        """Logits, slice by slice: a row for each token that it scores, then those that it chooses from."""
         for request in step.released:
             self._block_tables.pop(request, None)
         if step.HasField("unused_from"):
@@ -32,5 +33,5 @@ class ModelRunner:
             wanted += range(rows, rows + len(piece.scored))
             rows += len(piece.tokens)
             if piece.choose:
-                wanted.append(rows - 1)
+                wanted += range(rows - 1 - piece.drafted, rows)
         return self._decoder.forward(spans, wanted)

@@ -95,10 +95,15 @@ class OpenaiError(TypedDict):
     error: OpenaiFault
 
 
+class PromptDetails(TypedDict):
+    cached_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptDetails
 
 
 class _Frame(TypedDict):

@@ -158,4 +158,10 @@ def _usage(
 ) -> dict[str, Any]:
     prompt = sum(len(generation.request.prompt) for generation in generations[::copies])
     completion = sum(map(generated, generations))
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    cached = sum(min(each.sequence.cached or 0, len(each.request.prompt)) for each in generations[::copies])
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

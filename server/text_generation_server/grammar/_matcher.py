@@ -115,17 +115,8 @@ class Matcher:
         The list never holds EOS, and stops where a longer token could reach past the forced text: that
         choice is the model's.
         """
-        forced = b"" if self._eos_count else self._cursor.forced_bytes()[:MAX_FORCED_BYTES]
-        if not forced:
-            return []
-        tokens = self._tokens.spell(forced)
-        start = 0
-        for index, token in enumerate(tokens):
-            longer = self._tokens.extending(forced[start:])
-            if len(longer) and self._allows_any(longer, after=tokens[:index]):
-                return tokens[:index]
-            start += len(self._tokens.text[token])
-        return tokens
+        tokens, certain = self._forced()
+        return tokens[:certain]
 
     def is_complete(self) -> bool:
         """Whether the text so far is a whole answer, so that EOS may follow."""
@@ -146,6 +137,20 @@ class Matcher:
         return twin
 
     __copy__ = copy
+
+    def _forced(self) -> tuple[list[int], int]:
+        """Tokens for all of the forced text, and how many of them no longer token could replace."""
+        forced = b"" if self._eos_count else self._cursor.forced_bytes()[:MAX_FORCED_BYTES]
+        if not forced:
+            return [], 0
+        tokens = self._tokens.spell(forced)
+        start = 0
+        for index, token in enumerate(tokens):
+            longer = self._tokens.extending(forced[start:])
+            if len(longer) and self._allows_any(longer, after=tokens[:index]):
+                return tokens, index
+            start += len(self._tokens.text[token])
+        return tokens, len(tokens)
 
     def _count_valid(self, ids: list[int]) -> tuple[int, int]:
         """The valid start of `ids`: how many text tokens, then how many EOS tokens."""

@@ -27,6 +27,14 @@ class Guide:
     def is_complete(self) -> bool:
         return True
 
+    def forced(self) -> tuple[list[int], list[int]]:
+        """Tokens that must come next, then those for forced text that a longer token may take instead."""
+        return [], []
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        """How many of them are worth trying. Too many does no harm."""
+        return len(tokens)
+
     def fits(self, token: int) -> bool:
         """Whether the text can still end in time after this allowed token."""
         return True
@@ -66,6 +74,15 @@ class Constrained(Guide):
 
     def is_complete(self) -> bool:
         return self._matcher.is_complete()
+
+    def forced(self) -> tuple[list[int], list[int]]:
+        tokens, certain = self._matcher._forced()
+        rest = tokens[certain:]
+        # A last space nearly always goes into the word after it.
+        return tokens[:certain], rest[:-1] if rest and self._matcher._tokens.text[rest[-1]] == b" " else rest
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        return self._matcher.validate_tokens(tokens)
 
     def fits(self, token: int) -> bool:
         return self._closer is None or self._closer.fits(token)

@@ -19,10 +19,10 @@ class KVCache:
 
     def __init__(self, blocks: int, layers: int, kv_heads: int, head_dim: int) -> None:
         self.blocks = blocks
-        self._block_bytes = block_bytes(layers, kv_heads, head_dim)
+        self.block_bytes = block_bytes(layers, kv_heads, head_dim)
         self._layer_words = kv_heads * head_words(head_dim)
-        self._memory = map_private(blocks * self._block_bytes)
-        self._words = np.frombuffer(self._memory, np.uint32, blocks * self._block_bytes // 4).reshape(
+        self._memory = map_private(blocks * self.block_bytes)
+        self._words = np.frombuffer(self._memory, np.uint32, blocks * self.block_bytes // 4).reshape(
             blocks, -1
         )
 
@@ -31,7 +31,7 @@ class KVCache:
 
     def discard_from(self, block: int) -> None:
         """Give the system back the memory of this block and all later ones."""
-        start = round_up(max(block * self._block_bytes, _RETAINED_BYTES), mmap.PAGESIZE)
+        start = round_up(max(block * self.block_bytes, _RETAINED_BYTES), mmap.PAGESIZE)
         if start < len(self._memory):
             self._memory.madvise(mmap.MADV_DONTNEED, start)
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_server.grammar import GrammarError
 from text_generation_server.guides.guide import Guide
+from text_generation_server.utils.drafts import Drafter
 from text_generation_server.warpers.plugin import Warper
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Choice:
         sampling: Sampling,
         guide: Guide | None = None,
         warpers: Sequence[Warper] = (),
+        max_new_tokens: int = 2**32,
     ) -> None:
         self.sampling = sampling
         self.guide = guide
@@ -35,7 +37,11 @@ class Choice:
         if sampling.logit_bias:
             ids, values = zip(*sampling.logit_bias.items(), strict=True)
             self.bias = torch.tensor(ids), torch.tensor(values, dtype=torch.float32)
-        self.bitmask: NDArray[np.int32] | None = None  # of the tokens allowed in this step; None for all
+        self.left = max_new_tokens
+        self.masked = False  # whether `bitmask` has been worked out for the next token
+        self.bitmask: NDArray[np.int32] | None = None  # of the tokens allowed there; None for all
+        self.drafter: Drafter | None = None
+        self.likely: list[int] = []  # the usual split of forced text that the model may also end otherwise
         self.error: str | None = None
         self._ids = np.array(prompt, np.int64)
 
@@ -48,7 +54,13 @@ class Choice:
     def generated(self) -> int:
         return self._length - self.prompt_length
 
-    def append(self, token: int) -> None:
+    def start_drafting(self) -> None:
+        self.drafter = Drafter(self._ids[: self._length].tolist())
+
+    def append(self, token: int, forced: bool = False) -> None:
+        self.left, self.masked, self.likely = self.left - 1, False, []
+        if self.drafter:
+            self.drafter.observe(token, forced)
         if self._length == len(self._ids):
             self._ids = np.pad(self._ids, (0, self._length + 1))
         self._ids[self._length] = token

@@ -111,15 +111,23 @@ class HeterogeneousGrammarLogitProcessor:
         self._all_but_eos = np.packbits(allowed, bitorder="little").view(np.int32)
 
     def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
-        rows: list[int] = []
-        bitmasks = np.empty((len(choices), len(self._all_but_eos)), np.int32)
-        for row, choice in enumerate(choices):
-            choice.bitmask = None
-            if (choice.guide or _too_early(choice)) and self._fill(choice, bitmask := bitmasks[len(rows)]):
-                choice.bitmask = bitmask
-                rows.append(row)
-        if rows:
-            self._runtime.mask(scores.numpy(), rows, bitmasks[: len(rows)])
+        bitmasks = {
+            row: bits for row, choice in enumerate(choices) if (bits := self.mask(choice)) is not None
+        }
+        if bitmasks:
+            self._runtime.mask(scores.numpy(), list(bitmasks), np.array(list(bitmasks.values())))
+
+    def mask(self, choice: Choice) -> NDArray[np.int32] | None:
+        """Of the choice's next token; None if any may come. It is worked out once, whenever first asked for."""
+        if not choice.masked:
+            choice.masked, choice.bitmask = True, None
+            if choice.guide or _too_early(choice):
+                bitmask = np.empty_like(self._all_but_eos)
+                choice.bitmask = bitmask if self._fill(choice, bitmask) else None
+        return choice.bitmask
+
+    def must_end(self, choice: Choice) -> bool:
+        return (bitmask := self.mask(choice)) is not None and not (bitmask & self._all_but_eos).any()
 
     def _fill(self, choice: Choice, bitmask: NDArray[np.int32]) -> bool:
         try:

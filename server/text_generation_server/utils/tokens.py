@@ -33,13 +33,16 @@ class HeterogeneousNextTokenChooser:
         self, runtime: Runtime, vocabulary: Vocabulary, watermark_gamma: float, watermark_delta: float
     ) -> None:
         self._runtime = runtime
+        self.eos = vocabulary.eos_token_ids
+        grammar = stages.HeterogeneousGrammarLogitProcessor(runtime, vocabulary)
+        self.mask, self.must_end = grammar.mask, grammar.must_end
         # The grammar comes before the stages that truncate, or they could leave no legal token.
         self._stages: list[stages.Stage] = [
             stages.HeterogeneousWatermarkLogitsProcessor(vocabulary.size, watermark_gamma, watermark_delta),
             stages.HeterogeneousRepetitionPenaltyLogitsProcessor(),
             stages.HeterogeneousFrequencyPenaltyLogitsProcessor(),
             stages.HeterogeneousLogitBiasProcessor(),
-            stages.HeterogeneousGrammarLogitProcessor(runtime, vocabulary),
+            grammar,
             HeterogeneousProcessorWrapper(runtime),
         ]
         self._shaping: list[stages.Stage] = [
@@ -69,7 +72,7 @@ class HeterogeneousNextTokenChooser:
                     chosen = (
                         self._steer(choice, choice.guide, scores[row] if saved is None else saved) or chosen
                     )
-                results.append(None if choice.error else _advance(choice, chosen))
+                results.append(None if choice.error else advance(choice, chosen))
             except Exception as error:
                 choice.fail_in_grammar(error)
                 results.append(None)
@@ -98,10 +101,10 @@ class HeterogeneousNextTokenChooser:
         return chosen._replace(steered=True) if chosen.token >= 0 else None
 
 
-def _advance(choice: Choice, chosen: Chosen) -> Chosen:
+def advance(choice: Choice, chosen: Chosen, forced: bool = False) -> Chosen:
     if guide := choice.guide:
         choice.guide = guide.advance(chosen.token)
         if (complete := choice.guide.is_complete()) or guide.hurried:
             chosen = chosen._replace(steered=chosen.steered or guide.hurried, complete=complete)
-    choice.append(chosen.token)
+    choice.append(chosen.token, forced)
     return chosen

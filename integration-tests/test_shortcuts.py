@@ -1,0 +1,74 @@
+"""Jump-forward, drafts and the prefix cache, beside a server that has none of them."""
+
+import json
+
+import jsonschema
+import pytest
+from serving import SMOLLM, Server, token_ids
+
+TEXT = "Grace Brewster Hopper of New York City wrote the first compiler for the Remington Rand company."
+SCHEMA = {
+    "type": "object",
+    "properties": {"full name": {"type": "string"}, "is alive": {"type": "boolean"}, "year": {"const": 1952}},
+    "required": ["full name", "is alive", "year"],
+}
+JSON = {"inputs": f"{TEXT} As JSON:", "grammar": {"type": "json", "value": SCHEMA}, "max_new_tokens": 60}
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with Server(SMOLLM, "--speculate", 0, "--disable-jump-forward", "--prefix-caching", "false") as running:
+        yield running
+
+
+def cached_tokens(server, **body):
+    answer = server.http.post("/v1/completions", json={"max_tokens": 1, "temperature": 0} | body).json()
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_drafts_and_cached_prefixes_change_no_bit(server, plain):
+    settings = [
+        {},
+        {"temperature": 0.4, "seed": 1},
+        {"repetition_penalty": 1.05, "top_n_tokens": 2},
+        {"stop": ["pil"]},
+    ]
+    requests = [{"inputs": f"{TEXT}\n" * 3 + "Grace", "max_new_tokens": 30} | each for each in settings]
+    expected = plain.generate_all(requests)
+    assert server.generate_all(requests) == expected
+    assert [server.generate(**request) for request in requests] == expected
+
+
+def test_forced_tokens_are_the_tokenizers_own_and_are_counted(server, plain, tokenizer):
+    answer = server.generate(**JSON)
+    text, ids = answer["generated_text"], token_ids(answer)
+    jsonschema.validate(json.loads(text), SCHEMA)
+    assert ids == [*tokenizer.encode(text), tokenizer.eos_token_id]
+    assert answer["details"]["generated_tokens"] == len(ids)
+    assert [token["logprob"] for token in answer["details"]["tokens"][:4]] == [0] * 4
+    assert plain.generate(**JSON)["details"]["tokens"][0]["logprob"] < 0
+
+
+def test_details_streams_and_stop_strings_leave_a_jumped_text_as_it_is(server):
+    text = server.post(**JSON).json()["generated_text"]
+    detailed = server.generate(**JSON, top_n_tokens=3, decoder_input_details=True)
+    assert detailed["generated_text"] == text
+    assert all(token["logprob"] < 0 for token in detailed["details"]["prefill"][1:])
+    events = list(server.stream(**JSON))
+    assert [event["index"] for event in events] == list(range(1, len(token_ids(detailed)) + 1))
+    assert "".join(event["token"]["text"] for event in events[:-1]) == text
+    for stop in ("full", "is al"):
+        stopped = server.generate(**JSON, stop=[stop])
+        assert stopped["generated_text"] == text[: text.index(stop) + len(stop)]
+        assert stopped["details"]["finish_reason"] == "stop_sequence" and not stopped["details"]["complete"]
+
+
+def test_usage_reports_cached_prompts_and_outputs(server, plain, tokenizer):
+    prompt = "Zebras and yaks, in the order of their first appearance in the annals of the zoo of Kyiv, were"
+    ids = tokenizer.encode(prompt)
+    assert 16 < len(ids) <= 32 and cached_tokens(server, prompt=prompt) == 0
+    ids += token_ids(server.generate(prompt, max_new_tokens=50 - len(ids), ignore_eos=True))
+    assert cached_tokens(server, prompt=ids) == 48
+    assert cached_tokens(server, prompt=[ids[1], *ids[1:]]) == 0
+    assert cached_tokens(server, prompt=[[9, *ids]] * 3) == 2 * 48
+    assert cached_tokens(plain, prompt=[ids, ids]) == 0

@@ -1,0 +1,114 @@
+"""Gets several tokens of a request out of one step: those that its grammar forces, and drafts that hold.
+
+A draft changes nothing but speed. The logits after a drafted token are those that a step of its own would
+give, to the bit, and each token is chosen from them as usual.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from text_generation_server.utils.choice import Choice
+from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenChooser, advance
+
+# Reading the weights takes about as long as computing this many rows. So a row is nearly free in a small
+# step, and a wrong guess costs nearly a whole token in a large one.
+_ROWS_PER_READ = 8
+_CHANCE_OF_USUAL_SPLIT = 0.9  # that the model ends forced text as the tokenizer would
+
+
+@dataclass(slots=True)
+class Turn:
+    """One request's part in a step."""
+
+    choice: Choice
+    row: int  # of the logits after its known tokens. One row for each token of `draft` follows
+    draft: list[int]
+    chosen: list[Chosen] = field(default_factory=list)
+    accepted: int = 0  # of the draft
+
+
+class Lookahead:
+    def __init__(self, chooser: HeterogeneousNextTokenChooser, jump_forward: bool, speculate: int) -> None:
+        self._chooser = chooser
+        self._jump_forward = jump_forward
+        self._speculate = speculate
+
+    def start(self, choice: Choice) -> list[Chosen]:
+        """The forced start of an output, which is computed with the prompt. It leaves a token to choose."""
+        if self._speculate and not choice.warpers:
+            choice.start_drafting()
+        return self._jump(choice, choice.left - 1)
+
+    def run(self, logits: torch.Tensor, turns: Sequence[Turn]) -> None:
+        """Fills in `chosen` and `accepted`. Round n takes the requests whose drafts have held so far."""
+        while turns:
+            rows = [turn.row + turn.accepted for turn in turns]
+            scores = logits[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else logits[rows]
+            picks = self._chooser(scores, [turn.choice for turn in turns])
+            turns = [turn for turn, chosen in zip(turns, picks, strict=True) if self._goes_on(turn, chosen)]
+
+    def draft(self, choice: Choice, rows: int) -> list[int]:
+        """Guesses for a step with about this many requests."""
+        if choice.drafter is None or choice.error:
+            return []
+        most, least_chance = min(self._speculate, choice.left - 1), rows / (rows + _ROWS_PER_READ)
+        if choice.likely:
+            return choice.likely[:most] if least_chance < _CHANCE_OF_USUAL_SPLIT and most > 0 else []
+        draft = choice.drafter.guess(most, least_chance)
+        if draft and choice.guide:
+            try:
+                del draft[choice.guide.count_allowed(draft) :]
+            except Exception as error:
+                choice.fail_in_grammar(error)
+        return draft
+
+    def _goes_on(self, turn: Turn, chosen: Chosen | None) -> bool:
+        if chosen is None:
+            return False
+        choice, new = turn.choice, [chosen]
+        if choice.guide:
+            if chosen.token in self._chooser.eos:
+                turn.chosen += new
+                return False
+            try:
+                new += self._jump(choice, choice.left)
+                if (
+                    new[-1].complete
+                    and self._jumps(choice)
+                    and choice.left
+                    and self._chooser.must_end(choice)
+                ):
+                    new.append(_force(choice, self._chooser.eos[0]))
+            except Exception as error:
+                choice.fail_in_grammar(error)
+                return False
+        turn.chosen += new
+        for each in new:
+            if turn.draft[turn.accepted : turn.accepted + 1] != [each.token]:
+                return False
+            turn.accepted += 1
+        return choice.left > 0
+
+    def _jumps(self, choice: Choice) -> bool:
+        return self._jump_forward and not choice.warpers  # a warper must see every token
+
+    def _jump(self, choice: Choice, most: int) -> list[Chosen]:
+        jumped: list[Chosen] = []
+        guide = None
+        while self._jumps(choice) and choice.guide and choice.guide is not guide:
+            guide = choice.guide
+            certain, likely = guide.forced()
+            for token in certain:
+                # The usual split may take more tokens than are left. Then steering finds a shorter one.
+                if len(jumped) >= most or not guide.fits(token):
+                    return jumped
+                jumped.append(_force(choice, token))
+            choice.likely = likely
+        return jumped
+
+
+def _force(choice: Choice, token: int) -> Chosen:
+    top = [token] if choice.sampling.top_n_tokens else []
+    return advance(choice, Chosen(token, 0.0, top, [0.0] * len(top)), forced=True)
