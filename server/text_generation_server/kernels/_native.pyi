@@ -25,6 +25,12 @@ class Runtime:
     activation_size: int
     def __init__(self, isa: str, threads: int) -> None: ...
     def program(self) -> Program: ...
+    def read_speed(self, memory: NDArray[np.uint8], /) -> float:
+        """The bytes a second at which all threads together read this once."""
+
+    def multiply_speed(self) -> float:
+        """The floating-point operations a second of all threads together, with no memory involved."""
+
     def mask(self, logits: _Floats, rows: Sequence[int], bitmasks: NDArray[np.int32], /) -> None: ...
     def temperature(self, logits: _Floats, rows: Sequence[int], values: Sequence[float], /) -> None: ...
     def top_k(self, logits: _Floats, rows: Sequence[int], values: Sequence[float], /) -> None: ...
@@ -101,6 +107,9 @@ class Program:
 
     def keep_wanted(self, buffers: Sequence[NDArray[Any]], /) -> None:
         """Move the wanted rows to the top. Kernels recorded after this work on those alone."""
+
+    def timings(self) -> list[tuple[str, float]]:
+        """Each kernel's name, and the seconds that it took in the last step."""
 
     def run(
         self, sequences: Sequence[tuple[int, Sequence[int], Sequence[int]]], wanted: Sequence[int], /

@@ -62,6 +62,10 @@ class FusedDecoder:
         self._program.run(spans, wanted)
         return self._logits[: len(wanted)]
 
+    def timings(self) -> list[tuple[str, float]]:
+        """The kernels of the last step in order, with the seconds that each took."""
+        return self._program.timings()
+
 
 def _record(
     model: Architecture,

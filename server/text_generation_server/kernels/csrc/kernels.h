@@ -15,9 +15,11 @@
 #include "attention.h"
 #include "cut.h"
 #include "sampling.h"
+#include "hardware.h"
 
 constexpr Isa describe(const char* name) {
   return {name, LANES, PANEL_COLUMNS, GROUP_PANELS * PANEL_COLUMNS, sizeof(Activation),
           linear, embed, add_norm, store_keys_values, attend,
-          mask, temperature, top_k, top_p, min_p, typical_p, pick, best};
+          mask, temperature, top_k, top_p, min_p, typical_p, pick, best,
+          read_all, multiply_idly};
 }

@@ -119,6 +119,8 @@ class CheckedProgram {
     program_.run(std::move(step));
   }
 
+  auto timings() const { return program_.timings(); }
+
  private:
   const Isa& isa() const { return program_.isa(); }
 
@@ -226,6 +228,10 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("panel_columns", [](const Runtime& r) { return r.isa.panel_columns; })
       .def_property_readonly("activation_size", [](const Runtime& r) { return r.isa.activation_size; })
       .def("program", [](Runtime& r) { return std::make_unique<CheckedProgram>(r); }, py::keep_alive<0, 1>())
+      .def("read_speed", [](Runtime& r, py::array_t<uint8_t, py::array::c_style> memory) {
+        return r.read_speed(reinterpret_cast<const char*>(memory.data()), memory.size());
+      })
+      .def("multiply_speed", &Runtime::multiply_speed)
       .def("mask", &mask)
       .def("temperature", warper(&Isa::temperature))
       .def("top_k", warper(&Isa::top_k))
@@ -246,6 +252,7 @@ PYBIND11_MODULE(_native, module) {
            "group_sizes"_a, "head_dim"_a, "window"_a, "query_norm"_a, "key_norm"_a, "epsilon"_a)
       .def("barrier", &CheckedProgram::barrier)
       .def("keep_wanted", &CheckedProgram::keep_wanted)
+      .def("timings", &CheckedProgram::timings)
       .def("run", &CheckedProgram::run);
 }
 

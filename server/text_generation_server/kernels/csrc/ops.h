@@ -119,6 +119,9 @@ struct Isa {
   void (*typical_p)(float* logits, int n, double p);
   Pick (*pick)(const float* logits, int n, double uniform);
   int (*best)(const float* logits, int n, int wanted, int* tokens);
+
+  uint32_t (*read_all)(const char* memory, size_t bytes);
+  double (*multiply_idly)(int rounds);
 };
 
 // Per-thread working memory that lasts until the thread's next call.

@@ -1,7 +1,5 @@
 #include "pool.h"
 
-#include <chrono>
-
 namespace tgs {
 
 // Long enough to bridge the end of a phase, short enough to hand the core to the router soon after
@@ -18,7 +16,7 @@ Pool::~Pool() {
   for (auto& worker : workers_) worker.join();
 }
 
-void Pool::run(const std::vector<Phase>& phases) {
+void Pool::run(const std::vector<Phase>& phases, Clock::time_point* ends) {
   std::lock_guard<std::mutex> turn(turn_);
   // Waiting here, not at the end of the last run, lets a descheduled worker leave in its own time.
   wait_until([this] { return inside_ == 0; });
@@ -37,7 +35,7 @@ void Pool::run(const std::vector<Phase>& phases) {
 
   open_ = ++runs_;
   if (phases.size() > 1 || (!phases.empty() && phases[0].tasks > 1)) wake();
-  work(0);
+  work(0, ends);
   open_ = 0;
 }
 
@@ -58,12 +56,13 @@ void Pool::serve(int thread) {
   }
 }
 
-void Pool::work(int thread) {
+void Pool::work(int thread, Clock::time_point* ends) {
   for (size_t phase = 0; phase < tasks_.size(); ++phase) {
     std::atomic<int>& done = counters_[phase * (threads_ + 1) + threads_].value;
     const int tasks = tasks_[phase], mine = drain(phase, thread);
     if (mine && (done += mine) == tasks) wake();
     wait_until([&] { return done == tasks; });
+    if (ends) ends[phase] = Clock::now();
   }
 }
 
@@ -88,13 +87,13 @@ int Pool::drain(int phase, int thread) {
 template <class Ready>
 void Pool::wait_until(Ready ready) {
   if (ready()) return;
-  const auto deadline = std::chrono::steady_clock::now() + SPIN;
+  const auto deadline = Clock::now() + SPIN;
   do {
     for (int i = 0; i < 32; ++i) {
       cpu_relax();
       if (ready()) return;
     }
-  } while (std::chrono::steady_clock::now() < deadline);
+  } while (Clock::now() < deadline);
 
   std::unique_lock<std::mutex> lock(sleep_);
   ++sleepers_;

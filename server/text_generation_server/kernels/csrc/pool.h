@@ -6,6 +6,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <mutex>
@@ -13,6 +14,8 @@
 #include <vector>
 
 namespace tgs {
+
+using Clock = std::chrono::steady_clock;
 
 struct Phase {
   int tasks;
@@ -33,8 +36,11 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
-  // Returns when the last phase is done. Concurrent callers take turns.
-  void run(const std::vector<Phase>& phases);
+  // Returns when the last phase is done. Concurrent callers take turns. `ends`, if given, gets
+  // the time at which the caller saw each phase end.
+  void run(const std::vector<Phase>& phases, Clock::time_point* ends = nullptr);
+
+  int threads() const { return threads_; }
 
  private:
   struct alignas(64) Counter {
@@ -42,7 +48,7 @@ class Pool {
   };
 
   void serve(int thread);
-  void work(int thread);
+  void work(int thread, Clock::time_point* ends = nullptr);
   int drain(int phase, int thread);
   template <class Ready>
   void wait_until(Ready ready);

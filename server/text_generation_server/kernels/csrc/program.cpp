@@ -1,20 +1,20 @@
 #include "program.h"
 
-#include <chrono>
-
 namespace tgs {
 
 constexpr int ROWS_PER_TASK = 8;
 // The activations that one task of a linear layer reads should stay in the L2 cache.
 constexpr int ROW_BLOCK_BYTES = 256 * 1024;
 
-void Program::add(std::function<int()> count_tasks, std::function<void(int)> run) {
+void Program::add(const char* name, std::function<int()> count_tasks, std::function<void(int)> run) {
+  names_.push_back(name);
+  times_.emplace_back();
   count_tasks_.push_back(std::move(count_tasks));
   phases_.push_back({0, std::move(run)});
 }
 
-void Program::add_for_each_row(std::function<void(int)> run) {
-  add([rows = rows_] { return ceil_div(rows->size(), ROWS_PER_TASK); },
+void Program::add_for_each_row(const char* name, std::function<void(int)> run) {
+  add(name, [rows = rows_] { return ceil_div(rows->size(), ROWS_PER_TASK); },
       [rows = rows_, run](int task) {
         const int end = std::min<int>((task + 1) * ROWS_PER_TASK, rows->size());
         for (int row = task * ROWS_PER_TASK; row < end; ++row) run(row);
@@ -22,11 +22,11 @@ void Program::add_for_each_row(std::function<void(int)> run) {
 }
 
 void Program::embed(const Embed& op) {
-  add_for_each_row([this, op](int row) { isa().embed(op, step_.tokens[row], row); });
+  add_for_each_row("embed", [this, op](int row) { isa().embed(op, step_.tokens[row], row); });
 }
 
 void Program::angles(std::vector<float> frequencies, float scale, Rows output) {
-  add_for_each_row([this, frequencies, scale, output](int row) {
+  add_for_each_row("angles", [this, frequencies, scale, output](int row) {
     float* out = output.row<float>(row);
     for (size_t i = 0; i < frequencies.size(); ++i) {
       const float angle = step_.positions[row] * frequencies[i];
@@ -37,14 +37,14 @@ void Program::angles(std::vector<float> frequencies, float scale, Rows output) {
 }
 
 void Program::add_norm(const AddNorm& op) {
-  add_for_each_row([this, op](int row) { isa().add_norm(op, row); });
+  add_for_each_row("norm", [this, op](int row) { isa().add_norm(op, row); });
 }
 
 void Program::linear(const Linear& op) {
   const int groups = op.weights.panels * isa().panel_columns / isa().group_columns;
   const int row_bytes = std::max(1, 2 * op.weights.pairs * isa().activation_size);
   const int most_rows = std::max(48, ROW_BLOCK_BYTES / row_bytes);
-  add([=, rows = rows_] { return ceil_div(rows->size(), most_rows) * groups; },
+  add(op.needed.data ? "head" : "linear", [=, rows = rows_] { return ceil_div(rows->size(), most_rows) * groups; },
       [this, op, groups, most_rows, rows = rows_](int task) {
         // Blocks are cut at multiples of 6 rows, so that only the last has tiles that aren't full.
         const int count = rows->size(), blocks = ceil_div(count, most_rows), sixes = ceil_div(count, 6);
@@ -56,7 +56,7 @@ void Program::linear(const Linear& op) {
 void Program::attention(const Attention& op) {
   const int kv_heads = op.first_query.size() - 1;
   for (auto kernel : {isa().store_keys_values, isa().attend})
-    add([this, kv_heads] { return int(step_.pieces.size()) * kv_heads; },
+    add(kernel == isa().attend ? "attention" : "store", [this, kv_heads] { return int(step_.pieces.size()) * kv_heads; },
         [this, op, kernel](int task) {
           const int pieces = step_.pieces.size();
           kernel(op, step_.pieces[task % pieces], task / pieces);
@@ -64,14 +64,14 @@ void Program::attention(const Attention& op) {
 }
 
 void Program::barrier(Rows counters, int rank, int ranks) {
-  add([] { return 1; },
+  add("barrier", [] { return 1; },
       [=](int) {
         const uint64_t mine = __atomic_add_fetch(counters.row<uint64_t>(rank), 1, __ATOMIC_ACQ_REL);
-        const auto start = std::chrono::steady_clock::now();
+        const auto start = Clock::now();
         for (int other = 0; other < ranks; ++other) {
           while (__atomic_load_n(counters.row<uint64_t>(other), __ATOMIC_ACQUIRE) < mine) {
             // The rank that is late may need this very core. If it died, the launcher ends us.
-            const auto waited = std::chrono::steady_clock::now() - start;
+            const auto waited = Clock::now() - start;
             if (waited < std::chrono::microseconds(20)) cpu_relax();
             else if (waited < std::chrono::microseconds(500)) std::this_thread::yield();
             else std::this_thread::sleep_for(std::chrono::microseconds(50));
@@ -81,7 +81,7 @@ void Program::barrier(Rows counters, int rank, int ranks) {
 }
 
 void Program::keep_wanted(std::vector<Rows> buffers) {
-  add([this, buffers] { return step_.wanted.size() == step_.tokens.size() ? 0 : int(buffers.size()); },
+  add("keep", [this, buffers] { return step_.wanted.size() == step_.tokens.size() ? 0 : int(buffers.size()); },
       [this, buffers](int task) {
         const Rows& buffer = buffers[task];
         for (size_t i = 0; i < step_.wanted.size(); ++i)
@@ -93,7 +93,15 @@ void Program::keep_wanted(std::vector<Rows> buffers) {
 void Program::run(Step step) {
   step_ = std::move(step);
   for (size_t i = 0; i < phases_.size(); ++i) phases_[i].tasks = count_tasks_[i]();
-  runtime_.pool.run(phases_);
+  times_[0] = Clock::now();
+  runtime_.pool.run(phases_, times_.data() + 1);
+}
+
+std::vector<std::pair<const char*, double>> Program::timings() const {
+  std::vector<std::pair<const char*, double>> timings;
+  for (size_t i = 0; i < names_.size(); ++i)
+    timings.emplace_back(names_[i], std::chrono::duration<double>(times_[i + 1] - times_[i]).count());
+  return timings;
 }
 
 }  // namespace tgs

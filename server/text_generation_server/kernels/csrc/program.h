@@ -29,17 +29,22 @@ class Program {
 
   void run(Step step);
 
+  // Each kernel's name, and the seconds that it took in the last step.
+  std::vector<std::pair<const char*, double>> timings() const;
+
   const Isa& isa() const { return runtime_.isa; }
 
  private:
-  void add(std::function<int()> count_tasks, std::function<void(int)> run);
-  void add_for_each_row(std::function<void(int)> run);
+  void add(const char* name, std::function<int()> count_tasks, std::function<void(int)> run);
+  void add_for_each_row(const char* name, std::function<void(int)> run);
 
   Runtime& runtime_;
   Step step_;
   const std::vector<int32_t>* rows_ = &step_.tokens;  // as many as the kernel being recorded works on
   std::vector<std::function<int()>> count_tasks_;
   std::vector<Phase> phases_;
+  std::vector<const char*> names_;
+  std::vector<Clock::time_point> times_{1};  // the start of the last step, then the end of each phase
 };
 
 }  // namespace tgs

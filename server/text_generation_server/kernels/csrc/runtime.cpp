@@ -27,6 +27,23 @@ static const Isa& find_isa(const std::string& name) {
 
 Runtime::Runtime(const std::string& isa_name, int threads) : isa(find_isa(isa_name)), pool(std::max(threads, 1)) {}
 
+static double seconds_on_all_threads(Pool& pool, std::function<void(int)> run) {
+  const auto start = Clock::now();
+  pool.run({{pool.threads(), run}});
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+double Runtime::read_speed(const char* memory, size_t bytes) {
+  const size_t share = bytes / pool.threads();
+  return bytes / seconds_on_all_threads(pool, [&](int i) { isa.read_all(memory + i * share, share); });
+}
+
+double Runtime::multiply_speed() {
+  std::atomic<double> each;
+  const double seconds = seconds_on_all_threads(pool, [&](int) { each = isa.multiply_idly(300000); });
+  return each * pool.threads() / seconds;
+}
+
 float* scratch(size_t floats) {
   struct alignas(64) Line {
     float values[16];

@@ -14,6 +14,10 @@ std::vector<const Isa*> available_isas();
 struct Runtime {
   Runtime(const std::string& isa_name, int threads);
 
+  // What all threads reach together, in bytes and in floating-point operations a second.
+  double read_speed(const char* memory, size_t bytes);
+  double multiply_speed();
+
   const Isa& isa;
   Pool pool;
 };

@@ -1,0 +1,138 @@
+"""Times the forward pass alone, on the shapes of step that the workloads are made of.
+
+    python benchmarks/steps.py [--model-id ...] [--threads 2] [--shards 1] [--quantize int8] [pattern ...]
+
+`best` is the fastest whole step. `quiet` adds up each kernel's fastest run, which is what the step
+would take if nothing else used the cores; the columns after it split that sum.
+"""
+
+import argparse
+import fnmatch
+import itertools
+import multiprocessing
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+
+from text_generation_server.kernels import BLOCK_TOKENS, Runtime, available_isas
+from text_generation_server.kernels.memory import Arena
+from text_generation_server.models.architecture import read_architecture
+from text_generation_server.models.fused import FusedDecoder, Span
+from text_generation_server.models.group import Group
+
+STEP_TOKENS, CACHE_TOKENS = 512, 36_000
+KERNELS = ("linear", "head", "attention", "store", "norm", "barrier", "other")
+
+
+def decoder_flags(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model-id", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--cpu-kernels", default=available_isas()[0])
+    parser.add_argument("--threads", type=int, default=2, help="in each shard")
+    return parser
+
+
+def model_folder(model_id: str) -> Path:
+    if Path(model_id).is_dir():
+        return Path(model_id)
+    patterns = ["*.json", "*.safetensors", "*.txt"]
+    return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def sequences(contexts: list[int], rows: list[int], shared: int = 0) -> list[Span]:
+    """Each adds its rows to its context, and all have the blocks of the first `shared` tokens in common."""
+    common = list(range(shared // BLOCK_TOKENS))
+    free = itertools.count(len(common))
+    return [
+        (
+            context,
+            [(context + 37 * i) % 1000 for i in range(count)],
+            common + [next(free) for _ in range(len(common) * BLOCK_TOKENS, context + count, BLOCK_TOKENS)],
+        )
+        for context, count in zip(contexts, rows, strict=True)
+    ]
+
+
+def shapes() -> Iterator[tuple[str, list[Span], bool]]:
+    """A name, the step, and whether every row wants logits or only each sequence's last."""
+    for rows in (1, 2, 4, 6, 8, 12):
+        yield f"draft-{rows}", sequences([192], [rows]), True
+    for rows in (16, 128):
+        yield f"batch-{rows}", sequences([128 + 128 * i // rows for i in range(rows)], [1] * rows), True
+    yield "prefix-16x1", sequences([1040] * 16, [1] * 16, shared=1000), False
+    yield "prefix-16x1..6", sequences([1040] * 16, [1 + i % 6 for i in range(16)], shared=1000), False
+    for rows in (128, 512):
+        yield f"prefill-{rows}", sequences([0], [rows]), False
+    yield "prefill-512@512", sequences([512], [512]), False
+    yield "prefill-128@4000", sequences([4000], [128]), False
+    for context in (1024, 8000):
+        yield f"decode@{context}", sequences([context], [1]), True
+
+
+def print_limits(runtime: Runtime) -> None:
+    memory = Arena().zeros((512 << 20,), np.uint8)
+    memory[:] = 1
+    bandwidth = max(runtime.read_speed(part) for part in np.split(memory, 16) * 4)
+    peak = max(runtime.multiply_speed() for _ in range(200))
+    print(f"{runtime.isa}: reads {bandwidth / 1e9:.1f} GB/s, multiplies at {peak / 1e9:.0f} GFLOP/s")
+
+
+def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
+    torch.set_num_threads(1)
+    runtime, folder = Runtime(flags.cpu_kernels, flags.threads), model_folder(flags.model_id)
+    model, group = read_architecture(folder), Group(rank, flags.shards, rendezvous)
+    decoder = FusedDecoder(
+        folder,
+        model,
+        runtime,
+        group,
+        step_tokens=STEP_TOKENS,
+        cache_tokens=CACHE_TOKENS,
+    )
+    if rank == 0:
+        print(f"{decoder.weight_bytes / 1e6:.0f} MB of weights in each of {flags.shards} shard(s)")
+        print(f"{'ms':18}", *(f"{name:>9}" for name in ("best", "quiet", *KERNELS)))
+    for name, spans, all_rows in shapes():
+        if not any(fnmatch.fnmatch(name, pattern) for pattern in flags.patterns):
+            continue
+        # Untouched blocks would all be one page of zeros, which never leaves the processor's cache.
+        for layer in range(model.layers):
+            decoder.cache.layer(layer)[: max(max(blocks) for _, _, blocks in spans) + 1] = 0x3C003C00
+        ends = list(itertools.accumulate(len(tokens) for _, tokens, _ in spans))
+        wanted = range(ends[-1]) if all_rows else [end - 1 for end in ends]
+        runs: list[list[float]] = []
+        deadline = time.monotonic() + flags.seconds
+        while group.minimum(int(len(runs) < 3 or time.monotonic() < deadline)):
+            decoder.forward(spans, wanted)
+            runs.append([1000 * seconds for _, seconds in decoder.timings()])
+        split: dict[str, float] = defaultdict(float)
+        for (kernel, _), least in zip(decoder.timings(), np.min(runs, axis=0), strict=True):
+            split[kernel if kernel in KERNELS else "other"] += least
+        figures = [min(map(sum, runs)), sum(split.values()), *(split[kernel] for kernel in KERNELS)]
+        if rank == 0:
+            print(f"{name:18}", *(f"{figure:9.2f}" for figure in figures), flush=True)
+    group.close()
+
+
+def main() -> None:
+    parser = decoder_flags(__doc__)
+    parser.add_argument("--shards", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=1, help="for each shape")
+    parser.add_argument("patterns", nargs="*", default=["*"], help="of the shapes' names")
+    flags = parser.parse_args()
+    print_limits(Runtime(flags.cpu_kernels, flags.threads * flags.shards))
+    with tempfile.TemporaryDirectory() as folder:
+        rendezvous = Path(folder) / "rendezvous"
+        for rank in range(1, flags.shards):
+            multiprocessing.Process(target=run_rank, args=(flags, rank, rendezvous), daemon=True).start()
+        run_rank(flags, 0, rendezvous)
+
+
+if __name__ == "__main__":
+    main()
