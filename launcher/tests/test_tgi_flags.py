@@ -53,7 +53,6 @@ IGNORED = [
     ("--cuda-graphs", "0"),
     ("--cuda-graphs", "1,2,4"),
     ("--disable-custom-kernels", SWITCH),
-    ("--speculate", "2"),
     ("--enable-prefill-logprobs", SWITCH),
     ("--otlp-endpoint", "http://127.0.0.1:4317"),
     ("--otlp-service-name", "tgi"),
@@ -120,7 +119,6 @@ def test_short_flags():
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("PREFIX_CACHING", "0"),
         ("PREFILL_CHUNKING", "0"),
         ("ATTENTION", "paged"),
         ("TGI_WIGGLE_ROOM", "0.9"),

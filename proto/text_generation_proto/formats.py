@@ -19,7 +19,8 @@ class ToolFormat(NamedTuple):
     middle: str
     after: str
     between: str | None  # None if a turn holds only one call
-    trigger: str | None  # ends free text wherever it stands; without one, the first characters decide
+    trigger: str | None  # ends free text wherever it stands
+    openers: tuple[str, ...] = ()  # a reply that starts with one of these is calls too
     starts: tuple[str, ...] = ("",)
     end: str = ""
 
@@ -54,10 +55,22 @@ TOOL_FORMATS = (
         end="]",
     ),
     ToolFormat("mistral-args", "[TOOL_CALLS]", "[ARGS]", "", "", "[TOOL_CALLS]"),
-    ToolFormat("llama3", '{"name": "', '", "parameters": ', "}", None, None, starts=("", "<|python_tag|>")),
+    ToolFormat(
+        "llama3",
+        '{"name": "',
+        '", "parameters": ',
+        "}",
+        None,
+        None,
+        openers=("{", "<|python_tag|>"),
+        starts=("", "<|python_tag|>"),
+    ),
 )
-# For chat templates that have none of those. The prompt explains it.
-GENERIC_FORMAT = ToolFormat("generic", '{"tool": "', '", "arguments": ', "}", "\n", '{"tool": "')
+# For chat templates that have none of those. The prompt explains it, but a small model that means to
+# call a tool often gets no further than the brace.
+GENERIC_FORMAT = ToolFormat(
+    "generic", '{"tool": "', '", "arguments": ', "}", "\n", '{"tool": "', openers=("{",)
+)
 
 THINKING_FORMATS = (ThinkingFormat("<think>", "</think>", "\n\n"), ThinkingFormat("[THINK]", "[/THINK]", ""))
 

@@ -269,30 +269,30 @@ class Structure(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         GRAMMAR_FIELD_NUMBER: _builtins.int
-        TRIGGERS_FIELD_NUMBER: _builtins.int
-        ANYWHERE_FIELD_NUMBER: _builtins.int
+        OPENERS_FIELD_NUMBER: _builtins.int
+        TRIGGER_FIELD_NUMBER: _builtins.int
         CLOSE_FIELD_NUMBER: _builtins.int
         grammar: _builtins.str
         """As JSON, the parts of a ToolFormat and each tool's name and schema."""
-        anywhere: _builtins.bool
-        """Whether the one trigger may follow free text. Otherwise triggers count only at the start."""
+        trigger: _builtins.str
+        """Ends free text wherever it stands. The calls begin with it."""
         close: _builtins.bool
         """Whether to steer the calls to a valid end within `max_new_tokens`."""
         @_builtins.property
-        def triggers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-            """Once the text has one of these, it is calls from that one's start on. None if calls are required."""
+        def openers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """A text that starts with one of these is calls. Without these and a trigger, calls are required."""
 
         def __init__(
             self,
             *,
             grammar: _builtins.str = ...,
-            triggers: _abc.Iterable[_builtins.str] | None = ...,
-            anywhere: _builtins.bool = ...,
+            openers: _abc.Iterable[_builtins.str] | None = ...,
+            trigger: _builtins.str = ...,
             close: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["anywhere", b"anywhere", "close", b"close", "grammar", b"grammar", "triggers", b"triggers"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "grammar", b"grammar", "openers", b"openers", "trigger", b"trigger"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -165,10 +165,8 @@ def _calls(wanted: Wanted, form: ToolFormat) -> Structure.Calls:
     if wanted.must_call:
         return calls
     if wanted.grammar is not None:  # an answer may look like a call, up to a tool's name and what follows it
-        calls.triggers.extend(start + form.head(name) for start in form.starts for name in schemas)
-    elif form.trigger:
-        calls.triggers.append(form.trigger)
-        calls.anywhere = True
+        calls.openers.extend(start + form.head(name) for start in form.starts for name in schemas)
     else:
-        calls.triggers.extend(start or form.before[0] for start in form.starts)
+        calls.openers.extend(form.openers)
+        calls.trigger = form.trigger or ""
     return calls

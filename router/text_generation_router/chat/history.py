@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from itertools import zip_longest
 from typing import Any
 
 from text_generation_proto.formats import GENERIC_FORMAT
@@ -11,6 +12,7 @@ from text_generation_router.chat.sketch import sketch
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
+_AFTER_RESULTS = "\nAnswer the request in words, or call another tool if you must."
 _SAYING_NOTHING = frozenset({"type", "properties", "required", "title", "description", "$schema"})
 
 
@@ -69,10 +71,11 @@ def calls_as_text(messages: list[Message]) -> list[Message]:
     """For a template that knows no tools. Results become user turns, merged so that roles alternate."""
     turns: list[Message] = []
     after_result = False
-    for message in messages:
+    for message, following in zip_longest(messages, messages[1:]):
         is_result = message["role"] == "tool"
         if is_result:
-            message = {"role": "user", "content": f"Tool result: {message['content']}"}
+            hint = "" if following and following["role"] in ("tool", "user") else _AFTER_RESULTS
+            message = {"role": "user", "content": f"Tool result: {message['content']}{hint}"}
         elif calls := message.get("tool_calls"):
             written = GENERIC_FORMAT.write((c["function"]["name"], c["function"]["arguments"]) for c in calls)
             message = {"role": message["role"], "content": f"{message['content']}\n{written}".lstrip("\n")}
@@ -89,10 +92,10 @@ def has_no_parameters(schema: dict[str, Any]) -> bool:
 
 
 def describe_tools(tools: list[Tool]) -> str:
-    lines = ["You can call these tools:"]
+    example = GENERIC_FORMAT.head("NAME") + "{...}" + GENERIC_FORMAT.after
+    lines = [f"You can call a tool by replying with JSON: {example}", "Tools:"]
     for function in (tool["function"] for tool in tools):
         lines.append(f"- {function['name']}: {function.get('description', '')}".rstrip(": "))
         parameters = function["parameters"]
         lines.append(f"  Arguments: {'{}' if has_no_parameters(parameters) else sketch(parameters)}")
-    example = GENERIC_FORMAT.head("NAME") + "{...}" + GENERIC_FORMAT.after
-    return "\n".join([*lines, f"To call one, answer with {example}. If none is needed, answer in words."])
+    return "\n".join(lines)

@@ -32,8 +32,7 @@ class Part(NamedTuple):
 class ReplyReader:
     def __init__(self, structure: Structure, tool_format: ToolFormat | None) -> None:
         self._thinking = structure.thinking
-        self._calls = structure.calls
-        self._triggers = tuple(structure.calls.triggers)
+        self._openers, self._trigger = tuple(structure.calls.openers), structure.calls.trigger
         self._format = tool_format
         self._parts: list[Part] = []
         self._unread = ""
@@ -100,12 +99,13 @@ class ReplyReader:
     def _reply(self) -> bool:
         if self._format is None:
             return self._go(self._text, Kind.TEXT)
-        if self._calls.anywhere:
-            return self._emit_until(Kind.TEXT, self._triggers[0]) and self._go(self._head, None)
-        if not self._triggers or self._unread.startswith(self._triggers):
+        if not (self._openers or self._trigger) or self._unread.startswith(self._openers):
             return self._go(self._head, None)
-        undecided = any(trigger.startswith(self._unread) for trigger in self._triggers)
-        return not undecided and self._go(self._text, Kind.TEXT)
+        undecided = any(opener.startswith(self._unread) for opener in self._openers)
+        return not undecided and self._go(self._preamble if self._trigger else self._text, Kind.TEXT)
+
+    def _preamble(self) -> bool:
+        return self._emit_until(Kind.TEXT, self._trigger) and self._go(self._head, None)
 
     def _text(self) -> bool:
         self._emit(Kind.TEXT, len(self._unread))

@@ -31,12 +31,15 @@ def _constrained(grammar: Grammar, close: bool) -> Sequel:
 
 def _with_calls(answer: Sequel, asked: Structure.Calls, grammar: Grammar, vocabulary: Vocabulary) -> Sequel:
     calls = _constrained(grammar, asked.close)
-    triggers = [trigger.encode() for trigger in asked.triggers]
-    if not triggers:
-        return calls
-    if asked.anywhere:
-        return lambda left: Preamble(vocabulary, triggers[0], grammar, calls, left)
-    return lambda left: Fork(vocabulary, triggers, calls(left), answer(left))
+    openers = [opener.encode() for opener in asked.openers]
+
+    def preamble(left: int) -> Guide:
+        return Preamble(vocabulary, asked.trigger.encode(), grammar, calls, left)
+
+    if not openers:
+        return preamble if asked.trigger else calls
+    plain = preamble if asked.trigger else answer
+    return lambda left: Fork(vocabulary, openers, calls(left), plain(left))
 
 
 def _after_thinking(reply: Sequel, asked: Structure.Thinking, vocabulary: Vocabulary, left: int) -> Guide:

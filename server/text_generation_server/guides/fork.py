@@ -8,14 +8,14 @@ from text_generation_server.guides.guide import Guide, forbid, is_garbage
 
 
 class Fork(Guide):
-    """A text that starts with one of `triggers` belongs to `marked`, and any other to `plain`.
+    """A text that starts with one of `openers` belongs to `marked`, and any other to `plain`.
 
     Every text of `marked` must start with one. The router tells the two apart by the same rule.
     """
 
-    def __init__(self, vocabulary: Vocabulary, triggers: list[bytes], marked: Guide, plain: Guide) -> None:
+    def __init__(self, vocabulary: Vocabulary, openers: list[bytes], marked: Guide, plain: Guide) -> None:
         self._vocabulary, self._tokens = vocabulary, vocabulary._tokens
-        self._rests = triggers  # what the text still lacks of each
+        self._rests = openers  # what the text still lacks of each
         self._marked = marked
         self._plain = plain
         self.steers = marked.steers or plain.steers
@@ -60,6 +60,6 @@ class Fork(Guide):
         return self._plain.reserve()
 
     def _taking(self, token: int) -> list[Guide]:
-        triggered = self._tokens.text[token].startswith(tuple(self._rests))
-        guides = [self._marked] if triggered else [self._marked, self._plain]
+        opened = self._tokens.text[token].startswith(tuple(self._rests))
+        guides = [self._marked] if opened else [self._marked, self._plain]
         return [guide for guide in guides if guide.allows(token)]

@@ -118,7 +118,7 @@ class HeterogeneousGrammarLogitProcessor:
             self._runtime.mask(scores.numpy(), list(bitmasks), np.array(list(bitmasks.values())))
 
     def mask(self, choice: Choice) -> NDArray[np.int32] | None:
-        """Of the choice's next token; None if any may come. It is worked out once, whenever first asked for."""
+        """Of the choice's next token; None if any may come. It is worked out when first asked for."""
         if not choice.masked:
             choice.masked, choice.bitmask = True, None
             if choice.guide or _too_early(choice):
