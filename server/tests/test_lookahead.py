@@ -49,16 +49,13 @@ def make_choice(grammar, budget, **sampling):
 def random_choices(seed):
     rng = random.Random(seed)
     options = {"sample": True, "repetition_penalty": 1.1, "presence_penalty": 0.5, "min_new_tokens": 30}
-    return [
-        make_choice(
-            grammar,
-            rng.randint(18, 60),
-            seed=rng.getrandbits(60),
-            top_n_tokens=rng.choice([0, 2]),
-            **{name: value for name, value in options.items() if rng.random() < 0.4},
-        )
-        for grammar in GRAMMARS * 2
-    ]
+    choices = []
+    for grammar in GRAMMARS * 2:
+        some = {name: value for name, value in options.items() if rng.random() < 0.4}
+        budget = rng.randint(18, 60) + some.get("min_new_tokens", 0)  # which outranks closing
+        top_n = rng.choice([0, 2])
+        choices.append(make_choice(grammar, budget, seed=rng.getrandbits(60), top_n_tokens=top_n, **some))
+    return choices
 
 
 def generate(choices, jump_forward, speculate):
