@@ -1,9 +1,8 @@
 """Times the forward pass alone, on the shapes of step that the workloads are made of.
 
-    python benchmarks/steps.py [--model-id ...] [--threads 2] [--shards 1] [--quantize int8] [pattern ...]
+    python -m benchmarks.steps [--model-id ...] [--threads 2] [--shards 1] [--quantize int8] [pattern ...]
 
-`best` is the fastest whole step. `quiet` adds up each kernel's fastest run, which is what the step
-would take if nothing else used the cores; the columns after it split that sum.
+The columns after `step`, which is the median run, say where its time went.
 """
 
 import argparse
@@ -27,7 +26,7 @@ from text_generation_server.models.fused import FusedDecoder, Span
 from text_generation_server.models.group import Group
 
 STEP_TOKENS, CACHE_TOKENS = 512, 36_000
-KERNELS = ("linear", "head", "attention", "store", "norm", "barrier", "other")
+KERNELS = ("linear", "head", "attention", "store", "norm", "round", "barrier", "other")
 
 
 def decoder_flags(description: str | None) -> argparse.ArgumentParser:
@@ -35,6 +34,7 @@ def decoder_flags(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--model-id", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--cpu-kernels", default=available_isas()[0])
     parser.add_argument("--threads", type=int, default=2, help="in each shard")
+    parser.add_argument("--quantize", choices=["int8"])
     return parser
 
 
@@ -80,7 +80,7 @@ def print_limits(runtime: Runtime) -> None:
     memory[:] = 1
     bandwidth = max(runtime.read_speed(part) for part in np.split(memory, 16) * 4)
     peak = max(runtime.multiply_speed() for _ in range(200))
-    print(f"{runtime.isa}: reads {bandwidth / 1e9:.1f} GB/s, multiplies at {peak / 1e9:.0f} GFLOP/s")
+    print(f"{runtime.isa}: reads {bandwidth / 1e9:.1f} GB/s, multiplies at {peak / 1e9:.0f} GOP/s")
 
 
 def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
@@ -94,10 +94,11 @@ def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
         group,
         step_tokens=STEP_TOKENS,
         cache_tokens=CACHE_TOKENS,
+        quantized=bool(flags.quantize),
     )
     if rank == 0:
         print(f"{decoder.weight_bytes / 1e6:.0f} MB of weights in each of {flags.shards} shard(s)")
-        print(f"{'ms':18}", *(f"{name:>9}" for name in ("best", "quiet", *KERNELS)))
+        print(f"{'ms':18}", *(f"{name:>9}" for name in ("step", *KERNELS)))
     for name, spans, all_rows in shapes():
         if not any(fnmatch.fnmatch(name, pattern) for pattern in flags.patterns):
             continue
@@ -112,9 +113,9 @@ def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
             decoder.forward(spans, wanted)
             runs.append([1000 * seconds for _, seconds in decoder.timings()])
         split: dict[str, float] = defaultdict(float)
-        for (kernel, _), least in zip(decoder.timings(), np.min(runs, axis=0), strict=True):
-            split[kernel if kernel in KERNELS else "other"] += least
-        figures = [min(map(sum, runs)), sum(split.values()), *(split[kernel] for kernel in KERNELS)]
+        for (kernel, _), spent in zip(decoder.timings(), sorted(runs, key=sum)[len(runs) // 2], strict=True):
+            split[kernel if kernel in KERNELS else "other"] += spent
+        figures = [sum(split.values()), *(split[kernel] for kernel in KERNELS)]
         if rank == 0:
             print(f"{name:18}", *(f"{figure:9.2f}" for figure in figures), flush=True)
     group.close()

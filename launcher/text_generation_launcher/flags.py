@@ -37,6 +37,7 @@ _GROUPS = {
         _Flag("--model-id", "a model on the Hugging Face Hub, or a folder"),
         _Flag("--revision", "its branch, tag or commit"),
         _Flag("--dtype", "the type of the weights and the KV cache", values.one_of("bfloat16"), "bfloat16"),
+        _Flag("--quantize", "int8: round the weights to 8 bits as they load", values.one_of("int8")),
         _Flag("--trust-remote-code", "let the model's tokenizer run its own code", None),
         _Flag("--tokenizer-config-path", "a tokenizer_config.json or .jinja file with another chat template"),
         _Flag("--rope-scaling", "linear: stretch the context by --rope-factor", values.one_of("linear")),
@@ -146,7 +147,6 @@ _IGNORED = [
 
 # TGI's flags whose effect the operator relies on, and which this server doesn't have.
 _REFUSED = [
-    _Flag("--quantize", "weights are served in bfloat16"),
     _Flag("--kv-cache-dtype", "the KV cache is kept in bfloat16"),
     _Flag("--lora-adapters", "merge the adapter into the model"),
     _Flag("--weights-cache-override", "point --model-id at the folder"),

@@ -101,6 +101,7 @@ def _start(
             trust_remote_code=bool(flags.trust_remote_code),
             rope_factor=flags.rope_factor,
             threads=flags.shard_threads or max(1, host.usable_cores() // flags.num_shard),
+            quantized=bool(flags.quantize),
             kernels=flags.cpu_kernels,
             jump_forward=not flags.disable_jump_forward,
             speculate=flags.speculate,

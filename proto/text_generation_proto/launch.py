@@ -47,6 +47,7 @@ class ShardSettings(Settings):
     model_folder: str
     trust_remote_code: bool
     rope_factor: float | None  # of linear scaling; None to follow the model's config
+    quantized: bool
     threads: int
     kernels: str | None  # an instruction set; None for the best one
     jump_forward: bool

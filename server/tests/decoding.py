@@ -36,7 +36,7 @@ def make_runtime(isa, threads=2):
     return module.Runtime("avx512_bf16", threads)
 
 
-def load(folder, isa, threads=2, group=None):
+def load(folder, isa, threads=2, group=None, quantized=False):
     return FusedDecoder(
         folder,
         read_architecture(folder),
@@ -44,6 +44,7 @@ def load(folder, isa, threads=2, group=None):
         group or Group(0, 1, folder),
         step_tokens=STEP_TOKENS,
         cache_tokens=BLOCKS * kernels.BLOCK_TOKENS,
+        quantized=quantized,
     )
 
 

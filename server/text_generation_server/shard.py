@@ -77,7 +77,13 @@ def _load(settings: ShardSettings) -> ShardService:
 
     group = Group(settings.rank, settings.shards, Path(settings.private_folder) / "rendezvous")
     decoder = FusedDecoder(
-        folder, model, runtime, group, step_tokens=settings.step_tokens, cache_tokens=settings.cache_tokens
+        folder,
+        model,
+        runtime,
+        group,
+        step_tokens=settings.step_tokens,
+        cache_tokens=settings.cache_tokens,
+        quantized=settings.quantized,
     )
     group.close()
     logger.info("Shard %d is loaded: %s kernels, %d thread(s)", settings.rank, runtime.isa, settings.threads)
@@ -87,7 +93,7 @@ def _load(settings: ShardSettings) -> ShardService:
         max_positions=model.max_positions,
         backend="fused",
         kernels=runtime.isa,
-        dtype="bfloat16",
+        dtype="int8" if settings.quantized else "bfloat16",
         device="cpu",
         tokenizer=tokens,
         weight_blocks=decoder.weight_bytes // decoder.cache.block_bytes,

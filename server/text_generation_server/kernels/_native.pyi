@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float32]
 _Activations: TypeAlias = NDArray[Any]  # float32, or bfloat16 held as uint16: see Runtime.activation_size
 _Words: TypeAlias = NDArray[np.uint32]
+_Packed: TypeAlias = tuple[NDArray[np.uint8], int, bool]  # see packing.Packed
 
 BLOCK_TOKENS: int
 
@@ -25,11 +26,15 @@ class Runtime:
     activation_size: int
     def __init__(self, isa: str, threads: int) -> None: ...
     def program(self) -> Program: ...
+    def column_bytes(self, pairs: int, quantized: bool, /) -> int: ...
+    def pack(self, weights: NDArray[np.uint16], into: _Packed, /) -> None:
+        """`weights` is bfloat16 [outputs, 2 * pairs]."""
+
     def read_speed(self, memory: NDArray[np.uint8], /) -> float:
         """The bytes a second at which all threads together read this once."""
 
     def multiply_speed(self) -> float:
-        """The floating-point operations a second of all threads together, with no memory involved."""
+        """The multiplications and additions a second of all threads together, with no memory involved."""
 
     def mask(self, logits: _Floats, rows: Sequence[int], bitmasks: NDArray[np.int32], /) -> None: ...
     def temperature(self, logits: _Floats, rows: Sequence[int], values: Sequence[float], /) -> None: ...
@@ -53,7 +58,7 @@ class Program:
     Buffers have one row for each token of the step.
     """
 
-    def embed(self, table: _Words, first_token: int, end_token: int, width: int, output: _Floats, /) -> None:
+    def embed(self, table: _Packed, first_token: int, end_token: int, width: int, output: _Floats, /) -> None:
         """Look tokens up in a packed table; those outside its range give zeros."""
 
     def angles(self, frequencies: Sequence[float], scale: float, output: _Floats, /) -> None:
@@ -74,7 +79,7 @@ class Program:
     def linear(
         self,
         input: _Activations,
-        weights: _Words,
+        weights: _Packed,
         bias: _Floats | None,
         output: _Floats | _Activations,
         *,

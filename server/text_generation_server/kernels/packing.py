@@ -1,6 +1,6 @@
 """Rearranges weights, once, into the order in which the linear kernel reads them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,14 @@ from text_generation_server.kernels.memory import Arena, round_up
 
 # The kernels write whole groups of columns. No instruction set has groups wider than this.
 _COLUMNS = 64
+
+
+class Packed(NamedTuple):
+    """A matrix in the layout that `Matrix` in csrc/ops.h describes."""
+
+    panels: NDArray[np.uint8]
+    pairs: int  # of inputs
+    quantized: bool  # to 8 bits; otherwise it has 16, as the instruction set prefers them
 
 
 def padded(columns: int) -> int:
@@ -33,15 +41,13 @@ def interleave(runtime: Runtime, gate: NDArray[Any], up: NDArray[Any]) -> NDArra
     return np.stack(halves, axis=1).reshape(2 * vectors * runtime.lanes, *rest)
 
 
-def pack(runtime: Runtime, arena: Arena, weights: NDArray[np.uint16]) -> NDArray[np.uint32]:
-    """bfloat16 [outputs, inputs] -> [panel, pair of inputs, column], with a pair in each word."""
-    weights = pad_outputs(weights)
+def pack(runtime: Runtime, arena: Arena, weights: NDArray[np.uint16], quantized: bool) -> Packed:
+    """From bfloat16 [outputs, inputs]."""
     if weights.shape[1] % 2:
         weights = np.pad(weights, ((0, 0), (0, 1)))
-    shape = (len(weights) // runtime.panel_columns, runtime.panel_columns, weights.shape[1] // 2)
-    panels = np.ascontiguousarray(weights).reshape(-1).view(np.uint32).reshape(shape).transpose(0, 2, 1)
-    packed = arena.zeros(panels.shape, np.uint32)
-    packed[:] = panels
+    pairs, columns = weights.shape[1] // 2, runtime.panel_columns
+    shape = padded(len(weights)) // columns, runtime.column_bytes(pairs, quantized) * columns
+    runtime.pack(weights, packed := Packed(arena.zeros(shape, np.uint8), pairs, quantized))
     return packed
 
 

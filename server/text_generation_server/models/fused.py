@@ -42,9 +42,10 @@ class FusedDecoder:
         *,
         step_tokens: int,
         cache_tokens: int | None,
+        quantized: bool = False,
     ) -> None:
         share = share_of(model, group.rank, group.size)
-        weights = load_weights(folder, model, share, runtime)
+        weights = load_weights(folder, model, share, runtime, quantized)
         self.cache = _allocate_cache(model, share, group, cache_tokens)
         logits = group.shared_zeros((step_tokens, padded(model.vocab_size)), np.float32)
         self._logits = torch.from_numpy(logits)[:, : model.vocab_size]

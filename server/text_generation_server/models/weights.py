@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from text_generation_server.kernels import Runtime
 from text_generation_server.kernels.memory import Arena
-from text_generation_server.kernels.packing import interleave, pack, pad_outputs
+from text_generation_server.kernels.packing import Packed, interleave, pack, pad_outputs
 from text_generation_server.models.architecture import Architecture
 from text_generation_server.models.checkpoint import Checkpoint
 from text_generation_server.models.sharding import Share
@@ -20,7 +20,6 @@ from text_generation_server.models.sharding import Share
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 Vector = NDArray[np.float32]
-Packed = NDArray[np.uint32]
 Linear = tuple[Packed, Vector | None]  # weights and bias
 
 
@@ -47,14 +46,19 @@ class Weights:
     def packed_bytes(self) -> int:
         """Of the matrices that a step multiplies by."""
         linears = [part for x in self.layers for part in (x.qkv, x.attention_out, x.gate_up, x.down)]
-        return self.head.nbytes + sum(matrix.nbytes for matrix, _ in linears)
+        return self.head.panels.nbytes + sum(matrix.panels.nbytes for matrix, _ in linears)
 
 
-def load_weights(folder: Path, model: Architecture, share: Share, runtime: Runtime) -> Weights:
+def load_weights(
+    folder: Path, model: Architecture, share: Share, runtime: Runtime, quantized: bool
+) -> Weights:
     checkpoint = Checkpoint(folder, model.shapes, optional={_HEAD} if model.tied_embeddings else set())
     arena = Arena()
     queries = range(share.query_heads.start * model.head_dim, share.query_heads.stop * model.head_dim)
     keys = range(share.kv_heads.start * model.head_dim, share.kv_heads.stop * model.head_dim)
+
+    def packed(weights: NDArray[np.uint16]) -> Packed:
+        return pack(runtime, arena, weights, quantized)
 
     def optional(name: str) -> Vector | None:
         return checkpoint.vector(name) if name in checkpoint else None
@@ -65,18 +69,18 @@ def load_weights(folder: Path, model: Architecture, share: Share, runtime: Runti
         biases = [
             checkpoint.vector(f"{n}.bias", rows) for n, rows in parts.items() if f"{n}.bias" in checkpoint
         ]
-        return pack(runtime, arena, weights), pad_outputs(np.concatenate(biases)) if biases else None
+        return packed(weights), pad_outputs(np.concatenate(biases)) if biases else None
 
     def gate_up(prefix: str) -> Linear:
         names, rows = (f"{prefix}.gate_proj", f"{prefix}.up_proj"), share.intermediate
         weights = interleave(runtime, *(checkpoint.matrix(f"{name}.weight", rows) for name in names))
         biases = [checkpoint.vector(f"{name}.bias", rows) for name in names if f"{name}.bias" in checkpoint]
-        return pack(runtime, arena, weights), interleave(runtime, *biases) if biases else None
+        return packed(weights), interleave(runtime, *biases) if biases else None
 
     def partial_sum(name: str, columns: range) -> Linear:
         bias = optional(f"{name}.bias") if share.query_heads.start == 0 else None  # added once, not per rank
         weights = checkpoint.matrix(f"{name}.weight", columns=columns)
-        return pack(runtime, arena, weights), None if bias is None else pad_outputs(bias)
+        return packed(weights), None if bias is None else pad_outputs(bias)
 
     def layer(prefix: str) -> Layer:
         return Layer(
@@ -91,7 +95,7 @@ def load_weights(folder: Path, model: Architecture, share: Share, runtime: Runti
         )
 
     def table(name: str) -> Packed:
-        return pack(runtime, arena, checkpoint.matrix(name, share.vocabulary))
+        return packed(checkpoint.matrix(name, share.vocabulary))
 
     embedding = table(_EMBEDDING)
     # As in transformers, a head that was saved with other values counts, whatever the config says.

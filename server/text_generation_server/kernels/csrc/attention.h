@@ -74,9 +74,7 @@ struct Queries {
   }
 };
 
-// Inlined into `attend`, the tiles spill their sums to the stack.
-#define OUT_OF_LINE __attribute__((noinline))
-
+// Inlined into `attend`, the tiles would spill their sums to the stack.
 template <int R>
 struct ScoreTile {
   OUT_OF_LINE static void run(int row, const Queries& q, int block) {

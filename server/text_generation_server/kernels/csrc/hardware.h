@@ -11,20 +11,22 @@ uint32_t read_all(const char* memory, size_t bytes) {
   return sum;
 }
 
-// Returns the floating-point operations done.
+// With the instructions of the linear layers. Returns the multiplications and additions done.
 double multiply_idly(int rounds) {
   constexpr int SUMS = 12;
-  volatile float opaque = 0;
-  const Floats x = splat(opaque);
-  Floats sums[SUMS];
-  UNROLL for (Floats& sum : sums) sum = splat(opaque);
-  for (int round = 0; round < rounds; ++round) UNROLL for (Floats& sum : sums) {
+  volatile uint32_t opaque = 0;
+  Words x[2] = {Words{} + opaque, Words{} + opaque}, sums[SUMS];
+  UNROLL for (Words& sum : sums) sum = Words{} + opaque;
+  for (int round = 0; round < rounds; ++round) UNROLL for (Words& sum : sums) {
+#if defined(__x86_64__) && !defined(EMULATE_AVX512)
+      asm volatile("" : "+v"(x[0]));  // or the product would be computed once
+#endif
 #ifdef HAS_PAIR_DOT
-      sum = pair_dot(sum, (Words)x, (Words)x);
+      sum = (Words)pair_dot((Floats)sum, x[0], x[1]);
 #else
-      sum = fma(x, x, sum);
+      sum = FULL_STORAGE == INT16 ? integer_dot(sum, x[0], x[1]) : (Words)fma((Floats)x[0], (Floats)x[1], (Floats)sum);
 #endif
     }
-  UNROLL for (const Floats& sum : sums) opaque = sum[0];
-  return 2.0 * rounds * SUMS * sizeof(Floats) / sizeof(Activation);
+  UNROLL for (const Words& sum : sums) opaque = sum[0];
+  return 2.0 * rounds * SUMS * sizeof(Words) / (FULL_STORAGE == INT16 ? 2 : sizeof(Activation));
 }

@@ -1,4 +1,4 @@
-// AVX2 with FMA. Weights are widened from bfloat16 in registers, and activations stay float32.
+// AVX2 with FMA. Linear layers multiply 16-bit integers, and attention floats.
 #if defined(__x86_64__)
 #include <immintrin.h>
 
@@ -18,8 +18,17 @@ constexpr int LANES = 8, TILE_ROWS = 6, PANEL_VECTORS = 2, GROUP_PANELS = 2, PRE
 typedef float Floats __attribute__((vector_size(32)));
 typedef uint32_t Words __attribute__((vector_size(32)));
 using Activation = float;
+constexpr Storage FULL_STORAGE = INT16;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+inline Words integer_dot(Words sum, Words a, Words b) {
+  sum += (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+x"(sum));  // or the compiler would put the additions off, and spill the products
+  return sum;
+}
+
+inline Words widen_bytes(const char* from) { return (Words)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from)); }
 
 template <class Lanes>
 inline unsigned lane_bits(Lanes set) {

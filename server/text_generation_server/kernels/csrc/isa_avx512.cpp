@@ -1,4 +1,4 @@
-// AVX-512 without bfloat16. Weights are widened in registers, and activations stay float32.
+// AVX-512 without bfloat16. Linear layers multiply 16-bit integers, and attention floats.
 #if defined(__x86_64__) && !defined(EMULATE_AVX512)
 #include <immintrin.h>
 
@@ -19,14 +19,9 @@ constexpr int LANES = 16, TILE_ROWS = 6, PANEL_VECTORS = 4, GROUP_PANELS = 1, PR
 typedef float Floats __attribute__((vector_size(64)));
 typedef uint32_t Words __attribute__((vector_size(64)));
 using Activation = float;
+constexpr Storage FULL_STORAGE = INT16;
 
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-
-template <class Lanes>
-inline unsigned lane_bits(Lanes set) {
-  return _mm512_movepi32_mask((__m512i)set);
-}
-
+#include "avx512.h"
 #include "kernels.h"
 
 }  // namespace

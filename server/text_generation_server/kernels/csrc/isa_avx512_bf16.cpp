@@ -10,10 +10,10 @@
 // The target is set after the includes, so no shared inline function is compiled for it.
 #if defined(EMULATE_AVX512)
 #elif defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma"))), \
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,fma"))), \
                              apply_to = function)
 #else
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma")
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,fma")
 #endif
 
 namespace tgs {
@@ -23,9 +23,12 @@ constexpr int LANES = 16, TILE_ROWS = 6, PANEL_VECTORS = 4, GROUP_PANELS = 1, PR
 typedef float Floats __attribute__((vector_size(64)));
 typedef uint32_t Words __attribute__((vector_size(64)));
 using Activation = uint16_t;
+constexpr Storage FULL_STORAGE = BFLOAT16;
 #define HAS_PAIR_DOT
 
 #if defined(EMULATE_AVX512)
+#include "plain_integers.h"
+
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
 // A product of two bfloat16 values is exact in float32, so this rounds as VDPBF16PS does.
@@ -41,13 +44,9 @@ inline unsigned lane_bits(Lanes set) {
   return bits;
 }
 #else
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-inline Floats pair_dot(Floats sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#include "avx512.h"
 
-template <class Lanes>
-inline unsigned lane_bits(Lanes set) {
-  return _mm512_movepi32_mask((__m512i)set);
-}
+inline Floats pair_dot(Floats sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 #endif
 
 #include "kernels.h"

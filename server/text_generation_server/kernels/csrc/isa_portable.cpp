@@ -12,6 +12,7 @@ constexpr int LANES = 4, PANEL_VECTORS = 4, GROUP_PANELS = 1, PREFETCH_BYTES = 1
 typedef float Floats __attribute__((vector_size(16)));
 typedef uint32_t Words __attribute__((vector_size(16)));
 using Activation = float;
+constexpr Storage FULL_STORAGE = BFLOAT16;
 
 #if defined(__aarch64__)
 constexpr int TILE_ROWS = 5;  // of 32 registers
@@ -26,6 +27,7 @@ inline unsigned lane_bits(Lanes set) {
   return (set[0] & 1) | (set[1] & 2) | (set[2] & 4) | (set[3] & 8);
 }
 
+#include "plain_integers.h"
 #include "kernels.h"
 
 }  // namespace

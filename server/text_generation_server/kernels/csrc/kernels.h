@@ -4,12 +4,17 @@
 //   LANES, Floats, Words   the vector width, and vectors of float and of uint32_t
 //   Activation             float, or uint16_t (bfloat16) together with HAS_PAIR_DOT and pair_dot()
 //   fma(), lane_bits()     multiply-add, and the lanes of a comparison as the bits of an integer
+//   integer_dot()          adds the dot products of pairs of 16-bit integers to 32-bit sums
+//   widen_bytes()          loads 2 * LANES 8-bit integers as 16-bit ones
+//   FULL_STORAGE           BFLOAT16 or INT16, whichever multiplies faster
 //   TILE_ROWS, PANEL_VECTORS   the tile of sums that fits the registers
 //   GROUP_PANELS           panels in one task of a linear layer
 //   PREFETCH_BYTES         how far ahead a single pass over the weights reads
 
 #include "vector.h"
 #include "tile.h"
+#include "fixed_point.h"
+#include "packing.h"
 #include "linear.h"
 #include "norm.h"
 #include "attention.h"
@@ -18,8 +23,8 @@
 #include "hardware.h"
 
 constexpr Isa describe(const char* name) {
-  return {name, LANES, PANEL_COLUMNS, GROUP_PANELS * PANEL_COLUMNS, sizeof(Activation),
-          linear, embed, add_norm, store_keys_values, attend,
+  return {name, LANES, PANEL_COLUMNS, GROUP_PANELS * PANEL_COLUMNS, sizeof(Activation), FULL_STORAGE,
+          pack_column, round_inputs, linear, embed, add_norm, store_keys_values, attend,
           mask, temperature, top_k, top_p, min_p, typical_p, pick, best,
           read_all, multiply_idly};
 }

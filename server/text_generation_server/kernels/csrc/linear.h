@@ -1,28 +1,76 @@
-// Linear layers on packed weights, and the embedding lookup in the same packing.
+// Linear layers on packed weights.
 
 constexpr int GROUP_VECTORS = GROUP_PANELS * PANEL_VECTORS;
-constexpr int PANEL_ROW_BYTES = PANEL_COLUMNS * 4;
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exp(smaller(splat(88.0f), -x))); }
 
-// R rows times V vectors of columns, starting at `panel`. While pair p is multiplied, the bytes at
-// `ahead + p * pace` past the start of each panel are prefetched.
-template <int R, int V>
-void linear_tile(const Linear& op, int row, int panel, size_t ahead, size_t pace) {
-  const size_t pairs = op.weights.pairs, panel_words = pairs * PANEL_COLUMNS;
-  const uint32_t* columns[V];
-  UNROLL for (int v = 0; v < V; ++v)
-    columns[v] = op.weights.words + (panel + v / PANEL_VECTORS) * panel_words + v % PANEL_VECTORS * LANES;
-  const Activation* inputs = op.input.row<Activation>(row);
-  const size_t stride = op.input.stride / sizeof(Activation);
+// While pair p is multiplied, the bytes at `ahead + p * pace` past the start of each panel are fetched.
+struct Prefetch {
+  size_t ahead, pace;
 
-  Floats sums[R][V];
-  clear(sums);
-  for (size_t pair = 0; pair < pairs; ++pair, ahead += pace) {
-    UNROLL for (int v = 0; v < V; v += 16 / LANES)
+  template <Storage S, class T, int V>
+  INLINE void next(const T* const (&columns)[V]) {
+    constexpr int VECTORS_IN_LINE = std::min(64 / (LANES * pair_bytes(S)), PANEL_VECTORS);
+    UNROLL for (int v = 0; v < V; v += VECTORS_IN_LINE)
       __builtin_prefetch(reinterpret_cast<const char*>(columns[v]) + ahead);
+    ahead += pace;
+  }
+};
+
+template <int R, int V>
+INLINE void sum_floats(Floats (&sums)[R][V], const Linear& op, int row, const char* const (&starts)[V],
+                       Prefetch prefetch) {
+  const uint32_t* columns[V];
+  UNROLL for (int v = 0; v < V; ++v) columns[v] = reinterpret_cast<const uint32_t*>(starts[v]);
+  const Activation* inputs = op.input.row<Activation>(row);
+  const size_t pairs = op.weights.pairs, stride = op.input.stride / sizeof(Activation);
+  for (size_t pair = 0; pair < pairs; ++pair) {
+    prefetch.next<BFLOAT16>(columns);
     multiply_pair(sums, inputs + 2 * pair, stride, columns, pair * PANEL_COLUMNS);
   }
+}
+
+// Out of line, so that nothing but the integer sums competes for registers.
+template <Storage S, int R, int V>
+OUT_OF_LINE void sum_integers(Floats (&totals)[R][V], const Linear& op, int row, const char* const (&starts)[V],
+                              Prefetch prefetch) {
+  const char* columns[V];
+  UNROLL for (int v = 0; v < V; ++v) columns[v] = starts[v - v % PANEL_VECTORS] + v % PANEL_VECTORS * LANES * pair_bytes(S);
+  const uint32_t* inputs = op.rounded.row<uint32_t>(row);
+  const float* input_scales = op.rounded.row<float>(row) + scales_at(op.weights.pairs);
+  const size_t stride = op.rounded.stride / 4;
+  size_t offset = 0;
+  for (int left = op.weights.pairs; left > 0; left -= CHUNK_PAIRS, ++input_scales) {
+    const size_t scales = offset;
+    offset += SCALE_BYTES * PANEL_COLUMNS;
+    prefetch.next<S>(columns);
+    Words sums[R][V];
+    clear(sums);
+    _Pragma("GCC unroll 2") for (const uint32_t* end = inputs + std::min(left, CHUNK_PAIRS); inputs != end; ++inputs) {
+      prefetch.next<S>(columns);
+      multiply_integer_pair<S>(sums, inputs, stride, columns, offset);
+      offset += PANEL_COLUMNS * pair_bytes(S);
+    }
+    UNROLL for (int v = 0; v < V; ++v) {
+      const Floats scale = load(starts[v] + scales);
+      UNROLL for (int r = 0; r < R; ++r)
+        totals[r][v] = fma(__builtin_convertvector((Ints)sums[r][v], Floats), scale * input_scales[r * stride],
+                           totals[r][v]);
+    }
+  }
+}
+
+// R rows times V vectors of columns, starting at `panel`.
+template <Storage S, int R, int V>
+void linear_tile(const Linear& op, int row, int panel, Prefetch prefetch) {
+  const size_t panel_bytes = op.weights.column_bytes() * PANEL_COLUMNS;
+  const char* starts[V];  // of each vector's first 32-bit words, which are weights or scales
+  UNROLL for (int v = 0; v < V; ++v)
+    starts[v] = op.weights.data + (panel + v / PANEL_VECTORS) * panel_bytes + v % PANEL_VECTORS * LANES * 4;
+  Floats sums[R][V];
+  clear(sums);
+  if constexpr (S == BFLOAT16) sum_floats(sums, op, row, starts, prefetch);
+  else sum_integers<S>(sums, op, row, starts, prefetch);
 
   const int column = panel * PANEL_COLUMNS;
   UNROLL for (int r = 0; r < R; ++r) {
@@ -37,46 +85,37 @@ void linear_tile(const Linear& op, int row, int panel, size_t ahead, size_t pace
   }
 }
 
-// One of several passes over a panel. Each fetches its share of the next panel, so that memory is
-// read evenly while the arithmetic goes on.
-template <int R>
-struct LinearPass {
-  static INLINE void run(int row, const Linear& op, int first_row, int rows, int panel) {
-    const size_t panel_bytes = size_t(op.weights.pairs) * PANEL_ROW_BYTES;
-    const size_t ahead = rows == R ? PREFETCH_BYTES : panel_bytes + panel_bytes * row / rows;
-    linear_tile<R, PANEL_VECTORS>(op, first_row + row, panel, ahead, ceil_div(PANEL_ROW_BYTES * R, rows));
+template <Storage S>
+struct LinearRows {
+  static constexpr int ROW_BYTES = PANEL_COLUMNS * pair_bytes(S);
+
+  // One of several passes over a panel. Each fetches its share of the next panel, so that memory is
+  // read evenly while the arithmetic goes on.
+  template <int R>
+  struct Pass {
+    static INLINE void run(int row, const Linear& op, int first_row, int rows, int panel) {
+      const size_t panel_bytes = op.weights.column_bytes() * PANEL_COLUMNS;
+      const size_t ahead = rows == R ? PREFETCH_BYTES : panel_bytes + panel_bytes * row / rows;
+      linear_tile<S, R, PANEL_VECTORS>(op, first_row + row, panel, {ahead, size_t(ceil_div(ROW_BYTES * R, rows))});
+    }
+  };
+
+  static void run(const Linear& op, int group, int first_row, int rows) {
+    const int panel = group * GROUP_PANELS;
+    // One or two rows leave registers free, and need more independent sums to keep up with memory.
+    if (rows == 1) return linear_tile<S, 1, GROUP_VECTORS>(op, first_row, panel, {PREFETCH_BYTES, ROW_BYTES});
+    if (rows == 2) return linear_tile<S, 2, GROUP_VECTORS>(op, first_row, panel, {PREFETCH_BYTES, ROW_BYTES});
+    for (int i = 0; i < GROUP_PANELS; ++i) for_each_tile<Pass>(rows, op, first_row, rows, panel + i);
   }
 };
 
-void linear_rows(const Linear& op, int group, int first_row, int rows) {
-  const int panel = group * GROUP_PANELS;
-  // One or two rows leave registers free, and need more independent sums to keep up with memory.
-  if (rows == 1) return linear_tile<1, GROUP_VECTORS>(op, first_row, panel, PREFETCH_BYTES, PANEL_ROW_BYTES);
-  if (rows == 2) return linear_tile<2, GROUP_VECTORS>(op, first_row, panel, PREFETCH_BYTES, PANEL_ROW_BYTES);
-  for (int i = 0; i < GROUP_PANELS; ++i) for_each_tile<LinearPass>(rows, op, first_row, rows, panel + i);
-}
-
 void linear(const Linear& op, int group, int first_row, int rows) {
-  if (!op.needed.data) return linear_rows(op, group, first_row, rows);
+  const auto run = op.weights.storage == INT8 ? LinearRows<INT8>::run : LinearRows<FULL_STORAGE>::run;
+  if (!op.needed.data) return run(op, group, first_row, rows);
   const int flag = group * GROUP_PANELS * PANEL_COLUMNS / NEED_COLUMNS, end = first_row + rows;
   for (int row = first_row; row < end; ++row) {
     const int first = row;
     while (row < end && op.needed.row<uint8_t>(row)[flag]) ++row;
-    if (row > first) linear_rows(op, group, first, row - first);
-  }
-}
-
-void embed(const Embed& op, int token, int row) {
-  uint32_t* out = op.output.row<uint32_t>(row);
-  if (token < op.first_token || token >= op.end_token) {
-    std::memset(out, 0, op.width * sizeof(float));
-    return;
-  }
-  const int column = token - op.first_token;
-  const uint32_t* words =
-      op.table.words + size_t(column / PANEL_COLUMNS) * op.table.pairs * PANEL_COLUMNS + column % PANEL_COLUMNS;
-  for (int i = 0; i < op.width; ++i) {
-    const uint32_t both = words[i / 2 * PANEL_COLUMNS];
-    out[i] = i % 2 ? both & 0xffff0000 : both << 16;
+    if (row > first) run(op, group, first, row - first);
   }
 }

@@ -15,6 +15,7 @@ namespace tgs {
 namespace {
 
 using Sequence = std::tuple<int, std::vector<int32_t>, std::vector<int32_t>>;  // start, tokens, blocks
+using Packed = std::tuple<py::array, int, bool>;  // bytes [panel, ...], pairs of inputs, whether 8-bit
 
 void require(bool holds, const char* complaint) {
   if (!holds) throw py::value_error(complaint);
@@ -28,12 +29,39 @@ Rows as_rows(py::array array, py::ssize_t item_size, py::ssize_t least_width) {
   return {static_cast<char*>(array.mutable_data()), size_t(array.strides(0))};
 }
 
+Storage storage_of(const Isa& isa, bool quantized) { return quantized ? INT8 : isa.full_storage; }
+
+Matrix as_matrix(const Isa& isa, const Packed& packed) {
+  auto [array, pairs, quantized] = packed;
+  const Storage storage = storage_of(isa, quantized);
+  require(py::isinstance<py::array_t<uint8_t, py::array::c_style>>(array) && array.ndim() == 2 && pairs >= 0 &&
+              size_t(array.shape(1)) == column_bytes(pairs, storage) * isa.panel_columns &&
+              array.shape(0) * isa.panel_columns % isa.group_columns == 0,
+          "the weights are not packed for this instruction set");
+  return {static_cast<char*>(array.mutable_data()), int(array.shape(0)), pairs, storage};
+}
+
+void pack(Runtime& runtime, py::array_t<uint16_t, py::array::c_style> weights, const Packed& packed) {
+  const Matrix matrix = as_matrix(runtime.isa, packed);
+  const int panel_columns = runtime.isa.panel_columns;
+  require(weights.ndim() == 2 && weights.shape(0) <= matrix.panels * panel_columns &&
+              weights.shape(1) == 2 * matrix.pairs,
+          "the weights have another shape than their packing");
+  const int columns = weights.shape(0);
+  const uint16_t* data = weights.data();
+  py::gil_scoped_release unlocked;
+  runtime.pool.run({{matrix.panels, [&](int panel) {
+                       for (int i = panel * panel_columns; i < std::min((panel + 1) * panel_columns, columns); ++i)
+                         runtime.isa.pack_column(matrix, i, data + size_t(i) * 2 * matrix.pairs);
+                     }}});
+}
+
 // A Program that keeps its arrays alive and knows what steps they have room for.
 class CheckedProgram {
  public:
   explicit CheckedProgram(Runtime& runtime) : program_(runtime) {}
 
-  void embed(py::array table, int first_token, int end_token, int width, py::array output) {
+  void embed(const Packed& table, int first_token, int end_token, int width, py::array output) {
     const Matrix packed = matrix(table);
     require(end_token - first_token <= packed.panels * isa().panel_columns && width <= 2 * packed.pairs,
             "the table is too small");
@@ -53,13 +81,14 @@ class CheckedProgram {
         {floats(residual, width), fresh, rows, vector(weight, width), width, epsilon, activations(output, width)});
   }
 
-  void linear(py::array input, py::array weights, std::optional<py::array> bias, py::array output, bool gated,
+  void linear(py::array input, const Packed& weights, std::optional<py::array> bias, py::array output, bool gated,
               std::optional<py::array> needed) {
     const Matrix packed = matrix(weights);
     const int columns = packed.panels * isa().panel_columns;
     program_.linear({activations(input, 2 * packed.pairs), packed, vector(bias, columns),
                      gated ? activations(output, columns / 2) : floats(output, columns), gated,
-                     needed ? per_token(*needed, 1, columns / NEED_COLUMNS) : Rows{}});
+                     needed ? per_token(*needed, 1, columns / NEED_COLUMNS) : Rows{}, {}},
+                    input.shape(0));
   }
 
   void attention(py::array qkv, py::array angles, py::array cache, py::array output, std::vector<int> group_sizes,
@@ -141,12 +170,9 @@ class CheckedProgram {
     return static_cast<const float*>(array->data());
   }
 
-  Matrix matrix(py::array array) {
-    require(py::isinstance<py::array_t<uint32_t, py::array::c_style>>(array) && array.ndim() == 3 &&
-                array.shape(2) == isa().panel_columns && array.shape(0) * array.shape(2) % isa().group_columns == 0,
-            "the weights are not packed for this instruction set");
-    arrays_.push_back(array);
-    return {static_cast<const uint32_t*>(array.data()), int(array.shape(0)), int(array.shape(1))};
+  Matrix matrix(const Packed& packed) {
+    arrays_.push_back(std::get<0>(packed));
+    return as_matrix(isa(), packed);
   }
 
   Program program_;
@@ -231,6 +257,10 @@ PYBIND11_MODULE(_native, module) {
       .def("read_speed", [](Runtime& r, py::array_t<uint8_t, py::array::c_style> memory) {
         return r.read_speed(reinterpret_cast<const char*>(memory.data()), memory.size());
       })
+      .def("column_bytes", [](const Runtime& r, int pairs, bool quantized) {
+        return column_bytes(pairs, storage_of(r.isa, quantized));
+      })
+      .def("pack", &pack)
       .def("multiply_speed", &Runtime::multiply_speed)
       .def("mask", &mask)
       .def("temperature", warper(&Isa::temperature))

@@ -37,11 +37,26 @@ struct Rows {
   }
 };
 
-// bfloat16 weights as [panel][pair of inputs][column]: one word holds a column's two weights.
+enum Storage { BFLOAT16, INT16, INT8 };
+constexpr int CHUNK_PAIRS = 128;  // of inputs, which share a scale when they are integers
+constexpr int SCALE_BYTES = 4;
+
+constexpr int pair_bytes(Storage storage) { return storage == INT8 ? 2 : 4; }
+constexpr size_t column_bytes(int pairs, Storage storage) {
+  return pairs * pair_bytes(storage) + (storage == BFLOAT16 ? 0 : ceil_div(pairs, CHUNK_PAIRS) * SCALE_BYTES);
+}
+
+// Weights as [panel][chunk][pair of inputs][column][2]. A chunk of integers starts with its columns' scales.
 struct Matrix {
-  const uint32_t* words;
+  char* data;
   int panels, pairs;
+  Storage storage;
+
+  size_t column_bytes() const { return tgs::column_bytes(pairs, storage); }
 };
+
+// A row of rounded inputs is a word for each pair and then, at this word, a scale for each chunk.
+constexpr int scales_at(int pairs) { return round_up(pairs, 16); }
 
 struct Linear {
   Rows input;  // activations
@@ -50,6 +65,7 @@ struct Linear {
   Rows output;        // float32; activations when gated
   bool gated;         // vectors of columns alternate between gate and up; writes silu(gate) * up
   Rows needed;        // or null; a byte for each NEED_COLUMNS columns, 0 where the row may go without them
+  Rows rounded;       // the input as integers, if the weights are
 };
 
 struct Embed {
@@ -104,7 +120,10 @@ struct Isa {
   int panel_columns;   // columns in a panel of packed weights
   int group_columns;   // columns in one task of a linear layer
   int activation_size;  // bytes
+  Storage full_storage;  // for weights that are not quantized
 
+  void (*pack_column)(const Matrix&, int column, const uint16_t* weights);
+  void (*round_inputs)(const Linear&, int row);
   void (*linear)(const Linear&, int group, int first_row, int rows);
   void (*embed)(const Embed&, int token, int row);
   void (*add_norm)(const AddNorm&, int row);

@@ -40,9 +40,17 @@ void Program::add_norm(const AddNorm& op) {
   add_for_each_row("norm", [this, op](int row) { isa().add_norm(op, row); });
 }
 
-void Program::linear(const Linear& op) {
+void Program::linear(Linear op, int most_tokens) {
+  int row_bytes = std::max(1, 2 * op.weights.pairs * isa().activation_size);
+  if (op.weights.storage != BFLOAT16) {
+    // An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
+    const int lines = ceil_div(scales_at(op.weights.pairs) + ceil_div(op.weights.pairs, CHUNK_PAIRS), 16) | 1;
+    auto& memory = rounded_[{lines, most_tokens}];
+    if (!memory) memory.reset(new CacheLine[size_t(lines) * most_tokens]);
+    op.rounded = {reinterpret_cast<char*>(memory.get()), size_t(row_bytes = lines * 64)};
+    add_for_each_row("round", [this, op](int row) { isa().round_inputs(op, row); });
+  }
   const int groups = op.weights.panels * isa().panel_columns / isa().group_columns;
-  const int row_bytes = std::max(1, 2 * op.weights.pairs * isa().activation_size);
   const int most_rows = std::max(48, ROW_BLOCK_BYTES / row_bytes);
   add(op.needed.data ? "head" : "linear", [=, rows = rows_] { return ceil_div(rows->size(), most_rows) * groups; },
       [this, op, groups, most_rows, rows = rows_](int task) {

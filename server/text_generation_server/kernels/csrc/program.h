@@ -2,6 +2,9 @@
 // A step thus costs one call from Python, and other Python threads can't hold it up half-way.
 #pragma once
 
+#include <map>
+#include <memory>
+
 #include "runtime.h"
 
 namespace tgs {
@@ -20,7 +23,7 @@ class Program {
   void embed(const Embed& op);
   void angles(std::vector<float> frequencies, float scale, Rows output);
   void add_norm(const AddNorm& op);
-  void linear(const Linear& op);
+  void linear(Linear op, int most_tokens);
   void attention(const Attention& op);
   // Waits until every rank has got here. `counters` is shared memory, one row for each rank.
   void barrier(Rows counters, int rank, int ranks);
@@ -42,6 +45,7 @@ class Program {
   Step step_;
   const std::vector<int32_t>* rows_ = &step_.tokens;  // as many as the kernel being recorded works on
   std::vector<std::function<int()>> count_tasks_;
+  std::map<std::pair<int, int>, std::unique_ptr<CacheLine[]>> rounded_;  // one buffer of each shape
   std::vector<Phase> phases_;
   std::vector<const char*> names_;
   std::vector<Clock::time_point> times_{1};  // the start of the last step, then the end of each phase

@@ -45,10 +45,7 @@ double Runtime::multiply_speed() {
 }
 
 float* scratch(size_t floats) {
-  struct alignas(64) Line {
-    float values[16];
-  };
-  thread_local std::vector<Line> lines;
+  thread_local std::vector<CacheLine> lines;
   if (lines.size() * 16 < floats) lines.resize(floats / 16 + 1);
   return reinterpret_cast<float*>(lines.data());
 }

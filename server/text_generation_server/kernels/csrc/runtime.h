@@ -11,10 +11,14 @@ namespace tgs {
 // Those that this processor can run, fastest first.
 std::vector<const Isa*> available_isas();
 
+struct alignas(64) CacheLine {
+  char bytes[64];
+};
+
 struct Runtime {
   Runtime(const std::string& isa_name, int threads);
 
-  // What all threads reach together, in bytes and in floating-point operations a second.
+  // What all threads reach together, in bytes and in arithmetic operations a second.
   double read_speed(const char* memory, size_t bytes);
   double multiply_speed();
 

@@ -31,10 +31,10 @@ INLINE void multiply_pair(Floats (&sums)[R][V], const Activation* inputs, size_t
 #endif
 }
 
-template <int R, int V>
-INLINE void clear(Floats (&sums)[R][V]) {
+template <class Vector, int R, int V>
+INLINE void clear(Vector (&sums)[R][V]) {
   UNROLL for (int r = 0; r < R; ++r)
-    UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Floats{};
+    UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Vector{};
 }
 
 // Cuts `rows` into tiles of nearly equal height, and calls Tile<height>::run(first row, args...).

@@ -1,0 +1,80 @@
+"""Perplexity of the fused decoder, plain and quantized, beside transformers in float32 and bfloat16.
+
+The default text is the Python language reference that comes with the interpreter, in `pydoc_data`.
+"""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.results import markdown
+from benchmarks.steps import model_folder
+from benchmarks.workloads import DEFAULT_MODEL
+from text_generation_server.kernels import BLOCK_TOKENS, Runtime, available_isas
+from text_generation_server.models.architecture import read_architecture
+from text_generation_server.models.fused import FusedDecoder
+from text_generation_server.models.group import Group
+
+WINDOW = 512
+
+Model = Callable[[list[int]], torch.Tensor]
+
+
+def stock(folder: Path, dtype: torch.dtype) -> Model:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
+    return lambda tokens: model(torch.tensor([tokens])).logits[0].float()
+
+
+def fused(folder: Path, isa: str, quantized: bool) -> Model:
+    decoder = FusedDecoder(
+        folder,
+        read_architecture(folder),
+        Runtime(isa, torch.get_num_threads()),
+        Group(0, 1, folder),
+        step_tokens=WINDOW,
+        cache_tokens=WINDOW,
+        quantized=quantized,
+    )
+    return lambda tokens: decoder.forward([(0, tokens, range(WINDOW // BLOCK_TOKENS))], range(WINDOW))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model-id", default=DEFAULT_MODEL)
+    parser.add_argument("--cpu-kernels", default=available_isas()[0])
+    parser.add_argument("--text", type=Path, help="a UTF-8 file")
+    parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens, spread over the text")
+    parser.add_argument("--skip-bfloat16", action="store_true", help="which is slow on most processors")
+    flags = parser.parse_args()
+    folder = model_folder(flags.model_id)
+    text = flags.text.read_text("utf-8-sig") if flags.text else "\n".join(dict.fromkeys(topics.values()))
+    tokens = AutoTokenizer.from_pretrained(folder).encode(text, verbose=False)
+    if len(tokens) < WINDOW * flags.windows:
+        parser.error(f"the text has only {len(tokens)} tokens; ask for fewer --windows")
+
+    models = {"transformers, float32": stock(folder, torch.float32)}
+    if not flags.skip_bfloat16:
+        models["transformers, bfloat16"] = stock(folder, torch.bfloat16)
+    models["Default"] = fused(folder, flags.cpu_kernels, quantized=False)
+    models["`--quantize int8`"] = fused(folder, flags.cpu_kernels, quantized=True)
+    sums = {name: torch.zeros(2) for name in models}
+    for window in range(flags.windows):
+        start = len(tokens) * window // flags.windows
+        some, exact = tokens[start : start + WINDOW], None
+        for name, model in models.items():
+            logprobs = model(some)[:-1].log_softmax(-1)
+            exact = logprobs if exact is None else exact
+            loss = -logprobs[range(WINDOW - 1), some[1:]].mean()
+            divergence = (exact.exp() * (exact - logprobs)).sum(-1).mean()
+            sums[name] += torch.stack([loss, divergence]) / flags.windows
+    rows = [[name, f"{math.exp(loss):.3f}", f"{divergence:.1e}"] for name, (loss, divergence) in sums.items()]
+    print(markdown(["", "Perplexity", "KL divergence from float32"], rows))
+
+
+if __name__ == "__main__":
+    main()
