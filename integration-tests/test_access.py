@@ -60,6 +60,7 @@ def test_openai_routes_refuse_in_their_own_shape(guarded):
 
 def test_probes_need_no_key(guarded):
     assert guarded.http.get("/health").status_code == 200
+    assert [guarded.http.head(path).status_code for path in ("/", "/health", "/ping")] == [200] * 3
     assert 401 not in [guarded.http.get(path).status_code for path in ("/", "/ping", "/metrics")]
 
 

@@ -73,7 +73,7 @@ def test_bodies_that_are_no_json_object(server, route):
 def test_wrong_types_and_ranges(server, route):
     for name, values in {
         "temperature": ["1", -1, True, [], float("nan"), float("inf"), 10**400],
-        "top_p": [0, 1.5, float("nan")],
+        "top_p": [-0.1 if route.startswith("/v1/") else 0, 1.5, float("nan")],
         "top_k": [1.5, "3", 2**64, 10**400],
         "repetition_penalty": [0, 1e300, float("-inf")],
         "max_new_tokens": [0, -1, 2**32, 10**400],
@@ -188,6 +188,7 @@ def test_bad_tools(server, route):
         (COMPLETIONS, {"prompt": [10**6]}, "prompt"),
         (COMPLETIONS, {"prompt": ["a"] * 5000}, "prompt"),
         (COMPLETIONS, {"logprobs": 1000}, "logprobs"),
+        (COMPLETIONS, {"prompt": ["a"] * 1000, "logit_bias": dict.fromkeys(range(2000), 1)}, "logit_bias"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"tools": [function()]}, "tools"),
     ],
@@ -207,6 +208,8 @@ def test_cloud_routes_blame_the_kind_of_body_that_was_meant(server):
     ]:
         assert f"`{field}`" in refusal(server, "/vertex", {"instances": [instance]})
     assert "--max-client-batch-size" in refusal(server, "/vertex", {"instances": [{"inputs": "Hi"}] * 5000})
+    many = {"instances": [{"messages": user("Hi"), "n": 128}] * 9}
+    assert "--max-concurrent-requests" in refusal(server, "/vertex", many)
     assert "`top_p`" in error_of(server.http.post("/invocations", json=body_for(CHAT, top_p=2)), CHAT)
 
 

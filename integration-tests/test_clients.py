@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Literal
 
 import huggingface_hub
@@ -114,12 +115,20 @@ def test_hub_answers_in_a_format(hub, stream):
 
 def test_openai_parses_into_a_model_whole_and_streamed(client):
     options = {"model": "gpt-4o", "messages": TRIP, "response_format": Trip, "temperature": 0}
+    client.chat.completions.parse(**options)  # so that both find the prompt in the cache
     whole = client.chat.completions.parse(**options)
     with client.chat.completions.stream(**options, stream_options={"include_usage": True}) as stream:
         streamed = stream.get_final_completion()
     assert isinstance(whole.choices[0].message.parsed, Trip)
     assert streamed.choices[0].message.parsed == whole.choices[0].message.parsed
     assert (streamed.choices[0].message.role, streamed.usage) == ("assistant", whole.usage)
+
+
+def test_the_example_in_the_docs_gives_what_it_says(server, capsys):
+    page = (Path(__file__).parents[1] / "docs" / "openai.md").read_text()
+    code = re.search(r"```python\n(.*?)```", page, re.S)[1]
+    exec(code.replace("http://127.0.0.1:3000", server.url), {"__name__": "example"})
+    assert capsys.readouterr().out.strip() == code.rpartition("# ")[2].strip()
 
 
 def test_openai_accumulates_choices_and_their_logprobs(client):
@@ -153,7 +162,8 @@ def test_openai_runs_a_tool_loop(client, tokenizer, stream):
     assert [len(each) for each in set(ids)] == [9, 9]
 
     # Left to itself, a model this small repeats its calls.
-    last = turn(stop=[" ", "\n"], logit_bias={tokenizer.encode('{"')[0]: -100})
+    braces = [token for text, token in tokenizer.get_vocab().items() if text.startswith("{")]
+    last = turn(stop=[" ", "\n"], logit_bias=dict.fromkeys(braces, -100))
     assert (last.finish_reason, last.message.tool_calls) == ("stop", None)
     assert last.message.content
 

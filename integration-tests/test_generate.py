@@ -100,7 +100,7 @@ def test_characters_split_over_tokens(server):
     texts = [event["token"]["text"] for event in events[:-1]]
     assert "".join(texts) == events[-1]["generated_text"] == "ok🦔鱻"
     assert "" in texts
-    cut = server.generate("Say:", grammar=grammar, max_new_tokens=texts.index("") + 1)
+    cut = server.generate("Say:", grammar=grammar, max_new_tokens=texts.index("") + 1, on_length="cut")
     assert cut["generated_text"] == "ok\ufffd"
 
 

@@ -51,6 +51,7 @@ def test_frame_headers_and_usage(server, tokenizer, route, body):
     ids = chat_ids(tokenizer, HELLO) if is_chat else tokenizer.encode(PROMPT)
     assert answer["object"] == ("chat.completion" if is_chat else "text_completion")
     assert answer["id"].startswith("chatcmpl-" if is_chat else "cmpl-")
+    assert 0 <= answer["usage"].pop("prompt_tokens_details")["cached_tokens"] < len(ids)
     assert answer["usage"] == {
         "prompt_tokens": len(ids),
         "completion_tokens": 3,
@@ -173,6 +174,11 @@ def test_no_tokens_scores_the_prompt(server, stream):
     assert ask(server, COMPLETIONS, prompt=PROMPT, max_tokens=0)["usage"]["completion_tokens"] == 0
 
 
+def test_a_truncated_prompt_is_echoed_as_the_model_saw_it(server):
+    choice = complete(server, "a b c d e f", truncate=2, max_tokens=0, echo=True, logprobs=0)
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == (" e f", [0, 2])
+
+
 def test_completions_are_not_limited_to_sixteen_tokens(server):
     choice = complete(server, "1, 2,", max_tokens=None, stop=" 9")
     assert (choice["text"], choice["finish_reason"]) == (" 3, 4, 5, 6, 7, 8,", "stop")
@@ -190,6 +196,7 @@ def test_logit_bias_forces_and_bans(server, tokenizer, route, body):
 
 @BOTH_ROUTES
 def test_usage_ends_a_stream_if_asked_for(server, route, body):
+    ask(server, route, **body, max_tokens=1)  # so that both find the prompt in the cache
     *chunks, last = ask(server, route, **body, n=2, stream=True, stream_options={"include_usage": True})
     assert (last["choices"], last["usage"]) == ([], ask(server, route, **body, n=2)["usage"])
     assert [chunk["usage"] for chunk in chunks] == [None] * len(chunks)
@@ -216,6 +223,7 @@ def test_eos_is_never_text_and_can_be_ignored(server, tokenizer, route, body):
 def test_native_fields_work_as_extras(server, route, body):
     (greedy,) = texts(server, route, **body)
     assert texts(server, route, **body, temperature=5, top_k=1) == [greedy]
+    assert texts(server, route, **body, temperature=5, top_p=0) == [greedy]
     assert texts(server, route, **body, top_p=0.5, presence_penalty=0, user="ignored") == [greedy]
     assert re.fullmatch(
         "[0-9]{2}", *texts(server, route, **body, grammar={"type": "regex", "value": "[0-9]{2}"})

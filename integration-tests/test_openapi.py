@@ -50,8 +50,13 @@ def check(spec, operation, response):
     kind = response.headers["content-type"]
     texts = re.findall(r"^data: (\{.*)", response.text, re.M) if "event" in kind else [response.text]
     assert texts
+    schema = content[kind]["schema"]
+    if "event" in kind:
+        as_json, *others = schema["properties"]["data"]["anyOf"]
+        assert others or "[DONE]" not in response.text
+        schema = as_json["contentSchema"]["anyOf"][0]  # the other is an error
     for text in texts:
-        jsonschema.validate(json.loads(text), content[kind]["schema"] | {"components": {"schemas": closed}})
+        jsonschema.validate(json.loads(text), schema | {"components": {"schemas": closed}})
 
 
 def test_every_operation_answers_its_example_as_described(server, spec):

@@ -177,7 +177,21 @@ def test_tools_and_past_calls_are_written_into_the_prompt(server):
         'At once.\n{"tool": "lamp", "arguments": {"room": "hall"}}',
     ):
         assert expected in text
-    assert text.endswith("lit<|im_end|>\n<|im_start|>assistant\n")
+    assert re.search(r"user\nResult: lit\n[^<]+<\|im_end\|>\n<\|im_start\|>assistant\n$", text)
+
+
+def test_auto_answers_from_a_result(server):
+    search = tool("search", fields(query={"type": "string"}))
+    search["function"]["description"] = "Searches the web"
+    call = {"id": "1", "function": {"name": "search", "arguments": {"query": "author of Emma"}}}
+    history = [
+        *user("Who wrote Emma?"),
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Jane Austen"},
+    ]
+    choice = chat(server, history, tools=[search], max_tokens=20)
+    assert choice["finish_reason"] == "stop"
+    assert "Austen" in choice["message"]["content"]
 
 
 def test_generate_gives_an_array_of_calls(server, tokenizer):
@@ -199,6 +213,18 @@ def test_generate_takes_every_tool_choice(server):
         )
     (named,) = server.post(ASK, "/", tools=TOOLS, tool_choice="blind", max_new_tokens=40).json()
     assert checked_names(json.loads(named["generated_text"]), TOOLS) == ["blind"]
+
+
+def test_generate_must_call_beside_a_format_that_is_plain_text(server):
+    options = {"response_format": {"type": "text"}, "parallel_tool_calls": False, "max_new_tokens": 30}
+    assert checked_names(json.loads(server.generate(ASK, tools=TOOLS, **options)["generated_text"]), TOOLS)
+
+
+def test_generate_leaves_the_array_open_if_a_later_call_is_cut_before_its_name(server):
+    options = {"tools": [tool("ring")], "max_new_tokens": 30}
+    one = server.generate(ASK, **options, parallel_tool_calls=False)["details"]["generated_tokens"]
+    cut = server.generate(ASK, **options | {"max_new_tokens": one + 1}, ignore_eos=True)["generated_text"]
+    assert len(json.loads(cut + "]")) == 1
 
 
 @pytest.mark.parametrize("budget", [2, 18])

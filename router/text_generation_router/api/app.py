@@ -43,13 +43,13 @@ def create_app(context: Context) -> FastAPI:
     for path, handler in _POST_ROUTES.items():
         app.add_route(path, endpoint(handler), methods=["POST"])
 
-    @app.get("/health")
-    @app.get("/ping")
-    @app.get("/")
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         if context.engine.closed:
             raise Unhealthy("unhealthy")
         return Response()
+
+    for path in ("/health", "/ping", "/"):
+        app.add_route(path, health, methods=["GET", "HEAD"])  # probes such as `wget --spider` send HEAD
 
     @app.get("/info")
     async def info() -> dict[str, Any]:

@@ -21,7 +21,7 @@ from text_generation_router.tokenizer import as_shown
 async def chat_completions(raw: bytes, exchange: Exchange) -> None:
     body, context = parse_body(ChatBody, raw), exchange.context
     asked, prompt = await read_chat(body, len(raw), context)
-    requests = await to_requests(asked, prompt, context)
+    requests = await to_requests(asked, [prompt], context)
     await answer(exchange, body, requests, len(as_shown(prompt.text)), _ChatChoices(body, context))
 
 

@@ -8,7 +8,7 @@ from text_generation_router.api.body import parse_body
 from text_generation_router.api.chat import chat_completions, read_chat
 from text_generation_router.api.completions import completions
 from text_generation_router.api.exchange import Exchange
-from text_generation_router.api.fields import Strict
+from text_generation_router.api.fields import Items, Strict
 from text_generation_router.api.messages import ChatBody
 from text_generation_router.api.native import (
     GenerateBody,
@@ -19,6 +19,7 @@ from text_generation_router.api.native import (
 from text_generation_router.api.requests import to_requests
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.generation import likeliest
+from text_generation_router.request import GenerateRequest
 
 
 class _Invocation(Strict):
@@ -28,7 +29,7 @@ class _Invocation(Strict):
 
 
 class VertexBody(Strict):
-    instances: Annotated[list[GenerateBody | ChatBody], Field(min_length=1)]
+    instances: Annotated[Items[GenerateBody | ChatBody], Field(min_length=1)]
 
 
 async def invocations(raw: bytes, exchange: Exchange) -> None:
@@ -48,12 +49,17 @@ async def vertex(raw: bytes, exchange: Exchange) -> None:
         raise InvalidRequest(
             f"there are {len(instances)} `instances`, and the limit is {limit} (--max-client-batch-size)"
         )
-    batches = [
-        await native_requests(body, context, stream=False)
-        if isinstance(body, GenerateBody)
-        else await to_requests(*await read_chat(body, len(raw), context), context)
-        for body in instances
-    ]
+    batches: list[list[GenerateRequest]] = []
+    for body in instances:
+        if isinstance(body, GenerateBody):
+            batches.append(await native_requests(body, context, stream=False))
+        else:
+            asked, prompt = await read_chat(body, len(raw), context)
+            batches.append(await to_requests(asked, [prompt], context))
+        if sum(map(len, batches)) > (most := context.settings.max_concurrent_requests):
+            raise InvalidRequest(
+                f"the `instances` ask for more than {most} answers (--max-concurrent-requests)"
+            )
     characters = sum(len(body.inputs) for body in instances if isinstance(body, GenerateBody))
     async with exchange.generate([request for batch in batches for request in batch], characters) as group:
         await group.finished()

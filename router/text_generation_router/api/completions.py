@@ -7,7 +7,7 @@ from pydantic import Field
 
 from text_generation_router.api.body import parse_body
 from text_generation_router.api.exchange import Exchange
-from text_generation_router.api.fields import CountOrZero
+from text_generation_router.api.fields import CountOrZero, Items
 from text_generation_router.api.openai import OpenaiOptions, answer, finish_reason, logprob, shown_tokens
 from text_generation_router.api.requests import check_limits, to_requests
 from text_generation_router.api.structure import read_wanted
@@ -17,11 +17,11 @@ from text_generation_router.errors import InvalidRequest
 from text_generation_router.generation import Generation, Token, Update
 
 _Text = Annotated[str, Field(min_length=1)]
-_Ids = Annotated[list[CountOrZero], Field(min_length=1)]
+_Ids = Annotated[Items[CountOrZero], Field(min_length=1)]
 
 
 class CompletionBody(OpenaiOptions):
-    prompt: _Text | _Ids | Annotated[list[_Text | _Ids], Field(min_length=1)]
+    prompt: _Text | _Ids | Annotated[Items[_Text | _Ids], Field(min_length=1)]
     max_tokens: CountOrZero | None = Field(default=None, description="By default, the rest of the context")
     echo: bool | None = Field(default=None, description="Put the prompt, and its logprobs, before the output")
     logprobs: CountOrZero | None = Field(
@@ -46,14 +46,11 @@ async def completions(raw: bytes, exchange: Exchange) -> None:
         score_prompt=bool(body.echo and body.logprobs is not None),
     )
     check_limits(asked, context, len(prompts))
-    requests = [
-        request
-        for prompt in prompts
-        for request in await to_requests(
-            asked, Prompt(prompt) if isinstance(prompt, str) else prompt, context
-        )
+    requests = await to_requests(asked, [Prompt(p) if isinstance(p, str) else p for p in prompts], context)
+    texts = [
+        prompt if isinstance(prompt, str) and len(ids) != body.truncate else context.tokenizer.decode(ids)
+        for prompt, ids in zip(prompts, (each.prompt for each in requests[:: asked.copies]), strict=True)
     ]
-    texts = [prompt if isinstance(prompt, str) else context.tokenizer.decode(prompt) for prompt in prompts]
     await answer(exchange, body, requests, sum(map(len, texts)), _TextChoices(body, texts))
 
 

@@ -17,6 +17,7 @@ from text_generation_router.generation import Group
 from text_generation_router.request import GenerateRequest
 
 _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+_KEEP_ALIVE_SECONDS = 15  # as in TGI; proxies drop a stream that is silent while it waits in the queue
 _to_json = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no client can split a line elsewhere
 
 Handler = Callable[[bytes, "Exchange"], Awaitable[None]]
@@ -49,6 +50,7 @@ class Exchange(Response):
         self.openai = openai  # whose shape errors and the end of a stream have
         self._handler = handler
         self._streaming = False
+        self._written = False  # to the stream, since the last look
         self._group = Group()
         self._about: dict[str, str] = {}
 
@@ -84,13 +86,17 @@ class Exchange(Response):
         body = "".join([f"data: {_to_json(event)}\n\n" for event in events])
         if last and self.openai:
             body += "data: [DONE]\n\n"
-        await self._send({"type": "http.response.body", "body": body.encode(), "more_body": not last})
+        await self._send_text(body, last)
 
     async def open_events(self) -> None:
-        self._streaming = True
         headers: Mapping[str, str] = _EVENT_HEADERS | self._about
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+        self._streaming = True
+
+    async def _send_text(self, text: str, last: bool) -> None:
+        self._streaming, self._written = not last, True
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
 
     def _timing(self, prompt_tokens: int, generated_tokens: int) -> dict[str, str]:
         now, first = time.perf_counter(), self._group.generations[0]
@@ -124,7 +130,13 @@ class Exchange(Response):
         # After the body, the only message left is the disconnect. It also comes once we have answered.
         gone = asyncio.ensure_future(self._receive())
         try:
-            await asyncio.wait((work, gone), return_when=asyncio.FIRST_COMPLETED)
+            while not (work.done() or gone.done()):
+                self._written = False
+                ended, _ = await asyncio.wait(
+                    (work, gone), timeout=_KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                if self._streaming and not (ended or self._written):
+                    await self._send_text(":\n\n", last=False)
             if work.done():
                 work.result()
         finally:

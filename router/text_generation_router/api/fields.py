@@ -1,16 +1,21 @@
 """The fields that every generating route takes. Null means the default, and unknown fields are ignored."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from text_generation_router.errors import InvalidRequest
 
+_T = TypeVar("_T")
+
+# Without a body of millions of wrong items takes gigabytes and minutes to be told of each.
+Items = Annotated[list[_T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1, lt=2**32)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**32)]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
-Biases = dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
+_TokenKey = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
+Biases = Annotated[dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
 _Factor = Annotated[float, Field(ge=1e-30, le=1e30)]  # well inside float32, in which it is applied
 _Probability = Annotated[float, Field(gt=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -52,6 +57,13 @@ class WarperSpec(Strict):
 
     name: Annotated[str, Field(max_length=256)]
     params: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fail_fast(cls, given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > 100:
+            raise ValueError("a warper has only `name` and `params`")
+        return given
 
 
 class ToolFunction(Strict):
@@ -106,7 +118,7 @@ class Options(Strict):
         default=None, description="Keep this many tokens from the end of the prompt"
     )
     typical_p: _Probability | None = None
-    warpers: Annotated[list[WarperSpec], Field(max_length=_MAX_WARPERS)] | None = None
+    warpers: Annotated[Items[WarperSpec], Field(max_length=_MAX_WARPERS)] | None = None
     watermark: bool | None = None
 
     @model_validator(mode="after")
@@ -120,7 +132,7 @@ class Options(Strict):
 
 
 class ToolOptions(Options):
-    tools: Annotated[list[ToolSpec], Field(max_length=_MAX_TOOLS)] | None = None
+    tools: Annotated[Items[ToolSpec], Field(max_length=_MAX_TOOLS)] | None = None
     tool_choice: str | NamedChoice | None = Field(
         default=None, description="auto, none, required, or one tool"
     )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 from pydantic_core import from_json
 
-from text_generation_router.api.fields import Count, CountOrZero, Strict, ToolOptions
+from text_generation_router.api.fields import Count, CountOrZero, Items, Strict, ToolOptions
 from text_generation_router.api.openai import OpenaiOptions
 from text_generation_router.api.structure import Wanted
 from text_generation_router.chat.history import Message
@@ -34,15 +34,15 @@ class PastCall(Strict):
 
 class ChatMessage(Strict):
     role: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
-    content: str | list[ContentPart] | None = None
+    content: str | Items[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: Items[PastCall] | None = None
     tool_call_id: str | int | None = None
 
 
 class ChatBody(OpenaiOptions, ToolOptions):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     max_tokens: Count | None = Field(default=None, description="By default, the rest of the context")
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None

@@ -9,13 +9,14 @@ from pydantic import Field
 from text_generation_router.api.body import parse_body
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange
-from text_generation_router.api.fields import Biases, CountOrZero, StopString, Strict, ToolOptions
+from text_generation_router.api.fields import Biases, CountOrZero, Items, StopString, Strict, ToolOptions
 from text_generation_router.api.requests import Asked, check_limits, to_requests
 from text_generation_router.api.structure import read_wanted
 from text_generation_router.chat.model import Prompt
 from text_generation_router.chat.reply import Kind
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.generation import Generation, Group, Token, likeliest
+from text_generation_router.output import Call
 from text_generation_router.request import GenerateRequest
 
 
@@ -25,7 +26,7 @@ class GenerateParameters(ToolOptions):
     logit_bias: Biases | None = None
     return_full_text: bool | None = Field(default=None, description="By default false, but true on `/`")
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
-    stop: list[StopString] | None = None
+    stop: Items[StopString] | None = None
     top_n_tokens: CountOrZero | None = None
 
 
@@ -76,21 +77,21 @@ async def native_requests(body: GenerateBody, context: Context, stream: bool) ->
             raise InvalidRequest(
                 "`best_of` above 1 needs sampling; set `do_sample` or a `temperature` above 0"
             )
-    return await to_requests(asked, Prompt(body.inputs), context)
+    return await to_requests(asked, [Prompt(body.inputs)], context)
 
 
 def generated_text(generation: Generation, prefix: str = "") -> str:
     """The answer, or the calls as a JSON array. If a call was cut off, so is the array: it doesn't parse."""
     if not (calls := generation.output.calls):
         return prefix + generation.text
-    entries = (
-        f'{{"id": "{call.id}", "type": "function", "function": '
-        f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "arguments": {call.arguments}'
-        + "}}"
-        * call.complete
-        for call in calls
-    )
-    return f"[{', '.join(entries)}" + "]" * calls[-1].complete
+    # Asking the last call would miss a further one that was cut off before the end of its name.
+    return "[" + ", ".join(map(_entry, calls)) + ("]" if generation.complete else "")
+
+
+def _entry(call: Call) -> str:
+    name, end = json.dumps(call.name, ensure_ascii=False), "}}" if call.complete else ""
+    function = f'{{"name": {name}, "arguments": {call.arguments}'
+    return f'{{"id": "{call.id}", "type": "function", "function": {function}{end}'
 
 
 async def _generate(body: GenerateBody, exchange: Exchange, stream: bool, on_root: bool) -> None:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange
-from text_generation_router.api.fields import Biases, Count, Options, StopString, Strict
+from text_generation_router.api.fields import Biases, Count, Items, Options, StopString, Strict
 from text_generation_router.api.requests import Asked
 from text_generation_router.api.structure import Wanted
 from text_generation_router.errors import InvalidRequest
@@ -32,9 +32,10 @@ class OpenaiOptions(Options):
     logit_bias: Biases | Annotated[list[float], Field(max_length=0)] | None = None
     n: Count | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: StopString | list[StopString] | None = Field(default=None, description="Left out of the output")
+    stop: StopString | Items[StopString] | None = Field(default=None, description="Left out of the output")
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = Field(default=None, description="0 is greedy")
 
     def to_asked(
         self,

@@ -5,15 +5,16 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from text_generation_proto.generate_pb2 import Sampling, WarperCall
+from text_generation_proto.generate_pb2 import Sampling, Structure, WarperCall
 from text_generation_router.api.context import Context
 from text_generation_router.api.fields import Options, WarperSpec
-from text_generation_router.api.structure import Wanted, to_structure
+from text_generation_router.api.structure import Wanted, thinking_opened, to_structure
 from text_generation_router.chat.model import Prompt
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.request import GenerateRequest
 
 _MAX_WARPER_PARAMS = 64 * 1024  # bytes of JSON for each
+_MAX_BIASES = 2**20  # over all the answers of a request, as each holds a copy
 _SEED_STRIDE = 0xD1342543DE82EF95  # between the seeds of one request's copies
 
 
@@ -40,8 +41,10 @@ class Asked:
 
     @property
     def samples(self) -> bool:
-        """Any shaping turns sampling on, whatever `do_sample` says; a temperature of 0 turns it off."""
-        return self.options.temperature != 0 and bool(self.sample or _shaping(self.options).ListFields())
+        """Any shaping turns sampling on, despite `do_sample`; a temperature or `top_p` of 0 turns it off."""
+        options = self.options
+        greedy = options.temperature == 0 or options.top_p == 0
+        return not greedy and bool(self.sample or _shaping(options).ListFields())
 
 
 def check_limits(asked: Asked, context: Context, prompts: int = 1) -> None:
@@ -60,6 +63,13 @@ def check_limits(asked: Asked, context: Context, prompts: int = 1) -> None:
         ),
         ("top_n_tokens", "", asked.top_n_tokens, settings.max_top_n_tokens, "--max-top-n-tokens"),
         ("logit_bias", "an id in ", highest_biased, len(context.tokenizer.token_bytes) - 1, "the last token"),
+        (
+            "logit_bias",
+            "the number of answers times the length of ",
+            asked.copies * prompts * len(asked.logit_bias),
+            _MAX_BIASES,
+            "ask for fewer at once",
+        ),
     ):
         if value and value > limit:
             raise InvalidRequest(
@@ -67,45 +77,57 @@ def check_limits(asked: Asked, context: Context, prompts: int = 1) -> None:
             )
 
 
-async def to_requests(asked: Asked, prompt: Prompt | list[int], context: Context) -> list[GenerateRequest]:
-    """One request for each copy."""
-    options, limits = asked.options, context.limits
-    if isinstance(prompt, Prompt):
-        ids = await context.tokenizer.encode(
-            prompt.text, limits.max_input_tokens, options.truncate, add_special=not asked.is_chat
-        )
-    else:
-        ids = prompt[-(options.truncate or len(prompt)) :]
-        if max(ids) >= (size := len(context.tokenizer.token_bytes)):
+async def to_requests(
+    asked: Asked, prompts: Sequence[Prompt | list[int]], context: Context
+) -> list[GenerateRequest]:
+    """One request for each copy of each prompt. They share their grammar and warpers, which may be large."""
+    options = asked.options
+    structures: dict[bool | None, Structure | None] = {}
+    warpers = tuple(map(_warper_call, options.warpers or ()))
+    requests = []
+    for given in prompts:
+        ids, prompt = await _encode(given, asked, context)
+        room = context.limits.new_tokens(len(ids), asked.max_new_tokens, asked.name("max_new_tokens"))
+        if (options.min_new_tokens or 0) > room:
             raise InvalidRequest(
-                f"`prompt` holds the id {max(ids)}, and the model has {size} tokens", "prompt"
+                f"`min_new_tokens` is {options.min_new_tokens}, but there is room for {room} tokens",
+                "min_new_tokens",
             )
-        prompt = Prompt(context.tokenizer.decode(ids[-16:]))
-    max_new_tokens = limits.new_tokens(len(ids), asked.max_new_tokens, asked.name("max_new_tokens"))
-    if (options.min_new_tokens or 0) > max_new_tokens:
-        raise InvalidRequest(
-            f"`min_new_tokens` is {options.min_new_tokens}, but there is room for {max_new_tokens} tokens",
-            "min_new_tokens",
-        )
-    first = GenerateRequest(
-        prompt=ids,
-        max_new_tokens=max_new_tokens,
-        sampling=_sampling(asked, 0),
-        structure=to_structure(asked.wanted, prompt, context, asked.is_chat),
-        tool_format=context.chat.tool_format if asked.wanted.tools else None,
-        warpers=tuple(map(_warper_call, options.warpers or ())),
-        stop=tuple(asked.stop),
-        strip_stop=asked.strip_stop,
-        ignore_eos=bool(options.ignore_eos),
-        score_prompt=asked.score_prompt,
-    )
-    requests = [first, *(replace(first, sampling=_sampling(asked, copy)) for copy in range(1, asked.copies))]
-    if first.ignore_eos and first.guided:
-        # No text can follow EOS under a grammar, so it is put off for as long as the grammar allows.
-        for request in requests:
-            request.sampling.min_new_tokens = max_new_tokens
-        return [replace(request, ignore_eos=False) for request in requests]
+        if (opened := thinking_opened(context.chat.thinking, prompt)) not in structures:
+            structures[opened] = to_structure(asked.wanted, prompt, context, asked.is_chat)
+        for copy in range(asked.copies):
+            request = GenerateRequest(
+                prompt=ids,
+                max_new_tokens=room,
+                sampling=_sampling(asked, copy),
+                structure=structures[opened],
+                tool_format=context.chat.tool_format if asked.wanted.tools else None,
+                warpers=warpers,
+                stop=tuple(asked.stop),
+                strip_stop=asked.strip_stop,
+                ignore_eos=bool(options.ignore_eos),
+                score_prompt=asked.score_prompt,
+            )
+            if request.ignore_eos and request.guided:
+                # No text can follow EOS under a grammar, so it is put off for as long as the grammar allows.
+                request.sampling.min_new_tokens = room
+                request = replace(request, ignore_eos=False)
+            requests.append(request)
     return requests
+
+
+async def _encode(prompt: Prompt | list[int], asked: Asked, context: Context) -> tuple[list[int], Prompt]:
+    """The ids, and at least the end of their text."""
+    tokenizer, truncate = context.tokenizer, asked.options.truncate
+    if isinstance(prompt, Prompt):
+        limit = context.limits.max_input_tokens
+        return await tokenizer.encode(prompt.text, limit, truncate, add_special=not asked.is_chat), prompt
+    if max(prompt) >= (size := len(tokenizer.token_bytes)):
+        raise InvalidRequest(
+            f"`prompt` holds the id {max(prompt)}, and the model has {size} tokens", "prompt"
+        )
+    ids = prompt[-(truncate or len(prompt)) :]
+    return ids, Prompt(tokenizer.decode(ids[-16:]))
 
 
 def _warper_call(spec: WarperSpec) -> WarperCall:

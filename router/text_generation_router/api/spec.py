@@ -126,6 +126,12 @@ def docs_routes() -> APIRouter:
     return routes
 
 
+def _event(data: dict[str, Any], ends_in_done: bool) -> dict[str, Any]:
+    forms = [{"type": "string", "contentMediaType": "application/json", "contentSchema": data}]
+    forms += [{"const": "[DONE]"}] if ends_in_done else []
+    return {"type": "object", "properties": {"data": {"anyOf": forms}}, "required": ["data"]}
+
+
 @cache
 def _describe() -> dict[str, Any]:
     either_error = answers.Error | answers.OpenaiError
@@ -142,20 +148,23 @@ def _describe() -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for each in _OPERATIONS:
         error: Any = answers.OpenaiError if each.path.startswith("/v1/") else answers.Error
+        error = either_error if each.path == "/invocations" else error
         success: dict[str, Any] = {
             "description": "Success",
             "content": as_json(each.answer) if each.answer else {},
         }
         if each.event:
-            success["description"] = "Success. The schema of a stream is that of each event's data."
-            success["content"]["text/event-stream"] = {"schema": schemas[each.event, "validation"]}
+            success["description"] = "Success. The schema of a stream is that of each event."
+            data = {"anyOf": [schemas[kind, "validation"] for kind in (each.event, error)]}
+            success["content"]["text/event-stream"] = {"schema": _event(data, error is not answers.Error)}
         refusals = {401: "With --api-key, the key is missing or wrong"}
         operation: dict[str, Any] = {"summary": each.summary}
         if each.body:
             refusals |= {
-                code: why for code, why in _REFUSALS.items() if code != 422 or error is answers.Error
+                code: why
+                for code, why in _REFUSALS.items()
+                if code != 422 or error is not answers.OpenaiError
             }
-            error = either_error if each.path == "/invocations" else error
             content = {
                 "application/json": {"schema": schemas[each.body, "validation"], "example": each.example}
             }

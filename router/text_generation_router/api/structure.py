@@ -42,6 +42,8 @@ class Wanted:
 
 def read_wanted(asked: Options, context: Context, default_choice: str = "auto") -> Wanted:
     grammar = _grammar(asked)
+    if grammar is not None:
+        default_choice = "auto"  # with an answer's format beside the tools, either may be given
     tools, choice = _tools(asked, default_choice) if isinstance(asked, ToolOptions) else ([], "none")
     if (grammar is not None or tools) and not context.settings.grammar_support:
         name = "tools" if tools else "response_format" if asked.grammar is None else "grammar"
@@ -62,24 +64,26 @@ def read_wanted(asked: Options, context: Context, default_choice: str = "auto") 
 
 
 def to_structure(wanted: Wanted, prompt: Prompt, context: Context, is_chat: bool) -> Structure | None:
+    """Of the prompt, only `thinking_opened` matters."""
     structure = Structure()
     if wanted.grammar is not None and not wanted.must_call:
         structure.grammar = json.dumps(wanted.grammar)
         structure.close = wanted.grammar.get("on_length") != "cut"
     if wanted.tools:
         structure.calls.CopyFrom(_calls(wanted, context.chat.tool_format))
-    if markers := context.chat.thinking:
-        opened = _opened(markers, prompt)
+    if (markers := context.chat.thinking) and (opened := thinking_opened(markers, prompt)) is not None:
         # A raw prompt's output stays as the model wrote it, unless something has to wait for the block.
         budgeted = wanted.thinking_budget is not None
-        if opened is not None and (is_chat or budgeted or (opened and structure.ListFields())):
+        if is_chat or budgeted or (opened and structure.ListFields()):
             thinking = Structure.Thinking(**markers._asdict(), opened=opened, budget=wanted.thinking_budget)
             structure.thinking.CopyFrom(thinking)
     return structure if structure.ListFields() else None
 
 
-def _opened(markers: ThinkingFormat, prompt: Prompt) -> bool | None:
-    """Whether the prompt ends inside a thinking block; None if the time for one has passed."""
+def thinking_opened(markers: ThinkingFormat | None, prompt: Prompt) -> bool | None:
+    """Whether the prompt ends inside a thinking block; None if there can be none, or no longer."""
+    if markers is None:
+        return None
     before = prompt.text.removesuffix(prompt.begun).rstrip()
     if markers.closing in prompt.begun or before.endswith(markers.closing):
         return None
@@ -135,8 +139,7 @@ def _tools(asked: ToolOptions, default_choice: str) -> tuple[list[Tool], str]:
             raise ToolError(f"`tools` has two tools named {tool.function.name!r}", "tools")
     choice = asked.tool_choice
     if choice is None:
-        # With an answer's format beside the tools, either may be given.
-        choice = "auto" if not functions or asked.grammar or asked.response_format else default_choice
+        choice = default_choice if functions else "auto"
     if choice == "none":
         return [], "none"
     if choice in ("auto", "required"):

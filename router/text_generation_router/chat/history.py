@@ -12,7 +12,8 @@ from text_generation_router.chat.sketch import sketch
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
-_AFTER_RESULTS = "\nAnswer the request in words, or call another tool if you must."
+# Small models repeat their call after most other wordings, above all those that say "tool".
+_AFTER_RESULTS = "\nNow answer my question in a sentence, or make another call."
 _SAYING_NOTHING = frozenset({"type", "properties", "required", "title", "description", "$schema"})
 
 
@@ -75,7 +76,7 @@ def calls_as_text(messages: list[Message]) -> list[Message]:
         is_result = message["role"] == "tool"
         if is_result:
             hint = "" if following and following["role"] in ("tool", "user") else _AFTER_RESULTS
-            message = {"role": "user", "content": f"Tool result: {message['content']}{hint}"}
+            message = {"role": "user", "content": f"Result: {message['content']}{hint}"}
         elif calls := message.get("tool_calls"):
             written = GENERIC_FORMAT.write((c["function"]["name"], c["function"]["arguments"]) for c in calls)
             message = {"role": message["role"], "content": f"{message['content']}\n{written}".lstrip("\n")}
