@@ -2,7 +2,8 @@
 
     python -m benchmarks.steps [--model-id ...] [--threads 2] [--shards 1] [--quantize int8] [pattern ...]
 
-The columns after `step`, which is the median run, say where its time went.
+The columns after `step`, which is the median run, say where its time went. The last three are what
+bare loops that only read or only multiply reach, and the share of the tighter limit that the step reaches.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from huggingface_hub import snapshot_download
 
 from text_generation_server.kernels import BLOCK_TOKENS, Runtime, available_isas
 from text_generation_server.kernels.memory import Arena
-from text_generation_server.models.architecture import read_architecture
+from text_generation_server.models.architecture import Architecture, read_architecture
 from text_generation_server.models.fused import FusedDecoder, Span
 from text_generation_server.models.group import Group
 
@@ -75,12 +76,29 @@ def shapes() -> Iterator[tuple[str, list[Span], bool]]:
         yield f"decode@{context}", sequences([context], [1]), True
 
 
-def print_limits(runtime: Runtime) -> None:
-    memory = Arena().zeros((512 << 20,), np.uint8)
-    memory[:] = 1
-    bandwidth = max(runtime.read_speed(part) for part in np.split(memory, 16) * 4)
-    peak = max(runtime.multiply_speed() for _ in range(200))
-    print(f"{runtime.isa}: reads {bandwidth / 1e9:.1f} GB/s, multiplies at {peak / 1e9:.0f} GOP/s")
+class Hardware:
+    """Neighbours on a shared host move both limits, so they are measured between the steps."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        memory = Arena().zeros((512 << 20,), np.uint8)
+        memory[:] = 1
+        self._parts = itertools.cycle(np.split(memory, 16))
+
+    def limits(self) -> tuple[float, float]:
+        """Bytes and operations a second."""
+        return self._runtime.read_speed(next(self._parts)), self._runtime.multiply_speed()
+
+
+def work(model: Architecture, decoder: FusedDecoder, spans: list[Span], wanted: int) -> tuple[float, float]:
+    """The bytes that a step must read, and the operations in its matrix products."""
+    sizes = [shape[0] * shape[1] for name, shape in model.shapes.items() if "proj.weight" in name]
+    rows = sum(len(tokens) for _, tokens, _ in spans)
+    seen = sum(len(tokens) * (start + (len(tokens) + 1) / 2) for start, tokens, _ in spans)
+    attention = 2 * seen * model.layers * model.query_heads * model.head_dim
+    blocks = len({block for _, _, table in spans for block in table})
+    products = rows * sum(sizes) + attention + wanted * model.vocab_size * model.hidden_size
+    return decoder.weight_bytes + blocks * decoder.cache.block_bytes, 2 * products
 
 
 def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
@@ -96,9 +114,10 @@ def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
         cache_tokens=CACHE_TOKENS,
         quantized=bool(flags.quantize),
     )
+    hardware = Hardware(runtime)
     if rank == 0:
-        print(f"{decoder.weight_bytes / 1e6:.0f} MB of weights in each of {flags.shards} shard(s)")
-        print(f"{'ms':18}", *(f"{name:>9}" for name in ("step", *KERNELS)))
+        print(f"{runtime.isa}, {decoder.weight_bytes / 1e6:.0f} MB of weights in each of {flags.shards} shard(s)")
+        print(f"{'ms':18}", *(f"{name:>9}" for name in ("step", *KERNELS, "GB/s", "GOP/s", "% limit")))
     for name, spans, all_rows in shapes():
         if not any(fnmatch.fnmatch(name, pattern) for pattern in flags.patterns):
             continue
@@ -108,14 +127,19 @@ def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
         ends = list(itertools.accumulate(len(tokens) for _, tokens, _ in spans))
         wanted = range(ends[-1]) if all_rows else [end - 1 for end in ends]
         runs: list[list[float]] = []
+        limits = []
         deadline = time.monotonic() + flags.seconds
         while group.minimum(int(len(runs) < 3 or time.monotonic() < deadline)):
             decoder.forward(spans, wanted)
             runs.append([1000 * seconds for _, seconds in decoder.timings()])
+            limits.append(hardware.limits())
         split: dict[str, float] = defaultdict(float)
         for (kernel, _), spent in zip(decoder.timings(), sorted(runs, key=sum)[len(runs) // 2], strict=True):
             split[kernel if kernel in KERNELS else "other"] += spent
         figures = [sum(split.values()), *(split[kernel] for kernel in KERNELS)]
+        speeds = np.median(limits, axis=0)
+        least = max(work(model, decoder, spans, len(wanted)) / speeds / [1, flags.shards])
+        figures += [*(speeds / 1e9), 1e5 * least / figures[0]]
         if rank == 0:
             print(f"{name:18}", *(f"{figure:9.2f}" for figure in figures), flush=True)
     group.close()
@@ -127,7 +151,6 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1, help="for each shape")
     parser.add_argument("patterns", nargs="*", default=["*"], help="of the shapes' names")
     flags = parser.parse_args()
-    print_limits(Runtime(flags.cpu_kernels, flags.threads * flags.shards))
     with tempfile.TemporaryDirectory() as folder:
         rendezvous = Path(folder) / "rendezvous"
         for rank in range(1, flags.shards):

@@ -2,8 +2,8 @@
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
-inline Words integer_dot(Words sum, Words a, Words b) {
-  return (Words)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+inline Ints integer_dot(Ints sum, Words a, Words b) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
 
 inline Words widen_bytes(const char* from) {

@@ -59,12 +59,12 @@ INLINE float weight_scale(const uint16_t* weights, int n, Storage storage) {
 }
 
 // Adds the products of one pair of inputs. `columns[v] + offset` holds their weights.
-template <Storage S, int R, int V>
-INLINE void multiply_integer_pair(Words (&sums)[R][V], const uint32_t* inputs, size_t stride,
-                                  const char* const (&columns)[V], size_t offset) {
+template <Storage S, int R, int V, class T>
+INLINE void multiply_integer_pair(Ints (&sums)[R][V], const uint32_t* inputs, size_t stride,
+                                  const T* const (&columns)[V], size_t offset) {
   Words weights[V];
   UNROLL for (int v = 0; v < V; ++v)
-    weights[v] = S == INT8 ? widen_bytes(columns[v] + offset) : load<Words>(columns[v] + offset);
+    weights[v] = S == INT8 ? widen_bytes((const char*)(columns[v] + offset)) : load<Words>(columns[v] + offset);
   UNROLL for (int r = 0; r < R; ++r) {
     const Words pair = Words{} + inputs[r * stride];
     UNROLL for (int v = 0; v < V; ++v) sums[r][v] = integer_dot(sums[r][v], pair, weights[v]);

@@ -24,7 +24,8 @@ double multiply_idly(int rounds) {
 #ifdef HAS_PAIR_DOT
       sum = (Words)pair_dot((Floats)sum, x[0], x[1]);
 #else
-      sum = FULL_STORAGE == INT16 ? integer_dot(sum, x[0], x[1]) : (Words)fma((Floats)x[0], (Floats)x[1], (Floats)sum);
+      sum = FULL_STORAGE == INT16 ? (Words)integer_dot((Ints)sum, x[0], x[1])
+                                  : (Words)fma((Floats)x[0], (Floats)x[1], (Floats)sum);
 #endif
     }
   UNROLL for (const Words& sum : sums) opaque = sum[0];

@@ -1,4 +1,4 @@
-// AVX2 with FMA. Linear layers multiply 16-bit integers, and attention floats.
+// AVX2 with FMA. Weights and the KV cache are multiplied as 16-bit integers.
 #if defined(__x86_64__)
 #include <immintrin.h>
 
@@ -17,14 +17,16 @@ namespace {
 constexpr int LANES = 8, TILE_ROWS = 6, PANEL_VECTORS = 2, GROUP_PANELS = 2, PREFETCH_BYTES = 512;
 typedef float Floats __attribute__((vector_size(32)));
 typedef uint32_t Words __attribute__((vector_size(32)));
+typedef int32_t Ints __attribute__((vector_size(32)));
 using Activation = float;
 constexpr Storage FULL_STORAGE = INT16;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
-inline Words integer_dot(Words sum, Words a, Words b) {
-  sum += (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("" : "+x"(sum));  // or the compiler would put the additions off, and spill the products
+// The tiles use all 16 registers. Left to itself, the compiler takes one more here.
+inline Ints integer_dot(Ints sum, Words a, Words b) {
+  Words products;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
   return sum;
 }
 

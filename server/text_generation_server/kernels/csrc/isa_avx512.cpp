@@ -1,4 +1,4 @@
-// AVX-512 without bfloat16. Linear layers multiply 16-bit integers, and attention floats.
+// AVX-512 without bfloat16. Weights and the KV cache are multiplied as 16-bit integers.
 #if defined(__x86_64__) && !defined(EMULATE_AVX512)
 #include <immintrin.h>
 
@@ -18,6 +18,7 @@ namespace {
 constexpr int LANES = 16, TILE_ROWS = 6, PANEL_VECTORS = 4, GROUP_PANELS = 1, PREFETCH_BYTES = 4096;
 typedef float Floats __attribute__((vector_size(64)));
 typedef uint32_t Words __attribute__((vector_size(64)));
+typedef int32_t Ints __attribute__((vector_size(64)));
 using Activation = float;
 constexpr Storage FULL_STORAGE = INT16;
 

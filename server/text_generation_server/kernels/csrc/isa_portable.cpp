@@ -11,6 +11,7 @@ namespace {
 constexpr int LANES = 4, PANEL_VECTORS = 4, GROUP_PANELS = 1, PREFETCH_BYTES = 1024;
 typedef float Floats __attribute__((vector_size(16)));
 typedef uint32_t Words __attribute__((vector_size(16)));
+typedef int32_t Ints __attribute__((vector_size(16)));
 using Activation = float;
 constexpr Storage FULL_STORAGE = BFLOAT16;
 

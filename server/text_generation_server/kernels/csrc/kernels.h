@@ -1,7 +1,8 @@
 // Every kernel, written once. An isa_*.cpp file includes this inside an unnamed namespace, after it
 // has defined:
 //
-//   LANES, Floats, Words   the vector width, and vectors of float and of uint32_t
+//   LANES                  the vector width
+//   Floats, Words, Ints    vectors of float, uint32_t and int32_t
 //   Activation             float, or uint16_t (bfloat16) together with HAS_PAIR_DOT and pair_dot()
 //   fma(), lane_bits()     multiply-add, and the lanes of a comparison as the bits of an integer
 //   integer_dot()          adds the dot products of pairs of 16-bit integers to 32-bit sums
@@ -17,6 +18,8 @@
 #include "packing.h"
 #include "linear.h"
 #include "norm.h"
+#include "kv_store.h"
+#include "attention_tiles.h"
 #include "attention.h"
 #include "cut.h"
 #include "sampling.h"

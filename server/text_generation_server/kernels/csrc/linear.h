@@ -32,32 +32,33 @@ INLINE void sum_floats(Floats (&sums)[R][V], const Linear& op, int row, const ch
 
 // Out of line, so that nothing but the integer sums competes for registers.
 template <Storage S, int R, int V>
-OUT_OF_LINE void sum_integers(Floats (&totals)[R][V], const Linear& op, int row, const char* const (&starts)[V],
-                              Prefetch prefetch) {
+OUT_OF_LINE void add_chunk(Floats (&totals)[R][V], const Linear& op, int row, int chunk,
+                           const char* const (&starts)[V], Prefetch prefetch) {
+  constexpr size_t SCALES = SCALE_BYTES * PANEL_COLUMNS, PAIR = pair_bytes(S) * PANEL_COLUMNS;
+  const size_t start = chunk * (SCALES + CHUNK_PAIRS * PAIR), stride = op.rounded.stride / 4;
   const char* columns[V];
-  UNROLL for (int v = 0; v < V; ++v) columns[v] = starts[v - v % PANEL_VECTORS] + v % PANEL_VECTORS * LANES * pair_bytes(S);
-  const uint32_t* inputs = op.rounded.row<uint32_t>(row);
-  const float* input_scales = op.rounded.row<float>(row) + scales_at(op.weights.pairs);
-  const size_t stride = op.rounded.stride / 4;
-  size_t offset = 0;
-  for (int left = op.weights.pairs; left > 0; left -= CHUNK_PAIRS, ++input_scales) {
-    const size_t scales = offset;
-    offset += SCALE_BYTES * PANEL_COLUMNS;
+  UNROLL for (int v = 0; v < V; ++v)
+    columns[v] = starts[v - v % PANEL_VECTORS] + v % PANEL_VECTORS * LANES * pair_bytes(S);
+  const uint32_t* inputs = op.rounded.row<uint32_t>(row) + chunk * CHUNK_PAIRS;
+  const uint32_t* end = inputs + std::min(op.weights.pairs - chunk * CHUNK_PAIRS, CHUNK_PAIRS);
+
+  Ints sums[R][V];
+  clear(sums);
+  prefetch.ahead += chunk * (CHUNK_PAIRS + 1) * prefetch.pace;
+  prefetch.next<S>(columns);
+  size_t offset = start + SCALES;
+  do {
     prefetch.next<S>(columns);
-    Words sums[R][V];
-    clear(sums);
-    _Pragma("GCC unroll 2") for (const uint32_t* end = inputs + std::min(left, CHUNK_PAIRS); inputs != end; ++inputs) {
-      prefetch.next<S>(columns);
-      multiply_integer_pair<S>(sums, inputs, stride, columns, offset);
-      offset += PANEL_COLUMNS * pair_bytes(S);
-    }
+    multiply_integer_pair<S>(sums, inputs, stride, columns, offset);
+    offset += PAIR;
+  } while (++inputs != end);
+
+  const float* input_scales = op.rounded.row<float>(row) + scales_at(op.weights.pairs) + chunk;
+  UNROLL for (int r = 0; r < R; ++r)
     UNROLL for (int v = 0; v < V; ++v) {
-      const Floats scale = load(starts[v] + scales);
-      UNROLL for (int r = 0; r < R; ++r)
-        totals[r][v] = fma(__builtin_convertvector((Ints)sums[r][v], Floats), scale * input_scales[r * stride],
-                           totals[r][v]);
+      const Floats scale = load(starts[v] + start) * input_scales[r * stride];
+      totals[r][v] = fma(__builtin_convertvector(sums[r][v], Floats), scale, totals[r][v]);
     }
-  }
 }
 
 // R rows times V vectors of columns, starting at `panel`.
@@ -70,7 +71,7 @@ void linear_tile(const Linear& op, int row, int panel, Prefetch prefetch) {
   Floats sums[R][V];
   clear(sums);
   if constexpr (S == BFLOAT16) sum_floats(sums, op, row, starts, prefetch);
-  else sum_integers<S>(sums, op, row, starts, prefetch);
+  else for (int i = 0; i * CHUNK_PAIRS < op.weights.pairs; ++i) add_chunk<S>(sums, op, row, i, starts, prefetch);
 
   const int column = panel * PANEL_COLUMNS;
   UNROLL for (int r = 0; r < R; ++r) {

@@ -23,9 +23,12 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 // 32-bit words that one KV head takes in one block. Keys come first, as [head_dim / 2][token][2],
-// then values, as [strip][token / 2][dimension][2]. Both are thus laid out like packed weights.
+// then values, as [strip][token / 2][dimension][2]. Both are thus laid out like packed weights, and in
+// the same 16-bit type. Last, for integers, come each key's scale and then each value's.
 constexpr int key_words(int head_dim) { return head_dim / 2 * BLOCK_TOKENS; }
-constexpr int head_words(int head_dim) { return key_words(head_dim) + key_words(round_up(head_dim, STRIP)); }
+constexpr int key_scales_at(int head_dim) { return key_words(head_dim) + key_words(round_up(head_dim, STRIP)); }
+constexpr int value_scales_at(int head_dim) { return key_scales_at(head_dim) + BLOCK_TOKENS; }
+constexpr int head_words(int head_dim) { return value_scales_at(head_dim) + BLOCK_TOKENS; }
 
 // A row-major buffer. "Activations" are float32 or bfloat16, as the instruction set prefers.
 struct Rows {

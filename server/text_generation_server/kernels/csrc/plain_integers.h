@@ -1,10 +1,9 @@
 // The integer operations in the compiler's own vector syntax, which any processor runs.
 
-inline Words integer_dot(Words sum, Words a, Words b) {
-  typedef int32_t Signed __attribute__((vector_size(LANES * 4)));
-  const auto low = [](Words pair) { return (Words)((Signed)(pair << 16) >> 16); };
-  const auto high = [](Words pair) { return (Words)((Signed)pair >> 16); };
-  return sum + low(a) * low(b) + high(a) * high(b);
+inline Ints integer_dot(Ints sum, Words a, Words b) {
+  const auto low = [](Words pair) { return (Words)((Ints)(pair << 16) >> 16); };
+  const auto high = [](Words pair) { return (Words)((Ints)pair >> 16); };
+  return (Ints)((Words)sum + low(a) * low(b) + high(a) * high(b));
 }
 
 inline Words widen_bytes(const char* from) {

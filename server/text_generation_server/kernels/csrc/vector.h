@@ -7,7 +7,6 @@
 #define INLINE inline __attribute__((always_inline))
 #define OUT_OF_LINE __attribute__((noinline))
 
-typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
 typedef uint16_t Halves __attribute__((vector_size(LANES * 2)));
 
 constexpr float NEG_INF = -INFINITY;
@@ -37,12 +36,6 @@ INLINE Floats load_some(const float* from, int left, float fill) {
   float lanes[LANES];
   for (int i = 0; i < LANES; ++i) lanes[i] = i < left ? from[i] : fill;
   return load(lanes);
-}
-
-INLINE uint16_t to_bfloat16(float x) {
-  uint32_t bits;
-  __builtin_memcpy(&bits, &x, 4);
-  return x != x ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
 
 INLINE void store(float* to, Floats v) { __builtin_memcpy(to, &v, sizeof v); }
