@@ -23,12 +23,7 @@ constexpr Storage FULL_STORAGE = INT16;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
-// The tiles use all 16 registers. Left to itself, the compiler takes one more here.
-inline Ints integer_dot(Ints sum, Words a, Words b) {
-  Words products;
-  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
-  return sum;
-}
+inline Ints integer_dot(Ints sum, Words a, Words b) { return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
 inline Words widen_bytes(const char* from) { return (Words)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from)); }
 
