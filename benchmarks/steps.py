@@ -116,9 +116,7 @@ def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
     )
     hardware = Hardware(runtime)
     if rank == 0:
-        print(
-            f"{runtime.isa}, {decoder.weight_bytes / 1e6:.0f} MB of weights in each of {flags.shards} shard(s)"
-        )
+        print(f"{runtime.isa}, {decoder.weight_bytes / 1e6:.0f} MB of weights in a shard")
         print(f"{'ms':18}", *(f"{name:>9}" for name in ("step", *KERNELS, "GB/s", "GOP/s", "% limit")))
     for name, spans, all_rows in shapes():
         if not any(fnmatch.fnmatch(name, pattern) for pattern in flags.patterns):

@@ -3,9 +3,13 @@
 
 void mask(float* logits, int n, const uint32_t* allowed) {
   const Words bits = (Words{} + 1) << (Words)lane_numbers();
-  for (int i = 0; i < n; i += LANES) {
-    const Ints keep = ((Words{} + (allowed[i / 32] >> i % 32)) & bits) != 0;
-    store_some(logits + i, n - i, select(keep, load_some(logits + i, n - i, 0), splat(NEG_INF)));
+  for (int first = 0; first < n; first += 32) {
+    const uint32_t word = allowed[first / 32];
+    if (word == ~0u) continue;
+    for (int i = first; i < std::min(first + 32, n); i += LANES) {
+      const Ints keep = ((Words{} + (word >> i % 32)) & bits) != 0;
+      store_some(logits + i, n - i, select(keep, load_some(logits + i, n - i, 0), splat(NEG_INF)));
+    }
   }
 }
 
