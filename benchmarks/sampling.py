@@ -37,7 +37,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model-id", default=DEFAULT_MODEL)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--only", default="", metavar="WORD", help="the cases whose names hold this")
     options, launcher_flags = parser.parse_known_args()
+    cases = {name: fields for name, fields in CASES.items() if options.only in name}
     vocabulary = Vocabulary(options.model_id)
 
     # Drafts would help the greedy runs, whose text loops, more than the others.
@@ -49,9 +51,9 @@ def main() -> None:
 
         measure()  # warms up
         greedy = [measure()]
-        shares: dict[str, list[float]] = {name: [] for name in CASES}
+        shares: dict[str, list[float]] = {name: [] for name in cases}
         for _ in range(options.runs):
-            for name, parameters in CASES.items():
+            for name, parameters in cases.items():
                 speed = measure(**parameters)
                 greedy.append(measure())
                 shares[name].append(2 * speed / (greedy[-2] + greedy[-1]))  # against the runs on either side

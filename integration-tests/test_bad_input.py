@@ -213,6 +213,11 @@ def test_cloud_routes_blame_the_kind_of_body_that_was_meant(server):
     assert "`top_p`" in error_of(server.http.post("/invocations", json=body_for(CHAT, top_p=2)), CHAT)
 
 
+def test_too_many_messages(server):
+    body = {"messages": [{"role": "user", "content": ""}] * 20_000}
+    assert "`messages`: List should have at most 16384" in refusal(server, CHAT, body)
+
+
 @EVERY_ROUTE
 def test_sizes_name_their_limits(server, route):
     assert "--payload-limit" in refusal(server, route, body_for(route, "a" * 1_000_001), 413)

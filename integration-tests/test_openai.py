@@ -250,7 +250,7 @@ def test_max_completion_tokens_wins(server):
     ids=["openai", "tgi", "tgi-string", "tgi-named", "lorax", "lorax-schema"],
 )
 def test_every_spelling_of_a_schema(server, form):
-    assert '"ok": boolean (Whether all is well)' in templated(server, HELLO, response_format=form)
+    assert "ok: boolean (Whether all is well)" in templated(server, HELLO, response_format=form)
     text = text_of(complete(server, PROMPT, response_format=form, max_tokens=10))
     jsonschema.validate(json.loads(text), FLAG | {"additionalProperties": False})
 
@@ -267,6 +267,13 @@ def test_the_schema_can_stay_out_of_the_prompt(server):
     options = {"response_format": {"type": "json", "value": FLAG}, "show_schema": False}
     assert templated(server, HELLO, **options) == templated(server, HELLO)
     jsonschema.validate(json.loads(text_of(chat(server, HELLO, **options, max_tokens=10))), FLAG)
+
+
+def test_the_schema_ends_a_system_message_that_comes_just_before_the_question(server):
+    options = {"response_format": {"type": "json", "value": FLAG}}
+    system, later = [{"role": "system", "content": "Be brief."}], [{"role": "assistant", "content": "Hi."}]
+    assert "Be brief.\n\nAnswer in JSON: {" in templated(server, system + HELLO, **options)
+    assert "user\nAnswer in JSON: {" in templated(server, system + HELLO + later + HELLO, **options)
 
 
 def test_a_last_assistant_message_is_continued(server, tokenizer):

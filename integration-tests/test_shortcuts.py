@@ -63,6 +63,15 @@ def test_details_streams_and_stop_strings_leave_a_jumped_text_as_it_is(server):
         assert stopped["details"]["finish_reason"] == "stop_sequence" and not stopped["details"]["complete"]
 
 
+def test_int8_on_two_shards_gives_the_same_plain_answer(server):
+    request = {"inputs": "The capital of France is", "max_new_tokens": 2}
+    with Server(SMOLLM, "--quantize", "int8", "--num-shard", 2) as quantized:
+        assert quantized.http.get("/info").json()["model_dtype"] == "int8"
+        rough, exact = (each.generate(**request)["details"]["tokens"][0] for each in (quantized, server))
+    assert rough["text"] == exact["text"] == " Paris"
+    assert 0 < abs(rough["logprob"] - exact["logprob"]) < 0.2
+
+
 def test_usage_reports_cached_prompts_and_outputs(server, plain, tokenizer):
     prompt = "Zebras and yaks, in the order of their first appearance in the annals of the zoo of Kyiv, were"
     ids = tokenizer.encode(prompt)

@@ -172,7 +172,7 @@ def test_tools_and_past_calls_are_written_into_the_prompt(server):
     ]
     text = templated(server, history, tools=TOOLS, tool_prompt="Be careful.")
     for expected in (
-        '"hall" | "study"',
+        "hall|study",
         "Be careful.",
         'At once.\n{"tool": "lamp", "arguments": {"room": "hall"}}',
     ):

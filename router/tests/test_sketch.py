@@ -13,18 +13,20 @@ STRING = {"type": "string"}
     [
         (True, "any"),
         ({}, "any"),
-        ({"type": "object"}, "{string: any}"),
+        ({"type": "object"}, "{[key]: any}"),
         ({"type": "object", "additionalProperties": False}, "{}"),
-        ({"properties": {"é": STRING, "b": {}}, "required": ["é"]}, '{"é": string, "b"?: any}'),
-        ({"properties": {"a": STRING}, "required": ["b"]}, '{"a"?: string, "b": any}'),
-        ({"properties": {"a": {}}, "additionalProperties": STRING}, '{"a"?: any, string: string}'),
-        ({"properties": {"title": STRING}, "title": "Book"}, '{"title"?: string}'),
+        ({"properties": {"é": STRING, "b": {}}, "required": ["é"]}, "{é: string, b?: any}"),
+        ({"properties": {"a": STRING}, "required": ["b"]}, "{a?: string, b: any}"),
+        ({"properties": {"a": {}}, "additionalProperties": STRING}, "{a?: any, [key]: string}"),
+        ({"properties": {"title": STRING}, "title": "Book"}, "{title?: string}"),
         ({"type": "array", "items": STRING, "uniqueItems": True}, "[string, ...] (uniqueItems: true)"),
         ({"type": "integer", "minimum": 1, "maximum": 5}, "integer 1..5"),
         ({"type": "number", "minimum": 0, "description": "Metres"}, "number (Metres; minimum: 0)"),
         ({"type": ["string", "null"]}, "string | null"),
         ({"anyOf": [STRING, {"const": 1}]}, "string | 1"),
-        ({"type": "string", "enum": ["a", "b"]}, '"a" | "b"'),
+        ({"type": "string", "enum": ["a", "b c", ""]}, 'a|"b c"|""'),
+        ({"enum": ["1", 1]}, '"1"|1'),
+        ({"properties": {"a: b": STRING}}, '{"a: b"?: string}'),
         (
             {"$ref": "#/$defs/Tree", "$defs": {"Tree": {"type": "array", "items": {"$ref": "#/$defs/Tree"}}}},
             "Tree\nTree = [Tree, ...]",
@@ -36,7 +38,7 @@ def test_examples(schema, shown):
 
 
 def test_a_long_enum_is_shortened():
-    assert sketch({"enum": list(range(5000))}).endswith("98 | 99 | ...")
+    assert sketch({"enum": list(range(5000))}).endswith("98|99|...")
 
 
 def test_a_deep_schema_keeps_its_innermost_description():

@@ -14,6 +14,8 @@ from text_generation_router.chat.model import Conversation
 from text_generation_router.chat.sketch import sketch
 from text_generation_router.errors import InvalidRequest
 
+_MAX_MESSAGES = 16_384  # each takes about 10 µs to read, on the event loop
+
 
 class ContentPart(Strict):
     type: str = Field(description='"text" or "refusal"')
@@ -42,7 +44,7 @@ class ChatMessage(Strict):
 
 
 class ChatBody(OpenaiOptions, ToolOptions):
-    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
+    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=_MAX_MESSAGES)]
     max_tokens: Count | None = Field(default=None, description="By default, the rest of the context")
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None

@@ -20,14 +20,17 @@ _SAYING_NOTHING = frozenset({"type", "properties", "required", "title", "descrip
 def with_note(messages: list[Message], note: str, last: bool) -> list[Message]:
     """Puts `note` before the text of the first or last user message.
 
-    Not every template has a system role, and some drop it. And coming first, a note that many requests
-    share is part of their common prefix.
+    Not every template has a system role, so no such message is added. But where the client's own comes
+    just before the last user message, the note ends it: small models then tell the note better from the
+    user's text. Either way, a note that many requests share is part of their common prefix.
     """
     places = [place for place, message in enumerate(messages) if message["role"] == "user"]
     if not places:
         place = sum(message["role"] == "system" for message in messages[:1])
         return [*messages[:place], {"role": "user", "content": note}, *messages[place:]]
     place = places[-1 if last else 0]
+    if last and place == 1 and messages[0]["role"] == "system":
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{note}"}, *messages[1:]]
     noted = messages[place] | {"content": f"{note}\n\n{messages[place]['content']}"}
     return [*messages[:place], noted, *messages[place + 1 :]]
 

@@ -1,10 +1,11 @@
-"""Shows a JSON Schema to a model in few tokens: `{"name": string, "age"?: integer (minimum: 0)}`.
+"""Shows a JSON Schema to a model in few tokens: `{name: string, age?: integer (minimum: 0)}`.
 
-The sketch looks like the answer, and is a third as long as the schema. A keyword that has no place in it
-is listed as JSON, so nothing that the schema says is lost.
+The sketch looks like a TypeScript type, and is a third as long as the schema. A keyword that has no place
+in it is listed as JSON, so nothing that the schema says is lost.
 """
 
 import json
+import re
 from typing import Any
 
 _DEFINITIONS = ("$defs", "definitions")
@@ -25,6 +26,11 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def _bare(word: str) -> str:
+    """Quotes would cost more tokens than most words do, and the grammar supplies them."""
+    return word if re.fullmatch(r"\w+", word) else _json(word)
+
+
 def _value(schema: Any, depth: int) -> str:
     """The schema has not been checked yet, so any part may be of any type."""
     if not isinstance(schema, dict) or depth > _MAX_DEPTH:
@@ -43,7 +49,8 @@ def _form(rest: dict[str, Any], depth: int) -> str:
         return _json(rest.pop("const"))
     if isinstance(rest.get("enum"), list):
         values = rest.pop("enum")
-        return " | ".join([*map(_json, values[:_MAX_LISTED]), *["..."] * (len(values) > _MAX_LISTED)])
+        spell = _bare if all(isinstance(value, str) for value in values[:_MAX_LISTED]) else _json
+        return "|".join([*map(spell, values[:_MAX_LISTED]), *["..."] * (len(values) > _MAX_LISTED)])
     if isinstance(rest.get("$ref"), str):
         return str(rest.pop("$ref")).rpartition("/")[2]
     if isinstance(kind, list):
@@ -67,10 +74,10 @@ def _of_kind(kind: Any, rest: dict[str, Any], depth: int) -> str:
     required = dict.fromkeys(name for name in required if isinstance(name, str))
     properties = properties | {name: True for name in required if name not in properties}
     members = [
-        f"{_json(name)}{'' if name in required else '?'}: {_value(value, depth)}"
+        f"{_bare(name)}{'' if name in required else '?'}: {_value(value, depth)}"
         for name, value in properties.items()
     ]
     others = rest.pop("additionalProperties", not properties)
     if others is not False:
-        members.append(f"string: {_value(others, depth)}")
+        members.append(f"[key]: {_value(others, depth)}")
     return "{" + ", ".join(members) + "}"

@@ -102,7 +102,7 @@ class Lookahead:
             certain, likely = guide.forced()
             for token in certain:
                 # The usual split may take more tokens than are left. Then steering finds a shorter one.
-                if len(jumped) >= most or not guide.fits(token):
+                if len(jumped) >= most or not (guide.fits(token) or guide.way_out() is None):
                     return jumped
                 jumped.append(_force(choice, token))
             choice.likely = likely
