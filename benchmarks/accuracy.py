@@ -72,7 +72,7 @@ def _run(
     print(f"{config.name}: {len(tasks)} tasks", file=sys.stderr)
     with cleanup() as stack:
         client = stack.enter_context(Server(config, model)).connect()
-        client.send([task.body(config.describe_fields) for task in tasks.values()], options.clients, store)
+        client.send([task.body() for task in tasks.values()], options.clients, store)
 
 
 def table(records: Sequence[Record]) -> str:

@@ -44,15 +44,14 @@ class Task:
     text: str
     fields: dict[str, Field]
 
-    def body(self, describe_fields: bool = True) -> Body:
-        """Without `describe_fields`, the model learns of them only if the server shows it the schema."""
+    def body(self) -> Body:
+        """The prompt describes the fields, as the peers don't show a schema to the model."""
         lines, properties = ["Extract the fields from the text as JSON."], {}
         for name, each in self.fields.items():
             form = {"enum": list(each.options)} if each.options else {}
             properties[name] = {"type": each.type, **form, "description": each.description}
-            if describe_fields:
-                kind = " or ".join(map(json.dumps, each.options)) or each.type
-                lines.append(f"{name} ({kind}): {each.description}")
+            kind = " or ".join(map(json.dumps, each.options)) or each.type
+            lines.append(f"{name} ({kind}): {each.description}")
         return json_chat("\n".join(lines), self.text, properties, MAX_TOKENS)
 
     def correct(self, document: dict[str, Any] | None) -> dict[str, bool]:

@@ -43,7 +43,6 @@ class Config:
     against: str = PEERS
     workloads: list[str] | None = None
     request: dict[str, Any] = field(default_factory=dict)
-    describe_fields: bool = True
 
     def takes(self, workload: str) -> bool:
         return self.workloads is None or workload in self.workloads
