@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 SOURCES = Path(__file__).parents[1] / "text_generation_server/kernels/csrc"
-EMULATED = "avx512_bf16-emulated"
+EMULATED = "-emulated"
 
 
 def pytest_generate_tests(metafunc):
@@ -15,15 +15,16 @@ def pytest_generate_tests(metafunc):
         from text_generation_server.kernels import available_isas
 
         names = available_isas()
-        if platform.machine() == "x86_64" and "avx512_bf16" not in names:
-            names.append(EMULATED)
+        if platform.machine() == "x86_64":
+            names += [name + EMULATED for name in ("avx512_bf16", "avx512") if name not in names]
         metafunc.parametrize("isa", names, indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")
 def isa(request):
     """Each instruction set that runs here. Where AVX-512 doesn't, a build that emulates it."""
-    return request.getfixturevalue("emulating_build") if request.param == EMULATED else request.param
+    name = request.param.removesuffix(EMULATED)
+    return name if name == request.param else (request.getfixturevalue("emulating_build"), name)
 
 
 @pytest.fixture(scope="session")
@@ -36,7 +37,7 @@ def emulating_build(tmp_path_factory):
     compiler += [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 
     def compile_one(source):
-        level = "-O1" if source.stem == "isa_avx512_bf16" else "-O0"
+        level = "-O1" if source.stem.startswith("isa_avx512") else "-O0"
         subprocess.run([*compiler, level, "-c", source], cwd=folder, check=True)
 
     with ThreadPoolExecutor(2) as pool:

@@ -28,12 +28,13 @@ def _module_at(path):
 
 
 def make_runtime(isa, threads=2):
-    """`isa` is the name of an instruction set, or the path of a build that emulates AVX-512."""
+    """`isa` is the name of an instruction set, or the path of a build that emulates one and its name."""
     if isinstance(isa, str):
         return kernels.Runtime(isa, threads)
-    module, spec = _module_at(isa)
+    path, name = isa
+    module, spec = _module_at(path)
     spec.loader.exec_module(module)
-    return module.Runtime("avx512_bf16", threads)
+    return module.Runtime(name, threads)
 
 
 def load(folder, isa, threads=2, group=None, quantized=False):

@@ -106,6 +106,29 @@ def test_logits_ignore_neighbours_chunks_blocks_and_threads(models, family, isa)
     assert_identical([alone[-1][some]], [crowded.forward([(0, SEQUENCES[-1], range(9))], some).numpy()])
 
 
+@pytest.mark.parametrize(("window", "head_dim"), [(None, 20), (21, 80), (300, 34)])
+def test_sequences_of_several_attention_chunks(tmp_path, isa, window, head_dim):
+    """Attention rounds its weights 256 tokens at a time, and a window may start anywhere among those."""
+    shape = {"num_hidden_layers": 2, "max_position_embeddings": 1024, "head_dim": head_dim}
+    folder = save_tiny_model(tmp_path, "mistral", sliding_window=window, **shape)
+    sequences = tuple(tuple(random.Random(length).choices(range(100), k=length)) for length in (700, 257))
+    decoder = load(folder, isa, threads=1)
+    logits = logits_of(decoder, sequences, seed=0, longest_chunk=128)
+    assert_within_bfloat16_rounding(logits, folder, sequences)
+    for layer in range(2):
+        decoder.cache.layer(layer)[:] = 0xFFFFFFFF  # NaN
+    assert_identical(logits, logits_of(decoder, sequences, seed=1, longest_chunk=5))
+
+
+def test_even_attention_to_equal_values_does_not_overflow(tmp_path, isa):
+    """With keys of zero and one token repeated, every product in a chunk has the same sign."""
+    path = save_tiny_model(tmp_path, "llama2", max_position_embeddings=1024) / "model.safetensors"
+    save_file({name: value * ("k_proj" not in name) for name, value in load_file(path).items()}, path)
+    sequences = ((7,) * 530,)
+    logits = logits_of(load(tmp_path, isa, threads=1), sequences, seed=0, longest_chunk=256)
+    assert_within_bfloat16_rounding(logits, tmp_path, sequences)
+
+
 def test_logits_that_are_needed_do_not_depend_on_the_others(models, isa):
     decoder, step = load(models["llama2"], isa), ([(0, SEQUENCES[3], range(5))], range(3, 75, 2))
     everything = decoder.forward(*step).numpy().copy()

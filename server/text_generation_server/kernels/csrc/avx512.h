@@ -1,5 +1,20 @@
 // What both AVX-512 instruction sets have.
+//
+// With -DEMULATE_AVX512 the same tiles and layouts compile for any x86 processor, so that the tests
+// can check them on machines that lack these instructions.
 
+#if defined(EMULATE_AVX512)
+#include "plain_integers.h"
+
+inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+template <class Lanes>
+inline unsigned lane_bits(Lanes set) {
+  unsigned bits = 0;
+  for (int i = 0; i < LANES; ++i) bits |= set[i] & 1 << i;
+  return bits;
+}
+#else
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 inline Ints integer_dot(Ints sum, Words a, Words b) {
@@ -14,3 +29,4 @@ template <class Lanes>
 inline unsigned lane_bits(Lanes set) {
   return _mm512_movepi32_mask((__m512i)set);
 }
+#endif

@@ -1,7 +1,4 @@
 // AVX-512 with the bfloat16 dot product, which multiplies a pair of inputs in one instruction.
-//
-// With -DEMULATE_AVX512 the same tiles and layouts compile for any x86 processor, so that the tests
-// can check them on machines that lack these instructions.
 #if defined(__x86_64__)
 #include <immintrin.h>
 
@@ -27,26 +24,15 @@ using Activation = uint16_t;
 constexpr Storage FULL_STORAGE = BFLOAT16;
 #define HAS_PAIR_DOT
 
+#include "avx512.h"
+
 #if defined(EMULATE_AVX512)
-#include "plain_integers.h"
-
-inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-
 // A product of two bfloat16 values is exact in float32, so this rounds as VDPBF16PS does.
 __attribute__((noinline)) Floats pair_dot(Floats sum, Words a, Words b) {
   sum += (Floats)(a & 0xffff0000) * (Floats)(b & 0xffff0000);
   return sum + (Floats)(a << 16) * (Floats)(b << 16);
 }
-
-template <class Lanes>
-inline unsigned lane_bits(Lanes set) {
-  unsigned bits = 0;
-  for (int i = 0; i < LANES; ++i) bits |= set[i] & 1 << i;
-  return bits;
-}
 #else
-#include "avx512.h"
-
 inline Floats pair_dot(Floats sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 #endif
 

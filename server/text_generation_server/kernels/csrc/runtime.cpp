@@ -7,7 +7,7 @@ namespace tgs {
 std::vector<const Isa*> available_isas() {
   std::vector<const Isa*> isas;
 #if defined(EMULATE_AVX512)
-  isas.push_back(&AVX512_BF16);
+  isas = {&AVX512_BF16, &AVX512};
 #elif defined(__x86_64__)
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
