@@ -1,3 +1,4 @@
+import functools
 import random
 
 import numpy as np
@@ -116,6 +117,26 @@ def test_forced_tokens_follow_the_tokenizer_and_stop_before_a_choice():
     assert build("regex", "The answer is (yes|no)", smollm2()).matcher().forced_tokens() == tokenizer.encode(
         "The answer is"
     )
+
+
+def _times(count, item):
+    return {"type": "array", "items": item, "minItems": count}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        _times(10, {"type": "string", "pattern": "^a{50000}$"}),
+        {"type": "array", "contains": _times(1000, {"const": 1}), "minContains": 200},
+        functools.reduce(lambda item, _: _times(2, item), range(18), {"const": 1}),
+    ],
+    ids=["pattern", "contains", "nesting"],
+)
+def test_enormous_forced_text_is_not_listed(schema):
+    """Listing it would hold up every other request."""
+    matcher = build("json", schema).matcher()
+    assert matcher.forced_tokens() == [] and allowed(matcher)
+    assert build("json", _times(10, {"type": "string", "pattern": "^a{50}$"})).matcher().forced_tokens()
 
 
 def test_a_work_limit_raises_and_spares_other_requests(monkeypatch):

@@ -8,7 +8,7 @@ from ._alphabet import writable
 from ._cache import Account
 from ._cursor import Cursor
 from ._errors import GrammarError
-from ._expr import is_plain
+from ._expr import is_plain, shortest_of_each
 from ._layout import Layout, Uniqueness
 from ._matcher import Grammar
 from ._outline import Outline, outline_of
@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
 
     engine: TablePlan | str  # a string is in llguidance's syntax
     uniqueness: Uniqueness | None
+    lists_forced: bool  # whether the engine may be asked for forced text
 
 
 def compile_grammar(grammar: Mapping[str, Any], vocabulary: Vocabulary) -> Grammar:
@@ -54,7 +55,16 @@ def draft(source: Source, tokens: Tokens) -> tuple[Recipe, Layout]:
     table = None
     if source.syntax in ("regex", "choice") and is_plain(expr := layout.terminals[layout.start]):
         table = plan_table(expr, tokens)
-    return Recipe(table or write(layout), layout.uniqueness), layout
+    return Recipe(table or write(layout), layout.uniqueness, bool(table) or _demands_little(layout)), layout
+
+
+def _demands_little(layout: Layout) -> bool:
+    """A short schema can force gigabytes of text, which llguidance would list whole, with the GIL."""
+    try:
+        shortest_of_each(layout.terminals | layout.rules, lambda _, why: GrammarError(why))
+    except GrammarError:
+        return False
+    return True
 
 
 def assemble(
@@ -72,7 +82,7 @@ def assemble(
         account.charge(_OUTLINE_IN_USE)
         return outline()
 
-    return Grammar(vocabulary._tokens, start, recipe.uniqueness, outline_in_use)
+    return Grammar(vocabulary._tokens, start, recipe.uniqueness, outline_in_use, recipe.lists_forced)
 
 
 def _build(source: Source, vocabulary: Vocabulary, account: Account) -> Grammar:

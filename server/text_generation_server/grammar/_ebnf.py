@@ -1,8 +1,5 @@
 """Lowers a context-free grammar, in any dialect, to a layout."""
 
-import math
-from collections import deque
-
 from ._detect import DIALECTS, read_any
 from ._dialect import Dialect, reached
 from ._errors import GrammarError, brief
@@ -18,7 +15,7 @@ from ._expr import (
     references,
     repeat,
     seq,
-    shortest,
+    shortest_of_each,
 )
 from ._layout import Layout
 from ._lexemes import choose_lexemes, regular_rules
@@ -60,23 +57,7 @@ def _with_simple_meets(rules: Rules, dialect: Dialect) -> Rules:
 
 def _check_rules_end(rules: Rules, dialect: Dialect) -> None:
     """Refuse a rule that matches no text: a model that entered it could never finish."""
-    users: dict[str, dict[str, None]] = {name: {} for name in rules}
-    for name, body in rules.items():
-        for used in references(body):
-            users[used][name] = None
-    lengths: dict[str, float] = {}
-    pending = deque(reversed(rules))
-    queued = set(rules)
-    while pending:
-        queued.remove(name := pending.popleft())
-        try:
-            length = shortest(rules[name], lengths)
-        except GrammarError as error:
-            raise dialect.error_in(name, str(error)) from None
-        if length < lengths.get(name, math.inf):
-            lengths[name] = length
-            pending += (user for user in users[name] if user not in queued)
-            queued.update(users[name])
+    lengths = shortest_of_each(dict(reversed(rules.items())), dialect.error_in)
     for name in reversed(rules):  # the last one reached is the nearest to the cause
         if name not in lengths:
             raise dialect.error_in(name, "the rule matches no text; give it an alternative that ends")

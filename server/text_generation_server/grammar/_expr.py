@@ -5,7 +5,8 @@ expression, so every path through one can be finished.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ._charsets import Ranges
@@ -178,6 +179,28 @@ def shortest(expr: Expr, rules: Mapping[str, float]) -> float:
     if MAX_REQUIRED_LENGTH < length < math.inf:
         raise GrammarError(f"one part demands more than {MAX_REQUIRED_LENGTH} characters; lower its minimum")
     return length
+
+
+def shortest_of_each(rules: Rules, error_in: Callable[[str, str], GrammarError]) -> dict[str, float]:
+    """For the rules that match some text. It is quickest if each comes after those that it uses."""
+    users: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for name, body in reversed(rules.items()):
+        for used in references(body):
+            users[used][name] = None
+    lengths: dict[str, float] = {}
+    pending = deque(rules)
+    queued = set(rules)
+    while pending:
+        queued.remove(name := pending.popleft())
+        try:
+            length = shortest(rules[name], lengths)
+        except GrammarError as error:
+            raise error_in(name, str(error)) from None
+        if length < lengths.get(name, math.inf):
+            lengths[name] = length
+            pending += (user for user in users[name] if user not in queued)
+            queued.update(users[name])
+    return lengths
 
 
 def to_regex(expr: Expr) -> str:

@@ -20,7 +20,7 @@ MAX_FORCED_BYTES = 1024
 class Grammar:
     """What `compile_grammar` returns. Any number of requests and threads may share it."""
 
-    __slots__ = ("_building", "_built", "_outline", "_start", "_tokens", "_uniqueness")
+    __slots__ = ("_building", "_built", "_lists_forced", "_outline", "_start", "_tokens", "_uniqueness")
 
     def __init__(
         self,
@@ -28,11 +28,13 @@ class Grammar:
         start: Callable[[], Cursor],
         uniqueness: Uniqueness | None,
         outline: Callable[[], Outline],
+        lists_forced: bool,
     ) -> None:
         self._tokens = tokens
         self._start = start
         self._uniqueness = uniqueness
         self._outline = outline
+        self._lists_forced = lists_forced
         self._built: Parser | None = None
         self._building = threading.Lock()
 
@@ -113,7 +115,7 @@ class Matcher:
         """Tokens for the text that must come next, whatever the model prefers. The matcher doesn't move.
 
         The list never holds EOS, and stops where a longer token could reach past the forced text: that
-        choice is the model's.
+        choice is the model's. It is always empty if some part of the grammar demands an enormous text.
         """
         tokens, certain = self._forced()
         return tokens[:certain]
@@ -140,7 +142,8 @@ class Matcher:
 
     def _forced(self) -> tuple[list[int], int]:
         """Tokens for all of the forced text, and how many of them no longer token could replace."""
-        forced = b"" if self._eos_count else self._cursor.forced_bytes()[:MAX_FORCED_BYTES]
+        listed = self._grammar._lists_forced and not self._eos_count
+        forced = self._cursor.forced_bytes()[:MAX_FORCED_BYTES] if listed else b""
         if not forced:
             return [], 0
         tokens = self._tokens.spell(forced)
