@@ -1,6 +1,7 @@
 """Jump-forward, drafts and the prefix cache, beside a server that has none of them."""
 
 import json
+import random
 
 import jsonschema
 import pytest
@@ -37,6 +38,31 @@ def test_drafts_and_cached_prefixes_change_no_bit(server, plain):
     expected = plain.generate_all(requests)
     assert server.generate_all(requests) == expected
     assert [server.generate(**request) for request in requests] == expected
+
+
+def test_jumps_drafts_and_sharing_survive_preemption_in_a_crowd(tiny_model):
+    rng = random.Random(0)
+    schema = {"type": "array", "items": SCHEMA, "minItems": 2}
+    options = {
+        "grammar": [{"type": "json", "value": schema}, {"type": "regex", "value": r"([ab] is a name; )+"}],
+        "temperature": [0.3, 1.5],
+        "repetition_penalty": [0.2, 1.2],
+        "frequency_penalty": [0.5],
+        "top_n_tokens": [2],
+        "decoder_input_details": [True],
+        "stop": [["alive"]],
+    }
+    requests = [
+        {"inputs": TEXT * rng.randint(1, 3), "max_new_tokens": rng.randint(60, 90), "seed": seed}
+        | {name: rng.choice(values) for name, values in options.items() if rng.random() < 0.5}
+        for seed in range(24)
+    ]
+    with Server(tiny_model, "--num-shard", 2, "--speculate", 0, "--prefix-caching", "false") as calm:
+        expected = [calm.generate(**request) for request in requests]
+    budgets = ["--max-batch-prefill-tokens", 24, "--max-batch-total-tokens", 320]
+    with Server(tiny_model, "--num-shard", 2, "--speculate", 6, *budgets) as tight:
+        assert tight.generate_all(requests) == expected
+        assert "preempted" in tight.log
 
 
 def test_forced_tokens_are_the_tokenizers_own_and_are_counted(server, plain, tokenizer):

@@ -149,12 +149,11 @@ class Engine:
             generation = self._active.get(output.id)
             if generation is None:  # its client left during the step
                 continue
-            if output.error:
-                self._fail(generation, GenerationFailed(output.error))
-                continue
             generation.record(output)
-            if generation.ended:
+            if generation.ended:  # an error past the end came from looking ahead
                 self._retire(generation)
+            elif output.error:
+                self._fail(generation, GenerationFailed(output.error))
             advanced.append(generation)
         return advanced
 

@@ -3,18 +3,23 @@
 import json
 import random
 import re
+import threading
 import zlib
+from concurrent.futures import Future
+from unittest.mock import Mock
 
 import jsonschema
+import numpy as np
 import pytest
 import torch
 from choosing import DELTA, GAMMA
 from decoding import make_runtime
 
-from text_generation_proto.generate_pb2 import Sampling
+from text_generation_proto.generate_pb2 import PrepareRequest, Sampling, Slice, Step
 from text_generation_server.grammar import Vocabulary, compile_grammar
 from text_generation_server.guides.guide import Constrained
 from text_generation_server.kernels import available_isas
+from text_generation_server.sampler import Sampler
 from text_generation_server.utils.choice import Choice
 from text_generation_server.utils.drafts import Drafter
 from text_generation_server.utils.lookahead import Lookahead, Turn
@@ -116,6 +121,19 @@ def test_forced_text_is_cut_at_the_budget(budget):
     choice = Choice([1], Sampling(), Constrained(matcher), max_new_tokens=budget)
     (output,), steps = generate([choice], True, 4)
     assert (text_of(output), steps) == ("0123456789"[:budget], 1)
+
+
+@pytest.mark.parametrize("method", ["narrow", "choose"])
+def test_a_step_during_shutdown_waits_instead_of_failing(method):
+    sampler = Sampler(Mock(), Mock(), CHOOSER, Lookahead(CHOOSER, True, 4), Mock(build=lambda calls: []))
+    sampler.prepare(PrepareRequest(id=1, prompt=[1], max_new_tokens=5), Future())
+    sampler.close()
+    buffer = np.ones((1, 2), bool) if method == "narrow" else model([1])[None]
+    step = Step(slices=[Slice(id=1, tokens=[1], choose=True)])
+    thread = threading.Thread(target=getattr(sampler, method), args=(step, buffer), daemon=True)
+    thread.start()
+    thread.join(0.2)
+    assert thread.is_alive()
 
 
 def test_drafts_continue_the_longest_match_and_stop_once_they_keep_failing():

@@ -56,16 +56,21 @@ class Sampler:
     def narrow(self, step: pb.Step, needed: NDArray[np.bool_]) -> None:
         """Says which groups of 64 logits the step's rows need: under a tight mask, few."""
         row = 0
-        for piece in step.slices:
-            rows = len(piece.scored) + (piece.drafted + 1 if piece.choose else 0)
-            needed[row : row + rows] = True
-            if piece.choose and (bitmask := self._chooser.mask(self._choices[piece.id])) is not None:
-                groups = len(bitmask) // 2
-                needed[row + len(piece.scored), :groups] = bitmask[: 2 * groups].view(np.int64) != 0
-            row += rows
+        with self._choosing:
+            for piece in step.slices:
+                rows = len(piece.scored) + (piece.drafted + 1 if piece.choose else 0)
+                needed[row : row + rows] = True
+                if piece.choose and (bitmask := self._chooser.mask(self._choices[piece.id])) is not None:
+                    groups = len(bitmask) // 2
+                    needed[row + len(piece.scored), :groups] = bitmask[: 2 * groups].view(np.int64) != 0
+                row += rows
 
     def choose(self, step: pb.Step, logits: torch.Tensor) -> pb.StepResult:
         """`logits` are in the order that `ModelRunner.run` gives them."""
+        with self._choosing:
+            return self._choose(step, logits)
+
+    def _choose(self, step: pb.Step, logits: torch.Tensor) -> pb.StepResult:
         result = pb.StepResult()
         turns: list[Turn] = []
         outputs: list[pb.Generation] = []
@@ -81,9 +86,8 @@ class Sampler:
                 outputs.append(output)
                 row += 1 + len(draft)
 
-        with self._choosing:
-            self._choices.release(step.released)
-            self._lookahead.run(logits, turns)
+        self._choices.release(step.released)
+        self._lookahead.run(logits, turns)
         for turn, output in zip(turns, outputs, strict=True):
             output.tokens.extend(map(_token, turn.chosen))
             output.accepted = turn.accepted

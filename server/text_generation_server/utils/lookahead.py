@@ -83,6 +83,7 @@ class Lookahead:
                     new.append(_force(choice, self._chooser.eos[0]))
             except Exception as error:
                 choice.fail_in_grammar(error)
+                turn.chosen += new  # which may complete a stop string
                 return False
         turn.chosen += new
         for each in new:
