@@ -25,6 +25,7 @@ class Closer:
 
     def __init__(self, matcher: Matcher, budget: int) -> None:
         """`matcher` must be at the start of its text."""
+        self.effort = 0.0  # spent so far on finding endings, in the units of _MAX_WORK
         self._matcher = matcher
         self._tokens = matcher._grammar._tokens
         self._parser = matcher._grammar._parser()
@@ -92,13 +93,17 @@ class Closer:
         return 3 * distance + 32 if self._guard.looks_ahead else 2 * distance + 4
 
     def _find_plan(self, first: list[int], position: Position, left: int) -> list[int] | None:
-        if self._work.left < 0 or self._parser.distance(position) > _MOST_PARTS_IN_A_TOKEN * (left + 1):
+        work = self._work.left
+        if work < 0 or (distance := self._parser.distance(position)) > _MOST_PARTS_IN_A_TOKEN * (left + 1):
             return None
+        found = None
         for plan in self._plans(first, position):
             whole = [*first, *plan, self._tokens.eos[0]]
             if len(plan) <= left and self._matcher.validate_tokens(whole) == len(whole):
-                return plan
-        return None
+                found = plan
+                break
+        self.effort += distance + work - self._work.left
+        return found
 
     def _plans(self, first: list[int], position: Position) -> Iterator[list[int]]:
         if self._plan is not None:  # inside a string or a list, the last one usually still holds

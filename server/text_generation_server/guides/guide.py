@@ -47,6 +47,10 @@ class Guide:
         """The tokens that it needs in order to end; None if it is not steered to an end."""
         return None
 
+    def effort(self) -> float:
+        """About the microseconds that steering has taken. It is counted, not timed, so it is repeatable."""
+        return 0
+
 
 # Makes the guide for a later part, given the tokens that are left when it starts.
 Sequel = Callable[[int], Guide]
@@ -92,6 +96,9 @@ class Constrained(Guide):
 
     def reserve(self) -> int | None:
         return self._closer.shortest() if self._closer else None
+
+    def effort(self) -> float:
+        return self._closer.effort if self._closer else 0
 
 
 def is_garbage(vocabulary: Vocabulary, token: int) -> bool:

@@ -16,6 +16,8 @@ from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenCh
 # step, and a wrong guess costs nearly a whole token in a large one.
 _ROWS_PER_READ = 8
 _CHANCE_OF_USUAL_SPLIT = 0.9  # that the model ends forced text as the tokenizer would
+# Under a tight budget each forced token may need a search for an ending, and the whole batch waits for it.
+_MOST_EFFORT_IN_A_JUMP = 20_000  # see Guide.effort
 
 
 @dataclass(slots=True)
@@ -101,9 +103,12 @@ class Lookahead:
         while self._jumps(choice) and choice.guide and choice.guide is not guide:
             guide = choice.guide
             certain, likely = guide.forced()
+            most_effort = guide.effort() + _MOST_EFFORT_IN_A_JUMP
             for token in certain:
+                if len(jumped) >= most or guide.effort() > most_effort:
+                    return jumped
                 # The usual split may take more tokens than are left. Then steering finds a shorter one.
-                if len(jumped) >= most or not (guide.fits(token) or guide.way_out() is None):
+                if not (guide.fits(token) or guide.way_out() is None):
                     return jumped
                 jumped.append(_force(choice, token))
             choice.likely = likely
