@@ -123,12 +123,16 @@ def test_forced_text_is_cut_at_the_budget(budget):
     assert (text_of(output), steps) == ("0123456789"[:budget], 1)
 
 
-def test_a_jump_is_cut_short_where_each_token_needs_a_search_for_an_ending():
-    grammar = {"type": "json", "value": {"const": "x7 " * 200}}
-    roomy, tight = (len(Lookahead(CHOOSER, True, 0).start(make_choice(grammar, n))) for n in (700, 500))
-    assert roomy > 590 and 0 < tight < 50
-    (output,), steps = generate([make_choice(grammar, 500)], True, 0)
-    assert text_of(output) == json.dumps("x7 " * 200)[:500] and steps < 50
+@pytest.mark.parametrize("budget", [500, 700])
+def test_a_jump_is_cut_short_where_steering_each_token_is_costly(budget):
+    def jumped(text):
+        choice = make_choice({"type": "json", "value": {"const": text}}, budget)
+        return len(Lookahead(CHOOSER, True, 0).start(choice))
+
+    text = "x7 " * 200
+    assert jumped(text[:120]) > 120 and 0 < jumped(text) < 50
+    (output,), steps = generate([make_choice({"type": "json", "value": {"const": text}}, budget)], True, 0)
+    assert text_of(output) == json.dumps(text)[:budget] and steps < 50
 
 
 @pytest.mark.parametrize("method", ["narrow", "choose"])

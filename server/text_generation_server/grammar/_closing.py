@@ -44,6 +44,7 @@ class Closer:
         if token in self._tokens.eos:
             return True
         position, distance = self._after(token)
+        self.effort += distance if distance < math.inf else 0  # pricing an ending may spell all of it
         plan, left, fitting = None, self._left - 1, True
         if self._plan and self._plan[0] == token:
             plan = self._plan[1:]

@@ -16,7 +16,7 @@ from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenCh
 # step, and a wrong guess costs nearly a whole token in a large one.
 _ROWS_PER_READ = 8
 _CHANCE_OF_USUAL_SPLIT = 0.9  # that the model ends forced text as the tokenizer would
-# Under a tight budget each forced token may need a search for an ending, and the whole batch waits for it.
+# Steering may work out the whole ending anew for each forced token, and the batch waits for it.
 _MOST_EFFORT_IN_A_JUMP = 20_000  # see Guide.effort
 
 
