@@ -147,7 +147,7 @@ _IGNORED = [
 
 # TGI's flags whose effect the operator relies on, and which this server doesn't have.
 _REFUSED = [
-    _Flag("--kv-cache-dtype", "the KV cache is kept in bfloat16"),
+    _Flag("--kv-cache-dtype", "the KV cache is kept in 16 bits"),
     _Flag("--lora-adapters", "merge the adapter into the model"),
     _Flag("--weights-cache-override", "point --model-id at the folder"),
     _Flag("--ngrok", "run the tunnel beside the server", None),
