@@ -43,10 +43,11 @@ def test_forced_tokens_are_the_tokenizers_own_and_are_counted(server, plain, tok
     answer = server.generate(**JSON)
     text, ids = answer["generated_text"], token_ids(answer)
     jsonschema.validate(json.loads(text), SCHEMA)
-    assert ids == [*tokenizer.encode(text), tokenizer.eos_token_id]
+    rest = text.removeprefix(tokenizer.decode(ids[0]))  # the first token is the model's choice
+    assert ids[1:] == [*tokenizer.encode(rest), tokenizer.eos_token_id]
     assert answer["details"]["generated_tokens"] == len(ids)
-    assert [token["logprob"] for token in answer["details"]["tokens"][:4]] == [0] * 4
-    assert plain.generate(**JSON)["details"]["tokens"][0]["logprob"] < 0
+    assert [token["logprob"] for token in answer["details"]["tokens"][1:4]] == [0] * 3
+    assert sum(token["logprob"] for token in plain.generate(**JSON)["details"]["tokens"][1:4]) < 0
 
 
 def test_details_streams_and_stop_strings_leave_a_jumped_text_as_it_is(server):

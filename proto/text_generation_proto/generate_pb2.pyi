@@ -492,26 +492,16 @@ class PrepareResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REFUSAL_FIELD_NUMBER: _builtins.int
-    FORCED_FIELD_NUMBER: _builtins.int
-    DRAFT_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     """When set, the request is at fault, and this tells its client why."""
-    @_builtins.property
-    def forced(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
-        """The start of the output, which the grammar forces. It is never all of it."""
-
-    @_builtins.property
-    def draft(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         refusal: _builtins.str = ...,
-        forced: _abc.Iterable[Global___Token] | None = ...,
-        draft: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "forced", b"forced", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -54,11 +54,10 @@ class Engine:
         """Entering refuses requests that can't run. Leaving cancels whatever is left of them."""
         group = Group()
         ids: list[int] = []
-        starts: list[pb.PrepareResponse] = []
         try:
             for request in requests:
                 ids.append(next(self._ids))
-                starts.append(await self._prepare(ids[-1], request))
+                await self._prepare(ids[-1], request)
             if self.closed:
                 raise GenerationFailed(self.closed)
         except BaseException:
@@ -66,9 +65,8 @@ class Engine:
             for request_id in ids:
                 self._release(request_id)
             raise
-        for request_id, request, start in zip(ids, requests, starts, strict=True):
+        for request_id, request in zip(ids, requests, strict=True):
             generation = self._active[request_id] = Generation(request_id, request, self._tokenizer, group)
-            generation.begin(start)
             group.generations.append(generation)
             self._scheduler.add(generation.sequence)
         self._work.set()
@@ -93,7 +91,7 @@ class Engine:
         for generation in list(self._active.values()):
             self._fail(generation, GenerationFailed(self.closed))
 
-    async def _prepare(self, request_id: int, request: GenerateRequest) -> pb.PrepareResponse:
+    async def _prepare(self, request_id: int, request: GenerateRequest) -> None:
         message = pb.PrepareRequest(
             id=request_id,
             prompt=request.prompt,
@@ -103,7 +101,7 @@ class Engine:
             max_new_tokens=request.max_new_tokens,
         )
         async with self._slow_prepares if request.guided or request.warpers else nullcontext():
-            return await self._shards.prepare(message)
+            await self._shards.prepare(message)
 
     async def _loop(self) -> None:
         advanced: list[Generation] = []

@@ -37,7 +37,6 @@ class Generation:
         prompt = request.prompt
         self.sequence = scheduler.Sequence(request_id, list(prompt), len(prompt) * request.score_prompt)
         self._scored = [pb.Token(id=prompt[0], logprob=math.nan)] if request.score_prompt else []
-        self._forced: Sequence[pb.Token] = ()
         self.tokens: list[Token] = []
         self.output = Output(request)
         self.finish_reason: FinishReason | None = None
@@ -66,12 +65,6 @@ class Generation:
         decoder, token_bytes = utf8_decoder(), self._tokenizer.token_bytes
         return [self._token(token, decoder.decode(token_bytes[token.id])) for token in self._scored]
 
-    def begin(self, start: pb.PrepareResponse) -> None:
-        """Forced tokens are computed with the prompt, and reported with the first token that is chosen."""
-        self._forced = start.forced
-        self.sequence.tokens += [token.id for token in start.forced]
-        self.sequence.draft = list(start.draft)
-
     def record(self, output: pb.Generation) -> None:
         """Takes in what one step gave, up to the token that ends the request."""
         if output.scored:
@@ -82,7 +75,7 @@ class Generation:
         sequence.tokens += [token.id for token in tokens]
         sequence.computed += output.accepted
         sequence.score_until, sequence.draft = 0, output.draft[:]
-        for token in tokens if self.tokens else (*self._forced, *tokens):
+        for token in tokens:
             self._add(token)
             if self.finish_reason:
                 break

@@ -29,14 +29,13 @@ class ShardClient:
         self._streams = [stub.Steps() for stub in self._stubs]
         return infos[0]
 
-    async def prepare(self, request: pb.PrepareRequest) -> pb.PrepareResponse:
+    async def prepare(self, request: pb.PrepareRequest) -> None:
         try:
             response = await self._stubs[0].Prepare(request)
         except grpc.aio.AioRpcError as error:
             raise GenerationFailed(f"the shard could not prepare the request: {error.details()}") from error
         if response.refusal:
             raise InvalidRequest(response.refusal)
-        return response
 
     async def warpers(self) -> pb.WarpersResponse:
         try:

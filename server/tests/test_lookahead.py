@@ -61,7 +61,9 @@ def random_choices(seed):
 def generate(choices, jump_forward, speculate):
     """Each choice's tokens, and how many steps they took in all."""
     lookahead = Lookahead(CHOOSER, jump_forward, speculate)
-    outputs, steps = {choice: lookahead.start(choice) for choice in choices}, 0
+    outputs, steps = {choice: [] for choice in choices}, 0
+    for choice in choices:
+        lookahead.start(choice)
     while live := [c for c, out in outputs.items() if c.left and EOS not in [each.token for each in out]]:
         rows, turns = [], []
         for choice in live:
@@ -102,8 +104,10 @@ def test_jumped_answers_are_valid_within_their_budgets(seed):
 
 def test_a_jump_takes_no_step_and_stops_where_a_longer_token_could_reach_past_it():
     choice = make_choice(GRAMMARS[1], 50)
-    forced = Lookahead(CHOOSER, True, 4).start(choice)
-    assert [PIECES[each.token] for each in forced] == ['{"', "name", '":']
+    logits = torch.zeros(1, len(PIECES))
+    logits[0, PIECES.index("{")] = 1  # the first token stays the model's choice
+    Lookahead(CHOOSER, True, 4).run(logits, [turn := Turn(choice, 0, [])])
+    assert [PIECES[each.token] for each in turn.chosen] == ["{", '"', "name", '":']
     assert [PIECES[token] for token in choice.likely] == [' "']
 
     (output,), steps = generate([make_choice({"type": "regex", "value": "[xy]name size"}, 50)], True, 0)

@@ -36,7 +36,7 @@ class Sampler:
         self._choosing = threading.Lock()
         self._going_on: list[Choice] = []  # after the last step
 
-    def prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> pb.PrepareResponse:
+    def prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> None:
         """Runs beside the steps, on another thread. Raises GrammarError, WarperError or CancelledError."""
         guide = None
         if request.HasField("structure"):
@@ -48,10 +48,8 @@ class Sampler:
             )
         warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
         choice = Choice(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
-        forced = self._lookahead.start(choice)
-        draft = self._lookahead.draft(choice, len(self._going_on) + 1) if choice.likely else []
+        self._lookahead.start(choice)
         self._choices.add(request.id, choice, gone)
-        return pb.PrepareResponse(forced=map(_token, forced), draft=draft)
 
     def narrow(self, step: pb.Step, needed: NDArray[np.bool_]) -> None:
         """Says which groups of 64 logits the step's rows need: under a tight mask, few."""

@@ -33,13 +33,14 @@ class ShardService(ShardServicer):
         try:
             if not context.is_active():  # too late for the callback
                 raise CancelledError
-            return self._rank_0(context).prepare(request, gone)
+            self._rank_0(context).prepare(request, gone)
         except CancelledError:
             context.abort(grpc.StatusCode.CANCELLED, "the compile was stopped")
         except GrammarError as error:
             return pb.PrepareResponse(refusal=f"invalid grammar: {error}")
         except WarperError as error:
             return pb.PrepareResponse(refusal=str(error))
+        return pb.PrepareResponse()
 
     def Warpers(self, request: pb.WarpersRequest, context: grpc.ServicerContext) -> pb.WarpersResponse:
         return self._rank_0(context).warpers.describe()

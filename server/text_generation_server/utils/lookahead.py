@@ -35,11 +35,14 @@ class Lookahead:
         self._jump_forward = jump_forward
         self._speculate = speculate
 
-    def start(self, choice: Choice) -> list[Chosen]:
-        """The forced start of an output, which is computed with the prompt. It leaves a token to choose."""
+    def start(self, choice: Choice) -> None:
+        """The first token is always left to the model, even where its text is forced.
+
+        How it opens, as with `{` or `{"`, sets the style of an answer. Overruling that costs a small model
+        three right fields in a hundred, and saves only one step.
+        """
         if self._speculate and not choice.warpers:
             choice.start_drafting()
-        return self._jump(choice, choice.left - 1)
 
     def run(self, logits: torch.Tensor, turns: Sequence[Turn]) -> None:
         """Fills in `chosen` and `accepted`. Round n takes the requests whose drafts have held so far."""
@@ -73,7 +76,7 @@ class Lookahead:
                 turn.chosen += new
                 return False
             try:
-                new += self._jump(choice, choice.left)
+                new += self._jump(choice)
                 if (
                     new[-1].complete
                     and self._jumps(choice)
@@ -94,7 +97,7 @@ class Lookahead:
     def _jumps(self, choice: Choice) -> bool:
         return self._jump_forward and not choice.warpers  # a warper must see every token
 
-    def _jump(self, choice: Choice, most: int) -> list[Chosen]:
+    def _jump(self, choice: Choice) -> list[Chosen]:
         jumped: list[Chosen] = []
         guide = None
         while self._jumps(choice) and choice.guide and choice.guide is not guide:
@@ -102,7 +105,7 @@ class Lookahead:
             certain, likely = guide.forced()
             for token in certain:
                 # The usual split may take more tokens than are left. Then steering finds a shorter one.
-                if len(jumped) >= most or not (guide.fits(token) or guide.way_out() is None):
+                if not choice.left or not (guide.fits(token) or guide.way_out() is None):
                     return jumped
                 jumped.append(_force(choice, token))
             choice.likely = likely
