@@ -22,7 +22,7 @@ class FailingShard:
         self._output = pb.Generation(id=0, tokens=[pb.Token(id=token) for token in tokens], error="failed")
 
     async def prepare(self, request):
-        return pb.PrepareResponse()
+        pass
 
     async def send(self, step):
         await asyncio.sleep(0)
