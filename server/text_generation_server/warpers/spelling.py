@@ -1,6 +1,7 @@
 """Looks tokens up by the bytes that they add to a text."""
 
 import functools
+import threading
 from bisect import bisect_left, bisect_right
 from itertools import accumulate
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from text_generation_server.grammar import Vocabulary
 
 _NEVER_IN_UTF8 = b"\xff"
+_BUILDING = threading.Lock()
 
 
 class Spelling:
@@ -42,9 +44,14 @@ class Spelling:
         return tokens
 
 
-@functools.lru_cache(1)
 def spelling_of(tokenizer: Any) -> Spelling:
-    """Takes about half a second, so all requests share the result."""
+    """Takes about half a second, so all requests share the result, even those that come together."""
+    with _BUILDING:
+        return _build(tokenizer)
+
+
+@functools.lru_cache(1)
+def _build(tokenizer: Any) -> Spelling:
     # Which tokens end a text doesn't matter here, but a vocabulary must have one.
     eos = tokenizer.eos_token_id if tokenizer.eos_token_id is not None else tokenizer.all_special_ids
     return Spelling(Vocabulary.from_tokenizer(tokenizer, eos_token_ids=eos))
