@@ -49,7 +49,8 @@ def main() -> None:
         def measure(**fields: object) -> float:
             return WORKLOAD.measure(replace(client, fields=client.fields | fields), vocabulary)["tokens/s"]
 
-        measure()  # warms up
+        for fields in cases.values():  # compiles the grammar and fills the warpers' caches
+            measure(**fields)
         greedy = [measure()]
         shares: dict[str, list[float]] = {name: [] for name in cases}
         for _ in range(options.runs):

@@ -67,9 +67,10 @@ def test_a_named_tool_is_called_once_and_shown_alone(server, choice, stream):
 
 
 @BOTH_WAYS
-def test_several_calls_in_a_turn(server, stream):
+def test_several_calls_in_a_turn(server, tokenizer, stream):
     options = {"tool_choice": "required", "min_new_tokens": 24, "stream": stream}
-    assert len(called(server, TOOLS, **options)) > 1
+    # One call is too short, and the bias ends the turn at the next chance.
+    assert len(called(server, TOOLS, **options, logit_bias={tokenizer.eos_token_id: 100})) == 2
 
 
 def test_parallel_calls_can_be_turned_off(server):

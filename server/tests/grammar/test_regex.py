@@ -17,7 +17,7 @@ def both_engines(pattern, vocabulary=BYTES):
         build_table(plan_table(expr, tokens), tokens),
         vocabulary._earley.compile(write(Layout.regular(expr))),
     )
-    return [Grammar(tokens, start, None, None) for start in starts]
+    return [Grammar(tokens, start, None, None, lists_forced=True) for start in starts]
 
 
 def random_pattern(rng: random.Random, depth: int = 3) -> str:
