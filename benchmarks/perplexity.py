@@ -13,8 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.results import markdown
-from benchmarks.steps import model_folder
-from benchmarks.workloads import DEFAULT_MODEL
+from benchmarks.workloads import DEFAULT_MODEL, model_folder
 from text_generation_server.kernels import BLOCK_TOKENS, Runtime, available_isas
 from text_generation_server.models.architecture import read_architecture
 from text_generation_server.models.fused import FusedDecoder

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
 
+from benchmarks.workloads import DEFAULT_MODEL, model_folder
 from text_generation_server.kernels import BLOCK_TOKENS, Runtime, available_isas
 from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.architecture import Architecture, read_architecture
@@ -28,22 +28,6 @@ from text_generation_server.models.group import Group
 
 STEP_TOKENS, CACHE_TOKENS = 512, 36_000
 KERNELS = ("linear", "head", "attention", "store", "norm", "round", "barrier", "other")
-
-
-def decoder_flags(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model-id", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--cpu-kernels", default=available_isas()[0])
-    parser.add_argument("--threads", type=int, default=2, help="in each shard")
-    parser.add_argument("--quantize", choices=["int8"])
-    return parser
-
-
-def model_folder(model_id: str) -> Path:
-    if Path(model_id).is_dir():
-        return Path(model_id)
-    patterns = ["*.json", "*.safetensors", "*.txt"]
-    return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
 def sequences(contexts: list[int], rows: list[int], shared: int = 0) -> list[Span]:
@@ -146,7 +130,11 @@ def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
 
 
 def main() -> None:
-    parser = decoder_flags(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model-id", default=DEFAULT_MODEL)
+    parser.add_argument("--cpu-kernels", default=available_isas()[0])
+    parser.add_argument("--threads", type=int, default=2, help="in each shard")
+    parser.add_argument("--quantize", choices=["int8"])
     parser.add_argument("--shards", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1, help="for each shape")
     parser.add_argument("patterns", nargs="*", default=["*"], help="of the shapes' names")

@@ -7,12 +7,10 @@ import argparse
 import multiprocessing
 import random
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from statistics import median
 
 from benchmarks import baseline, servers
-from benchmarks.workloads import DEFAULT_MODEL, WORKLOADS, Vocabulary
-from text_generation_launcher.download import ModelSource
+from benchmarks.workloads import DEFAULT_MODEL, WORKLOADS, Vocabulary, model_folder
 
 
 def main() -> None:
@@ -25,7 +23,7 @@ def main() -> None:
         "--baselines", nargs="*", default=["bfloat16", "float32"], help="dtypes for transformers"
     )
     options, launcher_flags = parser.parse_known_args()
-    folder, _ = ModelSource(options.model_id, revision=None, cache=None, with_code=False).download()
+    folder = model_folder(options.model_id)
     vocabulary = Vocabulary(str(folder))
     workloads = {name: WORKLOADS[name] for name in ("single", "batch")}
 
@@ -46,7 +44,7 @@ def main() -> None:
             theirs = _in_a_new_process(baseline.tokens_per_second, str(folder), dtype, workload, prompts)
             cells += [f"{theirs:.1f}", f"{ours[name] / theirs:.1f}x"]
         print("|", " | ".join(cells), "|", flush=True)
-    weights = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
+    weights = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     print(f"\nReady after {server.seconds_to_ready:.1f} s.")
     print(f"PSS after the workloads: {memory / 1e6:.0f} MB, of which the weights are {weights / 1e6:.0f} MB.")
 

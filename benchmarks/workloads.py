@@ -15,10 +15,16 @@ from tokenizers import Tokenizer
 
 from benchmarks.extraction import json_chat, make_tasks
 from benchmarks.load import Body, Client, Reply
+from text_generation_launcher.download import ModelSource
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Figures = dict[str, float]
+
+
+def model_folder(model_id: str) -> Path:
+    folder, _ = ModelSource(model_id, revision=None, cache=None, with_code=False).download()
+    return Path(folder)
 
 
 class RunError(Exception):
