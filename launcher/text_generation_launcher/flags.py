@@ -36,11 +36,24 @@ _GROUPS = {
     "model": [
         _Flag("--model-id", "a model on the Hugging Face Hub, or a folder"),
         _Flag("--revision", "its branch, tag or commit"),
-        _Flag("--dtype", "the type of the weights and the KV cache", values.one_of("bfloat16"), "bfloat16"),
+        _Flag(
+            "--backend",
+            "fused or transformers (default: fused, where it applies)",
+            values.one_of("fused", "transformers"),
+        ),
+        _Flag(
+            "--dtype",
+            "bfloat16, float16 or float32 (default: by model and device)",
+            values.one_of("bfloat16", "float16", "float32"),
+        ),
         _Flag("--quantize", "int8: round the weights to 8 bits as they load", values.one_of("int8")),
-        _Flag("--trust-remote-code", "let the model's tokenizer run its own code", None),
+        _Flag("--trust-remote-code", "let the model and its tokenizer run their own code", None),
         _Flag("--tokenizer-config-path", "a tokenizer_config.json or .jinja file with another chat template"),
-        _Flag("--rope-scaling", "linear: stretch the context by --rope-factor", values.one_of("linear")),
+        _Flag(
+            "--rope-scaling",
+            "linear or dynamic: how --rope-factor stretches the context",
+            values.one_of("linear", "dynamic"),
+        ),
         _Flag("--rope-factor", "how many times longer the context becomes", values.rope_factor),
         _Flag("--huggingface-hub-cache", "where downloads are kept"),
     ],
@@ -99,6 +112,12 @@ _GROUPS = {
         _Flag("--max-client-batch-size", "prompts in one request", _POSITIVE, 1024),
         _Flag("--payload-limit", "bytes in a request's body", _POSITIVE, 32 << 20),
         _Flag("--validation-workers", "threads that tokenize long prompts", _POSITIVE, 2),
+    ],
+    "images": [
+        _Flag("--max-images", "in one request; 0 refuses all", _NATURAL, 16),
+        _Flag("--max-image-bytes", "in one image's file", _POSITIVE, 32 << 20),
+        _Flag("--max-image-pixels", "in the images of one request", _POSITIVE, 64_000_000),
+        _Flag("--image-hosts", "HOST,HOST that image URLs may name (default: none)", values.names),
     ],
     "grammars": [
         _Flag("--disable-grammar-support", "refuse requests that have a grammar", None),
@@ -192,8 +211,8 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> arg
     levels = [_LOG_LEVELS[part] for part in _log_directives(environment) if part in _LOG_LEVELS]
     flags.log_level = levels[-1] if levels else "INFO"
     flags.cors_allow_origin = [origin for origins in flags.cors_allow_origin or [] for origin in origins]
-    if flags.rope_scaling and flags.rope_factor is None:
-        flags.rope_factor = 1.0
+    if flags.rope_scaling or flags.rope_factor:
+        flags.rope_scaling, flags.rope_factor = flags.rope_scaling or "linear", flags.rope_factor or 1.0
     flags.compute_type = environment.get("COMPUTE_TYPE") or None
     if not flags.model_id:
         raise StartupError("name a model, as in --model-id HuggingFaceTB/SmolLM2-360M-Instruct")

@@ -31,6 +31,7 @@ class Settings:
     shards: int
     step_tokens: int
     cache_tokens: int | None
+    max_total_tokens: int | None
     log_level: str
     json_logs: bool
 
@@ -46,7 +47,10 @@ class ShardSettings(Settings):
     rank: int
     model_folder: str
     trust_remote_code: bool
-    rope_factor: float | None  # of linear scaling; None to follow the model's config
+    backend: str | None  # None for the fastest that applies
+    dtype: str | None  # None to go by the model and the device
+    rope_scaling: str | None  # None to follow the model's config
+    rope_factor: float
     quantized: bool
     threads: int
     kernels: str | None  # an instruction set; None for the best one
@@ -73,12 +77,15 @@ class RouterSettings(Settings):
     max_batch_size: int | None
     prefix_cache_tokens: int | None  # None to go by the size of the weights
     max_input_tokens: int | None
-    max_total_tokens: int | None
     max_stop_sequences: int
     max_best_of: int
     max_top_n_tokens: int
     max_client_batch_size: int
     payload_limit: int
+    max_images: int
+    max_image_bytes: int
+    max_image_pixels: int
+    image_hosts: list[str]
     validation_workers: int
     grammar_support: bool
     drain_seconds: float

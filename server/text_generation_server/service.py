@@ -50,7 +50,7 @@ class ShardService(ShardServicer):
     ) -> Iterator[pb.StepResult]:
         for step in request_iterator:
             try:
-                if self._sampler:
+                if self._sampler and self._runner.needed is not None:
                     self._sampler.narrow(step, self._runner.needed)
                 logits = self._runner.run(step)
                 if self._sampler:

@@ -60,7 +60,7 @@ def _load(settings: ShardSettings) -> ShardService:
         )
     runtime = Runtime(settings.kernels or isas[0], settings.threads)
     folder = Path(settings.model_folder)
-    model = read_architecture(folder, settings.rope_factor)
+    model = read_architecture(folder, settings.rope_factor if settings.rope_scaling else None)
 
     sampler, tokens = None, None
     if settings.rank == 0:
@@ -89,14 +89,14 @@ def _load(settings: ShardSettings) -> ShardService:
     logger.info("Shard %d is loaded: %s kernels, %d thread(s)", settings.rank, runtime.isa, settings.threads)
     info = pb.InfoResponse(
         block_tokens=BLOCK_TOKENS,
-        blocks=decoder.cache.blocks,
+        blocks=decoder.blocks,
         max_positions=model.max_positions,
         backend="fused",
         kernels=runtime.isa,
         dtype="int8" if settings.quantized else "bfloat16",
         device="cpu",
         tokenizer=tokens,
-        weight_blocks=decoder.weight_bytes // decoder.cache.block_bytes,
+        weight_blocks=decoder.weight_blocks,
     )
     return ShardService(info, ModelRunner(decoder), sampler)
 

@@ -5,13 +5,13 @@ from collections import defaultdict
 import torch
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_server.models.fused import FusedDecoder, Span
+from text_generation_server.models.decoder import Decoder, Span
 
 
 class ModelRunner:
     """What every rank does with a step."""
 
-    def __init__(self, decoder: FusedDecoder) -> None:
+    def __init__(self, decoder: Decoder) -> None:
         self.needed = decoder.needed
         self._decoder = decoder
         self._block_tables: defaultdict[int, list[int]] = defaultdict(list)
@@ -21,7 +21,7 @@ class ModelRunner:
         for request in step.released:
             self._block_tables.pop(request, None)
         if step.HasField("unused_from"):
-            self._decoder.cache.discard_from(step.unused_from)
+            self._decoder.discard_from(step.unused_from)
 
         spans: list[Span] = []
         wanted: list[int] = []

@@ -8,30 +8,21 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from text_generation_proto.launch import StartupError
-from text_generation_server.kernels import BLOCK_TOKENS, Program, Runtime
-from text_generation_server.kernels.memory import Arena, round_up
+from text_generation_server.kernels import Program, Runtime, head_words
+from text_generation_server.kernels.memory import Arena
 from text_generation_server.kernels.packing import activation_type, padded
 from text_generation_server.models.architecture import Architecture
+from text_generation_server.models.decoder import Embedded, Span
 from text_generation_server.models.group import Group
-from text_generation_server.models.kv_cache import KVCache, available_memory, block_bytes
+from text_generation_server.models.kv_cache import KVCache, count_host_blocks
 from text_generation_server.models.sharding import Share, share_of
 from text_generation_server.models.weights import Weights, load_weights
 
-# Of the memory that is free once the weights are loaded, the part that KV blocks may grow into
-# when no limit is given. The rest is for whatever else runs on the machine.
-_DEFAULT_CACHE_SHARE = 0.5
-
-# The position of a run of tokens in its sequence, the tokens, and the sequence's block table.
-Span = tuple[int, Sequence[int], Sequence[int]]
-
 
 class FusedDecoder:
-    """One rank's part of the model. All ranks must call `forward` with the same arguments.
+    """A `Decoder`. All ranks share its `needed`."""
 
-    `needed[i, g]` says whether the i-th wanted row needs the logits of tokens 64g to 64g + 63. Where
-    it doesn't, they may hold anything. All ranks share it, and rank 0 alone writes it, between steps.
-    """
+    needed: NDArray[np.bool_] | None
 
     def __init__(
         self,
@@ -46,22 +37,27 @@ class FusedDecoder:
     ) -> None:
         share = share_of(model, group.rank, group.size)
         weights = load_weights(folder, model, share, runtime, quantized)
-        self.cache = _allocate_cache(model, share, group, cache_tokens)
+        layer_bytes = [len(share.kv_heads) * head_words(model.head_dim) * 4] * model.layers
+        self.blocks = count_host_blocks(layer_bytes, group, cache_tokens)
+        self.cache = KVCache(self.blocks, layer_bytes)
+        self.max_positions = model.max_positions
         logits = group.shared_zeros((step_tokens, padded(model.vocab_size)), np.float32)
         self._logits = torch.from_numpy(logits)[:, : model.vocab_size]
         self.needed = group.shared_zeros((step_tokens, logits.shape[1] // padded(1)), np.bool_)
         if group.rank == 0:
             self.needed[:] = True
         self.weight_bytes = weights.packed_bytes
+        self.weight_blocks = self.weight_bytes // self.cache.block_bytes
         self._program = _record(model, share, weights, self.cache, logits, self.needed, runtime, group)
 
-    def forward(self, spans: Sequence[Span], wanted: Sequence[int]) -> torch.Tensor:
-        """Logits [wanted, vocabulary] after the `wanted` tokens, which count through all spans.
-
-        They last until the next call, and rank 0 may edit them.
-        """
+    def forward(
+        self, spans: Sequence[Span], wanted: Sequence[int], embedded: Embedded | None = None
+    ) -> torch.Tensor:
         self._program.run(spans, wanted)
         return self._logits[: len(wanted)]
+
+    def discard_from(self, block: int) -> None:
+        self.cache.discard_from(block)
 
     def timings(self) -> list[tuple[str, float]]:
         """The kernels of the last step in order, with the seconds that each took."""
@@ -138,22 +134,3 @@ def _record(
     )
     wait_for_all()
     return program
-
-
-def _allocate_cache(model: Architecture, share: Share, group: Group, tokens: int | None) -> KVCache:
-    shape = (model.layers, len(share.kv_heads), model.head_dim)
-    group.minimum(0)  # free memory means something only once every rank has its weights
-    fitting = group.minimum(available_memory() // group.size // block_bytes(*shape))
-    blocks = (
-        int(fitting * _DEFAULT_CACHE_SHARE)
-        if tokens is None
-        else round_up(tokens, BLOCK_TOKENS) // BLOCK_TOKENS
-    )
-    if blocks < 1:
-        raise StartupError("no memory is left for the KV cache once the weights are loaded")
-    if blocks > fitting:
-        raise StartupError(
-            f"--max-batch-total-tokens {tokens} needs more memory than is free; "
-            f"{fitting * BLOCK_TOKENS} tokens would fit"
-        )
-    return KVCache(blocks, *shape)
