@@ -15,6 +15,7 @@ setup(
             sorted(glob(f"{SOURCES}/*.cpp")),
             depends=sorted(glob(f"{SOURCES}/*.h")),
             cxx_std=17,
+            optional=True,  # without a compiler, the transformers backend serves
             # No -march: each instruction set names its own target, and one is chosen at run time.
             # Contraction would let the compiler round a row differently in tiles of different heights.
             extra_compile_args=["-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno"],

@@ -16,6 +16,7 @@ from benchmarks.results import markdown
 from benchmarks.workloads import DEFAULT_MODEL, model_folder
 from text_generation_server.kernels import BLOCK_TOKENS, Runtime, available_isas
 from text_generation_server.models.architecture import read_architecture
+from text_generation_server.models.config import read_config
 from text_generation_server.models.fused import FusedDecoder
 from text_generation_server.models.group import Group
 
@@ -32,7 +33,7 @@ def stock(folder: Path, dtype: torch.dtype) -> Model:
 def fused(folder: Path, isa: str, quantized: bool) -> Model:
     decoder = FusedDecoder(
         folder,
-        read_architecture(folder),
+        read_architecture(read_config(folder)),
         Runtime(isa, torch.get_num_threads()),
         Group(0, 1, folder),
         step_tokens=WINDOW,

@@ -23,6 +23,7 @@ from benchmarks.workloads import DEFAULT_MODEL, model_folder
 from text_generation_server.kernels import BLOCK_TOKENS, Runtime, available_isas
 from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.architecture import Architecture, read_architecture
+from text_generation_server.models.config import read_config
 from text_generation_server.models.fused import FusedDecoder, Span
 from text_generation_server.models.group import Group
 
@@ -88,7 +89,7 @@ def work(model: Architecture, decoder: FusedDecoder, spans: list[Span], wanted: 
 def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
     torch.set_num_threads(1)
     runtime, folder = Runtime(flags.cpu_kernels, flags.threads), model_folder(flags.model_id)
-    model, group = read_architecture(folder), Group(rank, flags.shards, rendezvous)
+    model, group = read_architecture(read_config(folder)), Group(rank, flags.shards, rendezvous)
     decoder = FusedDecoder(
         folder,
         model,

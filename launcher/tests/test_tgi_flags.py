@@ -64,7 +64,7 @@ REFUSED = [
     ("--sharded", "true"),
     ("--quantize", "bitsandbytes-nf4"),
     ("--kv-cache-dtype", "fp8_e5m2"),
-    ("--rope-scaling", "dynamic"),
+    ("--rope-scaling", "yarn"),
     ("--rope-factor", "0.5"),
     ("--lora-adapters", "a/b,c/d@main"),
     ("--weights-cache-override", "/data"),

@@ -13,6 +13,7 @@ import torch
 
 from text_generation_server import kernels
 from text_generation_server.models.architecture import read_architecture
+from text_generation_server.models.config import read_config
 from text_generation_server.models.fused import FusedDecoder
 from text_generation_server.models.group import Group
 
@@ -40,7 +41,7 @@ def make_runtime(isa, threads=2):
 def load(folder, isa, threads=2, group=None, quantized=False):
     return FusedDecoder(
         folder,
-        read_architecture(folder),
+        read_architecture(read_config(folder)),
         make_runtime(isa, threads),
         group or Group(0, 1, folder),
         step_tokens=STEP_TOKENS,

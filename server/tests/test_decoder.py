@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from text_generation_proto.launch import StartupError
 from text_generation_server.kernels import BLOCK_TOKENS, available_isas
 from text_generation_server.models.architecture import read_architecture
+from text_generation_server.models.config import read_config
 from text_generation_server.models.fused import FusedDecoder
 from text_generation_server.models.group import Group
 from text_generation_server.models.sharding import share_of
@@ -167,7 +168,7 @@ def test_a_step_that_would_leave_the_buffers_is_refused(models, spans, wanted):
 
 
 def test_ranks_share_out_the_model(smollm):
-    model = read_architecture(smollm[0])
+    model = read_architecture(read_config(smollm[0]))
     for ranks in range(1, 10):
         shares = [share_of(model, rank, ranks) for rank in range(ranks)]
         for part, total in (("query_heads", 9), ("intermediate", 1536), ("vocabulary", 49152)):
@@ -203,7 +204,7 @@ def test_a_rope_factor_agrees_with_transformers_beyond_the_trained_length(tmp_pa
     plain = save_tiny_model(tmp_path / "plain", family, max_position_embeddings=52)
     rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.5}
     scaled = save_tiny_model(tmp_path / "scaled", family, rope_parameters=rope)
-    model = read_architecture(plain, rope_factor=2.5)
+    model = read_architecture(read_config(plain, rope_scaling="linear", rope_factor=2.5))
     assert model.max_positions == 130
     budgets = {"step_tokens": STEP_TOKENS, "cache_tokens": BLOCKS * BLOCK_TOKENS}
     decoder = FusedDecoder(plain, model, make_runtime(BEST), Group(0, 1, plain), **budgets)
@@ -213,7 +214,7 @@ def test_a_rope_factor_agrees_with_transformers_beyond_the_trained_length(tmp_pa
 @pytest.mark.parametrize(("family", "own"), [("llama3", "llama3"), ("qwen3", "yarn")])
 def test_a_rope_factor_may_not_undo_the_scaling_that_a_model_was_trained_with(models, family, own):
     with pytest.raises(StartupError, match=f"--rope-factor.*{own}"):
-        read_architecture(models[family], rope_factor=2)
+        read_config(models[family], rope_scaling="linear", rope_factor=2)
 
 
 def test_a_truncated_checkpoint_is_refused(tmp_path):

@@ -9,16 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
-import torch
 
 from text_generation_proto import GRPC_OPTIONS, MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.generate_pb2_grpc import add_ShardServicer_to_server
-from text_generation_proto.launch import ShardSettings, StartupError
+from text_generation_proto.launch import ShardSettings
 from text_generation_server.grammar._pool import CompilerPool, Limits
-from text_generation_server.kernels import BLOCK_TOKENS, Runtime, available_isas
-from text_generation_server.models.architecture import read_architecture
-from text_generation_server.models.fused import FusedDecoder
+from text_generation_server.models.backends import choose_backend, load_decoder, start_runtime
+from text_generation_server.models.config import read_config
+from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.group import Group
 from text_generation_server.models.tokenizer import load_tokenizer
 from text_generation_server.sampler import Sampler
@@ -32,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 
 def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
-    torch.set_num_threads(1)  # its pool would spin beside ours
     sys.setswitchinterval(0.0005)  # how long a step may wait for the GIL while a request is prepared
     service = _load(settings)
     gc.freeze()  # spares each full collection the million objects that the imports made
@@ -53,18 +51,22 @@ def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
 
 
 def _load(settings: ShardSettings) -> ShardService:
-    isas = available_isas()
-    if settings.kernels and settings.kernels not in isas:
-        raise StartupError(
-            f"this processor can't run the {settings.kernels} kernels; it runs {', '.join(isas)}"
-        )
-    runtime = Runtime(settings.kernels or isas[0], settings.threads)
+    runtime = start_runtime(settings)
     folder = Path(settings.model_folder)
-    model = read_architecture(folder, settings.rope_factor if settings.rope_scaling else None)
+    config = read_config(
+        folder,
+        trust_remote_code=settings.trust_remote_code,
+        rope_scaling=settings.rope_scaling,
+        rope_factor=settings.rope_factor,
+        max_total_tokens=settings.max_total_tokens,
+    )
+    backend = choose_backend(config, settings, runtime)
 
     sampler, tokens = None, None
     if settings.rank == 0:
-        tokenizer, vocabulary, tokens = load_tokenizer(folder, model.vocab_size, settings.trust_remote_code)
+        tokenizer, vocabulary, tokens = load_tokenizer(
+            folder, config.text.vocab_size, settings.trust_remote_code
+        )
         compilers = CompilerPool(vocabulary, _grammar_limits(settings))
         warpers = Registry(
             tokenizer, settings.extra_warpers, settings.enabled_warpers, settings.default_warpers
@@ -76,27 +78,21 @@ def _load(settings: ShardSettings) -> ShardService:
         sampler = Sampler(runtime, compilers, chooser, lookahead, warpers)
 
     group = Group(settings.rank, settings.shards, Path(settings.private_folder) / "rendezvous")
-    decoder = FusedDecoder(
-        folder,
-        model,
-        runtime,
-        group,
-        step_tokens=settings.step_tokens,
-        cache_tokens=settings.cache_tokens,
-        quantized=settings.quantized,
-    )
-    group.close()
-    logger.info("Shard %d is loaded: %s kernels, %d thread(s)", settings.rank, runtime.isa, settings.threads)
+    decoder = load_decoder(backend, config, settings, group)
     info = pb.InfoResponse(
         block_tokens=BLOCK_TOKENS,
         blocks=decoder.blocks,
-        max_positions=model.max_positions,
-        backend="fused",
-        kernels=runtime.isa,
-        dtype="int8" if settings.quantized else "bfloat16",
+        max_positions=decoder.max_positions,
+        backend=backend.name,
+        kernels=backend.runtime.isa if backend.runtime else "torch",
+        dtype="int8" if settings.quantized else backend.dtype,
         device="cpu",
         tokenizer=tokens,
         weight_blocks=decoder.weight_blocks,
+    )
+    logger.info(
+        "Shard %d is loaded: %s backend, %s, %s kernels, %d thread(s)",
+        *(settings.rank, info.backend, info.dtype, info.kernels, settings.threads),
     )
     return ShardService(info, ModelRunner(decoder), sampler)
 

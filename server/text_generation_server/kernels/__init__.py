@@ -1,5 +1,20 @@
-"""The C++ kernels for the CPU, and the buffers and weight layout that they expect."""
+"""The C++ kernels for the CPU, and the buffers and weight layout that they expect.
 
-from text_generation_server.kernels._native import BLOCK_TOKENS, Program, Runtime, available_isas, head_words
+They are missing where the package was installed without a compiler. Then `BUILT` is the only name here.
+"""
 
-__all__ = ["BLOCK_TOKENS", "Program", "Runtime", "available_isas", "head_words"]
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+BUILT = find_spec(f"{__name__}._native") is not None
+
+if BUILT or TYPE_CHECKING:
+    from text_generation_server.kernels._native import (
+        BLOCK_TOKENS,
+        Program,
+        Runtime,
+        available_isas,
+        head_words,
+    )
+
+__all__ = ["BLOCK_TOKENS", "BUILT", "Program", "Runtime", "available_isas", "head_words"]

@@ -30,6 +30,9 @@ class Runtime:
     def pack(self, weights: NDArray[np.uint16], into: _Packed, /) -> None:
         """`weights` is bfloat16 [outputs, 2 * pairs]."""
 
+    def linear(self, input: _Activations, weights: _Packed, bias: _Floats | None, output: _Floats, /) -> None:
+        """One product, at once, outside any program."""
+
     def read_speed(self, memory: NDArray[np.uint8], /) -> float:
         """The bytes a second at which all threads together read this once."""
 

@@ -1,18 +1,17 @@
 """What the fused decoder needs to know about a model, as transformers itself reads its config."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import init_empty_weights
-from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM
 
 from text_generation_proto.launch import StartupError
+from text_generation_server.models.config import ModelConfig
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-# "dynamic" is plain RoPE up to max_position_embeddings, and no sequence may be longer than that.
-_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
 
 
 @dataclass(frozen=True)
@@ -36,15 +35,31 @@ class Architecture:
         return len(self.windows)
 
 
-def read_architecture(folder: Path, rope_factor: float | None = None) -> Architecture:
-    """Refuses, with the reason, any model that the fused decoder would not compute exactly."""
-    config = _read_config(folder)
-    if rope_factor is not None:
-        _scale_rope(config, rope_factor)
+def why_not_fused(source: ModelConfig) -> str | None:
+    """What keeps the fused decoder from computing this model exactly, if anything does."""
+    config = source.whole
+    if config.model_type not in MODEL_TYPES:
+        return f"it runs the model types {', '.join(MODEL_TYPES)}, and this is {config.model_type}"
+    if source.remote_code:
+        return "the model brings its own code"
+    if (kind := config.rope_parameters["rope_type"]) not in _ROPE_TYPES:
+        return f"it has no RoPE of the type {kind!r}"
+    if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+        return "the model has a partial_rotary_factor"
+    if config.hidden_act not in ("silu", "swish"):
+        return f"it has no activation {config.hidden_act!r}"
+    return None
+
+
+def read_architecture(source: ModelConfig) -> Architecture:
+    if obstacle := why_not_fused(source):
+        raise StartupError(f"the fused decoder can't run this model: {obstacle}")
+    config = source.whole
     # The stock model without its weights gives the parameters' shapes and the scaled RoPE.
     with init_empty_weights():
         skeleton = AutoModelForCausalLM.from_config(config)
     rotary = skeleton.model.rotary_emb
+    rotary(torch.empty(0), torch.tensor([[source.longest - 1]]))  # some kinds settle their frequencies here
     shapes = {name: tuple(value.shape) for name, value in skeleton.named_parameters(remove_duplicate=False)}
     return Architecture(
         vocab_size=config.vocab_size,
@@ -54,52 +69,13 @@ def read_architecture(folder: Path, rope_factor: float | None = None) -> Archite
         kv_heads=config.num_key_value_heads,
         head_dim=skeleton.model.layers[0].self_attn.head_dim,
         windows=tuple(_window(config, layer.self_attn) for layer in skeleton.model.layers),
-        max_positions=config.max_position_embeddings,
+        max_positions=source.max_positions,
         norm_epsilon=config.rms_norm_eps,
         rope_frequencies=tuple(rotary.inv_freq.tolist()),
         rope_scale=rotary.attention_scaling,
         tied_embeddings=config.tie_word_embeddings,
         shapes=shapes,
     )
-
-
-def _read_config(folder: Path) -> Any:
-    try:
-        raw, _ = PreTrainedConfig.get_config_dict(folder)
-        if raw.get("model_type") not in MODEL_TYPES:
-            raise StartupError(
-                f"the model type {raw.get('model_type')!r} is not supported; "
-                f"choose a model of type {', '.join(MODEL_TYPES)}"
-            )
-        if "quantization_config" in raw:
-            raise StartupError("quantized checkpoints are not supported; choose the unquantized model")
-        if "AutoModelForCausalLM" in raw.get("auto_map", {}):
-            raise StartupError("models that bring their own modelling code (auto_map) are not supported")
-        config = AutoConfig.from_pretrained(folder)
-    except (OSError, ValueError, KeyError, StrictDataclassError) as error:
-        raise StartupError(f"cannot read the model's config.json: {error}") from error
-
-    rope = config.rope_parameters
-    if rope["rope_type"] not in _ROPE_TYPES:
-        raise StartupError(
-            f"RoPE of type {rope['rope_type']!r} is not supported, only {', '.join(_ROPE_TYPES)}"
-        )
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise StartupError("models with a partial_rotary_factor are not supported")
-    if config.hidden_act not in ("silu", "swish"):
-        raise StartupError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
-    return config
-
-
-def _scale_rope(config: Any, factor: float) -> None:
-    rope = config.rope_parameters
-    if rope["rope_type"] in ("llama3", "yarn"):
-        raise StartupError(
-            f"--rope-scaling and --rope-factor would undo this model's own {rope['rope_type']!r} "
-            "scaling of RoPE; drop them"
-        )
-    config.rope_parameters = {"rope_type": "linear", "rope_theta": rope["rope_theta"], "factor": factor}
-    config.max_position_embeddings = int(config.max_position_embeddings * factor)
 
 
 def _window(config: Any, attention: Any) -> int:

@@ -148,6 +148,15 @@ class CheckedProgram {
     program_.run(std::move(step));
   }
 
+  // For kernels that know nothing of sequences.
+  void run_rows(py::ssize_t rows) {
+    require(rows <= rows_, "the buffers differ in their rows");
+    Step step;
+    step.tokens.resize(rows);
+    py::gil_scoped_release unlocked;
+    program_.run(std::move(step));
+  }
+
   auto timings() const { return program_.timings(); }
 
  private:
@@ -179,6 +188,12 @@ class CheckedProgram {
   std::vector<py::array> arrays_;
   py::ssize_t rows_ = INT_MAX, blocks_ = INT_MAX;
 };
+
+void linear(Runtime& runtime, py::array input, const Packed& weights, std::optional<py::array> bias, py::array output) {
+  CheckedProgram program(runtime);
+  program.linear(input, weights, bias, output, false, std::nullopt);
+  program.run_rows(input.shape(0));
+}
 
 // Calls kernel(i, row of logits, width) for each of `rows`, in parallel and without the GIL.
 template <class Kernel>
@@ -261,6 +276,7 @@ PYBIND11_MODULE(_native, module) {
         return column_bytes(pairs, storage_of(r.isa, quantized));
       })
       .def("pack", &pack)
+      .def("linear", &linear)
       .def("multiply_speed", &Runtime::multiply_speed)
       .def("mask", &mask)
       .def("temperature", warper(&Isa::temperature))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, chain
 
 import torch
@@ -21,6 +22,11 @@ class Layout:
     starts: torch.Tensor  # [spans + 1], the first row of each span, and then the number of rows
     tables: torch.Tensor  # [spans, blocks], padded with 0
     wanted: torch.Tensor  # the rows whose logits are needed
+
+    @cached_property
+    def places(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's block, and its place in that block."""
+        return self.slots // BLOCK_TOKENS, self.slots % BLOCK_TOKENS
 
 
 def lay_out(spans: Sequence[Span], wanted: Sequence[int], device: torch.device) -> Layout:

@@ -1,0 +1,92 @@
+"""Chooses the backend that runs a model, and loads this rank's part with it."""
+
+import logging
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from text_generation_proto.launch import ShardSettings, StartupError
+from text_generation_server import kernels
+from text_generation_server.models.architecture import read_architecture, why_not_fused
+from text_generation_server.models.config import ModelConfig
+from text_generation_server.models.decoder import Decoder
+from text_generation_server.models.group import Group
+
+if TYPE_CHECKING:
+    from text_generation_server.kernels import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+class Backend(NamedTuple):
+    name: str
+    dtype: str
+    runtime: "Runtime | None"  # if the C++ kernels compute the model's layers
+
+
+def start_runtime(settings: ShardSettings) -> "Runtime | None":
+    if not kernels.BUILT:
+        if settings.kernels:
+            raise StartupError("--cpu-kernels needs the C++ kernels; install again with a C++17 compiler")
+        if settings.rank == 0:
+            logger.warning(
+                "The C++ kernels were not built, so the model and the sampling run in plain torch, several "
+                "times slower on a CPU. Install again with a C++17 compiler to get them"
+            )
+        return None
+    isas = kernels.available_isas()
+    if settings.kernels and settings.kernels not in isas:
+        raise StartupError(
+            f"this processor can't run the {settings.kernels} kernels; it runs {', '.join(isas)}"
+        )
+    return kernels.Runtime(settings.kernels or isas[0], settings.threads)
+
+
+def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runtime | None") -> Backend:
+    dtype = settings.dtype or ("bfloat16" if runtime else "float32")
+    if runtime is None:
+        no_kernels = "the C++ kernels were not built"
+    elif dtype != "bfloat16":
+        no_kernels = f"the C++ kernels don't compute in --dtype {dtype}"
+    else:
+        no_kernels = None
+    if no_kernels and settings.quantized:
+        raise StartupError(f"--quantize can't be used: {no_kernels}")
+    obstacle = no_kernels or why_not_fused(config)
+    if obstacle and settings.backend == "fused":
+        raise StartupError(f"--backend fused can't be used: {obstacle}")
+    name = settings.backend or ("transformers" if obstacle else "fused")
+    return Backend(name, dtype, None if no_kernels else runtime)
+
+
+def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings, group: Group) -> Decoder:
+    # Each backend is imported only when it is used: one needs the kernels, and the other takes a while.
+    torch.set_num_threads(1 if backend.runtime else settings.threads)  # its pool would spin beside ours
+    if backend.name == "fused":
+        from text_generation_server.models.fused import FusedDecoder
+
+        assert backend.runtime
+        decoder = FusedDecoder(
+            config.folder,
+            read_architecture(config),
+            backend.runtime,
+            group,
+            step_tokens=settings.step_tokens,
+            cache_tokens=settings.cache_tokens,
+            quantized=settings.quantized,
+        )
+        group.close()
+        return decoder
+
+    from text_generation_server.models.stock.decoder import StockDecoder
+
+    return StockDecoder(
+        config,
+        backend.runtime,
+        group,
+        device=torch.device("cpu"),
+        dtype=getattr(torch, backend.dtype),
+        step_tokens=settings.step_tokens,
+        cache_tokens=settings.cache_tokens,
+        quantized=settings.quantized,
+    )

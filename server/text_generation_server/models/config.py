@@ -1,0 +1,82 @@
+"""A model's config.json as transformers reads it, with the operator's changes to RoPE."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+from text_generation_proto.launch import StartupError
+
+logger = logging.getLogger(__name__)
+
+_POSITION_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    folder: Path
+    whole: Any
+    remote_code: bool  # whether the model's own code runs it
+    max_positions: int
+    # Dynamic RoPE and LongRoPE choose their frequencies by the length of the sequence. Here they take those
+    # of the longest that is admitted, so that neither a neighbour nor a cached prefix changes a result.
+    longest: int
+
+    @property
+    def text(self) -> Any:
+        """The part that describes the language model."""
+        return self.whole.get_text_config(decoder=True)
+
+
+def read_config(
+    folder: Path,
+    *,
+    trust_remote_code: bool = False,
+    rope_scaling: str | None = None,
+    rope_factor: float = 1.0,
+    max_total_tokens: int | None = None,
+) -> ModelConfig:
+    try:
+        raw, _ = PreTrainedConfig.get_config_dict(folder)
+        has_code = "AutoModelForCausalLM" in raw.get("auto_map", {})
+        if "quantization_config" in raw:
+            raise StartupError("quantized checkpoints are not supported; choose the unquantized model")
+        if raw.get("model_type") not in CONFIG_MAPPING and not (has_code and trust_remote_code):
+            raise StartupError(
+                f"transformers does not know the model type {raw.get('model_type')!r}; "
+                + ("--trust-remote-code runs the model's own code" if has_code else "try a newer version")
+            )
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, KeyError, ImportError, StrictDataclassError) as error:
+        raise StartupError(f"cannot read the model's config.json: {error}") from error
+    if whole.is_encoder_decoder:
+        raise StartupError(f"{whole.model_type} is an encoder-decoder model; choose a decoder-only one")
+    if has_code and not trust_remote_code:
+        logger.warning("transformers' code runs this model. To run its own, pass --trust-remote-code")
+
+    text = whole.get_text_config(decoder=True)
+    stated = (getattr(text, key, None) for key in _POSITION_KEYS)
+    positions = next((value for value in stated if isinstance(value, int) and value > 0), max_total_tokens)
+    if positions is None:
+        raise StartupError("its config does not say how long a sequence may be; set --max-total-tokens")
+    if rope_scaling:
+        _scale_rope(text, rope_scaling, rope_factor)
+        positions = int(positions * rope_factor)
+    longest = min(positions, max_total_tokens or positions)
+    return ModelConfig(folder, whole, has_code and trust_remote_code, positions, longest)
+
+
+def _scale_rope(text: Any, kind: str, factor: float) -> None:
+    rope = getattr(text, "rope_parameters", None) or {}
+    if "rope_type" not in rope:
+        reason = "a RoPE of its own in each kind of layer" if rope else "no RoPE"
+        raise StartupError(f"this model has {reason}; drop --rope-scaling and --rope-factor")
+    if rope["rope_type"] not in ("default", "linear", "dynamic"):
+        raise StartupError(
+            f"--rope-scaling and --rope-factor would undo this model's own {rope['rope_type']!r} "
+            "scaling of RoPE; drop them"
+        )
+    text.rope_parameters = rope | {"rope_type": kind, "factor": factor}

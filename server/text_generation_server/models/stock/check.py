@@ -1,0 +1,62 @@
+"""The check at warm-up that a stock model gives the same in our flattened, paged steps as on its own."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from text_generation_proto.launch import StartupError
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
+
+BLOCKS = 4  # that the check fills
+LEAST_STEP_TOKENS = 24
+_LENGTHS = (24, 21)  # each reaches into a second block
+_CHUNKS = (7, 1, 3, 2, 1, 3, 2, 3, 2)  # many cuts, as a fault may show only in the tokens just after one
+# Of the error, relative to the spread of a row's logits. Rounding gives less than a third of these.
+_TOLERANCES = {torch.float32: 0.03, torch.float16: 0.06, torch.bfloat16: 0.15}
+
+Forward = Callable[[Sequence[Span], Sequence[int]], torch.Tensor]
+
+
+class Check:
+    def __init__(self, model: Any, vocabulary: int, positions: int) -> None:
+        """Runs the model, which must still have its own attention, on two sequences."""
+        rng = random.Random(0)
+        special = {value for key, value in model.config.to_dict().items() if _names_a_token(key, value)}
+        usual = [token for token in range(3, min(vocabulary, 5000)) if token not in special]
+        self._sequences = [rng.choices(usual, k=min(length, positions)) for length in _LENGTHS]
+        inputs = (torch.tensor([tokens], device=model.device) for tokens in self._sequences)
+        self._own = torch.cat([model(input_ids=each, use_cache=False).logits[0].float() for each in inputs])
+
+    def run(self, forward: Forward, dtype: torch.dtype) -> None:
+        """`dtype` is that of the activations."""
+        if not self._own.isfinite().all():
+            raise StartupError("its logits are not finite; try another --dtype")
+        tables = [range(first, BLOCKS, 2) for first in range(2)]
+        assert all(length <= len(tables[0]) * BLOCK_TOKENS for length in _LENGTHS)
+        requests = list(zip(self._sequences, map(list, tables), strict=True))
+        alone = torch.cat([forward([(0, *request)], range(len(request[0]))).clone() for request in requests])
+        if not _error(alone, self._own) <= _TOLERANCES[dtype]:
+            raise StartupError("with paged attention it gives other logits than with its own")
+
+        rows: list[list[torch.Tensor]] = [[], []]
+        start = 0
+        for size in _CHUNKS:
+            spans = [(start, chunk, table) for tokens, table in requests if (chunk := tokens[start:][:size])]
+            if sizes := [len(chunk) for _, chunk, _ in spans]:
+                for each, logits in zip(rows, forward(spans, range(sum(sizes))).split(sizes), strict=False):
+                    each.append(logits.clone())
+            start += size
+        if not _error(torch.cat([*rows[0], *rows[1]]), alone) <= _TOLERANCES[dtype]:
+            raise StartupError("two requests in one step get other logits than each gets alone")
+
+
+def _names_a_token(key: str, value: Any) -> bool:
+    return isinstance(value, int) and key.endswith(("_token_id", "_token_index"))
+
+
+def _error(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """Not that of the worst row, since rounding may send a few tokens to other experts."""
+    errors = (logits - expected).std(-1) / expected.std(-1)
+    return float(errors.quantile(0.8))
