@@ -5,7 +5,9 @@ import functools
 from decoding import make_runtime
 
 from text_generation_server.grammar import Vocabulary
+from text_generation_server.utils.ops import NativeOps
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
+from text_generation_server.utils.torch_ops import TorchOps
 
 EOS = 0
 GAMMA, DELTA = 0.3, 1.5
@@ -16,5 +18,9 @@ def vocabulary_of(size):
     return Vocabulary([b"</s>", *(str(i).encode() for i in range(1, size))], eos_token_ids=[EOS])
 
 
+def ops_for(isa):
+    return TorchOps() if isa == "torch" else NativeOps(make_runtime(isa))
+
+
 def chooser_for(isa, size):
-    return HeterogeneousNextTokenChooser(make_runtime(isa), vocabulary_of(size), GAMMA, DELTA)
+    return HeterogeneousNextTokenChooser(ops_for(isa), vocabulary_of(size), GAMMA, DELTA)

@@ -12,8 +12,7 @@ import jsonschema
 import numpy as np
 import pytest
 import torch
-from choosing import DELTA, GAMMA
-from decoding import make_runtime
+from choosing import DELTA, GAMMA, ops_for
 
 from text_generation_proto.generate_pb2 import PrepareRequest, Sampling, Slice, Step
 from text_generation_server.grammar import Vocabulary, compile_grammar
@@ -28,7 +27,7 @@ from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
 EOS = 0
 PIECES = ["</s>", *map(chr, range(32, 127)), '{"', '":', ' "', ' "a', '",', "name", "size", " true", "ab"]
 VOCABULARY = Vocabulary([piece.encode() for piece in PIECES], eos_token_ids=[EOS])
-CHOOSER = HeterogeneousNextTokenChooser(make_runtime(available_isas()[0]), VOCABULARY, GAMMA, DELTA)
+CHOOSER = HeterogeneousNextTokenChooser(ops_for(available_isas()[0]), VOCABULARY, GAMMA, DELTA)
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"type": "string", "pattern": "^[a-c]*$"}, "size": {"enum": [True, "larger", 12]}},

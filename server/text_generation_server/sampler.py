@@ -10,25 +10,25 @@ from numpy.typing import NDArray
 from text_generation_proto import generate_pb2 as pb
 from text_generation_server.grammar._pool import CompilerPool
 from text_generation_server.guides.build import build_guide
-from text_generation_server.kernels import Runtime
 from text_generation_server.roster import Roster
 from text_generation_server.utils.choice import Choice
 from text_generation_server.utils.lookahead import Lookahead, Turn
-from text_generation_server.utils.tokens import GREEDY, Chosen, HeterogeneousNextTokenChooser
+from text_generation_server.utils.ops import GREEDY, LogitOps
+from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenChooser
 from text_generation_server.warpers.registry import Registry
 
 
 class Sampler:
     def __init__(
         self,
-        runtime: Runtime,
+        ops: LogitOps,
         compilers: CompilerPool,
         chooser: HeterogeneousNextTokenChooser,
         lookahead: Lookahead,
         warpers: Registry,
     ) -> None:
         self.warpers = warpers
-        self._runtime = runtime
+        self._ops = ops
         self._compilers = compilers
         self._chooser = chooser
         self._lookahead = lookahead
@@ -109,10 +109,10 @@ class Sampler:
 
     def _score(self, piece: pb.Slice, logits: torch.Tensor, rows: range) -> list[pb.Token]:
         """Prompt tokens under the model's own distribution."""
-        logprobs = self._runtime.logprobs(logits.numpy(), rows, list(piece.scored))
+        logprobs = self._ops.logprobs(logits, rows, list(piece.scored))
         tokens = [pb.Token(id=token, logprob=p) for token, p in zip(piece.scored, logprobs, strict=True)]
         if top_n := self._choices[piece.id].sampling.top_n_tokens:
-            picks = self._runtime.pick(logits.numpy(), rows, [GREEDY] * len(rows), [top_n] * len(rows))
+            picks = self._ops.pick(logits, rows, [GREEDY] * len(rows), [top_n] * len(rows))
             for token, (_, _, top_ids, top_logprobs) in zip(tokens, picks, strict=True):
                 token.top_ids.extend(top_ids)
                 token.top_logprobs.extend(top_logprobs)

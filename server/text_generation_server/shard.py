@@ -25,6 +25,7 @@ from text_generation_server.sampler import Sampler
 from text_generation_server.service import ShardService
 from text_generation_server.step import ModelRunner
 from text_generation_server.utils.lookahead import Lookahead
+from text_generation_server.utils.ops import NativeOps
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
 from text_generation_server.warpers.registry import Registry
 
@@ -69,11 +70,12 @@ def _load(settings: ShardSettings) -> ShardService:
         warpers = Registry(
             tokenizer, settings.extra_warpers, settings.enabled_warpers, settings.default_warpers
         )
+        ops = NativeOps(runtime)
         chooser = HeterogeneousNextTokenChooser(
-            runtime, vocabulary, settings.watermark_gamma, settings.watermark_delta
+            ops, vocabulary, settings.watermark_gamma, settings.watermark_delta
         )
         lookahead = Lookahead(chooser, settings.jump_forward, settings.speculate)
-        sampler = Sampler(runtime, compilers, chooser, lookahead, warpers)
+        sampler = Sampler(ops, compilers, chooser, lookahead, warpers)
 
     group = Group(settings.rank, settings.shards, Path(settings.private_folder) / "rendezvous")
     decoder = FusedDecoder(

@@ -2,7 +2,8 @@
 
 Each is called with the step's choices and their scores, float32 [rows, vocabulary], and edits the
 scores in place. A stage keeps nothing between steps and leaves rows that don't use it untouched, so
-a row's result never depends on its neighbours.
+a row's result never depends on its neighbours. The scores may be on any device, and no stage waits for it:
+what depends on a request's tokens is worked out on the CPU.
 """
 
 import functools
@@ -14,8 +15,9 @@ import torch
 from numpy.typing import NDArray
 
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.kernels import Runtime
 from text_generation_server.utils.choice import Choice
+from text_generation_server.utils.ops import LogitOps, Warp
+from text_generation_server.utils.transfer import upload
 
 Stage = Callable[[Sequence[Choice], torch.Tensor], None]
 
@@ -28,6 +30,11 @@ def _rows_using(setting: str, choices: Sequence[Choice]) -> tuple[list[int], lis
 def _flatten(rows: list[int], ids: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     """The row and the token of every entry of `ids`, which holds a tensor of tokens for each of `rows`."""
     return torch.tensor(rows).repeat_interleave(torch.tensor([len(part) for part in ids])), torch.cat(ids)
+
+
+def _add(scores: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, values: torch.Tensor) -> None:
+    """No place may come twice."""
+    scores[upload(rows, scores.device), upload(tokens, scores.device)] += upload(values, scores.device)
 
 
 def _column(setting: str, choices: Sequence[Choice]) -> torch.Tensor:
@@ -47,7 +54,7 @@ class HeterogeneousWatermarkLogitsProcessor:
     def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
         for row in _rows_using("watermark", choices)[0]:
             green = np.unpackbits(self._green_bits(int(choices[row].input_ids[-1])), count=self._width)
-            scores[row].add_(torch.from_numpy(green).float(), alpha=self._delta)
+            scores[row].add_(upload(torch.from_numpy(green), scores.device).float(), alpha=self._delta)
 
     def _draw_green_bits(self, previous: int) -> NDArray[np.uint8]:
         order = torch.randperm(
@@ -63,8 +70,10 @@ class HeterogeneousRepetitionPenaltyLogitsProcessor:
 
     def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
         if rows := _rows_using("repetition_penalty", choices)[0]:
-            where = _flatten(rows, [choices[row].input_ids for row in rows])
-            logits, penalty = scores[where], _column("repetition_penalty", choices)[where[0]]
+            places = _flatten(rows, [choices[row].input_ids for row in rows])
+            where = tuple(upload(part, scores.device) for part in places)
+            penalty = upload(_column("repetition_penalty", choices), scores.device)[where[0]]
+            logits = scores[where]
             scores[where] = torch.where(logits < 0, logits * penalty, logits / penalty)
 
 
@@ -85,10 +94,11 @@ class HeterogeneousFrequencyPenaltyLogitsProcessor:
         )
         places, counts = (owners * width + tokens).unique(return_counts=True)
         owners = places // width
-        scores[owners, places % width] -= (
+        penalties = (
             counts * _column("frequency_penalty", choices)[owners]
             + _column("presence_penalty", choices)[owners]
         )
+        _add(scores, owners, places % width, -penalties)
 
 
 class HeterogeneousLogitBiasProcessor:
@@ -97,14 +107,14 @@ class HeterogeneousLogitBiasProcessor:
     def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
         if biases := {row: choice.bias for row, choice in enumerate(choices) if choice.bias}:
             where = _flatten(list(biases), [ids for ids, _ in biases.values()])
-            scores[where] += torch.cat([values for _, values in biases.values()])
+            _add(scores, *where, torch.cat([values for _, values in biases.values()]))
 
 
 class HeterogeneousGrammarLogitProcessor:
     """Removes the tokens that a request's grammar forbids, and EOS before `min_new_tokens`."""
 
-    def __init__(self, runtime: Runtime, vocabulary: Vocabulary) -> None:
-        self._runtime = runtime
+    def __init__(self, ops: LogitOps, vocabulary: Vocabulary) -> None:
+        self._ops = ops
         allowed = np.zeros(-(-vocabulary.size // 32) * 32, bool)
         allowed[: vocabulary.size] = True
         allowed[list(vocabulary.eos_token_ids)] = False
@@ -115,7 +125,7 @@ class HeterogeneousGrammarLogitProcessor:
             row: bits for row, choice in enumerate(choices) if (bits := self.mask(choice)) is not None
         }
         if bitmasks:
-            self._runtime.mask(scores.numpy(), list(bitmasks), np.array(list(bitmasks.values())))
+            self._ops.mask(scores, list(bitmasks), np.array(list(bitmasks.values())))
 
     def mask(self, choice: Choice) -> NDArray[np.int32] | None:
         """Of the choice's next token; None if any may come. It is worked out when first asked for."""
@@ -148,45 +158,45 @@ def _too_early(choice: Choice) -> bool:
     return choice.generated < choice.sampling.min_new_tokens
 
 
-class _KernelWarper:
-    """A stage that is one kernel, named like its setting."""
+class _Warper:
+    """A stage that is one operation, named like its setting."""
 
-    setting: ClassVar[str]
+    setting: ClassVar[Warp]
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._kernel = getattr(runtime, self.setting)
+    def __init__(self, ops: LogitOps) -> None:
+        self._ops = ops
 
     def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
         rows, values = _rows_using(self.setting, choices)
         if rows:
-            self._kernel(scores.numpy(), rows, values)
+            self._ops.warp(self.setting, scores, rows, values)
 
 
-class HeterogeneousTemperatureLogitsWarper(_KernelWarper):
+class HeterogeneousTemperatureLogitsWarper(_Warper):
     """Divides the logits by the temperature."""
 
     setting = "temperature"
 
 
-class HeterogeneousTopKLogitsWarper(_KernelWarper):
+class HeterogeneousTopKLogitsWarper(_Warper):
     """Keeps the k best tokens, and any that tie with the last of them."""
 
     setting = "top_k"
 
 
-class HeterogeneousTopPLogitsWarper(_KernelWarper):
+class HeterogeneousTopPLogitsWarper(_Warper):
     """Keeps the fewest tokens whose probabilities add up to p."""
 
     setting = "top_p"
 
 
-class HeterogeneousMinPLogitsWarper(_KernelWarper):
+class HeterogeneousMinPLogitsWarper(_Warper):
     """Keeps the tokens that are at least p times as likely as the best."""
 
     setting = "min_p"
 
 
-class HeterogeneousTypicalLogitsWarper(_KernelWarper):
+class HeterogeneousTypicalLogitsWarper(_Warper):
     """Keeps the tokens whose surprisal is nearest to the entropy, until their probabilities reach p."""
 
     setting = "typical_p"

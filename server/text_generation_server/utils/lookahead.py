@@ -11,6 +11,7 @@ import torch
 
 from text_generation_server.utils.choice import Choice
 from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenChooser, advance
+from text_generation_server.utils.transfer import take_rows
 
 # Reading the weights takes about as long as computing this many rows. So a row is nearly free in a small
 # step, and a wrong guess costs nearly a whole token in a large one.
@@ -49,8 +50,7 @@ class Lookahead:
     def run(self, logits: torch.Tensor, turns: Sequence[Turn]) -> None:
         """Fills in `chosen` and `accepted`. Round n takes the requests whose drafts have held so far."""
         while turns:
-            rows = [turn.row + turn.accepted for turn in turns]
-            scores = logits[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else logits[rows]
+            scores = take_rows(logits, [turn.row + turn.accepted for turn in turns])
             picks = self._chooser(scores, [turn.choice for turn in turns])
             turns = [turn for turn, chosen in zip(turns, picks, strict=True) if self._goes_on(turn, chosen)]
 

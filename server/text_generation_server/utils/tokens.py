@@ -8,12 +8,12 @@ import torch
 
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.guides.guide import Guide
-from text_generation_server.kernels import Runtime
 from text_generation_server.utils import logits_process as stages
 from text_generation_server.utils.choice import Choice
+from text_generation_server.utils.ops import GREEDY, LogitOps
+from text_generation_server.utils.transfer import indices
 from text_generation_server.utils.user_warpers import HeterogeneousProcessorWrapper
 
-GREEDY = -1.0  # in place of a random number
 _STAND_INS = 12  # of the best tokens, tried when the chosen one leaves no room to finish
 
 
@@ -30,11 +30,11 @@ class HeterogeneousNextTokenChooser:
     """Requests with any mix of settings and grammars share a call; each brings its state as a `Choice`."""
 
     def __init__(
-        self, runtime: Runtime, vocabulary: Vocabulary, watermark_gamma: float, watermark_delta: float
+        self, ops: LogitOps, vocabulary: Vocabulary, watermark_gamma: float, watermark_delta: float
     ) -> None:
-        self._runtime = runtime
+        self._ops = ops
         self.eos = vocabulary.eos_token_ids
-        grammar = stages.HeterogeneousGrammarLogitProcessor(runtime, vocabulary)
+        grammar = stages.HeterogeneousGrammarLogitProcessor(ops, vocabulary)
         self.mask, self.must_end = grammar.mask, grammar.must_end
         # The grammar comes before the stages that truncate, or they could leave no legal token.
         self._stages: list[stages.Stage] = [
@@ -43,14 +43,14 @@ class HeterogeneousNextTokenChooser:
             stages.HeterogeneousFrequencyPenaltyLogitsProcessor(),
             stages.HeterogeneousLogitBiasProcessor(),
             grammar,
-            HeterogeneousProcessorWrapper(runtime),
+            HeterogeneousProcessorWrapper(ops),
         ]
         self._shaping: list[stages.Stage] = [
-            stages.HeterogeneousTemperatureLogitsWarper(runtime),
-            stages.HeterogeneousTopKLogitsWarper(runtime),
-            stages.HeterogeneousTopPLogitsWarper(runtime),
-            stages.HeterogeneousMinPLogitsWarper(runtime),
-            stages.HeterogeneousTypicalLogitsWarper(runtime),
+            stages.HeterogeneousTemperatureLogitsWarper(ops),
+            stages.HeterogeneousTopKLogitsWarper(ops),
+            stages.HeterogeneousTopPLogitsWarper(ops),
+            stages.HeterogeneousMinPLogitsWarper(ops),
+            stages.HeterogeneousTypicalLogitsWarper(ops),
         ]
 
     def __call__(self, scores: torch.Tensor, choices: Sequence[Choice]) -> list[Chosen | None]:
@@ -83,19 +83,17 @@ class HeterogeneousNextTokenChooser:
             stage(choices, scores)
         uniforms = [choice.uniform() if choice.sampling.sample else GREEDY for choice in choices]
         top_n = [choice.sampling.top_n_tokens for choice in choices]
-        return [
-            Chosen(*pick) for pick in self._runtime.pick(scores.numpy(), range(len(choices)), uniforms, top_n)
-        ]
+        return [Chosen(*pick) for pick in self._ops.pick(scores, range(len(choices)), uniforms, top_n)]
 
     def _steer(self, choice: Choice, guide: Guide, logits: torch.Tensor) -> Chosen | None:
         """Picks again among tokens after which the text can end in time. None if there is no such token."""
         if (way_out := guide.way_out()) is None:
             return None
-        ((_, _, best, _),) = self._runtime.pick(logits[None].numpy(), [0], [GREEDY], [_STAND_INS])
+        ((_, _, best, _),) = self._ops.pick(logits[None], [0], [GREEDY], [_STAND_INS])
         fitting = filter(guide.fits, best)
         kept = [way_out, *(fitting if choice.sampling.sample else islice(fitting, 1))]
-        narrowed = torch.full_like(logits, -torch.inf)
-        narrowed[kept] = logits[kept]
+        narrowed, index = torch.full_like(logits, -torch.inf), indices(kept, logits.device)
+        narrowed[index] = logits[index]
         (chosen,) = self._pick(narrowed[None], [choice])
         # A warper or `min_new_tokens` may have forbidden them all, and that outranks closing.
         return chosen._replace(steered=True) if chosen.token >= 0 else None

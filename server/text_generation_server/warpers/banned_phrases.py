@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
+from text_generation_server.utils.transfer import upload
 from text_generation_server.warpers.spelling import spelling_of
 
 _Phrase = Annotated[str, Field(min_length=1, max_length=128)]
@@ -20,6 +21,8 @@ class BannedPhrases:
     A phrase is matched exactly, case included, and inside longer words too. The token that would
     complete it is forbidden, so its beginning may still appear.
     """
+
+    on_device = True
 
     def __init__(self, tokenizer: Any, phrases: Annotated[list[_Phrase], Field(max_length=1024)]) -> None:
         self._phrases = sorted({phrase.encode() for phrase in phrases})
@@ -41,8 +44,8 @@ class BannedPhrases:
 
         begun = (self._tail[start:] for start in range(len(self._tail)))
         tokens = torch.from_numpy(np.concatenate([self._always, *map(self._completing, begun)]))
-        scores[0, tokens[tokens < scores.shape[1]]] = -torch.inf  # a tokenizer may outgrow its model
-        return scores
+        tokens = tokens[tokens < scores.shape[1]]  # a tokenizer may outgrow its model
+        return scores.index_fill_(1, upload(tokens, scores.device), -torch.inf)
 
     def _completing(self, begun: bytes) -> NDArray[np.int64]:
         """The tokens that would turn `begun` into a phrase."""

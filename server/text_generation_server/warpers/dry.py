@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
+from text_generation_server.utils.transfer import upload
 from text_generation_server.warpers.spelling import spelling_of
 
 _LONGEST_MATCH = 50  # tokens; bounds the work, and the penalty is overwhelming long before
@@ -23,6 +24,8 @@ class Dry:
     token that holds one of the `sequence_breakers`, and such a token is never penalised. The prompt
     counts too; `window` limits the search to that many of the latest tokens.
     """
+
+    on_device = True
 
     def __init__(
         self,
@@ -54,4 +57,4 @@ class Dry:
             if length >= self._allowed_length:
                 penalty = self._multiplier * self._base ** (length - self._allowed_length)
                 penalties[ids[candidates]] = min(penalty, _LARGEST_PENALTY)
-        return scores - torch.from_numpy(penalties)
+        return scores - upload(torch.from_numpy(penalties), scores.device)

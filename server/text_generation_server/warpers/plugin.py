@@ -78,6 +78,7 @@ class Warper:
         self.plugin = plugin
         self.instance = instance
         self.batched = _batched_form(instance)
+        self.on_device = getattr(type(instance), "on_device", False) is True
         # Warpers with equal keys are called together.
         self.batch_key = (plugin, type(instance)) if self.batched else self
 
@@ -101,14 +102,15 @@ def call_together(
     warpers: Sequence[Warper], input_ids: list[torch.Tensor], scores: torch.Tensor
 ) -> torch.Tensor:
     """Warps `scores` [rows, vocabulary] with warpers of one `batch_key`, into float32 of the same shape."""
-    first, shape = warpers[0], tuple(scores.shape)
+    first, shape, device = warpers[0], tuple(scores.shape), scores.device
     with first.plugin.running(calls=len(warpers)), torch.no_grad():
         if first.batched:
             warped = first.batched([warper.instance for warper in warpers], input_ids, scores)
         else:
             warped = first.instance(input_ids[0], scores)
         if isinstance(warped, torch.Tensor) and warped.is_floating_point() and warped.shape == shape:
-            return torch.empty(shape, dtype=torch.float32).copy_(warped)  # an odd kind of tensor may refuse
+            # An odd kind of tensor may refuse.
+            return torch.empty(shape, dtype=torch.float32, device=device).copy_(warped)
     what = (
         f"{warped.dtype} of shape {list(warped.shape)}" if torch.is_tensor(warped) else type(warped).__name__
     )
