@@ -43,7 +43,7 @@ class TorchOps:
             _candidates(take_rows(scores, rows[which]), uniforms[which], top_n[which], listed)
             for which in _chunks(scores, rows)
         ]
-        return [_read_pick(*table, n) for table, n in zip(torch.cat(tables).tolist(), top_n, strict=True)]
+        return [_read_pick(table, n) for table, n in zip(torch.cat(tables).tolist(), top_n, strict=True)]
 
     def logprobs(self, scores: torch.Tensor, rows: Sequence[int], tokens: Sequence[int]) -> list[float]:
         parts = []
@@ -190,7 +190,8 @@ def _best_tokens(scores: torch.Tensor, count: int) -> torch.Tensor:
     return ranks.mul_(width).sub_(torch.arange(width, device=scores.device)).topk(count).indices
 
 
-def _read_pick(ids: list[float], logits: list[float], logprobs: list[float], top_n: int) -> Pick:
+def _read_pick(table: list[list[float]], top_n: int) -> Pick:
+    ids, logits, logprobs = table
     if ids[0] < 0:
         return -1, 0.0, [], []
     bound = max(logits[min(top_n, len(ids) - 1)], _FLOAT32.min) if top_n else math.inf
