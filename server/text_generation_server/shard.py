@@ -26,6 +26,7 @@ from text_generation_server.step import ModelRunner
 from text_generation_server.utils.lookahead import Lookahead
 from text_generation_server.utils.ops import NativeOps
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
+from text_generation_server.utils.torch_ops import TorchOps
 from text_generation_server.warpers.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ def _load(settings: ShardSettings) -> ShardService:
         warpers = Registry(
             tokenizer, settings.extra_warpers, settings.enabled_warpers, settings.default_warpers
         )
-        ops = NativeOps(runtime)
+        ops = NativeOps(runtime) if runtime else TorchOps()
         chooser = HeterogeneousNextTokenChooser(
             ops, vocabulary, settings.watermark_gamma, settings.watermark_delta
         )

@@ -55,6 +55,8 @@ def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runti
     obstacle = no_kernels or why_not_fused(config)
     if obstacle and settings.backend == "fused":
         raise StartupError(f"--backend fused can't be used: {obstacle}")
+    if obstacle and runtime and not settings.backend and settings.rank == 0:
+        logger.info("The fused decoder does not apply: %s", obstacle)
     name = settings.backend or ("transformers" if obstacle else "fused")
     return Backend(name, dtype, None if no_kernels else runtime)
 
