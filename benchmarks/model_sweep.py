@@ -5,6 +5,7 @@ One that is accepted and disagrees makes this script fail.
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import random
 import re
@@ -102,6 +103,15 @@ def _quieten():
     transformers.logging.disable_progress_bar()
 
 
+def _by_its_config(folder, name):
+    """The title of the list for a model that the script can't build."""
+    with contextlib.suppress(Exception):
+        transformers.CONFIG_MAPPING[name]().save_pretrained(folder)
+        if "recurrent" in (reason := _verdict(try_models([folder])[0])):
+            return f"Refused: {reason}"
+    return "Not tried: the script can't shrink its config"
+
+
 def _verdict(result):
     if isinstance(result, float):
         return "served" if result < 0.02 else "WRONG"
@@ -122,7 +132,7 @@ def main() -> None:
                 folder = save_tiny(Path(root) / name, name)
             except Exception as error:
                 print(name, "not built:", repr(error)[:200], flush=True)
-                lists["Not tried: the script can't shrink its config"].append(name)
+                lists[_by_its_config(Path(root) / name, name)].append(name)
                 continue
             (result,) = try_models([folder])
             print(name, str(result)[:300], flush=True)
@@ -146,9 +156,9 @@ def _write(lists):
     )
     items = (f"- **{title}** ({len(lists[title])}): {', '.join(lists[title])}" for title in order)
     wrapped = (textwrap.fill(item, 120, subsequent_indent="  ", break_on_hyphens=False) for item in items)
-    heading = "## Architectures in transformers"
-    before = PAGE.read_text().partition(heading)[0]
-    PAGE.write_text(f"{before}{heading} {transformers.__version__}\n\n" + "\n".join(wrapped) + "\n")
+    lead = "\nModel types in transformers"
+    before = PAGE.read_text().partition(lead)[0]
+    PAGE.write_text(f"{before}{lead} {transformers.__version__}:\n\n" + "\n".join(wrapped) + "\n")
 
 
 if __name__ == "__main__":

@@ -35,10 +35,16 @@ _SMALL = {
 }
 # What the rules above get wrong, and features that a default config leaves off.
 _SPECIAL = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 4, "moe_top_k": 2},
+    },
     "dots1": {"n_shared_experts": 1},
     "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "granite": {"attention_multiplier": 0.4, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
+    "zaya": {"num_experts_per_tok": 1},
+    "longcat_flash": {"head_dim": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
 }
 

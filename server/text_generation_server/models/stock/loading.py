@@ -22,11 +22,11 @@ def load_model(config: ModelConfig, group: Group, device: torch.device, dtype: t
     if not (config.remote_code or type(config.whole) in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise StartupError("it is not a causal language model")
     options = {"trust_remote_code": config.remote_code, "attn_implementation": "eager"}
-    with init_empty_weights():
-        skeleton = AutoModelForCausalLM.from_config(config.whole, **options)
-    _check_structure(skeleton, config.text)
+    _check_structure(config.text)
     placement: dict[str, Any] = {"device_map": device}
     if group.size > 1:
+        with init_empty_weights():
+            skeleton = AutoModelForCausalLM.from_config(config.whole, **options)
         check_plan(skeleton, config.text, group.size)
         os.environ["LOCAL_RANK"] = str(device.index or 0)  # where transformers looks for the device
         split = DistributedConfig(
@@ -60,7 +60,7 @@ def load_model(config: ModelConfig, group: Group, device: torch.device, dtype: t
     return model.requires_grad_(False)
 
 
-def _check_structure(skeleton: Any, text: Any) -> None:
+def _check_structure(text: Any) -> None:
     """Refuses, before any weights are read, what the check at warm-up would refuse or could not see."""
     kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
     if any(word in kind for kind in kinds for word in _STATEFUL_LAYERS):

@@ -1,5 +1,6 @@
 """Finds out what a stock model's attention computes, by running the model once and watching."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,12 +32,19 @@ class Survey:
 def survey_model(model: Any, positions: int) -> Survey:
     """Refuses a model that needs more than causal attention with a window, a soft cap and sinks."""
     survey = Survey()
-    windows: list[tuple[torch.Tensor, int]] = []
+    masks: list[tuple[torch.Tensor, Callable[[], int]]] = []  # each with a way to find its window
 
     def mask(**arguments: Any) -> torch.Tensor:
-        window = _window(arguments["mask_function"], min(positions, _MOST_POSITIONS), model.device)
-        windows.append((eager_mask(**arguments), window))
-        return windows[-1][0]
+        @functools.cache
+        def window() -> int:
+            try:
+                return _window(arguments["mask_function"], min(positions, _MOST_POSITIONS))
+            except IndexError:  # it looks up which tokens are images, so it knows only these few
+                return _window(arguments["mask_function"], _TOKENS) or local_size
+
+        local_size: int = arguments.get("local_size") or 0
+        masks.append((eager_mask(**arguments), window))
+        return masks[-1][0]
 
     def attend(
         module: Any,
@@ -46,7 +54,7 @@ def survey_model(model: Any, positions: int) -> Survey:
         attention_mask: torch.Tensor | None,
         **options: Any,
     ) -> tuple[torch.Tensor, None]:
-        window = next((window for made, window in windows if made is attention_mask), None)
+        window = next((window for made, window in masks if made is attention_mask), None)
         if window is None:
             raise StartupError("its attention does not use a plain causal mask")
         if not (query.shape[::2] == key.shape[::2] == value.shape[::2] == (1, _TOKENS)):
@@ -61,7 +69,7 @@ def survey_model(model: Any, positions: int) -> Survey:
                 key_size=key.shape[3],
                 value_size=value.shape[3],
                 scale=float(options.get("scaling") or query.shape[3] ** -0.5),
-                window=window,
+                window=window(),
                 softcap=float(options.get("softcap") or 0),
                 sinks=options.get("s_aux"),
             )
@@ -82,9 +90,10 @@ def survey_model(model: Any, positions: int) -> Survey:
     return survey
 
 
-def _window(sees: Callable[..., torch.Tensor], positions: int, device: torch.device) -> int:
+def _window(sees: Callable[..., torch.Tensor], positions: int) -> int:
     """What a mask function allows. That is surer than the config, where windows have many names."""
-    keys, zero = torch.arange(positions, device=device), torch.tensor(0, device=device)
+    # On the CPU, where an index out of range is an exception and not the end of the device.
+    keys, zero = torch.arange(positions), torch.tensor(0)
     window = int(sees(zero, zero, keys[-1], keys).sum())
     for query in (keys[-1], keys[-2], keys[positions // 2], keys[1]):
         if not torch.equal(sees(zero, zero, query, keys), (keys <= query) & (keys > query - window)):
