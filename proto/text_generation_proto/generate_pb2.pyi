@@ -48,6 +48,7 @@ class InfoResponse(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
     WEIGHT_BLOCKS_FIELD_NUMBER: _builtins.int
+    VISION_FIELD_NUMBER: _builtins.int
     block_tokens: _builtins.int
     blocks: _builtins.int
     max_positions: _builtins.int
@@ -61,6 +62,10 @@ class InfoResponse(_message.Message):
     def tokenizer(self) -> Global___Tokenizer:
         """Rank 0 only. The router gets its tokenizer from here, so the two can't disagree."""
 
+    @_builtins.property
+    def vision(self) -> Global___Vision:
+        """Rank 0 only. Absent if the model reads only text."""
+
     def __init__(
         self,
         *,
@@ -73,14 +78,142 @@ class InfoResponse(_message.Message):
         device: _builtins.str = ...,
         tokenizer: Global___Tokenizer | None = ...,
         weight_blocks: _builtins.int = ...,
+        vision: Global___Vision | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["tokenizer", b"tokenizer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tokenizer", b"tokenizer", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "blocks", b"blocks", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "max_positions", b"max_positions", "tokenizer", b"tokenizer", "weight_blocks", b"weight_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "blocks", b"blocks", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "max_positions", b"max_positions", "tokenizer", b"tokenizer", "vision", b"vision", "weight_blocks", b"weight_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InfoResponse: _TypeAlias = InfoResponse  # noqa: Y015
+
+@_typing.final
+class Vision(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    TOKEN_ID_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    """The token whose embedding a row of an image replaces."""
+    token_id: _builtins.int
+    refusal: _builtins.str
+    """When set, the model has a vision tower that this server can't run, and this tells clients why."""
+    def __init__(
+        self,
+        *,
+        token: _builtins.str = ...,
+        token_id: _builtins.int = ...,
+        refusal: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal", "token", b"token", "token_id", b"token_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Vision: _TypeAlias = Vision  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: _builtins.int
+    LOW_DETAIL_FIELD_NUMBER: _builtins.int
+    file: _builtins.bytes
+    low_detail: _builtins.bool
+    """Whether to look at it as one tile, if the model would cut it into several."""
+    def __init__(
+        self,
+        *,
+        file: _builtins.bytes = ...,
+        low_detail: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "low_detail", b"low_detail"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
+
+@_typing.final
+class MeasureRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_FIELD_NUMBER: _builtins.int
+    MOST_PIXELS_FIELD_NUMBER: _builtins.int
+    most_pixels: _builtins.int
+    """Of an image with more, only `pixels` is reported."""
+    @_builtins.property
+    def image(self) -> Global___Image: ...
+    def __init__(
+        self,
+        *,
+        image: Global___Image | None = ...,
+        most_pixels: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "most_pixels", b"most_pixels"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureRequest: _TypeAlias = MeasureRequest  # noqa: Y015
+
+@_typing.final
+class MeasureResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    PIXELS_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    refusal: _builtins.str
+    """When set, the image is at fault, and this tells its client why."""
+    pixels: _builtins.int
+    text: _builtins.str
+    """It holds the image token `rows` times."""
+    rows: _builtins.int
+    def __init__(
+        self,
+        *,
+        refusal: _builtins.str = ...,
+        pixels: _builtins.int = ...,
+        text: _builtins.str = ...,
+        rows: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pixels", b"pixels", "refusal", b"refusal", "rows", b"rows", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureResponse: _TypeAlias = MeasureResponse  # noqa: Y015
+
+@_typing.final
+class EncodeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    refusal: _builtins.str
+    rows: _builtins.bytes
+    """[rows, hidden] in float32."""
+    def __init__(
+        self,
+        *,
+        refusal: _builtins.str = ...,
+        rows: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncodeResponse: _TypeAlias = EncodeResponse  # noqa: Y015
 
 @_typing.final
 class Tokenizer(_message.Message):
@@ -567,13 +700,20 @@ class Step(_message.Message):
     SLICES_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     UNUSED_FROM_FIELD_NUMBER: _builtins.int
+    IMAGE_TOKENS_FIELD_NUMBER: _builtins.int
+    IMAGE_ROWS_FIELD_NUMBER: _builtins.int
     unused_from: _builtins.int
     """When set, no block from this number on is in use, and their memory may be given back."""
+    image_rows: _builtins.bytes
     @_builtins.property
     def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]: ...
     @_builtins.property
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Requests that have ended."""
+
+    @_builtins.property
+    def image_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens that are part of an image, counted through all slices, and their rows from EncodeImage."""
 
     def __init__(
         self,
@@ -581,10 +721,12 @@ class Step(_message.Message):
         slices: _abc.Iterable[Global___Slice] | None = ...,
         released: _abc.Iterable[_builtins.int] | None = ...,
         unused_from: _builtins.int | None = ...,
+        image_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        image_rows: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_unused_from", b"_unused_from", "unused_from", b"unused_from"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unused_from", b"_unused_from", "released", b"released", "slices", b"slices", "unused_from", b"unused_from"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unused_from", b"_unused_from", "image_rows", b"image_rows", "image_tokens", b"image_tokens", "released", b"released", "slices", b"slices", "unused_from", b"unused_from"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__unused_from: _TypeAlias = _typing.Literal["unused_from"]  # noqa: Y015
     _WhichOneofArgType__unused_from: _TypeAlias = _typing.Literal["_unused_from", b"_unused_from"]  # noqa: Y015

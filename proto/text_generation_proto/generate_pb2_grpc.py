@@ -49,6 +49,16 @@ class ShardStub:
                 request_serializer=text__generation__proto_dot_generate__pb2.WarpersRequest.SerializeToString,
                 response_deserializer=text__generation__proto_dot_generate__pb2.WarpersResponse.FromString,
                 _registered_method=True)
+        self.MeasureImage = channel.unary_unary(
+                '/text_generation.Shard/MeasureImage',
+                request_serializer=text__generation__proto_dot_generate__pb2.MeasureRequest.SerializeToString,
+                response_deserializer=text__generation__proto_dot_generate__pb2.MeasureResponse.FromString,
+                _registered_method=True)
+        self.EncodeImage = channel.unary_unary(
+                '/text_generation.Shard/EncodeImage',
+                request_serializer=text__generation__proto_dot_generate__pb2.Image.SerializeToString,
+                response_deserializer=text__generation__proto_dot_generate__pb2.EncodeResponse.FromString,
+                _registered_method=True)
         self.Steps = channel.stream_stream(
                 '/text_generation.Shard/Steps',
                 request_serializer=text__generation__proto_dot_generate__pb2.Step.SerializeToString,
@@ -81,6 +91,20 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeasureImage(self, request, context):
+        """Rank 0 only. What stands for an image in a prompt. It costs little, as it goes by the image's size.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EncodeImage(self, request, context):
+        """Rank 0 only. Runs the vision tower, beside the steps. The shard keeps nothing of it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Steps(self, request_iterator, context):
         """One stream for the life of the server. Every rank gets the same steps; rank 0 alone answers.
         """
@@ -105,6 +129,16 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Warpers,
                     request_deserializer=text__generation__proto_dot_generate__pb2.WarpersRequest.FromString,
                     response_serializer=text__generation__proto_dot_generate__pb2.WarpersResponse.SerializeToString,
+            ),
+            'MeasureImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureImage,
+                    request_deserializer=text__generation__proto_dot_generate__pb2.MeasureRequest.FromString,
+                    response_serializer=text__generation__proto_dot_generate__pb2.MeasureResponse.SerializeToString,
+            ),
+            'EncodeImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.EncodeImage,
+                    request_deserializer=text__generation__proto_dot_generate__pb2.Image.FromString,
+                    response_serializer=text__generation__proto_dot_generate__pb2.EncodeResponse.SerializeToString,
             ),
             'Steps': grpc.stream_stream_rpc_method_handler(
                     servicer.Steps,
@@ -193,6 +227,60 @@ class Shard:
             '/text_generation.Shard/Warpers',
             text__generation__proto_dot_generate__pb2.WarpersRequest.SerializeToString,
             text__generation__proto_dot_generate__pb2.WarpersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/text_generation.Shard/MeasureImage',
+            text__generation__proto_dot_generate__pb2.MeasureRequest.SerializeToString,
+            text__generation__proto_dot_generate__pb2.MeasureResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EncodeImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/text_generation.Shard/EncodeImage',
+            text__generation__proto_dot_generate__pb2.Image.SerializeToString,
+            text__generation__proto_dot_generate__pb2.EncodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,10 @@ class ShardStub:
     """
     Warpers: _grpc.UnaryUnaryMultiCallable[_generate_pb2.WarpersRequest, _generate_pb2.WarpersResponse]
     """Rank 0 only. The warpers that requests may name, and the time spent in each so far."""
+    MeasureImage: _grpc.UnaryUnaryMultiCallable[_generate_pb2.MeasureRequest, _generate_pb2.MeasureResponse]
+    """Rank 0 only. What stands for an image in a prompt. It costs little, as it goes by the image's size."""
+    EncodeImage: _grpc.UnaryUnaryMultiCallable[_generate_pb2.Image, _generate_pb2.EncodeResponse]
+    """Rank 0 only. Runs the vision tower, beside the steps. The shard keeps nothing of it."""
     Steps: _grpc.StreamStreamMultiCallable[_generate_pb2.Step, _generate_pb2.StepResult]
     """One stream for the life of the server. Every rank gets the same steps; rank 0 alone answers."""
 
@@ -55,6 +59,10 @@ class ShardAsyncStub(ShardStub):
     """
     Warpers: _aio.UnaryUnaryMultiCallable[_generate_pb2.WarpersRequest, _generate_pb2.WarpersResponse]  # type: ignore[assignment]
     """Rank 0 only. The warpers that requests may name, and the time spent in each so far."""
+    MeasureImage: _aio.UnaryUnaryMultiCallable[_generate_pb2.MeasureRequest, _generate_pb2.MeasureResponse]  # type: ignore[assignment]
+    """Rank 0 only. What stands for an image in a prompt. It costs little, as it goes by the image's size."""
+    EncodeImage: _aio.UnaryUnaryMultiCallable[_generate_pb2.Image, _generate_pb2.EncodeResponse]  # type: ignore[assignment]
+    """Rank 0 only. Runs the vision tower, beside the steps. The shard keeps nothing of it."""
     Steps: _aio.StreamStreamMultiCallable[_generate_pb2.Step, _generate_pb2.StepResult]  # type: ignore[assignment]
     """One stream for the life of the server. Every rank gets the same steps; rank 0 alone answers."""
 
@@ -84,6 +92,22 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_generate_pb2.WarpersResponse, _abc.Awaitable[_generate_pb2.WarpersResponse]]:
         """Rank 0 only. The warpers that requests may name, and the time spent in each so far."""
+
+    @_abc_1.abstractmethod
+    def MeasureImage(
+        self,
+        request: _generate_pb2.MeasureRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generate_pb2.MeasureResponse, _abc.Awaitable[_generate_pb2.MeasureResponse]]:
+        """Rank 0 only. What stands for an image in a prompt. It costs little, as it goes by the image's size."""
+
+    @_abc_1.abstractmethod
+    def EncodeImage(
+        self,
+        request: _generate_pb2.Image,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generate_pb2.EncodeResponse, _abc.Awaitable[_generate_pb2.EncodeResponse]]:
+        """Rank 0 only. Runs the vision tower, beside the steps. The shard keeps nothing of it."""
 
     @_abc_1.abstractmethod
     def Steps(

@@ -32,7 +32,8 @@ class FailingShard:
 
 
 async def text_after(tokens, **settings):
-    engine = Engine(FailingShard(tokens), Scheduler(PrefixCache(8, 4, 0), 8), TOKENIZER, max_requests=1)
+    scheduler = Scheduler(PrefixCache(8, 4, 0), 8)
+    engine = Engine(FailingShard(tokens), scheduler, TOKENIZER, images=None, max_requests=1)
     loop = asyncio.create_task(engine.run())
     request = GenerateRequest(prompt=[1], max_new_tokens=9, sampling=pb.Sampling(), **settings)
     try:

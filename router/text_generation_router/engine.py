@@ -5,14 +5,15 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 
 from text_generation_proto import MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.errors import GenerationFailed, Overloaded, RequestError
 from text_generation_router.generation import Generation, Group
+from text_generation_router.images.store import ImageStore
 from text_generation_router.request import GenerateRequest
-from text_generation_router.scheduler import Scheduler
+from text_generation_router.scheduler import Scheduler, Slice
 from text_generation_router.shard_client import ShardClient, ShardLost
 from text_generation_router.tokenizer import Tokenizer
 
@@ -21,12 +22,18 @@ logger = logging.getLogger(__name__)
 
 class Engine:
     def __init__(
-        self, shards: ShardClient, scheduler: Scheduler, tokenizer: Tokenizer, max_requests: int
+        self,
+        shards: ShardClient,
+        scheduler: Scheduler,
+        tokenizer: Tokenizer,
+        images: ImageStore,
+        max_requests: int,
     ) -> None:
         self.closed: str | None = None  # the reason, once no more work is taken
         self._shards = shards
         self._scheduler = scheduler
         self._tokenizer = tokenizer
+        self._images = images
         self._max_requests = max_requests
         self._admitted = 0
         self._ids = itertools.count()
@@ -52,29 +59,13 @@ class Engine:
     @asynccontextmanager
     async def generate(self, requests: Sequence[GenerateRequest]) -> AsyncIterator[Group]:
         """Entering refuses requests that can't run. Leaving cancels whatever is left of them."""
-        group = Group()
-        ids: list[int] = []
-        try:
-            for request in requests:
-                ids.append(next(self._ids))
-                await self._prepare(ids[-1], request)
-            if self.closed:
-                raise GenerationFailed(self.closed)
-        except BaseException:
-            # Even a call that was cancelled, which stops its compile, may have finished in the shard.
-            for request_id in ids:
-                self._release(request_id)
-            raise
-        for request_id, request in zip(ids, requests, strict=True):
-            generation = self._active[request_id] = Generation(request_id, request, self._tokenizer, group)
-            group.generations.append(generation)
-            self._scheduler.add(generation.sequence)
-        self._work.set()
-        try:
-            yield group
-        finally:
-            for generation in group.generations:
-                self._retire(generation)
+        async with AsyncExitStack() as held:
+            group = await self._start(requests, held)
+            try:
+                yield group
+            finally:
+                for generation in group.generations:
+                    self._retire(generation)
 
     async def run(self) -> None:
         """Returns only when the shards are lost."""
@@ -90,6 +81,29 @@ class Engine:
         self.closed = self.closed or reason
         for generation in list(self._active.values()):
             self._fail(generation, GenerationFailed(self.closed))
+
+    async def _start(self, requests: Sequence[GenerateRequest], held: AsyncExitStack) -> Group:
+        group = Group()
+        ids: list[int] = []
+        try:
+            for request in requests:
+                ids.append(next(self._ids))
+                await self._prepare(ids[-1], request)
+            if images := [placed.image for request in requests for placed in request.images]:
+                await held.enter_async_context(self._images.hold(images))
+            if self.closed:
+                raise GenerationFailed(self.closed)
+        except BaseException:
+            # Even a call that was cancelled, which stops its compile, may have finished in the shard.
+            for request_id in ids:
+                self._release(request_id)
+            raise
+        for request_id, request in zip(ids, requests, strict=True):
+            generation = self._active[request_id] = Generation(request_id, request, self._tokenizer, group)
+            group.generations.append(generation)
+            self._scheduler.add(generation.sequence)
+        self._work.set()
+        return group
 
     async def _prepare(self, request_id: int, request: GenerateRequest) -> None:
         message = pb.PrepareRequest(
@@ -135,10 +149,20 @@ class Engine:
             step.unused_from = self._touched_blocks = unused_from
         self._touched_blocks = max(self._touched_blocks, unused_from)
         now = time.perf_counter()
+        image_rows: list[memoryview] = []
+        tokens = 0
         for piece in slices:
-            step.slices.add(**piece._asdict())
             generation = self._active[piece.id]
             generation.started_at = generation.started_at or now
+            request, end = generation.request, piece.start + len(piece.tokens)
+            if request.images and piece.start < len(request.prompt):
+                piece = _without_digests(piece, request.prompt)
+                for positions, rows in self._images.rows(request.images, piece.start, end):
+                    step.image_tokens.extend([tokens + position - piece.start for position in positions])
+                    image_rows.append(rows)
+            step.slices.add(**piece._asdict())
+            tokens += len(piece.tokens)
+        step.image_rows = b"".join(image_rows)
         return step
 
     def _record(self, result: pb.StepResult) -> list[Generation]:
@@ -168,3 +192,11 @@ class Engine:
     def _release(self, request_id: int) -> None:
         self._released.append(request_id)
         self._work.set()
+
+
+def _without_digests(piece: Slice, prompt: list[int]) -> Slice:
+    """The shards get the image token where the scheduler has an image's digest."""
+    start, given = piece.start, prompt[piece.start : piece.start + len(piece.tokens)]
+    return piece._replace(
+        tokens=given + piece.tokens[len(given) :], scored=prompt[start + 1 : start + 1 + len(piece.scored)]
+    )

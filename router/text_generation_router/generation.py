@@ -12,6 +12,7 @@ from text_generation_router import scheduler
 from text_generation_router.chat.reply import Kind, Part
 from text_generation_router.detokenize import utf8_decoder
 from text_generation_router.errors import RequestError
+from text_generation_router.images.placing import cache_tokens
 from text_generation_router.output import Output
 from text_generation_router.request import GenerateRequest
 from text_generation_router.tokenizer import Tokenizer
@@ -35,7 +36,8 @@ class Generation:
     ) -> None:
         self.request = request
         prompt = request.prompt
-        self.sequence = scheduler.Sequence(request_id, list(prompt), len(prompt) * request.score_prompt)
+        known = cache_tokens(prompt, request.images)
+        self.sequence = scheduler.Sequence(request_id, known, len(prompt) * request.score_prompt)
         self._scored = [pb.Token(id=prompt[0], logprob=math.nan)] if request.score_prompt else []
         self.tokens: list[Token] = []
         self.output = Output(request)

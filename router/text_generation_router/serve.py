@@ -18,6 +18,8 @@ from text_generation_router.api.context import Context
 from text_generation_router.chat.model import ChatModel
 from text_generation_router.engine import Engine
 from text_generation_router.errors import TemplateError
+from text_generation_router.images.reader import ImageReader
+from text_generation_router.images.store import ImageStore
 from text_generation_router.limits import TokenLimits
 from text_generation_router.prefix_cache import PrefixCache
 from text_generation_router.scheduler import Scheduler
@@ -93,16 +95,18 @@ async def _connect(settings: RouterSettings) -> Context:
         settings.step_tokens,
         settings.max_batch_size,
     )
-    engine = Engine(shards, scheduler, tokenizer, settings.max_concurrent_requests)
-    return Context(
-        settings, model, limits, tokenizer, _chat_model(settings, model, tokenizer), engine, shards
-    )
+    # More rows than the KV cache has tokens could not run at once, and a row is far smaller than a token.
+    images = ImageStore(shards.encode_image, model.blocks * model.block_tokens)
+    engine = Engine(shards, scheduler, tokenizer, images, settings.max_concurrent_requests)
+    chat, reader = _chat_model(settings, model, tokenizer), ImageReader(settings, model, shards)
+    return Context(settings, model, limits, tokenizer, chat, engine, shards, reader)
 
 
 def _chat_model(settings: RouterSettings, model: InfoResponse, tokenizer: Tokenizer) -> ChatModel:
     tokens = {**model.tokenizer.template_tokens, **settings.template_tokens}
+    sources = settings.chat_templates or model.tokenizer.chat_templates
     try:
-        return ChatModel(settings.chat_templates or model.tokenizer.chat_templates, tokens, tokenizer)
+        return ChatModel(sources, tokens, tokenizer, model.vision.token)
     except TemplateError as error:
         if settings.chat_templates:
             raise StartupError(f"--tokenizer-config-path: {error}") from None

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_server.models.decoder import Decoder, Span
+from text_generation_server.models.decoder import Decoder, Embedded, Span
 
 
 class ModelRunner:
@@ -34,4 +34,11 @@ class ModelRunner:
             rows += len(piece.tokens)
             if piece.choose:
                 wanted += range(rows - 1 - piece.drafted, rows)
-        return self._decoder.forward(spans, wanted)
+        return self._decoder.forward(spans, wanted, _embedded(step))
+
+
+def _embedded(step: pb.Step) -> Embedded | None:
+    if not step.image_tokens:
+        return None
+    values = torch.frombuffer(bytearray(step.image_rows), dtype=torch.float32)
+    return Embedded(list(step.image_tokens), values.view(len(step.image_tokens), -1))

@@ -1,19 +1,21 @@
 """OpenAI's chat completions."""
 
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 from text_generation_router.api.body import parse_body
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange
-from text_generation_router.api.messages import ChatBody, to_conversation
+from text_generation_router.api.messages import ChatBody, image_links, to_conversation
 from text_generation_router.api.openai import answer, finish_reason, logprob, shown_tokens
 from text_generation_router.api.requests import Asked, check_limits, to_requests
 from text_generation_router.api.structure import read_wanted
 from text_generation_router.chat.model import Prompt
 from text_generation_router.chat.reply import Kind
+from text_generation_router.errors import TemplateError
 from text_generation_router.generation import Generation, Token, Update
+from text_generation_router.images.placing import interleave
 from text_generation_router.output import Call
 from text_generation_router.tokenizer import as_shown
 
@@ -33,7 +35,17 @@ async def read_chat(body: ChatBody, size: int, context: Context) -> tuple[Asked,
     limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
     asked = body.to_asked(wanted, (limit, getattr(body, limit)), top_logprobs, is_chat=True)
     check_limits(asked, context)
-    return asked, await context.chat.prompt(lambda: to_conversation(body, wanted), size)
+    images = await context.images.read(list(islice(image_links(body), context.settings.max_images + 1)))
+    prompt = await context.chat.prompt(lambda: to_conversation(body, wanted), size)
+    if not images:
+        return asked, prompt
+    texts = prompt.text.split(context.model.vision.token)
+    if len(texts) != len(images) + 1:
+        raise TemplateError(
+            f"the chat template writes {len(texts) - 1} image token(s) for {len(images)} image(s); "
+            "put images into user messages"
+        )
+    return asked, Prompt(interleave(texts, images), prompt.begun, images)
 
 
 class _ChatChoices:

@@ -6,6 +6,7 @@ from text_generation_proto.generate_pb2 import InfoResponse
 from text_generation_proto.launch import RouterSettings
 from text_generation_router.chat.model import ChatModel
 from text_generation_router.engine import Engine
+from text_generation_router.images.reader import ImageReader
 from text_generation_router.limits import TokenLimits
 from text_generation_router.shard_client import ShardClient
 from text_generation_router.tokenizer import Tokenizer
@@ -20,3 +21,4 @@ class Context:
     chat: ChatModel
     engine: Engine
     shards: ShardClient
+    images: ImageReader

@@ -1,5 +1,6 @@
 """The body of a chat request, and the conversation that it holds."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -11,14 +12,24 @@ from text_generation_router.api.openai import OpenaiOptions
 from text_generation_router.api.structure import Wanted
 from text_generation_router.chat.history import Message
 from text_generation_router.chat.model import Conversation
+from text_generation_router.chat.parts import IMAGE_MARK
 from text_generation_router.chat.sketch import sketch
 from text_generation_router.errors import InvalidRequest
+from text_generation_router.images.image import Link
 
 _MAX_MESSAGES = 16_384  # each takes about 10 µs to read, on the event loop
 
 
+class ImageUrl(Strict):
+    url: str = Field(description="A data URI, or a URL on one of --image-hosts")
+    detail: Literal["auto", "low", "high", "original"] | None = Field(
+        default=None, description='With "low", a model that would cut the image into tiles sees it as one'
+    )
+
+
 class ContentPart(Strict):
-    type: str = Field(description='"text" or "refusal"')
+    type: str = Field(description='"text", "refusal" or "image_url"')
+    image_url: ImageUrl | str | None = None
     text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
 
 
@@ -55,6 +66,17 @@ class ChatBody(OpenaiOptions, ToolOptions):
     tool_prompt: str | None = Field(default=None, description="Instructions to add when there are tools")
     chat_template_kwargs: dict[str, Any] | None = Field(default=None, description="Such as `enable_thinking`")
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+def image_links(body: ChatBody) -> Iterator[Link]:
+    for index, message in enumerate(body.messages):
+        for number, part in enumerate(message.content if isinstance(message.content, list) else ()):
+            if part.type == "image_url":
+                place = f"messages.{index}.content.{number}"
+                if part.image_url is None:
+                    raise InvalidRequest(f"`{place}.image_url` is missing", place)
+                given = ImageUrl(url=part.image_url) if isinstance(part.image_url, str) else part.image_url
+                yield Link(given.url, f"`{place}`", given.detail == "low")
 
 
 def to_conversation(body: ChatBody, wanted: Wanted) -> Conversation:
@@ -110,13 +132,13 @@ def _text(content: str | list[ContentPart], place: str) -> str:
     if isinstance(content, str):
         return content
     for number, part in enumerate(content):
-        if part.type not in ("text", "refusal"):
+        if part.type not in ("text", "refusal", "image_url"):
             raise InvalidRequest(
-                f"`{place}.{number}` is of the type {part.type[:50]!r}, and this model reads only text", place
+                f"`{place}.{number}` is of the type {part.type[:50]!r}; use 'text' or 'image_url'", place
             )
-        if part.text is None:
+        if part.text is None and part.type != "image_url":
             raise InvalidRequest(f"`{place}.{number}.text` is missing", place)
-    return "".join(part.text or "" for part in content)
+    return "".join(IMAGE_MARK if part.type == "image_url" else part.text or "" for part in content)
 
 
 def _arguments(given: str | dict[str, Any] | None) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -16,6 +17,8 @@ from text_generation_router.chat.model import Prompt
 from text_generation_router.chat.reply import Kind
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.generation import Generation, Group, Token, likeliest
+from text_generation_router.images.markdown import find_links
+from text_generation_router.images.placing import interleave, stray_token
 from text_generation_router.output import Call
 from text_generation_router.request import GenerateRequest
 
@@ -77,7 +80,22 @@ async def native_requests(body: GenerateBody, context: Context, stream: bool) ->
             raise InvalidRequest(
                 "`best_of` above 1 needs sampling; set `do_sample` or a `temperature` above 0"
             )
-    return await to_requests(asked, [Prompt(body.inputs)], context)
+    prompt, _ = await read_inputs(body.inputs, context)
+    return await to_requests(asked, [prompt], context)
+
+
+async def read_inputs(inputs: str, context: Context) -> tuple[Prompt, list[slice]]:
+    """The prompt, and where `inputs` has its images. To a model without vision, their Markdown is text."""
+    found = islice(find_links(inputs), context.settings.max_images + 1)
+    if not (context.model.HasField("vision") and (links := list(found))):
+        return Prompt(inputs), []
+    images = await context.images.read([link for _, link in links])
+    spans = [span for span, _ in links]
+    starts, ends = [0, *(span.stop for span in spans)], [*(span.start for span in spans), len(inputs)]
+    texts = [inputs[start:end] for start, end in zip(starts, ends, strict=True)]
+    if any(context.model.vision.token in text for text in texts):
+        raise stray_token(context.model.vision)
+    return Prompt(interleave(texts, images), images=images), spans
 
 
 def generated_text(generation: Generation, prefix: str = "") -> str:

@@ -11,6 +11,7 @@ from text_generation_router.api.fields import Options, WarperSpec
 from text_generation_router.api.structure import Wanted, thinking_opened, to_structure
 from text_generation_router.chat.model import Prompt
 from text_generation_router.errors import InvalidRequest
+from text_generation_router.images.placing import count_cut, place, text_after
 from text_generation_router.request import GenerateRequest
 
 _MAX_WARPER_PARAMS = 64 * 1024  # bytes of JSON for each
@@ -93,11 +94,13 @@ async def to_requests(
                 f"`min_new_tokens` is {options.min_new_tokens}, but there is room for {room} tokens",
                 "min_new_tokens",
             )
+        images = place(ids, prompt.images, vision) if (vision := context.model.vision).token else ()
         if (opened := thinking_opened(context.chat.thinking, prompt)) not in structures:
             structures[opened] = to_structure(asked.wanted, prompt, context, asked.is_chat)
         for copy in range(asked.copies):
             request = GenerateRequest(
                 prompt=ids,
+                images=images,
                 max_new_tokens=room,
                 sampling=_sampling(asked, copy),
                 structure=structures[opened],
@@ -121,7 +124,13 @@ async def _encode(prompt: Prompt | list[int], asked: Asked, context: Context) ->
     tokenizer, truncate = context.tokenizer, asked.options.truncate
     if isinstance(prompt, Prompt):
         limit = context.limits.max_input_tokens
-        return await tokenizer.encode(prompt.text, limit, truncate, add_special=not asked.is_chat), prompt
+        ids = await tokenizer.encode(prompt.text, limit, truncate, add_special=not asked.is_chat)
+        if truncate and prompt.images and (cut := count_cut(ids, prompt.images, context.model.vision)):
+            # The rest of an image would mean nothing to the model, so it goes too.
+            if not (text := text_after(prompt.text, prompt.images[:cut])):
+                raise InvalidRequest("`truncate` leaves only a part of an image; raise it", "truncate")
+            return await _encode(Prompt(text, prompt.begun, prompt.images[cut:]), asked, context)
+        return ids, prompt
     if max(prompt) >= (size := len(tokenizer.token_bytes)):
         raise InvalidRequest(
             f"`prompt` holds the id {max(prompt)}, and the model has {size} tokens", "prompt"

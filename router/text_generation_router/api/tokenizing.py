@@ -1,26 +1,47 @@
 """The routes that show how a prompt is split into tokens."""
 
-from typing import Any
-
 from text_generation_router.api.body import parse_body
 from text_generation_router.api.chat import read_chat
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange
 from text_generation_router.api.messages import ChatBody
-from text_generation_router.api.native import GenerateBody
-from text_generation_router.tokenizer import as_shown
+from text_generation_router.api.native import GenerateBody, read_inputs
+from text_generation_router.tokenizer import Piece, as_shown
 
 
 async def tokenize(raw: bytes, exchange: Exchange) -> None:
-    await exchange.reply(await _pieces(parse_body(GenerateBody, raw).inputs, exchange.context, True))
+    inputs = parse_body(GenerateBody, raw).inputs
+    prompt, spans = await read_inputs(inputs, exchange.context)
+    pieces = await _pieces(prompt.text, exchange.context, True)
+    end = end_byte = 0
+    for span, image in zip(spans, prompt.images, strict=True):
+        start_byte = end_byte + len(inputs[end : span.start].encode())
+        end, end_byte = span.stop, start_byte + len(inputs[span].encode())
+        pieces = _pointing_at(pieces, range(start_byte, end_byte), len(image.text.encode()))
+    await exchange.reply([piece._asdict() for piece in pieces])
 
 
 async def chat_tokenize(raw: bytes, exchange: Exchange) -> None:
     _, prompt = await read_chat(parse_body(ChatBody, raw), len(raw), exchange.context)
-    pieces = await _pieces(prompt.text, exchange.context, False)
+    pieces = [piece._asdict() for piece in await _pieces(prompt.text, exchange.context, False)]
     await exchange.reply({"tokenize_response": pieces, "templated_text": as_shown(prompt.text)})
 
 
-async def _pieces(text: str, context: Context, add_special: bool) -> list[dict[str, Any]]:
-    pieces = await context.tokenizer.split(text, context.limits.max_input_tokens, add_special)
-    return [piece._asdict() for piece in pieces]
+async def _pieces(text: str, context: Context, add_special: bool) -> list[Piece]:
+    return await context.tokenizer.split(text, context.limits.max_input_tokens, add_special)
+
+
+def _pointing_at(pieces: list[Piece], markdown: range, size: int) -> list[Piece]:
+    """The tokens of an image's text, of `size` bytes, all stand for the Markdown that it replaced."""
+
+    def moved(at: int, inside: int) -> int:
+        return at + len(markdown) - size if at >= markdown.start + size else inside
+
+    return [
+        piece
+        if piece.stop <= markdown.start
+        else piece._replace(
+            start=moved(piece.start, min(piece.start, markdown.start)), stop=moved(piece.stop, markdown.stop)
+        )
+        for piece in pieces
+    ]

@@ -2,16 +2,17 @@
 
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from text_generation_proto.formats import GENERIC_FORMAT, THINKING_FORMATS, TOOL_FORMATS, ToolFormat
-from text_generation_router.chat import history
+from text_generation_router.chat import history, parts
 from text_generation_router.chat.history import Message, Tool
 from text_generation_router.chat.template import MAX_SECONDS, Template, TooSlow
 from text_generation_router.errors import TemplateError
+from text_generation_router.images.image import Image
 from text_generation_router.tokenizer import Tokenizer
 
 # A usual conversation takes a tenth of this, which is less than the trip to a thread costs.
@@ -32,17 +33,20 @@ class Conversation:
 class Prompt(NamedTuple):
     text: str
     begun: str = ""  # the start of the reply, with which the text ends
+    images: Sequence[Image] = ()  # whose texts it holds, in this order
 
 
 class ChatModel:
-    def __init__(self, sources: Mapping[str, str], tokens: Mapping[str, str], tokenizer: Tokenizer) -> None:
-        """Raises TemplateError for a template that doesn't compile."""
+    def __init__(self, sources: Mapping[str, str], tokens: Mapping[str, str], tokenizer: Tokenizer, image_token: str = "") -> None:
+        """Raises TemplateError for a template that doesn't compile. Prompts get one `image_token` an image."""
         self._templates = {
             name: Template(sources[name]) for name in ("default", "tool_use") if name in sources
         }
         self._tokens = dict(tokens)
         self._tokenizer = tokenizer
         self._end = secrets.token_hex(12)
+        self._image_token = image_token
+        self._takes_parts = bool(image_token) and self._writes_images()
         self.tool_format = self._find_tool_format()
         self.thinking = next(
             (
@@ -98,6 +102,10 @@ class ChatModel:
                 "this model has no chat template; use /generate or /v1/completions, "
                 "or start the server with --tokenizer-config-path"
             )
+        if self._takes_parts:
+            messages = [parts.as_parts(message, self._tokenizer) for message in messages]
+        elif self._image_token:
+            messages = [parts.with_tokens(message, self._image_token) for message in messages]
         ours = {"messages": messages, "tools": tools or None, "documents": None, "add_generation_prompt": ask}
         if template is self._templates.get("tool_use"):  # such templates loop over the tools unasked
             ours["tools"] = tools
@@ -110,6 +118,14 @@ class ChatModel:
         if isinstance(value, dict):
             return {self._as_text(key): self._as_text(item, keep_markers) for key, item in value.items()}
         return [self._as_text(item, keep_markers) for item in value] if isinstance(value, list) else value
+
+    def _writes_images(self) -> bool:
+        """Whether the template makes an image token of an image part."""
+        message = parts.as_parts({"role": "user", "content": f"{parts.IMAGE_MARK}Where?"}, self._tokenizer)
+        with suppress(TemplateError, KeyError):
+            text = self._templates["default"].render(self._tokens | {"messages": [message]})
+            return self._image_token in text
+        return False
 
     def _find_tool_format(self) -> ToolFormat:
         """The one in which the template writes a past call."""

@@ -1,0 +1,16 @@
+"""Finds TGI's form of an image in a prompt: `![](URL)`."""
+
+from collections.abc import Iterator
+
+from text_generation_router.images.image import Link
+
+_OPENING, _CLOSING = "![](", ")"
+
+
+def find_links(text: str) -> Iterator[tuple[slice, Link]]:
+    """Each link, and the part of the text that it takes up."""
+    end = number = 0
+    # A regex would take quadratic time over openings that are never closed.
+    while (start := text.find(_OPENING, end)) >= 0 and (end := text.find(_CLOSING, start) + 1):
+        number += 1
+        yield slice(start, end), Link(text[start + len(_OPENING) : end - 1], f"image {number} of `inputs`")
