@@ -59,12 +59,12 @@ class ShardClient:
         try:
             async with self._encoding:
                 response = await self._stubs[0].EncodeImage(
-                    pb.Image(file=image.file, low_detail=image.low_detail)
+                    pb.Image(file=image.file, low_detail=image.link.low_detail)
                 )
         except grpc.aio.AioRpcError as error:
-            raise GenerationFailed(f"the shard could not encode {image.place}: {error.details()}") from error
+            raise GenerationFailed(f"the shard could not encode an image: {error.details()}") from error
         if response.refusal:
-            raise InvalidRequest(f"{image.place}: {response.refusal}")
+            raise image.link.refusal(response.refusal)
         return response.rows
 
     async def send(self, step: pb.Step) -> None:

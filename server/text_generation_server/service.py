@@ -4,12 +4,15 @@ import logging
 import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
 
 import grpc
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.generate_pb2_grpc import ShardServicer
 from text_generation_server.grammar import GrammarError
+from text_generation_server.models.vision.encoder import ImageEncoder
+from text_generation_server.models.vision.picture import ImageError
 from text_generation_server.sampler import Sampler
 from text_generation_server.step import ModelRunner
 from text_generation_server.warpers.plugin import WarperError
@@ -18,29 +21,41 @@ logger = logging.getLogger(__name__)
 
 
 class ShardService(ShardServicer):
-    def __init__(self, info: pb.InfoResponse, runner: ModelRunner, sampler: Sampler | None) -> None:
+    def __init__(
+        self, info: pb.InfoResponse, runner: ModelRunner, sampler: Sampler | None, images: ImageEncoder | None
+    ) -> None:
         self.failed = threading.Event()
         self._info = info
         self._runner = runner
         self._sampler = sampler
+        self._images = images
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         return self._info
 
     def Prepare(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareResponse:
-        gone: Future[None] = Future()
-        context.add_callback(lambda: gone.set_result(None))  # however the call ends
         try:
-            if not context.is_active():  # too late for the callback
-                raise CancelledError
-            self._rank_0(context).prepare(request, gone)
-        except CancelledError:
-            context.abort(grpc.StatusCode.CANCELLED, "the compile was stopped")
+            with _cancellable(context) as gone:
+                self._rank_0(context).prepare(request, gone)
         except GrammarError as error:
             return pb.PrepareResponse(refusal=f"invalid grammar: {error}")
         except WarperError as error:
             return pb.PrepareResponse(refusal=str(error))
         return pb.PrepareResponse()
+
+    def MeasureImage(self, request: pb.MeasureRequest, context: grpc.ServicerContext) -> pb.MeasureResponse:
+        try:
+            with _cancellable(context) as gone:
+                return self._encoder(context).measure(request, gone)
+        except ImageError as error:
+            return pb.MeasureResponse(refusal=str(error))
+
+    def EncodeImage(self, request: pb.Image, context: grpc.ServicerContext) -> pb.EncodeResponse:
+        try:
+            with _cancellable(context) as gone:
+                return pb.EncodeResponse(rows=self._encoder(context).encode(request, gone))
+        except ImageError as error:
+            return pb.EncodeResponse(refusal=str(error))
 
     def Warpers(self, request: pb.WarpersRequest, context: grpc.ServicerContext) -> pb.WarpersResponse:
         return self._rank_0(context).warpers.describe()
@@ -71,3 +86,21 @@ class ShardService(ShardServicer):
         if self._sampler is None:
             context.abort(grpc.StatusCode.UNIMPLEMENTED, "only rank 0 answers this call")
         return self._sampler
+
+    def _encoder(self, context: grpc.ServicerContext) -> ImageEncoder:
+        if self._images is None:
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "this rank has no vision tower")
+        return self._images
+
+
+@contextmanager
+def _cancellable(context: grpc.ServicerContext) -> Iterator[Future[None]]:
+    """Gives a future that is done once the call has ended. The work may then raise CancelledError."""
+    gone: Future[None] = Future()
+    context.add_callback(lambda: gone.set_result(None))
+    try:
+        if not context.is_active():  # too late for the callback
+            raise CancelledError
+        yield gone
+    except CancelledError:
+        context.abort(grpc.StatusCode.CANCELLED, "the work was stopped")

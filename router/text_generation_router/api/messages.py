@@ -72,11 +72,11 @@ def image_links(body: ChatBody) -> Iterator[Link]:
     for index, message in enumerate(body.messages):
         for number, part in enumerate(message.content if isinstance(message.content, list) else ()):
             if part.type == "image_url":
-                place = f"messages.{index}.content.{number}"
+                place = f"messages.{index}.content"
                 if part.image_url is None:
-                    raise InvalidRequest(f"`{place}.image_url` is missing", place)
+                    raise InvalidRequest(f"`{place}.{number}.image_url` is missing", place)
                 given = ImageUrl(url=part.image_url) if isinstance(part.image_url, str) else part.image_url
-                yield Link(given.url, f"`{place}`", given.detail == "low")
+                yield Link(given.url, f"`{place}.{number}`", place, given.detail == "low")
 
 
 def to_conversation(body: ChatBody, wanted: Wanted) -> Conversation:

@@ -37,7 +37,13 @@ class Prompt(NamedTuple):
 
 
 class ChatModel:
-    def __init__(self, sources: Mapping[str, str], tokens: Mapping[str, str], tokenizer: Tokenizer, image_token: str = "") -> None:
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        tokens: Mapping[str, str],
+        tokenizer: Tokenizer,
+        image_token: str = "",
+    ) -> None:
         """Raises TemplateError for a template that doesn't compile. Prompts get one `image_token` an image."""
         self._templates = {
             name: Template(sources[name]) for name in ("default", "tool_use") if name in sources

@@ -1,7 +1,9 @@
 """An image of a request, and its place in the prompt."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from text_generation_router.errors import InvalidRequest
 
 
 class Link(NamedTuple):
@@ -9,15 +11,18 @@ class Link(NamedTuple):
 
     url: str
     place: str  # for messages, such as "`messages.0.content.1`"
+    field: str
     low_detail: bool = False
 
+    def refusal(self, reason: str) -> InvalidRequest:
+        return InvalidRequest(f"{self.place}: {reason}", self.field)
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Image:
-    file: bytes = field(repr=False)
-    low_detail: bool
-    digest: int  # SHA-256 of those two
-    place: str
+    link: Link
+    file: bytes
+    digest: int  # SHA-256 of the file and the detail
     text: str  # what stands for it in a prompt: image tokens, and whatever the model has round them
     rows: int  # the number of those image tokens, each of which takes a row of the vision tower's output
 

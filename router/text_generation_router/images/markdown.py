@@ -13,4 +13,5 @@ def find_links(text: str) -> Iterator[tuple[slice, Link]]:
     # A regex would take quadratic time over openings that are never closed.
     while (start := text.find(_OPENING, end)) >= 0 and (end := text.find(_CLOSING, start) + 1):
         number += 1
-        yield slice(start, end), Link(text[start + len(_OPENING) : end - 1], f"image {number} of `inputs`")
+        url = text[start + len(_OPENING) : end - 1]
+        yield slice(start, end), Link(url, f"image {number} of `inputs`", "inputs")

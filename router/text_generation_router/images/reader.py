@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import RouterSettings
-from text_generation_router.errors import InvalidRequest
 from text_generation_router.images.fetch import Fetcher, FetchError, TooLarge
 from text_generation_router.images.image import Image, Link
 from text_generation_router.shard_client import ShardClient
@@ -28,9 +27,9 @@ class ImageReader:
     async def read(self, links: Sequence[Link]) -> list[Image]:
         settings = self._settings
         if links and self._refusal:
-            raise InvalidRequest(f"{links[0].place} is an image, but {self._refusal}")
+            raise links[0].refusal(f"it is an image, but {self._refusal}")
         if len(links) > settings.max_images:
-            raise InvalidRequest(f"the request has more than {settings.max_images} images (--max-images)")
+            raise links[-1].refusal(f"a request may have {settings.max_images} images (--max-images)")
         images: list[Image] = []
         pixels = 0
         for link in links:
@@ -39,17 +38,16 @@ class ImageReader:
             most = settings.max_image_pixels - pixels
             found = await self._shards.measure_image(pb.MeasureRequest(image=given, most_pixels=most))
             if found.refusal:
-                raise InvalidRequest(f"{link.place}: {found.refusal}")
+                raise link.refusal(found.refusal)
             if (pixels := pixels + found.pixels) > settings.max_image_pixels:
-                raise InvalidRequest(
-                    f"{link.place} brings the request's images to {pixels} pixels, and the limit is "
+                raise link.refusal(
+                    f"it brings the request's images to {pixels} pixels, and the limit is "
                     f"{settings.max_image_pixels} (--max-image-pixels); scale it down"
                 )
             image = Image(
+                link=link,
                 file=file,
-                low_detail=link.low_detail,
                 digest=await asyncio.to_thread(_digest, file, link.low_detail),
-                place=link.place,
                 text=found.text,
                 rows=found.rows,
             )
@@ -73,7 +71,7 @@ class ImageReader:
                 reason = f"the request's files exceed {self._settings.payload_limit} bytes (--payload-limit)"
         except (binascii.Error, UnicodeError):
             reason = "its data is not valid base64"
-        raise InvalidRequest(f"{link.place}: {reason}")
+        raise link.refusal(reason)
 
 
 def _from_base64(url: str, start: int, most_bytes: int) -> bytes:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Set
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from text_generation_proto.launch import StartupError
+from text_generation_server.models.vision.support import LANGUAGE_NAMES
 
 logger = logging.getLogger(__name__)
 
@@ -18,19 +20,20 @@ logger = logging.getLogger(__name__)
 class Checkpoint:
     def __init__(self, folder: Path, shapes: dict[str, tuple[int, ...]], optional: Set[str]) -> None:
         """Checks that the files hold a tensor of each name and shape in `shapes`, bar the optional."""
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, tuple[Path, str]] = {}  # and the name that the tensor has there
         stored: set[str] = set()
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
-                    for name in shapes.keys() & file.keys():
-                        tensor = file.get_slice(name)
+                    keys = {_own_name(key): key for key in file.keys()}  # noqa: SIM118
+                    for name in shapes.keys() & keys:
+                        tensor = file.get_slice(keys[name])
                         if (shape := tuple(tensor.get_shape())) != shapes[name]:
                             raise StartupError(
                                 f"{name} has the shape {shape}, but config.json implies {shapes[name]}"
                             )
                         stored.add(tensor.get_dtype())
-                        self._files[name] = path
+                        self._files[name] = path, keys[name]
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from error
         if missing := sorted(shapes.keys() - self._files.keys() - optional):
@@ -60,9 +63,17 @@ class Checkpoint:
         index = tuple(slice(None) if part is None else slice(part.start, part.stop) for part in parts)
         # The tensor is a mapping of the file, so only the slice is ever read; and as each tensor has
         # its own mapping, the pages leave this process when the tensor does.
-        with safe_open(self._files[name], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+        path, key = self._files[name]
+        with safe_open(path, "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(key)
         return tensor[index]
+
+
+def _own_name(key: str) -> str:
+    """The language half of a vision-language model is read as if it were the whole."""
+    for prefix, own in LANGUAGE_NAMES.items():
+        key = re.sub(prefix, own, key)
+    return key
 
 
 def _weight_files(folder: Path) -> list[Path]:

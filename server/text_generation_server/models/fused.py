@@ -1,6 +1,7 @@
 """The fused CPU decoder for the Llama family."""
 
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +49,22 @@ class FusedDecoder:
             self.needed[:] = True
         self.weight_bytes = weights.packed_bytes
         self.weight_blocks = self.weight_bytes // self.cache.block_bytes
-        self._program = _record(model, share, weights, self.cache, logits, self.needed, runtime, group)
+        # Added to the embeddings. It is zero, except in the rows of an image during a step.
+        self._given = Arena().zeros((step_tokens, padded(model.hidden_size)), np.float32)
+        self._program = _record(
+            model, share, weights, self.cache, self._given, logits, self.needed, runtime, group
+        )
 
     def forward(
         self, spans: Sequence[Span], wanted: Sequence[int], embedded: Embedded | None = None
     ) -> torch.Tensor:
-        self._program.run(spans, wanted)
+        if embedded is None:
+            self._program.run(spans, wanted)
+        else:
+            rows = list(embedded.rows)
+            self._given[rows, : embedded.values.shape[1]] = embedded.values.numpy()
+            self._program.run(_without_tokens(spans, set(rows)), wanted)
+            self._given[rows] = 0
         return self._logits[: len(wanted)]
 
     def discard_from(self, block: int) -> None:
@@ -64,11 +75,21 @@ class FusedDecoder:
         return self._program.timings()
 
 
+def _without_tokens(spans: Sequence[Span], rows: set[int]) -> list[Span]:
+    """In these rows is a token that no rank has, so that its embedding is zero."""
+    row = count()
+    return [
+        (start, [-1 if next(row) in rows else token for token in tokens], table)
+        for start, tokens, table in spans
+    ]
+
+
 def _record(
     model: Architecture,
     share: Share,
     weights: Weights,
     cache: KVCache,
+    given: NDArray[np.float32],
     logits: NDArray[np.float32],
     needed: NDArray[np.bool_],
     runtime: Runtime,
@@ -102,7 +123,9 @@ def _record(
         parts: NDArray[np.float32], weight: NDArray[np.float32], fresh: bool = False
     ) -> None:
         wait_for_all()
-        program.add_norm(residual, list(parts), weight, epsilon, normed, fresh=fresh)
+        program.add_norm(
+            residual, [*parts, given] if fresh else list(parts), weight, epsilon, normed, fresh=fresh
+        )
 
     words = share.vocabulary
     program.angles(model.rope_frequencies, model.rope_scale, angles)

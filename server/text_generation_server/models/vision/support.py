@@ -1,0 +1,43 @@
+"""Which vision-language models take images here, and how their language half is found.
+
+In those that do, an image is only a run of input embeddings for an ordinary causal model. Nothing in a
+config says whether that holds, so they are listed.
+"""
+
+from typing import Any
+
+MODEL_TYPES = ("idefics3", "llava", "llava_next", "smolvlm")
+# From the names of a checkpoint's tensors to those that its language half has as a model of its own.
+LANGUAGE_NAMES = {r"^model\.(?:text_model|language_model)\.": "model.", r"^language_model\.(?=.)": ""}
+
+_TOWERS = ("clip_vision_model", "idefics3_vision", "siglip_vision_model", "smolvlm_vision")
+# Others scale or cap their logits as a model of their own, and don't as a part of these.
+_LANGUAGE_TYPES = ("gemma", "llama", "mistral", "mixtral", "olmo2", "phi", "phi3", "qwen2", "qwen3")
+_OBSTACLES = {
+    ("gemma3", "paligemma"): "the tokens of an image attend to each other in both directions",
+    ("qwen3_vl",): "an image has positions of its own, and is added to several layers",
+    ("qwen2_vl", "qwen2_5_vl", "qwen3_5", "glm4v"): "an image has positions of its own",
+    ("mllama", "idefics"): "images enter through cross-attention",
+}
+
+
+def has_vision(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
+def why_no_images(config: Any) -> str | None:
+    """For the config of a whole model."""
+    if not has_vision(config):
+        return "this model reads only text"
+    kind = config.model_type
+    if kind not in MODEL_TYPES:
+        known = (why for kinds, why in _OBSTACLES.items() if kind.removesuffix("_moe") in kinds)
+        reason = next(known, "nothing shows that an image is only a run of embeddings")
+        return f"in {kind} models {reason}; this server takes images for {', '.join(MODEL_TYPES)}"
+    for part, found, served in (
+        ("vision tower", config.vision_config.model_type, _TOWERS),
+        ("language model", config.text_config.model_type, _LANGUAGE_TYPES),
+    ):
+        if found not in served:
+            return f"this model's {part} is {found}; this server takes images with {', '.join(served)}"
+    return None
