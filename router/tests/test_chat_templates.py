@@ -187,7 +187,7 @@ def test_variables_cannot_replace_the_conversation(plain):
 
 def test_a_last_message_of_the_assistant_is_continued(plain):
     made = prompt(plain, TURNS, [user("a"), {"role": "assistant", "content": "Well, "}])
-    assert made == ("<s>user\na</s>\n<s>assistant\nWell,", "Well,")
+    assert (made.text, made.begun) == ("<s>user\na</s>\n<s>assistant\nWell,", "Well,")
 
 
 @pytest.mark.parametrize(("answered", "order"), [("ab", "ab"), ("ba", "ba"), ("xy", "ab")])

@@ -44,7 +44,7 @@ class ChatModel:
         tokenizer: Tokenizer,
         image_token: str = "",
     ) -> None:
-        """Raises TemplateError for a template that doesn't compile. Prompts get one `image_token` an image."""
+        """Raises TemplateError if a template doesn't compile. Each image becomes an `image_token`."""
         self._templates = {
             name: Template(sources[name]) for name in ("default", "tool_use") if name in sources
         }
