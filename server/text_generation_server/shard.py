@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import torch
 
 from text_generation_proto import GRPC_OPTIONS, MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
@@ -20,6 +21,8 @@ from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.group import Group
 from text_generation_server.models.tokenizer import load_tokenizer
+from text_generation_server.models.vision.encoder import ImageEncoder
+from text_generation_server.models.vision.support import has_vision, why_no_images
 from text_generation_server.sampler import Sampler
 from text_generation_server.service import ShardService
 from text_generation_server.step import ModelRunner
@@ -64,7 +67,7 @@ def _load(settings: ShardSettings) -> ShardService:
     )
     backend = choose_backend(config, settings, runtime)
 
-    sampler, tokens = None, None
+    sampler, tokens, images, vision = None, None, None, None
     if settings.rank == 0:
         tokenizer, vocabulary, tokens = load_tokenizer(
             folder, config.text.vocab_size, settings.trust_remote_code
@@ -79,6 +82,14 @@ def _load(settings: ShardSettings) -> ShardService:
         )
         lookahead = Lookahead(chooser, settings.jump_forward, settings.speculate)
         sampler = Sampler(ops, compilers, chooser, lookahead, warpers)
+        # Before the decoder, whose KV cache takes the memory that is left.
+        if config.takes_images:
+            device, dtype = torch.device("cpu"), getattr(torch, backend.dtype)
+            images = ImageEncoder(config, tokenizer, device, dtype, settings.threads)
+            vision = images.described
+        elif has_vision(config.whole):
+            vision = pb.Vision(refusal=why_no_images(config.whole) or "")
+            logger.warning("Images will be refused: %s", vision.refusal)
 
     group = Group(settings.rank, settings.shards, Path(settings.private_folder) / "rendezvous")
     decoder = load_decoder(backend, config, settings, group)
@@ -92,12 +103,13 @@ def _load(settings: ShardSettings) -> ShardService:
         device="cpu",
         tokenizer=tokens,
         weight_blocks=decoder.weight_blocks,
+        vision=vision,
     )
     logger.info(
         "Shard %d is loaded: %s backend, %s, %s kernels, %d thread(s)",
         *(settings.rank, info.backend, info.dtype, info.kernels, settings.threads),
     )
-    return ShardService(info, ModelRunner(decoder), sampler)
+    return ShardService(info, ModelRunner(decoder), sampler, images)
 
 
 def _grammar_limits(settings: ShardSettings) -> Limits:

@@ -37,7 +37,7 @@ class Architecture:
 
 def why_not_fused(source: ModelConfig) -> str | None:
     """What keeps the fused decoder from computing this model exactly, if anything does."""
-    config = source.whole
+    config = source.decoder
     if config.model_type not in MODEL_TYPES:
         return f"it runs the model types {', '.join(MODEL_TYPES)}, and this is {config.model_type}"
     if source.remote_code:
@@ -54,7 +54,7 @@ def why_not_fused(source: ModelConfig) -> str | None:
 def read_architecture(source: ModelConfig) -> Architecture:
     if obstacle := why_not_fused(source):
         raise StartupError(f"the fused decoder can't run this model: {obstacle}")
-    config = source.whole
+    config = source.decoder
     # The stock model without its weights gives the parameters' shapes and the scaled RoPE.
     with init_empty_weights():
         skeleton = AutoModelForCausalLM.from_config(config)

@@ -9,6 +9,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from text_generation_proto.launch import StartupError
+from text_generation_server.models.vision.support import why_no_images
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,15 @@ class ModelConfig:
     def text(self) -> Any:
         """The part that describes the language model."""
         return self.whole.get_text_config(decoder=True)
+
+    @property
+    def takes_images(self) -> bool:
+        return why_no_images(self.whole) is None
+
+    @property
+    def decoder(self) -> Any:
+        """What a backend loads. A vision tower that takes images is loaded apart from it."""
+        return self.text if self.takes_images else self.whole
 
 
 def read_config(
@@ -58,6 +68,8 @@ def read_config(
         logger.warning("transformers' code runs this model. To run its own, pass --trust-remote-code")
 
     text = whole.get_text_config(decoder=True)
+    if why_no_images(whole) is None:  # the head belongs to the whole, but is loaded with the language half
+        text.tie_word_embeddings |= whole.tie_word_embeddings
     stated = (getattr(text, key, None) for key in _POSITION_KEYS)
     positions = next((value for value in stated if isinstance(value, int) and value > 0), max_total_tokens)
     if positions is None:

@@ -14,19 +14,21 @@ from text_generation_proto.launch import StartupError
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.group import Group
 from text_generation_server.models.stock.parallel import check_plan
+from text_generation_server.models.vision.support import LANGUAGE_NAMES, has_vision, why_no_images
 
 _STATEFUL_LAYERS = ("conv", "mamba", "linear_attention", "recurrent", "hybrid")
 
 
 def load_model(config: ModelConfig, group: Group, device: torch.device, dtype: torch.dtype) -> Any:
-    if not (config.remote_code or type(config.whole) in MODEL_FOR_CAUSAL_LM_MAPPING):
-        raise StartupError("it is not a causal language model")
+    if not (config.remote_code or type(config.decoder) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        reason = why_no_images(config.whole) if has_vision(config.whole) else None
+        raise StartupError(reason or "it is not a causal language model")
     options = {"trust_remote_code": config.remote_code, "attn_implementation": "eager"}
     _check_structure(config.text)
     placement: dict[str, Any] = {"device_map": device}
     if group.size > 1:
         with init_empty_weights():
-            skeleton = AutoModelForCausalLM.from_config(config.whole, **options)
+            skeleton = AutoModelForCausalLM.from_config(config.decoder, **options)
         check_plan(skeleton, config.text, group.size)
         os.environ["LOCAL_RANK"] = str(device.index or 0)  # where transformers looks for the device
         split = DistributedConfig(
@@ -40,7 +42,8 @@ def load_model(config: ModelConfig, group: Group, device: torch.device, dtype: t
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             config.folder,
-            config=config.whole,
+            config=config.decoder,
+            key_mapping=LANGUAGE_NAMES if config.takes_images else None,
             dtype=dtype,
             use_safetensors=True,
             use_kernels=False,  # which would download code

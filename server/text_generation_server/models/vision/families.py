@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+import transformers
 from PIL.Image import Image
-from transformers import AutoImageProcessor
-from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
 
 class Family(Protocol):
@@ -21,7 +20,7 @@ class Family(Protocol):
 def family_of(folder: Path, model: Any, token: str) -> Family:
     """`model` is transformers' own, without the head."""
     # Pillow's, even where torchvision is installed: an image then gives the same pixels everywhere.
-    processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     kind = {"llava": _Llava, "llava_next": _LlavaNext}.get(model.config.model_type, _Idefics3)
     return kind(model, processor, token)
 
@@ -84,6 +83,8 @@ class _LlavaNext(_Llava):
     """The whole image as one tile, and then the lines of a grid without its padding."""
 
     def text(self, width: int, height: int, low_detail: bool) -> str:
+        from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
+
         config = self._model.config
         tiles = image_size_to_num_patches(
             (height, width), config.image_grid_pinpoints, config.vision_config.image_size
