@@ -24,7 +24,7 @@ from text_generation_server.models.vision.picture import ImageError
 from text_generation_server.models.vision.support import why_no_images
 
 CPU = torch.device("cpu")
-KINDS = ["idefics3", "smolvlm", "llava", "llava_next"]
+KINDS = ["idefics3", "smolvlm", "llava", "llava-siglip", "llava_next"]
 
 
 def load_encoder(folder, threads=1):

@@ -60,6 +60,12 @@ def save_tiny_vision_model(folder, kind):
         if kind == "llava":
             images = transformers.CLIPImageProcessorPil(**ONE_TILE)
             processor = transformers.LlavaProcessor(images, tokenizer, **rows)
+        elif kind == "llava-siglip":  # without a class token, and with features from two layers
+            kind, full = "llava", {"vision_feature_select_strategy": "full"}
+            settings |= full | {"vision_config": TOWER | {"model_type": "siglip_vision_model"}}
+            settings["vision_feature_layer"] = [1, -1]
+            images = transformers.SiglipImageProcessorPil(size=ONE_TILE["crop_size"])
+            processor = transformers.LlavaProcessor(images, tokenizer, patch_size=4, **full)
         else:
             settings |= {"image_grid_pinpoints": GRIDS, "tie_word_embeddings": True}
             images = transformers.LlavaNextImageProcessorPil(**ONE_TILE, image_grid_pinpoints=GRIDS)

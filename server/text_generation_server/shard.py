@@ -70,7 +70,7 @@ def _load(settings: ShardSettings) -> ShardService:
     sampler, tokens, images, vision = None, None, None, None
     if settings.rank == 0:
         tokenizer, vocabulary, tokens = load_tokenizer(
-            folder, config.text.vocab_size, settings.trust_remote_code
+            folder, config.text.vocab_size, settings.trust_remote_code, config.takes_images
         )
         compilers = CompilerPool(vocabulary, _grammar_limits(settings))
         warpers = Registry(

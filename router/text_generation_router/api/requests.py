@@ -124,12 +124,14 @@ async def _encode(prompt: Prompt | list[int], asked: Asked, context: Context) ->
     tokenizer, truncate = context.tokenizer, asked.options.truncate
     if isinstance(prompt, Prompt):
         limit = context.limits.max_input_tokens
-        ids = await tokenizer.encode(prompt.text, limit, truncate, add_special=not asked.is_chat)
+        add_special = not asked.is_chat or context.chat.adds_special(prompt)
+        ids = await tokenizer.encode(prompt.text, limit, truncate, add_special)
         if truncate and prompt.images and (cut := count_cut(ids, prompt.images, context.model.vision)):
             # The rest of an image would mean nothing to the model, so it goes too.
             if not (text := text_after(prompt.text, prompt.images[:cut])):
                 raise InvalidRequest("`truncate` leaves only a part of an image; raise it", "truncate")
-            return await _encode(Prompt(text, prompt.begun, prompt.images[cut:]), asked, context)
+            prompt = Prompt(text, prompt.begun, prompt.images[cut:])
+            ids = await tokenizer.encode(text, limit, truncate, add_special)
         return ids, prompt
     if max(prompt) >= (size := len(tokenizer.token_bytes)):
         raise InvalidRequest(

@@ -23,7 +23,8 @@ async def tokenize(raw: bytes, exchange: Exchange) -> None:
 
 async def chat_tokenize(raw: bytes, exchange: Exchange) -> None:
     _, prompt = await read_chat(parse_body(ChatBody, raw), len(raw), exchange.context)
-    pieces = [piece._asdict() for piece in await _pieces(prompt.text, exchange.context, False)]
+    add_special = exchange.context.chat.adds_special(prompt)
+    pieces = [piece._asdict() for piece in await _pieces(prompt.text, exchange.context, add_special)]
     await exchange.reply({"tokenize_response": pieces, "templated_text": as_shown(prompt.text)})
 
 

@@ -70,6 +70,11 @@ class ChatModel:
                 return self._prompt(conversation(), _INLINE_SECONDS)
         return await self._tokenizer.in_thread(lambda: self._prompt(conversation(), MAX_SECONDS))
 
+    def adds_special(self, prompt: Prompt) -> bool:
+        """Whether the tokenizer is to add BOS. Only the templates of vision-language models rely on that."""
+        bos = self._tokens.get("bos_token")
+        return bool(self._image_token) and not (bos and prompt.text.startswith(bos))
+
     def _prompt(self, conversation: Conversation, seconds: float) -> Prompt:
         messages = [self._as_text(each, each["role"] == "assistant") for each in conversation.messages]
         tools = self._as_text(conversation.tools)

@@ -13,7 +13,9 @@ from text_generation_server.grammar import Vocabulary
 from text_generation_server.grammar._token_bytes import read_tokens
 
 
-def load_tokenizer(folder: Path, width: int, trust_remote_code: bool) -> tuple[Any, Vocabulary, pb.Tokenizer]:
+def load_tokenizer(
+    folder: Path, width: int, trust_remote_code: bool, takes_images: bool = False
+) -> tuple[Any, Vocabulary, pb.Tokenizer]:
     """The transformers tokenizer, its tokens as bytes for logits `width` wide, and what the router needs."""
     try:
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
@@ -37,7 +39,7 @@ def load_tokenizer(folder: Path, width: int, trust_remote_code: bool) -> tuple[A
             special_ids=special,
             eos_ids=eos,
             marker_ids=markers,
-            chat_templates=_chat_templates(folder, tokenizer),
+            chat_templates=_chat_templates(folder, tokenizer, takes_images),
             template_tokens={name: token for name, token in named if isinstance(token, str)},
         )
     except Exception as error:  # the Rust tokenizer raises a bare Exception for a damaged file
@@ -45,11 +47,13 @@ def load_tokenizer(folder: Path, width: int, trust_remote_code: bool) -> tuple[A
     return tokenizer, vocabulary, described
 
 
-def _chat_templates(folder: Path, tokenizer: Any) -> dict[str, str]:
-    found = tokenizer.chat_template
+def _chat_templates(folder: Path, tokenizer: Any, takes_images: bool) -> dict[str, str]:
+    # Beside the template of its processor, a vision-language model may still have that of its language half.
+    found = None if takes_images else tokenizer.chat_template
     for name in ("chat_template.json", "processor_config.json"):  # which TGI reads too
         if not found and (folder / name).exists():
             found = json.loads((folder / name).read_bytes()).get("chat_template")
+    found = found or tokenizer.chat_template
     return {"default": found} if isinstance(found, str) else dict(found or {})
 
 

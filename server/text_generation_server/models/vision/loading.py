@@ -10,6 +10,7 @@ from transformers.utils import logging as transformers_logging
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.config import ModelConfig
+from text_generation_server.models.stock.linears import onednn_packer, pack_linears
 
 _LANGUAGE_PARTS = ("language_model", "text_model", "lm_head")
 
@@ -43,4 +44,7 @@ def load_tower(config: ModelConfig, device: torch.device, dtype: torch.dtype) ->
     for part in _LANGUAGE_PARTS:
         if hasattr(model.model, part):
             delattr(model.model, part)
-    return model.model.requires_grad_(False).to(device)
+    tower = model.model.requires_grad_(False).to(device)
+    if device.type == "cpu" and (packer := onednn_packer(dtype)):
+        pack_linears(tower, packer, dtype, set())
+    return tower

@@ -4,13 +4,14 @@ In those that do, an image is only a run of input embeddings for an ordinary cau
 config says whether that holds, so they are listed.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 MODEL_TYPES = ("idefics3", "llava", "llava_next", "smolvlm")
 # From the names of a checkpoint's tensors to those that its language half has as a model of its own.
 LANGUAGE_NAMES = {r"^model\.(?:text_model|language_model)\.": "model.", r"^language_model\.(?=.)": ""}
 
-_TOWERS = ("clip_vision_model", "idefics3_vision", "siglip_vision_model", "smolvlm_vision")
+_LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")
 # Others scale or cap their logits as a model of their own, and don't as a part of these.
 _LANGUAGE_TYPES = ("gemma", "llama", "mistral", "mixtral", "olmo2", "phi", "phi3", "qwen2", "qwen3")
 _OBSTACLES = {
@@ -34,10 +35,12 @@ def why_no_images(config: Any) -> str | None:
         known = (why for kinds, why in _OBSTACLES.items() if kind.removesuffix("_moe") in kinds)
         reason = next(known, "nothing shows that an image is only a run of embeddings")
         return f"in {kind} models {reason}; this server takes images for {', '.join(MODEL_TYPES)}"
-    for part, found, served in (
-        ("vision tower", config.vision_config.model_type, _TOWERS),
-        ("language model", config.text_config.model_type, _LANGUAGE_TYPES),
-    ):
+    parts: list[tuple[str, str, Sequence[str]]] = [
+        ("language model", config.text_config.model_type, _LANGUAGE_TYPES)
+    ]
+    if kind.startswith("llava"):  # which takes any tower
+        parts.append(("vision tower", config.vision_config.model_type, _LLAVA_TOWERS))
+    for part, found, served in parts:
         if found not in served:
             return f"this model's {part} is {found}; this server takes images with {', '.join(served)}"
     return None
