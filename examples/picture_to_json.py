@@ -35,6 +35,7 @@ def describe(picture: Path, url: str, detail: str) -> dict[str, object]:
     body = {
         "messages": [{"role": "user", "content": content}],
         "response_format": {"type": "json_schema", "json_schema": {"name": "picture", "schema": SCHEMA}},
+        "show_schema": False,  # so small a model would copy from it
         "temperature": 0,
         "max_tokens": 100,
     }
