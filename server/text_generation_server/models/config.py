@@ -69,7 +69,7 @@ def read_config(
 
     text = whole.get_text_config(decoder=True)
     if why_no_images(whole) is None:  # the head belongs to the whole, but is loaded with the language half
-        text.tie_word_embeddings |= whole.tie_word_embeddings
+        text.tie_word_embeddings = bool(text.tie_word_embeddings or whole.tie_word_embeddings)
     stated = (getattr(text, key, None) for key in _POSITION_KEYS)
     positions = next((value for value in stated if isinstance(value, int) and value > 0), max_total_tokens)
     if positions is None:

@@ -1,6 +1,7 @@
 """Loads a stock model. transformers builds it on the meta device, and each rank reads only its slices."""
 
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,12 @@ from text_generation_proto.launch import StartupError
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.group import Group
 from text_generation_server.models.stock.parallel import check_plan
-from text_generation_server.models.vision.support import LANGUAGE_NAMES, has_vision, why_no_images
+from text_generation_server.models.vision.support import (
+    LANGUAGE_NAMES,
+    has_vision,
+    loading_half,
+    why_no_images,
+)
 
 _STATEFUL_LAYERS = ("conv", "mamba", "linear_attention", "recurrent", "hybrid")
 
@@ -40,18 +46,19 @@ def load_model(config: ModelConfig, group: Group, device: torch.device, dtype: t
 
     transformers_logging.disable_progress_bar()
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            config.folder,
-            config=config.decoder,
-            key_mapping=LANGUAGE_NAMES if config.takes_images else None,
-            dtype=dtype,
-            use_safetensors=True,
-            use_kernels=False,  # which would download code
-            ignore_mismatched_sizes=True,  # so that they are reported
-            output_loading_info=True,
-            **placement,
-            **options,
-        )
+        with loading_half() if config.takes_images else nullcontext():
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                config.folder,
+                config=config.decoder,
+                key_mapping=LANGUAGE_NAMES if config.takes_images else None,
+                dtype=dtype,
+                use_safetensors=True,
+                use_kernels=False,  # which would download code
+                ignore_mismatched_sizes=True,  # so that they are reported
+                output_loading_info=True,
+                **placement,
+                **options,
+            )
     except (OSError, SafetensorError) as error:
         raise StartupError(f"its weights can't be read: {error}") from error
     model, report = loaded

@@ -11,6 +11,7 @@ from transformers.utils import logging as transformers_logging
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.stock.linears import onednn_packer, pack_linears
+from text_generation_server.models.vision.support import loading_half
 
 _LANGUAGE_PARTS = ("language_model", "text_model", "lm_head")
 
@@ -19,24 +20,22 @@ def load_tower(config: ModelConfig, device: torch.device, dtype: torch.dtype) ->
     """transformers' model without its head, of which only the parts for images are left."""
     whole = copy.deepcopy(config.whole)
     whole.text_config.num_hidden_layers = 0  # so that those layers aren't read
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()  # it would list them all
     transformers_logging.disable_progress_bar()
     try:
-        model, report = AutoModelForImageTextToText.from_pretrained(
-            config.folder,
-            config=whole,
-            dtype=dtype,
-            attn_implementation="sdpa",
-            use_safetensors=True,
-            use_kernels=False,  # which would download code
-            ignore_mismatched_sizes=True,  # so that they are reported
-            output_loading_info=True,
-        )
+        with loading_half():
+            loaded: Any = AutoModelForImageTextToText.from_pretrained(
+                config.folder,
+                config=whole,
+                dtype=dtype,
+                attn_implementation="sdpa",
+                use_safetensors=True,
+                use_kernels=False,  # which would download code
+                ignore_mismatched_sizes=True,  # so that they are reported
+                output_loading_info=True,
+            )
     except (OSError, SafetensorError) as error:
         raise StartupError(f"cannot read the vision tower's weights: {error}") from error
-    finally:
-        transformers_logging.set_verbosity(verbosity)
+    model, report = loaded
     # transformers fills these in with random numbers.
     for name in sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         if not set(name.split(".")).intersection(_LANGUAGE_PARTS):

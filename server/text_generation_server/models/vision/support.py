@@ -1,11 +1,14 @@
-"""Which vision-language models take images here, and how their language half is found.
+"""Which vision-language models take images here, and how each half of one is loaded alone.
 
 In those that do, an image is only a run of input embeddings for an ordinary causal model. Nothing in a
 config says whether that holds, so they are listed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+from transformers.utils import logging as transformers_logging
 
 MODEL_TYPES = ("idefics3", "llava", "llava_next", "smolvlm")
 # From the names of a checkpoint's tensors to those that its language half has as a model of its own.
@@ -13,13 +16,24 @@ LANGUAGE_NAMES = {r"^model\.(?:text_model|language_model)\.": "model.", r"^langu
 
 _LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")
 # Others scale or cap their logits as a model of their own, and don't as a part of these.
-_LANGUAGE_TYPES = ("gemma", "llama", "mistral", "mixtral", "olmo2", "phi", "phi3", "qwen2", "qwen3")
+_LANGUAGE_TYPES = ("gemma", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3")
 _OBSTACLES = {
     ("gemma3", "paligemma"): "the tokens of an image attend to each other in both directions",
     ("qwen3_vl",): "an image has positions of its own, and is added to several layers",
     ("qwen2_vl", "qwen2_5_vl", "qwen3_5", "glm4v"): "an image has positions of its own",
     ("mllama", "idefics"): "images enter through cross-attention",
 }
+
+
+@contextmanager
+def loading_half() -> Iterator[None]:
+    """Keeps transformers from listing every tensor of the other half as unexpected."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
 
 
 def has_vision(config: Any) -> bool:
