@@ -4,7 +4,7 @@ SERVERS ?= benchmarks/servers.example.toml
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test lint bench bench-compare bench-accuracy bench-sampling proto clean
+.PHONY: install run test test-gpu lint bench bench-compare bench-accuracy bench-sampling proto clean
 
 install: $(INSTALLED)
 
@@ -19,7 +19,11 @@ run: install
 	exec $(BIN)/text-generation-launcher --model-id $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(ARGS)
+
+test-gpu: install
+	$(BIN)/pytest gpu-tests $(ARGS)
+	$(BIN)/python -m benchmarks.throughput --baselines bfloat16 --baseline-device cuda --num-shard 1
 
 lint: install
 	$(BIN)/ruff check .

@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument(
         "--baselines", nargs="*", default=["bfloat16", "float32"], help="dtypes for transformers"
     )
+    parser.add_argument("--baseline-device", default="cpu", help="where transformers runs")
     options, launcher_flags = parser.parse_known_args()
     folder = model_folder(options.model_id)
     vocabulary = Vocabulary(str(folder))
@@ -41,7 +42,9 @@ def main() -> None:
         cells = [f"`{name}`", f"{ours[name]:.1f}"]
         for dtype in options.baselines:
             prompts = [body["prompt"] for body in workload.bodies(vocabulary, random.Random())]
-            theirs = _in_a_new_process(baseline.tokens_per_second, str(folder), dtype, workload, prompts)
+            theirs = _in_a_new_process(
+                baseline.tokens_per_second, str(folder), dtype, workload, prompts, options.baseline_device
+            )
             cells += [f"{theirs:.1f}", f"{ours[name] / theirs:.1f}x"]
         print("|", " | ".join(cells), "|", flush=True)
     weights = sum(path.stat().st_size for path in folder.glob("*.safetensors"))

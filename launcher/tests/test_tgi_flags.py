@@ -122,7 +122,6 @@ def test_short_flags():
         ("PREFILL_CHUNKING", "0"),
         ("ATTENTION", "paged"),
         ("TGI_WIGGLE_ROOM", "0.9"),
-        ("CUDA_VISIBLE_DEVICES", "0,1"),
         ("NVIDIA_VISIBLE_DEVICES", "all"),
         ("ZE_AFFINITY_MASK", "0"),
         ("LOG_LEVEL", "info,text_generation_router=debug"),

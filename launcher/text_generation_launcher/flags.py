@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from text_generation_launcher import values
+from text_generation_launcher.devices import find_gpus
 from text_generation_proto.launch import StartupError
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,9 @@ class _Flag(NamedTuple):
 
 _POSITIVE, _NATURAL = values.whole_number(1), values.whole_number(0)
 _BYTES = values.whole_number(2**20, 2**50)  # at least 1 MiB, to catch a value meant in other units
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 32)
+# A step of this many tokens keeps the device busy, and holds up the running requests only briefly.
+_STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 
 _GROUPS = {
     "model": [
@@ -58,7 +62,11 @@ _GROUPS = {
         _Flag("--huggingface-hub-cache", "where downloads are kept"),
     ],
     "sharding": [
-        _Flag("--num-shard", "processes that the model is split over (default: 1)", _POSITIVE),
+        _Flag(
+            "--num-shard",
+            "processes that the model is split over (default: the GPUs that CUDA_VISIBLE_DEVICES names, or 1)",
+            _POSITIVE,
+        ),
         _Flag("--sharded", "true or false; must agree with --num-shard", values.boolean),
         _Flag(
             "--shard-threads",
@@ -70,6 +78,18 @@ _GROUPS = {
             "--shard-uds-path",
             "how the name of the sockets' private folder starts",
             default=str(Path(tempfile.gettempdir()) / "text-generation-server"),
+        ),
+    ],
+    "GPUs": [
+        _Flag(
+            "--cuda-memory-fraction",
+            "of each GPU's memory that its shard may use (default: 1)",
+            values.fraction,
+        ),
+        _Flag(
+            "--cuda-graphs",
+            "the rows of steps to capture; 0 for none (default: 1,2,4,8,16,32)",
+            values.graph_sizes,
         ),
     ],
     "address": [
@@ -90,8 +110,16 @@ _GROUPS = {
         _Flag("--max-input-tokens", "in a prompt (default: the total, less one)", _POSITIVE),
         _Flag("--max-input-length", "the old name of --max-input-tokens", _POSITIVE),
         _Flag("--max-total-tokens", "in a prompt and its output (default: the model's limit)", _POSITIVE),
-        _Flag("--max-batch-prefill-tokens", "computed in one step", values.whole_number(1, 2**20), 512),
-        _Flag("--max-batch-total-tokens", "in the KV cache (default: half of the free memory)", _POSITIVE),
+        _Flag(
+            "--max-batch-prefill-tokens",
+            "computed in one step (default: 512, or 2048 on a GPU)",
+            values.whole_number(1, 2**20),
+        ),
+        _Flag(
+            "--max-batch-total-tokens",
+            "in the KV cache (default: half of the free memory, or what is left on a GPU)",
+            _POSITIVE,
+        ),
         _Flag("--max-batch-size", "requests in one step", _POSITIVE),
     ],
     "shortcuts": [
@@ -100,7 +128,7 @@ _GROUPS = {
         _Flag("--prefix-caching", "true or false: share common starts of prompts", values.boolean, True),
         _Flag(
             "--prefix-cache-tokens",
-            "kept after their requests end (default: as much memory as the weights take)",
+            "kept after their requests end (default: as much memory as the weights take; all on a GPU)",
             _POSITIVE,
         ),
     ],
@@ -156,8 +184,6 @@ _IGNORED = [
     _Flag("--waiting-served-ratio", "prompts are chunked, so running requests never wait for them"),
     _Flag("--max-waiting-tokens", "prompts are chunked, so running requests never wait for them"),
     _Flag("--enable-prefill-logprobs", "`decoder_input_details` always works", None),
-    _Flag("--cuda-memory-fraction", "the model runs on the CPU"),
-    _Flag("--cuda-graphs", "the model runs on the CPU"),
     _Flag("--disable-custom-kernels", "it would change speed only; see --cpu-kernels", None),
     _Flag("--otlp-endpoint", "no traces are sent"),
     _Flag("--otlp-service-name", "no traces are sent"),
@@ -179,8 +205,8 @@ _IGNORED_VARIABLES = {
     "PREFILL_CHUNKING": "prompts are always chunked",
     "ATTENTION": "there is one attention kernel",
     "TGI_WIGGLE_ROOM": "--max-batch-total-tokens sets the size of the KV cache",
+    "ZE_AFFINITY_MASK": "Intel's GPUs are not supported",
 }
-_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 _LOG_LEVELS = {
     "trace": "DEBUG",
@@ -216,6 +242,8 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> arg
     flags.compute_type = environment.get("COMPUTE_TYPE") or None
     if not flags.model_id:
         raise StartupError("name a model, as in --model-id HuggingFaceTB/SmolLM2-360M-Instruct")
+    flags.gpus = find_gpus(environment)
+    _settle_device(flags)
     _settle_shards(flags)
     _settle_budgets(flags)
     return flags
@@ -228,9 +256,12 @@ def log_ignored(flags: argparse.Namespace, environment: Mapping[str, str]) -> No
     for name, reason in _IGNORED_VARIABLES.items():
         if environment.get(name):
             logger.warning("%s is ignored: %s", name, reason)
-    for name in _DEVICE_VARIABLES:
-        if environment.get(name, "") not in ("", "-1", "none", "void"):
-            logger.warning("%s is ignored: the model runs on the CPU, in --num-shard processes", name)
+    if flags.device == "cpu":
+        for name in ("cuda_graphs", "cuda_memory_fraction"):
+            if getattr(flags, name) is not None:
+                logger.warning("--%s is ignored: the model runs on the CPU", name.replace("_", "-"))
+        if reason := "--backend fused does not use GPUs" if flags.gpus.count else flags.gpus.trouble:
+            logger.warning("The model runs on the CPU: %s", reason)
     for part in _log_directives(environment):
         if part not in _LOG_LEVELS:
             logger.warning("%r in LOG_LEVEL is ignored: give one of debug, info, warn and error", part)
@@ -302,17 +333,39 @@ def _is_ip_address(text: str) -> bool:
     return True
 
 
+def _settle_device(flags: argparse.Namespace) -> None:
+    flags.device = "cuda" if flags.gpus.count and flags.backend != "fused" else "cpu"
+    if flags.device == "cpu":
+        return
+    for name, value in (("--quantize", flags.quantize), ("--cpu-kernels", flags.cpu_kernels)):
+        if value:
+            raise StartupError(
+                f"{name} works only on the CPU, and a GPU is visible; "
+                "drop it, or set CUDA_VISIBLE_DEVICES to the empty string"
+            )
+    if flags.cuda_graphs is None:
+        flags.cuda_graphs = list(_GRAPH_SIZES)
+
+
 def _settle_shards(flags: argparse.Namespace) -> None:
-    flags.num_shard = flags.num_shard or 1
+    gpus = flags.gpus.count if flags.device == "cuda" else 0
+    takes_all = flags.gpus.declared if flags.sharded is None else flags.sharded
+    flags.num_shard = flags.num_shard or (gpus if takes_all else 1) or 1
     if flags.sharded is True and flags.num_shard == 1:
+        raise StartupError("--sharded true needs two or more GPUs, or --num-shard 2 or more")
+    if 0 < gpus < flags.num_shard:
         raise StartupError(
-            "--sharded true needs --num-shard 2 or more; the model runs on the CPU, so GPUs are not counted"
+            f"--num-shard {flags.num_shard} needs a GPU for each shard, but there are {gpus}; "
+            "lower it, or change CUDA_VISIBLE_DEVICES"
         )
+    if gpus and flags.gpus.name:
+        flags.compute_type = flags.compute_type or f"{flags.num_shard}-{flags.gpus.name}"
     if flags.sharded is False and flags.num_shard > 1:
         raise StartupError(f"--sharded false contradicts --num-shard {flags.num_shard}; drop one of them")
 
 
 def _settle_budgets(flags: argparse.Namespace) -> None:
+    flags.max_batch_prefill_tokens = flags.max_batch_prefill_tokens or _STEP_TOKENS[flags.device]
     if flags.max_input_length and flags.max_input_tokens:
         raise StartupError("--max-input-length is the old name of --max-input-tokens; give only one")
     flags.max_input_tokens = flags.max_input_tokens or flags.max_input_length

@@ -51,6 +51,20 @@ def number_between(low: float, high: float) -> Callable[[str], float]:
     return parse
 
 
+def fraction(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1")
+    return value
+
+
+def graph_sizes(text: str) -> list[int]:
+    return sorted({whole_number(0, 1024)(item.strip()) for item in text.split(",")} - {0})
+
+
 def rope_factor(text: str) -> float:
     try:
         value = float(text)

@@ -48,6 +48,9 @@ class ShardSettings(Settings):
     model_folder: str
     trust_remote_code: bool
     backend: str | None  # None for the fastest that applies
+    device: str  # "cpu", or "cuda" for the visible GPU whose number is the rank
+    cuda_graphs: list[int]  # the rows of the steps to capture
+    cuda_memory_fraction: float
     dtype: str | None  # None to go by the model and the device
     rope_scaling: str | None  # None to follow the model's config
     rope_factor: float

@@ -12,6 +12,7 @@ import triton_tools
 from triton_tools import RAGGED, interpreting, make_heads, make_step
 
 from text_generation_server.models.stock import paged, paged_triton
+from text_generation_server.models.stock.graphs import PaddedLayout
 from text_generation_server.models.stock.paged_triton import Plan
 
 EVERYTHING = {"queries": 6, "key_size": 24, "value_size": 10, "window": 70, "softcap": 3.0, "sinks": True}
@@ -54,6 +55,24 @@ def test_offsets_go_beyond_32_bits():
         result = paged_triton.paged_attention(query, keys, values, layout, heads, Plan(False, 1))
     expected = paged.paged_attention(query, keys, values, layout, heads)
     torch.testing.assert_close(result, expected, rtol=2e-3, atol=2e-3)
+
+
+def test_a_padded_layout_with_empty_spans_and_stale_tables():
+    query, keys, values, layout, heads = make_step(make_heads(2, 1), torch.float32, [(70, 1), (15, 3)])
+    keys[0] = values[0] = 0
+    padded = PaddedLayout(6, 7, 0, query.device)
+    padded.fill([(0, [0], [2**40] * 7)] * 6, [])
+    padded.fill(layout.spans, [])
+    with interpreting():
+        rows = torch.cat([query, query[:2]])
+        result = paged_triton.paged_attention(rows, keys, values, padded.get(), heads, Plan(False, 2))
+    torch.testing.assert_close(result[:4], paged.paged_attention(query, keys, values, layout, heads))
+    assert not result[4:].any()
+
+
+def test_the_check_at_warm_up_passes():
+    with interpreting():
+        assert paged_triton.agrees_with_reference(make_heads(1, 1), torch.device("cpu"), torch.float16)
 
 
 def test_few_queries_are_split_and_prompts_get_large_tiles():

@@ -23,8 +23,10 @@ from text_generation_server.models.stock.paged import Heads
 RAGGED = [(150, 1), (0, 37), (15, 1), (61, 9), (0, 1)]
 
 
-def make_heads(queries=4, keys=2, key_size=16, value_size=None, window=0, softcap=0.0, sinks=False):
-    sinks = torch.linspace(-2, 4, queries) if sinks else None
+def make_heads(
+    queries=4, keys=2, key_size=16, value_size=None, window=0, softcap=0.0, sinks=False, device="cpu"
+):
+    sinks = torch.linspace(-2, 4, queries, device=device) if sinks else None
     return Heads(queries, keys, key_size, value_size or key_size, key_size**-0.5, window, softcap, sinks)
 
 

@@ -91,16 +91,18 @@ def _load(settings: ShardSettings) -> ShardService:
             vision = pb.Vision(refusal=why_no_images(config.whole) or "")
             logger.warning("Images will be refused: %s", vision.refusal)
 
-    group = Group(settings.rank, settings.shards, Path(settings.private_folder) / "rendezvous")
+    group = Group(
+        settings.rank, settings.shards, Path(settings.private_folder) / "rendezvous", bool(backend.gpu)
+    )
     decoder = load_decoder(backend, config, settings, group)
     info = pb.InfoResponse(
         block_tokens=BLOCK_TOKENS,
         blocks=decoder.blocks,
         max_positions=decoder.max_positions,
         backend=backend.name,
-        kernels=backend.runtime.isa if backend.runtime else "torch",
+        kernels=backend.runtime.isa if backend.runtime else getattr(decoder, "kernels", "torch"),
         dtype="int8" if settings.quantized else backend.dtype,
-        device="cpu",
+        device=settings.device,
         tokenizer=tokens,
         weight_blocks=decoder.weight_blocks,
         vision=vision,

@@ -10,6 +10,7 @@ from text_generation_server import kernels
 from text_generation_server.models.architecture import read_architecture, why_not_fused
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.decoder import Decoder
+from text_generation_server.models.gpu import Gpu, refuse_unnoticed_gpu
 from text_generation_server.models.group import Group
 
 if TYPE_CHECKING:
@@ -22,9 +23,12 @@ class Backend(NamedTuple):
     name: str
     dtype: str
     runtime: "Runtime | None"  # if the C++ kernels compute the model's layers
+    gpu: Gpu | None = None
 
 
 def start_runtime(settings: ShardSettings) -> "Runtime | None":
+    if settings.device == "cuda":
+        return None
     if not kernels.BUILT:
         if settings.kernels:
             raise StartupError("--cpu-kernels needs the C++ kernels; install again with a C++17 compiler")
@@ -43,6 +47,12 @@ def start_runtime(settings: ShardSettings) -> "Runtime | None":
 
 
 def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runtime | None") -> Backend:
+    if settings.device == "cuda":
+        gpu = Gpu(settings.rank, settings.cuda_memory_fraction)
+        wide = gpu.has_bfloat16 and config.whole.dtype != torch.float16
+        return Backend("transformers", settings.dtype or ("bfloat16" if wide else "float16"), None, gpu)
+    if settings.backend != "fused":
+        refuse_unnoticed_gpu()
     dtype = settings.dtype or ("bfloat16" if runtime else "float32")
     if runtime is None:
         no_kernels = "the C++ kernels were not built"
@@ -63,7 +73,9 @@ def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runti
 
 def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings, group: Group) -> Decoder:
     # Each backend is imported only when it is used: one needs the kernels, and the other takes a while.
-    torch.set_num_threads(1 if backend.runtime else settings.threads)  # its pool would spin beside ours
+    torch.set_num_threads(
+        1 if backend.runtime or backend.gpu else settings.threads
+    )  # its pool would only spin
     if backend.name == "fused":
         from text_generation_server.models.fused import FusedDecoder
 
@@ -79,6 +91,19 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
         )
         group.close()
         return decoder
+
+    if backend.gpu:
+        from text_generation_server.models.stock.cuda import CudaDecoder
+
+        return CudaDecoder(
+            config,
+            backend.gpu,
+            group,
+            dtype=getattr(torch, backend.dtype),
+            step_tokens=settings.step_tokens,
+            cache_tokens=settings.cache_tokens,
+            graph_sizes=settings.cuda_graphs,
+        )
 
     from text_generation_server.models.stock.decoder import StockDecoder
 

@@ -1,6 +1,7 @@
 """The ranks of one host: torch.distributed introduces them, and shared memory does the rest.
 
-An all-reduce through gloo takes over a millisecond, and a step needs two for each layer.
+An all-reduce through gloo takes over a millisecond, and a step needs two for each layer. Tensors on GPUs go
+through NCCL.
 """
 
 import math
@@ -23,13 +24,16 @@ _LOADING_TIMEOUT = timedelta(minutes=30)  # how long a rank waits for the slowes
 class Group:
     """Every rank must make the same calls in the same order."""
 
-    def __init__(self, rank: int, size: int, rendezvous: Path) -> None:
+    def __init__(self, rank: int, size: int, rendezvous: Path, cuda: bool = False) -> None:
         self.rank, self.size = rank, size
         if size > 1:
             # A file and the loopback interface: torch's TCP store would listen on every address.
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            if cuda:  # NCCL's sockets only introduce the ranks; its monitor would take a fixed port
+                os.environ.update(NCCL_SOCKET_IFNAME="=lo", NCCL_NET="Socket", NCCL_RAS_ENABLE="0")
+            backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
             dist.init_process_group(
-                "gloo", f"file://{rendezvous}", rank=rank, world_size=size, timeout=_LOADING_TIMEOUT
+                backend, f"file://{rendezvous}", rank=rank, world_size=size, timeout=_LOADING_TIMEOUT
             )
 
     def minimum(self, value: int) -> int:

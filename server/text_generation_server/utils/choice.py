@@ -1,5 +1,6 @@
 """What one request needs in order to pick its next token."""
 
+import copy
 import logging
 from collections.abc import Sequence
 
@@ -65,6 +66,14 @@ class Choice:
             self._ids = np.pad(self._ids, (0, self._length + 1))
         self._ids[self._length] = token
         self._length += 1
+
+    def after(self, tokens: Sequence[int]) -> "Choice":
+        """A copy as this choice would be after these tokens. It must have neither a guide nor warpers."""
+        other = copy.copy(self)
+        other.drafter, other._ids = None, np.pad(self._ids[: self._length], (0, len(tokens) + 1))
+        for token in tokens:
+            other.append(token)
+        return other
 
     def fail(self, reason: str) -> None:
         """End this request alone. The first reason is the one that its client gets."""

@@ -1,7 +1,7 @@
 """Gets several tokens of a request out of one step: those that its grammar forces, and drafts that hold.
 
 A draft changes nothing but speed. The logits after a drafted token are those that a step of its own would
-give, to the bit, and each token is chosen from them as usual.
+give (from the fused decoder, to the bit), and each token is chosen from them as usual.
 """
 
 from collections.abc import Sequence
@@ -50,9 +50,10 @@ class Lookahead:
     def run(self, logits: torch.Tensor, turns: Sequence[Turn]) -> None:
         """Fills in `chosen` and `accepted`. Round n takes the requests whose drafts have held so far."""
         while turns:
-            scores = take_rows(logits, [turn.row + turn.accepted for turn in turns])
-            picks = self._chooser(scores, [turn.choice for turn in turns])
-            turns = [turn for turn, chosen in zip(turns, picks, strict=True) if self._goes_on(turn, chosen)]
+            ahead = [(turn, [turn.choice, *([] if logits.is_cpu else _futures(turn))]) for turn in turns]
+            rows = [turn.row + turn.accepted + n for turn, choices in ahead for n in range(len(choices))]
+            picks = iter(self._chooser(take_rows(logits, rows), [c for _, choices in ahead for c in choices]))
+            turns = [turn for turn, choices in ahead if self._take(turn, [(c, next(picks)) for c in choices])]
 
     def draft(self, choice: Choice, rows: int) -> list[int]:
         """Guesses for a step with about this many requests."""
@@ -68,6 +69,16 @@ class Lookahead:
             except Exception as error:
                 choice.fail_in_grammar(error)
         return draft
+
+    def _take(self, turn: Turn, picks: Sequence[tuple[Choice, Chosen | None]]) -> bool:
+        """The pick for the turn's own choice, then those for its futures as far as they come true."""
+        for choice, chosen in picks:
+            if choice is not turn.choice:
+                turn.choice.error = choice.error
+                chosen = chosen and advance(turn.choice, chosen)
+            if not self._goes_on(turn, chosen):
+                return False
+        return True
 
     def _goes_on(self, turn: Turn, chosen: Chosen | None) -> bool:
         if chosen is None:
@@ -116,6 +127,16 @@ class Lookahead:
                 jumped.append(_force(choice, token))
             choice.likely = likely
         return jumped
+
+
+def _futures(turn: Turn) -> list[Choice]:
+    """The choice after each token of its draft. Each round waits for a GPU, and with these one is enough.
+
+    Under a grammar the next mask is known only once a token has been taken.
+    """
+    return (
+        [] if turn.choice.guide else [turn.choice.after(turn.draft[: n + 1]) for n in range(len(turn.draft))]
+    )
 
 
 def _force(choice: Choice, token: int) -> Chosen:

@@ -24,7 +24,7 @@ class PagedAttention:
     """Not every model hands keywords down to its attention, so each of its modules refers to this object."""
 
     def __init__(self, model: Any, layers: Sequence[Attend]) -> None:
-        self._layers = layers
+        self.layers = layers
         self._next = 0
         self._layout: Layout
         for module in model.modules():
@@ -38,7 +38,7 @@ class PagedAttention:
     def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         self._next += 1
         query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-        return self._layers[self._next - 1](query, key, value, self._layout)[None]
+        return self.layers[self._next - 1](query, key, value, self._layout)[None]
 
 
 def _attend(

@@ -24,10 +24,14 @@ class Check:
         """Runs the model, which must still have its own attention, on two sequences."""
         rng = random.Random(0)
         special = {value for key, value in model.config.to_dict().items() if _names_a_token(key, value)}
-        usual = [token for token in range(3, min(vocabulary, 5000)) if token not in special]
+        self._usual = usual = [token for token in range(3, min(vocabulary, 5000)) if token not in special]
         self._sequences = [rng.choices(usual, k=min(length, positions)) for length in _LENGTHS]
         inputs = (torch.tensor([tokens], device=model.device) for tokens in self._sequences)
         self._own = torch.cat([model(input_ids=each, use_cache=False).logits[0].float() for each in inputs])
+
+    def tokens(self, count: int) -> list[int]:
+        """Random ones, none of which has a special meaning."""
+        return random.Random(count).choices(self._usual, k=count)
 
     def run(self, forward: Forward, dtype: torch.dtype) -> None:
         """`dtype` is that of the activations."""
@@ -37,7 +41,7 @@ class Check:
         assert all(length <= len(tables[0]) * BLOCK_TOKENS for length in _LENGTHS)
         requests = list(zip(self._sequences, map(list, tables), strict=True))
         alone = torch.cat([forward([(0, *request)], range(len(request[0]))).clone() for request in requests])
-        if not _error(alone, self._own) <= _TOLERANCES[dtype]:
+        if not agree(alone, self._own, dtype):
             raise StartupError("with paged attention it gives other logits than with its own")
 
         rows: list[list[torch.Tensor]] = [[], []]
@@ -48,8 +52,12 @@ class Check:
                 for each, logits in zip(rows, forward(spans, range(sum(sizes))).split(sizes), strict=False):
                     each.append(logits.clone())
             start += size
-        if not _error(torch.cat([*rows[0], *rows[1]]), alone) <= _TOLERANCES[dtype]:
+        if not agree(torch.cat([*rows[0], *rows[1]]), alone, dtype):
             raise StartupError("two requests in one step get other logits than each gets alone")
+
+
+def agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
+    return _error(logits, expected) <= _TOLERANCES[dtype]
 
 
 def _names_a_token(key: str, value: Any) -> bool:

@@ -101,10 +101,10 @@ class StockDecoder:
             )
         model.get_input_embeddings().register_forward_hook(self._replace_embeddings)
 
-        own = check.Check(model, survey.width, config.longest)
+        self._check = check.Check(model, survey.width, config.longest)
         self._attention = PagedAttention(model, self._allocate(survey.layers, rows, cache_tokens))
-        self.weight_blocks = weight_bytes // self._cache.block_bytes
-        own.run(self.forward, torch.float32 if self._runtime else self._dtype)
+        self.weight_blocks = weight_bytes // self._block_bytes
+        self._check.run(self.forward, torch.float32 if self._runtime else self._dtype)
 
     def _pack(self, spared: set[torch.nn.Module], quantized: bool) -> None:
         if self._runtime:
@@ -132,6 +132,7 @@ class StockDecoder:
     def _map_cache(self, layer_bytes: list[int], tokens: int | None) -> None:
         self.blocks = count_host_blocks(layer_bytes, self._group, tokens)
         self._cache = KVCache(max(self.blocks, check.BLOCKS), layer_bytes)
+        self._block_bytes = self._cache.block_bytes
 
     def _replace_embeddings(self, _module: Any, _inputs: Any, output: torch.Tensor) -> None:
         if self._embedded:

@@ -8,6 +8,7 @@ from itertools import accumulate, chain
 import torch
 
 from text_generation_server.models.decoder import BLOCK_TOKENS, Span
+from text_generation_server.utils.transfer import indices
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def lay_out(spans: Sequence[Span], wanted: Sequence[int], device: torch.device) 
         [block for table, _ in places for block in (*table, *[0] * (width - len(table)))],
         list(wanted),
     ]
-    together = torch.tensor(list(chain(*parts))).to(device, non_blocking=True)  # one copy to the device
+    together = indices(list(chain(*parts)), device)  # one copy to the device
     tokens, positions, slots, starts, tables, rows = together.split([len(part) for part in parts])
     longest = max(len(positions) for _, positions in places)
     return Layout(spans, longest, tokens, positions, slots, starts, tables.view(len(spans), width), rows)
