@@ -3,14 +3,15 @@
 import shutil
 import subprocess
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
 
 _QUERY = ("--query-gpu=index,uuid,name", "--format=csv,noheader")
 _QUERY_SECONDS = 30  # a driver that is not kept loaded takes a second or more for each GPU
 
 
-class Gpus(NamedTuple):
+@dataclass(frozen=True)
+class Gpus:
     count: int = 0
     declared: bool = False  # whether a variable gave the count, which then is the default number of shards
     name: str | None = None  # of the first, as in nvidia-h100-80gb-hbm3

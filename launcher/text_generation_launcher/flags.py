@@ -64,7 +64,7 @@ _GROUPS = {
     "sharding": [
         _Flag(
             "--num-shard",
-            "processes that the model is split over (default: the GPUs that CUDA_VISIBLE_DEVICES names, or 1)",
+            "processes that the model is split over (default: the GPUs in CUDA_VISIBLE_DEVICES, or 1)",
             _POSITIVE,
         ),
         _Flag("--sharded", "true or false; must agree with --num-shard", values.boolean),

@@ -108,9 +108,10 @@ def _top_p(scores: torch.Tensor, values: Sequence[float]) -> None:
     bound, above = _cut(scores, weights, target)
     # Of the tokens at the bound the highest ids stay, as many as it takes to reach the target.
     tied = scores == bound
-    passed = weights.mul_(tied).cumsum_(1)
-    spare = tied.logical_and_(passed <= passed[:, -1:] + above - target)
-    scores.masked_fill_(spare.logical_or_(scores < bound), -math.inf)
+    if not scores.is_cpu or np.count_nonzero(tied.numpy(), axis=1).max() > 1:
+        passed = weights.mul_(tied).cumsum_(1)
+        scores.masked_fill_(tied.logical_and_(passed <= passed[:, -1:] + above - target), -math.inf)
+    scores.masked_fill_(scores < bound, -math.inf)
 
 
 def _min_p(scores: torch.Tensor, values: Sequence[float]) -> None:
@@ -152,13 +153,20 @@ def _cut(
     count = _FIRST_CANDIDATES if keys.is_cpu else keys.shape[1]
     while True:
         whole = count >= keys.shape[1]
-        largest, tokens = keys.sort(descending=True) if whole else keys.topk(count)
+        largest, tokens = keys.sort(descending=True) if whole else _largest_on_cpu(keys, count)
         theirs = weights.gather(1, tokens)
         if whole or (theirs.sum(1, keepdim=True) >= target).all():
             break
         count *= 16
     bound = largest.gather(1, torch.searchsorted(theirs.cumsum(1), target))
     return bound, theirs.mul_(largest > bound).sum(1, keepdim=True)
+
+
+def _largest_on_cpu(keys: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `topk`, which takes several times as long for thousands."""
+    tokens = torch.from_numpy(np.argpartition(keys.numpy(), -count)[:, -count:])
+    largest, order = keys.gather(1, tokens).sort(descending=True)
+    return largest, tokens.gather(1, order)
 
 
 def _candidates(
