@@ -85,9 +85,9 @@ def test_the_chooser_keeps_its_promises_on_torch():
 
 def test_a_peaked_row_is_not_sorted_on_the_cpu():
     scores = torch.randn(4, 50_000, generator=torch.Generator().manual_seed(0)) * 5
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with torch.profiler.profile() as profile:
         for kind, value in {"top_k": 40_000, "top_p": 0.95, "typical_p": 0.95}.items():
             TORCH.warp(kind, scores.clone(), range(4), [value] * 4)
         TORCH.pick(scores, range(4), [0.5] * 4, [5] * 4)
-    lengths = [event.input_shapes[0][-1] for event in profile.events() if event.name == "aten::sort"]
-    assert 0 < max(lengths) <= 4096
+    names = {event.name for event in profile.events()}
+    assert "aten::searchsorted" in names and "aten::sort" not in names

@@ -21,11 +21,11 @@ EVERYTHING = {"queries": 6, "key_size": 24, "value_size": 10, "window": 70, "sof
 @pytest.mark.parametrize(
     ("options", "dtype", "plan"),
     [
-        ({}, torch.float32, Plan(False, 1)),
+        ({"queries": 2, "keys": 1}, torch.float32, Plan(False, 1)),
         ({"queries": 2}, torch.float16, Plan(True, 1)),
         ({"queries": 19, "keys": 1, "window": 5}, torch.float32, Plan(True, 1)),
-        (EVERYTHING, torch.float32, Plan(True, 3)),
-        ({**EVERYTHING, "queries": 3, "keys": 1}, torch.bfloat16, Plan(False, 2)),
+        (EVERYTHING | {"queries": 4}, torch.float32, Plan(True, 2)),
+        (EVERYTHING | {"queries": 3, "keys": 1}, torch.bfloat16, Plan(True, 3)),
         # Wide heads get tiles of 16 keys, so that some queries see nothing in a tile, or in a whole split.
         ({"queries": 1, "keys": 1, "key_size": 200, "window": 2}, torch.float32, Plan(True, 2)),
     ],

@@ -41,7 +41,7 @@ class Gpu:
         self.has_bfloat16 = torch.cuda.get_device_capability(index) >= (8, 0)
         self._fraction = memory_fraction
         self.enter()
-        torch.cuda.set_per_process_memory_fraction(memory_fraction, index)
+        torch.cuda.set_per_process_memory_fraction(float(memory_fraction), index)
 
     def enter(self) -> None:
         """Each thread has a current device of its own, which Triton and pinned memory go by."""

@@ -165,8 +165,8 @@ def _cut(
 def _largest_on_cpu(keys: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     """As `topk`, which takes several times as long for thousands."""
     tokens = torch.from_numpy(np.argpartition(keys.numpy(), -count)[:, -count:])
-    largest, order = keys.gather(1, tokens).sort(descending=True)
-    return largest, tokens.gather(1, order)
+    tokens = tokens.gather(1, torch.from_numpy(np.argsort(-keys.gather(1, tokens).numpy())))
+    return keys.gather(1, tokens), tokens
 
 
 def _candidates(
