@@ -72,10 +72,9 @@ def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runti
 
 
 def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings, group: Group) -> Decoder:
+    # Where the kernels or a GPU do the work, torch's threads would only spin.
+    torch.set_num_threads(1 if backend.runtime or backend.gpu else settings.threads)
     # Each backend is imported only when it is used: one needs the kernels, and the other takes a while.
-    torch.set_num_threads(
-        1 if backend.runtime or backend.gpu else settings.threads
-    )  # its pool would only spin
     if backend.name == "fused":
         from text_generation_server.models.fused import FusedDecoder
 
