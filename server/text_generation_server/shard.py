@@ -84,8 +84,8 @@ def _load(settings: ShardSettings) -> ShardService:
         sampler = Sampler(ops, compilers, chooser, lookahead, warpers)
         # Before the decoder, whose KV cache takes the memory that is left.
         if config.takes_images:
-            device, dtype = torch.device("cpu"), getattr(torch, backend.dtype)
-            images = ImageEncoder(config, tokenizer, device, dtype, settings.threads)
+            device = backend.gpu.device if backend.gpu else torch.device("cpu")
+            images = ImageEncoder(config, tokenizer, device, getattr(torch, backend.dtype), settings.threads)
             vision = images.described
         elif has_vision(config.whole):
             vision = pb.Vision(refusal=why_no_images(config.whole) or "")

@@ -22,6 +22,7 @@ from text_generation_server.utils.torch_ops import WORKING_BYTES
 logger = logging.getLogger(__name__)
 
 _POOL_SHARE = 0.95  # of the memory that is left; the rest is for fragments, and for kernels loaded later
+_TOWER_BYTES = 1 << 30  # for the few tiles of an image that a vision tower works on beside a step
 
 
 class CudaDecoder(StockDecoder):
@@ -39,6 +40,7 @@ class CudaDecoder(StockDecoder):
         self._gpu = gpu
         self._graph_sizes = {min(size, step_tokens) for size in graph_sizes}
         self._least_blocks = max([check.BLOCKS, *self._graph_sizes])  # that the warm-up fills
+        self._set_aside = WORKING_BYTES + (_TOWER_BYTES if config.takes_images else 0)
         self.graphs = Graphs(self.run, gpu, group)
         super().__init__(
             config,
@@ -125,7 +127,7 @@ class CudaDecoder(StockDecoder):
                 "lower --max-batch-prefill-tokens or --max-total-tokens, or raise --num-shard"
             ) from error
         graphs = step * sum(self._graph_sizes) // rows
-        left = self._gpu.free_bytes() - step - graphs - WORKING_BYTES
+        left = self._gpu.free_bytes() - step - graphs - self._set_aside
         fitting = self._group.minimum(max(int(left * _POOL_SHARE) // self._block_bytes - 1, 0))
         if not fitting:
             raise StartupError(
