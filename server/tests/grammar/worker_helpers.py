@@ -22,9 +22,12 @@ def is_running(process: psutil.Process) -> bool:
 
 
 def workers_below(pid: int | None = None) -> list[psutil.Process]:
-    """Those that have started up, which is when they lower their priority."""
+    """Those that have started up, which is when they lower their priority.
+
+    Without a launcher's `pid`, this process's own: not those of the servers that other tests keep running.
+    """
     parent, found = psutil.Process(pid), []
-    for child in parent.children(recursive=True):
+    for child in parent.children(recursive=pid is not None):
         try:
             if "text_generation_server.grammar._worker" in child.cmdline() and child.nice() > parent.nice():
                 found.append(child)
