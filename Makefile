@@ -3,23 +3,36 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 SERVERS ?= benchmarks/servers.example.toml
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LIST_DEPENDENCIES := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")
 
 .PHONY: install run test lint bench bench-compare bench-accuracy bench-sampling proto clean
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard server/text_generation_server/kernels/csrc/*)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+$(INSTALLED): .venv/.dependencies .venv/.package
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# Apart from the package, so that `make -j2` fetches them while the kernels compile.
+.venv/.dependencies: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -c '$(LIST_DEPENDENCIES)' > $@.txt
+	$(BIN)/pip install --constraint constraints.txt --requirement $@.txt
 	@# TGI's old client, for the tests. It runs with today's huggingface-hub, although it asks for an old one.
 	$(BIN)/pip install --no-deps text-generation==0.7.0
+	touch $@
+
+.venv/.package: pyproject.toml setup.py $(wildcard server/text_generation_server/kernels/csrc/*) | $(BIN)/pip
+	$(BIN)/pip install --no-deps --editable .
 	touch $@
 
 run: install
 	exec $(BIN)/text-generation-launcher --model-id $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(or $(ARGS),-n 2)
 
 lint: install
 	$(BIN)/ruff check .
