@@ -35,5 +35,13 @@ def tiny_model(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture(scope="session")
+def tight(tiny_model):
+    """Like `sharded`, with a smaller cache and longer drafts, for crowds that need no trained weights."""
+    budgets = ["--max-batch-prefill-tokens", 24, "--max-batch-total-tokens", 320]
+    with Server(tiny_model, "--num-shard", 2, "--speculate", 6, *budgets) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 def model():
     return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)

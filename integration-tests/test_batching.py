@@ -54,7 +54,7 @@ def mixed_requests(count):
     ]
 
 
-@pytest.mark.parametrize("which", ["server", "sharded"])
+@pytest.mark.parametrize("which", ["server", "tight"])
 def test_32_mixed_requests_pass_their_oracles_beside_bad_ones(request, which, tokenizer):
     server = request.getfixturevalue(which)
     with ThreadPoolExecutor(1) as pool:
@@ -75,16 +75,16 @@ def test_answers_are_bit_identical_alone_and_in_a_crowd(server):
     assert server.generate_all(requests) == [server.generate(**request) for request in requests]
 
 
-def test_answers_are_bit_identical_when_chunked_and_preempted(sharded):
+def test_answers_are_bit_identical_when_chunked_and_preempted(tight):
     endless = {"grammar": {"type": "regex", "value": "[a-z]+( [a-z]+)*"}}
     requests = [
         request | {"ignore_eos": True, "max_new_tokens": 70} | (endless if i % 2 else {"grammar": None})
         for i, request in enumerate(mixed_requests(10))
     ]
-    preemptions = sharded.log.count("preempted")
-    crowded = sharded.generate_all(requests)
-    assert sharded.log.count("preempted") > preemptions
-    assert crowded == [sharded.generate(**request) for request in requests]
+    preemptions = tight.log.count("preempted")
+    crowded = tight.generate_all(requests)
+    assert tight.log.count("preempted") > preemptions
+    assert crowded == [tight.generate(**request) for request in requests]
 
 
 def test_the_step_budget_does_not_change_an_answer(tiny_model, single_file):

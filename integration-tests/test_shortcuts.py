@@ -40,7 +40,7 @@ def test_drafts_and_cached_prefixes_change_no_bit(server, plain):
     assert [server.generate(**request) for request in requests] == expected
 
 
-def test_jumps_drafts_and_sharing_survive_preemption_in_a_crowd(tiny_model):
+def test_jumps_drafts_and_sharing_survive_preemption_in_a_crowd(tiny_model, tight):
     rng = random.Random(0)
     schema = {"type": "array", "items": SCHEMA, "minItems": 2}
     options = {
@@ -59,10 +59,9 @@ def test_jumps_drafts_and_sharing_survive_preemption_in_a_crowd(tiny_model):
     ]
     with Server(tiny_model, "--num-shard", 2, "--speculate", 0, "--prefix-caching", "false") as calm:
         expected = [calm.generate(**request) for request in requests]
-    budgets = ["--max-batch-prefill-tokens", 24, "--max-batch-total-tokens", 320]
-    with Server(tiny_model, "--num-shard", 2, "--speculate", 6, *budgets) as tight:
-        assert tight.generate_all(requests) == expected
-        assert "preempted" in tight.log
+    preemptions = tight.log.count("preempted")
+    assert tight.generate_all(requests) == expected
+    assert tight.log.count("preempted") > preemptions
 
 
 def test_forced_tokens_are_the_tokenizers_own_and_are_counted(server, plain, tokenizer):
