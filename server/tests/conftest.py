@@ -1,6 +1,9 @@
+import fcntl
+import hashlib
 import platform
 import subprocess
 import sysconfig
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,10 +20,10 @@ def pytest_generate_tests(metafunc):
         names = available_isas()
         if platform.machine() == "x86_64":
             names += [name + EMULATED for name in ("avx512_bf16", "avx512") if name not in names]
-        metafunc.parametrize("isa", names, indirect=True, scope="session")
+        metafunc.parametrize("isa", names, indirect=True)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def isa(request):
     """Each instruction set that runs here. Where AVX-512 doesn't, a build that emulates it."""
     name = request.param.removesuffix(EMULATED)
@@ -28,14 +31,31 @@ def isa(request):
 
 
 @pytest.fixture(scope="session")
-def emulating_build(tmp_path_factory):
+def emulating_build(pytestconfig):
+    """Built by the first worker that asks, and kept in pytest's cache while its inputs stay the same."""
     import pybind11
 
-    folder = tmp_path_factory.mktemp("emulated")
+    from text_generation_server.kernels import available_isas
+
     compiler = ["c++", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-Wno-psabi", "-DEMULATE_AVX512"]
     compiler += ["-ffp-contract=off", "-fno-strict-aliasing"]
+    if "avx2" in available_isas():  # faster to compile and to run, and rounds the same
+        compiler.append("-mavx2")
     compiler += [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+    inputs = [compiler, subprocess.check_output(["c++", "--version"]), pybind11.__version__]
+    inputs += [(path.name, path.read_bytes()) for path in (Path(__file__), *sorted(SOURCES.iterdir()))]
 
+    cache = pytestconfig.cache.mkdir("emulated")
+    built = cache / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()}.so"
+    with (cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not built.exists():
+            with tempfile.TemporaryDirectory(dir=cache) as folder:
+                build(compiler, Path(folder)).rename(built)
+    return built
+
+
+def build(compiler, folder):
     def compile_one(source):
         level = "-O1" if source.stem.startswith("isa_avx512") else "-O0"
         subprocess.run([*compiler, level, "-c", source], cwd=folder, check=True)
