@@ -45,7 +45,7 @@ def test_switches_and_old_names():
         ("--sharded true", {}, "--num-shard"),
         ("--sharded false --num-shard 2", {}, "--sharded"),
         ("--port 70000", {}, "--port"),
-        ("--dtype float16", {}, "bfloat16"),
+        ("--dtype float64", {}, "bfloat16"),
         ("--max-input-length 5 --max-input-tokens 5", {}, "--max-input-length"),
         ("--max-input-tokens 9 --max-total-tokens 9", {}, "--max-total-tokens"),
         ("--max-total-tokens 99 --max-batch-total-tokens 32", {}, "--max-batch-total-tokens"),

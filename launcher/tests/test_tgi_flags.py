@@ -13,7 +13,7 @@ WORKING = [
     ("--revision", "refs/pr/2", "refs/pr/2"),
     ("--trust-remote-code", SWITCH, True),
     ("--tokenizer-config-path", "a.json", "a.json"),
-    ("--dtype", "bfloat16", "bfloat16"),
+    ("--dtype", "float16", "float16"),
     ("--sharded", "false", False),
     ("--num-shard", "4", 4),
     ("--shard-uds-path", "/run/tgi", "/run/tgi"),
@@ -59,8 +59,7 @@ IGNORED = [
     ("--usage-stats", "off"),
 ]
 REFUSED = [
-    ("--dtype", "float16"),
-    ("--dtype", "float32"),
+    ("--dtype", "int8"),
     ("--sharded", "true"),
     ("--quantize", "bitsandbytes-nf4"),
     ("--kv-cache-dtype", "fp8_e5m2"),

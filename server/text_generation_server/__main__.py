@@ -1,11 +1,13 @@
 """The process that the launcher starts for each rank."""
 
+import gc
 from collections.abc import Callable
 
 from text_generation_proto.launch import ShardSettings, run_child
 
 
 def _main(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
+    gc.disable()  # collecting during the imports takes over a second
     from text_generation_server.shard import serve
 
     serve(settings, announce_ready)

@@ -37,8 +37,10 @@ logger = logging.getLogger(__name__)
 
 def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
     sys.setswitchinterval(0.0005)  # how long a step may wait for the GIL while a request is prepared
-    service = _load(settings)
     gc.freeze()  # spares each full collection the million objects that the imports made
+    gc.enable()
+    service = _load(settings)
+    gc.freeze()
     # Threads for the requests being prepared, for the stream of steps, and for quick calls.
     server = grpc.server(ThreadPoolExecutor(MAX_PREPARING + 8), options=GRPC_OPTIONS)
     add_ShardServicer_to_server(service, server)

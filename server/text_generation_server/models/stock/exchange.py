@@ -35,7 +35,7 @@ class Exchange:
 
     def _gather(self, part: torch.Tensor) -> torch.Tensor:
         parts = part.new_empty(self.size * part.numel())
-        dist.all_gather_into_tensor(parts, part.view(-1))
+        dist.all_gather_single(parts, part.view(-1))
         return parts.view(self.size, *part.shape)
 
 
