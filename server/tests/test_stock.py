@@ -48,6 +48,8 @@ def test_other_types_differ_only_by_rounding(tiny, settings, bound):
 def test_two_shards_agree_with_transformers_or_say_why_not(tiny, tmp_path):
     refused = {
         "no tensor-parallel plan": tiny("gpt2"),
+        "whose mean it needs": save_tiny(tmp_path / "mean", "gemma3n_text"),
+        "in one tensor": tiny("hrm_text"),
         "1 KV heads can't be shared": save_tiny(tmp_path / "heads", "llama", num_key_value_heads=1),
         "3 experts can't be shared": save_tiny(tmp_path / "experts", "mixtral", num_local_experts=3),
     }

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.stock.exchange import Exchange
@@ -81,6 +82,13 @@ def check_plan(skeleton: Any, text: Any, ranks: int) -> None:
         raise StartupError("it has no tensor-parallel plan; use --num-shard 1")
     if unknown := sorted(set(plan.values()) - _STYLES.keys()):
         raise StartupError(f"its tensor-parallel plan uses the style {unknown[0]!r}; use --num-shard 1")
+    if any(getattr(text, "activation_sparsity_pattern", None) or ()):
+        raise StartupError("its plan splits activations whose mean it needs; use --num-shard 1")
+    for conversion in get_model_conversion_mapping(skeleton):
+        parts = [target.removesuffix(".weight") for target in conversion.target_patterns]
+        if len(parts) > 1 and any(name.endswith(tuple(parts)) for name in plan):
+            # transformers would slice the stored tensor first, and then cut each slice into the parts.
+            raise StartupError("it stores several sharded layers in one tensor; use --num-shard 1")
     counts = {"attention heads": text.num_attention_heads}
     if "unit_colwise" not in plan.values():
         counts["KV heads"] = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
