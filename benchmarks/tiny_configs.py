@@ -10,7 +10,7 @@ VOCABULARY, POSITIONS, LAYERS = 333, 256, 4
 _MOST_WEIGHTS = 20_000_000
 
 _SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
     POSITIONS: "max_position_embeddings n_positions max_target_positions max_seq_len",
     LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth",
     64: "hidden_size n_embd d_model embed_dim embedding_size word_embed_proj_dim emb_dim d_embed",
@@ -43,6 +43,8 @@ _SPECIAL = {
     "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "granite": {"attention_multiplier": 0.4, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "zaya": {"num_experts_per_tok": 1},
     "longcat_flash": {"head_dim": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},

@@ -71,9 +71,8 @@ def test_two_shards_agree_with_transformers_or_say_why_not(tiny, tmp_path):
     ],
 )
 def test_an_architecture_that_would_run_wrongly_is_refused(tmp_path, family, reason):
-    changes = {"layer_types": ["conv", "full_attention"] * 2} if family == "lfm2" else {}
     with pytest.raises(StartupError, match=f"{family} model: .*{reason}"):
-        load(save_tiny(tmp_path, family, **changes))
+        load(save_tiny(tmp_path, family))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
