@@ -107,6 +107,8 @@ class Program:
         query_norm: _Floats | None,
         key_norm: _Floats | None,
         epsilon: float,
+        softcap: float = 0,
+        sinks: _Floats | None = None,
     ) -> None:
         """Rotate, store keys and values, and attend. `group_sizes` counts each KV head's query heads."""
 

@@ -13,6 +13,15 @@ struct Softmax {
   float scale, max;  // of the scores
   Floats sum;
 
+  INLINE void cap(int n, float limit) {
+    for (int i = 0; i < n; i += LANES) {
+      const Floats x = load(scores + i) * (2 * scale / limit), small = exp(smaller(x, -x));
+      const Floats size = limit * (1.0f - small) / (1.0f + small);
+      store(scores + i, select(x < 0, -size, size));
+    }
+    scale = 1;
+  }
+
   // Only the positions from `begin` to `end` of the `n` count.
   INLINE void start(int n, int begin, int end) {
     for (int i = 0; i < begin; ++i) scores[i] = NEG_INF;
@@ -78,6 +87,7 @@ void attend(const Attention& op, const Piece& piece, int kv_head) {
     for (int block = 0; block < block_count; block += TILE_BLOCKS) for_each_tile<ScoreTile>(count, q, block);
     for (int i = 0; i < count; ++i) {
       const int position = piece.position + (first + i) / group, origin = first_block * BLOCK_TOKENS;
+      if (op.softcap) softmax[i].cap(block_count * BLOCK_TOKENS, op.softcap);
       softmax[i].start(block_count * BLOCK_TOKENS, first_visible(op, position) - origin, position + 1 - origin);
     }
 
@@ -91,7 +101,8 @@ void attend(const Attention& op, const Piece& piece, int kv_head) {
     }
     for (int i = 0; i < count; ++i) {
       Activation* output = op.output.row<Activation>(row_of(i)) + column_of(i);
-      const float inverse = 1.0f / sum_lanes(softmax[i].sum);
+      const float sink = op.sinks ? std::exp(op.sinks[column_of(i) / dim] - softmax[i].max * softmax[i].scale) : 0;
+      const float inverse = 1.0f / (sum_lanes(softmax[i].sum) + sink);
       for (int d = 0; d < dim; d += LANES) store_some(output + d, dim - d, load(totals + i * width + d) * inverse);
     }
   }

@@ -93,7 +93,8 @@ class CheckedProgram {
 
   void attention(py::array qkv, py::array angles, py::array cache, py::array output, std::vector<int> group_sizes,
                  int head_dim, int window, std::optional<py::array> query_norm,
-                 std::optional<py::array> key_norm, float epsilon) {
+                 std::optional<py::array> key_norm, float epsilon, float softcap,
+                 std::optional<py::array> sinks) {
     require(head_dim > 0 && head_dim % 2 == 0 && window >= 0, "bad head size or window");
     std::vector<int> first_query{0};
     for (int size : group_sizes) {
@@ -107,7 +108,7 @@ class CheckedProgram {
     program_.attention({floats(qkv, (heads + 2 * kv_heads) * head_dim), floats(angles, head_dim),
                         vector(query_norm, head_dim), vector(key_norm, head_dim), epsilon,
                         float(1 / std::sqrt(head_dim)), head_dim, window, first_query, blocks,
-                        activations(output, heads * head_dim)});
+                        activations(output, heads * head_dim), softcap, vector(sinks, heads)});
   }
 
   void barrier(py::array counters, int rank) {
@@ -295,7 +296,8 @@ PYBIND11_MODULE(_native, module) {
       .def("linear", &CheckedProgram::linear, "input"_a, "weights"_a, "bias"_a, "output"_a, py::kw_only(),
            "gated"_a = false, "needed"_a = py::none())
       .def("attention", &CheckedProgram::attention, "qkv"_a, "angles"_a, "cache"_a, "output"_a, py::kw_only(),
-           "group_sizes"_a, "head_dim"_a, "window"_a, "query_norm"_a, "key_norm"_a, "epsilon"_a)
+           "group_sizes"_a, "head_dim"_a, "window"_a, "query_norm"_a, "key_norm"_a, "epsilon"_a,
+           "softcap"_a = 0, "sinks"_a = py::none())
       .def("barrier", &CheckedProgram::barrier)
       .def("keep_wanted", &CheckedProgram::keep_wanted)
       .def("timings", &CheckedProgram::timings)

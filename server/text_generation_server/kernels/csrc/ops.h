@@ -97,6 +97,8 @@ struct Attention {
   std::vector<int> first_query;  // of each KV head, and then the number of query heads
   Rows cache;                    // a row is this layer's part of one block
   Rows output;                   // activations
+  float softcap;                 // scores become softcap * tanh(score / softcap); 0 for none
+  const float* sinks;            // or null; for each query head, a score that has no value
 };
 
 // Consecutive tokens of one sequence that lie in one block.

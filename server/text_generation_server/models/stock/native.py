@@ -57,8 +57,7 @@ def widen(model: nn.Module) -> None:
 
 
 def can_attend(heads: Heads) -> bool:
-    plain = not heads.softcap and heads.sinks is None
-    return plain and heads.key_size == heads.value_size and heads.key_size % 2 == 0
+    return heads.key_size == heads.value_size and heads.key_size % 2 == 0
 
 
 def layer_bytes(heads: Heads) -> int:
@@ -90,6 +89,8 @@ def native_layers(runtime: Runtime, layers: Sequence[Heads], cache: KVCache, row
             query_norm=None,
             key_norm=None,
             epsilon=0,
+            softcap=heads.softcap,
+            sinks=None if heads.sinks is None else heads.sinks.detach().float().numpy(),
         )
         inputs = torch.from_numpy(qkv).view(rows, -1, size)
         results = torch.from_numpy(output)[:, : heads.queries * size].view(rows, heads.queries, size)
