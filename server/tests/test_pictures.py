@@ -1,6 +1,7 @@
 """Files of each format and colour mode give the pixels that a viewer shows."""
 
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -77,3 +78,11 @@ def test_a_long_side_is_scaled_down():
 def test_broken_files_are_refused(file, reason):
     with pytest.raises(ImageError, match=reason):
         Picture(file).decode()
+
+
+def test_a_gif_that_claims_too_many_pixels_is_refused_as_it_is_opened():
+    """Pillow fills in at once the area that a frame is to be cleared from."""
+    size = struct.pack("<HH", 16385, 16385)
+    cleared_frame = b"!\xf9\x04\x08" + bytes(4) + b"," + bytes(4) + size + b"\0\x02\x02\x44\x01\0"
+    with pytest.raises(ImageError, match="scale it down"):
+        Picture(b"GIF89a" + size + b"\x80\x01" + bytes(7) + cleared_frame + b";")

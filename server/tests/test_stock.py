@@ -12,6 +12,7 @@ from benchmarks.model_sweep import errors_of, load, try_sharded
 from benchmarks.tiny_configs import save_tiny
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.decoder import Embedded
+from text_generation_server.models.stock.check import agree
 
 PLANNED = ["gpt_neox", "gemma2", "gemma3_text", "gemma3", "phi3", "olmo2", "granite", "mixtral", "gpt_oss"]
 PLANNED += ["deepseek_v3", "qwen2_moe"]
@@ -153,6 +154,35 @@ def test_a_model_whose_logits_overflow_is_refused(tmp_path):
     save_file({name: value * 1000 for name, value in load_file(path).items()}, path)
     with pytest.raises(StartupError, match="--dtype"):
         load(tmp_path, dtype=torch.float16, native=False)
+
+
+def test_attention_scores_beyond_the_range_of_float16_are_no_reason_to_refuse(tmp_path):
+    path = save_tiny(tmp_path, "gpt2") / "model.safetensors"
+    weights = load_file(path)
+    weights["transformer.h.0.attn.c_attn.bias"][:128] = 200  # of the queries and keys
+    save_file(weights, path)
+    load(tmp_path, dtype=torch.float16, native=False)
+
+
+def test_the_last_rounding_of_logits_far_from_zero_is_no_disagreement():
+    logits = torch.randn(20, 1000, generator=torch.Generator().manual_seed(0)) - 200
+    assert agree(logits.bfloat16().float(), logits, torch.bfloat16)
+    assert not agree(logits.roll(1, 0), logits, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("own", "kind", "factor"),
+    [
+        ({"rope_type": "linear"}, "linear", 2),
+        ({"rope_type": "linear"}, "dynamic", 8),
+        ({"rope_type": "dynamic", "alpha": 1000.0}, "linear", 8),
+    ],
+)
+def test_rope_flags_may_not_undo_a_fixed_scaling(tmp_path, own, kind, factor):
+    rope = {"rope_theta": 1e4, "factor": 4.0} | own
+    AutoConfig.for_model("hunyuan_v1_dense", rope_parameters=rope).save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match="would undo"):
+        load(tmp_path, rope_scaling=kind, rope_factor=factor)
 
 
 def test_rope_flags_are_refused_where_there_is_no_single_rope(tiny):

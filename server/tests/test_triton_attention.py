@@ -38,6 +38,14 @@ def test_the_interpreted_kernel_equals_the_reference(options, dtype, plan):
     torch.testing.assert_close(result, paged.paged_attention(*step), rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("most", [1, 2000])
+def test_the_reference_gives_the_same_in_pieces(monkeypatch, most):
+    step = make_step(make_heads(**EVERYTHING), torch.float32)
+    whole = paged.paged_attention(*step)
+    monkeypatch.setattr(paged, "_MOST_SCORES", most)
+    torch.testing.assert_close(paged.paged_attention(*step), whole)
+
+
 def test_a_group_of_heads_may_be_larger_than_a_tile():
     step = make_step(make_heads(queries=19, keys=1), torch.float32, [(20, 2), (3, 1)])
     with interpreting():

@@ -86,7 +86,11 @@ def _scale_rope(text: Any, kind: str, factor: float) -> None:
     if "rope_type" not in rope:
         reason = "a RoPE of its own in each kind of layer" if rope else "no RoPE"
         raise StartupError(f"this model has {reason}; drop --rope-scaling and --rope-factor")
-    if rope["rope_type"] not in ("default", "linear", "dynamic"):
+    if rope["rope_type"] == "linear":
+        undone = kind != "linear" or factor < rope["factor"]
+    else:  # Hunyuan's dynamic RoPE is a fixed one, set by `alpha`
+        undone = rope["rope_type"] not in ("default", "dynamic") or rope.get("alpha")
+    if undone:
         raise StartupError(
             f"--rope-scaling and --rope-factor would undo this model's own {rope['rope_type']!r} "
             "scaling of RoPE; drop them"

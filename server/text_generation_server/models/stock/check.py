@@ -1,10 +1,13 @@
 """The check at warm-up that a stock model gives the same in our flattened, paged steps as on its own."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.decoder import BLOCK_TOKENS, Span
@@ -27,7 +30,9 @@ class Check:
         self._usual = usual = [token for token in range(3, min(vocabulary, 5000)) if token not in special]
         self._sequences = [rng.choices(usual, k=min(length, positions)) for length in _LENGTHS]
         inputs = (torch.tensor([tokens], device=model.device) for tokens in self._sequences)
-        self._own = torch.cat([model(input_ids=each, use_cache=False).logits[0].float() for each in inputs])
+        with _own_attention_in_float32():
+            own = [model(input_ids=each, use_cache=False).logits[0].float() for each in inputs]
+        self._own = torch.cat(own)
 
     def tokens(self, count: int) -> list[int]:
         """Random ones, none of which has a special meaning."""
@@ -57,14 +62,36 @@ class Check:
 
 
 def agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
-    return _error(logits, expected) <= _TOLERANCES[dtype]
+    # Logits far from 0, as those of GPT-2 are, lose much to their own last rounding.
+    rounding = expected.abs().mean(-1) * torch.finfo(dtype).eps / 2
+    errors = ((logits - expected).std(-1) - rounding) / expected.std(-1)
+    # Not that of the worst row, since rounding may send a few tokens to other experts.
+    return float(errors.quantile(0.8)) <= _TOLERANCES[dtype]
+
+
+@contextmanager
+def _own_attention_in_float32() -> Iterator[None]:
+    """As ours has its scores. In 16 bits those of some models, such as Pythia, overflow or drown in noise."""
+    vars(ALL_ATTENTION_FUNCTIONS)["get_interface"] = lambda _name, own: partial(_in_float32, own)
+    try:
+        yield
+    finally:
+        del vars(ALL_ATTENTION_FUNCTIONS)["get_interface"]
+
+
+def _in_float32(
+    own: Callable[..., tuple[torch.Tensor, Any]],
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    mask = attention_mask.float().masked_fill(attention_mask < 0, -torch.inf)
+    output, _ = own(module, query.float(), key.float(), value.float(), mask, **options)
+    return output.to(query.dtype), None
 
 
 def _names_a_token(key: str, value: Any) -> bool:
     return isinstance(value, int) and key.endswith(("_token_id", "_token_index"))
-
-
-def _error(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    """Not that of the worst row, since rounding may send a few tokens to other experts."""
-    errors = (logits - expected).std(-1) / expected.std(-1)
-    return float(errors.quantile(0.8))

@@ -1,11 +1,14 @@
 """Paged attention in plain torch: the reference for the kernels, and what runs where none of them does."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.stock.layout import Layout
+
+_MOST_SCORES = 1 << 26  # at once; a whole step's would take tens of GB at the end of a long context
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,8 @@ def paged_attention(
     Their blocks need not be adjacent, and places that no token of the sequence has filled may hold NaN.
     """
     outputs, row = [], 0
-    for table, (start, tokens, _) in zip(layout.tables, layout.spans, strict=True):
-        count, end = len(tokens), start + len(tokens)
+    for table, start, end in _runs(layout, heads.queries):
+        count = end - start
         first = max(start - heads.window + 1, 0) // BLOCK_TOKENS if heads.window else 0
         blocks, offset = table[first : -(-end // BLOCK_TOKENS)], first * BLOCK_TOKENS
         key, value = (  # [keys, seen, size]
@@ -55,3 +58,12 @@ def paged_attention(
         outputs.append(mixed.view(heads.queries, count, -1).transpose(0, 1))
         row += count
     return torch.cat(outputs).to(query.dtype)
+
+
+def _runs(layout: Layout, query_heads: int) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """The spans in pieces, each with its block table, its first position and the one after its last."""
+    for table, (start, tokens, _) in zip(layout.tables, layout.spans, strict=True):
+        end = start + len(tokens)
+        size = max(_MOST_SCORES // (query_heads * end), 1)
+        for first in range(start, end, size):
+            yield table, first, min(first + size, end)

@@ -3,7 +3,6 @@
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import PIL.Image
 import torch
 
 from text_generation_proto import generate_pb2 as pb
@@ -37,7 +36,6 @@ class ImageEncoder:
             self._family = family_of(config.folder, tower, self._token)
         except (OSError, ValueError, ImportError) as error:
             raise StartupError(f"cannot load the model's image processor: {error}") from error
-        PIL.Image.MAX_IMAGE_PIXELS = None  # --max-image-pixels takes its place
         self._measuring = ThreadPoolExecutor(1, "measure")
         self._encoding = ThreadPoolExecutor(1, "tower")
         # torch keeps a count for each thread, but a new thread starts with the one that was set last.

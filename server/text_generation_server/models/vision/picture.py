@@ -1,6 +1,7 @@
 """Reads an image's file into upright RGB pixels."""
 
 import io
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,11 @@ _TO_UPRIGHT = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+
+# Merely opening a GIF can fill a byte for each pixel that it claims, before --max-image-pixels is checked.
+_MAX_PIXELS = 1 << 28
+Image.MAX_IMAGE_PIXELS = _MAX_PIXELS // 2  # Pillow warns above this, and refuses twice as many
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class ImageError(Exception):
@@ -69,6 +75,10 @@ def _reading() -> Iterator[None]:
         yield
     except UnidentifiedImageError:
         raise ImageError("its file is not a PNG, JPEG, WebP or GIF image") from None
+    except Image.DecompressionBombError:
+        raise ImageError(
+            f"it has over {_MAX_PIXELS} pixels, more than any --max-image-pixels admits; scale it down"
+        ) from None
     except Exception as error:  # decoders raise all kinds
         raise ImageError(f"its file is damaged ({str(error)[:200]})") from None
 
