@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 LIST_DEPENDENCIES := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")
 
-.PHONY: install run test test-gpu lint bench bench-compare bench-accuracy bench-sampling proto clean
+.PHONY: install run test test-gpu test-stress lint bench bench-compare bench-accuracy bench-sampling proto clean
 
 install: $(INSTALLED)
 
@@ -37,6 +37,9 @@ test: install
 test-gpu: install
 	$(BIN)/pytest gpu-tests $(ARGS)
 	$(BIN)/python -m benchmarks.throughput --baselines bfloat16 --baseline-device cuda --num-shard 1
+
+test-stress: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -s stress-tests $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

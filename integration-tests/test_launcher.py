@@ -154,18 +154,6 @@ def test_sigterm_lets_open_requests_finish(tiny_model):
         assert_all_end(server.children)
 
 
-def test_a_dead_shard_fails_requests_and_stops_the_rest(tiny_model):
-    with Server(tiny_model, "--num-shard", 2) as server:
-        events = server.stream("a", ignore_eos=True)
-        next(events)
-        shards = [child for child in server.children if "text_generation_server" in child.cmdline()]
-        shards[-1].kill()
-        assert list(events)[-1]["error_type"] == "generation"
-        assert server.process.wait(30) == 1
-        assert "was killed by SIGKILL" in server.log
-        assert_all_end(server.children)
-
-
 def test_nothing_outlives_a_killed_launcher(tiny_model, sockets):
     with Server(tiny_model, "--shard-uds-path", sockets / "s") as server:
         server.process.kill()

@@ -36,6 +36,8 @@ _GRAPH_SIZES = (1, 2, 4, 8, 16, 32)
 # A step of this many tokens keeps the device busy, and holds up the running requests only briefly.
 _STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 
+_SECONDS = values.number_between(0, 10**6)
+
 _GROUPS = {
     "model": [
         _Flag("--model-id", "a model on the Hugging Face Hub, or a folder"),
@@ -134,6 +136,7 @@ _GROUPS = {
     ],
     "requests": [
         _Flag("--max-concurrent-requests", "queued and running; the next gets a 429", _POSITIVE, 1024),
+        _Flag("--queue-timeout", "seconds that a request may wait for its first step", _SECONDS, 600),
         _Flag("--max-stop-sequences", "in one request", _NATURAL, 64),
         _Flag("--max-best-of", "candidates of one request", _POSITIVE, 128),
         _Flag("--max-top-n-tokens", "alternatives reported for each token", _NATURAL, 64),
@@ -172,6 +175,9 @@ _GROUPS = {
             90,
             "-g",
         ),
+        _Flag("--max-restarts", "of the shards, until they stay up for 10 minutes", _NATURAL, 10),
+        _Flag("--step-timeout", "seconds after which the shards hang (default: 600; 120 on a GPU)", _SECONDS),
+        _Flag("--start-timeout", "seconds that the shards get to load", _SECONDS, 1800),
         _Flag("--json-output", "write logs as JSON", None),
     ],
 }

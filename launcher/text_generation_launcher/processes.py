@@ -1,14 +1,13 @@
-"""Starts the router and the shards, watches them, and stops them."""
+"""One child process: the router or a shard."""
 
 import contextlib
 import os
-import selectors
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 
-from text_generation_proto.launch import READY, Settings, StartupError
+from text_generation_proto.launch import HUNG, READY, Settings, StartupError
 
 _ENVIRONMENT = {
     # The kernels have their own threads, and these libraries' pools would only compete with them.
@@ -21,6 +20,10 @@ _ENVIRONMENT = {
 
 class ChildFailed(StartupError):
     """A process ended, or said why it can't start."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Child:
@@ -40,39 +43,32 @@ class Child:
         assert self._process.stdin
         self._process.stdin.write(settings.encode())
 
-    def read_answer(self) -> None:
-        """Returns if the child said that it is ready. The pipe also becomes readable when it ends."""
-        line = os.read(self.answers, 1 << 16).decode(errors="replace").strip()
-        if line == READY:
-            return
+    def read_answer(self) -> str:
+        """READY, or why the shards hang. The pipe also becomes readable when the child ends."""
+        data = bytearray()
+        while (byte := os.read(self.answers, 1)) not in (b"", b"\n"):
+            data += byte
+        line = data.decode(errors="replace")
+        if line == READY or line.startswith(HUNG):
+            return line.removeprefix(HUNG)
         if line:
             raise ChildFailed(line)
         status = self._process.wait()
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        raise ChildFailed(f"{self.name} {how}")
+        raise ChildFailed(f"{self.name} {how}", status)
+
+    def send(self, how: signal.Signals) -> None:
+        self._process.send_signal(how)
 
     def stop(self, how: signal.Signals, seconds: float) -> None:
         """Sends the signal, and gives the process that long to end."""
-        self._process.send_signal(how)
+        self.send(how)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
 
-
-def wait_until_ready(children: Sequence[Child]) -> None:
-    """Raises ChildFailed as soon as any child fails."""
-    _watch(children, answers=len(children))
-
-
-def wait_for_failure(children: Sequence[Child]) -> None:
-    _watch(children, answers=sys.maxsize)
-
-
-def _watch(children: Sequence[Child], answers: int) -> None:
-    with selectors.DefaultSelector() as selector:
-        for child in children:
-            selector.register(child.answers, selectors.EVENT_READ, child)
-        while answers > 0:
-            # Shards come first, as the router ends when it loses one.
-            for child in sorted((key.data for key, _ in selector.select()), key=children.index):
-                child.read_answer()
-                answers -= 1
+    def close(self, seconds: float) -> None:
+        """Kills it first, since a child that sees its input end takes the launcher for gone."""
+        self.stop(signal.SIGKILL, seconds)
+        assert self._process.stdin
+        self._process.stdin.close()
+        os.close(self.answers)

@@ -36,6 +36,36 @@ class InfoRequest(_message.Message):
 Global___InfoRequest: _TypeAlias = InfoRequest  # noqa: Y015
 
 @_typing.final
+class PingRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PingRequest: _TypeAlias = PingRequest  # noqa: Y015
+
+@_typing.final
+class PingResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PingResponse: _TypeAlias = PingResponse  # noqa: Y015
+
+@_typing.final
 class InfoResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -592,6 +622,7 @@ class PrepareRequest(_message.Message):
     STRUCTURE_FIELD_NUMBER: _builtins.int
     WARPERS_FIELD_NUMBER: _builtins.int
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
+    SCRIPT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     max_new_tokens: _builtins.int
     @_builtins.property
@@ -602,6 +633,10 @@ class PrepareRequest(_message.Message):
     def structure(self) -> Global___Structure: ...
     @_builtins.property
     def warpers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WarperCall]: ...
+    @_builtins.property
+    def script(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
+        """What earlier shards have generated for it. These are chosen again, as drafts, to rebuild its state."""
+
     def __init__(
         self,
         *,
@@ -611,10 +646,11 @@ class PrepareRequest(_message.Message):
         structure: Global___Structure | None = ...,
         warpers: _abc.Iterable[Global___WarperCall] | None = ...,
         max_new_tokens: _builtins.int = ...,
+        script: _abc.Iterable[Global___Token] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "structure", b"structure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_new_tokens", b"max_new_tokens", "prompt", b"prompt", "sampling", b"sampling", "structure", b"structure", "warpers", b"warpers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_new_tokens", b"max_new_tokens", "prompt", b"prompt", "sampling", b"sampling", "script", b"script", "structure", b"structure", "warpers", b"warpers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -39,6 +39,11 @@ class ShardStub:
                 request_serializer=text__generation__proto_dot_generate__pb2.InfoRequest.SerializeToString,
                 response_deserializer=text__generation__proto_dot_generate__pb2.InfoResponse.FromString,
                 _registered_method=True)
+        self.Ping = channel.unary_unary(
+                '/text_generation.Shard/Ping',
+                request_serializer=text__generation__proto_dot_generate__pb2.PingRequest.SerializeToString,
+                response_deserializer=text__generation__proto_dot_generate__pb2.PingResponse.FromString,
+                _registered_method=True)
         self.Prepare = channel.unary_unary(
                 '/text_generation.Shard/Prepare',
                 request_serializer=text__generation__proto_dot_generate__pb2.PrepareRequest.SerializeToString,
@@ -70,8 +75,14 @@ class ShardServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Info(self, request, context):
-        """Answers once the model is loaded.
+        """Answers once the model is loaded. A shard that has had its stream of steps ends instead.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Ping(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -106,7 +117,7 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Steps(self, request_iterator, context):
-        """One stream for the life of the server. Every rank gets the same steps; rank 0 alone answers.
+        """One stream for the life of the shard. Every rank gets the same steps; rank 0 alone answers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -119,6 +130,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Info,
                     request_deserializer=text__generation__proto_dot_generate__pb2.InfoRequest.FromString,
                     response_serializer=text__generation__proto_dot_generate__pb2.InfoResponse.SerializeToString,
+            ),
+            'Ping': grpc.unary_unary_rpc_method_handler(
+                    servicer.Ping,
+                    request_deserializer=text__generation__proto_dot_generate__pb2.PingRequest.FromString,
+                    response_serializer=text__generation__proto_dot_generate__pb2.PingResponse.SerializeToString,
             ),
             'Prepare': grpc.unary_unary_rpc_method_handler(
                     servicer.Prepare,
@@ -173,6 +189,33 @@ class Shard:
             '/text_generation.Shard/Info',
             text__generation__proto_dot_generate__pb2.InfoRequest.SerializeToString,
             text__generation__proto_dot_generate__pb2.InfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Ping(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/text_generation.Shard/Ping',
+            text__generation__proto_dot_generate__pb2.PingRequest.SerializeToString,
+            text__generation__proto_dot_generate__pb2.PingResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,7 +34,8 @@ class ShardStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ShardAsyncStub: ...
     Info: _grpc.UnaryUnaryMultiCallable[_generate_pb2.InfoRequest, _generate_pb2.InfoResponse]
-    """Answers once the model is loaded."""
+    """Answers once the model is loaded. A shard that has had its stream of steps ends instead."""
+    Ping: _grpc.UnaryUnaryMultiCallable[_generate_pb2.PingRequest, _generate_pb2.PingResponse]
     Prepare: _grpc.UnaryUnaryMultiCallable[_generate_pb2.PrepareRequest, _generate_pb2.PrepareResponse]
     """Rank 0 only. Builds a request's sampling state, grammar included, before it is queued.
     The state lasts until a Step releases it.
@@ -46,13 +47,14 @@ class ShardStub:
     EncodeImage: _grpc.UnaryUnaryMultiCallable[_generate_pb2.Image, _generate_pb2.EncodeResponse]
     """Rank 0 only. Runs the vision tower, beside the steps. The shard keeps nothing of it."""
     Steps: _grpc.StreamStreamMultiCallable[_generate_pb2.Step, _generate_pb2.StepResult]
-    """One stream for the life of the server. Every rank gets the same steps; rank 0 alone answers."""
+    """One stream for the life of the shard. Every rank gets the same steps; rank 0 alone answers."""
 
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Info: _aio.UnaryUnaryMultiCallable[_generate_pb2.InfoRequest, _generate_pb2.InfoResponse]  # type: ignore[assignment]
-    """Answers once the model is loaded."""
+    """Answers once the model is loaded. A shard that has had its stream of steps ends instead."""
+    Ping: _aio.UnaryUnaryMultiCallable[_generate_pb2.PingRequest, _generate_pb2.PingResponse]  # type: ignore[assignment]
     Prepare: _aio.UnaryUnaryMultiCallable[_generate_pb2.PrepareRequest, _generate_pb2.PrepareResponse]  # type: ignore[assignment]
     """Rank 0 only. Builds a request's sampling state, grammar included, before it is queued.
     The state lasts until a Step releases it.
@@ -64,7 +66,7 @@ class ShardAsyncStub(ShardStub):
     EncodeImage: _aio.UnaryUnaryMultiCallable[_generate_pb2.Image, _generate_pb2.EncodeResponse]  # type: ignore[assignment]
     """Rank 0 only. Runs the vision tower, beside the steps. The shard keeps nothing of it."""
     Steps: _aio.StreamStreamMultiCallable[_generate_pb2.Step, _generate_pb2.StepResult]  # type: ignore[assignment]
-    """One stream for the life of the server. Every rank gets the same steps; rank 0 alone answers."""
+    """One stream for the life of the shard. Every rank gets the same steps; rank 0 alone answers."""
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -73,7 +75,14 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request: _generate_pb2.InfoRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generate_pb2.InfoResponse, _abc.Awaitable[_generate_pb2.InfoResponse]]:
-        """Answers once the model is loaded."""
+        """Answers once the model is loaded. A shard that has had its stream of steps ends instead."""
+
+    @_abc_1.abstractmethod
+    def Ping(
+        self,
+        request: _generate_pb2.PingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generate_pb2.PingResponse, _abc.Awaitable[_generate_pb2.PingResponse]]: ...
 
     @_abc_1.abstractmethod
     def Prepare(
@@ -115,6 +124,6 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_generate_pb2.Step],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_generate_pb2.StepResult], _abc.AsyncIterator[_generate_pb2.StepResult]]:
-        """One stream for the life of the server. Every rank gets the same steps; rank 0 alone answers."""
+        """One stream for the life of the shard. Every rank gets the same steps; rank 0 alone answers."""
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -2,13 +2,16 @@
 
 A child reads its settings as one line of JSON from standard input, which keeps them off the command
 line. The launcher then holds that pipe open: its end tells the child that the launcher is gone.
-The child answers with one line, `ready` or the reason why not, on the descriptor named in argv.
+The child answers with one line, `ready` or the reason why not, on the descriptor named in argv. The router
+may later say there that the shards hang.
 """
 
+import faulthandler
 import json
 import logging
 import os
 import shutil
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -19,6 +22,7 @@ from typing import NoReturn, TypeVar
 from text_generation_proto.logs import configure_logging
 
 READY = "ready"
+HUNG = "hung: "
 
 
 class StartupError(Exception):
@@ -45,6 +49,7 @@ class Settings:
 @dataclass(frozen=True, kw_only=True)
 class ShardSettings(Settings):
     rank: int
+    rendezvous: str  # a file through which the ranks meet; each group has a new one
     model_folder: str
     trust_remote_code: bool
     backend: str | None  # None for the fastest that applies
@@ -92,6 +97,8 @@ class RouterSettings(Settings):
     validation_workers: int
     grammar_support: bool
     drain_seconds: float
+    step_timeout: float
+    queue_timeout: float
     api_key: str | None = field(repr=False)
     cors_origins: list[str]
     compute_type: str | None  # for the x-compute-type header
@@ -107,19 +114,26 @@ def run_child(kind: type[S], main: Callable[[S, Callable[[], None]], None]) -> N
     settings = kind(**json.loads(sys.stdin.buffer.readline()))
     threading.Thread(target=_exit_with_launcher, args=(settings,), daemon=True).start()
     configure_logging(settings.log_level, settings.json_logs)
-
-    def answer(line: str) -> None:
-        os.write(int(sys.argv[1]), " ".join(line.split()).encode(errors="replace") + b"\n")
+    faulthandler.register(signal.SIGUSR1)
 
     status = 1
     try:
-        main(settings, lambda: answer(READY))
+        main(settings, lambda: _answer(READY))
         status = 0
     except StartupError as error:
-        answer(str(error))
+        _answer(str(error))
     except Exception:
         logging.getLogger(__name__).exception("Unexpected failure")
     os._exit(status)  # threads that wait in native code would hold up a normal exit
+
+
+def report_hang(reason: str) -> None:
+    """Has the launcher restart the shards."""
+    _answer(HUNG + reason)
+
+
+def _answer(line: str) -> None:
+    os.write(int(sys.argv[1]), " ".join(line.split()).encode(errors="replace") + b"\n")
 
 
 def _exit_with_launcher(settings: Settings) -> None:

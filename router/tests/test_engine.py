@@ -18,8 +18,14 @@ TOKENIZER = SimpleNamespace(token_bytes=[b"</s>", b"a", b"b"], special_ids={0}, 
 class FailingShard:
     """Chooses some tokens in one step, and then fails."""
 
+    up = True
+
     def __init__(self, tokens):
+        self.link, self.lost = self, asyncio.Future()
         self._output = pb.Generation(id=0, tokens=[pb.Token(id=token) for token in tokens], error="failed")
+
+    def give_up(self, reason):
+        pass
 
     async def prepare(self, request):
         pass
@@ -33,8 +39,8 @@ class FailingShard:
 
 async def text_after(tokens, **settings):
     scheduler = Scheduler(PrefixCache(8, 4, 0), 8)
-    engine = Engine(FailingShard(tokens), scheduler, TOKENIZER, images=None, max_requests=1)
-    loop = asyncio.create_task(engine.run())
+    engine = Engine(FailingShard(tokens), scheduler, TOKENIZER, images=None, max_requests=1, queue_seconds=60)
+    loop = asyncio.create_task(engine.run(new_scheduler=None, report_hang=None))
     request = GenerateRequest(prompt=[1], max_new_tokens=9, sampling=pb.Sampling(), **settings)
     try:
         async with engine.generate([request]) as group:

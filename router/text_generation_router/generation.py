@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router import scheduler
+from text_generation_router.blame import Record
 from text_generation_router.chat.reply import Kind, Part
 from text_generation_router.detokenize import utf8_decoder
 from text_generation_router.errors import RequestError
@@ -18,6 +19,8 @@ from text_generation_router.request import GenerateRequest
 from text_generation_router.tokenizer import Tokenizer
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+_REPEATED_PER_STEP = 256
 
 
 class Token(NamedTuple):
@@ -34,12 +37,14 @@ class Generation:
     def __init__(
         self, request_id: int, request: GenerateRequest, tokenizer: Tokenizer, group: "Group"
     ) -> None:
+        self.id = request_id
         self.request = request
-        prompt = request.prompt
-        known = cache_tokens(prompt, request.images)
-        self.sequence = scheduler.Sequence(request_id, known, len(prompt) * request.score_prompt)
-        self._scored = [pb.Token(id=prompt[0], logprob=math.nan)] if request.score_prompt else []
+        self.checked = asyncio.Event()  # the shards have taken it, or it has failed
+        self.may_start = False
+        self.blame = Record()
+        self._scored = [pb.Token(id=request.prompt[0], logprob=math.nan)] if request.score_prompt else []
         self.tokens: list[Token] = []
+        self.sequence = self._new_sequence()
         self.output = Output(request)
         self.finish_reason: FinishReason | None = None
         self.complete = False  # whether the text satisfies the request's grammar
@@ -67,6 +72,13 @@ class Generation:
         decoder, token_bytes = utf8_decoder(), self._tokenizer.token_bytes
         return [self._token(token, decoder.decode(token_bytes[token.id])) for token in self._scored]
 
+    def start(self) -> None:
+        self.may_start, self.queued_at = True, time.perf_counter()
+
+    def rewind(self) -> None:
+        """For new shards, which go through its tokens again before they add any."""
+        self.sequence = self._new_sequence()
+
     def record(self, output: pb.Generation) -> None:
         """Takes in what one step gave, up to the token that ends the request."""
         if output.scored:
@@ -74,10 +86,13 @@ class Generation:
         if not (tokens := output.tokens):
             return
         sequence = self.sequence
+        repeated = len(self.request.prompt) + len(self.tokens) - len(sequence.tokens)
         sequence.tokens += [token.id for token in tokens]
         sequence.computed += output.accepted
-        sequence.score_until, sequence.draft = 0, output.draft[:]
-        for token in tokens:
+        sequence.score_until = 0
+        sequence.draft = self._to_repeat(repeated - len(tokens)) or output.draft[:]
+        for token in tokens[repeated:] if repeated else tokens:
+            self.blame.clear()
             self._add(token)
             if self.finish_reason:
                 break
@@ -86,6 +101,15 @@ class Generation:
         """Wake the reader, if there is anything that it waits for."""
         if self._group.streamed or self.ended:
             self._group.changed.set()
+
+    def _new_sequence(self) -> scheduler.Sequence:
+        prompt, scoring = self.request.prompt, self.request.score_prompt and not self.tokens
+        known = cache_tokens(prompt, self.request.images)
+        return scheduler.Sequence(self.id, known, len(prompt) * scoring, self._to_repeat(len(self.tokens)))
+
+    def _to_repeat(self, left: int) -> list[int]:
+        """The next of its last `left` tokens."""
+        return [token.id for token in self.tokens[-left:][:_REPEATED_PER_STEP]] if left > 0 else []
 
     def _add(self, token: pb.Token) -> None:
         piece, output = self._tokenizer.token_bytes[token.id], self.output
@@ -167,9 +191,12 @@ class Group:
             else:
                 await self._next_change()
 
-    async def _next_change(self) -> None:
+    def raise_any_error(self) -> None:
         for generation in self.generations:
             if generation.error:
                 raise generation.error
+
+    async def _next_change(self) -> None:
+        self.raise_any_error()
         self.changed.clear()
         await self.changed.wait()

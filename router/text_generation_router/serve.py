@@ -7,11 +7,12 @@ import logging
 import signal
 import socket
 from collections.abc import Callable, Generator
+from functools import partial
 
 import uvicorn
 
 from text_generation_proto.generate_pb2 import InfoResponse
-from text_generation_proto.launch import RouterSettings, StartupError
+from text_generation_proto.launch import RouterSettings, StartupError, report_hang
 from text_generation_router.api.access import guard
 from text_generation_router.api.app import create_app
 from text_generation_router.api.context import Context
@@ -63,7 +64,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
 
     loop.add_signal_handler(signal.SIGTERM, stop, settings.drain_seconds)
     loop.add_signal_handler(signal.SIGINT, stop, 0)
-    steps = asyncio.create_task(engine.run())
+    steps = asyncio.create_task(engine.run(partial(_replace_scheduler, context), report_hang))
     steps.add_done_callback(lambda _: stop(0))
 
     listener = socket.socket(fileno=settings.listener)
@@ -82,24 +83,38 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
 
 
 async def _connect(settings: RouterSettings) -> Context:
-    shards = ShardClient([settings.shard_address(rank) for rank in range(settings.shards)])
+    shards = ShardClient(
+        [settings.shard_address(rank) for rank in range(settings.shards)], settings.step_timeout
+    )
     model = await shards.connect()
     limits = TokenLimits.settle(settings, model)
     tokenizer = Tokenizer(model.tokenizer, settings.validation_workers)
+    scheduler = _scheduler(settings, model)
+    # More rows than the KV cache has tokens could not run at once, and a row is far smaller than a token.
+    images = ImageStore(shards.encode_image, model.blocks * model.block_tokens)
+    engine = Engine(
+        shards, scheduler, tokenizer, images, settings.max_concurrent_requests, settings.queue_timeout
+    )
+    chat, reader = _chat_model(settings, model, tokenizer), ImageReader(settings, model, shards)
+    return Context(settings, model, limits, tokenizer, chat, engine, shards, reader)
+
+
+def _scheduler(settings: RouterSettings, model: InfoResponse) -> Scheduler:
     kept = settings.prefix_cache_tokens
     most_idle = (
         max(model.weight_blocks, _LEAST_IDLE_BLOCKS) if kept is None else -(-kept // model.block_tokens)
     )
-    scheduler = Scheduler(
-        PrefixCache(model.blocks, model.block_tokens, most_idle),
-        settings.step_tokens,
-        settings.max_batch_size,
-    )
-    # More rows than the KV cache has tokens could not run at once, and a row is far smaller than a token.
-    images = ImageStore(shards.encode_image, model.blocks * model.block_tokens)
-    engine = Engine(shards, scheduler, tokenizer, images, settings.max_concurrent_requests)
-    chat, reader = _chat_model(settings, model, tokenizer), ImageReader(settings, model, shards)
-    return Context(settings, model, limits, tokenizer, chat, engine, shards, reader)
+    cache = PrefixCache(model.blocks, model.block_tokens, most_idle)
+    return Scheduler(cache, settings.step_tokens, settings.max_batch_size)
+
+
+def _replace_scheduler(context: Context, model: InfoResponse) -> Scheduler:
+    """New shards size their cache by the memory that is free by then."""
+    if model.tokenizer != context.model.tokenizer:
+        raise StartupError("the shards have come back with another tokenizer")
+    if (tokens := model.blocks * model.block_tokens) < context.limits.max_total_tokens:
+        raise StartupError(f"the shards have come back with room for only {tokens} tokens; free some memory")
+    return _scheduler(context.settings, model)
 
 
 def _chat_model(settings: RouterSettings, model: InfoResponse, tokenizer: Tokenizer) -> ChatModel:

@@ -1,83 +1,111 @@
-"""The router's end of the gRPC connections to the shards."""
+"""The router's calls to the shards. They outlast a group of shards, and go on with the next."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import grpc
 
-from text_generation_proto import GRPC_OPTIONS
 from text_generation_proto import generate_pb2 as pb
-from text_generation_proto.generate_pb2_grpc import ShardStub
-from text_generation_router.errors import GenerationFailed, InvalidRequest
+from text_generation_router.errors import GenerationFailed, InvalidRequest, Unhealthy
 from text_generation_router.images.image import Image
+from text_generation_router.link import Link, ShardLost
 
-# The shards are still loading when we first knock, and gRPC's back-off would add seconds to that.
-_RETRY_SOON = [(f"grpc.{which}_reconnect_backoff_ms", 50) for which in ("initial", "max")]
 # Of each kind. Rank 0 works on one while the next arrives, and each takes one of its threads.
 _IMAGE_CALLS = 2
+_IMAGE_TRIES = 3  # groups that one image may see die
+_GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
-
-class ShardLost(Exception):
-    """The group can run no further step."""
+_T = TypeVar("_T")
 
 
 class ShardClient:
-    def __init__(self, addresses: list[str]) -> None:
-        options = [*GRPC_OPTIONS, *_RETRY_SOON, ("grpc.enable_http_proxy", 0), ("grpc.enable_retries", 0)]
-        self._stubs = [ShardStub(grpc.aio.insecure_channel(address, options)) for address in addresses]
-        self._streams: list[grpc.aio.StreamStreamCall[pb.Step, pb.StepResult]] = []
+    def __init__(self, addresses: list[str], step_seconds: float) -> None:
+        self.link: Link
+        self._addresses = addresses
+        self._step_seconds = step_seconds
+        self._settled = asyncio.Event()  # there is a link, or there will be none any more
+        self._given_up: str | None = None
         self._measuring = asyncio.Semaphore(_IMAGE_CALLS)
         self._encoding = asyncio.Semaphore(_IMAGE_CALLS)
 
+    @property
+    def up(self) -> bool:
+        return self._settled.is_set() and not self.link.lost.done()
+
     async def connect(self) -> pb.InfoResponse:
-        """Waits until every shard is loaded, and returns what rank 0 says."""
-        infos = [await stub.Info(pb.InfoRequest(), wait_for_ready=True) for stub in self._stubs]
-        self._streams = [stub.Steps() for stub in self._stubs]
-        return infos[0]
+        """Waits for a group that no router has used yet, and returns what its rank 0 says."""
+        while True:
+            self.link = Link(self._addresses, self._step_seconds)
+            try:
+                info = await self.link.open()
+            except ShardLost:
+                await self.link.close()
+                await asyncio.sleep(0.1)
+            else:
+                self._settled.set()
+                return info
+
+    async def disconnect(self) -> None:
+        if not self._given_up:
+            self._settled.clear()
+        await self.link.close()
+
+    def give_up(self, reason: str) -> None:
+        """Fails the calls that wait for the next group."""
+        self._given_up = reason
+        self._settled.set()
 
     async def prepare(self, request: pb.PrepareRequest) -> None:
-        try:
-            response = await self._stubs[0].Prepare(request)
-        except grpc.aio.AioRpcError as error:
-            raise GenerationFailed(f"the shard could not prepare the request: {error.details()}") from error
+        """Raises ShardLost, as what it sets up ends with the group."""
+        response = await self._call(lambda stub: stub.Prepare(request), "prepare the request")
         if response.refusal:
             raise InvalidRequest(response.refusal)
 
     async def warpers(self) -> pb.WarpersResponse:
         try:
-            return await self._stubs[0].Warpers(pb.WarpersRequest())
-        except grpc.aio.AioRpcError as error:
-            raise GenerationFailed(f"the shard did not answer: {error.details()}") from error
+            return await self._call(lambda stub: stub.Warpers(pb.WarpersRequest()), "list the warpers")
+        except ShardLost as lost:
+            raise Unhealthy(f"{lost}; try again soon") from lost
 
     async def measure_image(self, request: pb.MeasureRequest) -> pb.MeasureResponse:
-        try:
-            async with self._measuring:
-                return await self._stubs[0].MeasureImage(request)
-        except grpc.aio.AioRpcError as error:
-            raise GenerationFailed(f"the shard could not read an image: {error.details()}") from error
+        async with self._measuring:
+            return await self._persist(lambda stub: stub.MeasureImage(request), "read an image")
 
     async def encode_image(self, image: Image) -> bytes:
-        try:
-            async with self._encoding:
-                response = await self._stubs[0].EncodeImage(
-                    pb.Image(file=image.file, low_detail=image.link.low_detail)
-                )
-        except grpc.aio.AioRpcError as error:
-            raise GenerationFailed(f"the shard could not encode an image: {error.details()}") from error
+        async with self._encoding:
+            message = pb.Image(file=image.file, low_detail=image.link.low_detail)
+            response: pb.EncodeResponse = await self._persist(
+                lambda stub: stub.EncodeImage(message), "encode an image"
+            )
         if response.refusal:
             raise image.link.refusal(response.refusal)
         return response.rows
 
-    async def send(self, step: pb.Step) -> None:
-        try:
-            await asyncio.gather(*(stream.write(step) for stream in self._streams))
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:
-            raise ShardLost("a shard has stopped") from error
+    async def _persist(self, call: Callable[[Any], Awaitable[_T]], purpose: str) -> _T:
+        for _ in range(_IMAGE_TRIES):
+            while not (self.up or self._given_up):
+                await (asyncio.sleep(0.01) if self._settled.is_set() else self._settled.wait())
+            if self._given_up:
+                raise GenerationFailed(self._given_up)
+            try:
+                return await self._call(call, purpose)
+            except ShardLost:
+                continue
+        raise GenerationFailed(f"the shards stopped {_IMAGE_TRIES} times as they tried to {purpose}")
 
-    async def receive(self) -> pb.StepResult:
+    async def _call(self, call: Callable[[Any], Awaitable[_T]], purpose: str) -> _T:
+        link = self.link
+        if not self.up:
+            raise ShardLost("the shards are restarting")
         try:
-            result = await self._streams[0].read()
+            return await call(link.first)
         except grpc.aio.AioRpcError as error:
-            raise ShardLost("a shard has stopped") from error
-        if not isinstance(result, pb.StepResult):
-            raise ShardLost("a shard has ended its stream")
-        return result
+            if error.code() in _GONE:
+                raise link.lose(ShardLost("shard 0 has stopped")) from error
+            raise GenerationFailed(f"the shard could not {purpose}: {error.details()}") from error
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if link.lost.done() and task and not task.cancelling():  # it was the link that cancelled it
+                raise link.lost.result() from None
+            raise

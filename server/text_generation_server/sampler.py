@@ -48,6 +48,7 @@ class Sampler:
             )
         warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
         choice = Choice(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
+        choice.script = list(request.script)
         self._lookahead.start(choice)
         self._choices.add(request.id, choice, gone)
 

@@ -24,14 +24,22 @@ class ShardService(ShardServicer):
     def __init__(
         self, info: pb.InfoResponse, runner: ModelRunner, sampler: Sampler | None, images: ImageEncoder | None
     ) -> None:
-        self.failed = threading.Event()
+        self.ended = threading.Event()  # a shard serves one stream of steps, as its state goes with that
+        self.stepping = False
+        self._taken = False
         self._info = info
         self._runner = runner
         self._sampler = sampler
         self._images = images
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
+        if self._taken:  # the router has given up on the stream, although we have not seen it end
+            self.ended.set()
+            context.abort(grpc.StatusCode.UNAVAILABLE, "this shard is ending")
         return self._info
+
+    def Ping(self, request: pb.PingRequest, context: grpc.ServicerContext) -> pb.PingResponse:
+        return pb.PingResponse()
 
     def Prepare(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareResponse:
         try:
@@ -63,18 +71,23 @@ class ShardService(ShardServicer):
     def Steps(
         self, request_iterator: Iterator[pb.Step], context: grpc.ServicerContext
     ) -> Iterator[pb.StepResult]:
+        self._taken = True
+        if not context.add_callback(self.ended.set):
+            self.ended.set()
         for step in request_iterator:
             try:
+                self.stepping = True
                 if self._sampler and self._runner.needed is not None:
                     self._sampler.narrow(step, self._runner.needed)
                 logits = self._runner.run(step)
                 if self._sampler:
                     yield self._sampler.choose(step, logits)
                     self._sampler.anticipate()
+                self.stepping = False
             except Exception:
                 # Not one request's fault, and the other ranks would wait for this one for ever.
                 logger.exception("A step failed")
-                self.failed.set()
+                self.stepping = False
                 raise
 
     def close(self) -> None:

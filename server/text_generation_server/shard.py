@@ -1,9 +1,11 @@
 """Loads one rank's part of the model and serves it."""
 
+import faulthandler
 import gc
 import logging
 import signal
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +16,7 @@ import torch
 from text_generation_proto import GRPC_OPTIONS, MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.generate_pb2_grpc import add_ShardServicer_to_server
-from text_generation_proto.launch import ShardSettings
+from text_generation_proto.launch import ShardSettings, StartupError
 from text_generation_server.grammar._pool import CompilerPool, Limits
 from text_generation_server.models.backends import choose_backend, load_decoder, start_runtime
 from text_generation_server.models.config import read_config
@@ -34,6 +36,8 @@ from text_generation_server.warpers.registry import Registry
 
 logger = logging.getLogger(__name__)
 
+_GRACE_SECONDS = 1  # for the launcher, which usually knows better why the stream has ended
+
 
 def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
     sys.setswitchinterval(0.0005)  # how long a step may wait for the GIL while a request is prepared
@@ -49,12 +53,16 @@ def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     announce_ready()
     try:
-        service.failed.wait()
-        raise RuntimeError(f"shard {settings.rank} cannot go on")
+        service.ended.wait()
+        time.sleep(_GRACE_SECONDS)
     except KeyboardInterrupt:
-        pass
-    finally:
         service.close()
+        return
+    if service.stepping:
+        faulthandler.dump_traceback()
+    else:
+        service.close()
+    raise StartupError(f"shard {settings.rank} has lost its stream of steps")
 
 
 def _load(settings: ShardSettings) -> ShardService:
@@ -93,9 +101,7 @@ def _load(settings: ShardSettings) -> ShardService:
             vision = pb.Vision(refusal=why_no_images(config.whole) or "")
             logger.warning("Images will be refused: %s", vision.refusal)
 
-    group = Group(
-        settings.rank, settings.shards, Path(settings.private_folder) / "rendezvous", bool(backend.gpu)
-    )
+    group = Group(settings.rank, settings.shards, Path(settings.rendezvous), bool(backend.gpu))
     decoder = load_decoder(backend, config, settings, group)
     info = pb.InfoResponse(
         block_tokens=BLOCK_TOKENS,

@@ -44,7 +44,7 @@ def create_app(context: Context) -> FastAPI:
         app.add_route(path, endpoint(handler), methods=["POST"])
 
     async def health(request: Request) -> Response:
-        if context.engine.closed:
+        if not context.engine.healthy:
             raise Unhealthy("unhealthy")
         return Response()
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from text_generation_proto.generate_pb2 import Sampling
+from text_generation_proto.generate_pb2 import Sampling, Token
 from text_generation_server.grammar import GrammarError
 from text_generation_server.guides.guide import Guide
 from text_generation_server.utils.drafts import Drafter
@@ -43,6 +43,7 @@ class Choice:
         self.bitmask: NDArray[np.int32] | None = None  # of the tokens allowed there; None for all
         self.drafter: Drafter | None = None
         self.likely: list[int] = []  # the usual split of forced text that the model may also end otherwise
+        self.script: Sequence[Token] = ()  # what earlier shards have generated for this request
         self.error: str | None = None
         self._ids = np.array(prompt, np.int64)
 
@@ -54,6 +55,11 @@ class Choice:
     @property
     def generated(self) -> int:
         return self._length - self.prompt_length
+
+    @property
+    def scripted(self) -> Token | None:
+        """The next token, if the client has it already."""
+        return self.script[self.generated] if self.script and self.generated < len(self.script) else None
 
     def start_drafting(self) -> None:
         self.drafter = Drafter(self._ids[: self._length].tolist())

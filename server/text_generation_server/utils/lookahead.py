@@ -121,6 +121,8 @@ class Lookahead:
             for token in certain:
                 if not choice.left or guide.effort() > most_effort:
                     return jumped
+                if choice.script and (earlier := choice.scripted) and earlier.id != token:
+                    return jumped
                 # The usual split may take more tokens than are left. Then steering finds a shorter one.
                 if not (guide.fits(token) or guide.way_out() is None):
                     return jumped

@@ -15,6 +15,7 @@ from text_generation_server.utils.transfer import indices
 from text_generation_server.utils.user_warpers import HeterogeneousProcessorWrapper
 
 _STAND_INS = 12  # of the best tokens, tried when the chosen one leaves no room to finish
+_ROUNDING = 0.1  # what other neighbours may change in a logprob, in 16 bits
 
 
 class Chosen(NamedTuple):
@@ -72,6 +73,8 @@ class HeterogeneousNextTokenChooser:
                     chosen = (
                         self._steer(choice, choice.guide, scores[row] if saved is None else saved) or chosen
                     )
+                if choice.script and not choice.error:
+                    chosen = _as_scripted(choice, chosen)
                 results.append(None if choice.error else advance(choice, chosen))
             except Exception as error:
                 choice.fail_in_grammar(error)
@@ -97,6 +100,23 @@ class HeterogeneousNextTokenChooser:
         (chosen,) = self._pick(narrowed[None], [choice])
         # A warper or `min_new_tokens` may have forbidden them all, and that outranks closing.
         return chosen._replace(steered=True) if chosen.token >= 0 else None
+
+
+def _as_scripted(choice: Choice, chosen: Chosen) -> Chosen:
+    """A replay takes the same turns as the first run, unless rounding differs or a warper has changed."""
+    if (earlier := choice.scripted) is None:
+        return chosen
+    if choice.warpers and (chosen.token != earlier.id or abs(chosen.logprob - earlier.logprob) > _ROUNDING):
+        names = ", ".join(repr(warper.name) for warper in choice.warpers)
+        choice.fail(
+            f"the shards restarted, and the request can't be resumed: with the warper(s) {names}, "
+            f"token {choice.generated + 1} came out differently the second time; send it again"
+        )
+    elif chosen.token != earlier.id:
+        if choice.guide:
+            choice.guide.fits(earlier.id)  # which finds the way out after it
+        return Chosen(earlier.id, earlier.logprob, [], [])
+    return chosen
 
 
 def advance(choice: Choice, chosen: Chosen, forced: bool = False) -> Chosen:

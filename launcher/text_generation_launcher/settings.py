@@ -1,0 +1,88 @@
+"""Turns the flags into the settings of each child."""
+
+import argparse
+from typing import Any
+
+from text_generation_launcher import host
+from text_generation_launcher.chat_template import ChatTemplates
+from text_generation_proto.launch import RouterSettings, ShardSettings
+
+
+def shard_settings(
+    flags: argparse.Namespace, private: str, rank: int, rendezvous: str, model_folder: str
+) -> ShardSettings:
+    return ShardSettings(
+        **_common(flags, private),
+        rank=rank,
+        rendezvous=rendezvous,
+        model_folder=model_folder,
+        trust_remote_code=bool(flags.trust_remote_code),
+        backend=flags.backend,
+        device=flags.device,
+        cuda_graphs=flags.cuda_graphs or [],
+        cuda_memory_fraction=flags.cuda_memory_fraction or 1.0,
+        dtype=flags.dtype,
+        rope_scaling=flags.rope_scaling,
+        rope_factor=flags.rope_factor or 1.0,
+        threads=flags.shard_threads or max(1, host.usable_cores() // flags.num_shard),
+        quantized=bool(flags.quantize),
+        kernels=flags.cpu_kernels,
+        jump_forward=not flags.disable_jump_forward,
+        speculate=flags.speculate,
+        watermark_gamma=flags.watermark_gamma,
+        watermark_delta=flags.watermark_delta,
+        extra_warpers=flags.warper or [],
+        enabled_warpers=flags.enable_warpers,
+        default_warpers=flags.default_warper or [],
+        grammar_workers=0 if flags.disable_grammar_support else flags.grammar_workers,
+        grammar_compile_timeout=flags.grammar_compile_timeout,
+        grammar_compile_memory=flags.grammar_compile_memory,
+        grammar_cache_size=flags.grammar_cache_size,
+        grammar_refusal_seconds=flags.grammar_refusal_seconds,
+    )
+
+
+def router_settings(
+    flags: argparse.Namespace, private: str, listener: int, model_sha: str | None, templates: ChatTemplates
+) -> RouterSettings:
+    return RouterSettings(
+        **_common(flags, private),
+        listener=listener,
+        model_id=flags.model_id,
+        model_sha=model_sha,
+        step_timeout=flags.step_timeout or (120 if flags.device == "cuda" else 600),
+        queue_timeout=flags.queue_timeout,
+        max_concurrent_requests=flags.max_concurrent_requests,
+        max_batch_size=flags.max_batch_size,
+        prefix_cache_tokens=flags.prefix_cache_tokens if flags.prefix_caching else 0,
+        max_input_tokens=flags.max_input_tokens,
+        max_stop_sequences=flags.max_stop_sequences,
+        max_best_of=flags.max_best_of,
+        max_top_n_tokens=flags.max_top_n_tokens,
+        max_client_batch_size=flags.max_client_batch_size,
+        payload_limit=flags.payload_limit,
+        max_images=flags.max_images,
+        max_image_bytes=flags.max_image_bytes,
+        max_image_pixels=flags.max_image_pixels,
+        image_hosts=flags.image_hosts or [],
+        validation_workers=flags.validation_workers,
+        grammar_support=not flags.disable_grammar_support,
+        drain_seconds=flags.graceful_termination_timeout,
+        api_key=flags.api_key,
+        cors_origins=flags.cors_allow_origin,
+        compute_type=flags.compute_type,
+        chat_templates=templates.by_name,
+        template_tokens=templates.tokens,
+    )
+
+
+def _common(flags: argparse.Namespace, private: str) -> dict[str, Any]:
+    return {
+        "private_folder": private,
+        "shards": flags.num_shard,
+        "step_tokens": flags.max_batch_prefill_tokens,
+        "cache_tokens": flags.max_batch_total_tokens,
+        "max_total_tokens": flags.max_total_tokens,
+        "log_level": flags.log_level,
+        "json_logs": bool(flags.json_output),
+    }

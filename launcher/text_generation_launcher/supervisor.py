@@ -1,0 +1,135 @@
+"""Watches the router and the shards, and starts the shards again when one of them dies or hangs."""
+
+import logging
+import math
+import selectors
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from text_generation_launcher.processes import Child, ChildFailed
+from text_generation_proto.launch import READY, StartupError
+
+logger = logging.getLogger(__name__)
+
+EXIT_SECONDS = 5  # that a process gets to send its last errors, or to die
+_STACK_SECONDS = 0.3  # that the shards get to write their stacks
+_FORGET_SECONDS = 600  # a group that has lived this long wipes out the restarts before it
+
+
+class Supervisor:
+    def __init__(
+        self,
+        start_shard: Callable[[int], Child],
+        ranks: Sequence[int],
+        max_restarts: int,
+        start_seconds: float,
+    ) -> None:
+        self.router: Child | None = None
+        self._start_shard = start_shard
+        self._ranks = ranks
+        self._max_restarts = max_restarts
+        self._start_seconds = start_seconds
+        self._shards: list[Child] = []
+        self._loading: set[Child] = set()
+        self._since = time.monotonic()  # when the shards were started, or became ready
+        self._restarts = 0
+        self._serving = False
+        self._stop_at = math.inf
+
+    def start_shards(self) -> None:
+        for rank in self._ranks:
+            self._shards.append(self._start_shard(rank))
+        self._loading, self._since = set(self._shards), time.monotonic()
+
+    def wait_until_ready(self) -> None:
+        """Raises StartupError as soon as anything fails."""
+        self._loading.update(filter(None, [self.router]))
+        while self._loading:
+            self._watch()
+        self._serving = True
+
+    def serve(self) -> None:
+        """Raises StartupError when the router ends or the restarts run out."""
+        while True:
+            self._watch()
+
+    def drain(self, seconds: float) -> None:
+        """Lets the open requests finish. The shards are still restarted meanwhile."""
+        if self.router is None:
+            return
+        self._stop_at = time.monotonic() + seconds + EXIT_SECONDS
+        self.router.send(signal.SIGTERM)
+        try:
+            while time.monotonic() < self._stop_at:
+                self._watch()
+        except ChildFailed as ended:
+            if ended.status != 0:
+                raise
+
+    def stop(self) -> None:
+        try:
+            if self.router and self._serving:
+                self.router.stop(signal.SIGINT, EXIT_SECONDS)
+            if self._shards and not self._loading:
+                self._shards[0].stop(signal.SIGTERM, EXIT_SECONDS)  # it closes the last requests' warpers
+        finally:
+            self._kill(self._shards + ([self.router] if self.router else []))
+
+    def _watch(self) -> None:
+        """Deals with the next thing that happens."""
+        overdue_at = self._since + self._start_seconds if self._loading else math.inf
+        wait = min(overdue_at, self._stop_at) - time.monotonic()
+        children = [*filter(None, [self.router]), *self._shards]  # shards end when they lose the router
+        with selectors.DefaultSelector() as selector:
+            for child in children:
+                selector.register(child.answers, selectors.EVENT_READ, child)
+            ready = [key.data for key, _ in selector.select(None if wait == math.inf else max(wait, 0))]
+        if ready:
+            self._hear(min(ready, key=children.index))
+        elif time.monotonic() >= overdue_at:
+            self._log_stacks()
+            self._restart(f"the shards were not ready within {self._start_seconds:g} s (--start-timeout)")
+
+    def _hear(self, child: Child) -> None:
+        try:
+            line = child.read_answer()
+        except ChildFailed as failure:
+            if child is self.router:
+                raise
+            return self._restart(str(failure))
+        if line == READY:
+            self._loading.discard(child)
+            self._since = self._since if self._loading else time.monotonic()
+        elif not self._loading:  # otherwise the router speaks of shards that are gone already
+            self._log_stacks()
+            self._restart(line)
+
+    def _restart(self, reason: str) -> None:
+        if not self._serving:
+            raise StartupError(reason)
+        if not self._loading and time.monotonic() - self._since > _FORGET_SECONDS:
+            self._restarts = 0
+        self._kill(self._shards)
+        self._shards = []
+        if self._restarts == self._max_restarts:
+            raise StartupError(
+                f"{reason}, and all {self._max_restarts} restarts are used up (--max-restarts)"
+            )
+        self._restarts += 1
+        logger.error("Restarting the shards (%d of %d): %s", self._restarts, self._max_restarts, reason)
+        self.start_shards()
+
+    def _log_stacks(self) -> None:
+        for shard in self._shards:
+            logger.error("The stacks of %s:", shard.name)
+            shard.send(signal.SIGUSR1)
+            shard.send(signal.SIGCONT)
+            time.sleep(_STACK_SECONDS / len(self._shards))
+
+    @staticmethod
+    def _kill(children: Sequence[Child]) -> None:
+        for child in children:
+            child.send(signal.SIGKILL)
+        for child in children:
+            child.close(EXIT_SECONDS)

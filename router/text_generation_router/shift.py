@@ -1,0 +1,178 @@
+"""The work of one group of shards: prepare each request, then schedule a step, run it, record its tokens."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from text_generation_proto import MAX_PREPARING
+from text_generation_proto import generate_pb2 as pb
+from text_generation_router.errors import GenerationFailed, RequestError
+from text_generation_router.generation import Generation
+from text_generation_router.images.store import ImageStore
+from text_generation_router.link import ShardLost
+from text_generation_router.scheduler import Scheduler
+from text_generation_router.shard_client import ShardClient
+from text_generation_router.steps import StepWriter
+
+
+class Shift:
+    """It holds all that is lost with the group. The requests themselves, in `generations`, outlive it."""
+
+    def __init__(
+        self,
+        shards: ShardClient,
+        scheduler: Scheduler,
+        images: ImageStore,
+        generations: dict[int, Generation],
+    ) -> None:
+        self.scheduler = scheduler
+        self._shards = shards
+        self._generations = generations
+        self._writer = StepWriter(scheduler, images)
+        self._running = False  # for all requests, and not only for a suspect
+        self._preparing: dict[int, asyncio.Task[None]] = {}
+        self._prepared: set[int] = set()
+        self._scheduled: set[int] = set()
+        self._step: pb.Step | None = None  # the one under way
+        self._work = asyncio.Event()
+        self._slow_prepares = asyncio.Semaphore(MAX_PREPARING)
+        self._turned_at = 0.0  # when one of those last began
+
+    @property
+    def congested_for(self) -> float:
+        """The seconds for which every thread that compiles grammars has been taken by the same requests."""
+        return time.monotonic() - self._turned_at if self._slow_prepares.locked() else 0
+
+    async def run(self) -> None:
+        """Raises ShardLost."""
+        suspects = [each for each in self._generations.values() if each.blame.suspect]
+        for suspect in sorted(suspects, key=lambda each: each.blame.lone_deaths):
+            await self._try_alone(suspect)
+        self._running = True
+        for generation in self._generations.values():
+            self.advance(generation)
+        await self._run_steps(lambda: True)
+
+    def stop(self) -> list[Generation]:
+        """Returns the requests that the shards were running code for. Grammars compile in other processes."""
+        self._running = False
+        present = {piece.id for piece in self._step.slices} if self._step else set()
+        for request_id, task in self._preparing.items():
+            task.cancel()
+            if self._generations[request_id].request.warpers:
+                present.add(request_id)
+        self._preparing.clear()
+        self._scheduled.clear()
+        return [self._generations[each] for each in present if each in self._generations]
+
+    def advance(self, generation: Generation) -> None:
+        """Takes the request as far towards its first step as it can go."""
+        if not self._running or generation.id in self._preparing:
+            return
+        if generation.id in self._prepared:
+            self._schedule(generation)
+        else:
+            self._preparing[generation.id] = asyncio.create_task(self._prepare(generation))
+
+    def retire(self, generation: Generation) -> None:
+        if self._generations.pop(generation.id, None) is None:
+            return
+        self._unschedule(generation)
+        # Even a call that is cancelled, which stops its compile, may have finished in the shard.
+        if task := self._preparing.pop(generation.id, None):
+            task.cancel()
+        if task or generation.id in self._prepared:
+            self._prepared.discard(generation.id)
+            self._writer.released.append(generation.id)
+            self._work.set()
+
+    def fail(self, generation: Generation, error: RequestError) -> None:
+        generation.error = error
+        self.retire(generation)
+        generation.checked.set()
+        generation.notify()
+
+    async def _try_alone(self, suspect: Generation) -> None:
+        if suspect.id in self._generations:
+            self._preparing[suspect.id] = task = asyncio.create_task(self._prepare(suspect))
+            await asyncio.wait([task])
+        if suspect.id in self._prepared:
+            self._schedule(suspect)
+            await self._run_steps(lambda: suspect.blame.suspect and suspect.id in self._scheduled)
+            self._unschedule(suspect)
+
+    async def _prepare(self, generation: Generation) -> None:
+        request = generation.request
+        message = pb.PrepareRequest(
+            id=generation.id,
+            prompt=request.prompt,
+            sampling=request.sampling,
+            structure=request.structure if request.guided else None,
+            warpers=request.warpers,
+            max_new_tokens=request.max_new_tokens,
+            script=[pb.Token(id=token.id, logprob=token.logprob) for token in generation.tokens],
+        )
+        slow = request.guided or request.warpers
+        try:
+            async with self._slow_prepares if slow else nullcontext():
+                if slow:
+                    self._turned_at = time.monotonic()
+                await self._shards.prepare(message)
+        except ShardLost:
+            await asyncio.Future()  # until `stop`, which must still find it here
+        except RequestError as error:
+            del self._preparing[generation.id]
+            again = GenerationFailed(f"the shards restarted, and then refused the request: {error}")
+            self.fail(generation, again if generation.checked.is_set() else error)
+        else:
+            del self._preparing[generation.id]
+            self._prepared.add(generation.id)
+            generation.checked.set()
+            self.advance(generation)
+
+    def _schedule(self, generation: Generation) -> None:
+        if generation.may_start and generation.id not in self._scheduled:
+            self._scheduled.add(generation.id)
+            self.scheduler.add(generation.sequence)
+            self._work.set()
+
+    def _unschedule(self, generation: Generation) -> None:
+        if generation.id in self._scheduled:
+            self._scheduled.remove(generation.id)
+            self.scheduler.remove(generation.sequence)
+
+    async def _run_steps(self, go_on: Callable[[], bool]) -> None:
+        link = self._shards.link
+        advanced: list[Generation] = []
+        while True:
+            going = go_on()
+            step = self._step = self._writer.next_step(self._generations) if going else None
+            try:
+                if step:
+                    await link.send(step)
+            finally:  # only now, so that writing to the clients overlaps with the shards' work
+                for generation in advanced:
+                    generation.notify()
+            if not going:
+                return
+            if step:
+                advanced = self._record(await link.receive())
+            else:
+                advanced = []
+                self._work.clear()
+                await self._work.wait()
+
+    def _record(self, result: pb.StepResult) -> list[Generation]:
+        advanced = []
+        for output in result.generations:
+            generation = self._generations.get(output.id)
+            if generation is None:  # its client left during the step
+                continue
+            generation.record(output)
+            if generation.ended:  # an error past the end came from looking ahead
+                self.retire(generation)
+            elif output.error:
+                self.fail(generation, GenerationFailed(output.error))
+            advanced.append(generation)
+        return advanced

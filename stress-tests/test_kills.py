@@ -1,0 +1,44 @@
+"""Random shards are killed and frozen under mixed streams, and no client can tell."""
+
+import itertools
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+from serving import SMOLLM, Server
+from traffic import mixed_requests, shards_of, wait_for_health
+
+CLIENTS, KILLS, FREEZES = 16, 20, 3
+
+
+def test_no_request_is_lost_or_changed():
+    rng, requests = random.Random(0), mixed_requests(2 * CLIENTS, 120)
+    flags = ["--num-shard", 2, "--max-restarts", KILLS + FREEZES, "--step-timeout", 8]
+    with Server(SMOLLM, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        undisturbed = list(pool.map(lambda request: list(server.stream(**request)), requests))
+        done = threading.Event()
+
+        def client(first):
+            for count, number in enumerate(itertools.cycle(range(first, len(requests), CLIENTS))):
+                if done.is_set():
+                    return count
+                assert list(server.stream(**requests[number])) == undisturbed[number]
+
+        clients = [pool.submit(client, first) for first in range(CLIENTS)]
+        noticed, pauses = [], []
+        try:
+            for kill in rng.sample([True] * KILLS + [False] * FREEZES, KILLS + FREEZES):
+                time.sleep(rng.uniform(0.2, 6))  # which also hits replays
+                victim = rng.choice(shards_of(server))
+                victim.kill() if kill else victim.suspend()
+                delay = wait_for_health(server, 503)
+                noticed += [delay] * kill
+                pauses.append(wait_for_health(server, 200))
+        finally:
+            done.set()
+        streams = sum(each.result() for each in clients)
+        assert server.log.count("Restarting the shards") == KILLS + FREEZES
+    print(f"\n{streams} streams, all identical to their undisturbed runs.")
+    print(f"/health showed each kill within {max(noticed):.2f} s. Median restart: {median(pauses):.1f} s.")
