@@ -96,4 +96,4 @@ def test_a_request_that_keeps_killing_the_shard_fails_alone(tiny_model, tmp_path
         *whole, restless = ([start, *stream] for start, stream in zip(starts, streams, strict=True))
         assert "can't be resumed" in restless[-1]["error"] and "'restless'" in restless[-1]["error"]
         assert whole == [list(server.stream(**request)) for request in innocent]
-        assert server.log.count("Restarting the shards") == 4
+        assert "\ntgi_shard_restarts 4\n" in server.http.get("/metrics").text

@@ -15,6 +15,8 @@ WORKING = [
     ("--tokenizer-config-path", "a.json", "a.json"),
     ("--dtype", "float16", "float16"),
     ("--sharded", "false", False),
+    ("--otlp-endpoint", "http://127.0.0.1:4317", "http://127.0.0.1:4317"),
+    ("--otlp-service-name", "tgi", "tgi"),
     ("--num-shard", "4", 4),
     ("--shard-uds-path", "/run/tgi", "/run/tgi"),
     ("--hostname", "0.0.0.0", "0.0.0.0"),
@@ -54,8 +56,6 @@ IGNORED = [
     ("--cuda-graphs", "1,2,4"),
     ("--disable-custom-kernels", SWITCH),
     ("--enable-prefill-logprobs", SWITCH),
-    ("--otlp-endpoint", "http://127.0.0.1:4317"),
-    ("--otlp-service-name", "tgi"),
     ("--usage-stats", "off"),
 ]
 REFUSED = [

@@ -179,6 +179,8 @@ _GROUPS = {
         _Flag("--step-timeout", "seconds after which the shards hang (default: 600; 120 on a GPU)", _SECONDS),
         _Flag("--start-timeout", "seconds that the shards get to load", _SECONDS, 1800),
         _Flag("--json-output", "write logs as JSON", None),
+        _Flag("--otlp-endpoint", "an OTLP/gRPC collector to send traces to", values.otlp_endpoint),
+        _Flag("--otlp-service-name", "their service", default="text-generation-inference.router"),
     ],
 }
 
@@ -186,13 +188,11 @@ _GROUPS = {
 _IGNORED = [
     _Flag("--master-addr", "shards on one host meet through a private file"),
     _Flag("--master-port", "shards on one host meet through a private file"),
-    _Flag("--prometheus-port", "there is no metrics listener"),
+    _Flag("--prometheus-port", "/metrics is on the main port, as in TGI"),
     _Flag("--waiting-served-ratio", "prompts are chunked, so running requests never wait for them"),
     _Flag("--max-waiting-tokens", "prompts are chunked, so running requests never wait for them"),
     _Flag("--enable-prefill-logprobs", "`decoder_input_details` always works", None),
     _Flag("--disable-custom-kernels", "it would change speed only; see --cpu-kernels", None),
-    _Flag("--otlp-endpoint", "no traces are sent"),
-    _Flag("--otlp-service-name", "no traces are sent"),
     _Flag("--usage-stats", "no telemetry is sent"),
 ]
 

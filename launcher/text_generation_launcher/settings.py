@@ -70,6 +70,8 @@ def router_settings(
         drain_seconds=flags.graceful_termination_timeout,
         api_key=flags.api_key,
         cors_origins=flags.cors_allow_origin,
+        otlp_endpoint=flags.otlp_endpoint,
+        otlp_service_name=flags.otlp_service_name,
         compute_type=flags.compute_type,
         chat_templates=templates.by_name,
         template_tokens=templates.tokens,

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
 
 _NAME = r"[\w.-]+"
 
@@ -80,6 +81,14 @@ def api_key(text: str) -> Secret:
     if not (key and key.isascii() and key.isprintable()):
         raise argparse.ArgumentTypeError("the key must be printable ASCII, and not empty")
     return Secret(key)
+
+
+def otlp_endpoint(text: str) -> str:
+    try:
+        version("opentelemetry-exporter-otlp-proto-grpc")
+    except PackageNotFoundError:
+        raise argparse.ArgumentTypeError("traces need the extra `otlp`: pip install '.[otlp]'") from None
+    return text
 
 
 def origins(text: str) -> list[str]:

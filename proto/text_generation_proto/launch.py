@@ -101,6 +101,8 @@ class RouterSettings(Settings):
     queue_timeout: float
     api_key: str | None = field(repr=False)
     cors_origins: list[str]
+    otlp_endpoint: str | None
+    otlp_service_name: str
     compute_type: str | None  # for the x-compute-type header
     chat_templates: dict[str, str]  # by name; empty to use the model's own
     template_tokens: dict[str, str]  # bos_token and the like, from the same file as those templates

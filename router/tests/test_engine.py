@@ -8,9 +8,11 @@ import pytest
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.engine import Engine
 from text_generation_router.errors import GenerationFailed
+from text_generation_router.limits import TokenLimits
 from text_generation_router.prefix_cache import PrefixCache
 from text_generation_router.request import GenerateRequest
 from text_generation_router.scheduler import Scheduler
+from text_generation_router.telemetry.metrics import Metrics
 
 TOKENIZER = SimpleNamespace(token_bytes=[b"</s>", b"a", b"b"], special_ids={0}, eos_ids={0})
 
@@ -39,7 +41,9 @@ class FailingShard:
 
 async def text_after(tokens, **settings):
     scheduler = Scheduler(PrefixCache(8, 4, 0), 8)
-    engine = Engine(FailingShard(tokens), scheduler, TOKENIZER, images=None, max_requests=1, queue_seconds=60)
+    engine = Engine(
+        FailingShard(tokens), scheduler, TOKENIZER, None, Metrics("model", TokenLimits(9, 10)), 1, 60
+    )
     loop = asyncio.create_task(engine.run(new_scheduler=None, report_hang=None))
     request = GenerateRequest(prompt=[1], max_new_tokens=9, sampling=pb.Sampling(), **settings)
     try:

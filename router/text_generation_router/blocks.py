@@ -8,12 +8,12 @@ class BlockAllocator:
 
     def __init__(self, blocks: int) -> None:
         self.unused_from = 0  # the number after that of the highest block in use
-        self._blocks = blocks
+        self.blocks = blocks
         self._gaps: list[int] = []  # the free ones below it, in order
 
     @property
     def free(self) -> int:
-        return self._blocks - self.unused_from + len(self._gaps)
+        return self.blocks - self.unused_from + len(self._gaps)
 
     def take(self) -> int:
         if self._gaps:

@@ -17,6 +17,7 @@ from text_generation_router.request import GenerateRequest
 from text_generation_router.scheduler import Scheduler
 from text_generation_router.shard_client import ShardClient
 from text_generation_router.shift import Shift
+from text_generation_router.telemetry.metrics import Load, Metrics
 from text_generation_router.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -31,24 +32,28 @@ class Engine:
         scheduler: Scheduler,
         tokenizer: Tokenizer,
         images: ImageStore,
+        metrics: Metrics,
         max_requests: int,
         queue_seconds: float,
     ) -> None:
         self.closed: str | None = None  # the reason, once no more work is taken
-        self.restarts = 0
         self.admitted = 0
         self._shards = shards
         self._tokenizer = tokenizer
         self._images = images
+        self._metrics = metrics
         self._max_requests = max_requests
         self._queue_seconds = queue_seconds
         self._ids = itertools.count()
         self._generations: dict[int, Generation] = {}  # oldest first
-        self._shift = Shift(shards, scheduler, images, self._generations)
+        self._shift = Shift(shards, scheduler, images, metrics, self._generations)
 
     @property
     def healthy(self) -> bool:
         return self._shards.up and not self.closed
+
+    def load(self) -> Load:
+        return self._shift.load()
 
     @contextmanager
     def admit(self, places: int = 1) -> Iterator[None]:
@@ -99,8 +104,8 @@ class Engine:
                 self._rewind()
                 await self._shards.disconnect()
                 scheduler = new_scheduler(await self._shards.connect())
-                self._shift = Shift(self._shards, scheduler, self._images, self._generations)
-                self.restarts += 1
+                self._shift = Shift(self._shards, scheduler, self._images, self._metrics, self._generations)
+                self._metrics.restarts.add()
                 logger.info("The shards are back. Replaying %d request(s)", len(self._generations))
         finally:
             self.close("the router has failed")

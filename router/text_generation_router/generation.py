@@ -52,6 +52,7 @@ class Generation:
         self.error: RequestError | None = None
         self.queued_at = time.perf_counter()
         self.started_at: float | None = None
+        self.first_token_at: float | None = None
         self._tokenizer = tokenizer
         self._hidden = tokenizer.special_ids if request.structure is None else tokenizer.never_text_ids
         self._decoder = utf8_decoder()
@@ -60,6 +61,11 @@ class Generation:
     @property
     def ended(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    @property
+    def cached(self) -> int | None:
+        """The tokens of its prompt that it found in the prefix cache, once it has looked."""
+        return self.sequence.cached
 
     @property
     def text(self) -> str:
@@ -77,7 +83,8 @@ class Generation:
 
     def rewind(self) -> None:
         """For new shards, which go through its tokens again before they add any."""
-        self.sequence = self._new_sequence()
+        cached, self.sequence = self.cached, self._new_sequence()
+        self.sequence.cached = cached
 
     def record(self, output: pb.Generation) -> None:
         """Takes in what one step gave, up to the token that ends the request."""
@@ -86,6 +93,7 @@ class Generation:
         if not (tokens := output.tokens):
             return
         sequence = self.sequence
+        self.first_token_at = self.first_token_at or time.perf_counter()
         repeated = len(self.request.prompt) + len(self.tokens) - len(sequence.tokens)
         sequence.tokens += [token.id for token in tokens]
         sequence.computed += output.accepted

@@ -46,12 +46,16 @@ class Scheduler:
     """First come, first served. Each sequence must fit the cache when it has it to itself."""
 
     def __init__(self, cache: PrefixCache, step_tokens: int, max_running: int | None = None) -> None:
-        self.preemptions = 0
+        self.admissions = self.preemptions = 0
         self.cache = cache
         self._step_tokens = step_tokens
         self._max_running = max_running or step_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
+
+    @property
+    def running(self) -> tuple[Sequence, ...]:
+        return tuple(self._running)
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -89,6 +93,7 @@ class Scheduler:
         if sequence.cached is None:
             sequence.cached = sequence.computed
         self._running.append(self._waiting.popleft())
+        self.admissions += 1
         return True
 
     def _make_room(self, sequence: Sequence) -> bool:

@@ -25,6 +25,8 @@ from text_generation_router.limits import TokenLimits
 from text_generation_router.prefix_cache import PrefixCache
 from text_generation_router.scheduler import Scheduler
 from text_generation_router.shard_client import ShardClient
+from text_generation_router.telemetry.metrics import Metrics
+from text_generation_router.telemetry.visit import Reporter, Tracer
 from text_generation_router.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -41,7 +43,12 @@ class _Server(uvicorn.Server):
 
 
 async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) -> None:
-    context = await _connect(settings)
+    traces = None
+    if settings.otlp_endpoint:
+        from text_generation_router.telemetry.tracing import Traces  # which needs the extra
+
+        traces = Traces(settings.otlp_endpoint, settings.otlp_service_name)
+    context = await _connect(settings, traces)
     engine = context.engine
     config = uvicorn.Config(
         guard(create_app(context), settings),
@@ -78,11 +85,13 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
     gc.freeze()
     announce_ready()
     await server.serve([listener])
+    if traces:
+        traces.close()
     if steps.done():
         steps.result()
 
 
-async def _connect(settings: RouterSettings) -> Context:
+async def _connect(settings: RouterSettings, tracer: Tracer | None) -> Context:
     shards = ShardClient(
         [settings.shard_address(rank) for rank in range(settings.shards)], settings.step_timeout
     )
@@ -92,11 +101,20 @@ async def _connect(settings: RouterSettings) -> Context:
     scheduler = _scheduler(settings, model)
     # More rows than the KV cache has tokens could not run at once, and a row is far smaller than a token.
     images = ImageStore(shards.encode_image, model.blocks * model.block_tokens)
+    metrics = Metrics(settings.model_id, limits)
     engine = Engine(
-        shards, scheduler, tokenizer, images, settings.max_concurrent_requests, settings.queue_timeout
+        shards,
+        scheduler,
+        tokenizer,
+        images,
+        metrics,
+        settings.max_concurrent_requests,
+        settings.queue_timeout,
     )
     chat, reader = _chat_model(settings, model, tokenizer), ImageReader(settings, model, shards)
-    return Context(settings, model, limits, tokenizer, chat, engine, shards, reader)
+    return Context(
+        settings, model, limits, tokenizer, chat, engine, shards, reader, metrics, Reporter(metrics, tracer)
+    )
 
 
 def _scheduler(settings: RouterSettings, model: InfoResponse) -> Scheduler:

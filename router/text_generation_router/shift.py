@@ -14,6 +14,8 @@ from text_generation_router.link import ShardLost
 from text_generation_router.scheduler import Scheduler
 from text_generation_router.shard_client import ShardClient
 from text_generation_router.steps import StepWriter
+from text_generation_router.telemetry.metrics import Load, Metrics
+from text_generation_router.telemetry.step_meter import StepMeter
 
 
 class Shift:
@@ -24,12 +26,15 @@ class Shift:
         shards: ShardClient,
         scheduler: Scheduler,
         images: ImageStore,
+        metrics: Metrics,
         generations: dict[int, Generation],
     ) -> None:
-        self.scheduler = scheduler
+        self._scheduler = scheduler
         self._shards = shards
         self._generations = generations
         self._writer = StepWriter(scheduler, images)
+        self._metrics = metrics
+        self._meter = StepMeter(metrics, scheduler)
         self._running = False  # for all requests, and not only for a suspect
         self._preparing: dict[int, asyncio.Task[None]] = {}
         self._prepared: set[int] = set()
@@ -43,6 +48,20 @@ class Shift:
     def congested_for(self) -> float:
         """The seconds for which every thread that compiles grammars has been taken by the same requests."""
         return time.monotonic() - self._turned_at if self._slow_prepares.locked() else 0
+
+    def load(self) -> Load:
+        cache = self._scheduler.cache
+        running = [
+            each for each in self._scheduler.running if each.id in self._scheduled
+        ]  # none once stopped
+        return Load(
+            waiting=len(self._generations) - len(running),
+            running=len(running),
+            used_blocks=cache.allocator.blocks - cache.available,
+            computed_tokens=sum(each.computed for each in running),
+            blocks=cache.allocator.blocks,
+            block_tokens=cache.block_tokens,
+        )
 
     async def run(self) -> None:
         """Raises ShardLost."""
@@ -58,6 +77,8 @@ class Shift:
         """Returns the requests that the shards were running code for. Grammars compile in other processes."""
         self._running = False
         present = {piece.id for piece in self._step.slices} if self._step else set()
+        if present:
+            self._meter.lost()
         for request_id, task in self._preparing.items():
             task.cancel()
             if self._generations[request_id].request.warpers:
@@ -118,7 +139,8 @@ class Shift:
             async with self._slow_prepares if slow else nullcontext():
                 if slow:
                     self._turned_at = time.monotonic()
-                await self._shards.prepare(message)
+                if seconds := await self._shards.prepare(message):
+                    self._metrics.grammar.observe(seconds)
         except ShardLost:
             await asyncio.Future()  # until `stop`, which must still find it here
         except RequestError as error:
@@ -134,34 +156,44 @@ class Shift:
     def _schedule(self, generation: Generation) -> None:
         if generation.may_start and generation.id not in self._scheduled:
             self._scheduled.add(generation.id)
-            self.scheduler.add(generation.sequence)
+            self._scheduler.add(generation.sequence)
             self._work.set()
 
     def _unschedule(self, generation: Generation) -> None:
         if generation.id in self._scheduled:
             self._scheduled.remove(generation.id)
-            self.scheduler.remove(generation.sequence)
+            self._scheduler.remove(generation.sequence)
 
     async def _run_steps(self, go_on: Callable[[], bool]) -> None:
-        link = self._shards.link
+        link, meter = self._shards.link, self._meter
         advanced: list[Generation] = []
         while True:
             going = go_on()
+            meter.begin()
             step = self._step = self._writer.next_step(self._generations) if going else None
             try:
                 if step:
+                    meter.written(step)
                     await link.send(step)
             finally:  # only now, so that writing to the clients overlaps with the shards' work
-                for generation in advanced:
-                    generation.notify()
+                self._deliver(advanced)
             if not going:
                 return
             if step:
-                advanced = self._record(await link.receive())
+                meter.answered(result := await link.receive())
+                if advanced := self._record(result):
+                    meter.recorded()
             else:
                 advanced = []
                 self._work.clear()
                 await self._work.wait()
+
+    def _deliver(self, advanced: list[Generation]) -> None:
+        if advanced:
+            start = time.perf_counter()
+            for generation in advanced:
+                generation.notify()
+            self._meter.delivered(time.perf_counter() - start)
 
     def _record(self, result: pb.StepResult) -> list[Generation]:
         advanced = []

@@ -1,6 +1,7 @@
 """What rank 0 alone does: it holds each request's sampling state and decides its tokens."""
 
 import threading
+import time
 from concurrent.futures import Future
 
 import numpy as np
@@ -36,9 +37,12 @@ class Sampler:
         self._choosing = threading.Lock()
         self._going_on: list[Choice] = []  # after the last step
 
-    def prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> None:
-        """Runs beside the steps, on another thread. Raises GrammarError, WarperError or CancelledError."""
-        guide = None
+    def prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> float:
+        """Runs beside the steps, on another thread. Returns the seconds that its grammars took.
+
+        Raises GrammarError, WarperError or CancelledError.
+        """
+        guide, start = None, time.perf_counter()
         if request.HasField("structure"):
             guide = build_guide(
                 request.structure,
@@ -46,11 +50,13 @@ class Sampler:
                 self._compilers.vocabulary,
                 lambda source: self._compilers.compile(source, gone),
             )
+        seconds = time.perf_counter() - start if guide else 0
         warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
         choice = Choice(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
         choice.script = list(request.script)
         self._lookahead.start(choice)
         self._choices.add(request.id, choice, gone)
+        return seconds
 
     def narrow(self, step: pb.Step, needed: NDArray[np.bool_]) -> None:
         """Says which groups of 64 logits the step's rows need: under a tight mask, few."""
@@ -95,6 +101,10 @@ class Sampler:
             if turn.choice.error:
                 output.error = turn.choice.error
         self._going_on = [turn.choice for turn in turns if turn.choice.left and not turn.choice.error]
+        totals, grammar = result.totals, self._chooser.grammar
+        totals.masks, totals.mask_seconds = grammar.masks, grammar.seconds
+        totals.forced_tokens = self._lookahead.forced_tokens
+        totals.warper_seconds.update(self.warpers.seconds())
         return result
 
     def anticipate(self) -> None:

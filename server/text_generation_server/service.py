@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
@@ -44,12 +45,11 @@ class ShardService(ShardServicer):
     def Prepare(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareResponse:
         try:
             with _cancellable(context) as gone:
-                self._rank_0(context).prepare(request, gone)
+                return pb.PrepareResponse(grammar_seconds=self._rank_0(context).prepare(request, gone))
         except GrammarError as error:
             return pb.PrepareResponse(refusal=f"invalid grammar: {error}")
         except WarperError as error:
             return pb.PrepareResponse(refusal=str(error))
-        return pb.PrepareResponse()
 
     def MeasureImage(self, request: pb.MeasureRequest, context: grpc.ServicerContext) -> pb.MeasureResponse:
         try:
@@ -76,12 +76,14 @@ class ShardService(ShardServicer):
             self.ended.set()
         for step in request_iterator:
             try:
-                self.stepping = True
+                self.stepping, start = True, time.perf_counter()
                 if self._sampler and self._runner.needed is not None:
                     self._sampler.narrow(step, self._runner.needed)
                 logits = self._runner.run(step)
                 if self._sampler:
-                    yield self._sampler.choose(step, logits)
+                    result = self._sampler.choose(step, logits)
+                    result.seconds = time.perf_counter() - start
+                    yield result
                     self._sampler.anticipate()
                 self.stepping = False
             except Exception:

@@ -20,6 +20,7 @@ _EXPOSED_HEADERS = (
     "x-inference-time",
     "x-prompt-tokens",
     "x-queue-time",
+    "x-request-id",
     "x-time-per-token",
     "x-total-time",
     "x-validation-time",

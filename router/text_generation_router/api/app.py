@@ -51,6 +51,10 @@ def create_app(context: Context) -> FastAPI:
     for path in ("/health", "/ping", "/"):
         app.add_route(path, health, methods=["GET", "HEAD"])  # probes such as `wget --spider` send HEAD
 
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(context.metrics.render(context.engine.load()), media_type="text/plain; version=0.0.4")
+
     @app.get("/info")
     async def info() -> dict[str, Any]:
         return description

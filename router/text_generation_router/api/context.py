@@ -9,6 +9,8 @@ from text_generation_router.engine import Engine
 from text_generation_router.images.reader import ImageReader
 from text_generation_router.limits import TokenLimits
 from text_generation_router.shard_client import ShardClient
+from text_generation_router.telemetry.metrics import Metrics
+from text_generation_router.telemetry.visit import Reporter
 from text_generation_router.tokenizer import Tokenizer
 
 
@@ -22,3 +24,5 @@ class Context:
     engine: Engine
     shards: ShardClient
     images: ImageReader
+    metrics: Metrics
+    reporter: Reporter

@@ -56,9 +56,11 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
+        self._visit = visit = self.context.reporter.begin(scope)
+        self._about["x-request-id"] = visit.id
         try:
             body = await self._read_body()
-            self._received_at = time.perf_counter()
+            self._received_at = visit.received_at = time.perf_counter()
             if body is not None:
                 with self.context.engine.admit():
                     await self._run_until_disconnect(body)
@@ -66,13 +68,22 @@ class Exchange(Response):
             if self._streaming:
                 await self.send_events([_error_body(error, self.openai)], last=True)
             else:
-                await error_response(error, self.openai)(scope, receive, send)
+                response = error_response(error, self.openai)
+                response.headers["x-request-id"], visit.status = visit.id, response.status_code
+                await response(scope, receive, send)
+            visit.fail(error)
+        except Exception:
+            visit.status, visit.failure = 500, "incomplete"
+            raise
+        finally:
+            visit.generations = self._group.generations
+            self.context.reporter.end(visit)
 
     @asynccontextmanager
     async def generate(self, requests: Sequence[GenerateRequest], characters: int) -> AsyncIterator[Group]:
         context = self.context
         compute_type = context.settings.compute_type or f"{context.settings.shards}-{context.model.device}"
-        self._about = {"x-compute-type": compute_type, "x-compute-characters": str(characters)}
+        self._about |= {"x-compute-type": compute_type, "x-compute-characters": str(characters)}
         with context.engine.admit(len(requests) - 1):
             async with context.engine.generate(requests) as self._group:
                 yield self._group
@@ -80,19 +91,22 @@ class Exchange(Response):
     async def reply(self, content: Any, usage: tuple[int, int] | None = None) -> None:
         """`usage` is the tokens of the prompts and of the outputs, for the headers."""
         headers = self._about | (self._timing(*usage) if usage else {})
+        self._visit.status, self._visit.failure = 200, None
         await JSONResponse(content, headers=headers)(self._scope, self._receive, self._send)
 
     async def send_events(self, events: list[Any], last: bool) -> None:
         body = "".join([f"data: {_to_json(event)}\n\n" for event in events])
         if last and self.openai:
             body += "data: [DONE]\n\n"
+        if last:
+            self._visit.failure = None
         await self._send_text(body, last)
 
     async def open_events(self) -> None:
         headers: Mapping[str, str] = _EVENT_HEADERS | self._about
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
-        self._streaming = True
+        self._streaming, self._visit.status = True, 200
 
     async def _send_text(self, text: str, last: bool) -> None:
         self._streaming, self._written = not last, True

@@ -93,6 +93,7 @@ _OPERATIONS = (
     _Operation("/v1/models/{name}", "Describe the model, under any name", answer=answers.Model),
     _Operation("/info", "Describe the model and the limits", answer=answers.Info),
     _Operation("/warpers", "List the warpers that requests may name", answer=answers.Warpers),
+    _Operation("/metrics", "Prometheus metrics"),
     *(_Operation(path, "Whether the server can generate") for path in ("/health", "/ping", "/")),
 )
 

@@ -7,6 +7,7 @@ what depends on a request's tokens is worked out on the CPU.
 """
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -115,6 +116,7 @@ class HeterogeneousGrammarLogitProcessor:
 
     def __init__(self, ops: LogitOps, vocabulary: Vocabulary) -> None:
         self._ops = ops
+        self.masks, self.seconds = 0, 0.0
         allowed = np.zeros(-(-vocabulary.size // 32) * 32, bool)
         allowed[: vocabulary.size] = True
         allowed[list(vocabulary.eos_token_ids)] = False
@@ -132,8 +134,9 @@ class HeterogeneousGrammarLogitProcessor:
         if not choice.masked:
             choice.masked, choice.bitmask = True, None
             if choice.guide or _too_early(choice):
-                bitmask = np.empty_like(self._all_but_eos)
+                bitmask, start = np.empty_like(self._all_but_eos), time.perf_counter()
                 choice.bitmask = bitmask if self._fill(choice, bitmask) else None
+                self.masks, self.seconds = self.masks + 1, self.seconds + time.perf_counter() - start
         return choice.bitmask
 
     def must_end(self, choice: Choice) -> bool:

@@ -37,6 +37,7 @@ class Lookahead:
         self._chooser = chooser
         self._jump_forward = jump_forward
         self._speculate = speculate
+        self.forced_tokens = 0
 
     def start(self, choice: Choice) -> None:
         """The first token is always left to the model, even where its text is forced.
@@ -102,6 +103,7 @@ class Lookahead:
                 turn.chosen += new  # which may complete a stop string
                 return False
         turn.chosen += new
+        self.forced_tokens += len(new) - 1
         for each in new:
             if turn.draft[turn.accepted : turn.accepted + 1] != [each.token]:
                 return False

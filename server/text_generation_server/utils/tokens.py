@@ -35,7 +35,7 @@ class HeterogeneousNextTokenChooser:
     ) -> None:
         self._ops = ops
         self.eos = vocabulary.eos_token_ids
-        grammar = stages.HeterogeneousGrammarLogitProcessor(ops, vocabulary)
+        self.grammar = grammar = stages.HeterogeneousGrammarLogitProcessor(ops, vocabulary)
         self.mask, self.must_end = grammar.mask, grammar.must_end
         # The grammar comes before the stages that truncate, or they could leave no legal token.
         self._stages: list[stages.Stage] = [

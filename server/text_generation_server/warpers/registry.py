@@ -58,6 +58,9 @@ class Registry:
             raise
         return built
 
+    def seconds(self) -> dict[str, float]:
+        return {name: plugin.seconds for name, plugin in self._plugins.items() if plugin.calls}
+
     def describe(self) -> WarpersResponse:
         response = WarpersResponse()
         for name, plugin in self._plugins.items():

@@ -1,0 +1,1 @@
+"""What the router tells operators: metrics, a log line for each request, and traces."""

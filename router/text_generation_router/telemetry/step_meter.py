@@ -1,0 +1,65 @@
+"""Counts and times the steps of one group of shards."""
+
+from time import perf_counter
+
+from text_generation_proto import generate_pb2 as pb
+from text_generation_router.scheduler import Scheduler
+from text_generation_router.telemetry.metrics import Metrics
+
+
+class StepMeter:
+    """Its methods are called in the order of a step's life. Each times what has passed since the last."""
+
+    def __init__(self, metrics: Metrics, scheduler: Scheduler) -> None:
+        self._metrics = metrics
+        self._scheduler = scheduler
+        self._totals = pb.Totals()
+        self._admissions = self._preemptions = 0
+        self._method = "decode"
+        self._since = 0.0
+
+    def begin(self) -> None:
+        self._since = perf_counter()
+
+    def written(self, step: pb.Step) -> None:
+        metrics, scheduler, seconds = self._metrics, self._scheduler, self._lap()
+        joining, self._admissions = scheduler.admissions - self._admissions, scheduler.admissions
+        catching_up = joining or any(not piece.choose for piece in step.slices)
+        self._method = "prefill" if catching_up else "decode"
+        if step.slices:
+            metrics.steps.add(1, self._method)
+        if joining:
+            metrics.joining.observe(joining)
+        if 0 < joining < len(step.slices):
+            metrics.joins.add(1, "chunking")
+            metrics.concat.observe(seconds, "decode")
+        metrics.preemptions.add(scheduler.preemptions - self._preemptions)
+        self._preemptions = scheduler.preemptions
+
+    def answered(self, result: pb.StepResult) -> None:
+        metrics, seconds = self._metrics, self._lap()
+        if result.generations:
+            metrics.step_successes.add(1, self._method)
+            metrics.step.observe(seconds, self._method)
+            metrics.forward.observe(result.seconds, self._method)
+            metrics.skipped.observe(sum(output.accepted for output in result.generations))
+        if (now := result.totals) != (before := self._totals):
+            self._totals = now
+            metrics.masks.add(now.masks - before.masks)
+            metrics.mask_seconds.add(now.mask_seconds - before.mask_seconds)
+            metrics.forced.add(now.forced_tokens - before.forced_tokens)
+            for name, total in now.warper_seconds.items():
+                metrics.warper_seconds.add(total - before.warper_seconds.get(name, 0), name)
+
+    def recorded(self) -> None:
+        self._metrics.decode.observe(self._lap(), self._method)
+
+    def delivered(self, seconds: float) -> None:
+        self._metrics.filter.observe(seconds, self._method)
+
+    def lost(self) -> None:
+        self._metrics.step_failures.add(1, self._method)
+
+    def _lap(self) -> float:
+        before, self._since = self._since, perf_counter()
+        return self._since - before
