@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
 
 from text_generation_proto import MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
@@ -139,7 +140,8 @@ class Engine:
     async def _work_until_lost(self) -> ShardLost:
         work, lost = asyncio.create_task(self._shift.run()), self._shards.link.lost
         try:
-            await asyncio.wait([work, lost], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [work, lost]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if work.done() and not isinstance(work.exception(), ShardLost):
                 work.result()
         finally:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 
@@ -11,12 +11,16 @@ from text_generation_router.errors import GenerationFailed, InvalidRequest, Unhe
 from text_generation_router.images.image import Image
 from text_generation_router.link import Link, ShardLost
 
+if TYPE_CHECKING:
+    from text_generation_proto.generate_pb2_grpc import ShardAsyncStub
+
 # Of each kind. Rank 0 works on one while the next arrives, and each takes one of its threads.
 _IMAGE_CALLS = 2
 _IMAGE_TRIES = 3  # groups that one image may see die
 _GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 _T = TypeVar("_T")
+_Call = Callable[["ShardAsyncStub"], Awaitable[_T]]
 
 
 class ShardClient:
@@ -58,9 +62,7 @@ class ShardClient:
 
     async def prepare(self, request: pb.PrepareRequest) -> float:
         """The seconds that its grammars took. Raises ShardLost, as what it sets up ends with the group."""
-        response: pb.PrepareResponse = await self._call(
-            lambda stub: stub.Prepare(request), "prepare the request"
-        )
+        response = await self._call(lambda stub: stub.Prepare(request), "prepare the request")
         if response.refusal:
             raise InvalidRequest(response.refusal)
         return response.grammar_seconds
@@ -78,14 +80,12 @@ class ShardClient:
     async def encode_image(self, image: Image) -> bytes:
         async with self._encoding:
             message = pb.Image(file=image.file, low_detail=image.link.low_detail)
-            response: pb.EncodeResponse = await self._persist(
-                lambda stub: stub.EncodeImage(message), "encode an image"
-            )
+            response = await self._persist(lambda stub: stub.EncodeImage(message), "encode an image")
         if response.refusal:
             raise image.link.refusal(response.refusal)
         return response.rows
 
-    async def _persist(self, call: Callable[[Any], Awaitable[_T]], purpose: str) -> _T:
+    async def _persist(self, call: _Call[_T], purpose: str) -> _T:
         for _ in range(_IMAGE_TRIES):
             while not (self.up or self._given_up):
                 await (asyncio.sleep(0.01) if self._settled.is_set() else self._settled.wait())
@@ -97,7 +97,7 @@ class ShardClient:
                 continue
         raise GenerationFailed(f"the shards stopped {_IMAGE_TRIES} times as they tried to {purpose}")
 
-    async def _call(self, call: Callable[[Any], Awaitable[_T]], purpose: str) -> _T:
+    async def _call(self, call: _Call[_T], purpose: str) -> _T:
         link = self.link
         if not self.up:
             raise ShardLost("the shards are restarting")

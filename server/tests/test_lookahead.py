@@ -14,7 +14,7 @@ import pytest
 import torch
 from choosing import DELTA, GAMMA, ops_for
 
-from text_generation_proto.generate_pb2 import PrepareRequest, Sampling, Slice, Step
+from text_generation_proto.generate_pb2 import PrepareRequest, Sampling, Slice, Step, Token
 from text_generation_server.grammar import Vocabulary, compile_grammar
 from text_generation_server.guides.guide import Constrained
 from text_generation_server.kernels import available_isas
@@ -160,3 +160,18 @@ def test_drafts_continue_the_longest_match_and_stop_once_they_keep_failing():
     for _ in range(300):
         drafter.observe(rng.randrange(20), forced=False)
     assert drafter.guess(3, 0.5) == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("jump_forward", [False, True])
+def test_a_replay_keeps_the_clients_tokens_even_where_the_model_now_prefers_others(seed, jump_forward):
+    """As on a backend whose rounding depends on the batch. Another seed stands in for that."""
+    first = make_choice(GRAMMARS[1], 40, sample=True, seed=seed)
+    (earlier,), _ = generate([first], jump_forward=False, speculate=0)
+    script = [Token(id=each.token, logprob=each.logprob) for each in earlier[: len(earlier) * 2 // 3]]
+    again = make_choice(GRAMMARS[1], 40, sample=True, seed=seed + 100)
+    again.script = script
+    (replayed,), _ = generate([again], jump_forward, speculate=4)
+    assert [each.token for each in replayed[: len(script)]] == [token.id for token in script]
+    text = "".join(PIECES[each.token] for each in replayed if each.token != EOS)
+    jsonschema.validate(json.loads(text), SCHEMA)
