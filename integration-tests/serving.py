@@ -63,7 +63,7 @@ class Server:
             assert response.status_code == 200, response.read()
             assert response.headers["content-type"] == "text/event-stream"
             for line in response.iter_lines():
-                if line:
+                if line.startswith("data:"):  # others keep a paused stream alive
                     yield json.loads(line.removeprefix("data:"))
 
 

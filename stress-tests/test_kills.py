@@ -31,6 +31,8 @@ def test_no_request_is_lost_or_changed():
         try:
             for kill in rng.sample([True] * KILLS + [False] * FREEZES, KILLS + FREEZES):
                 time.sleep(rng.uniform(0.2, 6))  # which also hits replays
+                for each in clients:
+                    assert not each.done(), each.result()
                 victim = rng.choice(shards_of(server))
                 victim.kill() if kill else victim.suspend()
                 delay = wait_for_health(server, 503)
