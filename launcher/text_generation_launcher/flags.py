@@ -36,6 +36,8 @@ _GRAPH_SIZES = (1, 2, 4, 8, 16, 32)
 # A step of this many tokens keeps the device busy, and holds up the running requests only briefly.
 _STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 
+_SECONDS = values.number_between(0, 10**6)
+
 _GROUPS = {
     "model": [
         _Flag("--model-id", "a model on the Hugging Face Hub, or a folder"),
@@ -134,6 +136,7 @@ _GROUPS = {
     ],
     "requests": [
         _Flag("--max-concurrent-requests", "queued and running; the next gets a 429", _POSITIVE, 1024),
+        _Flag("--queue-timeout", "seconds that a request may wait for its first step", _SECONDS, 600),
         _Flag("--max-stop-sequences", "in one request", _NATURAL, 64),
         _Flag("--max-best-of", "candidates of one request", _POSITIVE, 128),
         _Flag("--max-top-n-tokens", "alternatives reported for each token", _NATURAL, 64),
@@ -172,7 +175,12 @@ _GROUPS = {
             90,
             "-g",
         ),
+        _Flag("--max-restarts", "of the shards, until they stay up for 10 minutes", _NATURAL, 10),
+        _Flag("--step-timeout", "seconds after which the shards hang (default: 600; 120 on a GPU)", _SECONDS),
+        _Flag("--start-timeout", "seconds that the shards get to load", _SECONDS, 1800),
         _Flag("--json-output", "write logs as JSON", None),
+        _Flag("--otlp-endpoint", "an OTLP/gRPC collector to send traces to", values.otlp_endpoint),
+        _Flag("--otlp-service-name", "their service", default="text-generation-inference.router"),
     ],
 }
 
@@ -180,13 +188,11 @@ _GROUPS = {
 _IGNORED = [
     _Flag("--master-addr", "shards on one host meet through a private file"),
     _Flag("--master-port", "shards on one host meet through a private file"),
-    _Flag("--prometheus-port", "there is no metrics listener"),
+    _Flag("--prometheus-port", "/metrics is on the main port, as in TGI"),
     _Flag("--waiting-served-ratio", "prompts are chunked, so running requests never wait for them"),
     _Flag("--max-waiting-tokens", "prompts are chunked, so running requests never wait for them"),
     _Flag("--enable-prefill-logprobs", "`decoder_input_details` always works", None),
     _Flag("--disable-custom-kernels", "it would change speed only; see --cpu-kernels", None),
-    _Flag("--otlp-endpoint", "no traces are sent"),
-    _Flag("--otlp-service-name", "no traces are sent"),
     _Flag("--usage-stats", "no telemetry is sent"),
 ]
 

@@ -8,9 +8,11 @@ import pytest
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.engine import Engine
 from text_generation_router.errors import GenerationFailed
+from text_generation_router.limits import TokenLimits
 from text_generation_router.prefix_cache import PrefixCache
 from text_generation_router.request import GenerateRequest
 from text_generation_router.scheduler import Scheduler
+from text_generation_router.telemetry.metrics import Metrics
 
 TOKENIZER = SimpleNamespace(token_bytes=[b"</s>", b"a", b"b"], special_ids={0}, eos_ids={0})
 
@@ -18,8 +20,14 @@ TOKENIZER = SimpleNamespace(token_bytes=[b"</s>", b"a", b"b"], special_ids={0}, 
 class FailingShard:
     """Chooses some tokens in one step, and then fails."""
 
+    up = True
+
     def __init__(self, tokens):
+        self.link, self.lost = self, asyncio.Future()
         self._output = pb.Generation(id=0, tokens=[pb.Token(id=token) for token in tokens], error="failed")
+
+    def give_up(self, reason):
+        pass
 
     async def prepare(self, request):
         pass
@@ -33,8 +41,10 @@ class FailingShard:
 
 async def text_after(tokens, **settings):
     scheduler = Scheduler(PrefixCache(8, 4, 0), 8)
-    engine = Engine(FailingShard(tokens), scheduler, TOKENIZER, images=None, max_requests=1)
-    loop = asyncio.create_task(engine.run())
+    engine = Engine(
+        FailingShard(tokens), scheduler, TOKENIZER, None, Metrics("model", TokenLimits(9, 10)), 1, 60
+    )
+    loop = asyncio.create_task(engine.run(new_scheduler=None, report_hang=None))
     request = GenerateRequest(prompt=[1], max_new_tokens=9, sampling=pb.Sampling(), **settings)
     try:
         async with engine.generate([request]) as group:

@@ -44,12 +44,16 @@ def create_app(context: Context) -> FastAPI:
         app.add_route(path, endpoint(handler), methods=["POST"])
 
     async def health(request: Request) -> Response:
-        if context.engine.closed:
+        if not context.engine.healthy:
             raise Unhealthy("unhealthy")
         return Response()
 
     for path in ("/health", "/ping", "/"):
         app.add_route(path, health, methods=["GET", "HEAD"])  # probes such as `wget --spider` send HEAD
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(context.metrics.render(context.engine.load()), media_type="text/plain; version=0.0.4")
 
     @app.get("/info")
     async def info() -> dict[str, Any]:
