@@ -215,7 +215,7 @@ def test_cloud_routes_blame_the_kind_of_body_that_was_meant(server):
 
 def test_too_many_messages(server):
     body = {"messages": [{"role": "user", "content": ""}] * 20_000}
-    assert "`messages`: List should have at most 16384" in refusal(server, CHAT, body)
+    assert "`messages` is 20000, and the limit is 16384 (--max-messages)" in refusal(server, CHAT, body)
 
 
 @EVERY_ROUTE

@@ -182,7 +182,7 @@ def test_hanging_up_closes_a_warper(server, folder):
         ([{"name": "cooldown", "params": {"steps": "1"}}], "`steps`"),
         ([{"name": "cooldown", "params": {"steps": 0}}], "steps must be from 1 to 1000"),
         ([{"name": "cooldown", "parameters": {}}], "warpers.0.parameters"),
-        ([{"name": "cooldown"}] * 17, "at most 16"),
+        ([{"name": "cooldown"}] * 17, "17, and the limit is 16 (--max-warpers)"),
         pytest.param([{"name": "witness", "params": {"label": "x" * 70_000}}], "65536", id="large"),
     ],
 )

@@ -138,20 +138,52 @@ _GROUPS = {
         _Flag("--max-concurrent-requests", "queued and running; the next gets a 429", _POSITIVE, 1024),
         _Flag("--queue-timeout", "seconds that a request may wait for its first step", _SECONDS, 600),
         _Flag("--max-stop-sequences", "in one request", _NATURAL, 64),
+        _Flag("--max-stop-length", "characters in a stop string", _POSITIVE, 1024),
+        _Flag("--max-stop-token-ids", "in one request", _NATURAL, 256),
+        _Flag("--max-messages", "in one chat request", _POSITIVE, 16_384),
+        _Flag("--max-tools", "in one request", _NATURAL, 1024),
+        _Flag("--max-tool-name-length", "in characters", _POSITIVE, 256),
+        _Flag("--template-timeout", "seconds for the chat template to write a prompt", _SECONDS, 10),
+        _Flag("--max-template-characters", "that the chat template may write", _POSITIVE, 32 << 20),
         _Flag("--max-best-of", "candidates of one request", _POSITIVE, 128),
         _Flag("--max-top-n-tokens", "alternatives reported for each token", _NATURAL, 64),
         _Flag("--max-client-batch-size", "prompts in one request", _POSITIVE, 1024),
         _Flag("--payload-limit", "bytes in a request's body", _POSITIVE, 32 << 20),
         _Flag("--validation-workers", "threads that tokenize long prompts", _POSITIVE, 2),
     ],
+    "connections": [
+        _Flag("--max-connections", "open at once; the next gets a 429", _POSITIVE, 4096),
+        _Flag("--max-headers", "in one request", _POSITIVE, 256),
+        _Flag("--max-header-bytes", "in a request's URL and headers", _POSITIVE, 64 << 10),
+        _Flag("--max-body-values", "JSON values in a request's body", _POSITIVE, 1 << 19),
+        _Flag(
+            "--max-buffered-bytes",
+            "in the bodies of all open requests (default: 256 MiB, or --payload-limit if that is more)",
+            values.whole_number(1, 2**50),
+        ),
+        _Flag("--max-unsent-bytes", "that a client may fall behind its stream", _POSITIVE, 8 << 20),
+        _Flag("--header-timeout", "seconds for a request's headers to arrive", _SECONDS, 30),
+        _Flag("--body-timeout", "seconds that a request's body may stall", _SECONDS, 60),
+        _Flag("--write-timeout", "seconds that a client may read nothing of its answer", _SECONDS, 60),
+        # Longer than load balancers keep an idle connection.
+        _Flag("--keep-alive-timeout", "seconds that a connection may idle between requests", _SECONDS, 75),
+    ],
     "images": [
         _Flag("--max-images", "in one request; 0 refuses all", _NATURAL, 16),
         _Flag("--max-image-bytes", "in one image's file", _POSITIVE, 32 << 20),
         _Flag("--max-image-pixels", "in the images of one request", _POSITIVE, 64_000_000),
+        _Flag("--image-timeout", "seconds to fetch one image", _SECONDS, 10),
         _Flag("--image-hosts", "HOST,HOST that image URLs may name (default: none)", values.names),
     ],
     "grammars": [
         _Flag("--disable-grammar-support", "refuse requests that have a grammar", None),
+        _Flag("--max-schema-bytes", "in a JSON Schema, or in all of a request's tools", _POSITIVE, 4 << 20),
+        _Flag("--max-schema-depth", "subschemas inside each other", _POSITIVE, 128),
+        _Flag("--max-schema-properties", "of one object", _POSITIVE, 50_000),
+        _Flag("--max-enum-values", "in one enum", _POSITIVE, 100_000),
+        _Flag("--max-regex-bytes", "in a regex", _POSITIVE, 256 << 10),
+        _Flag("--max-ebnf-bytes", "in an EBNF grammar", _POSITIVE, 1 << 20),
+        _Flag("--max-choice-bytes", "in a list of choices", _POSITIVE, 8 << 20),
         _Flag("--grammar-compile-timeout", "seconds for one compile", values.number_between(0, 86400), 20),
         _Flag("--grammar-compile-memory", "bytes for one compile", _BYTES, 2 << 30),
         _Flag("--grammar-workers", "processes that may compile at once", values.whole_number(1, 64), 4),
@@ -164,6 +196,8 @@ _GROUPS = {
         _Flag(
             "--default-warper", "NAME or NAME={JSON}: one for every request", values.named_json, repeats=True
         ),
+        _Flag("--max-warpers", "in one request", _NATURAL, 16),
+        _Flag("--max-warper-bytes", "of JSON in one warper's parameters", _POSITIVE, 64 << 10),
         _Flag("--watermark-gamma", "the green share of the vocabulary", values.number_between(0, 1), 0.5),
         _Flag("--watermark-delta", "what green tokens gain", values.number_between(-1000, 1000), 2.0),
     ],
@@ -371,6 +405,11 @@ def _settle_shards(flags: argparse.Namespace) -> None:
 
 
 def _settle_budgets(flags: argparse.Namespace) -> None:
+    flags.max_buffered_bytes = flags.max_buffered_bytes or max(256 << 20, flags.payload_limit)
+    if flags.max_buffered_bytes < flags.payload_limit:
+        raise StartupError(
+            f"--max-buffered-bytes {flags.max_buffered_bytes} is below --payload-limit {flags.payload_limit}"
+        )
     flags.max_batch_prefill_tokens = flags.max_batch_prefill_tokens or _STEP_TOKENS[flags.device]
     if flags.max_input_length and flags.max_input_tokens:
         raise StartupError("--max-input-length is the old name of --max-input-tokens; give only one")

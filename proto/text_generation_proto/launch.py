@@ -6,6 +6,7 @@ The child answers with one line, `ready` or the reason why not, on the descripto
 may later say there that the shards hang.
 """
 
+import ctypes
 import faulthandler
 import json
 import logging
@@ -23,6 +24,8 @@ from text_generation_proto.logs import configure_logging
 
 READY = "ready"
 HUNG = "hung: "
+
+_PR_SET_PDEATHSIG = 1
 
 
 class StartupError(Exception):
@@ -74,6 +77,7 @@ class ShardSettings(Settings):
     grammar_compile_memory: int
     grammar_cache_size: int
     grammar_refusal_seconds: float
+    grammar_sizes: dict[str, int]  # the fields of the grammar package's `Sizes`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +94,26 @@ class RouterSettings(Settings):
     max_top_n_tokens: int
     max_client_batch_size: int
     payload_limit: int
+    max_stop_length: int
+    max_stop_token_ids: int
+    max_messages: int
+    max_tools: int
+    max_tool_name_length: int
+    max_warpers: int
+    max_warper_bytes: int
+    template_timeout: float
+    max_template_characters: int
+    max_body_values: int
+    max_buffered_bytes: int
+    max_connections: int
+    max_headers: int
+    max_header_bytes: int
+    max_unsent_bytes: int
+    header_timeout: float
+    body_timeout: float
+    write_timeout: float
+    keep_alive_timeout: float
+    image_timeout: float
     max_images: int
     max_image_bytes: int
     max_image_pixels: int
@@ -111,6 +135,10 @@ S = TypeVar("S", bound=Settings)
 
 def run_child(kind: type[S], main: Callable[[S, Callable[[], None]], None]) -> NoReturn:
     """Call `main(settings, announce_ready)`. Heavy imports belong in `main`, so that they are watched."""
+    # The thread below can't run in a process that is frozen, or whose GIL native code holds. So the kernel
+    # kills a shard with its launcher, and wakes the router, which has the private folder to remove.
+    last_signal = signal.SIGCONT if kind is RouterSettings else signal.SIGKILL
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(last_signal))
     settings = kind(**json.loads(sys.stdin.buffer.readline()))
     threading.Thread(target=_exit_with_launcher, args=(settings,), daemon=True).start()
     configure_logging(settings.log_level, settings.json_logs)

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.chat.history import one_call_a_turn
 from text_generation_router.chat.model import ChatModel, Conversation
-from text_generation_router.chat.template import Template, TooSlow
+from text_generation_router.chat.template import RenderLimits, Template, TooSlow
 from text_generation_router.errors import TemplateError
 from text_generation_router.tokenizer import Tokenizer, as_shown
 from text_generation_server.grammar import Vocabulary
@@ -172,7 +172,7 @@ def test_failures_say_why(source, message):
 def test_a_silent_endless_loop_meets_the_deadline():
     source = "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}"
     with pytest.raises(TooSlow):
-        Template(source).render({}, seconds=0.01)
+        Template(source).render({}, RenderLimits(seconds=0.01))
 
 
 def test_a_template_too_slow_for_the_event_loop_still_renders(plain):

@@ -24,6 +24,14 @@ class BodyTooLarge(InvalidRequest):
     status = 413
 
 
+class TimedOut(InvalidRequest):
+    status, error_type = 408, "timeout"
+
+
+class HeadersTooLarge(InvalidRequest):
+    status = 431
+
+
 class TemplateError(InvalidRequest):
     error_type = "template_error"
 
@@ -46,6 +54,10 @@ class Overloaded(RequestError):
 
 class GenerationFailed(RequestError):
     status, error_type = 424, "generation"
+
+
+class Draining(RequestError):
+    status, error_type = 503, "draining"
 
 
 class Unhealthy(RequestError):

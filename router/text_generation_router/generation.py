@@ -54,6 +54,9 @@ class Generation:
         self.started_at: float | None = None
         self._tokenizer = tokenizer
         self._hidden = tokenizer.special_ids if request.structure is None else tokenizer.never_text_ids
+        if request.stop_ids and request.strip_stop:
+            self._hidden |= request.stop_ids
+        self._ending = request.stop_ids if request.ignore_eos else request.stop_ids | tokenizer.eos_ids
         self._decoder = utf8_decoder()
         self._group = group
 
@@ -122,8 +125,9 @@ class Generation:
 
         self._steered |= token.steered
         self.complete = token.complete
-        if token.id in self._tokenizer.eos_ids and not self.request.ignore_eos:
-            self.finish_reason = "length" if self._steered else "eos_token"
+        if token.id in self._ending:
+            ended: FinishReason = "eos_token" if token.id in self._tokenizer.eos_ids else "stop_sequence"
+            self.finish_reason = "length" if self._steered else ended
         elif output.stop and output.stop.stopped:
             self.finish_reason = "stop_sequence"
             self.complete &= hidden or not (output.stop.dropped or output.stop.stripped)

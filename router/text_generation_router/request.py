@@ -17,6 +17,7 @@ class GenerateRequest:
     tool_format: ToolFormat | None = None  # of the structure's calls
     warpers: tuple[WarperCall, ...] = ()
     stop: tuple[str, ...] = ()
+    stop_ids: frozenset[int] = frozenset()
     strip_stop: bool = False
     ignore_eos: bool = False
     score_prompt: bool = False

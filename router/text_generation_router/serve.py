@@ -1,22 +1,23 @@
 """Connects to the shards, opens the port, and serves until a signal comes."""
 
 import asyncio
-import contextlib
 import gc
 import logging
 import signal
 import socket
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from functools import partial
-
-import uvicorn
 
 from text_generation_proto.generate_pb2 import InfoResponse
 from text_generation_proto.launch import RouterSettings, StartupError, report_hang
 from text_generation_router.api.access import guard
 from text_generation_router.api.app import create_app
 from text_generation_router.api.context import Context
+from text_generation_router.api.intake import Intake
+from text_generation_router.api.parsing import BodyParser
+from text_generation_router.api.server import BACKLOG, HttpServer
 from text_generation_router.chat.model import ChatModel
+from text_generation_router.chat.template import RenderLimits
 from text_generation_router.engine import Engine
 from text_generation_router.errors import TemplateError
 from text_generation_router.images.reader import ImageReader
@@ -30,36 +31,24 @@ from text_generation_router.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _LEAST_IDLE_BLOCKS = 256  # that the prefix cache keeps by default, however small the model
-_BACKLOG = 4096
-_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None]:
-        yield  # `serve` handles them
 
 
 async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) -> None:
     context = await _connect(settings)
     engine = context.engine
-    config = uvicorn.Config(
-        guard(create_app(context), settings),
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-    )
-    server = _Server(config)
+    intake = Intake(create_app(context), settings)
+    server = HttpServer(guard(intake, settings), settings)
     loop = asyncio.get_running_loop()
+    drains: list[asyncio.Task[None]] = []
+
+    def close_port(_: object = None) -> None:
+        server.should_exit = True  # it still waits for what is unsent
 
     def stop(after: float) -> None:
-        server.should_exit = True  # it closes the port, and waits for the open requests
+        drains.append(asyncio.create_task(intake.drain()))
+        drains[-1].add_done_callback(close_port)
         loop.call_later(after, engine.close, "the server is shutting down")
+        loop.call_later(after, close_port)
         loop.call_later(after + 1, setattr, server, "force_exit", True)  # for clients that have stalled
 
     loop.add_signal_handler(signal.SIGTERM, stop, settings.drain_seconds)
@@ -69,7 +58,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
 
     listener = socket.socket(fileno=settings.listener)
     try:
-        listener.listen(_BACKLOG)
+        listener.listen(BACKLOG)
     except OSError as error:  # another server bound it while neither of us was listening
         port = listener.getsockname()[1]
         raise StartupError(
@@ -96,7 +85,8 @@ async def _connect(settings: RouterSettings) -> Context:
         shards, scheduler, tokenizer, images, settings.max_concurrent_requests, settings.queue_timeout
     )
     chat, reader = _chat_model(settings, model, tokenizer), ImageReader(settings, model, shards)
-    return Context(settings, model, limits, tokenizer, chat, engine, shards, reader)
+    bodies = BodyParser(settings.max_body_values)
+    return Context(settings, model, limits, bodies, tokenizer, chat, engine, shards, reader)
 
 
 def _scheduler(settings: RouterSettings, model: InfoResponse) -> Scheduler:
@@ -121,7 +111,8 @@ def _chat_model(settings: RouterSettings, model: InfoResponse, tokenizer: Tokeni
     tokens = {**model.tokenizer.template_tokens, **settings.template_tokens}
     sources = settings.chat_templates or model.tokenizer.chat_templates
     try:
-        return ChatModel(sources, tokens, tokenizer, model.vision.token)
+        limits = RenderLimits(settings.template_timeout, settings.max_template_characters)
+        return ChatModel(sources, tokens, tokenizer, model.vision.token, limits)
     except TemplateError as error:
         if settings.chat_templates:
             raise StartupError(f"--tokenizer-config-path: {error}") from None

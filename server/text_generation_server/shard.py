@@ -18,6 +18,7 @@ from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.generate_pb2_grpc import add_ShardServicer_to_server
 from text_generation_proto.launch import ShardSettings, StartupError
 from text_generation_server.grammar._pool import CompilerPool, Limits
+from text_generation_server.grammar._sizes import Sizes
 from text_generation_server.models.backends import choose_backend, load_decoder, start_runtime
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
@@ -129,4 +130,5 @@ def _grammar_limits(settings: ShardSettings) -> Limits:
         workers=settings.grammar_workers,
         cache_bytes=settings.grammar_cache_size,
         refusal_seconds=settings.grammar_refusal_seconds,
+        sizes=Sizes(**settings.grammar_sizes),
     )

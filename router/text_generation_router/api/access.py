@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from text_generation_proto.launch import RouterSettings
 
-_OPEN_PATHS = frozenset({"/", "/health", "/ping", "/metrics"})  # to GET and HEAD, since POST / generates
+OPEN_PATHS = frozenset({"/", "/health", "/ping", "/metrics"})  # to GET and HEAD, since POST / generates
 _EXPOSED_HEADERS = (
     "retry-after",
     "www-authenticate",
@@ -47,7 +47,7 @@ class _RequireKey:
         self._digest = _digest(key.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_PATHS
+        is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in OPEN_PATHS
         token = _bearer_token(scope)
         if is_open or hmac.compare_digest(_digest(token), self._digest):
             await self._app(scope, receive, send)

@@ -23,10 +23,14 @@ _Model = TypeVar("_Model", bound=BaseModel)
 _Path = tuple[str | int, ...]
 
 
-def parse_body(model: type[_Model], body: bytes) -> _Model:
+def as_utf8(body: bytes) -> bytes:
     if not body.startswith(b'{"'):
         with suppress(UnicodeError):  # Windows tools write a BOM, and some of them UTF-16
-            body = body.decode(json.detect_encoding(body)).encode()
+            return body.decode(json.detect_encoding(body)).encode()
+    return body
+
+
+def parse_body(model: type[_Model], body: bytes) -> _Model:
     try:
         return model.model_validate_json(body)
     except ValidationError as invalid:

@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any
 
-from text_generation_router.api.body import parse_body
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange
+from text_generation_router.api.fields import limit_to
 from text_generation_router.api.messages import ChatBody, image_links, to_conversation
 from text_generation_router.api.openai import answer, finish_reason, logprob, shown_tokens
 from text_generation_router.api.requests import Asked, check_limits, to_requests
@@ -21,13 +21,16 @@ from text_generation_router.tokenizer import as_shown
 
 
 async def chat_completions(raw: bytes, exchange: Exchange) -> None:
-    body, context = parse_body(ChatBody, raw), exchange.context
+    body, context = await exchange.context.bodies.parse(ChatBody, raw), exchange.context
     asked, prompt = await read_chat(body, len(raw), context)
     requests = await to_requests(asked, [prompt], context)
     await answer(exchange, body, requests, len(as_shown(prompt.text)), _ChatChoices(body, context))
 
 
 async def read_chat(body: ChatBody, size: int, context: Context) -> tuple[Asked, Prompt]:
+    limit_to(
+        "messages", "the length of ", len(body.messages), context.settings.max_messages, "--max-messages"
+    )
     wanted = read_wanted(body, context)
     if body.reasoning_effort == "none":
         wanted = replace(wanted, thinking_budget=0)

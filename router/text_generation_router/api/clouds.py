@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from text_generation_router.api.body import parse_body
 from text_generation_router.api.chat import chat_completions, read_chat
 from text_generation_router.api.completions import completions
 from text_generation_router.api.exchange import Exchange
@@ -33,7 +32,7 @@ class VertexBody(Strict):
 
 
 async def invocations(raw: bytes, exchange: Exchange) -> None:
-    body = parse_body(_Invocation, raw)
+    body = await exchange.context.bodies.parse(_Invocation, raw)
     if body.inputs is not None:
         return await generate_or_stream(raw, exchange)
     if body.messages is None and body.prompt is None:
@@ -43,7 +42,8 @@ async def invocations(raw: bytes, exchange: Exchange) -> None:
 
 
 async def vertex(raw: bytes, exchange: Exchange) -> None:
-    instances, context = parse_body(VertexBody, raw).instances, exchange.context
+    context = exchange.context
+    instances = (await context.bodies.parse(VertexBody, raw)).instances
     limit = min(context.settings.max_client_batch_size, context.settings.max_concurrent_requests)
     if len(instances) > limit:
         raise InvalidRequest(

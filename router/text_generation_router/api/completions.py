@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from text_generation_router.api.body import parse_body
 from text_generation_router.api.exchange import Exchange
 from text_generation_router.api.fields import CountOrZero, Items
 from text_generation_router.api.openai import OpenaiOptions, answer, finish_reason, logprob, shown_tokens
@@ -30,7 +29,7 @@ class CompletionBody(OpenaiOptions):
 
 
 async def completions(raw: bytes, exchange: Exchange) -> None:
-    body, context = parse_body(CompletionBody, raw), exchange.context
+    body, context = await exchange.context.bodies.parse(CompletionBody, raw), exchange.context
     given: Any = body.prompt
     prompts: list[str | list[int]] = [given] if isinstance(given, str) or isinstance(given[0], int) else given
     if len(prompts) > (limit := context.settings.max_client_batch_size):

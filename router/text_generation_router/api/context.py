@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from text_generation_proto.generate_pb2 import InfoResponse
 from text_generation_proto.launch import RouterSettings
+from text_generation_router.api.parsing import BodyParser
 from text_generation_router.chat.model import ChatModel
 from text_generation_router.engine import Engine
 from text_generation_router.images.reader import ImageReader
@@ -17,6 +18,7 @@ class Context:
     settings: RouterSettings
     model: InfoResponse
     limits: TokenLimits
+    bodies: BodyParser
     tokenizer: Tokenizer
     chat: ChatModel
     engine: Engine

@@ -32,7 +32,7 @@ def error_response(error: RequestError, openai: bool) -> Response:
 def _error_body(error: RequestError, openai: bool) -> dict[str, Any]:
     if not openai:
         return {"error": str(error), "error_type": error.error_type}
-    kind = "server_error" if error.status > InvalidRequest.status else "invalid_request_error"
+    kind = "server_error" if error.status in (424, 503) else "invalid_request_error"
     kind = "rate_limit_error" if isinstance(error, Overloaded) else kind
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.error_type}}
 

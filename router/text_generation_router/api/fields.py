@@ -13,15 +13,12 @@ _T = TypeVar("_T")
 Items = Annotated[list[_T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1, lt=2**32)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**32)]
-StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+StopString = Annotated[str, Field(min_length=1)]
 _TokenKey = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 Biases = Annotated[dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
 _Factor = Annotated[float, Field(ge=1e-30, le=1e30)]  # well inside float32, in which it is applied
 _Probability = Annotated[float, Field(gt=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-
-_MAX_WARPERS = 16
-_MAX_TOOLS = 1024
 
 # What other servers take and this one doesn't. Ignoring one would give an answer that was not asked for.
 _INSTEAD = {
@@ -33,8 +30,13 @@ _INSTEAD = {
     **dict.fromkeys(("apply_chat_template", "chat_template"), "chat routes use the model's own template"),
     "ignore_eos_token": "use `ignore_eos`",
     "return_k_alternatives": "use `top_n_tokens`",
-    "stop_token_ids": "put the tokens' text into `stop`",
 }
+
+
+def limit_to(name: str, what: str, value: int | None, limit: int, source: str) -> None:
+    """`what` is the measure of the field `name` that `value` is, and `source` is usually a flag."""
+    if value and value > limit:
+        raise InvalidRequest(f"{what}`{name}` is {value}, and the limit is {limit} ({source})", name)
 
 
 def _finite(value: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +69,7 @@ class WarperSpec(Strict):
 
 
 class ToolFunction(Strict):
-    name: Annotated[str, Field(pattern=r"^[\w .:/@#+-]+$", max_length=256)]
+    name: Annotated[str, Field(pattern=r"^[\w .:/@#+-]+$")]
     description: str | None = None
     parameters: _JsonObject | None = Field(
         default=None, validation_alias=AliasChoices("parameters", "arguments"), description="A JSON Schema"
@@ -110,6 +112,7 @@ class Options(Strict):
     response_format: _JsonObject | None = Field(
         default=None, description="In OpenAI's, TGI's or LoRAX's spelling"
     )
+    stop_token_ids: Items[CountOrZero] | None = Field(default=None, description="Each ends the output")
     temperature: Annotated[float, Field(ge=0)] | None = Field(default=None, description="0 is greedy")
     thinking_budget: CountOrZero | None = Field(default=None, description="Tokens that a model may think for")
     top_k: Count | None = None
@@ -118,7 +121,7 @@ class Options(Strict):
         default=None, description="Keep this many tokens from the end of the prompt"
     )
     typical_p: _Probability | None = None
-    warpers: Annotated[Items[WarperSpec], Field(max_length=_MAX_WARPERS)] | None = None
+    warpers: Items[WarperSpec] | None = None
     watermark: bool | None = None
 
     @model_validator(mode="after")
@@ -132,7 +135,7 @@ class Options(Strict):
 
 
 class ToolOptions(Options):
-    tools: Annotated[Items[ToolSpec], Field(max_length=_MAX_TOOLS)] | None = None
+    tools: Items[ToolSpec] | None = None
     tool_choice: str | NamedChoice | None = Field(
         default=None, description="auto, none, required, or one tool"
     )

@@ -17,8 +17,6 @@ from text_generation_router.chat.sketch import sketch
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.images.image import Link
 
-_MAX_MESSAGES = 16_384  # each takes about 10 µs to read, on the event loop
-
 
 class ImageUrl(Strict):
     url: str = Field(description="A data URI, or a URL on one of --image-hosts")
@@ -55,7 +53,7 @@ class ChatMessage(Strict):
 
 
 class ChatBody(OpenaiOptions, ToolOptions):
-    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=_MAX_MESSAGES)]
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     max_tokens: Count | None = Field(default=None, description="By default, the rest of the context")
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None

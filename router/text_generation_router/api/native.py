@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from text_generation_router.api.body import parse_body
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange
 from text_generation_router.api.fields import Biases, CountOrZero, Items, StopString, Strict, ToolOptions
@@ -41,15 +40,17 @@ class GenerateBody(Strict):
 
 
 async def generate(raw: bytes, exchange: Exchange) -> None:
-    await _generate(parse_body(GenerateBody, raw), exchange, stream=False, on_root=False)
+    body = await exchange.context.bodies.parse(GenerateBody, raw)
+    await _generate(body, exchange, stream=False, on_root=False)
 
 
 async def generate_stream(raw: bytes, exchange: Exchange) -> None:
-    await _generate(parse_body(GenerateBody, raw), exchange, stream=True, on_root=False)
+    body = await exchange.context.bodies.parse(GenerateBody, raw)
+    await _generate(body, exchange, stream=True, on_root=False)
 
 
 async def generate_or_stream(raw: bytes, exchange: Exchange) -> None:
-    body = parse_body(GenerateBody, raw)
+    body = await exchange.context.bodies.parse(GenerateBody, raw)
     await _generate(body, exchange, stream=bool(body.stream), on_root=True)
 
 

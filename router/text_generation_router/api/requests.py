@@ -7,14 +7,13 @@ from dataclasses import dataclass, field, replace
 
 from text_generation_proto.generate_pb2 import Sampling, Structure, WarperCall
 from text_generation_router.api.context import Context
-from text_generation_router.api.fields import Options, WarperSpec
+from text_generation_router.api.fields import Options, WarperSpec, limit_to
 from text_generation_router.api.structure import Wanted, thinking_opened, to_structure
 from text_generation_router.chat.model import Prompt
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.images.placing import count_cut, place, text_after
 from text_generation_router.request import GenerateRequest
 
-_MAX_WARPER_PARAMS = 64 * 1024  # bytes of JSON for each
 _MAX_BIASES = 2**20  # over all the answers of a request, as each holds a copy
 _SEED_STRIDE = 0xD1342543DE82EF95  # between the seeds of one request's copies
 
@@ -51,8 +50,24 @@ class Asked:
 def check_limits(asked: Asked, context: Context, prompts: int = 1) -> None:
     settings, name = context.settings, asked.name
     highest_biased = max(map(int, asked.logit_bias), default=0)
+    last_token, longest_stop = len(context.tokenizer.token_bytes) - 1, max(map(len, asked.stop), default=0)
+    stop_ids, warpers = asked.options.stop_token_ids or (), asked.options.warpers or ()
+    if stop_ids and asked.wanted.tools:
+        raise InvalidRequest(
+            "`stop_token_ids` could cut a call short; with `tools`, use `stop`", "stop_token_ids"
+        )
     for setting, what, value, limit, source in (
         ("stop", "the length of ", len(asked.stop), settings.max_stop_sequences, "--max-stop-sequences"),
+        ("stop", "the length of a string in ", longest_stop, settings.max_stop_length, "--max-stop-length"),
+        (
+            "stop_token_ids",
+            "the length of ",
+            len(stop_ids),
+            settings.max_stop_token_ids,
+            "--max-stop-token-ids",
+        ),
+        ("stop_token_ids", "an id in ", max(stop_ids, default=0), last_token, "the last token"),
+        ("warpers", "the length of ", len(warpers), settings.max_warpers, "--max-warpers"),
         ("truncate", "", asked.options.truncate, context.limits.max_input_tokens, "--max-input-tokens"),
         ("best_of", "", asked.copies, settings.max_best_of, "--max-best-of"),
         (
@@ -63,7 +78,7 @@ def check_limits(asked: Asked, context: Context, prompts: int = 1) -> None:
             "--max-concurrent-requests",
         ),
         ("top_n_tokens", "", asked.top_n_tokens, settings.max_top_n_tokens, "--max-top-n-tokens"),
-        ("logit_bias", "an id in ", highest_biased, len(context.tokenizer.token_bytes) - 1, "the last token"),
+        ("logit_bias", "an id in ", highest_biased, last_token, "the last token"),
         (
             "logit_bias",
             "the number of answers times the length of ",
@@ -72,10 +87,7 @@ def check_limits(asked: Asked, context: Context, prompts: int = 1) -> None:
             "ask for fewer at once",
         ),
     ):
-        if value and value > limit:
-            raise InvalidRequest(
-                f"{what}`{name(setting)}` is {value}, and the limit is {limit} ({source})", name(setting)
-            )
+        limit_to(name(setting), what, value, limit, source)
 
 
 async def to_requests(
@@ -84,7 +96,8 @@ async def to_requests(
     """One request for each copy of each prompt. They share their grammar and warpers, which may be large."""
     options = asked.options
     structures: dict[bool | None, Structure | None] = {}
-    warpers = tuple(map(_warper_call, options.warpers or ()))
+    warpers = tuple(_warper_call(spec, context.settings.max_warper_bytes) for spec in options.warpers or ())
+    stop_ids = frozenset(options.stop_token_ids or ())
     requests = []
     for given in prompts:
         ids, prompt = await _encode(given, asked, context)
@@ -107,6 +120,7 @@ async def to_requests(
                 tool_format=context.chat.tool_format if asked.wanted.tools else None,
                 warpers=warpers,
                 stop=tuple(asked.stop),
+                stop_ids=stop_ids,
                 strip_stop=asked.strip_stop,
                 ignore_eos=bool(options.ignore_eos),
                 score_prompt=asked.score_prompt,
@@ -141,13 +155,16 @@ async def _encode(prompt: Prompt | list[int], asked: Asked, context: Context) ->
     return ids, Prompt(tokenizer.decode(ids[-16:]))
 
 
-def _warper_call(spec: WarperSpec) -> WarperCall:
+def _warper_call(spec: WarperSpec, limit: int) -> WarperCall:
     try:
         params = json.dumps(spec.params or {}, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
     except ValueError:
         raise InvalidRequest(f"the `params` of the warper {spec.name!r} hold NaN or an infinity") from None
-    if len(params.encode()) > _MAX_WARPER_PARAMS:
-        raise InvalidRequest(f"the `params` of the warper {spec.name!r} exceed {_MAX_WARPER_PARAMS} bytes")
+    if (size := len(params.encode())) > limit:
+        raise InvalidRequest(
+            f"the `params` of the warper {spec.name!r} have {size} bytes, and the limit is {limit} "
+            "(--max-warper-bytes)"
+        )
     return WarperCall(name=spec.name, params=params)
 
 

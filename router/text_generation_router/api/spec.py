@@ -20,10 +20,11 @@ from text_generation_router.errors import NotFound
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32.png")
 _REFUSALS = {
     400: "The body is not JSON; under /v1, any fault in the request",
-    413: "The body exceeds --payload-limit",
+    413: "The body exceeds --payload-limit or --max-body-values",
     422: "A field, a length, the grammar, a tool or a warper",
     424: "The request failed while it ran, or the server is stopping",
-    429: "--max-concurrent-requests is reached",
+    429: "The server is overloaded",
+    503: "The server is draining",
 }
 
 
@@ -170,7 +171,7 @@ def _describe() -> dict[str, Any]:
             }
             operation["requestBody"] = {"required": True, "content": content}
         elif not each.answer:
-            refusals, operation["security"] = {503: "The shards are lost"}, []
+            refusals, operation["security"] = {503: "The shards are lost, or the server is draining"}, []
         if "{name}" in each.path:
             operation["parameters"] = [
                 {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}

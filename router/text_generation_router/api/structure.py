@@ -7,7 +7,7 @@ from typing import Any
 from text_generation_proto.formats import ThinkingFormat, ToolFormat
 from text_generation_proto.generate_pb2 import Structure
 from text_generation_router.api.context import Context
-from text_generation_router.api.fields import NamedChoice, Options, ToolFunction, ToolOptions
+from text_generation_router.api.fields import NamedChoice, Options, ToolFunction, ToolOptions, limit_to
 from text_generation_router.chat.history import Tool, has_no_parameters
 from text_generation_router.chat.model import Prompt
 from text_generation_router.errors import InvalidRequest, ToolError
@@ -44,7 +44,7 @@ def read_wanted(asked: Options, context: Context, default_choice: str = "auto") 
     grammar = _grammar(asked)
     if grammar is not None:
         default_choice = "auto"  # with an answer's format beside the tools, either may be given
-    tools, choice = _tools(asked, default_choice) if isinstance(asked, ToolOptions) else ([], "none")
+    tools, choice = _tools(asked, default_choice, context) if isinstance(asked, ToolOptions) else ([], "none")
     if (grammar is not None or tools) and not context.settings.grammar_support:
         name = "tools" if tools else "response_format" if asked.grammar is None else "grammar"
         raise InvalidRequest(f"`{name}` is turned off on this server (--disable-grammar-support)", name)
@@ -132,7 +132,13 @@ def _from_response_format(given: dict[str, Any]) -> dict[str, Any] | None:
     raise InvalidRequest(f"`response_format`: {fault}", "response_format")
 
 
-def _tools(asked: ToolOptions, default_choice: str) -> tuple[list[Tool], str]:
+def _tools(asked: ToolOptions, default_choice: str, context: Context) -> tuple[list[Tool], str]:
+    settings, names = context.settings, [len(tool.function.name) for tool in asked.tools or ()]
+    limit_to("tools", "the length of ", len(names), settings.max_tools, "--max-tools")
+    longest = max(names, default=0)
+    limit_to(
+        "tools", "the length of a name in ", longest, settings.max_tool_name_length, "--max-tool-name-length"
+    )
     functions: dict[str, ToolFunction] = {}
     for tool in asked.tools or ():
         if functions.setdefault(tool.function.name, tool.function) is not tool.function:

@@ -1,6 +1,5 @@
 """The routes that show how a prompt is split into tokens."""
 
-from text_generation_router.api.body import parse_body
 from text_generation_router.api.chat import read_chat
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange
@@ -10,7 +9,7 @@ from text_generation_router.tokenizer import Piece, as_shown
 
 
 async def tokenize(raw: bytes, exchange: Exchange) -> None:
-    inputs = parse_body(GenerateBody, raw).inputs
+    inputs = (await exchange.context.bodies.parse(GenerateBody, raw)).inputs
     prompt, spans = await read_inputs(inputs, exchange.context)
     pieces = await _pieces(prompt.text, exchange.context, True)
     end = end_byte = 0
@@ -22,7 +21,8 @@ async def tokenize(raw: bytes, exchange: Exchange) -> None:
 
 
 async def chat_tokenize(raw: bytes, exchange: Exchange) -> None:
-    _, prompt = await read_chat(parse_body(ChatBody, raw), len(raw), exchange.context)
+    body = await exchange.context.bodies.parse(ChatBody, raw)
+    _, prompt = await read_chat(body, len(raw), exchange.context)
     add_special = exchange.context.chat.adds_special(prompt)
     pieces = [piece._asdict() for piece in await _pieces(prompt.text, exchange.context, add_special)]
     await exchange.reply({"tokenize_response": pieces, "templated_text": as_shown(prompt.text)})

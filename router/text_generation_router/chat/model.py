@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from text_generation_proto.formats import GENERIC_FORMAT, THINKING_FORMATS, TOOL_FORMATS, ToolFormat
 from text_generation_router.chat import history, parts
 from text_generation_router.chat.history import Message, Tool
-from text_generation_router.chat.template import MAX_SECONDS, Template, TooSlow
+from text_generation_router.chat.template import DEFAULT_LIMITS, RenderLimits, Template, TooSlow
 from text_generation_router.errors import TemplateError
 from text_generation_router.images.image import Image
 from text_generation_router.tokenizer import Tokenizer
@@ -43,12 +43,14 @@ class ChatModel:
         tokens: Mapping[str, str],
         tokenizer: Tokenizer,
         image_token: str = "",
+        limits: RenderLimits = DEFAULT_LIMITS,
     ) -> None:
         """Raises TemplateError if a template doesn't compile. Each image becomes an `image_token`."""
         self._templates = {
             name: Template(sources[name]) for name in ("default", "tool_use") if name in sources
         }
         self._tokens = dict(tokens)
+        self._limits = limits
         self._tokenizer = tokenizer
         self._end = secrets.token_hex(12)
         self._image_token = image_token
@@ -67,15 +69,15 @@ class ChatModel:
         """`size` is about the bytes in the conversation. A large one is built off the event loop."""
         if size <= _INLINE_BYTES:
             with suppress(TooSlow):
-                return self._prompt(conversation(), _INLINE_SECONDS)
-        return await self._tokenizer.in_thread(lambda: self._prompt(conversation(), MAX_SECONDS))
+                return self._prompt(conversation(), self._limits._replace(seconds=_INLINE_SECONDS))
+        return await self._tokenizer.in_thread(lambda: self._prompt(conversation(), self._limits))
 
     def adds_special(self, prompt: Prompt) -> bool:
         """Whether the tokenizer is to add BOS. Only the templates of vision-language models rely on that."""
         bos = self._tokens.get("bos_token")
         return bool(self._image_token) and not (bos and prompt.text.startswith(bos))
 
-    def _prompt(self, conversation: Conversation, seconds: float) -> Prompt:
+    def _prompt(self, conversation: Conversation, limits: RenderLimits) -> Prompt:
         messages = [self._as_text(each, each["role"] == "assistant") for each in conversation.messages]
         tools = self._as_text(conversation.tools)
         if conversation.note:
@@ -92,17 +94,22 @@ class ChatModel:
         variables = self._as_text(dict(conversation.variables))
         last, given = messages[-1], conversation.messages[-1]
         if given["role"] != "assistant" or given.get("tool_calls"):
-            return Prompt(self._render(messages, tools, variables, True, seconds))
+            return Prompt(self._render(messages, tools, variables, True, limits))
         if not (begun := last["content"].rstrip()):
-            return Prompt(self._render(messages[:-1], tools, variables, True, seconds))
+            return Prompt(self._render(messages[:-1], tools, variables, True, limits))
         messages = [*messages[:-1], last | {"content": begun + self._end}]
-        text, found, _ = self._render(messages, tools, variables, False, seconds).partition(self._end)
+        text, found, _ = self._render(messages, tools, variables, False, limits).partition(self._end)
         if not found:
             raise TemplateError("the chat template drops the last message, so it can't be continued")
         return Prompt(text, begun)
 
     def _render(
-        self, messages: list[Message], tools: list[Tool], variables: dict[str, Any], ask: bool, seconds: float
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        variables: dict[str, Any],
+        ask: bool,
+        limits: RenderLimits,
     ) -> str:
         uses_tools = tools or any("tool_calls" in message for message in messages)
         template = self._templates.get("tool_use" if uses_tools else "default") or self._templates.get(
@@ -120,7 +127,7 @@ class ChatModel:
         ours = {"messages": messages, "tools": tools or None, "documents": None, "add_generation_prompt": ask}
         if template is self._templates.get("tool_use"):  # such templates loop over the tools unasked
             ours["tools"] = tools
-        return template.render(variables | self._tokens | ours, seconds)
+        return template.render(variables | self._tokens | ours, limits)
 
     def _as_text(self, value: Any, keep_markers: bool = False) -> Any:
         """No string in the result can be read as a special token."""
@@ -153,7 +160,7 @@ class ChatModel:
             {"role": "tool", "content": "Pier 4", "tool_call_id": call_id, "name": name},
         ]
         with suppress(TemplateError):
-            text = self._render(messages, [tool], {}, True, MAX_SECONDS)
+            text = self._render(messages, [tool], {}, True, DEFAULT_LIMITS)
             text = text.replace(f"[CALL_ID]{call_id}", "")  # Mistral Small 3.2 has it in past calls
             for each in TOOL_FORMATS:
                 written = each.head(name) + json.dumps(arguments)

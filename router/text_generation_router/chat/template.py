@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -17,10 +17,15 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from text_generation_router.errors import TemplateError
 from text_generation_router.tokenizer import as_shown
 
-MAX_SECONDS = 10
-_MAX_CHARACTERS = 32 * 2**20
-
 _deadline: ContextVar[float] = ContextVar("deadline")
+
+
+class RenderLimits(NamedTuple):
+    seconds: float = 10
+    characters: int = 32 * 2**20
+
+
+DEFAULT_LIMITS = RenderLimits()
 
 
 class TooSlow(TemplateError):
@@ -29,7 +34,7 @@ class TooSlow(TemplateError):
 
 def _check_clock() -> None:
     if time.monotonic() > _deadline.get():
-        raise TooSlow(f"the chat template takes more than {MAX_SECONDS} s for these messages")
+        raise TimeoutError
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -78,15 +83,23 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"the chat template is broken at line {error.lineno}: {error}") from None
 
-    def render(self, variables: Mapping[str, Any], seconds: float = MAX_SECONDS) -> str:
-        _deadline.set(time.monotonic() + seconds)
+    def render(self, variables: Mapping[str, Any], limits: RenderLimits = DEFAULT_LIMITS) -> str:
+        _deadline.set(time.monotonic() + limits.seconds)
         pieces, size = [], 0
         try:
             for piece in self._template.generate(variables):
                 _check_clock()
                 pieces.append(piece)
-                if (size := size + len(piece)) > _MAX_CHARACTERS:
-                    raise TemplateError(f"the chat template writes more than {_MAX_CHARACTERS} characters")
+                if (size := size + len(piece)) > limits.characters:
+                    raise TemplateError(
+                        f"the chat template writes more than {limits.characters} characters "
+                        "(--max-template-characters)"
+                    )
+        except TimeoutError:
+            raise TooSlow(
+                f"the chat template takes more than {limits.seconds:g} s for these messages "
+                "(--template-timeout)"
+            ) from None
         except TemplateError:
             raise
         except Exception as error:  # templates are programs, and fail as any other does

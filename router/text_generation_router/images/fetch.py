@@ -49,7 +49,7 @@ class Fetcher:
                         raise FetchError(f"its host answers with the status {response.status}")
                     url = urljoin(url, response.location)
         except TimeoutError:
-            raise FetchError(f"fetching it takes more than {self._seconds:g} s") from None
+            raise FetchError(f"fetching it takes more than {self._seconds:g} s (--image-timeout)") from None
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise FetchError("its host does not answer in HTTP") from None
         except OSError as error:

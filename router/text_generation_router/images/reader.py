@@ -22,7 +22,7 @@ class ImageReader:
         self._settings = settings
         self._refusal = model.vision.refusal if model.HasField("vision") else "this model reads only text"
         self._shards = shards
-        self._fetcher = Fetcher(settings.image_hosts)
+        self._fetcher = Fetcher(settings.image_hosts, settings.image_timeout)
 
     async def read(self, links: Sequence[Link]) -> list[Image]:
         settings = self._settings

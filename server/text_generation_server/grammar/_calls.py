@@ -6,9 +6,10 @@ from ._errors import GrammarError, brief
 from ._expr import EMPTY, Expr, Ref, Rules, alt, repeat, seq
 from ._json import Builder, lower_schema
 from ._layout import Layout, Uniqueness
+from ._sizes import Sizes
 
 
-def lower_calls(text: str) -> Layout:
+def lower_calls(text: str, sizes: Sizes) -> Layout:
     """`text` is a JSON object with the fixed texts of a format, and `tools`: a schema for each name.
 
     The guard reads the fixed texts and the names as if they were JSON, so their quotes and brackets must
@@ -25,7 +26,11 @@ def lower_calls(text: str) -> Layout:
     for number, (name, schema) in enumerate(asked["tools"].items()):
         try:
             arguments = lower_schema(
-                json.dumps(schema), builder.sibling(f"r{number}_"), extra_keys=False, only_objects=True
+                json.dumps(schema),
+                builder.sibling(f"r{number}_"),
+                extra_keys=False,
+                sizes=sizes,
+                only_objects=True,
             )
         except GrammarError as error:
             raise GrammarError(f"the `parameters` of the tool {brief(name)}: {error}") from None

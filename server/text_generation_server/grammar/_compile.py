@@ -12,6 +12,7 @@ from ._expr import is_plain, shortest_of_each
 from ._layout import Layout, Uniqueness
 from ._matcher import Grammar
 from ._outline import Outline, outline_of
+from ._sizes import DEFAULT_SIZES, Sizes
 from ._source import Source, lower, read_source
 from ._table import TablePlan, build_table, plan_table
 from ._tokens import Tokens
@@ -49,9 +50,9 @@ def refusing_deep_nesting() -> Iterator[None]:
         raise GrammarError("the grammar is nested too deeply; flatten it") from None
 
 
-def draft(source: Source, tokens: Tokens) -> tuple[Recipe, Layout]:
+def draft(source: Source, tokens: Tokens, sizes: Sizes = DEFAULT_SIZES) -> tuple[Recipe, Layout]:
     """The first half, which holds the GIL throughout."""
-    layout = writable(lower(source), tokens)
+    layout = writable(lower(source, sizes), tokens)
     table = None
     if source.syntax in ("regex", "choice") and is_plain(expr := layout.terminals[layout.start]):
         table = plan_table(expr, tokens)

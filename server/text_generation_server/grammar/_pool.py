@@ -14,6 +14,7 @@ from ._matcher import Grammar
 from ._outline import Outline
 from ._pickling import pack, unpack, unpack_slowly
 from ._process import WorkerProcess
+from ._sizes import DEFAULT_SIZES, Sizes
 from ._vocabulary import Vocabulary
 from ._workers import TICK, Workers
 
@@ -33,6 +34,7 @@ class Limits:
     workers: int
     cache_bytes: int
     refusal_seconds: float
+    sizes: Sizes = DEFAULT_SIZES
 
 
 class CompilerPool:
@@ -41,7 +43,7 @@ class CompilerPool:
         self.vocabulary = vocabulary
         self._limits = limits
         self._cache = GrammarCache(limits.cache_bytes, limits.refusal_seconds)
-        tokens = pack((vocabulary._tokens.text, vocabulary._tokens.eos))
+        tokens = pack((vocabulary._tokens.text, vocabulary._tokens.eos, limits.sizes))
         self._workers = Workers(lambda: WorkerProcess(tokens, limits.memory), limits.workers)
 
     def compile(self, request: str, gone: Future[None]) -> Grammar:

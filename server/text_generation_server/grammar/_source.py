@@ -13,11 +13,7 @@ from ._expr import NOTHING
 from ._json import Builder, lower_schema
 from ._layout import Layout
 from ._regex import range_budget, whole_match
-
-MAX_REGEX_BYTES = 256 * 2**10
-MAX_EBNF_BYTES = 2**20
-MAX_CHOICE_BYTES = 8 * 2**20
-MAX_SCHEMA_BYTES = 4 * 2**20
+from ._sizes import DEFAULT_SIZES, Sizes
 
 CALLS = "calls "
 
@@ -35,11 +31,11 @@ class Source(NamedTuple):
     extra_keys: bool = True
 
 
-def lower(source: Source) -> Layout:
+def lower(source: Source, sizes: Sizes = DEFAULT_SIZES) -> Layout:
     if source.syntax == "json":
-        return lower_schema(source.text, Builder(source.whitespace), source.extra_keys)
+        return lower_schema(source.text, Builder(source.whitespace), source.extra_keys, sizes)
     if source.syntax == "calls":
-        return lower_calls(source.text)
+        return lower_calls(source.text, sizes)
     if source.syntax == "choice":
         return Layout.regular(one_of(json.loads(source.text)))
     if source.syntax != "regex":
@@ -50,14 +46,17 @@ def lower(source: Source) -> Layout:
     return Layout.regular(expr)
 
 
-def read_request(request: str) -> Source:
+def read_request(request: str, sizes: Sizes = DEFAULT_SIZES) -> Source:
     """What the server compiles: a `grammar` field as JSON, or CALLS and then what `lower_calls` reads."""
     if request.startswith(CALLS):
-        return Source("calls", _text(request.removeprefix(CALLS), "list of tools", MAX_SCHEMA_BYTES))
-    return read_source(json.loads(request))
+        return Source(
+            "calls",
+            _text(request.removeprefix(CALLS), "list of tools", sizes.schema_bytes, "--max-schema-bytes"),
+        )
+    return read_source(json.loads(request), sizes)
 
 
-def read_source(grammar: object) -> Source:
+def read_source(grammar: object, sizes: Sizes = DEFAULT_SIZES) -> Source:
     if not isinstance(grammar, Mapping) or "type" not in grammar or "value" not in grammar:
         raise GrammarError('a grammar must be an object with "type" and "value"')
     kind, value = grammar["type"], grammar["value"]
@@ -67,20 +66,20 @@ def read_source(grammar: object) -> Source:
     match kind:
         case "choice":
             _check_keys(grammar, *_COMMON_KEYS)
-            return _choice_source(value)
+            return _choice_source(value, sizes)
         case "regex":
             _check_keys(grammar, *_COMMON_KEYS)
-            return Source("regex", _text(value, "regex", MAX_REGEX_BYTES))
+            return Source("regex", _text(value, "regex", sizes.regex_bytes, "--max-regex-bytes"))
         case "ebnf":
             _check_keys(grammar, *_COMMON_KEYS, "syntax")
             if (syntax := grammar.get("syntax")) not in (None, *DIALECTS):
                 raise GrammarError(
                     f"unknown syntax {brief(syntax)}; use {', '.join(DIALECTS)}, or leave it out"
                 )
-            return Source(syntax or "ebnf", _text(value, "grammar", MAX_EBNF_BYTES))
+            return Source(syntax or "ebnf", _text(value, "grammar", sizes.ebnf_bytes, "--max-ebnf-bytes"))
         case "json" | "json_object":
             _check_keys(grammar, *_JSON_KEYS)
-            return _schema_source(value, grammar)
+            return _schema_source(value, grammar, sizes)
         case "json_schema":
             _check_keys(grammar, *_JSON_KEYS)
             if not isinstance(value, Mapping) or "schema" not in value:
@@ -88,7 +87,7 @@ def read_source(grammar: object) -> Source:
                     'a json_schema value must be {"schema": ...}; use "json" for a bare schema'
                 )
             _check_keys(value, "schema", "name", "description", "strict")
-            return _schema_source(value["schema"], grammar)
+            return _schema_source(value["schema"], grammar, sizes)
     raise GrammarError(f'unknown grammar type {brief(kind)}; use "json", "regex", "choice" or "ebnf"')
 
 
@@ -98,7 +97,7 @@ def _check_keys(fields: Mapping[Any, Any], *known: str) -> None:
             raise GrammarError(f"unknown grammar option {brief(key)}; expected {', '.join(known)}")
 
 
-def _choice_source(choices: object) -> Source:
+def _choice_source(choices: object, sizes: Sizes) -> Source:
     if not isinstance(choices, list | tuple):
         raise GrammarError(f"the choices must be an array of strings, not {brief(choices)}")
     if not choices:
@@ -107,10 +106,10 @@ def _choice_source(choices: object) -> Source:
         if not isinstance(choice, str):
             raise GrammarError(f"choice {index} must be a string, not {brief(choice)}; put it in quotes")
     listed = json.dumps(choices, ensure_ascii=False, separators=(",", ":"))
-    return Source("choice", _text(listed, "array of choices", MAX_CHOICE_BYTES))
+    return Source("choice", _text(listed, "array of choices", sizes.choice_bytes, "--max-choice-bytes"))
 
 
-def _schema_source(schema: object, options: Mapping[Any, Any]) -> Source:
+def _schema_source(schema: object, options: Mapping[Any, Any], sizes: Sizes) -> Source:
     whitespace, extra_keys = options.get("whitespace"), options.get("extra_keys")
     if not isinstance(extra_keys, bool | None):
         raise GrammarError(f"extra_keys must be true or false, not {brief(extra_keys)}")
@@ -123,12 +122,11 @@ def _schema_source(schema: object, options: Mapping[Any, Any]) -> Source:
             raise GrammarError(f"the schema is not JSON: {error}") from None
     elif not isinstance(schema, str):
         raise GrammarError(f"a schema must be an object, a boolean or a string of JSON, not {brief(schema)}")
-    return Source(
-        "json", _text(schema, "schema", MAX_SCHEMA_BYTES), whitespace or "spaced", extra_keys is not False
-    )
+    text = _text(schema, "schema", sizes.schema_bytes, "--max-schema-bytes")
+    return Source("json", text, whitespace or "spaced", extra_keys is not False)
 
 
-def _text(value: object, noun: str, limit: int) -> str:
+def _text(value: object, noun: str, limit: int, flag: str) -> str:
     if not isinstance(value, str):
         raise GrammarError(f"the {noun} must be a string, not {brief(value)}")
     try:
@@ -138,5 +136,5 @@ def _text(value: object, noun: str, limit: int) -> str:
             f"the {noun} holds a lone surrogate at position {error.start}; remove it"
         ) from None
     if size > limit:
-        raise GrammarError(f"the {noun} is {size} bytes long; the limit is {limit}")
+        raise GrammarError(f"the {noun} is {size} bytes long; the limit is {limit} ({flag})")
     return value

@@ -1,7 +1,7 @@
 """The program of a compiling process. Its arguments are a socket's descriptor and a memory cap in bytes.
 
-It reads a vocabulary and answers with an empty message. Then it answers each text for `read_request`
-with a pickle: a recipe and a packed outline, or the exception to raise.
+It reads a vocabulary and the `Sizes`, and answers with an empty message. Then it answers each text
+for `read_request` with a pickle: a recipe and a packed outline, or the exception to raise.
 """
 
 import ctypes
@@ -20,6 +20,7 @@ from ._earley import MAX_STACK, EarleyEngine
 from ._errors import GrammarError
 from ._outline import outline_of
 from ._pickling import pack, unpack
+from ._sizes import Sizes
 from ._source import read_request
 from ._tokens import Tokens
 
@@ -32,14 +33,14 @@ def main(connection: Connection, max_bytes: int) -> None:
     # A thread that watched the parent could not run while native code holds the GIL. If the parent is
     # gone already, the socket says so before any work is done.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    text, eos = unpack(connection.recv_bytes())
+    text, eos, sizes = unpack(connection.recv_bytes())
     tokens = Tokens(text, eos, special=(), encode=None)
     earley = EarleyEngine(tokens)
     gc.freeze()
     _restrain(max_bytes)
     connection.send_bytes(b"")
     while True:
-        connection.send_bytes(pack(_answer(connection.recv_bytes(), tokens, earley)))
+        connection.send_bytes(pack(_answer(connection.recv_bytes(), tokens, earley, sizes)))
 
 
 def _restrain(max_bytes: int) -> None:
@@ -55,10 +56,12 @@ def _restrain(max_bytes: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _answer(request: bytes, tokens: Tokens, earley: EarleyEngine) -> tuple[Recipe, bytes] | Exception:
+def _answer(
+    request: bytes, tokens: Tokens, earley: EarleyEngine, sizes: Sizes
+) -> tuple[Recipe, bytes] | Exception:
     try:
         with refusing_deep_nesting():
-            recipe, layout = draft(read_request(request.decode()), tokens)
+            recipe, layout = draft(read_request(request.decode(), sizes), tokens, sizes)
             if isinstance(recipe.engine, str):
                 earley.compile(recipe.engine)  # what crashes or never ends does so here, not in the parent
             return recipe, pack(outline_of(layout, tokens))

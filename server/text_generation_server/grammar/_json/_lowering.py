@@ -5,6 +5,7 @@ from functools import cache
 from .._errors import GrammarError
 from .._expr import MAX_REQUIRED_LENGTH, NOTHING, Expr, Ref, Repeat, Seq, Text, alt
 from .._layout import Layout, Uniqueness
+from .._sizes import Sizes
 from ._algebra import Algebra, OutOfSteps
 from ._arrays import Items
 from ._builder import Builder
@@ -25,9 +26,11 @@ _NESTED_VALUES = 16  # deeper ones are put off, to spare the stack
 _FEW_OPTIONS = 8
 
 
-def lower_schema(text: str, builder: Builder, extra_keys: bool, only_objects: bool = False) -> Layout:
+def lower_schema(
+    text: str, builder: Builder, extra_keys: bool, sizes: Sizes, only_objects: bool = False
+) -> Layout:
     formulas = Formulas()
-    root = Reader(Document(text), formulas, mark_open=not extra_keys).read()
+    root = Reader(Document(text), formulas, sizes, mark_open=not extra_keys).read()
     if only_objects:
         root = formulas.all([root, formulas.node(Op.SHAPES, (OBJECT,))])
     strings = Strings()

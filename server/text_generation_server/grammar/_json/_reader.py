@@ -7,6 +7,7 @@ from typing import Any
 from .._errors import GrammarError, brief
 from .._expr import MAX_REPEAT, MAX_REQUIRED_LENGTH
 from .._regex import range_budget
+from .._sizes import Sizes
 from ._document import Document, Place
 from ._formats import format_pattern
 from ._formulas import FALSE, TRUE, Formulas, Node, Op
@@ -30,10 +31,6 @@ from ._shapes import (
     exact,
 )
 from ._unevaluated import Unevaluated
-
-MAX_SCHEMA_DEPTH = 128  # subschemas, or levels of a constant, inside each other
-MAX_PROPERTIES = 50_000  # of one object
-MAX_ENUM_VALUES = 100_000
 
 _TYPES: dict[str, Shape] = {
     "null": Word(frozenset({"null"})),
@@ -65,9 +62,10 @@ _COSTLY = ("multipleOf", "pattern", "patternProperties", "contains")  # may have
 
 
 class Reader:
-    def __init__(self, document: Document, formulas: Formulas, mark_open: bool) -> None:
+    def __init__(self, document: Document, formulas: Formulas, sizes: Sizes, mark_open: bool) -> None:
         """With `mark_open`, `"additionalProperties": true` leaves a rule, which tells it from silence."""
         self._mark_open = mark_open
+        self._sizes = sizes
         self.document = document
         self.formulas = formulas
         self._ranges = range_budget()
@@ -143,9 +141,9 @@ class Reader:
 
     def _descend(self, place: Place) -> None:
         self._depth += 1
-        if self._depth > MAX_SCHEMA_DEPTH:
+        if self._depth > (limit := self._sizes.schema_depth):
             raise GrammarError(
-                f'the schema at {place.where()} is nested over {MAX_SCHEMA_DEPTH} deep; use "$ref"'
+                f'the schema at {place.where()} is nested over {limit} deep (--max-schema-depth); use "$ref"'
             )
 
     def _keywords(self, place: Place) -> Node:
@@ -197,8 +195,7 @@ class Reader:
         if keyword == "const":
             return self._constants([place.value[keyword]], place, keyword)
         if keyword == "enum":
-            if len(_expect(place, keyword, list)) > MAX_ENUM_VALUES:
-                raise _error(place, keyword, f"may hold at most {MAX_ENUM_VALUES} values")
+            _limit(place, keyword, list, self._sizes.enum_values, "--max-enum-values")
             return self._constants(place.value[keyword], place, keyword)
         options = [self.schema(option) for option in self.places(place, keyword, list)]
         if not options:
@@ -303,10 +300,9 @@ class Reader:
         properties = Members()
         if "properties" in schema:
             holder = self.document.child(place, "properties")
+            _limit(place, "properties", dict, self._sizes.schema_properties, "--max-schema-properties")
             for name in _expect(place, "properties", dict):
                 properties[name] = self.child(holder, name)
-            if len(properties) > MAX_PROPERTIES:
-                raise _error(place, "properties", f"may hold at most {MAX_PROPERTIES} properties")
         rules: list[tuple[String, Node]] = []
         patterns = []
         if "patternProperties" in schema:
@@ -390,6 +386,11 @@ def _names(value: Any, place: Place, keyword: str) -> tuple[str, ...]:
     if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
         raise _error(place, keyword, f"expected an array of strings, not {brief(value)}")
     return tuple(dict.fromkeys(value))
+
+
+def _limit(place: Place, keyword: str, kind: type, limit: int, flag: str) -> None:
+    if (count := len(_expect(place, keyword, kind))) > limit:
+        raise _error(place, keyword, f"has {count} entries, and may hold at most {limit} ({flag})")
 
 
 def _expect(place: Place, keyword: str, kind: type) -> Any:
