@@ -52,6 +52,14 @@ def test_routes_are_closed_by_default(guarded, method, path):
     assert "Authorization: Bearer" in response.json()["error"]
 
 
+def test_every_described_route_but_the_probes_needs_the_key(guarded):
+    paths = guarded.http.get("/api-doc/openapi.json", headers=BEARER).json()["paths"]
+    routes = {(method, path) for path in paths for method in paths[path]} | {("get", "/docs")}
+    opened = {route for route in routes if guarded.http.request(*route).status_code != 401}
+    assert len(routes) > 15
+    assert opened - {("get", "/metrics")} == {("get", "/"), ("get", "/health"), ("get", "/ping")}
+
+
 def test_openai_routes_refuse_in_their_own_shape(guarded):
     response = guarded.http.get("/v1/models")
     assert response.status_code == 401

@@ -15,6 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 from serving import LAUNCHER, SMOLLM, Server
+from traffic import wait_for_health
+from wire import answer, connect, head, request
+from worker_helpers import eventually
 
 
 def assert_all_end(processes):
@@ -83,10 +86,15 @@ def test_ctrl_c_stops_everything(tiny_model, sockets):
         assert len(server.children) == 3
         (folder,) = sockets.iterdir()
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-        listening = [c.laddr for p in server.children for c in p.net_connections() if c.status == "LISTEN"]
-        assert [(address.ip, address.port) for address in listening] == [
-            ("127.0.0.1", server.http.base_url.port)
-        ]
+        launcher = psutil.Process(server.process.pid)
+        everyone = [launcher, *launcher.children(recursive=True)]
+        opened = [each for process in everyone for each in process.net_connections("inet")]
+        assert [each.laddr for each in opened if not each.raddr] == [("127.0.0.1", server.http.base_url.port)]
+        named = {each.laddr for process in everyone for each in process.net_connections("unix")} - {""}
+        assert named == {str(folder / f"shard-{rank}") for rank in range(2)}
+        # Memory that has no name can't be left behind.
+        mapped = {each.path for process in server.children for each in process.memory_maps()}
+        assert not [path for path in mapped if path.startswith(("/dev/shm/", "/SYSV"))]
 
         events = server.stream("a", ignore_eos=True)
         next(events)
@@ -144,18 +152,52 @@ def test_ctrl_c_stops_a_download(tmp_path):
             hub.shutdown()
 
 
-def test_sigterm_lets_open_requests_finish(tiny_model):
-    with Server(tiny_model) as server:
+def test_sigterm_refuses_new_work_and_lets_open_requests_finish(tiny_model):
+    with Server(tiny_model) as server, connect(server, (whole := request(max_new_tokens=3))[:-1]) as upload:
         events = server.stream("a", ignore_eos=True, max_new_tokens=1500)
         next(events)
         server.process.terminate()
+        wait_for_health(server, 503)
+        late = server.post("a")
+        assert (late.status_code, late.json()["error_type"]) == (503, "draining")
+        assert server.http.post("/v1/completions", json={}).json()["error"]["type"] == "server_error"
         assert list(events)[-1]["index"] == 1500
+        upload.sendall(whole[-1:])
+        assert answer(upload).status == 200
         assert server.process.wait(30) == 0
         assert_all_end(server.children)
 
 
-def test_nothing_outlives_a_killed_launcher(tiny_model, sockets):
+def test_what_is_open_when_the_drain_ends_gets_an_error(tiny_model):
+    with Server(tiny_model, "--graceful-termination-timeout", 1) as server, connect(server, head(9)):
+        events = server.stream("a", ignore_eos=True)
+        next(events)
+        server.process.terminate()
+        assert list(events)[-1] == {"error": "the server is shutting down", "error_type": "generation"}
+        assert server.process.wait(30) == 0
+        assert_all_end(server.children)
+
+
+def test_nothing_outlives_a_killed_launcher_even_if_it_is_frozen(tiny_model, sockets):
     with Server(tiny_model, "--shard-uds-path", sockets / "s") as server:
+        for child in server.children:
+            child.suspend()
         server.process.kill()
         assert_all_end(server.children)
         assert not list(sockets.iterdir())
+
+
+def test_nothing_outlives_a_launcher_that_is_killed_while_a_loading_shard_holds_the_gil(
+    tiny_model, sockets, tmp_path
+):
+    # Calls through PyDLL keep the GIL.
+    (tmp_path / "stuck.py").write_text("import ctypes\nopen('stuck', 'w')\nctypes.PyDLL(None).sleep(100)")
+    flags = ["--port", "0", "--shard-uds-path", sockets / "s", "--warper", "stuck=stuck:Stuck"]
+    with subprocess.Popen([LAUNCHER, "--model-id", tiny_model, *flags], cwd=tmp_path) as launcher:
+        try:
+            eventually((tmp_path / "stuck").exists)
+            children = psutil.Process(launcher.pid).children(recursive=True)
+        finally:
+            launcher.kill()
+    assert_all_end(children)
+    assert not list(sockets.iterdir())

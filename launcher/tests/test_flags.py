@@ -41,6 +41,7 @@ def test_switches_and_old_names():
     [
         ("", {"MODEL_ID": ""}, "--model-id"),
         ("--num-shard 0", {}, "--num-shard"),
+        ("--max-buffered-bytes 1000", {}, "--payload-limit"),
         ("", {"NUM_SHARD": "two"}, "NUM_SHARD"),
         ("--sharded true", {}, "--num-shard"),
         ("--sharded false --num-shard 2", {}, "--sharded"),

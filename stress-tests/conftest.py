@@ -1,0 +1,56 @@
+import multiprocessing
+import resource
+import time
+from contextlib import contextmanager
+
+import pytest
+from serving import SMOLLM
+from tiny_models import save_tiny_model
+from transformers import AutoTokenizer
+from wire import answer, connect
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
+    return save_tiny_model(
+        folder, "llama2", vocab_size=49200, max_position_embeddings=200_000, eos_token_id=2
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def open_files():
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+@pytest.fixture
+def probing():
+    """`with probing(server) as waits` fails unless /health stays 200, and then has each probe's seconds."""
+
+    def probe(server, pipe):
+        seen = []
+        while not (pipe.poll(0.05) and seen):
+            start = time.monotonic()
+            with connect(server, b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n") as connection:
+                seen.append((answer(connection).status, time.monotonic() - start))
+        pipe.send(seen)
+
+    @contextmanager
+    def start(server):
+        context, waits = multiprocessing.get_context("fork"), []  # a thread would wait for our own GIL
+        ours, theirs = context.Pipe()
+        process = context.Process(target=probe, args=(server, theirs))
+        process.start()
+        theirs.close()
+        try:
+            yield waits
+            ours.send(None)
+            statuses, waits[:] = zip(*ours.recv(), strict=True)
+            assert set(statuses) == {200}
+        finally:
+            process.kill()
+            process.join()
+
+    return start

@@ -1,0 +1,107 @@
+"""A long run of mixed requests, a fifth of them troublesome, leaves nothing behind."""
+
+import asyncio
+import json
+import os
+import random
+import re
+import time
+from collections import Counter
+
+import aiohttp
+import psutil
+from serving import Server
+from traffic import mixed_requests
+from wire import request
+from worker_helpers import eventually
+
+REQUESTS = int(os.environ.get("SOAK_REQUESTS", 10_000))
+CLIENTS, ROUNDS, WARM_ROUNDS = 32, 10, 3
+MALFORMED = [
+    b'{"inputs": "a", ',
+    b'{"inputs": "\\ud800"}',
+    b'{"inputs": "a", "parameters": {"top_p": NaN}}',
+    b'{"inputs": "a", "parameters": {"warpers": [{"name": "none%d"}]}}',
+    b'{"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "(%d"}}}',
+    b'{"inputs": "a", "parameters": {"grammar": {"type": "json", "value": {"$ref": "#/%d"}}}}',
+    b"[" * 5000,
+]
+USUAL = mixed_requests(256, 8)
+
+
+def new_schema(number):
+    key = f"k{number}"
+    return {"type": "object", "properties": {key: {"enum": [number, "none"]}}, "required": [key]}
+
+
+async def usual(session, number, rng):
+    parameters = dict(rng.choice(USUAL), seed=number)
+    text = f"{parameters.pop('inputs')} {number}"
+    route = rng.choice(["/generate", "/generate_stream", "/v1/chat/completions", "/v1/completions"])
+    body = {"inputs": text, "parameters": parameters}
+    if route.startswith("/v1"):
+        body = parameters | {"prompt": text, "messages": [{"role": "user", "content": text}]}
+        body["stream"] = rng.random() < 0.5
+    async with session.post(route, json=body) as response:
+        content = await response.text()
+        assert response.status == 200 and '"error":' not in content, content
+
+
+async def malformed(session, number, rng):
+    async with session.post(
+        "/generate", data=rng.choice(MALFORMED).replace(b"%d", b"%d" % number)
+    ) as response:
+        assert response.status in (400, 422), await response.text()
+
+
+async def never_seen(session, number, rng):
+    parameters = {"grammar": {"type": "json", "value": new_schema(number)}, "max_new_tokens": 40}
+    async with session.post("/generate", json={"inputs": "a", "parameters": parameters}) as response:
+        assert response.status == 200, await response.text()
+        assert json.loads((await response.json())["generated_text"])[f"k{number}"] in (number, "none")
+
+
+async def abandoned(port, number, rng):
+    """In the middle of its body, or while it compiles, waits or runs."""
+    grammar = rng.choice([None, {"type": "regex", "value": f"{number}[a-z]{{3000}}"}])
+    sent = request(rng.choice(["/generate", "/generate_stream"]), ignore_eos=True, grammar=grammar)
+    _, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(sent[:-5] if rng.random() < 0.2 else sent)
+    await asyncio.sleep(rng.choice([0, 0.005, 0.05, 0.3]))
+    writer.close()
+
+
+async def run_round(server, numbers, done):
+    async def client(session):
+        for number in numbers:
+            rng = random.Random(number)
+            kind = usual if number % 5 else rng.choice([malformed, never_seen, abandoned])
+            await kind(server.http.base_url.port if kind is abandoned else session, number, rng)
+            done[kind.__name__] += 1
+
+    async with aiohttp.ClientSession(server.url) as session:
+        await asyncio.gather(*(client(session) for _ in range(CLIENTS)))
+
+
+def blocks_in_use(server):
+    return float(re.search(r"^vllm:kv_cache_usage_perc\S* (\S+)$", server.http.get("/metrics").text, re.M)[1])
+
+
+def test_no_request_fails_and_nothing_leaks(tiny_model, probing):
+    # The caches are small enough to fill during the warm-up.
+    flags = ["--max-batch-total-tokens", 4096, "--grammar-cache-size", 32 << 20, "--grammar-workers", 1]
+    done, sizes, start = Counter(), [], time.monotonic()
+    with Server(tiny_model, *flags) as server, probing(server) as probes:
+        for first in range(ROUNDS):
+            numbers = range(first * REQUESTS // ROUNDS, (first + 1) * REQUESTS // ROUNDS)
+            asyncio.run(run_round(server, iter(numbers), done))
+            processes = psutil.Process(server.process.pid).children(recursive=True)
+            sizes.append(sum(process.memory_info().rss for process in processes) / 2**20)
+        eventually(lambda: blocks_in_use(server) == 0)
+        assert "Traceback" not in server.log
+        assert "Restarting" not in server.log
+    print(f"\n{done.total()} requests in {time.monotonic() - start:.0f} s: {dict(done)}.")
+    print(f"No 5xx, and every KV block is free. /health answered within {max(probes):.2f} s.")
+    print("Resident MiB after each tenth:", *(f"{size:.0f}" for size in sizes))
+    assert done.total() == REQUESTS
+    assert sizes[-1] < 1.05 * sizes[WARM_ROUNDS - 1]
