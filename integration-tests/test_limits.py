@@ -24,7 +24,7 @@ def grammar(kind, value):
 
 
 def nested(depth):
-    return {"type": "array", "items": nested(depth - 1)} if depth > 1 else {"const": None}
+    return {"type": "array", "items": nested(depth - 1)} if depth > 1 else {"type": "integer", "minimum": 0}
 
 
 def properties(count):

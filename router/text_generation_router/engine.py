@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
 
 from text_generation_proto import MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
@@ -17,6 +18,7 @@ from text_generation_router.request import GenerateRequest
 from text_generation_router.scheduler import Scheduler
 from text_generation_router.shard_client import ShardClient
 from text_generation_router.shift import Shift
+from text_generation_router.telemetry.metrics import Load, Metrics
 from text_generation_router.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -31,24 +33,28 @@ class Engine:
         scheduler: Scheduler,
         tokenizer: Tokenizer,
         images: ImageStore,
+        metrics: Metrics,
         max_requests: int,
         queue_seconds: float,
     ) -> None:
         self.closed: str | None = None  # the reason, once no more work is taken
-        self.restarts = 0
         self.admitted = 0
         self._shards = shards
         self._tokenizer = tokenizer
         self._images = images
+        self._metrics = metrics
         self._max_requests = max_requests
         self._queue_seconds = queue_seconds
         self._ids = itertools.count()
         self._generations: dict[int, Generation] = {}  # oldest first
-        self._shift = Shift(shards, scheduler, images, self._generations)
+        self._shift = Shift(shards, scheduler, images, metrics, self._generations)
 
     @property
     def healthy(self) -> bool:
         return self._shards.up and not self.closed
+
+    def load(self) -> Load:
+        return self._shift.load()
 
     @contextmanager
     def admit(self, places: int = 1) -> Iterator[None]:
@@ -99,8 +105,8 @@ class Engine:
                 self._rewind()
                 await self._shards.disconnect()
                 scheduler = new_scheduler(await self._shards.connect())
-                self._shift = Shift(self._shards, scheduler, self._images, self._generations)
-                self.restarts += 1
+                self._shift = Shift(self._shards, scheduler, self._images, self._metrics, self._generations)
+                self._metrics.restarts.add()
                 logger.info("The shards are back. Replaying %d request(s)", len(self._generations))
         finally:
             self.close("the router has failed")
@@ -134,7 +140,8 @@ class Engine:
     async def _work_until_lost(self) -> ShardLost:
         work, lost = asyncio.create_task(self._shift.run()), self._shards.link.lost
         try:
-            await asyncio.wait([work, lost], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [work, lost]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if work.done() and not isinstance(work.exception(), ShardLost):
                 work.result()
         finally:
