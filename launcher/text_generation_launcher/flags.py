@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from text_generation_launcher import values
-from text_generation_launcher.devices import find_gpus
+from text_generation_launcher.devices import Gpus, find_gpus
+from text_generation_launcher.torchrun import find_place
 from text_generation_proto.launch import StartupError
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ _GRAPH_SIZES = (1, 2, 4, 8, 16, 32)
 _STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 
 _SECONDS = values.number_between(0, 10**6)
+_LEAST_SECRET = 16  # characters; a shard does not slow down those who guess
 
 _GROUPS = {
     "model": [
@@ -80,6 +82,17 @@ _GROUPS = {
             "--shard-uds-path",
             "how the name of the sockets' private folder starts",
             default=str(Path(tempfile.gettempdir()) / "text-generation-server"),
+        ),
+    ],
+    "several machines": [
+        _Flag(
+            "--shard-host", "run only the router, for shards whose torchrun has this master", values.host_name
+        ),
+        _Flag(
+            "--shard-port",
+            "under torchrun, a shard listens on this port plus its rank",
+            values.whole_number(1, 65535),
+            29600,
         ),
     ],
     "GPUs": [
@@ -234,6 +247,9 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> arg
     flags, strays = _parser().parse_known_args(arguments)
     if strays:
         _refuse_strays(strays)
+    flags.given = {
+        key for key, value in vars(flags).items() if value is not None or environment.get(key.upper())
+    }
     for flag in (*(flag for group in _GROUPS.values() for flag in group), *_IGNORED, *_REFUSED):
         if getattr(flags, flag.key) is None:
             setattr(flags, flag.key, _from_environment(flag, environment))
@@ -248,8 +264,9 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> arg
     flags.compute_type = environment.get("COMPUTE_TYPE") or None
     if not flags.model_id:
         raise StartupError("name a model, as in --model-id HuggingFaceTB/SmolLM2-360M-Instruct")
-    flags.gpus = find_gpus(environment)
+    flags.gpus = Gpus() if flags.shard_host else find_gpus(environment)
     _settle_device(flags)
+    _settle_hosts(flags, environment)
     _settle_shards(flags)
     _settle_budgets(flags)
     return flags
@@ -262,7 +279,17 @@ def log_ignored(flags: argparse.Namespace, environment: Mapping[str, str]) -> No
     for name, reason in _IGNORED_VARIABLES.items():
         if environment.get(name):
             logger.warning("%s is ignored: %s", name, reason)
-    if flags.device == "cpu":
+    if not (flags.place or flags.shard_host):
+        unused = {
+            "--shard-port": "shard_port" in flags.given,
+            "SHARD_SECRET": environment.get("SHARD_SECRET"),
+        }
+        for name in filter(unused.get, unused):
+            logger.warning("%s is ignored: without torchrun or --shard-host, shards use Unix sockets", name)
+    if flags.shard_host:
+        for key in sorted(flags.given & {"cpu_kernels", "cuda_memory_fraction", "shard_threads"}):
+            logger.warning("--%s is ignored: give it to the shards", key.replace("_", "-"))
+    elif flags.device == "cpu":
         for name in ("cuda_graphs", "cuda_memory_fraction"):
             if getattr(flags, name) is not None:
                 logger.warning("--%s is ignored: the model runs on the CPU", name.replace("_", "-"))
@@ -353,13 +380,45 @@ def _settle_device(flags: argparse.Namespace) -> None:
         flags.cuda_graphs = list(_GRAPH_SIZES)
 
 
+def _settle_hosts(flags: argparse.Namespace, environment: Mapping[str, str]) -> None:
+    place = flags.place = find_place(environment)
+    flags.shard_secret = None
+    if not (place or flags.shard_host):
+        return
+    secret = environment.get("SHARD_SECRET", "").strip()
+    if len(secret) < _LEAST_SECRET or not (secret.isascii() and secret.isprintable()):
+        raise StartupError(
+            f"shards on TCP need a secret: set SHARD_SECRET to the same {_LEAST_SECRET} or more printable "
+            "ASCII characters for the router and for torchrun, such as those of `openssl rand -hex 32`"
+        )
+    flags.shard_secret = values.Secret(secret)
+    if not place:
+        return
+    if flags.shard_host:
+        raise StartupError("--shard-host is for the router; drop it, or start the router outside torchrun")
+    if flags.num_shard not in (None, place.shards):
+        raise StartupError(f"--num-shard {flags.num_shard} contradicts torchrun's {place.shards}; drop it")
+    if flags.backend == "fused" and place.local_shards < place.shards:
+        raise StartupError("--backend fused needs all the shards on one host; drop it")
+    if flags.shard_port + place.shards > 65536:
+        raise StartupError(
+            f"--shard-port {flags.shard_port} leaves no room for {place.shards} shards; lower it"
+        )
+    flags.num_shard = place.shards
+    flags.master_addr = flags.master_port = None  # they are torchrun's variables, which are not ignored
+
+
 def _settle_shards(flags: argparse.Namespace) -> None:
     gpus = flags.gpus.count if flags.device == "cuda" else 0
     takes_all = flags.gpus.declared if flags.sharded is None else flags.sharded
     flags.num_shard = flags.num_shard or (gpus if takes_all else 1) or 1
-    if flags.sharded is True and flags.num_shard == 1:
+    if flags.sharded is True and flags.num_shard == 1 and not flags.shard_host:
         raise StartupError("--sharded true needs two or more GPUs, or --num-shard 2 or more")
-    if 0 < gpus < flags.num_shard:
+    if flags.place and 0 < gpus <= flags.place.local_rank:
+        raise StartupError(
+            f"each shard needs a GPU, but this host has {gpus}; lower torchrun's --nproc-per-node"
+        )
+    if not flags.place and 0 < gpus < flags.num_shard:
         raise StartupError(
             f"--num-shard {flags.num_shard} needs a GPU for each shard, but there are {gpus}; "
             "lower it, or change CUDA_VISIBLE_DEVICES"

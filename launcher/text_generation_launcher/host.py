@@ -11,7 +11,7 @@ from text_generation_proto.launch import StartupError
 _LONGEST_FOLDER = 90  # leaves room for a file name in the 107 bytes of a Unix socket's address
 
 
-def bind(hostname: str, port: int) -> socket.socket:
+def bind(hostname: str, port: int, flags: str = "--port or --hostname") -> socket.socket:
     """Takes the port before the model loads, so that a busy one is found at once. The router listens."""
     try:
         # Where a name has both kinds of address, as localhost does, IPv4 is the one that all clients try.
@@ -21,9 +21,7 @@ def bind(hostname: str, port: int) -> socket.socket:
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise StartupError(
-            f"cannot listen on {hostname}:{port}: {reason}; change --port or --hostname"
-        ) from error
+        raise StartupError(f"cannot listen on {hostname}:{port}: {reason}; change {flags}") from error
     return listener
 
 

@@ -13,11 +13,12 @@ from contextlib import ExitStack
 from importlib.metadata import version
 from typing import NoReturn
 
-from text_generation_launcher import host
+from text_generation_launcher import host, network
 from text_generation_launcher.chat_template import ChatTemplates, read_chat_templates
 from text_generation_launcher.flags import log_ignored, parse_flags
 from text_generation_launcher.processes import Child
-from text_generation_launcher.settings import router_settings, shard_settings
+from text_generation_launcher.rank import Rank, end_with_torchrun
+from text_generation_launcher.settings import rank_settings, router_settings, shard_settings
 from text_generation_launcher.supervisor import Supervisor
 from text_generation_proto.launch import StartupError
 from text_generation_proto.logs import configure_logging
@@ -37,6 +38,7 @@ def main() -> NoReturn:
     try:
         flags = parse_flags(sys.argv[1:], os.environ)
         configure_logging(flags.log_level, bool(flags.json_output))
+        status = 1 if flags.place else 0  # torchrun would take 0 for a finished job, and restart nothing
         with ExitStack() as cleanup:
             _run(flags, cleanup)
     except StartupError as error:
@@ -58,6 +60,8 @@ def _run(flags: argparse.Namespace, cleanup: ExitStack) -> None:
         packages = ("text-generation-server", "torch", "transformers", "llguidance", "outlines-core")
         versions = ", ".join(f"{name} {version(name)}" for name in packages)
         logger.info("Python %s on %s; %s", platform.python_version(), platform.platform(), versions)
+    if flags.place:
+        return _run_rank(flags, cleanup)
     with host.bind(flags.hostname, flags.port) as listener:
         url = host.url_of(listener)
         supervisor = _start(flags, listener, cleanup)
@@ -70,10 +74,29 @@ def _run(flags: argparse.Namespace, cleanup: ExitStack) -> None:
         supervisor.drain(flags.graceful_termination_timeout)  # a second signal ends the wait
 
 
+def _run_rank(flags: argparse.Namespace, cleanup: ExitStack) -> None:
+    end_with_torchrun()
+    place = flags.place
+    address = network.address_towards(place.master, place.master_port)
+    host.bind(address, flags.shard_port + place.rank, "--shard-port").close()  # before a long load
+    model_folder, model_sha = _get_model(flags)
+    private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
+    settings = rank_settings(flags, private, address, model_folder, model_sha)
+    rank = Rank(Child(f"shard {place.rank}", "text_generation_server", settings), settings.ping_seconds)
+    cleanup.callback(rank.stop)
+    rank.wait_until_ready(flags.start_timeout)
+    try:
+        print(f"Ready: shard {place.rank} of {flags.model_id} at {settings.address}", flush=True)
+        rank.serve()
+    except _Terminated:
+        logger.info("Stopping when the router has left")
+        rank.drain(flags.graceful_termination_timeout)
+
+
 def _start(flags: argparse.Namespace, listener: socket.socket, cleanup: ExitStack) -> Supervisor:
     path = flags.tokenizer_config_path
     templates = read_chat_templates(path) if path else ChatTemplates()
-    model_folder, model_sha = _get_model(flags)
+    model_folder, model_sha = ("", None) if flags.shard_host else _get_model(flags)
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
     started = itertools.count()
 
@@ -82,7 +105,8 @@ def _start(flags: argparse.Namespace, listener: socket.socket, cleanup: ExitStac
         settings = shard_settings(flags, private, rank, rendezvous, model_folder)
         return Child(f"shard {rank}", "text_generation_server", settings)
 
-    supervisor = Supervisor(start_shard, range(flags.num_shard), flags.max_restarts, flags.start_timeout)
+    ranks = range(0 if flags.shard_host else flags.num_shard)
+    supervisor = Supervisor(start_shard, ranks, flags.max_restarts, flags.start_timeout)
     cleanup.callback(supervisor.stop)
     supervisor.start_shards()
     settings = router_settings(flags, private, listener.fileno(), model_sha, templates)

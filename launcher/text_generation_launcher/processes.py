@@ -16,6 +16,7 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "GRPC_VERBOSITY": "ERROR",
 }
+_SECRETS = ("API_KEY", "SHARD_SECRET")  # the children that need them get them in their settings
 
 
 class ChildFailed(StartupError):
@@ -36,7 +37,7 @@ class Child:
             stdin=subprocess.PIPE,
             bufsize=0,
             pass_fds=(writer, *pass_fds),
-            env=_ENVIRONMENT | {name: value for name, value in os.environ.items() if name != "API_KEY"},
+            env=_ENVIRONMENT | {name: value for name, value in os.environ.items() if name not in _SECRETS},
             start_new_session=True,
         )
         os.close(writer)

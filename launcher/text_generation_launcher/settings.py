@@ -1,19 +1,25 @@
 """Turns the flags into the settings of each child."""
 
 import argparse
+from dataclasses import replace
 from typing import Any
 
-from text_generation_launcher import host
+from text_generation_launcher import host, network
 from text_generation_launcher.chat_template import ChatTemplates
+from text_generation_launcher.terms import router_terms, shard_terms
 from text_generation_proto.launch import RouterSettings, ShardSettings
+from text_generation_proto.remote import PING_SECONDS
 
 
 def shard_settings(
     flags: argparse.Namespace, private: str, rank: int, rendezvous: str, model_folder: str
 ) -> ShardSettings:
+    local_shards = flags.place.local_shards if flags.place else flags.num_shard
     return ShardSettings(
         **_common(flags, private),
         rank=rank,
+        local_rank=flags.place.local_rank if flags.place else rank,
+        local_shards=local_shards,
         rendezvous=rendezvous,
         model_folder=model_folder,
         trust_remote_code=bool(flags.trust_remote_code),
@@ -24,7 +30,7 @@ def shard_settings(
         dtype=flags.dtype,
         rope_scaling=flags.rope_scaling,
         rope_factor=flags.rope_factor or 1.0,
-        threads=flags.shard_threads or max(1, host.usable_cores() // flags.num_shard),
+        threads=flags.shard_threads or max(1, host.usable_cores() // local_shards),
         quantized=bool(flags.quantize),
         kernels=flags.cpu_kernels,
         jump_forward=not flags.disable_jump_forward,
@@ -42,15 +48,33 @@ def shard_settings(
     )
 
 
+def rank_settings(
+    flags: argparse.Namespace, private: str, address: str, model_folder: str, model_sha: str | None
+) -> ShardSettings:
+    """For the shard of a launcher under torchrun."""
+    place, interface = flags.place, "lo"
+    if place.local_shards < place.shards:
+        interface = place.interface or network.interface_of(address)
+    return replace(
+        shard_settings(flags, private, place.rank, "", model_folder),
+        address=network.join_address(address, flags.shard_port + place.rank),
+        interface=interface,
+        ping_seconds=min(_step_timeout(flags), PING_SECONDS),
+        terms=shard_terms(flags, model_sha, _step_timeout(flags)),
+    )
+
+
 def router_settings(
     flags: argparse.Namespace, private: str, listener: int, model_sha: str | None, templates: ChatTemplates
 ) -> RouterSettings:
     return RouterSettings(
         **_common(flags, private),
         listener=listener,
+        first_shard=flags.shard_host and network.join_address(flags.shard_host, flags.shard_port),
+        terms=router_terms(flags) if flags.shard_host else {},
         model_id=flags.model_id,
         model_sha=model_sha,
-        step_timeout=flags.step_timeout or (120 if flags.device == "cuda" else 600),
+        step_timeout=_step_timeout(flags),
         queue_timeout=flags.queue_timeout,
         max_concurrent_requests=flags.max_concurrent_requests,
         max_batch_size=flags.max_batch_size,
@@ -76,9 +100,14 @@ def router_settings(
     )
 
 
+def _step_timeout(flags: argparse.Namespace) -> float:
+    return float(flags.step_timeout or (120 if flags.device == "cuda" else 600))
+
+
 def _common(flags: argparse.Namespace, private: str) -> dict[str, Any]:
     return {
         "private_folder": private,
+        "secret": flags.shard_secret,
         "shards": flags.num_shard,
         "step_tokens": flags.max_batch_prefill_tokens,
         "cache_tokens": flags.max_batch_total_tokens,

@@ -13,11 +13,13 @@ from text_generation_proto.launch import READY, StartupError
 logger = logging.getLogger(__name__)
 
 EXIT_SECONDS = 5  # that a process gets to send its last errors, or to die
-_STACK_SECONDS = 0.3  # that the shards get to write their stacks
+STACK_SECONDS = 0.3  # that the shards get to write their stacks
 _FORGET_SECONDS = 600  # a group that has lived this long wipes out the restarts before it
 
 
 class Supervisor:
+    """Without ranks, the shards are torchrun's, and the router says when they are lost and back."""
+
     def __init__(
         self,
         start_shard: Callable[[int], Child],
@@ -88,8 +90,11 @@ class Supervisor:
         if ready:
             self._hear(min(ready, key=children.index))
         elif time.monotonic() >= overdue_at:
+            reason = f"the shards were not ready within {self._start_seconds:g} s (--start-timeout)"
+            if not self._ranks:
+                raise StartupError(f"{reason}; see torchrun's log, and check --shard-host and --shard-port")
             self._log_stacks()
-            self._restart(f"the shards were not ready within {self._start_seconds:g} s (--start-timeout)")
+            self._restart(reason)
 
     def _hear(self, child: Child) -> None:
         try:
@@ -117,15 +122,18 @@ class Supervisor:
                 f"{reason}, and all {self._max_restarts} restarts are used up (--max-restarts)"
             )
         self._restarts += 1
-        logger.error("Restarting the shards (%d of %d): %s", self._restarts, self._max_restarts, reason)
+        action = "Restarting" if self._ranks else "Waiting for torchrun to restart"
+        logger.error("%s the shards (%d of %d): %s", action, self._restarts, self._max_restarts, reason)
         self.start_shards()
+        if self.router and not self._ranks:
+            self._loading.add(self.router)
 
     def _log_stacks(self) -> None:
         for shard in self._shards:
             logger.error("The stacks of %s:", shard.name)
             shard.send(signal.SIGUSR1)
             shard.send(signal.SIGCONT)
-            time.sleep(_STACK_SECONDS / len(self._shards))
+            time.sleep(STACK_SECONDS / len(self._shards))
 
     @staticmethod
     def _kill(children: Sequence[Child]) -> None:

@@ -82,6 +82,13 @@ def api_key(text: str) -> Secret:
     return Secret(key)
 
 
+def host_name(text: str) -> str:
+    name = text.strip("[]")
+    if not re.fullmatch(r"[\w.-]+|[\da-fA-F]*(:[\da-fA-F.]*){2,}", name):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one host's name or address, without a port")
+    return name
+
+
 def origins(text: str) -> list[str]:
     """Spelled as browsers send them, since they are compared as strings."""
     return [_origin(item) for item in text.replace(",", " ").split() or [text]]

@@ -34,6 +34,11 @@ class ShardStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.Greet = channel.unary_unary(
+                '/text_generation.Shard/Greet',
+                request_serializer=text__generation__proto_dot_generate__pb2.GreetRequest.SerializeToString,
+                response_deserializer=text__generation__proto_dot_generate__pb2.Greeting.FromString,
+                _registered_method=True)
         self.Info = channel.unary_unary(
                 '/text_generation.Shard/Info',
                 request_serializer=text__generation__proto_dot_generate__pb2.InfoRequest.SerializeToString,
@@ -73,6 +78,13 @@ class ShardStub:
 
 class ShardServicer:
     """Missing associated documentation comment in .proto file."""
+
+    def Greet(self, request, context):
+        """Over TCP, the router's first call. It tells versions apart, so it and its messages must never change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def Info(self, request, context):
         """Answers once the model is loaded. A shard that has had its stream of steps ends instead.
@@ -126,6 +138,11 @@ class ShardServicer:
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Greet': grpc.unary_unary_rpc_method_handler(
+                    servicer.Greet,
+                    request_deserializer=text__generation__proto_dot_generate__pb2.GreetRequest.FromString,
+                    response_serializer=text__generation__proto_dot_generate__pb2.Greeting.SerializeToString,
+            ),
             'Info': grpc.unary_unary_rpc_method_handler(
                     servicer.Info,
                     request_deserializer=text__generation__proto_dot_generate__pb2.InfoRequest.FromString,
@@ -171,6 +188,33 @@ def add_ShardServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Shard:
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Greet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/text_generation.Shard/Greet',
+            text__generation__proto_dot_generate__pb2.GreetRequest.SerializeToString,
+            text__generation__proto_dot_generate__pb2.Greeting.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Info(request,

@@ -33,6 +33,8 @@ class ShardStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ShardAsyncStub: ...
+    Greet: _grpc.UnaryUnaryMultiCallable[_generate_pb2.GreetRequest, _generate_pb2.Greeting]
+    """Over TCP, the router's first call. It tells versions apart, so it and its messages must never change."""
     Info: _grpc.UnaryUnaryMultiCallable[_generate_pb2.InfoRequest, _generate_pb2.InfoResponse]
     """Answers once the model is loaded. A shard that has had its stream of steps ends instead."""
     Ping: _grpc.UnaryUnaryMultiCallable[_generate_pb2.PingRequest, _generate_pb2.PingResponse]
@@ -52,6 +54,8 @@ class ShardStub:
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
+    Greet: _aio.UnaryUnaryMultiCallable[_generate_pb2.GreetRequest, _generate_pb2.Greeting]  # type: ignore[assignment]
+    """Over TCP, the router's first call. It tells versions apart, so it and its messages must never change."""
     Info: _aio.UnaryUnaryMultiCallable[_generate_pb2.InfoRequest, _generate_pb2.InfoResponse]  # type: ignore[assignment]
     """Answers once the model is loaded. A shard that has had its stream of steps ends instead."""
     Ping: _aio.UnaryUnaryMultiCallable[_generate_pb2.PingRequest, _generate_pb2.PingResponse]  # type: ignore[assignment]
@@ -69,6 +73,14 @@ class ShardAsyncStub(ShardStub):
     """One stream for the life of the shard. Every rank gets the same steps; rank 0 alone answers."""
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
+    @_abc_1.abstractmethod
+    def Greet(
+        self,
+        request: _generate_pb2.GreetRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generate_pb2.Greeting, _abc.Awaitable[_generate_pb2.Greeting]]:
+        """Over TCP, the router's first call. It tells versions apart, so it and its messages must never change."""
+
     @_abc_1.abstractmethod
     def Info(
         self,

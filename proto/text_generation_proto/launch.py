@@ -3,7 +3,8 @@
 A child reads its settings as one line of JSON from standard input, which keeps them off the command
 line. The launcher then holds that pipe open: its end tells the child that the launcher is gone.
 The child answers with one line, `ready` or the reason why not, on the descriptor named in argv. The router
-may later say there that the shards hang.
+may later say there that the shards hang and, of remote ones, that they are lost or `ready` again. A shard
+under torchrun repeats `ready` every second.
 """
 
 import faulthandler
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from text_generation_proto.logs import configure_logging
+from text_generation_proto.remote import PING_SECONDS
 
 READY = "ready"
 HUNG = "hung: "
@@ -38,6 +40,8 @@ class Settings:
     max_total_tokens: int | None
     log_level: str
     json_logs: bool
+    secret: str | None = field(default=None, repr=False)  # of calls over TCP
+    terms: dict[str, str] = field(default_factory=dict)  # to compare with other launchers' children
 
     def shard_address(self, rank: int) -> str:
         return f"unix:{Path(self.private_folder) / f'shard-{rank}'}"
@@ -49,11 +53,16 @@ class Settings:
 @dataclass(frozen=True, kw_only=True)
 class ShardSettings(Settings):
     rank: int
+    local_rank: int  # among the shards of this host
+    local_shards: int
     rendezvous: str  # a file through which the ranks meet; each group has a new one
+    address: str | None = None  # under torchrun, where to listen; the ranks then meet in its store
+    interface: str = "lo"  # over which the ranks exchange tensors
+    ping_seconds: float = PING_SECONDS  # of silence, after which the router counts as cut off
     model_folder: str
     trust_remote_code: bool
     backend: str | None  # None for the fastest that applies
-    device: str  # "cpu", or "cuda" for the visible GPU whose number is the rank
+    device: str  # "cpu", or "cuda" for the visible GPU whose number is the local rank
     cuda_graphs: list[int]  # the rows of the steps to capture
     cuda_memory_fraction: float
     dtype: str | None  # None to go by the model and the device
@@ -79,6 +88,7 @@ class ShardSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings(Settings):
     listener: int  # the descriptor of a socket that is bound but not yet listening
+    first_shard: str | None = None  # the address of rank 0, if torchrun starts the shards
     model_id: str
     model_sha: str | None
     max_concurrent_requests: int
@@ -130,6 +140,12 @@ def run_child(kind: type[S], main: Callable[[S, Callable[[], None]], None]) -> N
 def report_hang(reason: str) -> None:
     """Has the launcher restart the shards."""
     _answer(HUNG + reason)
+
+
+def abandon(reason: str) -> NoReturn:
+    """Ends this child from any thread."""
+    _answer(reason)
+    os._exit(1)
 
 
 def _answer(line: str) -> None:

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 
 import grpc
 
 from text_generation_proto import GRPC_OPTIONS
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.generate_pb2_grpc import ShardStub
+from text_generation_proto.remote import PING_SECONDS, SECRET_HEADER
 
 _OPTIONS = [
     *GRPC_OPTIONS,
@@ -18,8 +20,6 @@ _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # or a new link would get the old one's connections
 ]
 _PING_INTERVAL = 0.5
-# A shard answers a ping between two bytecodes of a step, so this may be far shorter than a step.
-_PING_SECONDS = 30
 _KNOCK_SECONDS = 10
 
 
@@ -32,10 +32,14 @@ class ShardHung(ShardLost):
 
 
 class Link:
-    def __init__(self, addresses: Sequence[str], step_seconds: float) -> None:
+    def __init__(self, addresses: Sequence[str], step_seconds: float, secret: str | None = None) -> None:
         self.lost: asyncio.Future[ShardLost] = asyncio.get_running_loop().create_future()
         self._channels = [grpc.aio.insecure_channel(address, _OPTIONS) for address in addresses]
         self._stubs = [ShardStub(channel) for channel in self._channels]
+        if secret:  # gRPC's own credentials need TLS, and its interceptors add a task to every call
+            for stub in self._stubs:
+                for name, call in list(vars(stub).items()):
+                    setattr(stub, name, partial(call, metadata=((SECRET_HEADER, secret),)))
         self.first = self._stubs[0]
         self._step_seconds = step_seconds
         self._streams: list[grpc.aio.StreamStreamCall[pb.Step, pb.StepResult]] = []
@@ -96,7 +100,7 @@ class Link:
 
     async def _ping(self, rank: int) -> None:
         """Finds a shard that is gone, frozen or cut off, even while there is no work."""
-        seconds = min(self._step_seconds, _PING_SECONDS)
+        seconds = min(self._step_seconds, PING_SECONDS)
         try:
             while not self._streams[rank].done():
                 await self._stubs[rank].Ping(pb.PingRequest(), timeout=seconds)

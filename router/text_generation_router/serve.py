@@ -23,6 +23,7 @@ from text_generation_router.images.reader import ImageReader
 from text_generation_router.images.store import ImageStore
 from text_generation_router.limits import TokenLimits
 from text_generation_router.prefix_cache import PrefixCache
+from text_generation_router.remote_shards import RemoteShards
 from text_generation_router.scheduler import Scheduler
 from text_generation_router.shard_client import ShardClient
 from text_generation_router.tokenizer import Tokenizer
@@ -41,7 +42,7 @@ class _Server(uvicorn.Server):
 
 
 async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) -> None:
-    context = await _connect(settings)
+    context = await _connect(settings, announce_ready)
     engine = context.engine
     config = uvicorn.Config(
         guard(create_app(context), settings),
@@ -82,11 +83,13 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
         steps.result()
 
 
-async def _connect(settings: RouterSettings) -> Context:
-    shards = ShardClient(
+async def _connect(settings: RouterSettings, announce_ready: Callable[[], None]) -> Context:
+    remote = RemoteShards(settings, announce_ready) if settings.first_shard else None
+    shards = remote or ShardClient(
         [settings.shard_address(rank) for rank in range(settings.shards)], settings.step_timeout
     )
     model = await shards.connect()
+    settings = remote.settings() if remote else settings
     limits = TokenLimits.settle(settings, model)
     tokenizer = Tokenizer(model.tokenizer, settings.validation_workers)
     scheduler = _scheduler(settings, model)

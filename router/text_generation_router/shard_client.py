@@ -36,9 +36,8 @@ class ShardClient:
     async def connect(self) -> pb.InfoResponse:
         """Waits for a group that no router has used yet, and returns what its rank 0 says."""
         while True:
-            self.link = Link(self._addresses, self._step_seconds)
             try:
-                info = await self.link.open()
+                info = await self._open()
             except ShardLost:
                 await self.link.close()
                 await asyncio.sleep(0.1)
@@ -81,6 +80,10 @@ class ShardClient:
         if response.refusal:
             raise image.link.refusal(response.refusal)
         return response.rows
+
+    async def _open(self) -> pb.InfoResponse:
+        self.link = Link(self._addresses, self._step_seconds)
+        return await self.link.open()
 
     async def _persist(self, call: Callable[[Any], Awaitable[_T]], purpose: str) -> _T:
         for _ in range(_IMAGE_TRIES):

@@ -26,11 +26,19 @@ class ShardService(ShardServicer):
     ) -> None:
         self.ended = threading.Event()  # a shard serves one stream of steps, as its state goes with that
         self.stepping = False
+        self.greeting = pb.Greeting()
         self._taken = False
         self._info = info
         self._runner = runner
         self._sampler = sampler
         self._images = images
+
+    @property
+    def taken(self) -> bool:
+        return self._taken
+
+    def Greet(self, request: pb.GreetRequest, context: grpc.ServicerContext) -> pb.Greeting:
+        return self.greeting
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         if self._taken:  # the router has given up on the stream, although we have not seen it end

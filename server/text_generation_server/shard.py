@@ -2,23 +2,25 @@
 
 import faulthandler
 import gc
+import json
 import logging
 import signal
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
-import grpc
 import torch
+import torch.distributed as dist
 
-from text_generation_proto import GRPC_OPTIONS, MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
-from text_generation_proto.generate_pb2_grpc import add_ShardServicer_to_server
-from text_generation_proto.launch import ShardSettings, StartupError
+from text_generation_proto.launch import ShardSettings, StartupError, abandon
 from text_generation_server.grammar._pool import CompilerPool, Limits
-from text_generation_server.models.backends import choose_backend, load_decoder, start_runtime
+from text_generation_server.listener import listen
+from text_generation_server.meeting import Meeting, meet
+from text_generation_server.models.backends import Backend, choose_backend, load_decoder, start_runtime
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.group import Group
@@ -37,6 +39,7 @@ from text_generation_server.warpers.registry import Registry
 logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 1  # for the launcher, which usually knows better why the stream has ended
+_MEETING_TIMEOUT = timedelta(days=12)  # beyond any --start-timeout, which is the launcher's to keep
 
 
 def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
@@ -45,15 +48,14 @@ def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
     gc.enable()
     service = _load(settings)
     gc.freeze()
-    # Threads for the requests being prepared, for the stream of steps, and for quick calls.
-    server = grpc.server(ThreadPoolExecutor(MAX_PREPARING + 8), options=GRPC_OPTIONS)
-    add_ShardServicer_to_server(service, server)
-    server.add_insecure_port(settings.shard_address(settings.rank))
-    server.start()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _server = listen(service, settings)  # it stops when it is collected
+    signal.signal(
+        signal.SIGTERM, partial(_leave, service) if settings.address else signal.default_int_handler
+    )
     announce_ready()
     try:
-        service.ended.wait()
+        while not service.ended.wait(1 if settings.address else None):
+            announce_ready()
         time.sleep(_GRACE_SECONDS)
     except KeyboardInterrupt:
         service.close()
@@ -63,6 +65,12 @@ def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
     else:
         service.close()
     raise StartupError(f"shard {settings.rank} has lost its stream of steps")
+
+
+def _leave(service: ShardService, *_: object) -> None:
+    """On several hosts all get SIGTERM at once, and the router needs its shards to finish the requests."""
+    if not service.taken:
+        raise KeyboardInterrupt
 
 
 def _load(settings: ShardSettings) -> ShardService:
@@ -101,7 +109,15 @@ def _load(settings: ShardSettings) -> ShardService:
             vision = pb.Vision(refusal=why_no_images(config.whole) or "")
             logger.warning("Images will be refused: %s", vision.refusal)
 
-    group = Group(settings.rank, settings.shards, Path(settings.rendezvous), bool(backend.gpu))
+    meeting = _meet(settings, backend) if settings.address else None
+    group = Group(
+        settings.rank,
+        settings.shards,
+        meeting.store if meeting else Path(settings.rendezvous),
+        bool(backend.gpu),
+        local_size=settings.local_shards,
+        interface=settings.interface,
+    )
     decoder = load_decoder(backend, config, settings, group)
     info = pb.InfoResponse(
         block_tokens=BLOCK_TOKENS,
@@ -119,7 +135,23 @@ def _load(settings: ShardSettings) -> ShardService:
         "Shard %d is loaded: %s backend, %s, %s kernels, %d thread(s)",
         *(settings.rank, info.backend, info.dtype, info.kernels, settings.threads),
     )
-    return ShardService(info, ModelRunner(decoder), sampler, images)
+    service = ShardService(info, ModelRunner(decoder), sampler, images)
+    if meeting:
+        service.greeting = pb.Greeting(addresses=meeting.addresses, terms=settings.terms)
+    return service
+
+
+def _meet(settings: ShardSettings, backend: Backend) -> Meeting:
+    assert settings.address and settings.secret
+    # Every rank computes the layers that are not split, and all must get the same bits.
+    chosen = {"--dtype": backend.dtype, "--cpu-kernels": backend.runtime.isa if backend.runtime else None}
+    terms = settings.terms | {f"the choice for {name}": json.dumps(value) for name, value in chosen.items()}
+    logger.info("Shard %d of %d is waiting for the others", settings.rank, settings.shards)
+    try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=_MEETING_TIMEOUT))
+        return meet(store, rank, size, settings.address, terms, settings.secret, abandon)
+    except dist.DistError as error:
+        raise StartupError(f"shard {settings.rank} has lost torchrun's store: {error}") from error
 
 
 def _grammar_limits(settings: ShardSettings) -> Limits:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_NO_SHARED_MEMORY = "it needs shared memory, and the shards are on several hosts"
+
 
 class Backend(NamedTuple):
     name: str
@@ -48,7 +50,7 @@ def start_runtime(settings: ShardSettings) -> "Runtime | None":
 
 def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runtime | None") -> Backend:
     if settings.device == "cuda":
-        gpu = Gpu(settings.rank, settings.cuda_memory_fraction)
+        gpu = Gpu(settings.local_rank, settings.cuda_memory_fraction)
         wide = gpu.has_bfloat16 and config.whole.dtype != torch.float16
         return Backend("transformers", settings.dtype or ("bfloat16" if wide else "float16"), None, gpu)
     if settings.backend != "fused":
@@ -62,7 +64,8 @@ def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runti
         no_kernels = None
     if no_kernels and settings.quantized:
         raise StartupError(f"--quantize can't be used: {no_kernels}")
-    obstacle = no_kernels or why_not_fused(config)
+    spread = settings.local_shards < settings.shards
+    obstacle = no_kernels or why_not_fused(config) or (_NO_SHARED_MEMORY if spread else None)
     if obstacle and settings.backend == "fused":
         raise StartupError(f"--backend fused can't be used: {obstacle}")
     if obstacle and runtime and not settings.backend and settings.rank == 0:

@@ -1,4 +1,4 @@
-"""The ranks of one host: torch.distributed introduces them, and shared memory does the rest.
+"""The ranks: torch.distributed introduces them and, on one host, shared memory does the rest.
 
 An all-reduce through gloo takes over a millisecond, and a step needs two for each layer. Tensors on GPUs go
 through NCCL.
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import DTypeLike, NDArray
+from torch._C._distributed_c10d import Store
 
 from text_generation_server.kernels.memory import map_private
 
@@ -24,17 +25,31 @@ _LOADING_TIMEOUT = timedelta(minutes=30)  # how long a rank waits for the slowes
 class Group:
     """Every rank must make the same calls in the same order."""
 
-    def __init__(self, rank: int, size: int, rendezvous: Path, cuda: bool = False) -> None:
-        self.rank, self.size = rank, size
-        if size > 1:
-            # A file and the loopback interface: torch's TCP store would listen on every address.
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-            if cuda:  # NCCL's sockets only introduce the ranks; its monitor would take a fixed port
-                os.environ.update(NCCL_SOCKET_IFNAME="=lo", NCCL_NET="Socket", NCCL_RAS_ENABLE="0")
-            backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-            dist.init_process_group(
-                backend, f"file://{rendezvous}", rank=rank, world_size=size, timeout=_LOADING_TIMEOUT
-            )
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        rendezvous: Path | Store,  # without torchrun a file, as a TCP store listens on every address
+        cuda: bool = False,
+        *,
+        local_size: int | None = None,  # the ranks on this host; by default, all
+        interface: str = "lo",
+    ) -> None:
+        self.rank, self.size, self.local_size = rank, size, local_size or size
+        self.on_one_host = self.local_size == size
+        if size == 1:
+            return
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+        if cuda and self.on_one_host:  # NCCL's sockets only introduce the ranks
+            os.environ.update(NCCL_SOCKET_IFNAME="=lo", NCCL_NET="Socket")
+        if cuda:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+            os.environ["NCCL_RAS_ENABLE"] = "0"  # its monitor would take a fixed port
+        way: dict[str, Any] = (
+            {"init_method": f"file://{rendezvous}"} if isinstance(rendezvous, Path) else {"store": rendezvous}
+        )
+        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+        dist.init_process_group(backend, rank=rank, world_size=size, timeout=_LOADING_TIMEOUT, **way)
 
     def minimum(self, value: int) -> int:
         least = torch.tensor(value)
@@ -44,6 +59,7 @@ class Group:
 
     def shared_zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """An array that all ranks see. It has no name, so nothing outlives the processes."""
+        assert self.on_one_host
         count = math.prod(shape)
         size = count * np.dtype(dtype).itemsize
         memory = map_private(size) if self.size == 1 else self._map_shared(size)

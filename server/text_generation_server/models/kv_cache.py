@@ -44,7 +44,7 @@ class KVCache:
 def count_host_blocks(layer_bytes: Sequence[int], group: Group, tokens: int | None) -> int:
     """The size of a `KVCache` for this many tokens or, without a number, for the memory that is free."""
     group.minimum(0)  # free memory means something only once every rank has its weights
-    fitting = group.minimum(_available_memory() // group.size // _block_bytes(layer_bytes))
+    fitting = group.minimum(_available_memory() // group.local_size // _block_bytes(layer_bytes))
     return count_blocks(tokens, int(fitting * _DEFAULT_CACHE_SHARE), fitting)
 
 

@@ -97,7 +97,10 @@ class StockDecoder:
         self._pack(survey.spared, quantized)
         if group.size > 1:
             parallel.connect(
-                model, SharedExchange(group, self._runtime) if self._runtime else Exchange(group)
+                model,
+                SharedExchange(group, self._runtime)
+                if self._runtime and group.on_one_host
+                else Exchange(group),
             )
         model.get_input_embeddings().register_forward_hook(self._replace_embeddings)
 

@@ -1,0 +1,83 @@
+"""The flags and variables of a server on several machines."""
+
+import pytest
+
+from text_generation_launcher import network
+from text_generation_launcher.flags import log_ignored, parse_flags
+from text_generation_launcher.settings import rank_settings
+from text_generation_launcher.terms import router_terms
+from text_generation_proto.launch import StartupError
+from text_generation_proto.remote import disagreement
+
+SECRET = {"SHARD_SECRET": "sixteen or more characters\n"}
+PLACE = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+TORCHRUN = (
+    SECRET | PLACE | {"TORCHELASTIC_RUN_ID": "none", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+)
+
+
+def start(line, environment):
+    environment = {"MODEL_ID": "some/model", "CUDA_VISIBLE_DEVICES": ""} | environment
+    flags = parse_flags(line.split(), environment)
+    log_ignored(flags, environment)
+    return flags
+
+
+def shard(line="", **variables):
+    return rank_settings(start(line, TORCHRUN | variables), "private", "127.0.0.1", "folder", None)
+
+
+def test_a_shard_takes_its_place_from_the_variables(caplog):
+    settings = shard(CUDA_VISIBLE_DEVICES="0,1")
+    assert (settings.rank, settings.shards, settings.local_rank, settings.local_shards) == (3, 4, 1, 2)
+    assert (settings.address, settings.interface, settings.device) == ("127.0.0.1:29603", "lo", "cuda")
+    assert settings.secret == SECRET["SHARD_SECRET"].strip() and not caplog.messages
+    assert settings.secret not in repr(settings) + repr(start("", TORCHRUN))
+    assert shard(GLOO_SOCKET_IFNAME="ib0").interface == "ib0"
+    assert network.address_towards("localhost", 29500) == "127.0.0.1"
+
+
+def test_one_host_ignores_them(caplog):
+    flags = start("--shard-port 5", PLACE | SECRET)
+    assert (flags.place, flags.num_shard, flags.shard_secret) == (None, 1, None)
+    assert [message.split()[0] for message in caplog.messages] == ["--shard-port", "SHARD_SECRET"]
+
+
+@pytest.mark.parametrize(
+    ("line", "environment", "named"),
+    [
+        ("--shard-host a", {}, "SHARD_SECRET"),
+        ("", TORCHRUN | {"SHARD_SECRET": "hunter2"}, "SHARD_SECRET"),
+        ("", TORCHRUN | {"SHARD_SECRET": "hunter2é" * 3}, "SHARD_SECRET"),
+        ("--shard-secret hunter2", TORCHRUN, "no flag --shard-secret"),
+        ("--shard-host a:29600", SECRET, "without a port"),
+        ("--shard-host a,b", SECRET, "one host"),
+        ("--shard-host a", TORCHRUN, "outside torchrun"),
+        ("--num-shard 2", TORCHRUN, "contradicts"),
+        ("--backend fused", TORCHRUN, "one host"),
+        ("--shard-port 65533", TORCHRUN, "no room"),
+        ("", TORCHRUN | {"CUDA_VISIBLE_DEVICES": "0"}, "--nproc-per-node"),
+        ("", TORCHRUN | {"RANK": ""}, "not RANK"),
+        ("", TORCHRUN | {"WORLD_SIZE": "0"}, "WORLD_SIZE"),
+    ],
+)
+def test_refusals(line, environment, named):
+    with pytest.raises(StartupError, match=named) as refusal:
+        start(line, environment)
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("router", "shards", "named"),
+    [
+        ("", "--max-batch-prefill-tokens 64 --num-shard 4", None),
+        ("--step-timeout 600 --num-shard 4 --grammar-compile-timeout 20", "", None),
+        ("--max-batch-prefill-tokens 512", "--max-batch-prefill-tokens 64", "512 for the router, but 64"),
+        ("--warper a=b:C", "", "but not set for the shards"),
+        ("--model-id other/model", "", "--model-id"),
+    ],
+)
+def test_the_router_insists_on_what_it_was_given(router, shards, named):
+    terms = router_terms(start(f"--shard-host [::1] {router}", SECRET))
+    reason = disagreement(terms, shard(shards).terms, "the router", "the shards")
+    assert "the version" in terms and (named in reason if named else reason is None)

@@ -1,0 +1,66 @@
+"""Watches the one shard of a launcher under torchrun. When it ends, so do we, and torchrun starts anew."""
+
+import os
+import select
+import signal
+import threading
+import time
+from typing import NoReturn
+
+from text_generation_launcher.processes import Child, ChildFailed
+from text_generation_launcher.supervisor import EXIT_SECONDS, STACK_SECONDS
+from text_generation_proto.launch import StartupError
+
+
+def end_with_torchrun() -> None:
+    """Its workers have sessions of their own, so nothing else tells them that it was killed."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class Rank:
+    def __init__(self, shard: Child, ping_seconds: float) -> None:
+        self._shard = shard
+        self._ping_seconds = ping_seconds
+
+    def wait_until_ready(self, seconds: float) -> None:
+        self._hear(seconds, f"was not ready within {seconds:g} s (--start-timeout)")
+
+    def serve(self) -> NoReturn:
+        """The router can't kill a frozen shard on another host, so the shard reports here every second."""
+        while True:
+            self._hear_beat()
+
+    def drain(self, seconds: float) -> None:
+        """Keeps the shard for as long as its router, which may be finishing requests, keeps the stream."""
+        deadline = time.monotonic() + seconds + EXIT_SECONDS
+        self._shard.send(signal.SIGTERM)
+        try:
+            while time.monotonic() < deadline:
+                self._hear_beat()
+        except ChildFailed:
+            return
+
+    def stop(self) -> None:
+        try:
+            self._shard.stop(signal.SIGINT, 1)  # it closes the last requests' warpers
+        finally:
+            self._shard.close(EXIT_SECONDS)
+
+    def _hear_beat(self) -> None:
+        self._hear(self._ping_seconds + 1, f"has not answered for {self._ping_seconds:g} s")
+
+    def _hear(self, seconds: float, complaint: str) -> None:
+        if select.select([self._shard.answers], [], [], seconds)[0]:
+            self._shard.read_answer()
+            return
+        self._shard.send(signal.SIGUSR1)
+        self._shard.send(signal.SIGCONT)
+        time.sleep(STACK_SECONDS)
+        raise StartupError(f"{self._shard.name} {complaint}")
