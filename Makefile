@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 LIST_DEPENDENCIES := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")
 
-.PHONY: install run test test-gpu test-stress lint bench bench-compare bench-accuracy bench-sampling proto clean
+.PHONY: install run test test-gpu test-stress test-cluster lint bench bench-compare bench-accuracy bench-sampling proto clean
 
 install: $(INSTALLED)
 
@@ -40,6 +40,9 @@ test-gpu: install
 
 test-stress: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -s stress-tests $(ARGS)
+
+test-cluster: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -s cluster-tests $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
