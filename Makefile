@@ -5,6 +5,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 LIST_DEPENDENCIES := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")
+LIST_RAY := import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["ray"], sep="\n")
 
 .PHONY: install run test test-gpu test-stress lint bench bench-compare bench-accuracy bench-sampling proto clean
 
@@ -27,6 +29,10 @@ $(BIN)/pip:
 .venv/.package: pyproject.toml setup.py $(wildcard server/text_generation_server/kernels/csrc/*) | $(BIN)/pip
 	$(BIN)/pip install --no-deps --editable .
 	touch $@
+
+.PHONY: install-ray
+install-ray: install
+	$(BIN)/python -c '$(LIST_RAY)' | $(BIN)/pip install --constraint constraints.txt --requirement /dev/stdin
 
 run: install
 	exec $(BIN)/text-generation-launcher --model-id $(MODEL) $(ARGS)
