@@ -33,6 +33,10 @@ def build_app(args: Mapping[str, Any]) -> Any:
     flags = parse_flags(arguments, {**os.environ, **LOOPBACK, "CUDA_VISIBLE_DEVICES": ""})
     if (flags.hostname, str(flags.port)) != (LOOPBACK["HOSTNAME"], LOOPBACK["PORT"]):
         raise StartupError("Ray Serve has the port; replace --hostname and --port with its `http_options`")
+    if any(argument.partition("=")[0] == "--api-key" for argument in arguments):
+        raise StartupError(
+            "Ray logs an application's arguments; in place of --api-key, set API_KEY on each node"
+        )
     drain_seconds = flags.graceful_termination_timeout + _STOP_SECONDS
     model = serve.deployment(
         Model,
@@ -55,7 +59,9 @@ def build_app(args: Mapping[str, Any]) -> Any:
         graceful_shutdown_timeout_s=drain_seconds + _STOP_SECONDS,  # it outlasts the replicas, to say so
         ray_actor_options={"num_cpus": 0},
     )
-    return ingress.bind(model.bind(arguments), flags.payload_limit, flags.queue_timeout)
+    return ingress.bind(
+        model.bind(arguments, flags.api_key is not None), flags.payload_limit, flags.queue_timeout
+    )
 
 
 def _arguments(args: Mapping[str, Any]) -> list[str]:

@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from text_generation_launcher.ray_serve.messages import Call, end_to_end
+from text_generation_launcher.ray_serve.metrics import join_pages
 
 logger = logging.getLogger("ray.serve")
 
@@ -25,6 +26,7 @@ _PROMPT_KEYS = ("instances", "inputs", "prompt", "messages", "content", "text")
 
 class Ingress:
     def __init__(self, model: Any, payload_limit: int, queue_seconds: float) -> None:
+        self._model = model
         self._answer = model.options(method_name="answer", stream=True)
         self._payload_limit = payload_limit
         self._queue_seconds = queue_seconds
@@ -38,11 +40,26 @@ class Ingress:
                 break
         scope = request.scope
         target = quote(scope["path"].removeprefix(scope["root_path"]) or "/")
+        if (request.method, target) == ("GET", "/metrics"):
+            return await self._metrics()
         if query := scope["query_string"]:
             target += "?" + quote(query, safe="%&=+")
         headers = end_to_end(scope["headers"], b"content-length")
         call = Call(request.method, target, headers, bytes(body), _prompt(body))
         return _Relay(self._answer, call, self._queue_seconds if call.method == "POST" else _PROBE_SECONDS)
+
+    async def _metrics(self) -> Response:
+        try:
+            asked = self._model.broadcast("metrics")
+            answers = await asked.results_async(timeout_s=_PROBE_SECONDS, return_exceptions=True)
+        except (TimeoutError, DeploymentUnavailableError):
+            answers = []
+        pages = [answer for answer in answers if not isinstance(answer, BaseException)]
+        if not pages:
+            return _refusal(503, "healthcheck", "the replicas did not send their metrics", openai=False)
+        if len(pages) < len(answers):
+            logger.warning("Only %d of %d replicas sent their metrics", len(pages), len(answers))
+        return Response(join_pages(pages), media_type="text/plain; version=0.0.4")
 
 
 class _Relay(Response):
@@ -65,14 +82,14 @@ class _Relay(Response):
                 if self._started:
                     return await self._end_stream(send)
             except BackPressureError:
-                refusal = self._refusal(429, "overloaded", "too many requests are waiting for a replica")
+                refusal = 429, "overloaded", "too many requests are waiting for a replica"
                 break
             except (TimeoutError, DeploymentUnavailableError):
-                refusal = self._refusal(503, "healthcheck", "no replica is available")
+                refusal = 503, "healthcheck", "no replica is available"
                 break
         else:
-            refusal = self._refusal(503, "healthcheck", f"{_TRIES} replicas died under this request")
-        await refusal(scope, receive, send)
+            refusal = 503, "healthcheck", f"{_TRIES} replicas died under this request"
+        await _refusal(*refusal, self._openai)(scope, receive, send)
 
     async def _try(self, send: Send) -> None:
         parts = self._answer.remote(self._call)
@@ -97,18 +114,22 @@ class _Relay(Response):
         return header[0] == b"x-request-id" and header in self._call.headers
 
     async def _end_stream(self, send: Send) -> None:
-        error = self._error("generation", "the replica died during this stream; send the request again")
+        error = _error(
+            "generation", "the replica died during this stream; send the request again", self._openai
+        )
         text = f"data: {json.dumps(error)}\n\n" + ("data: [DONE]\n\n" if self._openai else "")
         await send({"type": "http.response.body", "body": text.encode()})
 
-    def _refusal(self, status: int, kind: str, problem: str) -> Response:
-        return JSONResponse(self._error(kind, f"{problem}; try again soon"), status, {"retry-after": "1"})
 
-    def _error(self, kind: str, message: str) -> dict[str, Any]:
-        if not self._openai:
-            return {"error": message, "error_type": kind}
-        family = "rate_limit_error" if kind == "overloaded" else "server_error"
-        return {"error": {"message": message, "type": family, "param": None, "code": kind}}
+def _refusal(status: int, kind: str, problem: str, openai: bool) -> Response:
+    return JSONResponse(_error(kind, f"{problem}; try again soon", openai), status, {"retry-after": "1"})
+
+
+def _error(kind: str, message: str, openai: bool) -> dict[str, Any]:
+    if not openai:
+        return {"error": message, "error_type": kind}
+    family = "rate_limit_error" if kind == "overloaded" else "server_error"
+    return {"error": {"message": message, "type": family, "param": None, "code": kind}}
 
 
 def _prompt(body: bytearray) -> str:

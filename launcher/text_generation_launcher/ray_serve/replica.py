@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 
 import aiohttp
 import ray
+from ray import serve
 from yarl import URL
 
 from text_generation_launcher.flags import parse_flags
@@ -21,13 +22,16 @@ logger = logging.getLogger("ray.serve")
 
 LOOPBACK = {"HOSTNAME": "127.0.0.1", "PORT": "0"}
 _HEALTH_SECONDS = 20  # less than Ray waits for a check
+_SCRAPE_SECONDS = 3  # less than the ingress waits for all of the replicas
 _EXIT_SECONDS = 10  # that a launcher takes at most to follow its router
 
 
 class Model:
-    def __init__(self, arguments: list[str]) -> None:
+    def __init__(self, arguments: list[str], needs_key: bool) -> None:
         self._stopping = False
         self._session: aiohttp.ClientSession | None = None
+        if needs_key and not os.environ.get("API_KEY"):
+            raise StartupError("API_KEY was set where the application was built, but is not on this node")
         self._launcher = subprocess.Popen(
             [sys.executable, "-P", "-m", "text_generation_launcher.tethered"],
             stdin=subprocess.PIPE,
@@ -65,6 +69,12 @@ class Model:
             # Most likely this process is about to end. Until then, a second try would only come back here.
             await asyncio.sleep(_EXIT_SECONDS)
             raise ConnectionError(f"the router hung up: {type(error).__name__}") from None
+
+    async def metrics(self) -> tuple[str, str]:
+        async with asyncio.timeout(_SCRAPE_SECONDS), self._http().get(f"{self._url}/metrics") as response:
+            if response.status != 200:
+                raise RuntimeError(f"/metrics answered {response.status}")
+            return serve.get_replica_context().replica_id.unique_id, await response.text()
 
     async def check_health(self) -> None:
         """A 503 passes: the shards are restarting, and the launcher ends if they don't come back."""
