@@ -81,7 +81,9 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
         steps.result()
 
 
-async def _connect(settings: RouterSettings, tracer: Tracer | None, announce_ready: Callable[[], None]) -> Context:
+async def _connect(
+    settings: RouterSettings, tracer: Tracer | None, announce_ready: Callable[[], None]
+) -> Context:
     remote = RemoteShards(settings, announce_ready) if settings.first_shard else None
     shards = remote or ShardClient(
         [settings.shard_address(rank) for rank in range(settings.shards)], settings.step_timeout

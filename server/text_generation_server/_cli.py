@@ -1,0 +1,22 @@
+"""The `text-generation-server` command: tools that need no running model."""
+
+import argparse
+import importlib
+import sys
+
+# Each module has `main(arguments: list[str]) -> int`, and is imported only when it is asked for.
+_COMMANDS = {
+    "triton": ("text_generation_server.integrations.triton", "write a model repository for Triton"),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="text-generation-server", description="Tools. To serve a model, run text-generation-launcher."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(sys.argv[1:2]).command
+    status: int = importlib.import_module(_COMMANDS[command][0]).main(sys.argv[2:])
+    return status
