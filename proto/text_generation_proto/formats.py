@@ -4,8 +4,12 @@ The shard's grammar, the router's parser and the history in a prompt all come fr
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+
+TOOL_NAME = r"^[\w .:/@#+-]+$"  # nothing that a format would have to escape
+
+_SAYING_NOTHING = frozenset({"type", "properties", "required", "title", "description", "$schema"})
 
 
 class ToolFormat(NamedTuple):
@@ -32,6 +36,15 @@ class ToolFormat(NamedTuple):
             self.head(tool) + json.dumps(value, ensure_ascii=False) + self.after for tool, value in calls
         )
         return self.starts[0] + (self.between or "").join(texts) + self.end
+
+    def grammar(self, schemas: Mapping[str, dict[str, Any]], one_call: bool) -> str:
+        """What the grammar of calls is compiled from, given the parameters of each tool."""
+        tools = {
+            name: schema | {"additionalProperties": False} if has_no_parameters(schema) else schema
+            for name, schema in schemas.items()
+        }
+        described = self._asdict() | {"tools": tools} | ({"between": None} if one_call else {})
+        return json.dumps(described, ensure_ascii=False)
 
 
 class ThinkingFormat(NamedTuple):
@@ -73,6 +86,11 @@ GENERIC_FORMAT = ToolFormat(
 )
 
 THINKING_FORMATS = (ThinkingFormat("<think>", "</think>", "\n\n"), ThinkingFormat("[THINK]", "[/THINK]", ""))
+
+
+def has_no_parameters(schema: dict[str, Any]) -> bool:
+    """Clients write that as an object with no properties, although such a schema allows any key."""
+    return schema.keys() <= _SAYING_NOTHING and not schema.get("properties") and not schema.get("required")
 
 
 def is_marker(special_token: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
+from text_generation_proto.formats import TOOL_NAME
 from text_generation_router.errors import InvalidRequest
 
 _T = TypeVar("_T")
@@ -69,7 +70,7 @@ class WarperSpec(Strict):
 
 
 class ToolFunction(Strict):
-    name: Annotated[str, Field(pattern=r"^[\w .:/@#+-]+$")]
+    name: Annotated[str, Field(pattern=TOOL_NAME)]
     description: str | None = None
     parameters: _JsonObject | None = Field(
         default=None, validation_alias=AliasChoices("parameters", "arguments"), description="A JSON Schema"

@@ -8,7 +8,7 @@ from text_generation_proto.formats import ThinkingFormat, ToolFormat
 from text_generation_proto.generate_pb2 import Structure
 from text_generation_router.api.context import Context
 from text_generation_router.api.fields import NamedChoice, Options, ToolFunction, ToolOptions, limit_to
-from text_generation_router.chat.history import Tool, has_no_parameters
+from text_generation_router.chat.history import Tool
 from text_generation_router.chat.model import Prompt
 from text_generation_router.errors import InvalidRequest, ToolError
 
@@ -166,11 +166,7 @@ def _tool(function: ToolFunction) -> Tool:
 
 def _calls(wanted: Wanted, form: ToolFormat) -> Structure.Calls:
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in wanted.tools}
-    for name, schema in schemas.items():
-        if has_no_parameters(schema):
-            schemas[name] = schema | {"additionalProperties": False}
-    described = form._asdict() | {"tools": schemas} | ({"between": None} if wanted.one_call else {})
-    calls = Structure.Calls(grammar=json.dumps(described, ensure_ascii=False), close=wanted.close_calls)
+    calls = Structure.Calls(grammar=form.grammar(schemas, wanted.one_call), close=wanted.close_calls)
     if wanted.must_call:
         return calls
     if wanted.grammar is not None:  # an answer may look like a call, up to a tool's name and what follows it

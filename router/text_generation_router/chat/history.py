@@ -5,7 +5,7 @@ import re
 from itertools import zip_longest
 from typing import Any
 
-from text_generation_proto.formats import GENERIC_FORMAT
+from text_generation_proto.formats import GENERIC_FORMAT, has_no_parameters
 from text_generation_router.chat.sketch import sketch
 
 # In transformers' form: `content` is a string, and a call's `arguments` are parsed.
@@ -14,7 +14,6 @@ Tool = dict[str, Any]
 
 # Small models repeat their call after most other wordings, above all those that say "tool".
 _AFTER_RESULTS = "\nNow answer my question in a sentence, or make another call."
-_SAYING_NOTHING = frozenset({"type", "properties", "required", "title", "description", "$schema"})
 
 
 def with_note(messages: list[Message], note: str, last: bool) -> list[Message]:
@@ -88,11 +87,6 @@ def calls_as_text(messages: list[Message]) -> list[Message]:
         turns.append(message)
         after_result = is_result
     return turns
-
-
-def has_no_parameters(schema: dict[str, Any]) -> bool:
-    """Clients write that as an object with no properties, although such a schema allows any key."""
-    return schema.keys() <= _SAYING_NOTHING and not schema.get("properties") and not schema.get("required")
 
 
 def describe_tools(tools: list[Tool]) -> str:

@@ -4,8 +4,9 @@ The model's own token stands whenever an ending is known that still fits after i
 until the budget really binds, and nothing has to be taken back.
 """
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ._errors import Budget, GrammarError
@@ -18,6 +19,7 @@ from ._pricing import Measure
 # Each token adds to what a request may spend; its first ending, which has no other to build on, needs most.
 _MAX_WORK, _WORK_PER_TOKEN = 600_000, 30_000
 _MOST_PARTS_IN_A_TOKEN = 16  # beyond this, a distance rules an ending out without spelling it
+_SLACK = 4  # tokens; a part that is split badly, or inside a character, takes a few more than its price
 
 
 class Closer:
@@ -57,6 +59,29 @@ class Closer:
         self._tried[token] = position, plan
         return fitting
 
+    def has_room(self) -> bool:
+        """Whether a token plainly fits unless it makes more than two of the grammar's dearest choices."""
+        with suppress(GrammarError):
+            if self._position is not None:
+                distance = self._parser.distance(self._position) + 2 * self._parser.dearest_choice
+                return self._with_margin(distance) + _SLACK < self._left
+        return self._plan is None
+
+    def fitting(self, tokens: Iterable[int]) -> list[int]:
+        """Those that are found to fit with work of their own, which later tokens won't miss."""
+        work, self._work = self._work, Budget(_WORK_PER_TOKEN, "no ending was found")
+        try:
+            return [token for token in tokens if self.fits(token)]
+        finally:
+            self._work = work
+
+    def fork(self, matcher: Matcher) -> "Closer":
+        """An independent closer for a copy of the matcher."""
+        twin = copy.copy(self)
+        twin._matcher, twin._tried, twin._work = matcher, self._tried.copy(), copy.copy(self._work)
+        twin._guard = matcher._cursor if isinstance(matcher._cursor, Guard) else None
+        return twin
+
     def way_out(self) -> int | None:
         """A token that fits; None if no ending is known that does."""
         if self._plan is None and self._position is not None:
@@ -79,6 +104,12 @@ class Closer:
         if self._work.left < 0 and self._plan is None:
             self._position = None
         self._work = Budget(min(max(self._work.left, 0) + _WORK_PER_TOKEN, _MAX_WORK), "no ending was found")
+
+    def skip(self) -> None:
+        """A token that adds no text has used up some of the budget."""
+        self._left -= 1
+        self._plan = None
+        self._tried.clear()
 
     def _after(self, token: int) -> tuple[Position | None, float]:
         with suppress(GrammarError):

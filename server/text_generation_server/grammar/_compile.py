@@ -38,7 +38,11 @@ def compile_grammar(grammar: Mapping[str, Any], vocabulary: Vocabulary) -> Gramm
     Safe to call from many threads. Raises GrammarError for anything that can't be enforced exactly.
     """
     with refusing_deep_nesting():
-        source = read_source(grammar)
+        return compile_source(read_source(grammar), vocabulary)
+
+
+def compile_source(source: Source, vocabulary: Vocabulary) -> Grammar:
+    with refusing_deep_nesting():
         return vocabulary._cache.get(repr(source), lambda job: _build(source, vocabulary, job.account))
 
 

@@ -1,8 +1,8 @@
 """The one form that every kind of grammar is lowered to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ._expr import Expr, Rules
+from ._expr import Expr, Ref, Rules, Text, seq
 
 
 @dataclass(frozen=True)
@@ -37,3 +37,11 @@ class Layout:
     @classmethod
     def regular(cls, expr: Expr) -> "Layout":
         return cls("start", {}, {"start": expr})
+
+    def after(self, lead: str) -> "Layout":
+        """The same texts, each with `lead` in front."""
+        if self.start in self.terminals:
+            whole = seq([Text(lead), self.terminals[self.start]])
+            return replace(self, terminals=self.terminals | {self.start: whole})
+        rules = self.rules | {"\0led": seq([Ref("\0lead"), Ref(self.start)])}
+        return replace(self, start="\0led", rules=rules, terminals=self.terminals | {"\0lead": Text(lead)})

@@ -7,6 +7,7 @@ it. Nothing rests on its word alone: the matcher checks every ending that it pro
 import codecs
 import heapq
 import math
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -94,6 +95,12 @@ class Parser:
         """Tokens that suffice to finish, unless a guard objects. Tokens that span parts may save some."""
         cost = self._best(position, Measure.TOKENS)[0]
         return cost // UNIT if cost < math.inf else cost
+
+    @cached_property
+    def dearest_choice(self) -> float:
+        """The most tokens by which one choice in the grammar can put the end further away."""
+        bodies = map(self._body, self._outline.cheapest[Measure.TOKENS].costs)
+        return self._pricers[Measure.TOKENS].dearest_choice(bodies) // UNIT
 
     def ending(self, position: Position, measure: Measure) -> bytes:
         cost, first, item = self._best(position, measure)

@@ -1,7 +1,8 @@
 """The cheapest way to finish a state, in tokens or in characters."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from enum import Enum
 
 from ._charsets import Ranges
@@ -79,6 +80,26 @@ class Pricer:
             else:
                 pieces.append(self._text_of(state))
         return pieces
+
+    def dearest_choice(self, states: Iterable[State]) -> float:
+        """The most that an alternative costs beyond the cheapest, or that one more repeat costs."""
+        dearest, seen, pending = 0.0, set(), list(states)
+        while pending:
+            if (state := pending.pop()) in seen:
+                continue
+            seen.add(state)
+            options: tuple[State, ...] = ()
+            if state.kind is Kind.REPEAT:
+                item, least, most = state.parts
+                options = () if least == most else (item, DONE)
+                pending.append(item)
+            elif state.kind in (Kind.THEN, Kind.EITHER):
+                options = state.parts if state.kind is Kind.EITHER else ()
+                pending += state.parts
+            with suppress(GrammarError):
+                if costs := [cost for cost in map(self.cost, options) if cost < math.inf]:
+                    dearest = max(dearest, max(costs) - min(costs))
+        return dearest
 
     def _cost_of_one(self, state: State) -> float:
         if state.kind is Kind.SYMBOL:

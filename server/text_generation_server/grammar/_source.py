@@ -29,9 +29,12 @@ class Source(NamedTuple):
     text: str
     whitespace: str = ""
     extra_keys: bool = True
+    lead: str = ""  # text that comes first, and is no part of the answer
 
 
 def lower(source: Source, sizes: Sizes = DEFAULT_SIZES) -> Layout:
+    if source.lead:
+        return lower(source._replace(lead=""), sizes).after(source.lead)
     if source.syntax == "json":
         return lower_schema(source.text, Builder(source.whitespace), source.extra_keys, sizes)
     if source.syntax == "calls":
@@ -60,38 +63,44 @@ def read_source(grammar: object, sizes: Sizes = DEFAULT_SIZES) -> Source:
     if not isinstance(grammar, Mapping) or "type" not in grammar or "value" not in grammar:
         raise GrammarError('a grammar must be an object with "type" and "value"')
     kind, value = grammar["type"], grammar["value"]
-    # It decides what the router does with a matcher, and nothing about the grammar.
-    if (on_length := grammar.get("on_length")) not in (None, "close", "cut"):
-        raise GrammarError(f'unknown on_length {brief(on_length)}; use "close" or "cut"')
+    read_on_length(grammar)
     match kind:
         case "choice":
-            _check_keys(grammar, *_COMMON_KEYS)
+            check_keys(grammar, *_COMMON_KEYS)
             return _choice_source(value, sizes)
         case "regex":
-            _check_keys(grammar, *_COMMON_KEYS)
+            check_keys(grammar, *_COMMON_KEYS)
             return Source("regex", _text(value, "regex", sizes.regex_bytes, "--max-regex-bytes"))
         case "ebnf":
-            _check_keys(grammar, *_COMMON_KEYS, "syntax")
+            check_keys(grammar, *_COMMON_KEYS, "syntax")
             if (syntax := grammar.get("syntax")) not in (None, *DIALECTS):
                 raise GrammarError(
                     f"unknown syntax {brief(syntax)}; use {', '.join(DIALECTS)}, or leave it out"
                 )
             return Source(syntax or "ebnf", _text(value, "grammar", sizes.ebnf_bytes, "--max-ebnf-bytes"))
         case "json" | "json_object":
-            _check_keys(grammar, *_JSON_KEYS)
+            check_keys(grammar, *_JSON_KEYS)
             return _schema_source(value, grammar, sizes)
         case "json_schema":
-            _check_keys(grammar, *_JSON_KEYS)
+            check_keys(grammar, *_JSON_KEYS)
             if not isinstance(value, Mapping) or "schema" not in value:
                 raise GrammarError(
                     'a json_schema value must be {"schema": ...}; use "json" for a bare schema'
                 )
-            _check_keys(value, "schema", "name", "description", "strict")
+            check_keys(value, "schema", "name", "description", "strict")
             return _schema_source(value["schema"], grammar, sizes)
     raise GrammarError(f'unknown grammar type {brief(kind)}; use "json", "regex", "choice" or "ebnf"')
 
 
-def _check_keys(fields: Mapping[Any, Any], *known: str) -> None:
+def read_on_length(grammar: Mapping[Any, Any]) -> str | None:
+    """It decides what is done with a matcher, and nothing about the grammar."""
+    on_length: str | None = grammar.get("on_length")
+    if on_length not in (None, "close", "cut"):
+        raise GrammarError(f'unknown on_length {brief(on_length)}; use "close" or "cut"')
+    return on_length
+
+
+def check_keys(fields: Mapping[Any, Any], *known: str) -> None:
     for key, value in fields.items():
         if key not in known and value is not None:
             raise GrammarError(f"unknown grammar option {brief(key)}; expected {', '.join(known)}")

@@ -1,0 +1,55 @@
+"""Vocabularies for hosts' tokenizers. Each is built once, as that is slow and it holds the grammars."""
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from text_generation_proto.formats import is_marker
+from text_generation_server.grammar import Vocabulary
+
+_OF_TOKENIZERS: WeakKeyDictionary[Any, dict[tuple[Any, ...], Vocabulary]] = WeakKeyDictionary()
+_WITH_MARKERS: WeakKeyDictionary[Vocabulary, Vocabulary] = WeakKeyDictionary()
+
+
+def vocabulary_of(tokenizer: Any, eos_token_ids: int | Iterable[int] | None = None) -> Vocabulary:
+    """For a transformers tokenizer. Its size is the tokenizer's own, whatever the width of the logits."""
+    if eos_token_ids is None:
+        eos = _stop_ids(tokenizer)
+    else:
+        eos = tuple(eos_token_ids) if isinstance(eos_token_ids, Iterable) else (eos_token_ids,)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"expected a transformers fast tokenizer, got {type(tokenizer).__name__}")
+    known, key = _OF_TOKENIZERS.setdefault(tokenizer, {}), (len(tokenizer), eos)  # tokens can be added
+    if key not in known:
+        known[key] = Vocabulary.from_tokenizer(tokenizer, eos_token_ids=eos)
+    return known[key]
+
+
+def with_markers(vocabulary: Vocabulary) -> Vocabulary:
+    """The same tokens, but the special ones that tool formats are written with are text."""
+    special = vocabulary.special_token_ids.difference(vocabulary.eos_token_ids)
+    markers = {each for each in special if is_marker(vocabulary.token_bytes[each].decode(errors="replace"))}
+    if not markers:
+        return vocabulary
+    if vocabulary not in _WITH_MARKERS:
+        _WITH_MARKERS[vocabulary] = Vocabulary(
+            vocabulary.token_bytes,
+            eos_token_ids=vocabulary.eos_token_ids,
+            special_token_ids=special - markers,
+        )
+    return _WITH_MARKERS[vocabulary]
+
+
+def _stop_ids(tokenizer: Any) -> tuple[int, ...]:
+    """Those at which `generate` stops. A chat model's generation config often has other ones than EOS."""
+    from transformers import GenerationConfig
+
+    try:
+        named = GenerationConfig.from_pretrained(tokenizer.name_or_path, local_files_only=True).eos_token_id
+    except (AttributeError, OSError, ValueError):  # the model has none, or the tokenizer came alone
+        named = None
+    if named is None or named == []:
+        named = getattr(tokenizer, "eos_token_id", None)
+    if named is None:
+        raise ValueError("this tokenizer names no EOS token: pass eos_token_ids")
+    return tuple(named) if isinstance(named, list) else (named,)

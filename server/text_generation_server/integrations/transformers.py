@@ -1,0 +1,111 @@
+"""Grammars in transformers' `generate` and pipelines. See docs/integrations.md."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import LogitsProcessor
+
+from text_generation_server.integrations._constraint import read_constraint
+from text_generation_server.integrations._prompts import Ids, Prompts
+from text_generation_server.integrations._steps import Place, Trail
+from text_generation_server.integrations._vocabularies import vocabulary_of
+
+__all__ = ["GrammarLogitsProcessor", "prefix_allowed_tokens_fn"]
+
+_BEAMS = 16  # that places are kept for, where the real number is not told
+
+
+class GrammarLogitsProcessor(LogitsProcessor):
+    """Keeps every row of `generate` inside a grammar. It can be reused, by one thread at a time.
+
+    Args:
+        grammar: what `/generate` takes as `grammar`, a pydantic model, or a list of tools.
+        tokenizer: a fast tokenizer, or a multimodal processor that holds one.
+        max_new_tokens: the number that `generate` gets. Answers are then steered to end within it.
+        eos_token_ids: where `generate` stops, if not at the model's own end tokens.
+
+    Raises GrammarError if the grammar can't be enforced exactly with this tokenizer.
+    """
+
+    supports_continuous_batching = False
+
+    def __init__(
+        self,
+        grammar: object,
+        tokenizer: Any,
+        *,
+        max_new_tokens: int | None = None,
+        eos_token_ids: int | Iterable[int] | None = None,
+    ) -> None:
+        self._answers = _Answers(grammar, tokenizer, max_new_tokens, eos_token_ids)
+        self._prompts = Prompts(self._answers.allows)
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        ids = input_ids.numpy(force=True)
+        places = self._answers.places(ids, self._prompts.width(ids), len(ids))
+        edited = scores.detach().to("cpu", torch.float32, copy=True)  # callers use `scores` again
+        for place, row in zip(places, edited.numpy(), strict=True):
+            place.restrict(row)
+        return edited.to(scores)
+
+    def reset(self) -> None:
+        """Start a new answer. Only a prompt that is the last output would not do so by itself."""
+        self._prompts.reset()
+
+
+def prefix_allowed_tokens_fn(
+    grammar: object,
+    tokenizer: Any,
+    *,
+    max_new_tokens: int | None = None,
+    eos_token_ids: int | Iterable[int] | None = None,
+) -> Callable[[int, torch.Tensor], list[int]]:
+    """As GrammarLogitsProcessor, for the argument of `generate` that has this name. It is slower."""
+    answers = _Answers(grammar, tokenizer, max_new_tokens, eos_token_ids)
+    prompts: defaultdict[int, Prompts] = defaultdict(lambda: Prompts(answers.allows))
+
+    def allowed(batch_id: int, sent: torch.Tensor) -> list[int]:
+        ids = sent.numpy(force=True)[None]
+        (place,) = answers.places(ids, prompts[batch_id].width(ids), len(prompts) * _BEAMS)
+        return place.allowed()
+
+    return allowed
+
+
+class _Answers:
+    """Finds the place of each row.
+
+    SentencePiece starts a text with a space, which decoding drops. An answer with no text before it, as an
+    encoder-decoder model writes, is therefore one space and then the grammar's text.
+    """
+
+    def __init__(
+        self, grammar: object, tokenizer: Any, budget: int | None, eos: int | Iterable[int] | None
+    ) -> None:
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        self._constraint, self._budget = read_constraint(grammar), budget
+        self._vocabulary = vocabulary_of(tokenizer, eos)
+        self._plain = Trail(Place.start(self._constraint, self._vocabulary, budget))
+        spaced = self._vocabulary._tokens.extending(b" ").tolist()[-1:]
+        self._drops_a_space = bool(spaced) and not tokenizer.backend_tokenizer.decode(spaced).startswith(" ")
+
+    def places(self, ids: Ids, width: int, rows_at_once: int) -> list[Place]:
+        places = []
+        for row in ids:
+            trail = self._spaced if self._drops_a_space and self._has_no_text(row[:width]) else self._plain
+            trail.capacity = max(trail.capacity, 2 * rows_at_once)
+            places.append(trail.at(row[width:].tolist()))
+        return places
+
+    def allows(self, ids: Ids, width: int) -> bool:
+        return not any(place.lost for place in self.places(ids, width, len(ids)))
+
+    @cached_property
+    def _spaced(self) -> Trail:
+        return Trail(Place.start(self._constraint.after_a_space(), self._vocabulary, self._budget))
+
+    def _has_no_text(self, prompt: Ids) -> bool:
+        return all(token in self._vocabulary.special_token_ids for token in prompt[::-1])
