@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from benchmarks.tiny_configs import VOCABULARY, save_tiny
@@ -47,7 +48,7 @@ def load(folder, group=None, dtype=torch.bfloat16, native=True, quantized=False,
     )
 
 
-def errors_of(decoder, folder, **loading):
+def errors_of(decoder, folder):
     """For each row, relative to the spread of transformers' logits. The steps mix chunks of all sequences."""
     rng = random.Random(0)
     free = rng.sample(range(_BLOCKS), _BLOCKS)
@@ -63,7 +64,7 @@ def errors_of(decoder, folder, **loading):
             rows[i].append(row.clone())
 
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", **loading
+        folder, dtype=torch.float32, attn_implementation="eager"
     )
     with torch.no_grad():
         expected = torch.cat([model(torch.tensor([each]), use_cache=False).logits[0] for each in _SEQUENCES])
@@ -71,14 +72,28 @@ def errors_of(decoder, folder, **loading):
     return (ours - expected).norm(dim=-1) / (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
 
 
+def kernel_error(folder, group=None):
+    """The error that nine rows in ten stay below.
+
+    Rounding may send a token to other experts, which shifts all later rows of its sequence. So a model with
+    experts is judged by its median row, and also by its worst one in float32.
+    """
+    errors = errors_of(load(folder, group), folder)
+    with safe_open(next(folder.glob("*.safetensors")), "pt") as weights:
+        if not any("experts" in name or "moe" in name for name in weights.keys()):  # noqa: SIM118
+            return float(errors.quantile(0.9))
+    exact = errors_of(load(folder, group, torch.float32, native=False), folder)
+    return float(max(errors.median(), exact.max()))
+
+
 def try_models(folders, rank=0, ranks=1, rendezvous=None):
-    """For each model, why it was refused, or else the error that nine rows in ten stay below."""
+    """For each model, why it was refused, or else its `kernel_error`."""
     _quieten()
     group = Group(rank, ranks, rendezvous)
     results = []
     for folder in folders:
         try:
-            results.append(float(errors_of(load(folder, group), folder).quantile(0.9)))
+            results.append(kernel_error(folder, group))
         except StartupError as error:
             results.append(str(error))
     return results

@@ -26,14 +26,14 @@ SCHEMA = {
 SUMS = 'start: term ("+" term)*\nterm: /[0-9]{1,3}/ | "(" start ")"\n'
 
 OWN_CODE = """
-from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+from transformers import Olmo2Config, Olmo2ForCausalLM
 
 
-class MirrorConfig(GPTNeoXConfig):
+class MirrorConfig(Olmo2Config):
     model_type = "mirror"
 
 
-class Mirror(GPTNeoXForCausalLM):
+class Mirror(Olmo2ForCausalLM):
     config_class = MirrorConfig
 
     def forward(self, *args, **kwargs):
@@ -86,7 +86,7 @@ def test_without_the_kernels_it_serves_with_one_warning(tmp_path):
 
 
 def test_a_models_own_code_runs_on_two_shards_only_when_trusted(tmp_path, tokenizer):
-    folder = save_tiny(tmp_path / "model", "gpt_neox", vocab_size=len(tokenizer))
+    folder = save_tiny(tmp_path / "model", "olmo2", vocab_size=len(tokenizer))
     tokenizer.save_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     (folder / "mirror.py").write_text(OWN_CODE)

@@ -140,7 +140,11 @@ def test_scoring_a_prompt_waits_once_or_twice_more(top_n, waits):
     results = []
     for place in (torch.clone, Remote):
         sampler = Sampler(
-            ops_for("torch"), Mock(), CHOOSER, Lookahead(CHOOSER, True, 0), Mock(build=lambda calls: [])
+            ops_for("torch"),
+            Mock(),
+            CHOOSER,
+            Lookahead(CHOOSER, True, 0),
+            Mock(build=lambda calls: [], seconds=dict),
         )
         sampling = Sampling(top_n_tokens=top_n)
         sampler.prepare(PrepareRequest(id=1, prompt=[1, 2, 3], max_new_tokens=5, sampling=sampling), Future())

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 from transformers.models.llama import modeling_llama
 
-from benchmarks.model_sweep import errors_of, load, try_sharded
+from benchmarks.model_sweep import errors_of, kernel_error, load, try_sharded
 from benchmarks.tiny_configs import save_tiny
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.decoder import Embedded
@@ -31,7 +31,7 @@ def tiny(tmp_path_factory):
 def test_logits_agree_with_transformers(tiny, family):
     folder = tiny(family)
     assert errors_of(load(folder, dtype=torch.float32, native=False), folder).max() < 1e-4
-    assert errors_of(load(folder), folder).quantile(0.9) < ROUNDING
+    assert kernel_error(folder) < ROUNDING
 
 
 @pytest.mark.parametrize(
@@ -39,11 +39,16 @@ def test_logits_agree_with_transformers(tiny, family):
     [
         ({"dtype": torch.float16, "native": False}, 0.01),
         ({"dtype": torch.bfloat16, "native": False}, 0.05),
-        ({"quantized": True}, 0.05),
     ],
 )
 def test_other_types_differ_only_by_rounding(tiny, settings, bound):
     assert 1e-4 < errors_of(load(tiny("olmo2"), **settings), tiny("olmo2")).max() < bound
+
+
+def test_8_bit_weights_add_little_to_the_kernels_rounding(tiny):
+    folder = tiny("olmo2")
+    plain, quantized = (errors_of(load(folder, quantized=each), folder).max() for each in (False, True))
+    assert plain < quantized < plain + 0.05
 
 
 def test_two_shards_agree_with_transformers_or_say_why_not(tiny, tmp_path):

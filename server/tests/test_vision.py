@@ -1,5 +1,6 @@
 """A vision tower and either backend together give transformers' logits."""
 
+import copy
 import functools
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
@@ -57,9 +58,21 @@ def load_decoder(folder, backend):
     return FusedDecoder(folder, read_architecture(config), runtime, group, **sizes)
 
 
-@pytest.mark.parametrize(("backend", "tolerance"), [("fused", 0.05), ("transformers", 1e-4)])
+def assert_agrees(logits, model, inputs, backend):
+    """With transformers in float32. The kernels may be as far off as transformers is in bfloat16."""
+    expected = model(**inputs).logits[0]
+    bound = 1e-4 * expected.std()
+    if backend == "fused":
+        halved = {
+            name: each.bfloat16() if each.is_floating_point() else each for name, each in inputs.items()
+        }
+        bound = (copy.deepcopy(model).bfloat16()(**halved).logits[0] - expected).abs().max()
+    assert (logits - expected).abs().max() < bound
+
+
+@pytest.mark.parametrize("backend", ["fused", "transformers"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_logits_agree_with_transformers(tiny, kind, backend, tolerance):
+def test_logits_agree_with_transformers(tiny, kind, backend):
     folder, model, processor, encoder = tiny(kind)
     images = [noise(1, 50, 30), noise(2, 20, 70)]
     inputs = processor(text="One <image> and <image>, no more", images=images, return_tensors="pt")
@@ -71,15 +84,12 @@ def test_logits_agree_with_transformers(tiny, kind, backend, tolerance):
     places = [place for place, token in enumerate(ids) if token == encoder.described.token_id]
     embedded = Embedded(places, torch.cat([first_rows, second_rows]))
     logits = decoder.forward([(0, ids, table)], range(len(ids)), embedded)
-    expected = model(**inputs).logits[0]
-    assert (logits - expected).abs().max() < tolerance * expected.std()
+    assert_agrees(logits, model, inputs, backend)
 
     # Nothing of the images is left for the next step.
     text = list(range(20, 60))
-    expected = model(torch.tensor([text])).logits[0]
-    assert (
-        decoder.forward([(0, text, table)], range(40)) - expected
-    ).abs().max() < tolerance * expected.std()
+    logits = decoder.forward([(0, text, table)], range(40))
+    assert_agrees(logits, model, {"input_ids": torch.tensor([text])}, backend)
 
 
 @pytest.mark.parametrize("kind", KINDS)
