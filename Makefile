@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 SERVERS ?= benchmarks/servers.example.toml
+export HOSTS ?= .hosts
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 LIST_DEPENDENCIES := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
@@ -8,7 +9,8 @@ LIST_DEPENDENCIES := import tomllib; project = tomllib.load(open("pyproject.toml
 LIST_RAY := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["ray"], sep="\n")
 
-.PHONY: install run test test-gpu test-stress test-cluster lint bench bench-compare bench-accuracy bench-sampling proto clean
+.PHONY: install run test test-gpu test-stress test-cluster test-integrations lint
+.PHONY: bench bench-compare bench-accuracy bench-sampling proto clean
 
 install: $(INSTALLED)
 
@@ -38,7 +40,7 @@ run: install
 	exec $(BIN)/text-generation-launcher --model-id $(MODEL) $(ARGS)
 
 test: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(or $(ARGS),-n 2)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --dist=loadgroup --no-loadscope-reorder $(or $(ARGS),-n 2)
 
 test-gpu: install
 	$(BIN)/pytest gpu-tests $(ARGS)
@@ -49,6 +51,17 @@ test-stress: install
 
 test-cluster: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -s cluster-tests $(ARGS)
+
+# Each host has an environment of its own, as their pins exclude each other.
+$(HOSTS)/%/.built: host-tests/environments/%.sh | install
+	rm -rf $(@D)
+	$< $(@D)
+	touch $@
+
+test-integrations: $(HOSTS)/llama_cpp/.built $(HOSTS)/vllm/.built $(HOSTS)/triton/.built
+	PYTHONPATH=server:proto $(HOSTS)/llama_cpp/bin/python -m pytest host-tests/test_llama_cpp.py
+	PYTHONPATH=server:proto $(HOSTS)/vllm/bin/python -m pytest host-tests/test_vllm.py
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest host-tests/test_triton.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -71,4 +84,4 @@ proto: install
 	$(BIN)/python proto/make_stubs.py
 
 clean:
-	rm -rf .venv build *.egg-info server/text_generation_server/kernels/*.so
+	rm -rf .venv .hosts build *.egg-info server/text_generation_server/kernels/*.so

@@ -1,6 +1,6 @@
 """The grammars that every host is tested with, each with a check by an independent oracle.
 
-All close or are bounded, so that 64 tokens suffice whatever the model prefers.
+All close within a budget of tokens, except the call of a tool, which has at most 68 bytes.
 """
 
 import json

@@ -1,0 +1,95 @@
+"""The forms in which the integrations take a grammar."""
+
+import json
+
+import pydantic
+import pytest
+from cases import TOOLS
+
+from text_generation_proto.formats import GENERIC_FORMAT, TOOL_FORMATS
+from text_generation_server.grammar import GrammarError, Vocabulary
+from text_generation_server.integrations._constraint import read_constraint
+
+MARKERS = [b"[TOOL_CALLS]", b"[ARGS]"]
+BYTES = Vocabulary(
+    [bytes([byte]) for byte in range(256)] + [b"</s>", *MARKERS],
+    eos_token_ids=256,
+    special_token_ids=[257, 258],
+)
+CALLS = [("get_weather", {"city": "Zürich"}), ("get_time", {})]
+
+
+class Point(pydantic.BaseModel):
+    x: int
+
+
+def matches(grammar, text):
+    tokens = list(text.encode()) if isinstance(text, str) else text
+    return read_constraint(grammar).compile(BYTES).matcher().accept_tokens([*tokens, 256])
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        Point,
+        {"type": "json", "value": Point},
+        {"type": "json_schema", "value": {"schema": Point.model_json_schema()}},
+        json.dumps({"type": "json", "value": Point.model_json_schema()}),
+    ],
+)
+def test_a_schema_allows_no_other_keys_as_on_the_server(grammar):
+    assert matches(grammar, '{"x": 1}') and not matches(grammar, '{"x": 1, "y": 2}')
+    assert read_constraint(grammar).closes
+
+
+@pytest.mark.parametrize("form", [GENERIC_FORMAT, *TOOL_FORMATS], ids=lambda form: form.name)
+def test_tools_are_called_in_the_format_asked_for(form):
+    grammar = {"type": "tools", "value": TOOLS, "format": form.name}
+    assert matches(grammar, form.write(CALLS[:1]))
+    assert not matches(grammar, form.write([("get_time", {"city": "Paris"})]))
+    assert not matches(grammar, form.write(CALLS))
+    assert matches(grammar | {"parallel_tool_calls": True}, form.write(CALLS)) == (form.between is not None)
+
+
+def test_a_call_is_cut_off_unless_closing_is_asked_for():
+    assert not read_constraint(TOOLS).closes
+    assert read_constraint({"type": "tools", "value": TOOLS, "on_length": "close"}).closes
+
+
+def test_special_tokens_are_text_only_in_a_format_of_calls():
+    grammar = {"type": "tools", "value": TOOLS, "format": "mistral-args"}
+    assert matches(grammar, [257, *b"get_time", 258, *b"{}"])
+    assert not matches({"type": "regex", "value": ".*"}, [257])
+
+
+def test_a_tools_parameters_may_be_a_pydantic_model_or_missing():
+    tools = [{"function": {"name": "plot", "parameters": Point}}, {"function": {"name": "clear"}}]
+    assert matches(tools, GENERIC_FORMAT.write([("plot", {"x": 1})]))
+    assert matches(tools, GENERIC_FORMAT.write([("clear", {})]))
+    assert not matches(tools, GENERIC_FORMAT.write([("clear", {"x": 1})]))
+
+
+@pytest.mark.parametrize(
+    ("grammar", "reason"),
+    [
+        (r"\d+", "must be JSON"),
+        ("[" * 100_000, "nested too deeply"),
+        ({"type": "object", "properties": {}}, "a JSON Schema goes into"),
+        (Point(x=1), "a pydantic model"),
+        ([], "at least one tool"),
+        (["yes", "no"], "tool 0 must be"),
+        ([{"function": {"name": 'a"'}}], "needs a name"),
+        ([{"function": {"name": "a\n"}}], "needs a name"),
+        ([{"function": {"name": "a", "params": {}}}], "'params'"),
+        ([{"function": {"name": "a", "parameters": "{}"}}], "JSON Schema object"),
+        ([{"function": {"name": "a", "parameters": {"enum": {1}}}}], "not JSON"),
+        (TOOLS * 2, "two tools are named"),
+        ({"type": "tools", "value": TOOLS, "format": "xml"}, "unknown format"),
+        ({"type": "tools", "value": TOOLS, "tool_choice": "auto"}, "'tool_choice'"),
+        ({"type": "tools", "value": TOOLS, "parallel_tool_calls": "no"}, "true or false"),
+    ],
+    ids=range(15),
+)
+def test_a_fault_of_form_is_named(grammar, reason):
+    with pytest.raises(GrammarError, match=reason):
+        read_constraint(grammar)
