@@ -19,31 +19,10 @@ from transformers import AutoTokenizer
 from benchmarks.workloads import DEFAULT_MODEL
 from text_generation_server.grammar import Grammar, GrammarError, Vocabulary, compile_grammar
 from text_generation_server.grammar._closing import Closer
+from text_generation_server.grammar._walk import least_budget, walk
 
 SPARE_TOKENS = (0, 4, 16, 64)
 FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
-
-
-def least_budget(grammar: Grammar) -> int | None:
-    return Closer(grammar.matcher(), 10**6).shortest()
-
-
-def walk(grammar: Grammar, vocabulary: Vocabulary, budget: int, rng: random.Random) -> str | None:
-    matcher, text = grammar.matcher(), b""
-    closer, row = Closer(matcher, budget), np.empty((vocabulary.size + 31) // 32, np.int32)
-    for _ in range(budget):
-        matcher.fill_bitmask(row)
-        options = np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little"))
-        token = int(rng.choice(options[:100] if rng.random() < 0.6 else options))  # low ids are single bytes
-        if not closer.fits(token) and (way_out := closer.way_out()) is not None:
-            token = way_out
-        closer.advance(token)
-        if not matcher.accept_tokens([token]):
-            raise GrammarError("a token of the mask was refused")
-        if matcher.is_terminated():
-            break
-        text += vocabulary.token_bytes[token]
-    return text.decode() if matcher.is_complete() else None
 
 
 def stays_untouched(grammar: Grammar, tokens: list[int], seconds: list[float]) -> bool:
@@ -85,6 +64,9 @@ def main() -> None:
     with lzma.open(options.data) as file:
         cases = [json.loads(line) for line in rng.sample(list(file), options.sample)]
 
+    def pick(allowed):
+        return int(rng.choice(allowed[:100] if rng.random() < 0.6 else allowed))  # low ids are single bytes
+
     gc.freeze()  # or collections would walk the data
     counts, seconds = Counter(), []
     for case in cases:
@@ -99,7 +81,7 @@ def main() -> None:
             continue
         for spare in SPARE_TOKENS:
             try:
-                text = walk(grammar, vocabulary, least + spare, rng)
+                text = walk(grammar, least + spare, pick)
                 fault = "the budget ran out" if text is None else fault_in(case["schema"], text)
                 outcome = "incomplete" if text is None else "invalid" if fault else "valid"
             except GrammarError as error:

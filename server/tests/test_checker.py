@@ -1,0 +1,129 @@
+"""`text-generation-server grammar`."""
+
+import datetime
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import lark
+import pytest
+from cases import MENU, REGEX, TOOLS, TREE, check_call, check_regex, check_tree
+
+from text_generation_server.checker.command import main
+
+COMMAND = Path(sys.executable).with_name("text-generation-server")
+SCHEMA = {
+    "type": "object",
+    "properties": {"größe": {"type": "integer", "maximum": 20}},
+    "required": ["größe"],
+}
+FILES = {
+    "a.json": (json.dumps(SCHEMA, indent=2, ensure_ascii=False), '{"größe": 7}'),
+    "a.YML": (
+        "type: object\nproperties:\n  größe:\n    enum:\n      - 7\nrequired: [größe]\n",
+        '{"größe": 7}',
+    ),
+    "a.regex": ("größe \\d\n", "größe 7"),
+    "a.gbnf": ('# Größe\nroot ::= "größe " digit\ndigit ::= [0-9]\n', "größe 7"),
+}
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def run(action, name, content, *options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        status = main([action, str(tmp_path / name), *map(str, options)])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_files_are_read_as_any_editor_saves_them(run, tmp_path, name, line_end):
+    source, text = FILES[name]
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        saved = source.replace("\n", line_end).encode(encoding)
+        (tmp_path / "text").write_bytes((text + line_end).encode(encoding))
+        status, output = run("test", name, saved, "--text-file", tmp_path / "text")
+        assert (status, output) == (0, "matches, without the last line break\n")
+        assert run("test", name, saved, "--text", text.replace("7", "x"))[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ('{"größe": 21}', ["byte 13 (line 1, column 12): '1' is not allowed", "expected '0' or '}'"]),
+        ('{"grüße": 1}', ["byte 5 (line 1, column 5): 'ü' is not allowed", "expected byte 0xB6"]),
+        ('{"gr', ["byte 4 (line 1, column 5): the text ends too early", "expected 'öße\": '"]),
+        (
+            '{"größe": 1}\x1b',
+            ["byte 14 (line 1, column 13): '\\x1b' is not allowed", "expected the end of the text"],
+        ),
+    ],
+)
+def test_it_points_at_the_first_byte_that_fails(run, text, lines):
+    status, output = run("test", "a.json", FILES["a.json"][0], "--text", text)
+    first, shown, caret, last = output.splitlines()[:4]
+    assert (status, [first, last]) == (1, lines)
+    assert len(caret) - 2 == int(re.search(r"column (\d+)", first)[1]) and shown.isprintable()
+
+
+def test_lines_are_counted_and_the_options_of_json_apply(run):
+    arguments = "test", "a.json", FILES["a.json"][0], "--text", '{\n  "größe": 1,\n  "more": 2\n}'
+    assert "--whitespace" in run(*arguments)[1]
+    assert "line 2, column 13" in run(*arguments, "--whitespace", "flexible")[1]
+    assert run(*arguments, "--whitespace", "flexible", "--extra-keys") == (0, "matches\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "check"),
+    [
+        ("a.json", json.dumps(TREE), check_tree),
+        ("a.json", json.dumps({"type": "regex", "value": REGEX}), check_regex),
+        ("a.yaml", json.dumps(TOOLS), check_call),
+        ("a.lark", MENU, lark.Lark(MENU).parse),
+        ("a.yaml", "[yes, no, 2024-01-31, 12:30]", ["yes", "no", "2024-01-31", "12:30"].index),
+    ],
+)
+def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
+    status, output = run("sample", name, content, "-n", 20, "--seed", 0, "--json")
+    texts = list(map(json.loads, output.removesuffix("\n").split("\n")))
+    assert status == 0 and len(texts) == 20 and len(set(texts)) >= 4
+    for text in texts:
+        check(text)
+    assert run("sample", name, content, "-n", 20, "--seed", 0, "--json")[1] == output
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("a.json", '{\n"type": "object",\n}', "line 3, column 1: not JSON"),
+        ("a.json", '{"properties": {"a": {"$ref": "other.json"}}}', "#/properties/a"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.yaml", "a: 1\na: 2", "line 2, column 1: not YAML"),
+        ("a.yaml", "a: !!python/name:os.getcwd", "not YAML"),
+        ("a.yaml", "&a {items: *a}", "not JSON"),
+        ("a.yaml", "just words", "neither a schema"),
+        ("a.gbnf", 'root ::= "a"\nx ::= (', "line 2"),
+        ("a.regex", "größe".encode("cp1252"), "line 1 is not valid utf-8"),
+        ("a.regex", "\n", "empty"),
+        ("a.txt", "a+", "add --type"),
+    ],
+    ids=range(11),
+)
+def test_a_refusal_names_the_file_and_the_cause(run, name, content, reason):
+    status, output = run("check", name, content)
+    assert status == 2 and f"{name}: " in output and reason in output
+
+
+def test_the_command_needs_neither_a_model_nor_torch():
+    schema = {"type": "array", "items": {"type": "string", "format": "date"}, "minItems": 1}
+    command = [sys.executable, "-X", "importtime", COMMAND, "grammar", "sample", "-", "--type", "json", "-n1"]
+    done = subprocess.run(command, input=json.dumps(schema), capture_output=True, text=True, check=True)
+    jsonschema.validate(dates := json.loads(done.stdout), schema)
+    assert all(map(datetime.date.fromisoformat, dates))
+    assert " llguidance\n" in done.stderr and " torch\n" not in done.stderr

@@ -1,0 +1,119 @@
+"""The checker's arguments, output and exit statuses."""
+
+import argparse
+import json
+import random
+import sys
+from typing import Any
+
+from text_generation_server.checker.files import KINDS, read_grammar, read_text, with_plain_line_ends
+from text_generation_server.checker.texts import byte_vocabulary, fault_in, sample
+from text_generation_server.grammar import Grammar, GrammarError
+from text_generation_server.grammar._compile import refusing_deep_nesting
+from text_generation_server.integrations._constraint import read_constraint
+
+_FAILED, _UNUSABLE = 1, 2  # exit statuses: the text doesn't match; the grammar or a file is at fault
+_JSON_HINT = (
+    "note: this tests what a model may write, which is less than what is valid: keys in the schema's order, "
+    "no undeclared ones (see --extra-keys), and fixed spacing (see --whitespace)"
+)
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        with refusing_deep_nesting():
+            field = read_grammar(options.file, options.type)
+        given = {"whitespace": options.whitespace, "extra_keys": options.extra_keys}
+        field |= {name: value for name, value in given.items() if value}
+        grammar = read_constraint(field).compile(byte_vocabulary())
+        if options.action == "test":
+            return _test(grammar, field, options)
+        if options.action == "check":
+            print(f"{options.file}: ok")
+            return 0
+        rng = random.Random(options.seed)
+        for _ in range(options.count):
+            text = sample(grammar, options.length, rng)
+            print(json.dumps(text, ensure_ascii=False) if options.json else text)
+        return 0
+    except GrammarError as error:
+        print(f"{options.file}: {error}", file=sys.stderr)
+        return _UNUSABLE
+
+
+def _test(grammar: Grammar, field: dict[str, Any], options: argparse.Namespace) -> int:
+    if options.text is not None:
+        readings = {options.text: ""}
+    else:
+        try:
+            readings = _readings(read_text(options.text_file))
+        except GrammarError as error:
+            print(f"{options.text_file}: {error}", file=sys.stderr)
+            return _UNUSABLE
+    for text, remark in readings.items():
+        if fault_in(text, grammar) is None:
+            print(f"matches{remark}")
+            return 0
+    text = max(readings, key=lambda each: grammar.matcher().validate_tokens(each.encode(errors="replace")))
+    print(fault_in(text, grammar))
+    if field["type"] in ("json", "json_object", "json_schema") and _is_json(text):
+        print(_JSON_HINT)
+    return _FAILED
+
+
+def _readings(text: str) -> dict[str, str]:
+    """A file's text as it is, and as it may have been before an editor saved it."""
+    plain = with_plain_line_ends(text)
+    readings = {text: ""}
+    readings.setdefault(text.removesuffix("\n").removesuffix("\r"), ", without the last line break")
+    readings.setdefault(plain, ", with \\n for its line ends")
+    readings.setdefault(plain.removesuffix("\n"), ", with \\n for its line ends and without the last one")
+    return readings
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("file", help="a schema, regex or grammar, a list of choices or tools, or - for stdin")
+    common.add_argument("--type", choices=KINDS, help="what the file holds (default: by its suffix)")
+    common.add_argument(
+        "--whitespace", choices=("spaced", "compact", "flexible"), help="of JSON (default: spaced)"
+    )
+    common.add_argument("--extra-keys", action="store_true", help="allow keys that a schema doesn't declare")
+
+    parser = argparse.ArgumentParser(
+        prog="text-generation-server grammar",
+        description="Tries a grammar as the server enforces it, without a model.",
+        epilog="The exit status is 1 if a text doesn't match, and 2 if the grammar is refused.",
+    )
+    actions = parser.add_subparsers(dest="action", required=True)
+    actions.add_parser("check", parents=[common], help="say whether the grammar can be enforced")
+
+    test = actions.add_parser("test", parents=[common], help="point at the first byte of a text that fails")
+    text = test.add_mutually_exclusive_group(required=True)
+    text.add_argument("--text", help="the text itself")
+    text.add_argument("--text-file", metavar="FILE", help="a file that holds it, or - for stdin")
+
+    samples = actions.add_parser("sample", parents=[common], help="print random texts")
+    samples.add_argument("-n", "--count", type=_natural, default=5, help="how many (default: 5)")
+    samples.add_argument(
+        "--length", type=_natural, default=80, help="bytes beyond the shortest (default: 80)"
+    )
+    samples.add_argument("--seed", type=int, help="for the same texts each time")
+    samples.add_argument("--json", action="store_true", help="print each as a JSON string, on one line")
+    return parser

@@ -1,0 +1,78 @@
+"""Reads a grammar from a file, as any editor may have saved it."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+
+from text_generation_server.grammar import GrammarError
+
+KINDS = ("json", "yaml", "regex", "ebnf", "gbnf", "lark", "w3c", "iso")
+_SUFFIXES = {".yml": "yaml", ".re": "regex", ".bnf": "ebnf"} | {f".{kind}": kind for kind in KINDS}
+
+
+class _JsonValues(SafeConstructor):
+    """JSON has no dates, so 2024-01-31 stays a string."""
+
+
+_JsonValues.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_scalar)
+
+
+def read_text(path: str) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a BOM. The path "-" is standard input."""
+    try:
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise GrammarError(f"can't read it: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise GrammarError(f"line {line} is not valid {error.encoding}; save the file as UTF-8") from None
+
+
+def with_plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_grammar(path: str, kind: str | None) -> dict[str, Any]:
+    """The `grammar` field that the file holds or stands for."""
+    kind = kind or _SUFFIXES.get(Path(path).suffix.lower())
+    if kind is None:
+        raise GrammarError(f"its name doesn't tell what it holds; add --type with one of {', '.join(KINDS)}")
+    text = with_plain_line_ends(read_text(path))
+    if not text.strip("\n"):
+        raise GrammarError("it is empty")
+    if kind == "regex":
+        return {"type": "regex", "value": text.rstrip("\n")}
+    if kind not in ("json", "yaml"):
+        return {"type": "ebnf", "value": text, "syntax": None if kind == "ebnf" else kind}
+    value = _parse_json(text) if kind == "json" else _parse_yaml(text)
+    if isinstance(value, list):
+        return {"type": "tools" if value and isinstance(value[0], dict) else "choice", "value": value}
+    if isinstance(value, dict) and {"type", "value"} <= value.keys():
+        return value
+    if not isinstance(value, dict | bool):
+        raise GrammarError("it holds neither a schema, a `grammar` field, choices nor tools")
+    return {"type": "json", "value": value}
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise GrammarError(f"line {error.lineno}, column {error.colno}: not JSON: {error.msg}") from None
+
+
+def _parse_yaml(text: str) -> Any:
+    """By YAML 1.2, where `no` and `12:30` are strings."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _JsonValues
+    try:
+        return yaml.load(text)
+    except YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        raise GrammarError(f"{place}not YAML: {problem}") from None
