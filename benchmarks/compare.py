@@ -29,6 +29,7 @@ class Comparison:
         self.model, self.configs = read_configs(options.servers)
         self.results = Results(options.results, self.model)
         self.vocabulary = Vocabulary(self.model)
+        self.failures: list[str] = []
         scales = dict(options.requests_scale)
         self.workloads = {
             name: WORKLOADS[name].scaled(scales.get(name, scales.get("", 1))) for name in options.workloads
@@ -45,12 +46,12 @@ class Comparison:
                 try:
                     started.append(stack.enter_context(Server(config, self.model)))
                 except ServerError as error:
-                    _say(error)
+                    self._fail(error)
             for server in started:
                 try:
                     ready[server.config.name] = server, server.connect(self.options.timeout)
                 except ServerError as error:
-                    _say(error)
+                    self._fail(error)
                 server.pause()
             for run, name, config in self._turns():
                 if time.monotonic() > deadline:
@@ -61,10 +62,16 @@ class Comparison:
     def write(self) -> None:
         standings = report.standings(self.results.records, self.configs)
         table = report.table(standings)
+        if self.failures:  # a peer that is missing flatters the ratios
+            table += "\n### Missing from these figures\n\n" + "".join(f"- {each}\n" for each in self.failures)
         print(table)
         if standings:
             self.options.results.with_suffix(".md").write_text(table)
             self.options.results.with_suffix(".svg").write_text(chart.draw(self.model, standings))
+
+    def _fail(self, reason: object) -> None:
+        _say(reason)
+        self.failures.append(str(reason).partition("\n")[0])
 
     def _turns(self) -> Iterator[tuple[int, str, Config]]:
         """What is left to run. Every workload has its first run before any has a second."""
@@ -91,7 +98,7 @@ class Comparison:
         try:
             record = self._measure(workload, rng, server, client)
         except RunError as error:
-            _say(f"{label}: FAILED: {error}")
+            self._fail(f"{label}: FAILED: {error}")
         else:
             turn = {"workload": name, "requests": workload.requests, "run": run, "seed": self.seed}
             self.results.add(server=server.config.name, **turn, **record)

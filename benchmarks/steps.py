@@ -20,10 +20,11 @@ import numpy as np
 import torch
 
 from benchmarks.workloads import DEFAULT_MODEL, model_folder
-from text_generation_server.kernels import BLOCK_TOKENS, Runtime, available_isas
+from text_generation_server.kernels import Runtime, available_isas
 from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.architecture import Architecture, read_architecture
 from text_generation_server.models.config import read_config
+from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.fused import FusedDecoder, Span
 from text_generation_server.models.group import Group
 

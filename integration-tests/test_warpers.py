@@ -9,16 +9,15 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jsonschema
 import pytest
 import torch
 import transformers
 from logits_processor_zoo import transformers as zoo
+from manual import ROOT, commands, curl, snippets
 from serving import SMOLLM, Server, token_ids
 
-ROOT = Path(__file__).parents[1]
 PROMPT = "One, two, one, two, one, two, one,"
 
 LOOSE_MODULE = '''
@@ -61,9 +60,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("warpers")
     (folder / "loose.py").write_text(LOOSE_MODULE)
     # The walk-through's own code block.
-    (folder / "discourage.py").write_text(
-        re.search(r"```python\n(.*?)```", (ROOT / "docs/warpers.md").read_text(), re.S)[1]
-    )
+    (folder / "discourage.py").write_text(snippets("python", page="warpers.md")[0].text)
     return folder
 
 
@@ -220,3 +217,10 @@ def test_a_default_warper_sees_every_request_and_is_closed_at_shutdown(tiny_mode
     checked_at_start_up, interrupted = closings(folder, "every")
     assert not checked_at_start_up
     assert interrupted
+
+
+def test_the_manuals_request_changes_the_answer(server):
+    ((_, _, words),) = commands("curl", page="warpers.md")
+    asked = json.loads(words[-1])
+    plain = server.generate(asked["inputs"], max_new_tokens=8)["generated_text"]
+    assert " two" in plain and " two" not in json.loads(curl(server.url, words))["generated_text"]

@@ -15,9 +15,10 @@ from tiny_models import FAMILIES, save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from text_generation_proto.launch import StartupError
-from text_generation_server.kernels import BLOCK_TOKENS, available_isas
+from text_generation_server.kernels import available_isas
 from text_generation_server.models.architecture import read_architecture
 from text_generation_server.models.config import read_config
+from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.fused import FusedDecoder
 from text_generation_server.models.group import Group
 from text_generation_server.models.sharding import share_of

@@ -1,4 +1,4 @@
-"""The model shards. `text_generation_server.grammar` is public; every other module is private.
+"""The model shards. `grammar` and the modules of `integrations` are public, as far as `__all__` goes.
 
-This file imports nothing, so that `grammar` can be used without torch or gRPC.
+Every other module is private. This file imports nothing, so that `grammar` can be used without torch or gRPC.
 """

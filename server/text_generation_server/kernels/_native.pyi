@@ -9,8 +9,6 @@ _Activations: TypeAlias = NDArray[Any]  # float32, or bfloat16 held as uint16: s
 _Words: TypeAlias = NDArray[np.uint32]
 _Packed: TypeAlias = tuple[NDArray[np.uint8], int, bool]  # see packing.Packed
 
-BLOCK_TOKENS: int
-
 def head_words(head_dim: int, /) -> int:
     """The 32-bit words that one KV head of one layer takes in a block."""
 

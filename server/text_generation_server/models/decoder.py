@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-BLOCK_TOKENS = 16  # in a KV block
+BLOCK_TOKENS = 16  # in a KV block; kernels/csrc has the same number
 
 # The position of a run of tokens in its sequence, the tokens, and the sequence's block table.
 Span = tuple[int, Sequence[int], Sequence[int]]

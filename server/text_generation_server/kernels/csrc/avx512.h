@@ -3,6 +3,11 @@
 // With -DEMULATE_AVX512 the same tiles and layouts compile for any x86 processor, so that the tests
 // can check them on machines that lack these instructions.
 
+constexpr int LANES = 16, TILE_ROWS = 6, PANEL_VECTORS = 4, GROUP_PANELS = 1, PREFETCH_BYTES = 4096;
+typedef float Floats __attribute__((vector_size(64)));
+typedef uint32_t Words __attribute__((vector_size(64)));
+typedef int32_t Ints __attribute__((vector_size(64)));
+
 #if defined(EMULATE_AVX512)
 #include "plain_integers.h"
 

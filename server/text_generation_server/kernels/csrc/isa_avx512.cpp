@@ -16,10 +16,6 @@
 namespace tgs {
 namespace {
 
-constexpr int LANES = 16, TILE_ROWS = 6, PANEL_VECTORS = 4, GROUP_PANELS = 1, PREFETCH_BYTES = 4096;
-typedef float Floats __attribute__((vector_size(64)));
-typedef uint32_t Words __attribute__((vector_size(64)));
-typedef int32_t Ints __attribute__((vector_size(64)));
 using Activation = float;
 constexpr Storage FULL_STORAGE = INT16;
 

@@ -255,7 +255,6 @@ std::vector<float> logprobs(Runtime& runtime, py::array logits, std::vector<int>
 
 PYBIND11_MODULE(_native, module) {
   using namespace pybind11::literals;
-  module.attr("BLOCK_TOKENS") = BLOCK_TOKENS;
   module.def("head_words", &head_words);
   module.def("available_isas", [] {
     std::vector<std::string> names;

@@ -1,0 +1,55 @@
+"""Finds the snippets and commands in the README and docs/."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+class Snippet(NamedTuple):
+    page: str
+    language: str
+    text: str
+
+
+def snippets(*languages, page=None):
+    return [
+        Snippet(path.name, language, text)
+        for path in PAGES
+        if page in (None, path.name)
+        for language, text in re.findall(r"^```(\w*)\n(.*?)^```", path.read_text(), re.S | re.M)
+        if language in languages or not languages
+    ]
+
+
+def commands(*programs, page=None):
+    """Each command of the shell snippets, as (page, variables, words)."""
+    found = []
+    for snippet in snippets("sh", page=page):
+        pending = ""
+        for line in snippet.text.replace("\\\n", "").splitlines(keepends=True):
+            try:
+                words = shlex.split(pending + line, comments=True)
+            except ValueError:  # a quotation goes on in the next line
+                pending += line
+                continue
+            pending, variables = "", {}
+            while words and re.match(r"[A-Z_]+=", words[0]):
+                variables.update([words.pop(0).split("=", 1)])
+            if words and (words[0] in programs or not programs):
+                found.append((snippet.page, variables, words))
+        assert not pending, pending
+    return found
+
+
+def aimed_at(url, text):
+    return re.sub(r"(http://)?(localhost|127\.0\.0\.1):3000", url, text)
+
+
+def curl(url, words):
+    program = ["curl", "--fail-with-body", "--silent", "--noproxy", "*"]
+    return subprocess.check_output(program + [aimed_at(url, word) for word in words[1:]], text=True)
