@@ -2,6 +2,8 @@
 
 import functools
 import json
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -9,6 +11,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+from manual import ROOT, commands
 from PIL import Image
 from serving import Server, token_ids
 from tiny_vision import data_uri, file_of, noise, save_tiny_vision_model
@@ -187,7 +190,7 @@ def test_to_a_text_model_markdown_is_text(server, tokenizer):
     assert "reads only text" in server.http.post(CHAT, json=chat_body(part(noise(1)))).text
 
 
-def test_smolvlm_tells_red_from_blue_in_one_batch():
+def test_smolvlm_tells_red_from_blue_in_one_batch(tmp_path):
     colours = ["green", "blue", "yellow", "red"]
     schema = {"type": "object", "properties": {"colour": {"enum": colours}}, "required": ["colour"]}
     form = {"type": "json_schema", "json_schema": {"schema": schema | {"additionalProperties": False}}}
@@ -208,3 +211,8 @@ def test_smolvlm_tells_red_from_blue_in_one_batch():
         answers = server.http.post("/vertex", json={"instances": bodies}).json()
         assert answers == {"predictions": ['{"colour": "red"}', '{"colour": "blue"}']}
         assert "Paris" in text.result()["choices"][0]["message"]["content"]
+
+        Image.new("RGB", (64, 64), "blue").save(tmp_path / "photo.jpg")
+        ((_, _, (_, program, photo)),) = commands("python", page="images.md")
+        example = [sys.executable, ROOT / program, photo, "--url", server.url]
+        assert json.loads(subprocess.check_output(example, cwd=tmp_path))["main_colour"] == "blue"
