@@ -440,6 +440,7 @@ class Sampling(_message.Message):
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     WATERMARK_FIELD_NUMBER: _builtins.int
     TOP_N_TOKENS_FIELD_NUMBER: _builtins.int
+    MARK_FORCED_FIELD_NUMBER: _builtins.int
     sample: _builtins.bool
     """Otherwise the best token is taken."""
     seed: _builtins.int
@@ -456,6 +457,8 @@ class Sampling(_message.Message):
     watermark: _builtins.bool
     top_n_tokens: _builtins.int
     """How many of the best tokens to report beside each chosen one."""
+    mark_forced: _builtins.bool
+    """Whether to work out `Token.forced`. It changes no token."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     def __init__(
@@ -475,10 +478,11 @@ class Sampling(_message.Message):
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         watermark: _builtins.bool = ...,
         top_n_tokens: _builtins.int = ...,
+        mark_forced: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "sample", b"sample", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_n_tokens", b"top_n_tokens", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "mark_forced", b"mark_forced", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "sample", b"sample", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_n_tokens", b"top_n_tokens", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -847,12 +851,15 @@ class Token(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     STEERED_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
+    FORCED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     logprob: _builtins.float
     steered: _builtins.bool
     """It stands in for a token after which the text could not have ended in time."""
     complete: _builtins.bool
     """With it, the text is a whole answer under the grammar."""
+    forced: _builtins.bool
+    """The grammar allowed no other text here, though the model may have chosen how to split it."""
     @_builtins.property
     def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -866,10 +873,11 @@ class Token(_message.Message):
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         steered: _builtins.bool = ...,
         complete: _builtins.bool = ...,
+        forced: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "id", b"id", "logprob", b"logprob", "steered", b"steered", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "forced", b"forced", "id", b"id", "logprob", b"logprob", "steered", b"steered", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

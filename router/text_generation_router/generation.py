@@ -29,6 +29,8 @@ class Token(NamedTuple):
     logprob: float
     special: bool
     top: tuple["Token", ...] = ()  # the best tokens at its position
+    forced: bool = False  # known only with `Sampling.mark_forced`
+    steered: bool = False
 
 
 class Generation:
@@ -148,7 +150,9 @@ class Generation:
 
     def _token(self, token: pb.Token, text: str) -> Token:
         top = tuple(map(self._alone, token.top_ids, token.top_logprobs)) if token.top_ids else ()
-        return Token(token.id, text, token.logprob, token.id in self._hidden, top)
+        return Token(
+            token.id, text, token.logprob, token.id in self._hidden, top, token.forced, token.steered
+        )
 
     def _alone(self, token: int, logprob: float) -> Token:
         text = self._tokenizer.token_bytes[token].decode(errors="replace")

@@ -134,6 +134,8 @@ def _token(chosen: Chosen) -> pb.Token:
     token = pb.Token(
         id=chosen.token, logprob=chosen.logprob, steered=chosen.steered, complete=chosen.complete
     )
+    if chosen.forced:
+        token.forced = True
     if chosen.top_ids:
         token.top_ids.extend(chosen.top_ids)
         token.top_logprobs.extend(chosen.top_logprobs)

@@ -140,11 +140,13 @@ class Matcher:
 
     __copy__ = copy
 
+    def _forced_bytes(self) -> bytes:
+        listed = self._grammar._lists_forced and not self._eos_count
+        return self._cursor.forced_bytes()[:MAX_FORCED_BYTES] if listed else b""
+
     def _forced(self) -> tuple[list[int], int]:
         """Tokens for all of the forced text, and how many of them no longer token could replace."""
-        listed = self._grammar._lists_forced and not self._eos_count
-        forced = self._cursor.forced_bytes()[:MAX_FORCED_BYTES] if listed else b""
-        if not forced:
+        if not (forced := self._forced_bytes()):
             return [], 0
         tokens = self._tokens.spell(forced)
         start = 0

@@ -100,6 +100,9 @@ class Literal(Guide):
     def forced(self) -> tuple[list[int], list[int]]:
         return self._tokens.spell(self._text) if self._canonical else [], []
 
+    def demands(self, token: int) -> bool:
+        return True
+
     def _options(self) -> list[int]:
         options = (
             self._tokens.spell(self._text)[:1] if self._canonical else self._tokens.beginning(self._text)

@@ -31,6 +31,10 @@ class Guide:
         """Tokens that must come next, then those for forced text that a longer token may take instead."""
         return [], []
 
+    def demands(self, token: int) -> bool:
+        """Whether this allowed token's text must come next, in this split or another."""
+        return False
+
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of them are worth trying. Too many does no harm."""
         return len(tokens)
@@ -84,6 +88,10 @@ class Constrained(Guide):
         rest = tokens[certain:]
         # A last space nearly always goes into the word after it.
         return tokens[:certain], rest[:-1] if rest and self._matcher._tokens.text[rest[-1]] == b" " else rest
+
+    def demands(self, token: int) -> bool:
+        text = self._matcher._tokens.text[token]
+        return bool(text) and self._matcher._forced_bytes().startswith(text)
 
     def count_allowed(self, tokens: list[int]) -> int:
         return self._matcher.validate_tokens(tokens)

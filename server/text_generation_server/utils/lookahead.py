@@ -145,4 +145,5 @@ def _futures(turn: Turn) -> list[Choice]:
 
 def _force(choice: Choice, token: int) -> Chosen:
     top = [token] if choice.sampling.top_n_tokens else []
-    return advance(choice, Chosen(token, 0.0, top, [0.0] * len(top)), forced=True)
+    chosen = Chosen(token, 0.0, top, [0.0] * len(top), forced=choice.sampling.mark_forced)
+    return advance(choice, chosen, forced=True)

@@ -25,6 +25,7 @@ class Chosen(NamedTuple):
     top_logprobs: list[float]
     steered: bool = False  # the model's own token left no room to finish
     complete: bool = False  # the text now satisfies the grammar
+    forced: bool = False  # no other text was allowed; worked out only for `Sampling.mark_forced`
 
 
 class HeterogeneousNextTokenChooser:
@@ -73,6 +74,9 @@ class HeterogeneousNextTokenChooser:
                     chosen = (
                         self._steer(choice, choice.guide, scores[row] if saved is None else saved) or chosen
                     )
+                if choice.guide and choice.sampling.mark_forced and not choice.error:
+                    forced = self.must_end(choice) or choice.guide.demands(chosen.token)
+                    chosen = chosen._replace(forced=forced)
                 if choice.script and not choice.error:
                     chosen = _as_scripted(choice, chosen)
                 results.append(None if choice.error else advance(choice, chosen))
