@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from text_generation_proto.launch import RouterSettings
+from text_generation_router.playground import page
 
 OPEN_PATHS = frozenset({"/", "/health", "/ping", "/metrics"})  # to GET and HEAD, since POST / generates
 _EXPOSED_HEADERS = (
@@ -48,7 +49,9 @@ class _RequireKey:
         self._digest = _digest(key.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in OPEN_PATHS
+        is_open = scope["method"] in ("GET", "HEAD") and (
+            scope["path"] in OPEN_PATHS or scope["path"] in page.PATHS
+        )
         token = _bearer_token(scope)
         if is_open or hmac.compare_digest(_digest(token), self._digest):
             await self._app(scope, receive, send)

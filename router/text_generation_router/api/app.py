@@ -14,6 +14,7 @@ from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange, Handler, error_response
 from text_generation_router.api.spec import docs_routes
 from text_generation_router.errors import NotFound, RequestError, Unhealthy, WrongMethod
+from text_generation_router.playground import calls, page
 
 _POST_ROUTES: dict[str, Handler] = {
     "/v1/chat/completions": chat.chat_completions,
@@ -25,6 +26,7 @@ _POST_ROUTES: dict[str, Handler] = {
     "/chat_tokenize": tokenizing.chat_tokenize,
     "/invocations": clouds.invocations,
     "/vertex": clouds.vertex,
+    **calls.ROUTES,
 }
 
 
@@ -72,6 +74,7 @@ def create_app(context: Context) -> FastAPI:
         return {"warpers": [_describe_warper(warper) for warper in (await context.shards.warpers()).warpers]}
 
     app.include_router(docs_routes())
+    app.include_router(page.routes())
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:

@@ -1,0 +1,1 @@
+"""The page at /playground, and the private routes that it calls."""

@@ -1,0 +1,118 @@
+// Requests to start from. They are written for a model as small as SmolLM2-360M-Instruct.
+
+const user = (content) => ({ role: "user", content });
+const system = (content) => ({ role: "system", content });
+
+export const EXAMPLES = [
+  {
+    title: "Extract JSON",
+    messages: [
+      user(
+        "Ada Lovelace was born in London in 1815. She was a mathematician and a writer, " +
+          "and she published the first computer program.",
+      ),
+    ],
+    kind: "json",
+    source: `{
+  "type": "object",
+  "properties": {
+    "name": {"type": "string"},
+    "birth_year": {"type": "integer", "maximum": 2100},
+    "birth_city": {"type": "string"},
+    "professions": {"type": "array", "items": {"type": "string"}},
+    "known_for": {"type": "string"}
+  },
+  "required": ["name", "birth_year", "birth_city", "professions", "known_for"]
+}`,
+    sampling: { max_new_tokens: 120, temperature: 0 },
+  },
+  {
+    title: "Close in time",
+    messages: [user("Give me a recipe for pancakes.")],
+    kind: "json",
+    source: `{
+  "type": "object",
+  "properties": {
+    "dish": {"type": "string"},
+    "ingredients": {"type": "array", "items": {"type": "string"}, "maxItems": 4},
+    "steps": {"type": "array", "items": {"type": "string"}}
+  },
+  "required": ["dish", "ingredients", "steps"]
+}`,
+    sampling: { max_new_tokens: 64, temperature: 0 },
+  },
+  {
+    title: "Call a tool",
+    messages: [user("What is the weather in Lisbon, in celsius?")],
+    kind: "tools",
+    source: `[
+  {"type": "function", "function": {
+    "name": "get_weather",
+    "description": "The current weather in a city",
+    "parameters": {
+      "type": "object",
+      "properties": {
+        "city": {"type": "string"},
+        "unit": {"enum": ["celsius", "fahrenheit"]}
+      },
+      "required": ["city", "unit"]
+    }
+  }},
+  {"type": "function", "function": {
+    "name": "set_timer",
+    "description": "Starts a timer",
+    "parameters": {
+      "type": "object",
+      "properties": {"minutes": {"type": "integer", "minimum": 1}},
+      "required": ["minutes"]
+    }
+  }}
+]`,
+    sampling: { max_new_tokens: 80, temperature: 0 },
+  },
+  {
+    title: "SQL by grammar",
+    messages: [
+      system("You write SQL for the table books(title, author, year, price)."),
+      user("List the title and author of the books with a price under 20, ordered by year."),
+    ],
+    kind: "ebnf",
+    source: `root    ::= "SELECT " columns " FROM books" where? order? ";"
+columns ::= "*" | column (", " column){0,3}
+column  ::= "title" | "author" | "year" | "price"
+where   ::= " WHERE " test (" AND " test){0,2}
+test    ::= column " " ("=" | "<" | ">" | "<=" | ">=") " " value
+value   ::= [0-9]{1,4} | "'" [A-Za-z ]{1,30} "'"
+order   ::= " ORDER BY " column (" ASC" | " DESC")?`,
+    sampling: { max_new_tokens: 60, temperature: 0 },
+  },
+  {
+    title: "Date by regex",
+    prompt: "Apollo 11 landed on the Moon on July 20, 1969. In ISO 8601 format, that date is",
+    kind: "regex",
+    source: String.raw` \d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])`,
+    sampling: { max_new_tokens: 20, temperature: 0 },
+  },
+  {
+    title: "Classify",
+    messages: [
+      user('Review: "The soup was cold and the waiter was rude."\nIs this review positive, negative or mixed?'),
+    ],
+    kind: "choice",
+    source: "Positive\nNegative\nMixed",
+    sampling: { max_new_tokens: 10, temperature: 0 },
+  },
+  {
+    title: "Ban a word",
+    messages: [user("What colour is the sky on a clear day? Answer in one sentence.")],
+    kind: "text",
+    sampling: { max_new_tokens: 60, temperature: 0 },
+    warpers: { banned_phrases: { phrases: ["blue", "Blue"] } },
+  },
+  {
+    title: "Just chat",
+    messages: [user("Why do leaves change colour in autumn? Answer in two sentences.")],
+    kind: "text",
+    sampling: { max_new_tokens: 160, temperature: 0.4, top_p: 0.9 },
+  },
+];
