@@ -39,6 +39,9 @@ def guarded(tmp_path_factory, tokenizer):
         ("POST", "/generate_stream"),
         ("POST", "/chat_tokenize"),
         ("POST", "/health"),
+        ("POST", "/playground/check"),
+        ("POST", "/playground/chat"),
+        ("POST", "/playground/generate"),
         ("GET", "/info"),
         ("GET", "/health/more"),
         ("GET", "/no-such-route"),
@@ -64,6 +67,11 @@ def test_openai_routes_refuse_in_their_own_shape(guarded):
     response = guarded.http.get("/v1/models")
     assert response.status_code == 401
     assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_the_playgrounds_files_need_no_key(guarded):
+    paths = ("/playground", "/playground/main.js", "/playground/check")
+    assert [guarded.http.get(path).status_code for path in paths] == [200, 200, 401]
 
 
 def test_probes_need_no_key(guarded):

@@ -1,7 +1,6 @@
 // Requests to start from. They are written for a model as small as SmolLM2-360M-Instruct.
 
 const user = (content) => ({ role: "user", content });
-const system = (content) => ({ role: "system", content });
 
 export const EXAMPLES = [
   {
@@ -17,29 +16,38 @@ export const EXAMPLES = [
   "type": "object",
   "properties": {
     "name": {"type": "string"},
-    "birth_year": {"type": "integer", "maximum": 2100},
-    "birth_city": {"type": "string"},
+    "city": {"type": "string"},
+    "birth_year": {"type": "integer", "minimum": 1000, "maximum": 2100},
     "professions": {"type": "array", "items": {"type": "string"}},
     "known_for": {"type": "string"}
   },
-  "required": ["name", "birth_year", "birth_city", "professions", "known_for"]
+  "required": [
+    "name", "city", "birth_year", "professions", "known_for"
+  ]
 }`,
     sampling: { max_new_tokens: 120, temperature: 0 },
   },
   {
     title: "Close in time",
-    messages: [user("Give me a recipe for pancakes.")],
+    messages: [user("What should I see in Paris? Describe ten sights.")],
     kind: "json",
     source: `{
   "type": "object",
   "properties": {
-    "dish": {"type": "string"},
-    "ingredients": {"type": "array", "items": {"type": "string"}, "maxItems": 4},
-    "steps": {"type": "array", "items": {"type": "string"}}
+    "city": {"type": "string"},
+    "country": {"type": "string"},
+    "sights": {"type": "array", "items": {
+      "type": "object",
+      "properties": {
+        "name": {"type": "string"},
+        "about": {"type": "string"}
+      },
+      "required": ["name", "about"]
+    }}
   },
-  "required": ["dish", "ingredients", "steps"]
+  "required": ["city", "country", "sights"]
 }`,
-    sampling: { max_new_tokens: 64, temperature: 0 },
+    sampling: { max_new_tokens: 71, temperature: 0 },
   },
   {
     title: "Call a tool",
@@ -72,10 +80,7 @@ export const EXAMPLES = [
   },
   {
     title: "SQL by grammar",
-    messages: [
-      system("You write SQL for the table books(title, author, year, price)."),
-      user("List the title and author of the books with a price under 20, ordered by year."),
-    ],
+    messages: [user("In SQL, get the title of all books whose price is less than 20.")],
     kind: "ebnf",
     source: `root    ::= "SELECT " columns " FROM books" where? order? ";"
 columns ::= "*" | column (", " column){0,3}
@@ -88,7 +93,7 @@ order   ::= " ORDER BY " column (" ASC" | " DESC")?`,
   },
   {
     title: "Date by regex",
-    prompt: "Apollo 11 landed on the Moon on July 20, 1969. In ISO 8601 format, that date is",
+    prompt: "March 5, 2021 is 2021-03-05.\nDecember 24, 1968 is 1968-12-24.\nJuly 20, 1969 is",
     kind: "regex",
     source: String.raw` \d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])`,
     sampling: { max_new_tokens: 20, temperature: 0 },
@@ -96,10 +101,10 @@ order   ::= " ORDER BY " column (" ASC" | " DESC")?`,
   {
     title: "Classify",
     messages: [
-      user('Review: "The soup was cold and the waiter was rude."\nIs this review positive, negative or mixed?'),
+      user('What is the sentiment of this review? "I loved every page, and I could not put it down!"'),
     ],
     kind: "choice",
-    source: "Positive\nNegative\nMixed",
+    source: "Positive\nNegative\nNeutral",
     sampling: { max_new_tokens: 10, temperature: 0 },
   },
   {

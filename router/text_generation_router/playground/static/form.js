@@ -30,7 +30,9 @@ export class Form {
   }
 
   load(values) {
-    for (const [name, { input, text }] of this.#fields) input.value = name in values ? text(values[name]) : "";
+    for (const [name, { input, text }] of this.#fields) {
+      input.value = Object.hasOwn(values, name) ? text(values[name]) : "";
+    }
   }
 
   /** Throws a Fault. */

@@ -25,12 +25,12 @@ export function inGrammar(message, text) {
   return spanAt(text, before + units(lines[found[1] - 1] ?? "", found[2] - 1));
 }
 
-/** The position is how far the server had read, so the fault ends there. */
+/** The position is how far the server had read, so the fault lies on one side of it. */
 export function inRegex(message, text) {
   const found = message.match(/\(at position (\d+) of /);
   if (!found) return null;
-  const end = Math.max(Number(found[1]), 1);
-  return [units(text, end - 1), units(text, end)];
+  const position = Number(found[1]);
+  return [units(text, Math.max(position - 1, 0)), units(text, position + 1)];
 }
 
 export const inSchema = (message, text) => underPointer(message, parse(text).places, "");
@@ -39,9 +39,9 @@ export function inTools(message, text) {
   const { value: tools, places } = parse(text);
   const path = message.match(/^`tools((?:\.[^.`]+)*)`:/);
   if (path) return nearest(places, path[1].replaceAll(".", "/"));
-  if (!Array.isArray(tools)) return null;
-  const nameOf = (tool) => tool?.get?.("function")?.get?.("name");
-  const index = tools.findLastIndex((tool) => message.match(/(?:the tool|named) '([^']*)'/)?.[1] === nameOf(tool));
+  const named = message.match(/(?:the tool|named) '([^']*)'/);
+  if (!named) return null;
+  const index = tools.findLastIndex((tool) => tool.get("function").get("name") === named[1]);
   if (index < 0) return null;
   const tool = `/${index}/function`;
   return underPointer(message, places, `${tool}/parameters`) ?? nearest(places, `${tool}/name`);

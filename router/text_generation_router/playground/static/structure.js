@@ -30,16 +30,16 @@ const KINDS = {
     label: "EBNF",
     hint: "GBNF, Lark, or W3C or ISO EBNF. The model doesn't see it.",
     coloured: true,
-    setting: { name: "syntax", values: { "": "detect", gbnf: "gbnf", lark: "lark", w3c: "w3c", iso: "iso" } },
-    read: (text, syntax) => ({ grammar: { type: "ebnf", value: text, syntax: syntax || undefined } }),
+    settings: { syntax: ["detect", "gbnf", "lark", "w3c", "iso"] },
+    read: (text, { syntax }) => ({ grammar: { type: "ebnf", value: text, ...(syntax !== "detect" && { syntax }) } }),
     locate: locate.inGrammar,
   },
   tools: {
     label: "Tools",
-    hint: "A list in OpenAI's form. Small models judge poorly whether to call one, so keep “required”.",
+    hint: "A list in OpenAI's form. A small model needs “required” to call one, and “auto” to answer after a result.",
     coloured: true,
-    setting: { name: "tool_choice", values: { required: "required", auto: "auto", none: "none" } },
-    read: (text, choice) => ({ tools: parse(text).value, tool_choice: choice }),
+    settings: { tool_choice: ["required", "auto"], parallel_tool_calls: [false, true] },
+    read: (text, settings) => ({ tools: parse(text).value, ...settings }),
     locate: locate.inTools,
   },
 };
@@ -47,7 +47,6 @@ const KINDS = {
 export class Structure {
   #texts;
   #shown = "text";
-  #setting = element("select");
   #check = checker(
     () => this.read(),
     (problem) => this.#show(problem),
@@ -62,24 +61,29 @@ export class Structure {
   /** `texts` holds what each kind starts with. */
   constructor(texts) {
     this.#texts = { ...texts };
-    this.#setting.onchange = () => this.#edited();
+    byId("kind-options").onchange = () => this.#edited(0);
   }
 
   load(kind, text = this.#texts[kind] ?? "") {
-    const { label, hint, coloured, setting } = KINDS[kind];
+    const { label, hint, coloured, settings = {} } = KINDS[kind];
     this.#kind.value = this.#shown = kind;
     byId("editor").hidden = byId("verdict").hidden = kind === "text";
     byId("kind-hint").textContent = hint;
-    this.#setting.replaceChildren(...Object.entries(setting?.values ?? {}).map((each) => option(...each)));
-    byId("kind-options").replaceChildren(setting ? element("label", {}, setting.name, this.#setting) : "");
-    byId("kind-options").hidden = !setting;
+    const menus = Object.entries(settings).map(([name, values]) =>
+      element("label", {}, name, element("select", { name }, ...values.map((each) => option(String(each))))),
+    );
+    byId("kind-options").replaceChildren(...menus);
+    byId("kind-options").hidden = !menus.length;
     this.#editor.open(text, label, coloured);
     this.#edited(0);
   }
 
   /** The request's fields. Throws a Fault. */
   read() {
-    return KINDS[this.#shown].read(this.#editor.text, this.#setting.value);
+    const { read, settings } = KINDS[this.#shown];
+    const menus = [...byId("kind-options").querySelectorAll("select")];
+    const chosen = menus.map(({ name, selectedIndex }) => [name, settings[name][selectedIndex]]);
+    return read(this.#editor.text, Object.fromEntries(chosen));
   }
 
   recheck() {
@@ -96,8 +100,7 @@ export class Structure {
     const verdict = byId("verdict");
     verdict.className = problem ? "bad" : "good";
     if (!problem) {
-      const unused = this.#shown === "tools" && this.#setting.value === "none";
-      verdict.textContent = unused ? "Valid, but not compiled, as no tool may be called" : "Compiles";
+      verdict.textContent = "Compiles";
       return this.#editor.mark(null);
     }
     const text = this.#editor.text;

@@ -1,0 +1,53 @@
+"""Headless Chromium, and a proxy that puts a running server behind a path prefix and an API key."""
+
+import shutil
+import socket
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx
+import uvicorn
+from playwright.sync_api import sync_playwright
+from starlette.requests import Request
+from starlette.responses import Response
+
+from text_generation_router.api.access import guard
+
+_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@contextmanager
+def chromium():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert path, "the playground's tests need `chromium` on PATH; on Debian, `apt-get install chromium`"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
+
+
+@contextmanager
+def behind_proxy(url, prefix, key):
+    """Yields the new URL. The router's own guard checks the key, which spares the start of a second model."""
+
+    async def relay(scope, receive, send):
+        body = await Request(scope, receive).body()
+        async with httpx.AsyncClient(base_url=url, timeout=120, trust_env=False, verify=False) as client:
+            answer = await client.request(scope["method"], scope["path"], content=body)
+        headers = {name: value for name, value in answer.headers.items() if name != "transfer-encoding"}
+        await Response(answer.content, answer.status_code, headers)(scope, receive, send)
+
+    guarded = guard(relay, SimpleNamespace(api_key=key, cors_origins=[]))
+
+    async def app(scope, receive, send):
+        inner = guarded if scope["path"].startswith(f"{prefix}/") else Response(status_code=404)
+        await inner(scope | {"path": scope["path"].removeprefix(prefix)}, receive, send)
+
+    proxy = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", loop="asyncio", log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=proxy.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}"
+        finally:
+            proxy.should_exit = True
+            thread.join()

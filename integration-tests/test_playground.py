@@ -1,0 +1,243 @@
+"""The playground in headless Chromium, against the real launcher."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from browsing import behind_proxy, chromium
+from playwright.sync_api import expect
+
+KEY = "Open-Sesame-7"
+AWKWARD = "It's \"$HOME\" `id` \\n \\ !! %s {x} '''\nJSON\n\té🦔\u2028true"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def tab():
+    with chromium() as browser:
+        yield browser.new_context(permissions=["clipboard-read", "clipboard-write"]).new_page()
+
+
+@pytest.fixture
+def blank(tab):
+    """Fails the test if a script raises, or tries anything that the page's policy forbids."""
+    faults = []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda message: "Failed to load resource" in message.text or faults.append(message.text),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.set_viewport_size({"width": 1280, "height": 900})
+    tab.emulate_media(color_scheme="light")
+    yield tab
+    tab.goto("about:blank")  # which hangs up on whatever is still running
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert not faults
+
+
+@pytest.fixture
+def page(blank, server):
+    blank.goto(f"{server.url}/playground")
+    blank.wait_for_selector("#examples button")
+    return blank
+
+
+def choose(page, label):
+    page.get_by_role("radio", name=label, exact=True).check()
+
+
+def set_sampling(page, **values):
+    page.eval_on_selector("#sampling", "card => card.open = true")
+    for name, value in values.items():
+        page.fill(f"#sampling [name={name}]", str(value))
+
+
+def answer(page):
+    page.wait_for_selector("#tokens[aria-busy=false]", timeout=120_000)
+    return "".join(page.locator("#tokens .token:not(.special)").all_text_contents())
+
+
+def run(page):
+    page.keyboard.press("Control+Enter")
+    return answer(page)
+
+
+def run_copy(page, language, **environment):
+    """Returns the program on the clipboard, and what it prints."""
+    page.get_by_role("button", name=f"Copy as {language}").click()
+    expect(page.locator("#copied")).to_contain_text("Copied")
+    program = page.evaluate("navigator.clipboard.readText()")
+    command = ["sh", "-c", program] if language == "curl" else [sys.executable, "-c", program]
+    environment = os.environ | {"no_proxy": "127.0.0.1", "PYTHONUTF8": "1"} | environment
+    return program, subprocess.run(command, env=environment, capture_output=True, check=True).stdout.decode()
+
+
+def test_the_examples_answer_and_show_every_origin(page):
+    answers, origins = {}, set()
+    for button in page.locator("#examples button").all():
+        title = button.inner_text()
+        button.click()
+        if title == "Just chat":  # it is sampled, and long
+            page.wait_for_selector("#tokens .token")
+            continue
+        answers[title] = answer(page)
+        assert re.match("Finished|Steered", page.inner_text("#outcome")), title
+        origins.update(*page.eval_on_selector_all("#tokens .token", "all => all.map(t => [...t.classList])"))
+    assert origins >= {"sampled", "forced", "steered"}
+    assert json.loads(answers["Extract JSON"])["birth_year"] == 1815
+    assert json.loads(answers["Close in time"])["city"] == "Paris"
+    assert json.loads(answers["Call a tool"])["arguments"]["city"] == "Lisbon"
+    assert answers["SQL by grammar"].endswith("WHERE price < 20;")
+    assert re.fullmatch(r" \d{4}-\d\d-\d\d", answers["Date by regex"])
+    assert answers["Classify"] == "Positive"
+    assert "blue" not in answers["Ban a word"]
+
+
+def test_errors_are_shown_where_they_are(page):
+    tool = '{"function": {"name": "%s", "parameters": {"properties": {"x": {"type": "%s"}}}}}'
+    schema = '{"properties": {"a": {},\n "a/b c": {"minimum": "1"}}}'
+    cases = [
+        ("JSON Schema", '{"type": "object",\n  oops}', "line 2, column 3: expected a key", "oops"),
+        ("JSON Schema", schema, 'line 2, column 12: "minimum" at #/properties/a~1b c', '"minimum"'),
+        ("Regex", "🦔a**b", "line 1, column 3: nothing to repeat", "**"),
+        ("EBNF", 'root ::= a\na ::= "🦔" missing', "line 2, column 11: ", "missing"),
+        ("Tools", f"[{tool % ('f', 'null')},\n{tool % ('g', 'thing')}]", "line 2, column 64: ", '"type"'),
+        ("Tools", '[{"function":\n {"name": 1}}]', "line 2, column 3: tools.0.function.name", '"name"'),
+    ]
+    for kind, source, message, marked in cases:
+        choose(page, kind)
+        page.fill("#source", source)
+        page.wait_for_selector("#verdict.bad")
+        assert page.inner_text("#verdict").startswith(message)
+        assert page.inner_text("#editor mark") == marked
+    page.click("#verdict button")
+    assert page.eval_on_selector("#source", "s => s.value.slice(s.selectionStart, s.selectionEnd)") == marked
+    page.fill("#source", f"[{tool % ('f', 'null')}]")
+    page.wait_for_selector("#verdict.good")
+    assert page.locator("#editor mark").count() == 0
+
+
+def test_forms_come_from_the_schemas_and_reach_the_request(page):
+    choose(page, "Choice")
+    page.fill("#source", "yes\nno")
+    set_sampling(page, top_p=2)
+    page.wait_for_selector("[name=top_p][aria-invalid=true]")
+    set_sampling(page, top_p="", temperature=".5", seed=2**64 - 1)
+
+    page.click("#warpers summary")
+    page.get_by_label("dry", exact=True).check()
+    assert page.get_attribute("[name=multiplier]", "placeholder") == "0.8"
+    page.fill("[name=allowed_length]", "0")
+    page.wait_for_selector("[name=allowed_length][aria-invalid=true]")
+    page.get_by_label("dry", exact=True).uncheck()
+    page.get_by_label("banned_phrases", exact=True).check()
+    for banned, left in (("yes", "no"), ("no", "yes")):
+        page.fill("[name=phrases]", json.dumps([banned[0]]))
+        assert run(page) == left
+    assert f"Seed {2**64 - 1}." in page.inner_text("#outcome")
+
+
+def test_output_stays_text_and_its_alternatives_open_by_pointer_and_keyboard(page):
+    markup = "<img src=x onerror=alert(1)><b>&amp;</b>"
+    choose(page, "Regex")
+    page.fill("#source", re.escape(markup) + r"\d")
+    assert run(page)[:-1] == markup
+    assert page.locator("#tokens :not(span), #tokens span *").count() == 0
+
+    tooltip = page.get_by_role("tooltip")
+    page.focus("#run")
+    page.keyboard.press("Tab")
+    expect(tooltip).to_contain_text("Forced by the grammar")
+    page.keyboard.press("End")
+    page.keyboard.press("ArrowLeft")
+    expect(tooltip).to_contain_text("Sampled")
+    digits = tooltip.locator("code").all_inner_texts()
+    assert len(digits) == 5 and all(map(str.isdigit, digits))
+    page.keyboard.press("Escape")
+    expect(tooltip).to_be_hidden()
+    page.keyboard.press("Tab")
+    expect(page.locator("#keep")).to_be_focused()
+    page.locator("#tokens .token").nth(1).hover()
+    expect(tooltip).to_contain_text("Forced by the grammar")
+
+
+def test_a_chat_goes_on_after_a_call_from_the_cache_and_can_be_stopped(page):
+    page.get_by_role("button", name="Call a tool").click()
+    answer(page)
+    assert page.inner_text("#calls").startswith("Call get_weather({")
+    assert float(page.inner_text("#speed").split()[0]) > 0
+    page.click("#keep")
+    page.keyboard.type("21 degrees")
+    assert '{"role": "tool", "content": "21 degrees"' in page.inner_text("#snippet")
+    set_sampling(page, max_new_tokens=1)
+    run(page)
+    assert int(page.inner_text("#cached").split()[0]) >= 64
+    assert page.inner_text("#outcome") == "Ran out of tokens, and incomplete."
+
+    choose(page, "None")
+    set_sampling(page, max_new_tokens=1000, min_new_tokens=1000)
+    page.click("#run")
+    page.wait_for_selector("#tokens .token")
+    page.keyboard.press("Escape")
+    expect(page.locator("#outcome")).to_have_text("Stopped.")
+    set_sampling(page, max_new_tokens=2000)
+    page.fill("#messages textarea >> nth=0", "many words " * 600)
+    run(page)
+    assert "--max-total-tokens" in page.inner_text("#outcome")
+
+
+def test_behind_a_prefix_and_a_key_copied_requests_give_the_same_answer(blank, server):
+    page, requested = blank, []
+    page.on("request", lambda request: requested.append(request.url))
+    with behind_proxy(server.url, "/models/small", KEY) as url:
+        page.goto(f"{url}/playground/")
+        page.get_by_label("API key").fill("wrong")
+        page.keyboard.press("Enter")
+        expect(page.locator("#gate-reason")).to_contain_text("refused")
+        page.get_by_label("API key").fill(KEY)
+        page.keyboard.press("Enter")
+
+        # JSON.parse would round the number, and put the key "1" first.
+        constant = {"text": AWKWARD, "1": [2**53 + 1, True, None]}
+        properties = {name: {"const": value} for name, value in constant.items()}
+        page.fill(
+            "#source", json.dumps({"type": "object", "properties": properties, "required": [*constant]})
+        )
+        page.fill("#messages textarea", AWKWARD)
+        shown = run(page)
+        assert list(json.loads(shown).items()) == list(constant.items())
+        as_curl, printed = run_copy(page, "curl", API_KEY=KEY)
+        assert json.loads(printed)["choices"][0]["message"]["content"] == shown
+        as_python, printed = run_copy(page, "Python", API_KEY=KEY)
+        assert printed == shown + "\n"
+        assert KEY not in as_curl + as_python
+
+        choose(page, "Prompt")
+        choose(page, "None")
+        page.fill("#prompt", AWKWARD)
+        set_sampling(page, temperature="", seed=3, max_new_tokens=6)
+        shown = run(page)
+        assert "Seed 3." in page.inner_text("#outcome")
+        assert json.loads(run_copy(page, "curl", API_KEY=KEY)[1]) == {"generated_text": shown}
+        assert run_copy(page, "Python", API_KEY=KEY)[1] == shown + "\n"
+    assert requested and all(each.startswith(f"{url}/") for each in requested)
+
+
+def test_a_narrow_dark_window_holds_everything(page):
+    background = "getComputedStyle(document.body).backgroundColor.match(/\\d+/g).map(Number)"
+    assert min(page.evaluate(background)) > 200
+    page.emulate_media(color_scheme="dark")
+    assert max(page.evaluate(background)) < 50
+    page.set_viewport_size({"width": 340, "height": 640})
+    page.eval_on_selector_all("details", "all => all.forEach(card => card.open = true)")
+    page.get_by_role("button", name="Date by regex").click()
+    answer(page)
+    expect(page.locator("#tokens")).to_be_in_viewport()
+    page.locator("#tokens .token").last.focus()
+    expect(page.get_by_role("tooltip")).to_be_in_viewport(ratio=1)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
