@@ -47,7 +47,7 @@ test-gpu: install
 test-stress: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -s stress-tests $(ARGS)
 
-test-cluster: install
+test-cluster: install-ray
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -s cluster-tests $(ARGS)
 
 lint: install

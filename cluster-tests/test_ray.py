@@ -1,13 +1,14 @@
 """Two replicas on a local Ray, started from deploy/ray-serve.yaml.
 
-Ray listens on every interface and looks for a cloud around it. So this file runs itself again in namespaces
-that have only loopback, and whose processes all end with the run.
+Ray listens on every interface. So this file runs itself again in namespaces that have only loopback, and
+whose processes all end with the run.
 """
 
 import json
 import logging
 import os
 import random
+import socket
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,7 @@ MODEL = os.environ.get("RAY_TEST_MODEL")  # set only inside the namespaces
 KEY = "key-of-the-ray-test"
 APP = "text-generation"
 PLACES = 32
+PAYLOAD = 400_000  # bytes
 ENDLESS = 150_000  # tokens
 
 
@@ -49,10 +51,12 @@ def run_inside(model, *options):
     # The shell stays as process 1, to collect the orphans.
     shell = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
     tests = [sys.executable, "-m", "pytest", "-xsv", "--disable-warnings", __file__, *options]
+    (model / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata addresses
     environment = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # it takes loopback for its address, on Linux too
         "RAY_TEST_MODEL": str(model),
         "RAY_USAGE_STATS_ENABLED": "0",
-        "HOME": str(model),  # where Ray leaves a token
+        "HOME": str(model),  # where Ray looks for that file, and leaves a token
         "API_KEY": KEY,
     }
     return subprocess.run(isolated + shell + tests, env=os.environ | environment, timeout=1200).returncode
@@ -72,7 +76,8 @@ def http(folder):
     assert list(psutil.net_if_addrs()) == ["lo"]
     config = yaml.safe_load((Path(__file__).parents[1] / "deploy/ray-serve.yaml").read_text())
     config["applications"][0]["args"]["flags"] = (
-        f"--model-id {MODEL} --max-concurrent-requests {PLACES} --payload-limit 100000 "
+        f"--model-id {MODEL} --max-concurrent-requests {PLACES} --payload-limit {PAYLOAD} "
+        f"--max-buffered-bytes {PAYLOAD} --body-timeout 5 "
         f"--max-batch-total-tokens 200000 --speculate 0 --shard-uds-path {folder}/sockets"
     )
     (folder / "serve.yaml").write_text(yaml.safe_dump(config))
@@ -240,7 +245,9 @@ class TestInside:
             ("POST", "/generate", {"json": body(1, -1)}, 422),
             ("POST", "/generate", {"content": b"\xff{"}, 400),
             ("POST", "/v1/completions", {"content": b"[" * 50_000}, 400),
-            ("POST", "/generate", {"content": b" " * 100_001}, 413),
+            ("POST", "/generate", {"content": b" " * (PAYLOAD + 1)}, 413),
+            ("POST", "/v1/completions", {"content": b" " * (PAYLOAD + 1)}, 413),
+            ("POST", "/generate", {"content": json.dumps(body(1, 2)).ljust(PAYLOAD)}, 200),
             ("POST", "/generate", {"json": body(1, 1), "headers": {"authorization": "Bearer no"}}, 401),
         ]
         for method, path, options, status in cases:
@@ -255,6 +262,20 @@ class TestInside:
         for name, base in (("direct", own), ("through Ray", "")):
             times = [http.post(f"{base}/generate", json=body(1, 1)).elapsed for _ in range(21)]
             print(f"\nOne token, {name}: {sorted(times)[10].total_seconds() * 1000:.1f} ms", end=" ")
+
+    def test_the_ingress_bounds_the_bodies_that_it_holds(self, http):
+        large = json.dumps(body(1, 2)).ljust(PAYLOAD).encode()
+        endless = http.post("/generate", content=iter([large, b" "]))
+        assert endless.status_code == 413 and "--payload-limit" in endless.text
+        with socket.create_connection(("127.0.0.1", 3000), timeout=30) as stalled:
+            head = f"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: {PAYLOAD}\r\n\r\n"
+            stalled.sendall(head.encode() + large[:-1])
+            time.sleep(1)
+            refused = http.post("/generate", content=large)
+            assert refused.status_code == 429 and "--max-buffered-bytes" in refused.text
+            assert generate(http, body(1, 2))
+            assert stalled.recv(12) == b"HTTP/1.1 408"
+        assert http.post("/generate", content=large).status_code == 200
 
     def test_a_conversation_returns_to_its_cache(self, http):
         hits = follow_ups_that_hit(http, range(100, 120))

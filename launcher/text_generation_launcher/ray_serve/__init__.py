@@ -14,8 +14,9 @@ try:
 except ImportError as error:
     raise ImportError("Ray Serve is missing; install text-generation-server[ray]") from error
 
-from text_generation_launcher.ray_serve.ingress import Ingress
-from text_generation_launcher.ray_serve.replica import LOOPBACK, Model
+from text_generation_launcher.ray_serve._bodies import Bodies
+from text_generation_launcher.ray_serve._ingress import Ingress
+from text_generation_launcher.ray_serve._replica import LOOPBACK, Model
 
 __all__ = ["build_app"]
 
@@ -45,7 +46,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
         graceful_shutdown_timeout_s=drain_seconds,
         logging_config={"enable_access_log": False},  # the launcher's line says more
         request_router_config=RequestRouterConfig(
-            request_router_class="text_generation_launcher.ray_serve.routing.PrefixRouter",
+            request_router_class="text_generation_launcher.ray_serve._routing.PrefixRouter",
             request_router_kwargs={
                 "imbalanced_threshold": min(_MOST_IMBALANCE, flags.max_concurrent_requests // 4)
             },
@@ -59,9 +60,8 @@ def build_app(args: Mapping[str, Any]) -> Any:
         graceful_shutdown_timeout_s=drain_seconds + _STOP_SECONDS,  # it outlasts the replicas, to say so
         ray_actor_options={"num_cpus": 0},
     )
-    return ingress.bind(
-        model.bind(arguments, flags.api_key is not None), flags.payload_limit, flags.queue_timeout
-    )
+    bodies = Bodies(flags.payload_limit, flags.max_buffered_bytes, flags.body_timeout)
+    return ingress.bind(model.bind(arguments, flags.api_key is not None), bodies, flags.queue_timeout)
 
 
 def _arguments(args: Mapping[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ from ray import serve
 from yarl import URL
 
 from text_generation_launcher.flags import parse_flags
-from text_generation_launcher.ray_serve.messages import Call, Headers, Part, end_to_end
+from text_generation_launcher.ray_serve._messages import Call, Headers, Part, end_to_end
 from text_generation_proto.launch import StartupError
 
 logger = logging.getLogger("ray.serve")

@@ -1,0 +1,130 @@
+"""Stands before the replicas, because Ray's proxy neither reads a prompt nor tries a request again."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from text_generation_launcher.ray_serve._bodies import Bodies
+from text_generation_launcher.ray_serve._messages import Call, end_to_end
+from text_generation_launcher.ray_serve._metrics import join_pages
+from text_generation_launcher.ray_serve._prompts import prompt_of
+from text_generation_launcher.ray_serve._refusal import Refusal
+
+logger = logging.getLogger("ray.serve")
+
+_TRIES = 3  # so that a request which kills its replica can't go on to kill them all
+_PROBE_SECONDS = 5  # that a request other than a POST waits for a replica
+
+
+class Ingress:
+    def __init__(self, model: Any, bodies: Bodies, queue_seconds: float) -> None:
+        self._model = model
+        self._answer = model.options(method_name="answer", stream=True)
+        self._bodies = bodies
+        self._queue_seconds = queue_seconds
+
+    async def __call__(self, request: Request) -> Response:
+        return _Later(partial(self._serve, request))
+
+    async def _serve(self, request: Request, send: Send) -> None:
+        scope = request.scope
+        target = quote(scope["path"].removeprefix(scope["root_path"]) or "/")
+        openai = target.startswith("/v1/")
+        try:
+            if (request.method, target) == ("GET", "/metrics"):
+                return await (await self._metrics())(scope, request.receive, send)
+            if query := scope["query_string"]:
+                target += "?" + quote(query, safe="%&=+")
+            headers = end_to_end(scope["headers"], b"content-length")
+            seconds = self._queue_seconds if request.method == "POST" else _PROBE_SECONDS
+            async with self._bodies.hold(request) as body:
+                call = Call(request.method, target, headers, body, prompt_of(body))
+                await _Relay(self._answer, call, seconds, send).run(openai)
+        except Refusal as refusal:
+            await refusal.response(openai)(scope, request.receive, send)
+        except ClientDisconnect:
+            return
+
+    async def _metrics(self) -> Response:
+        try:
+            asked = self._model.broadcast("metrics")
+            answers = await asked.results_async(timeout_s=_PROBE_SECONDS, return_exceptions=True)
+        except (TimeoutError, DeploymentUnavailableError):
+            answers = []
+        pages = [answer for answer in answers if not isinstance(answer, BaseException)]
+        if not pages:
+            raise Refusal(503, "the replicas did not send their metrics; try again soon")
+        if len(pages) < len(answers):
+            logger.warning("Only %d of %d replicas sent their metrics", len(pages), len(answers))
+        return Response(join_pages(pages), media_type="text/plain; version=0.0.4")
+
+
+class _Later(Response):
+    """Ray lets only a response send."""
+
+    def __init__(self, serve: Callable[[Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._serve = serve
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._serve(send)
+
+
+class _Relay:
+    """Has a replica answer, and another if that one dies before the client has heard from it."""
+
+    def __init__(self, answer: Any, call: Call, wait_seconds: float, send: Send) -> None:
+        self._answer = answer
+        self._call = call
+        self._wait_seconds = wait_seconds
+        self._send = send
+        self._started = False
+
+    async def run(self, openai: bool) -> None:
+        """Raises Refusal, unless the answer has begun."""
+        for _ in range(_TRIES):
+            try:
+                return await self._try()
+            except (RayActorError, ConnectionError) as error:
+                logger.warning("A replica died under a request (%s)", type(error).__name__)
+                if self._started:
+                    cut = Refusal(424, "the replica died during this stream; send the request again")
+                    return await self._send({"type": "http.response.body", "body": cut.last_events(openai)})
+            except BackPressureError:
+                raise Refusal(429, "too many requests are waiting for a replica; try again soon") from None
+            except (TimeoutError, DeploymentUnavailableError):
+                raise Refusal(503, "no replica is available; try again soon") from None
+        raise Refusal(503, f"{_TRIES} replicas died under this request")
+
+    async def _try(self) -> None:
+        parts = self._answer.remote(self._call)
+        try:
+            async with asyncio.timeout(self._wait_seconds):
+                await anext(parts)
+            async for part in parts:
+                if part.head:
+                    status, headers = part.head
+                    # Ray's proxy adds the request's id to the answer, so an echo would double it.
+                    headers = [each for each in headers if not self._echoes_id(each)]
+                    await self._send({"type": "http.response.start", "status": status, "headers": headers})
+                    self._started = True
+                await self._send(
+                    {"type": "http.response.body", "body": part.body, "more_body": not part.last}
+                )
+                if part.last:
+                    return
+        except (asyncio.CancelledError, TimeoutError):
+            parts.cancel()  # the replica then hangs up on its router
+            raise
+
+    def _echoes_id(self, header: tuple[bytes, bytes]) -> bool:
+        return header[0] == b"x-request-id" and header in self._call.headers
