@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -124,9 +125,11 @@ class Network:
         _ip(f"-n {self._switch} link set port{host} master switch")
 
     def listening(self, host):
-        command = ["ip", "netns", "exec", self._hosts[host], "ss", "-Hltn"]
+        """Addresses, with the id of each one's process."""
+        command = ["ip", "netns", "exec", self._hosts[host], "ss", "-Hltnp"]
         lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
-        return {line.split()[3].replace("[::ffff:", "").replace("]:", ":") for line in lines}
+        addresses = (line.split()[3].replace("[::ffff:", "").replace("]:", ":") for line in lines)
+        return dict(zip(addresses, (int(re.search(r"pid=(\d+)", line)[1]) for line in lines), strict=True))
 
 
 def _enter(namespace):

@@ -124,7 +124,9 @@ class TestOneGroup:
         first, second = map(group.network.listening, (0, 1))
         assert {each for each in first if not each.startswith("10.0.0.1:")} == {"0.0.0.0:3000", "*:29500"}
         assert "10.0.0.1:29600" in first and "10.0.0.2:29601" in second
-        assert len(second) == 2 and all(each.startswith("10.0.0.2:") for each in second)  # and gloo's
+        # The others are gloo's, one for each of the process groups that transformers makes.
+        assert all(each.startswith("10.0.0.2:") for each in second)
+        assert set(second.values()) == {group.torchruns[1].shards[0].pid}
         secret = SECRET["shard-secret"]
         for program in (group.router, *group.torchruns):
             assert secret not in program.log
@@ -143,6 +145,13 @@ class TestOneGroup:
     def test_a_router_that_does_not_fit_is_refused_and_does_no_harm(self, group, changes, message):
         stranger = group.start(1, ROUTER, **changes)
         assert stranger.process.wait(60) == 1 and message in stranger.log
+        assert group.client.generate("a", max_new_tokens=2) and "Pausing" not in group.router.log
+
+    def test_a_second_router_waits_and_does_no_harm(self, group):
+        with open_streams(group.client):
+            second = group.start(1, ROUTER)
+            second.wait_for_log("they have a router already")
+        second.kill()
         assert group.client.generate("a", max_new_tokens=2) and "Pausing" not in group.router.log
 
     def test_a_killed_shard(self, group):
@@ -173,6 +182,13 @@ class TestOneGroup:
             notice()
             wait_for(lambda: not any(map(is_alive, family)), lambda: "orphans are left", 15)
             group.torchruns[1] = group.start(1, WORKER)
+
+    def test_a_replaced_router(self, group):
+        expected = group.client.generate("a", max_new_tokens=8)
+        group.router.kill()
+        group.router = group.start(0, ROUTER)
+        group.client = client_of(group.router, ROUTER)
+        assert group.client.generate("a", max_new_tokens=8) == expected
 
     def test_sigterm_to_all_at_once_drains(self, group):
         programs = [*group.torchruns, group.router]

@@ -40,7 +40,7 @@ spec:
           livenessProbe:
             tcpSocket: {port: http}
           lifecycle:
-            preStop: # SIGTERM closes the port, so let the Service forget this pod first
+            preStop: # after SIGTERM new requests are refused, so let the Service forget this pod first
               exec: {command: [sleep, "5"]}
           volumeMounts:
             - {name: models, mountPath: /data}

@@ -46,7 +46,7 @@ spec:
             livenessProbe:
               tcpSocket: {port: http}
             lifecycle: &pause
-              preStop: # SIGTERM closes the port, so let the Service forget this pod first
+              preStop: # after SIGTERM new requests are refused, so let the Service forget this pod first
                 exec: {command: [sleep, "5"]}
           # No probes: each shard's launcher watches it, and the router's /health speaks for the group.
           - &shards

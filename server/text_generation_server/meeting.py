@@ -42,7 +42,8 @@ def meet(
     on_break: Callable[[str], object],
 ) -> Meeting:
     """Waits for all the ranks. Later, a thread calls `on_break` if one is replaced or the store is lost."""
-    board = PrefixStore(_PREFIX, store.clone())  # a connection serves one thread at a time
+    # A connection serves one thread at a time.
+    board = PrefixStore(_PREFIX, store.clone())  # type: ignore[attr-defined]
     text = json.dumps({"address": address, "terms": dict(terms), "process": secrets.token_hex(16)}).encode()
     board.set(f"card/{rank}", (_signature(text, secret) + text).decode())
     card_keys, seen_keys = ([f"{kind}/{each}" for each in range(size)] for kind in ("card", "seen"))

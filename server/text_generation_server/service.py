@@ -20,6 +20,8 @@ from text_generation_server.warpers.plugin import WarperError
 
 logger = logging.getLogger(__name__)
 
+_TAKEN = "they have a router already"
+
 
 class ShardService(ShardServicer):
     def __init__(
@@ -28,7 +30,7 @@ class ShardService(ShardServicer):
         self.ended = threading.Event()  # a shard serves one stream of steps, as its state goes with that
         self.stepping = False
         self.greeting = pb.Greeting()
-        self._taken = False
+        self._taken = threading.Lock()  # by the first stream, for good
         self._info = info
         self._runner = runner
         self._sampler = sampler
@@ -36,15 +38,17 @@ class ShardService(ShardServicer):
 
     @property
     def taken(self) -> bool:
-        return self._taken
+        return self._taken.locked()
 
     def Greet(self, request: pb.GreetRequest, context: grpc.ServicerContext) -> pb.Greeting:
         return self.greeting
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
-        if self._taken:  # the router has given up on the stream, although we have not seen it end
-            self.ended.set()
-            context.abort(grpc.StatusCode.UNAVAILABLE, "this shard is ending")
+        if self.taken:
+            # On one host, the router has given up on the stream. Over TCP, the caller may be another.
+            if not self.greeting.addresses:
+                self.ended.set()
+            context.abort(grpc.StatusCode.UNAVAILABLE, _TAKEN)
         return self._info
 
     def Ping(self, request: pb.PingRequest, context: grpc.ServicerContext) -> pb.PingResponse:
@@ -79,7 +83,8 @@ class ShardService(ShardServicer):
     def Steps(
         self, request_iterator: Iterator[pb.Step], context: grpc.ServicerContext
     ) -> Iterator[pb.StepResult]:
-        self._taken = True
+        if not self._taken.acquire(blocking=False):
+            context.abort(grpc.StatusCode.UNAVAILABLE, _TAKEN)
         if not context.add_callback(self.ended.set):
             self.ended.set()
         for step in request_iterator:

@@ -13,7 +13,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
+from torch.distributed import DistError
+from torch.distributed.rendezvous import rendezvous
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import ShardSettings, StartupError, abandon
@@ -149,9 +150,9 @@ def _meet(settings: ShardSettings, backend: Backend) -> Meeting:
     terms = settings.terms | {f"the choice for {name}": json.dumps(value) for name, value in chosen.items()}
     logger.info("Shard %d of %d is waiting for the others", settings.rank, settings.shards)
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=_MEETING_TIMEOUT))
+        store, rank, size = next(rendezvous("env://", timeout=_MEETING_TIMEOUT))
         return meet(store, rank, size, settings.address, terms, settings.secret, abandon)
-    except dist.DistError as error:
+    except DistError as error:
         raise StartupError(f"shard {settings.rank} has lost torchrun's store: {error}") from error
 
 
