@@ -93,6 +93,7 @@ class Network:
     def __enter__(self):
         self._switch, *self._hosts = names = [f"tgs-{os.getpid()}-{name}" for name in ("switch", "0", "1")]
         with contextlib.ExitStack() as cleanup:
+            self._temporary = cleanup.enter_context(tempfile.TemporaryDirectory())  # killed programs litter
             for name in names:
                 _ip(f"netns add {name}")
                 cleanup.callback(_ip, f"netns delete {name}")
@@ -113,7 +114,7 @@ class Network:
         self._cleanup.close()
 
     def run(self, host, command, **environment):
-        program = Program(self._hosts[host], command, environment)
+        program = Program(self._hosts[host], command, {"TMPDIR": self._temporary} | environment)
         self._cleanup.callback(program.kill)
         return program
 

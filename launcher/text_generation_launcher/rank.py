@@ -28,6 +28,7 @@ class Rank:
     def __init__(self, shard: Child, ping_seconds: float) -> None:
         self._shard = shard
         self._ping_seconds = ping_seconds
+        self._serving = False
 
     def wait_until_ready(self, seconds: float) -> None:
         self._hear(seconds, f"was not ready within {seconds:g} s (--start-timeout)")
@@ -49,7 +50,8 @@ class Rank:
 
     def stop(self) -> None:
         try:
-            self._shard.stop(signal.SIGINT, 1)  # it closes the last requests' warpers
+            if self._serving:  # otherwise it would bury the reason under a traceback
+                self._shard.stop(signal.SIGINT, 1)  # it closes the last requests' warpers
         finally:
             self._shard.close(EXIT_SECONDS)
 
@@ -58,7 +60,9 @@ class Rank:
 
     def _hear(self, seconds: float, complaint: str) -> None:
         if select.select([self._shard.answers], [], [], seconds)[0]:
-            self._shard.read_answer()
+            self._serving = False
+            self._shard.read_answer()  # raises if it has failed
+            self._serving = True
             return
         self._shard.send(signal.SIGUSR1)
         self._shard.send(signal.SIGCONT)
