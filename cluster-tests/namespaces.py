@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -92,6 +93,7 @@ class Network:
     def __enter__(self):
         self._switch, *self._hosts = names = [f"tgs-{os.getpid()}-{name}" for name in ("switch", "0", "1")]
         with contextlib.ExitStack() as cleanup:
+            self._temporary = cleanup.enter_context(tempfile.TemporaryDirectory())  # killed programs litter
             for name in names:
                 _ip(f"netns add {name}")
                 cleanup.callback(_ip, f"netns delete {name}")
@@ -112,7 +114,7 @@ class Network:
         self._cleanup.close()
 
     def run(self, host, command, **environment):
-        program = Program(self._hosts[host], command, environment)
+        program = Program(self._hosts[host], command, {"TMPDIR": self._temporary} | environment)
         self._cleanup.callback(program.kill)
         return program
 
@@ -124,9 +126,11 @@ class Network:
         _ip(f"-n {self._switch} link set port{host} master switch")
 
     def listening(self, host):
-        command = ["ip", "netns", "exec", self._hosts[host], "ss", "-Hltn"]
+        """Addresses, with the id of each one's process."""
+        command = ["ip", "netns", "exec", self._hosts[host], "ss", "-Hltnp"]
         lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
-        return {line.split()[3].replace("[::ffff:", "").replace("]:", ":") for line in lines}
+        addresses = (line.split()[3].replace("[::ffff:", "").replace("]:", ":") for line in lines)
+        return dict(zip(addresses, (int(re.search(r"pid=(\d+)", line)[1]) for line in lines), strict=True))
 
 
 def _enter(namespace):
