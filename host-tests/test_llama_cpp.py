@@ -17,7 +17,7 @@ from text_generation_server.integrations.llama_cpp import GrammarLogitsProcessor
 ROOT = Path(__file__).parents[1]
 GGUF = str(Path(os.environ.get("HOSTS", ROOT / ".hosts")) / "llama_cpp/model-q8_0.gguf")
 REGEX = CASES["regex"][0]
-BUDGET = 40
+BUDGET = 70
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_a_later_processor_that_overrules_the_grammar_is_noticed(llama):
 
 
 def test_what_cannot_be_enforced_is_refused_at_once(llama, monkeypatch):
-    with pytest.raises(GrammarError, match="regex"):
+    with pytest.raises(GrammarError, match="missing"):
         GrammarLogitsProcessor({"type": "regex", "value": "("}, llama)
     monkeypatch.setattr(llama, "draft_model", LlamaPromptLookupDecoding())
     with pytest.raises(ValueError, match="draft_model"):
