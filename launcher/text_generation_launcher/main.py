@@ -66,12 +66,16 @@ def _run(flags: argparse.Namespace, cleanup: ExitStack) -> None:
         url = host.url_of(listener)
         supervisor = _start(flags, listener, cleanup)
     supervisor.wait_until_ready()
-    try:
-        print(f"Ready: {flags.model_id} at {url}", flush=True)
-        supervisor.serve()
-    except _Terminated:
-        logger.info("Stopping when the open requests have finished")
-        supervisor.drain(flags.graceful_termination_timeout)  # a second signal ends the wait
+
+    def leave(*_: object) -> None:
+        signal.signal(signal.SIGTERM, _terminate)  # a second signal ends the wait
+        supervisor.leave()
+
+    signal.signal(signal.SIGTERM, leave)
+    print(f"Ready: {flags.model_id} at {url}", flush=True)
+    supervisor.serve()
+    logger.info("Stopping when the open requests have finished")
+    supervisor.drain(flags.graceful_termination_timeout)
 
 
 def _run_rank(flags: argparse.Namespace, cleanup: ExitStack) -> None:

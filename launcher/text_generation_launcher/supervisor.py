@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import selectors
 import signal
 import time
@@ -18,7 +19,7 @@ _FORGET_SECONDS = 600  # a group that has lived this long wipes out the restarts
 
 
 class Supervisor:
-    """Without ranks, the shards are torchrun's, and the router says when they are lost and back."""
+    """Without ranks, the shards are torchrun's, and only the router can say when they are lost."""
 
     def __init__(
         self,
@@ -38,6 +39,8 @@ class Supervisor:
         self._restarts = 0
         self._serving = False
         self._stop_at = math.inf
+        self._leaving = False
+        self._woken, self._wake = os.pipe()
 
     def start_shards(self) -> None:
         for rank in self._ranks:
@@ -52,9 +55,14 @@ class Supervisor:
         self._serving = True
 
     def serve(self) -> None:
-        """Raises StartupError when the router ends or the restarts run out."""
-        while True:
+        """Returns after `leave`. Raises StartupError when the router ends or the restarts run out."""
+        while not self._leaving:
             self._watch()
+
+    def leave(self) -> None:
+        """For a signal handler. An exception from there could leave a restart half done."""
+        self._leaving = True
+        os.write(self._wake, b".")
 
     def drain(self, seconds: float) -> None:
         """Lets the open requests finish. The shards are still restarted meanwhile."""
@@ -86,8 +94,11 @@ class Supervisor:
         with selectors.DefaultSelector() as selector:
             for child in children:
                 selector.register(child.answers, selectors.EVENT_READ, child)
+            selector.register(self._woken, selectors.EVENT_READ)
             ready = [key.data for key, _ in selector.select(None if wait == math.inf else max(wait, 0))]
-        if ready:
+        if None in ready:
+            os.read(self._woken, 1)
+        elif ready:
             self._hear(min(ready, key=children.index))
         elif time.monotonic() >= overdue_at:
             reason = f"the shards were not ready within {self._start_seconds:g} s (--start-timeout)"
@@ -115,8 +126,8 @@ class Supervisor:
             raise StartupError(reason)
         if not self._loading and time.monotonic() - self._since > _FORGET_SECONDS:
             self._restarts = 0
-        self._kill(self._shards)
-        self._shards = []
+        lost, self._shards = self._shards, []  # first, or `stop` after a Ctrl-C would close them again
+        self._kill(lost)
         if self._restarts == self._max_restarts:
             raise StartupError(
                 f"{reason}, and all {self._max_restarts} restarts are used up (--max-restarts)"
@@ -125,8 +136,7 @@ class Supervisor:
         action = "Restarting" if self._ranks else "Waiting for torchrun to restart"
         logger.error("%s the shards (%d of %d): %s", action, self._restarts, self._max_restarts, reason)
         self.start_shards()
-        if self.router and not self._ranks:
-            self._loading.add(self.router)
+        self._loading.update(filter(None, [self.router]))  # a shard may freeze before the router reaches it
 
     def _log_stacks(self) -> None:
         for shard in self._shards:

@@ -3,8 +3,8 @@
 A child reads its settings as one line of JSON from standard input, which keeps them off the command
 line. The launcher then holds that pipe open: its end tells the child that the launcher is gone.
 The child answers with one line, `ready` or the reason why not, on the descriptor named in argv. The router
-may later say there that the shards hang and, of remote ones, that they are lost or `ready` again. A shard
-under torchrun repeats `ready` every second.
+may later say there that the shards hang or, if remote, are lost; and it is `ready` again when they are back.
+A shard under torchrun repeats `ready` every second.
 """
 
 import ctypes

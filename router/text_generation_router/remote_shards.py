@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 
 import grpc
@@ -21,14 +20,13 @@ _RETRY_SECONDS = 0.5
 
 
 class RemoteShards(ShardClient):
-    """Tells the launcher of each loss and return, since it can't see these shards, but bounds the wait."""
+    """Tells the launcher of each loss, since it can't see these shards, but bounds the wait."""
 
-    def __init__(self, settings: RouterSettings, announce_ready: Callable[[], None]) -> None:
+    def __init__(self, settings: RouterSettings) -> None:
         super().__init__([], settings.step_timeout)
         assert settings.first_shard
         self._first = settings.first_shard
         self._settings = settings
-        self._announce_ready = announce_ready
         self._agreed: dict[str, str] = {}  # the terms of the first group, which the later ones must keep
         self._trouble = ""
 
@@ -66,8 +64,6 @@ class RemoteShards(ShardClient):
             self._trouble = str(trouble)
             await asyncio.sleep(_RETRY_SECONDS)
             raise
-        if self._agreed:
-            self._announce_ready()
         self._agreed, self._trouble = self._agreed or terms, ""
         return info
 

@@ -42,7 +42,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
         from text_generation_router.telemetry.tracing import Traces  # which needs the extra
 
         traces = Traces(settings.otlp_endpoint, settings.otlp_service_name)
-    context = await _connect(settings, traces, announce_ready)
+    context = await _connect(settings, traces)
     engine = context.engine
     intake = Intake(create_app(context), settings)
     server = HttpServer(guard(intake, settings), settings)
@@ -61,7 +61,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
 
     loop.add_signal_handler(signal.SIGTERM, stop, settings.drain_seconds)
     loop.add_signal_handler(signal.SIGINT, stop, 0)
-    steps = asyncio.create_task(engine.run(partial(_replace_scheduler, context), report_hang))
+    steps = asyncio.create_task(engine.run(partial(_welcome_back, context, announce_ready), report_hang))
     steps.add_done_callback(lambda _: stop(0))
 
     listener = socket.socket(fileno=settings.listener)
@@ -81,10 +81,8 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
         steps.result()
 
 
-async def _connect(
-    settings: RouterSettings, tracer: Tracer | None, announce_ready: Callable[[], None]
-) -> Context:
-    remote = RemoteShards(settings, announce_ready) if settings.first_shard else None
+async def _connect(settings: RouterSettings, tracer: Tracer | None) -> Context:
+    remote = RemoteShards(settings) if settings.first_shard else None
     shards = remote or ShardClient(
         [settings.shard_address(rank) for rank in range(settings.shards)], settings.step_timeout
     )
@@ -121,12 +119,13 @@ def _scheduler(settings: RouterSettings, model: InfoResponse) -> Scheduler:
     return Scheduler(cache, settings.step_tokens, settings.max_batch_size)
 
 
-def _replace_scheduler(context: Context, model: InfoResponse) -> Scheduler:
+def _welcome_back(context: Context, announce_ready: Callable[[], None], model: InfoResponse) -> Scheduler:
     """New shards size their cache by the memory that is free by then."""
     if model.tokenizer != context.model.tokenizer:
         raise StartupError("the shards have come back with another tokenizer")
     if (tokens := model.blocks * model.block_tokens) < context.limits.max_total_tokens:
-        raise StartupError(f"the shards have come back with room for only {tokens} tokens; free some memory")
+        logger.warning("The shards have come back with room for only %d tokens: longer requests fail", tokens)
+    announce_ready()
     return _scheduler(context.settings, model)
 
 
