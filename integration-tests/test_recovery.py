@@ -90,7 +90,9 @@ def test_a_request_that_keeps_killing_the_shard_fails_alone(tiny_model, tmp_path
         streams = [server.stream(**each) for each in (*innocent, long | {"warpers": [{"name": "restless"}]})]
         with ThreadPoolExecutor(len(streams)) as pool:
             starts = list(pool.map(next, streams))
-            poisoned = server.post("a", warpers=[{"name": "poison", "params": {"after": 3}}], ignore_eos=True)
+            poison = [{"name": "poison", "params": {"after": 3}}]
+            # More choices than there are restarts.
+            poisoned = server.post("a", warpers=poison, ignore_eos=True, do_sample=True, best_of=12)
         assert poisoned.status_code == 424
         assert "also when it ran alone" in poisoned.json()["error"]
         *whole, restless = ([start, *stream] for start, stream in zip(starts, streams, strict=True))

@@ -2,9 +2,9 @@
 
 A death counts against each request that the shards were working on, until that request gains a token.
 After two it is a suspect, and runs alone. So the innocent clear themselves, and the culprit dies alone.
+The choices of one HTTP request count as one, or it could spend a restart on each of them.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 _SUSPECT_AFTER = 2
@@ -27,9 +27,3 @@ class Record:
 
     def clear(self) -> None:
         self.deaths = self.lone_deaths = 0
-
-
-def blame(present: Sequence[Record]) -> None:
-    for record in present:
-        record.deaths += 1
-        record.lone_deaths += len(present) == 1

@@ -9,8 +9,7 @@ from typing import Any
 
 from text_generation_proto import MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
-from text_generation_router.blame import blame
-from text_generation_router.errors import GenerationFailed, Overloaded
+from text_generation_router.errors import GenerationFailed, Overloaded, RequestError
 from text_generation_router.generation import Generation, Group
 from text_generation_router.images.store import ImageStore
 from text_generation_router.link import ShardHung, ShardLost
@@ -134,8 +133,7 @@ class Engine:
     def _expire(self, group: Group) -> None:
         if not any(generation.started_at for generation in group.generations):
             error = Overloaded(f"the request waited {self._queue_seconds:g} s (--queue-timeout); try again")
-            for generation in group.generations:
-                self._shift.fail(generation, error)
+            self._fail(group, error)
 
     async def _work_until_lost(self) -> ShardLost:
         work, lost = asyncio.create_task(self._shift.run()), self._shards.link.lost
@@ -151,13 +149,19 @@ class Engine:
 
     def _rewind(self) -> None:
         present = self._shift.stop()
-        blame([generation.blame for generation in present])
+        groups = {generation.group for generation in present}
         for generation in present:
-            if generation.blame.guilty:
-                logger.error(
-                    "Failing a request that has stopped the shards %d times", generation.blame.deaths
-                )
-                reason = "the shards died or hung each time they ran this request, also when it ran alone"
-                self._shift.fail(generation, GenerationFailed(reason))
+            generation.blame.deaths += 1
+        if len(groups) == 1:
+            for generation in present[0].group.generations:
+                generation.blame.lone_deaths += 1
+        for group in {generation.group for generation in present if generation.blame.guilty}:
+            logger.error("Failing a request that keeps stopping the shards")
+            reason = "the shards died or hung each time they ran this request, also when it ran alone"
+            self._fail(group, GenerationFailed(reason))
         for generation in self._generations.values():
             generation.rewind()
+
+    def _fail(self, group: Group, error: RequestError) -> None:
+        for generation in group.generations:
+            self._shift.fail(generation, error)

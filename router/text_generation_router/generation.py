@@ -39,6 +39,7 @@ class Generation:
     ) -> None:
         self.id = request_id
         self.request = request
+        self.group = group
         self.checked = asyncio.Event()  # the shards have taken it, or it has failed
         self.may_start = False
         self.blame = Record()
@@ -59,7 +60,6 @@ class Generation:
             self._hidden |= request.stop_ids
         self._ending = request.stop_ids if request.ignore_eos else request.stop_ids | tokenizer.eos_ids
         self._decoder = utf8_decoder()
-        self._group = group
 
     @property
     def ended(self) -> bool:
@@ -110,8 +110,8 @@ class Generation:
 
     def notify(self) -> None:
         """Wake the reader, if there is anything that it waits for."""
-        if self._group.streamed or self.ended:
-            self._group.changed.set()
+        if self.group.streamed or self.ended:
+            self.group.changed.set()
 
     def _new_sequence(self) -> scheduler.Sequence:
         prompt, scoring = self.request.prompt, self.request.score_prompt and not self.tokens

@@ -7,10 +7,11 @@ from contextlib import nullcontext
 
 from text_generation_proto import MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
-from text_generation_router.errors import GenerationFailed, RequestError
+from text_generation_router.errors import GenerationFailed, InvalidRequest, RequestError
 from text_generation_router.generation import Generation
 from text_generation_router.images.store import ImageStore
 from text_generation_router.link import ShardLost
+from text_generation_router.request import GenerateRequest
 from text_generation_router.scheduler import Scheduler
 from text_generation_router.shard_client import ShardClient
 from text_generation_router.steps import StepWriter
@@ -74,14 +75,14 @@ class Shift:
         await self._run_steps(lambda: True)
 
     def stop(self) -> list[Generation]:
-        """Returns the requests that the shards were running code for. Grammars compile in other processes."""
+        """Returns the requests that the shards were running code for."""
         self._running = False
         present = {piece.id for piece in self._step.slices} if self._step else set()
         if present:
             self._meter.lost()
         for request_id, task in self._preparing.items():
             task.cancel()
-            if self._generations[request_id].request.warpers:
+            if _builds(self._generations[request_id].request):
                 present.add(request_id)
         self._preparing.clear()
         self._scheduled.clear()
@@ -134,8 +135,10 @@ class Shift:
             max_new_tokens=request.max_new_tokens,
             script=[pb.Token(id=token.id, logprob=token.logprob) for token in generation.tokens],
         )
-        slow = request.guided or request.warpers
+        slow = _builds(request)
         try:
+            if reason := self._lack_of_room(generation):
+                raise InvalidRequest(reason)
             async with self._slow_prepares if slow else nullcontext():
                 if slow:
                     self._turned_at = time.monotonic()
@@ -152,6 +155,14 @@ class Shift:
             self._prepared.add(generation.id)
             generation.checked.set()
             self.advance(generation)
+
+    def _lack_of_room(self, generation: Generation) -> str | None:
+        """The limits on tokens are from the first group, and a later one may have found less free memory."""
+        cache = self._scheduler.cache
+        room = cache.allocator.blocks * cache.block_tokens
+        if len(generation.request.prompt) + len(generation.tokens) > room:
+            return f"since their restart, the shards have memory for only {room} tokens"
+        return None
 
     def _schedule(self, generation: Generation) -> None:
         if generation.may_start and generation.id not in self._scheduled:
@@ -204,7 +215,12 @@ class Shift:
             generation.record(output)
             if generation.ended:  # an error past the end came from looking ahead
                 self.retire(generation)
-            elif output.error:
-                self.fail(generation, GenerationFailed(output.error))
+            elif reason := output.error or self._lack_of_room(generation):
+                self.fail(generation, GenerationFailed(reason))
             advanced.append(generation)
         return advanced
+
+
+def _builds(request: GenerateRequest) -> bool:
+    """Whether preparing it builds a matcher or a warper, which may take long or bring the shard down."""
+    return request.guided or bool(request.warpers)
