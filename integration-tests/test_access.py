@@ -57,7 +57,7 @@ def test_every_described_route_but_the_probes_needs_the_key(guarded):
     routes = {(method, path) for path in paths for method in paths[path]} | {("get", "/docs")}
     opened = {route for route in routes if guarded.http.request(*route).status_code != 401}
     assert len(routes) > 15
-    assert opened - {("get", "/metrics")} == {("get", "/"), ("get", "/health"), ("get", "/ping")}
+    assert opened == {("get", path) for path in ("/", "/health", "/ping", "/metrics")}
 
 
 def test_openai_routes_refuse_in_their_own_shape(guarded):
@@ -119,11 +119,6 @@ def test_a_page_can_read_timings_streams_and_refusals(guarded):
 
 def test_a_star_allows_any_origin():
     assert guard(object(), SimpleNamespace(api_key=None, cors_origins=["*"])).is_allowed_origin(ORIGIN)
-
-
-def test_nothing_is_checked_or_added_by_default():
-    app = object()
-    assert guard(app, SimpleNamespace(api_key=None, cors_origins=[])) is app
 
 
 def test_the_rope_factor_reaches_the_token_limits(guarded):

@@ -35,6 +35,7 @@ def error_of(response, route, status=422):
 def refusal(server, route, body, status=422, raw=""):
     """The same, streamed or not."""
     texts = [json.dumps({"stream": stream} | body).replace(f'"{RAW}"', raw) for stream in (False, True)]
+    texts[1] += " "  # as long as the first, since a refusal may give the size
     (message,) = {error_of(server.http.post(route, content=text), route, status) for text in texts}
     return message
 

@@ -203,3 +203,11 @@ def test_health_and_info(server, sharded):
     assert (info["max_input_tokens"], info["max_total_tokens"]) == (2047, 2048)
     info = sharded.http.get("/info").json()
     assert (info["num_shard"], info["max_total_tokens"]) == (2, 512)
+
+
+def test_no_key_is_checked_and_no_origin_allowed_by_default(server):
+    page = {"origin": "https://app.example", "authorization": "Bearer anything"}
+    preflight = server.http.options("/tokenize", headers=page | {"access-control-request-method": "POST"})
+    answer = server.http.post("/tokenize", json={"inputs": "a"}, headers=page)
+    assert (preflight.status_code, answer.status_code) == (405, 200)
+    assert not [name for name in (*preflight.headers, *answer.headers) if name.startswith("access-control")]

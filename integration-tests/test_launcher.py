@@ -79,6 +79,10 @@ def test_what_the_model_or_machine_cannot_do_gives_one_line(tiny_model, flags, n
     assert named in line
 
 
+def test_a_start_that_takes_too_long_is_given_up(tiny_model):
+    assert "0.01 s (--start-timeout)" in refusal("--model-id", tiny_model, "--start-timeout", 0.01)[-1]
+
+
 def test_ctrl_c_stops_everything(tiny_model, sockets):
     flags = ["--num-shard", 2, "--shard-uds-path", sockets / "s", "--cpu-kernels", "portable"]
     with Server(tiny_model, *flags) as server:

@@ -2,7 +2,7 @@
 
 import json
 import select
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from openai_routes import CHAT, COMPLETIONS, user
@@ -88,6 +88,16 @@ def test_a_limit_is_exact_and_its_refusal_names_it(server, flag):
 def test_all_tools_share_the_limit_on_a_schemas_size(server):
     many = [{"function": {"name": name, "parameters": {"title": "a" * 300}}} for name in "abc"]
     assert "900 (--max-schema-bytes)" in chat(server, tools=many).text
+
+
+def test_each_choice_of_each_prompt_takes_a_place(server):
+    body = {"prompt": ["a"] * 342, "n": 3, "max_tokens": 1}
+    never = server.http.post(COMPLETIONS, json=body)
+    assert never.status_code == 400 and "1024 (--max-concurrent-requests)" in never.text
+    with closing(server.stream("a", ignore_eos=True)) as endless:
+        next(endless)
+        not_now = server.http.post(COMPLETIONS, json=body | {"prompt": ["a"] * 512, "n": 2})
+    assert not_now.status_code == 429 and "--max-concurrent-requests" in not_now.text
 
 
 def test_a_slow_template_is_stopped(server):

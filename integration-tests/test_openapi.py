@@ -56,7 +56,8 @@ def check(spec, operation, response):
         assert others or "[DONE]" not in response.text
         schema = as_json["contentSchema"]["anyOf"][0]  # the other is an error
     for text in texts:
-        jsonschema.validate(json.loads(text), schema | {"components": {"schemas": closed}})
+        value = text if kind.startswith("text/plain") else json.loads(text)
+        jsonschema.validate(value, schema | {"components": {"schemas": closed}})
 
 
 def test_every_operation_answers_its_example_as_described(server, spec):

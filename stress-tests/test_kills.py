@@ -1,7 +1,9 @@
 """Random shards are killed and frozen under mixed streams, and no client can tell."""
 
 import itertools
+import os
 import random
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,8 @@ from statistics import median
 from serving import SMOLLM, Server
 from traffic import mixed_requests, shards_of, wait_for_health
 
-CLIENTS, KILLS, FREEZES = 16, 20, 3
+CLIENTS = 16
+KILLS, FREEZES = int(os.environ.get("STRESS_KILLS", 20)), int(os.environ.get("STRESS_FREEZES", 3))
 
 
 def test_no_request_is_lost_or_changed():
@@ -18,6 +21,7 @@ def test_no_request_is_lost_or_changed():
     flags = ["--num-shard", 2, "--max-restarts", KILLS + FREEZES, "--step-timeout", 8]
     with Server(SMOLLM, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
         undisturbed = list(pool.map(lambda request: list(server.stream(**request)), requests))
+        assert all(events[-1].get("details") for events in undisturbed)
         done = threading.Event()
 
         def client(first):
@@ -42,5 +46,9 @@ def test_no_request_is_lost_or_changed():
             done.set()
         streams = sum(each.result() for each in clients)
         assert server.log.count("Restarting the shards") == KILLS + FREEZES
-    print(f"\n{streams} streams, all identical to their undisturbed runs.")
+        replayed = sum(map(int, re.findall(r"Replaying (\d+)", server.log)))
+    print(f"\n{KILLS} SIGKILLs and {FREEZES} SIGSTOPs under {CLIENTS} clients, with {replayed} replays.")
+    print(f"{streams} streams, all identical to their undisturbed runs.")
     print(f"/health showed each kill within {max(noticed):.2f} s. Median restart: {median(pauses):.1f} s.")
+    assert replayed >= (KILLS + FREEZES) * CLIENTS / 2
+    assert max(noticed) < 2

@@ -15,24 +15,17 @@ from serving import Server
 from wire import answer, connect, head
 from worker_helpers import eventually, long_grammar, workers_below
 
-MEMORY_CAP = 3 << 30  # for each process
+MEMORY_CAP = 1 << 30  # that the router and the shard may each grow by
 DEADLINE = 8  # seconds for a compile
 
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-
-    flags = [
-        "--max-batch-total-tokens",
-        65_536,
-        "--grammar-compile-timeout",
-        DEADLINE,
-        "--grammar-workers",
-        1,
-    ]
-    with Server(tiny_model, *flags, preexec_fn=cap) as running:
+    flags = ["--grammar-compile-timeout", DEADLINE, "--grammar-workers", 1]
+    with Server(tiny_model, "--max-batch-total-tokens", 65_536, *flags) as running:
+        for child in running.children:  # only now, as a shard reserves far more than it touches
+            cap = int(mib_of(child, "VmData") * 2**20) + MEMORY_CAP
+            child.rlimit(resource.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))
         yield running
         assert "Traceback" not in running.log
         assert "Restarting" not in running.log
@@ -82,6 +75,8 @@ PAST = [
     ("--max-input-tokens", lambda: prompt(70_000)),
     ("--max-input-tokens", lambda: prompt(6_000_000)),
     ("--max-input-tokens", lambda: chat(messages=user("word " * 6_000_000))),
+    ("--max-total-tokens", lambda: posted({"prompt": [5] * 65_000, "max_tokens": 1000}, COMPLETIONS)),
+    ("--max-concurrent-requests", lambda: posted({"prompt": ["a"] * 1024, "n": 128}, COMPLETIONS)),
     ("--max-messages", lambda: chat(messages=user("a") * 16_385)),
     ("--max-stop-sequences", lambda: chat(stop=["a"] * 65)),
     ("--max-stop-length", lambda: chat(stop="a" * 1025)),
@@ -115,8 +110,12 @@ def processes_of(server):
     return psutil.Process(server.process.pid).children(recursive=True)
 
 
+def mib_of(process, field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
+
+
 def peak_mib(process):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
+    return mib_of(process, "VmHWM")
 
 
 def cost(server, sent):

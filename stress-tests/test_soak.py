@@ -15,7 +15,7 @@ from traffic import mixed_requests
 from wire import request
 from worker_helpers import eventually
 
-REQUESTS = int(os.environ.get("SOAK_REQUESTS", 10_000))
+REQUESTS = int(os.environ.get("STRESS_REQUESTS", 10_000))
 CLIENTS, ROUNDS, WARM_ROUNDS = 32, 10, 3
 MALFORMED = [
     b'{"inputs": "a", ',
@@ -100,6 +100,7 @@ def test_no_request_fails_and_nothing_leaks(tiny_model, probing):
         eventually(lambda: blocks_in_use(server) == 0)
         assert "Traceback" not in server.log
         assert "Restarting" not in server.log
+        assert not re.search("status=5|error=generation", server.log)  # nor for those whose clients left
     print(f"\n{done.total()} requests in {time.monotonic() - start:.0f} s: {dict(done)}.")
     print(f"No 5xx, and every KV block is free. /health answered within {max(probes):.2f} s.")
     print("Resident MiB after each tenth:", *(f"{size:.0f}" for size in sizes))

@@ -3,12 +3,15 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 from text_generation_router.api import exchange
+from text_generation_router.telemetry.visit import Visit
 
 
 def test_a_silent_stream_gets_comments_but_none_before_it_opens_or_after_it_ends(monkeypatch):
     monkeypatch.setattr(exchange, "_KEEP_ALIVE_SECONDS", 0.001)
     context = SimpleNamespace(
-        settings=SimpleNamespace(payload_limit=1), engine=SimpleNamespace(admit=nullcontext)
+        settings=SimpleNamespace(payload_limit=1),
+        engine=SimpleNamespace(admit=nullcontext),
+        reporter=SimpleNamespace(begin=Visit.of, end=lambda visit: None),
     )
     sent = []
 
@@ -26,7 +29,8 @@ def test_a_silent_stream_gets_comments_but_none_before_it_opens_or_after_it_ends
     async def run():
         received = asyncio.Queue()
         received.put_nowait({"type": "http.request"})
-        await asyncio.wait_for(exchange.Exchange(context, handler)({}, received.get, send), 10)
+        scope = {"path": "/generate_stream", "headers": []}
+        await asyncio.wait_for(exchange.Exchange(context, handler)(scope, received.get, send), 10)
 
     asyncio.run(run())
     start, *comments, last = sent

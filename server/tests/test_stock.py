@@ -148,6 +148,14 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, change, named):
         load(tmp_path)
 
 
+def test_pickled_weights_are_not_read(tmp_path):
+    path = save_tiny(tmp_path, "gpt2") / "model.safetensors"
+    torch.save(load_file(path), tmp_path / "pytorch_model.bin")
+    path.unlink()
+    with pytest.raises(StartupError, match="safetensors"):
+        load(tmp_path)
+
+
 def test_a_model_whose_logits_overflow_is_refused(tmp_path):
     path = save_tiny(tmp_path, "gpt2") / "model.safetensors"
     save_file({name: value * 1000 for name, value in load_file(path).items()}, path)

@@ -12,7 +12,7 @@ from text_generation_proto.generate_pb2 import WarpersResponse
 from text_generation_router.api import chat, clouds, completions, native, tokenizing
 from text_generation_router.api.context import Context
 from text_generation_router.api.exchange import Exchange, Handler, error_response
-from text_generation_router.api.spec import docs_routes
+from text_generation_router.api.spec import METRICS_TYPE, docs_routes
 from text_generation_router.errors import NotFound, RequestError, Unhealthy, WrongMethod
 
 _POST_ROUTES: dict[str, Handler] = {
@@ -53,7 +53,7 @@ def create_app(context: Context) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(context.metrics.render(context.engine.load()), media_type="text/plain; version=0.0.4")
+        return Response(context.metrics.render(context.engine.load()), media_type=METRICS_TYPE)
 
     @app.get("/info")
     async def info() -> dict[str, Any]:

@@ -17,6 +17,7 @@ from text_generation_router.api.messages import ChatBody
 from text_generation_router.api.native import GenerateBody
 from text_generation_router.errors import NotFound
 
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32.png")
 _REFUSALS = {
     400: "The body is not JSON; under /v1, any fault in the request",
@@ -155,6 +156,8 @@ def _describe() -> dict[str, Any]:
             "description": "Success",
             "content": as_json(each.answer) if each.answer else {},
         }
+        if each.path == "/metrics":
+            success["content"] = {METRICS_TYPE: {"schema": {"type": "string"}}}
         if each.event:
             success["description"] = "Success. The schema of a stream is that of each event."
             data = {"anyOf": [schemas[kind, "validation"] for kind in (each.event, error)]}
@@ -171,6 +174,8 @@ def _describe() -> dict[str, Any]:
                 "application/json": {"schema": schemas[each.body, "validation"], "example": each.example}
             }
             operation["requestBody"] = {"required": True, "content": content}
+        elif each.path == "/metrics":
+            refusals, operation["security"] = {}, []
         elif not each.answer:
             refusals, operation["security"] = {503: "The shards are lost, or the server is draining"}, []
         if "{name}" in each.path:
