@@ -11,6 +11,8 @@ import pytest
 from grammar_helpers import BYTES, allowed, build, smollm2, smollm2_tokenizer, texts
 
 from text_generation_server.grammar._closing import Closer
+from text_generation_server.grammar._parser import Parser
+from text_generation_server.grammar._pricing import Pricer
 
 LARK_GRAMMARS = [
     'start: start "+" term | term\nterm: /[0-9]/ | "(" start ")" | "if " start " then " start " else " start',
@@ -168,3 +170,29 @@ def test_deep_nesting_closes():
     tokens, untouched = steered_walk(grammar, BYTES, 1501, lambda matcher, _: allowed(matcher)[0])
     assert untouched == 1000  # "))" is one token
     assert b"".join(BYTES.token_bytes[token] for token in tokens) == b"(" * 1000 + b"x" + b")" * 1000
+
+
+def test_the_work_for_optional_keys_grows_with_their_number(monkeypatch):
+    keys = 400
+    schema = {"type": "object", "properties": {f"k{i}": {"type": "integer"} for i in range(keys)}}
+    closer, looks, past = Closer(build("json", schema, smollm2()).matcher(), 9), [], Parser._past
+    monkeypatch.setattr(Parser, "_past", lambda *given: looks.append(1) or past(*given))
+    (opening,) = smollm2_tokenizer().encode('{"')
+    assert closer.fits(opening)
+    assert keys < len(looks) < 10 * keys
+
+
+@pytest.mark.parametrize("kind", ["json", "choice"])
+def test_thousands_of_values_close_without_each_being_priced(kind, monkeypatch):
+    values = ["value", *(f"value {i}" for i in range(5000)), *(f"other {i}é" for i in range(1500))]
+    grammar = build(kind, {"enum": values} if kind == "json" else values)
+    priced, count = [], Pricer._count
+    Closer(grammar.matcher(), 1)  # which makes the outline
+    monkeypatch.setattr(Pricer, "_count", lambda *given: priced.append(1) or count(*given))
+    assert least_budget(grammar) == len('"value"' if kind == "json" else "value")
+    assert len(priced) < 100
+    rng = random.Random(0)
+    for budget in range(7, 15):
+        tokens, _ = steered_walk(grammar, BYTES, budget, lambda matcher, _: rng.choice(allowed(matcher)))
+        text = b"".join(BYTES.token_bytes[token] for token in tokens).decode()
+        assert (json.loads(text) if kind == "json" else text) in values

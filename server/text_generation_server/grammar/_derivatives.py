@@ -8,6 +8,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Mapping
 from enum import IntEnum
+from os.path import commonprefix
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,6 +16,8 @@ from ._expr import Alt, Chars, Expr, Meet, Ref, Repeat, Seq, Text
 
 # Transitions that one grammar remembers, about 500 bytes each with their states. Later ones are redone.
 MAX_REMEMBERED = 10_000
+# More texts than this in one choice become a trie, or each character would be tried on all of them.
+_MOST_TEXTS, _MOST_FORKS = 1000, 24
 
 
 class Kind(IntEnum):
@@ -31,13 +34,14 @@ class Kind(IntEnum):
 class State:
     """Equal states of one `Derivatives` are the same object."""
 
-    __slots__ = ("__weakref__", "after", "firsts", "found", "kind", "least", "nullable", "parts")
+    __slots__ = ("__weakref__", "after", "firsts", "fork", "found", "kind", "least", "nullable", "parts")
 
     def __init__(self, kind: Kind, parts: tuple[Any, ...], nullable: bool, least: float) -> None:
         self.kind = kind
         self.parts = parts
         self.nullable = nullable
         self.least = least  # no match has fewer symbols
+        self.fork = False  # of a trie of many texts
         self.after: dict[str, State] = {}
         self.firsts: tuple[State, ...] | None = None
         self.found: dict[Hashable, Any] = {}  # for searches to keep their results in
@@ -140,11 +144,30 @@ class Derivatives:
                     state = self._then(convert(item), state)
                 return state
             case Alt(items):
-                return self._either(map(convert, items))
+                texts = [item.text for item in items if isinstance(item, Text)]
+                if len(texts) <= _MOST_TEXTS:
+                    return self._either(map(convert, items))
+                others = (convert(item) for item in items if not isinstance(item, Text))
+                return self._either([self._trie(texts, 0, _MOST_FORKS), *others])
             case Repeat(item, least, most):
                 return self._repeat(convert(item), least, most)
             case Meet(keep, drop):
                 return self._meet(list(map(convert, keep)), list(map(convert, drop)))
+
+    def _trie(self, texts: list[str], read: int, forks: int) -> State:
+        """What is left of texts whose first `read` characters are the same."""
+        if len(texts) <= _MOST_TEXTS or not forks:
+            return self._either(self._text(text, read) for text in texts)
+        shared = commonprefix(texts)
+        branches: dict[str, list[str]] = {}
+        for text in texts:
+            branches.setdefault(text[len(shared) : len(shared) + 1], []).append(text)
+        options = [DONE] if branches.pop("", None) else []
+        for char, branch in branches.items():
+            options.append(self._then(self._text(char, 0), self._trie(branch, len(shared) + 1, forks - 1)))
+        if (fork := self._either(options)).kind is Kind.EITHER:
+            fork.fork = True
+        return self._then(self._text(shared, read), fork)
 
     def _state(self, kind: Kind, parts: tuple[Any, ...], nullable: bool, least: float) -> State:
         return self._states.get(key := (kind, parts)) or self._states.setdefault(

@@ -7,7 +7,7 @@ it. Nothing rests on its word alone: the matcher checks every ending that it pro
 import codecs
 import heapq
 import math
-from itertools import islice
+from itertools import count, islice
 from typing import NamedTuple
 
 from ._derivatives import DEAD, DONE, Derivatives, State
@@ -34,8 +34,11 @@ class _Exit(NamedTuple):
     """What is still owed once a symbol that began in some column is complete."""
 
     cost: float
-    rests: tuple[State, ...]  # of the rules that began in that column too, and of one that began earlier
-    then: "_Exit | None"
+    rest: State  # of the rule that the symbol is in
+    then: "_Exit | None"  # of that rule; None outside all rules
+
+
+_NO_EXIT = _Exit(math.inf, DONE, None)
 
 
 class _Column:
@@ -71,7 +74,7 @@ class Parser:
         self._room = _MAX_REMEMBERED
 
         outside, before = _Column(), _Column()
-        outside.exits = {(_WHOLE, measure): _Exit(0, (), None) for measure in Measure}
+        outside.exits = {(_WHOLE, measure): _Exit(0, DONE, None) for measure in Measure}
         whole = self._derivatives.rule(Seq((Ref(_BEGIN), Ref(layout.start))))
         before.waiting[_BEGIN] = [(whole, _WHOLE, outside)]
         self.start = Position(((DONE, _BEGIN, before),))
@@ -101,9 +104,9 @@ class Parser:
             raise GrammarError("no ending was found")
         pricer, pieces = self._pricers[measure], self._outline.cheapest[measure].pieces
         text = pricer.spell(item[0])
-        way: _Exit | None = self._exit(item[2], item[1], measure)
-        while way:
-            pending = [name for rest in way.rests for name in pricer.spell(rest)][::-1]
+        way = self._exit(item[2], item[1], measure)
+        while way.then:
+            pending = pricer.spell(way.rest)[::-1]
             while pending:
                 if (name := pending.pop()) not in pieces:
                     raise GrammarError("no ending was found")
@@ -220,29 +223,43 @@ class Parser:
     def _find_exit(
         self, column: _Column, name: str, measure: Measure, budget: Budget
     ) -> list[tuple[_Column, str]]:
-        """Dijkstra's search within the column. Returns the exits of earlier columns that it needs first."""
+        """Settles `name` and all that it leads to in the column, or returns the earlier exits needed first.
+
+        The search is Dijkstra's, from the outside in. So each symbol is settled once, where a search from
+        each key of an object would climb through the rules of all the optional keys before it.
+        """
         if (name, measure) in column.exits:
             return []
-        best, missing, settled = _Exit(math.inf, (), None), [], set()
-        heap: list[tuple[float, int, str, tuple[State, ...]]] = [(0, 0, name, ())]
-        pushed = 0
-        while heap:
-            paid, _, symbol, rests = heapq.heappop(heap)
-            if symbol in settled:
-                continue
-            settled.add(symbol)
+        missing: list[tuple[_Column, str]] = []
+        heap: list[tuple[float, int, str, _Exit]] = []
+        inside: dict[str, list[tuple[str, State]]] = {name: []}  # by rule: a symbol in it, and the rest
+        reached, order, price = [name], count(), self._pricers[measure].cost
+
+        def offer(symbol: str, rest: State, then: _Exit) -> None:
+            cost = price(rest) + then.cost
+            heapq.heappush(heap, (cost, next(order), symbol, _Exit(cost, rest, then)))
+
+        for symbol in reached:
             for rest, rule, origin in self._past(symbol, column):
                 budget.spend(1)
-                cost = paid + self._pricers[measure].cost(rest)
-                if origin is column:
-                    heapq.heappush(heap, (cost, pushed := pushed + 1, rule, (*rests, rest)))
-                elif (then := origin.exits.get((rule, measure))) is None:
+                if then := origin.exits.get((rule, measure)):
+                    offer(symbol, rest, then)
+                elif origin is not column:
                     missing.append((origin, rule))
-                elif cost + then.cost < best.cost:
-                    best = _Exit(cost + then.cost, (*rests, rest), then)
-        if not missing:
-            column.exits[name, measure] = best
-        return missing
+                else:
+                    if rule not in inside:
+                        reached.append(rule)
+                    inside.setdefault(rule, []).append((symbol, rest))
+        if missing:
+            return missing
+        settled: dict[str, _Exit] = {}
+        while heap:
+            _, _, rule, way = heapq.heappop(heap)
+            if settled.setdefault(rule, way) is way:
+                for symbol, rest in inside[rule]:
+                    offer(symbol, rest, way)
+        column.exits.update({(symbol, measure): settled.get(symbol, _NO_EXIT) for symbol in reached})
+        return []
 
 
 def _budget() -> Budget:

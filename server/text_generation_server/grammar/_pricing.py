@@ -73,7 +73,7 @@ class Pricer:
             if state.kind is Kind.THEN:
                 pending += reversed(state.parts)
             elif state.kind is Kind.EITHER:
-                pending.append(min(state.parts, key=self.cost, default=DONE))
+                pending.append(min(_candidates(state), key=self.cost, default=DONE))
             elif state.kind is Kind.REPEAT:
                 pieces += self._filler(state) or self.spell(state.parts[0]) * state.parts[1]
             else:
@@ -84,7 +84,7 @@ class Pricer:
         if state.kind is Kind.SYMBOL:
             return self._symbols.get(state.parts[0], math.inf)
         if state.kind is Kind.EITHER:
-            return min(map(self.cost, state.parts), default=math.inf)
+            return min(map(self.cost, _candidates(state)), default=math.inf)
         if state.kind is Kind.REPEAT:
             if filler := self._filler(state):
                 return self._price(len(filler), state.parts[1])
@@ -128,6 +128,11 @@ class Pricer:
             part for part in (item.parts if item.kind is Kind.EITHER else (item,)) if part.kind is Kind.CHARS
         ]
         return self._tokens.filler(_printable(classes[0].parts[0]), least) if classes else []
+
+
+def _candidates(either: State) -> tuple[State, ...]:
+    """In a trie, only the branch with the shortest text, since pricing them all would hold up the batch."""
+    return (min(either.parts, key=lambda part: part.least),) if either.fork else either.parts
 
 
 def _printable(ranges: Ranges) -> int:
