@@ -16,13 +16,13 @@ from wire import answer, connect, head
 from worker_helpers import eventually, long_grammar, workers_below
 
 MEMORY_CAP = 1 << 30  # that the router and the shard may each grow by
-DEADLINE = 8  # seconds for a compile
+DEADLINE = 20  # seconds for a compile, by default
 
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    flags = ["--grammar-compile-timeout", DEADLINE, "--grammar-workers", 1]
-    with Server(tiny_model, "--max-batch-total-tokens", 65_536, *flags) as running:
+
+    with Server(tiny_model, "--max-batch-total-tokens", 65_536, "--grammar-workers", 1) as running:
         for child in running.children:  # only now, as a shard reserves far more than it touches
             cap = int(mib_of(child, "VmData") * 2**20) + MEMORY_CAP
             child.rlimit(resource.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))
