@@ -2,7 +2,7 @@
 
 import json
 import select
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 from openai_routes import CHAT, COMPLETIONS, user
@@ -94,9 +94,9 @@ def test_each_choice_of_each_prompt_takes_a_place(server):
     body = {"prompt": ["a"] * 342, "n": 3, "max_tokens": 1}
     never = server.http.post(COMPLETIONS, json=body)
     assert never.status_code == 400 and "1024 (--max-concurrent-requests)" in never.text
-    with closing(server.stream("a", ignore_eos=True)) as endless:
-        next(endless)
-        not_now = server.http.post(COMPLETIONS, json=body | {"prompt": ["a"] * 512, "n": 2})
+    endless = {"prompt": "a", "n": 2, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", COMPLETIONS, json=endless):
+        not_now = server.http.post(COMPLETIONS, json=body | {"prompt": ["a"] * 341})
     assert not_now.status_code == 429 and "--max-concurrent-requests" in not_now.text
 
 

@@ -17,8 +17,8 @@ def test_each_request_is_served_or_promptly_refused(tiny_model, probing):
     sent = request(max_new_tokens=TOKENS, ignore_eos=True, details=True)
 
     async def ask(port):
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
         start = time.monotonic()
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(sent)
         first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
         headers = dict(line.split(": ", 1) for line in lines)
