@@ -158,7 +158,7 @@ class Derivatives:
         """What is left of texts whose first `read` characters are the same."""
         if len(texts) <= _MOST_TEXTS or not forks:
             return self._either(self._text(text, read) for text in texts)
-        shared = commonprefix(texts)
+        shared = commonprefix(texts)  # noqa: RUF071 (these are no paths)
         branches: dict[str, list[str]] = {}
         for text in texts:
             branches.setdefault(text[len(shared) : len(shared) + 1], []).append(text)
