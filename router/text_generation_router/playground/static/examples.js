@@ -1,0 +1,123 @@
+// Requests to start from. They are written for a model as small as SmolLM2-360M-Instruct.
+
+const user = (content) => ({ role: "user", content });
+
+export const EXAMPLES = [
+  {
+    title: "Extract JSON",
+    messages: [
+      user(
+        "Ada Lovelace was born in London in 1815. She was a mathematician and a writer, " +
+          "and she published the first computer program.",
+      ),
+    ],
+    kind: "json",
+    source: `{
+  "type": "object",
+  "properties": {
+    "name": {"type": "string"},
+    "city": {"type": "string"},
+    "birth_year": {"type": "integer", "minimum": 1000, "maximum": 2100},
+    "professions": {"type": "array", "items": {"type": "string"}},
+    "known_for": {"type": "string"}
+  },
+  "required": [
+    "name", "city", "birth_year", "professions", "known_for"
+  ]
+}`,
+    sampling: { max_new_tokens: 120, temperature: 0 },
+  },
+  {
+    title: "Close in time",
+    messages: [user("What should I see in Paris? Describe ten sights.")],
+    kind: "json",
+    source: `{
+  "type": "object",
+  "properties": {
+    "city": {"type": "string"},
+    "country": {"type": "string"},
+    "sights": {"type": "array", "items": {
+      "type": "object",
+      "properties": {
+        "name": {"type": "string"},
+        "about": {"type": "string"}
+      },
+      "required": ["name", "about"]
+    }}
+  },
+  "required": ["city", "country", "sights"]
+}`,
+    sampling: { max_new_tokens: 71, temperature: 0 },
+  },
+  {
+    title: "Call a tool",
+    messages: [user("What is the weather in Lisbon, in celsius?")],
+    kind: "tools",
+    source: `[
+  {"type": "function", "function": {
+    "name": "get_weather",
+    "description": "The current weather in a city",
+    "parameters": {
+      "type": "object",
+      "properties": {
+        "city": {"type": "string"},
+        "unit": {"enum": ["celsius", "fahrenheit"]}
+      },
+      "required": ["city", "unit"]
+    }
+  }},
+  {"type": "function", "function": {
+    "name": "set_timer",
+    "description": "Starts a timer",
+    "parameters": {
+      "type": "object",
+      "properties": {"minutes": {"type": "integer", "minimum": 1}},
+      "required": ["minutes"]
+    }
+  }}
+]`,
+    sampling: { max_new_tokens: 80, temperature: 0 },
+  },
+  {
+    title: "SQL by grammar",
+    messages: [user("In SQL, get the title of all books whose price is less than 20.")],
+    kind: "ebnf",
+    source: `root    ::= "SELECT " columns " FROM books" where? order? ";"
+columns ::= "*" | column (", " column){0,3}
+column  ::= "title" | "author" | "year" | "price"
+where   ::= " WHERE " test (" AND " test){0,2}
+test    ::= column " " ("=" | "<" | ">" | "<=" | ">=") " " value
+value   ::= [0-9]{1,4} | "'" [A-Za-z ]{1,30} "'"
+order   ::= " ORDER BY " column (" ASC" | " DESC")?`,
+    sampling: { max_new_tokens: 60, temperature: 0 },
+  },
+  {
+    title: "Date by regex",
+    prompt: "March 5, 2021 is 2021-03-05.\nDecember 24, 1968 is 1968-12-24.\nJuly 20, 1969 is",
+    kind: "regex",
+    source: String.raw` \d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])`,
+    sampling: { max_new_tokens: 20, temperature: 0 },
+  },
+  {
+    title: "Classify",
+    messages: [
+      user('What is the sentiment of this review? "I loved every page, and I could not put it down!"'),
+    ],
+    kind: "choice",
+    source: "Positive\nNegative\nNeutral",
+    sampling: { max_new_tokens: 10, temperature: 0 },
+  },
+  {
+    title: "Ban a word",
+    messages: [user("What colour is the sky on a clear day? Answer in one sentence.")],
+    kind: "text",
+    sampling: { max_new_tokens: 60, temperature: 0 },
+    warpers: { banned_phrases: { phrases: ["blue", "Blue"] } },
+  },
+  {
+    title: "Just chat",
+    messages: [user("Why do leaves change colour in autumn? Answer in two sentences.")],
+    kind: "text",
+    sampling: { max_new_tokens: 160, temperature: 0.4, top_p: 0.9 },
+  },
+];
