@@ -90,6 +90,16 @@ def test_all_tools_share_the_limit_on_a_schemas_size(server):
     assert "900 (--max-schema-bytes)" in chat(server, tools=many).text
 
 
+def test_each_choice_of_each_prompt_takes_a_place(server):
+    body = {"prompt": ["a"] * 342, "n": 3, "max_tokens": 1}
+    never = server.http.post(COMPLETIONS, json=body)
+    assert never.status_code == 400 and "1024 (--max-concurrent-requests)" in never.text
+    endless = {"prompt": "a", "n": 2, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", COMPLETIONS, json=endless):
+        not_now = server.http.post(COMPLETIONS, json=body | {"prompt": ["a"] * 341})
+    assert not_now.status_code == 429 and "--max-concurrent-requests" in not_now.text
+
+
 def test_a_slow_template_is_stopped(server):
     assert (
         "1 s for these messages (--template-timeout)"
