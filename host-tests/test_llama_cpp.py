@@ -56,6 +56,13 @@ def test_a_streamed_chat_is_valid(llama, grammar, check):
     check("".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks))
 
 
+def test_a_prompt_may_go_on_from_the_last(llama):
+    processor = GrammarLogitsProcessor({"type": "choice", "value": ["7"]}, llama)
+    for prompt in ("Good", "Good!", "Good!7", "Good!77<|im_end|>"):
+        assert complete(llama, processor, prompt=prompt) == "7"
+        processor.raise_if_failed()
+
+
 def test_the_vocabulary_spells_what_the_tokenizer_read(llama):
     vocabulary = _read_vocabulary(llama)
     text = ("Größe 寿司 🍕\n\t" + "-" * 200 + " " * 100 + "#" * 100).encode()

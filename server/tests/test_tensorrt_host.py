@@ -94,3 +94,14 @@ def test_a_request_that_fails_ends_alone(tokenizer, caplog):
     allowed = [each.flatten().isfinite().nonzero().flatten().tolist() for each in logits]
     assert allowed == [[EOS], [EOS], tokenizer.encode("12")]
     assert "disable_overlap_scheduler" in caplog.text and "NaN" in caplog.text
+
+
+def test_an_id_may_come_again_with_a_longer_prompt_but_not_with_a_forbidden_token(tokenizer, caplog):
+    processor = GrammarLogitsProcessor(REGEX, tokenizer)
+
+    def allowed(tokens):
+        processor(0, logits := torch.zeros(1, 1, WIDTH), [tokens], None)
+        return logits.flatten().isfinite().nonzero().flatten().tolist()
+
+    assert allowed([100]) == allowed([200] * 9) == tokenizer.encode("12") and not caplog.text
+    assert allowed([200] * 10) == [EOS] and "forbids" in caplog.text

@@ -105,6 +105,13 @@ def test_one_object_serves_many_calls(model, tokenizer, way):
         assert texts == answers(model, tokenizer, prompts, **way(YES_OR_NO, tokenizer))
 
 
+@pytest.mark.parametrize("way", [processor, function])
+def test_a_prompt_may_go_on_from_the_last_with_a_token_that_the_grammar_forbids(model, tokenizer, way):
+    shared = way({"type": "choice", "value": ["7"]}, tokenizer)
+    for prompts in (["Good"], ["Good!"], ["Good!7?"], ["Good", "Bad"], ["Good!", "Bad!"]):
+        assert answers(model, tokenizer, prompts, **shared) == ["7"] * len(prompts)
+
+
 def test_reset_lets_an_output_be_the_next_prompt(model, tokenizer):
     shared = GrammarLogitsProcessor(YES_OR_NO, tokenizer)
     first = model.generate(torch.tensor([[100]]), logits_processor=[shared], max_new_tokens=BUDGET)

@@ -1,7 +1,5 @@
 """Tells a prompt from what was generated, in hosts that never say when a generation starts."""
 
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,13 +9,12 @@ Ids = NDArray[np.integer]  # [rows, length]
 class Prompts:
     """A call begins a new generation unless it carries on from the last one.
 
-    Carrying on is one token more than some row of the last step, as beams change rows. In a host that checks
-    drafts, a lone row may also go back, to tokens that the grammar allows.
+    Carrying on is one token more than some row of the last step, as beams change rows.
     """
 
-    def __init__(self, allows: Callable[[Ids, int], bool] | None = None) -> None:
-        """`allows` judges a row, given the width of its prompt. Without it, no row goes back."""
-        self._allows = allows
+    def __init__(self, *, repeats: bool) -> None:
+        """A host that `repeats` may come to a step again, for another beam or to check a lone row's draft."""
+        self._repeats = repeats
         self.reset()
 
     def reset(self) -> None:
@@ -43,11 +40,11 @@ class Prompts:
         (rows, length), (_, width) = ids.shape, self._prompt.shape
         if not np.array_equal(ids[:, :width], self._prompt):
             return False
+        if not self._repeats:
+            return np.array_equal(ids[:, :-1], self._last)
         before = self._seen.get(length - 1, set())
         if length == width or all(row[:-1].tobytes() in before for row in ids):
             return True
         # The check of a draft starts on known tokens. Only after that can a corrected token come.
         known = length - 1 if self._went_back else length
-        if self._allows is None or rows > 1 or not np.array_equal(ids[:, :known], self._last[:, :known]):
-            return False
-        return self._allows(ids, width)
+        return rows == 1 and np.array_equal(ids[:, :known], self._last[:, :known])

@@ -1,5 +1,6 @@
 """Where an answer stands after some tokens, and what that does to the scores of the next one."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 from text_generation_server.grammar import Matcher, Vocabulary
 from text_generation_server.grammar._closing import Closer
 from text_generation_server.integrations._constraint import Constraint
+
+_logger = logging.getLogger(__name__)
 
 Scores = NDArray[np.float32]
 
@@ -38,7 +41,10 @@ class Place:
         if budget is not None and (isinstance(budget, bool) or not isinstance(budget, int) or budget < 1):
             raise ValueError(f"the limit of new tokens must be a positive integer or None, not {budget!r}")
         matcher = constraint.compile(vocabulary).matcher()
-        return cls(matcher, Closer(matcher, budget) if budget and constraint.closes else None, at_start=True)
+        closer = Closer(matcher, budget) if budget and constraint.closes else None
+        if closer and not closer.has_room() and closer.fork(matcher).way_out() is None:
+            _logger.warning("No answer was found that fits in %d new tokens, so it may be cut off", budget)
+        return cls(matcher, closer, at_start=True)
 
     @property
     def over(self) -> bool:
@@ -109,7 +115,7 @@ class Place:
 
 
 def _steer(closer: Closer, scores: Scores, best: int) -> None:
-    """Leaves only tokens after which the text can end in time, unless no such token is left."""
+    """Leaves only tokens after which the text can end in time, if any is known."""
     if closer.fits(best):
         if closer.has_room():
             return
@@ -123,8 +129,10 @@ def _steer(closer: Closer, scores: Scores, best: int) -> None:
         others = others[np.argpartition(scores[others], -_CHECKED)[-_CHECKED:]]
     ranked = others[np.argsort(-scores[others], kind="stable")].tolist()
     kept += closer.fitting(token for token in ranked if token != best and token not in kept)
-    values = scores[kept]
-    if np.any(values > -np.inf):
+    if kept:
+        values = scores[kept]
+        if not np.any(values > -np.inf):  # an earlier processor has forbidden the way out
+            values[0] = scores[best]
         scores[:] = -np.inf
         scores[kept] = values
 
@@ -132,10 +140,13 @@ def _steer(closer: Closer, scores: Scores, best: int) -> None:
 class Trail:
     """The places of one grammar, found by the tokens that lead there, since rows change their meaning."""
 
-    def __init__(self, start: Place, capacity: int = 64) -> None:
-        """`capacity` is the number of places that are kept. Others are worked out again."""
+    def __init__(self, start: Place, capacity: int = 64, restart: Place | None = None) -> None:
+        """`capacity` is the number of places that are kept. Others are worked out again.
+
+        With `restart`, a forbidden token leads there instead of to a lost place.
+        """
         self.capacity = capacity
-        self._start = start
+        self._start, self._restart = start, restart
         self._places: OrderedDict[tuple[int, ...], Place] = OrderedDict()
 
     def at(self, generated: Sequence[int]) -> Place:
@@ -149,6 +160,8 @@ class Trail:
             place = self._places[key[:known]]
         for token in key[known:]:
             place = place.after(token)
+            if place.lost and self._restart:
+                place = self._restart
         if key:
             self._places[key] = place
         while len(self._places) > self.capacity:

@@ -40,18 +40,23 @@ class GrammarLogitsProcessor:
             _VOCABULARIES[llama] = _read_vocabulary(llama)
         self._eos = list(_VOCABULARIES[llama].eos_token_ids)
         self._trail = Trail(Place.start(constraint, _VOCABULARIES[llama], max_tokens))
-        self._prompts = Prompts()
+        self._prompts = Prompts(repeats=False)
         self._error: BaseException | None = None
 
     def __call__(self, input_ids: NDArray[np.intc], scores: Scores) -> Scores:
         # This runs in a ctypes callback, which drops any exception and samples from the scores as they are.
         try:
+            if input_ids[-1] in self._eos:  # the host stops there, so this is a prompt
+                self._prompts.reset()
             generated = input_ids[self._prompts.width(input_ids[None]) :].tolist()
             if not generated:
                 self._error = None
             if self._error is None:
                 if (place := self._trail.at(generated)).lost:
-                    raise ValueError("a token that the grammar forbids was sampled; put this processor last")
+                    raise ValueError(
+                        "a token that the grammar forbids came: put this processor last, "
+                        "and call reset() before a prompt that goes on from the last answer"
+                    )
                 edited = np.array(scores, np.float32)  # they are a strided view
                 place.restrict(edited)
                 return edited
@@ -68,7 +73,7 @@ class GrammarLogitsProcessor:
             raise self._error
 
     def reset(self) -> None:
-        """Start a new answer. Only a prompt that is the last output would not do so by itself."""
+        """Start a new answer. Only a prompt that is one token past the last step needs this."""
         self._prompts.reset()
 
 

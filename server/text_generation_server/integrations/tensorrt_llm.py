@@ -29,8 +29,13 @@ _Beams = Sequence[Sequence[int]]  # the prompt and the output
 @dataclass(slots=True)
 class _Request:
     prompt: int  # tokens
+    digest: int  # of those tokens
     length: int = -1  # at the last call
     failed: bool = False
+
+    def goes_on_as(self, beam: Sequence[int]) -> bool:
+        """A new engine counts its requests anew, so an id alone doesn't tell."""
+        return len(beam) >= self.length and hash(tuple(beam[: self.prompt])) == self.digest
 
 
 class _Processor:
@@ -66,8 +71,8 @@ class _Processor:
         """An exception would stop the engine, so a failure ends its request with EOS."""
         request = self._requests.pop(req_id, None)
         length = len(beams[0])
-        if request is None or length < request.length:  # a new engine counts its requests anew
-            request = _Request(length)
+        if request is None or not request.goes_on_as(beams[0]):
+            request = _Request(length, hash(tuple(beams[0])))
         self._requests[req_id] = request
         if len(self._requests) > _MAX_REQUESTS:
             self._requests.popitem(last=False)
@@ -89,8 +94,11 @@ class _Processor:
         rows = edited.view(-1, logits.shape[-1]).numpy()
         if len(outputs) != len(rows) and not any(outputs):  # all beams are alike at first
             outputs = [[]] * len(rows)
-        for output, row in zip(outputs, rows, strict=True):
-            self._trail.at(output).restrict(row)
+        places = [self._trail.at(output) for output in outputs]
+        if all(place.lost for place in places):  # some beams may be dead ones
+            raise ValueError("a token that the grammar forbids was sampled; put this processor last")
+        for place, row in zip(places, rows, strict=True):
+            place.restrict(row)
         if edited is not logits:
             logits.copy_(edited)
 

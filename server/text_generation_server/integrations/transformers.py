@@ -41,7 +41,7 @@ class GrammarLogitsProcessor(LogitsProcessor):
         eos_token_ids: int | Iterable[int] | None = None,
     ) -> None:
         self._answers = _Answers(grammar, tokenizer, max_new_tokens, eos_token_ids)
-        self._prompts = Prompts(self._answers.allows)
+        self._prompts = Prompts(repeats=True)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         ids = input_ids.numpy(force=True)
@@ -52,7 +52,7 @@ class GrammarLogitsProcessor(LogitsProcessor):
         return edited.to(scores)
 
     def reset(self) -> None:
-        """Start a new answer. Only a prompt that is the last output would not do so by itself."""
+        """Start a new answer. Only a prompt that could be a step of the last one needs this."""
         self._prompts.reset()
 
 
@@ -65,7 +65,7 @@ def prefix_allowed_tokens_fn(
 ) -> Callable[[int, torch.Tensor], list[int]]:
     """As GrammarLogitsProcessor, for the argument of `generate` that has this name. It is slower."""
     answers = _Answers(grammar, tokenizer, max_new_tokens, eos_token_ids)
-    prompts: defaultdict[int, Prompts] = defaultdict(lambda: Prompts(answers.allows))
+    prompts: defaultdict[int, Prompts] = defaultdict(lambda: Prompts(repeats=True))
 
     def allowed(batch_id: int, sent: torch.Tensor) -> list[int]:
         ids = sent.numpy(force=True)[None]
@@ -80,6 +80,9 @@ class _Answers:
 
     SentencePiece starts a text with a space, which decoding drops. An answer with no text before it, as an
     encoder-decoder model writes, is therefore one space and then the grammar's text.
+
+    A token that the grammar forbids was not drawn under it, so it ends a new prompt, and an answer starts
+    there. The only other rows with such a token are dead beams and drafts that will be dropped.
     """
 
     def __init__(
@@ -88,7 +91,8 @@ class _Answers:
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         self._constraint, self._budget = read_constraint(grammar), budget
         self._vocabulary = vocabulary_of(tokenizer, eos)
-        self._plain = Trail(Place.start(self._constraint, self._vocabulary, budget))
+        self._start = Place.start(self._constraint, self._vocabulary, budget)
+        self._plain = Trail(self._start, restart=self._start)
         spaced = self._vocabulary._tokens.extending(b" ").tolist()[-1:]
         self._drops_a_space = bool(spaced) and not tokenizer.backend_tokenizer.decode(spaced).startswith(" ")
 
@@ -100,12 +104,10 @@ class _Answers:
             places.append(trail.at(row[width:].tolist()))
         return places
 
-    def allows(self, ids: Ids, width: int) -> bool:
-        return not any(place.lost for place in self.places(ids, width, len(ids)))
-
     @cached_property
     def _spaced(self) -> Trail:
-        return Trail(Place.start(self._constraint.after_a_space(), self._vocabulary, self._budget))
+        start = Place.start(self._constraint.after_a_space(), self._vocabulary, self._budget)
+        return Trail(start, restart=self._start)
 
     def _has_no_text(self, prompt: Ids) -> bool:
         return all(token in self._vocabulary.special_token_ids for token in prompt[::-1])
