@@ -160,6 +160,13 @@ def test_the_grammar_outranks_earlier_processors(model, tokenizer, earlier):
     assert answers(model, tokenizer, ["Hi"], **options, **earlier, do_sample=True) == ["1111"]
 
 
+def test_an_answer_closes_without_the_tokens_that_the_model_lacks(tokenizer):
+    pattern = "[a-z]{99,}|[a-z]+ description"
+    options = processor({"type": "regex", "value": pattern}, tokenizer, 12)
+    output = noise(0, width=600).generate(torch.tensor([[100]]), max_new_tokens=12, **options)
+    assert re.fullmatch(pattern, tokenizer.decode(output[0, 1:], skip_special_tokens=True))
+
+
 def test_beams_that_die_do_no_harm(model, tokenizer):
     options = processor({"type": "choice", "value": ["7"]}, tokenizer)
     assert answers(model, tokenizer, PROMPTS, **options, num_beams=4) == ["7"] * 3

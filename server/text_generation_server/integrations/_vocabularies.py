@@ -9,6 +9,7 @@ from text_generation_server.grammar import Vocabulary
 
 _OF_TOKENIZERS: WeakKeyDictionary[Any, dict[tuple[Any, ...], Vocabulary]] = WeakKeyDictionary()
 _WITH_MARKERS: WeakKeyDictionary[Vocabulary, Vocabulary] = WeakKeyDictionary()
+_NARROWED: WeakKeyDictionary[Vocabulary, dict[int, Vocabulary]] = WeakKeyDictionary()
 
 
 def vocabulary_of(tokenizer: Any, eos_token_ids: int | Iterable[int] | None = None) -> Vocabulary:
@@ -38,6 +39,21 @@ def with_markers(vocabulary: Vocabulary) -> Vocabulary:
             special_token_ids=special - markers,
         )
     return _WITH_MARKERS[vocabulary]
+
+
+def narrowed(vocabulary: Vocabulary, width: int) -> Vocabulary:
+    """Without the text that lies past the model's logits, so that no ending is planned with it."""
+    if all(token in vocabulary.special_token_ids for token in range(width, vocabulary.size)):
+        return vocabulary
+    known = _NARROWED.setdefault(vocabulary, {})
+    if width not in known:
+        known[width] = Vocabulary(
+            vocabulary.token_bytes,
+            eos_token_ids=[token for token in vocabulary.eos_token_ids if token < width],
+            special_token_ids=vocabulary.special_token_ids,
+            size=width,
+        )
+    return known[width]
 
 
 def _stop_ids(tokenizer: Any) -> tuple[int, ...]:

@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import Any
 
 import torch
 from transformers import LogitsProcessor
 
+from text_generation_server.grammar import Vocabulary
 from text_generation_server.integrations._constraint import read_constraint
 from text_generation_server.integrations._prompts import Ids, Prompts
 from text_generation_server.integrations._steps import Place, Trail
-from text_generation_server.integrations._vocabularies import vocabulary_of
+from text_generation_server.integrations._vocabularies import narrowed, vocabulary_of
 
 __all__ = ["GrammarLogitsProcessor", "prefix_allowed_tokens_fn"]
 
@@ -44,6 +44,7 @@ class GrammarLogitsProcessor(LogitsProcessor):
         self._prompts = Prompts(repeats=True)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self._answers.narrow(scores.shape[-1])
         ids = input_ids.numpy(force=True)
         places = self._answers.places(ids, self._prompts.width(ids), len(ids))
         edited = scores.detach().to("cpu", torch.float32, copy=True)  # callers use `scores` again
@@ -90,24 +91,35 @@ class _Answers:
     ) -> None:
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         self._constraint, self._budget = read_constraint(grammar), budget
-        self._vocabulary = vocabulary_of(tokenizer, eos)
-        self._start = Place.start(self._constraint, self._vocabulary, budget)
-        self._plain = Trail(self._start, restart=self._start)
+        self._begin(vocabulary_of(tokenizer, eos))
         spaced = self._vocabulary._tokens.extending(b" ").tolist()[-1:]
         self._drops_a_space = bool(spaced) and not tokenizer.backend_tokenizer.decode(spaced).startswith(" ")
+
+    def narrow(self, logits: int) -> None:
+        if (vocabulary := narrowed(self._vocabulary, logits)) is not self._vocabulary:
+            self._begin(vocabulary)
 
     def places(self, ids: Ids, width: int, rows_at_once: int) -> list[Place]:
         places = []
         for row in ids:
-            trail = self._spaced if self._drops_a_space and self._has_no_text(row[:width]) else self._plain
+            trail = self._trail(spaced=self._drops_a_space and self._has_no_text(row[:width]))
             trail.capacity = max(trail.capacity, 2 * rows_at_once)
             places.append(trail.at(row[width:].tolist()))
         return places
 
-    @cached_property
-    def _spaced(self) -> Trail:
-        start = Place.start(self._constraint.after_a_space(), self._vocabulary, self._budget)
-        return Trail(start, restart=self._start)
+    def _begin(self, vocabulary: Vocabulary) -> None:
+        self._start = Place.start(self._constraint, vocabulary, self._budget)
+        self._vocabulary = vocabulary
+        self._plain = Trail(self._start, restart=self._start)
+        self._spaced: Trail | None = None
+
+    def _trail(self, spaced: bool) -> Trail:
+        if not spaced:
+            return self._plain
+        if self._spaced is None:
+            start = Place.start(self._constraint.after_a_space(), self._vocabulary, self._budget)
+            self._spaced = Trail(start, restart=self._start)
+        return self._spaced
 
     def _has_no_text(self, prompt: Ids) -> bool:
         return all(token in self._vocabulary.special_token_ids for token in prompt[::-1])
