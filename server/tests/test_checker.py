@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import re
 import subprocess
 import sys
@@ -86,7 +87,7 @@ def test_lines_are_counted_and_the_options_of_json_apply(run):
         ("a.json", json.dumps({"type": "regex", "value": REGEX}), check_regex),
         ("a.yaml", json.dumps(TOOLS), check_call),
         ("a.lark", MENU, lark.Lark(MENU).parse),
-        ("a.yaml", "[yes, no, 2024-01-31, 12:30]", ["yes", "no", "2024-01-31", "12:30"].index),
+        ("a.yaml", "[yes, no, 2024-01-31, 12:30, =]", ["yes", "no", "2024-01-31", "12:30", "="].index),
     ],
 )
 def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
@@ -112,12 +113,50 @@ def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
         ("a.regex", "größe".encode("cp1252"), "line 1 is not valid utf-8"),
         ("a.regex", "\n", "empty"),
         ("a.txt", "a+", "add --type"),
+        ("a.json", '{"required": ["a"], "required": ["b"]}', "'required' comes twice"),
+        ("a.json", "1" * 5000, "not JSON"),
+        ("a.yaml", "const: !!int x", "not YAML"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_refusal_names_the_file_and_the_cause(run, name, content, reason):
     status, output = run("check", name, content)
     assert status == 2 and f"{name}: " in output and reason in output
+
+
+def test_keys_that_have_no_effect_are_pointed_out(run):
+    slips = (
+        "title: A\nx-mine: 1\nproperties: {a: {anyOf: [{type:integer}]}, b: {const: {c: 1}}}\nrequird: [a]"
+    )
+    status, output = run("check", "a.yaml", slips)
+    assert status == 0
+    assert re.findall("warning: (.*) is no", output) == [
+        "'type:integer' at #/properties/a/anyOf/0",
+        "'requird' at #",
+    ]
+    assert "'schema' at #" in run("check", "a.json", json.dumps({"schema": SCHEMA}))[1]
+    assert "warning" not in run("check", "a.json", json.dumps(TREE))[1]
+
+
+@pytest.mark.parametrize("text", ["-x", "--help", "--"])
+def test_a_text_may_start_with_a_dash(run, text):
+    assert run("test", "a.regex", "-[-a-z]+", "--text", text) == (0, "matches\n")
+
+
+def test_standard_input_is_read_only_once(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["test", "-", "--type", "regex", "--text-file", "-"])
+    assert "not both" in capsys.readouterr().err
+
+
+def test_samples_stay_json_on_an_ascii_terminal_and_end_quietly_when_the_pipe_closes(tmp_path):
+    (tmp_path / "a.regex").write_bytes("é🍕".encode())
+    command = [sys.executable, COMMAND, "grammar", "sample", tmp_path / "a.regex", "--json", "-n100000"]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii", "PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        first = child.stdout.readline()
+        child.stdout.close()
+        assert (json.loads(first), child.stderr.read(), child.wait()) == ("é🍕", b"", 141)
 
 
 def test_the_command_needs_neither_a_model_nor_torch():

@@ -2,17 +2,20 @@
 
 import argparse
 import json
+import os
 import random
 import sys
 from typing import Any
 
 from text_generation_server.checker.files import KINDS, read_grammar, read_text, with_plain_line_ends
+from text_generation_server.checker.keywords import unknown_keywords
 from text_generation_server.checker.texts import byte_vocabulary, fault_in, sample
 from text_generation_server.grammar import Grammar, GrammarError
 from text_generation_server.grammar._compile import refusing_deep_nesting
 from text_generation_server.integrations._constraint import read_constraint
 
 _FAILED, _UNUSABLE = 1, 2  # exit statuses: the text doesn't match; the grammar or a file is at fault
+_PIPE_CLOSED = 141  # as for a program that SIGPIPE ends
 _JSON_HINT = (
     "note: this tests what a model may write, which is less than what is valid: keys in the schema's order, "
     "no undeclared ones (see --extra-keys), and fixed spacing (see --whitespace)"
@@ -20,14 +23,30 @@ _JSON_HINT = (
 
 
 def main(arguments: list[str]) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options = parser.parse_args(_with_text_attached(arguments))
+    if options.action == "test" and options.file == options.text_file == "-":
+        parser.error("standard input can hold the grammar or the text, but not both")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        status = _run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+        return _PIPE_CLOSED
+    return status
+
+
+def _run(options: argparse.Namespace) -> int:
     try:
         with refusing_deep_nesting():
             field = read_grammar(options.file, options.type)
         given = {"whitespace": options.whitespace, "extra_keys": options.extra_keys}
         field |= {name: value for name, value in given.items() if value}
         grammar = read_constraint(field).compile(byte_vocabulary())
+        if field["type"] in ("json", "json_object"):
+            for keyword in unknown_keywords(field["value"]):
+                print(f"{options.file}: warning: {keyword} is no keyword, so it is ignored", file=sys.stderr)
         if options.action == "test":
             return _test(grammar, field, options)
         if options.action == "check":
@@ -36,7 +55,11 @@ def main(arguments: list[str]) -> int:
         rng = random.Random(options.seed)
         for _ in range(options.count):
             text = sample(grammar, options.length, rng)
-            print(json.dumps(text, ensure_ascii=False) if options.json else text)
+            print(
+                json.dumps(text, ensure_ascii=sys.stdout.encoding.lower() != "utf-8")
+                if options.json
+                else text
+            )
         return 0
     except GrammarError as error:
         print(f"{options.file}: {error}", file=sys.stderr)
@@ -45,7 +68,7 @@ def main(arguments: list[str]) -> int:
 
 def _test(grammar: Grammar, field: dict[str, Any], options: argparse.Namespace) -> int:
     if options.text is not None:
-        readings = {options.text: ""}
+        readings = {"--" if options.text == [] else options.text: ""}  # argparse drops a value of --
     else:
         try:
             readings = _readings(read_text(options.text_file))
@@ -79,6 +102,14 @@ def _is_json(text: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
+
+
+def _with_text_attached(arguments: list[str]) -> list[str]:
+    """argparse would take a text that starts with a dash for an option."""
+    if "--text" not in arguments[:-1]:
+        return arguments
+    at = arguments.index("--text")
+    return [*arguments[:at], f"--text={arguments[at + 1]}", *arguments[at + 2 :]]
 
 
 def _natural(text: str) -> int:

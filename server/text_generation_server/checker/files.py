@@ -15,10 +15,11 @@ _SUFFIXES = {".yml": "yaml", ".re": "regex", ".bnf": "ebnf"} | {f".{kind}": kind
 
 
 class _JsonValues(SafeConstructor):
-    """JSON has no dates, so 2024-01-31 stays a string."""
+    """JSON has no dates, so 2024-01-31 stays a string. So does a bare =, which only YAML 1.1 reserves."""
 
 
 _JsonValues.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_scalar)
+_JsonValues.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construct_scalar)
 
 
 def read_text(path: str) -> str:
@@ -61,9 +62,20 @@ def read_grammar(path: str, kind: str | None) -> dict[str, Any]:
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         raise GrammarError(f"line {error.lineno}, column {error.colno}: not JSON: {error.msg}") from None
+    except ValueError as error:
+        raise GrammarError(f"not JSON: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key!r} comes twice in one object")
+        members[key] = value
+    return members
 
 
 def _parse_yaml(text: str) -> Any:
@@ -72,7 +84,7 @@ def _parse_yaml(text: str) -> Any:
     yaml.Constructor = _JsonValues
     try:
         return yaml.load(text)
-    except YAMLError as error:
+    except (YAMLError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         raise GrammarError(f"{place}not YAML: {problem}") from None

@@ -10,10 +10,10 @@ from .._errors import GrammarError, brief
 # What the root is called until an $id says otherwise. `urljoin` needs a scheme that it knows.
 _ROOT_URI = "file:///schema"
 _DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
-_MAP_KEYWORDS = frozenset(
+MAP_KEYWORDS = frozenset(
     {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 )
-_SCHEMA_KEYWORDS = frozenset(
+SCHEMA_KEYWORDS = frozenset(
     {
         *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
         *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
@@ -116,8 +116,8 @@ class Document:
                 if anchor and isinstance(anchor, str):
                     self._named.setdefault(f"{place.base}#{anchor}", place)
             for key in (key for key, part in value.items() if isinstance(part, dict | list)):
-                if is_map or key in _SCHEMA_KEYWORDS or key in _MAP_KEYWORDS:
-                    self._index(self.child(place, key), unknown, not is_map and key in _MAP_KEYWORDS)
+                if is_map or key in SCHEMA_KEYWORDS or key in MAP_KEYWORDS:
+                    self._index(self.child(place, key), unknown, not is_map and key in MAP_KEYWORDS)
                 elif key not in _DATA_KEYWORDS:
                     unknown.append(self.child(place, key))
 

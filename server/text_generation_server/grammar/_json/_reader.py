@@ -55,9 +55,9 @@ _KINDS: dict[str, type] = {
     **dict.fromkeys(("properties", "required", "additionalProperties", "patternProperties"), Object),
     **dict.fromkeys(("propertyNames", "minProperties", "maxProperties"), Object),
 }
-_KEYWORDS = frozenset({"type", *_KINDS, *_APPLICATORS, *_CONDITIONS, *_UNEVALUATED})
+KEYWORDS = frozenset({"type", *_KINDS, *_APPLICATORS, *_CONDITIONS, *_UNEVALUATED})
 _COMBINING = _APPLICATORS | _CONDITIONS | _UNEVALUATED
-_BESIDE_TYPE = _KEYWORDS - {"type"} | {"nullable"}
+_BESIDE_TYPE = KEYWORDS - {"type"} | {"nullable"}
 _COSTLY = ("multipleOf", "pattern", "patternProperties", "contains")  # may have to be named in a refusal
 
 
@@ -147,7 +147,7 @@ class Reader:
             )
 
     def _keywords(self, place: Place) -> Node:
-        keywords = [keyword for keyword in place.value if keyword in _KEYWORDS]
+        keywords = [keyword for keyword in place.value if keyword in KEYWORDS]
         if "$ref" in keywords and self.document.draft <= 7:
             keywords = ["$ref"]  # these drafts say that the others are ignored
         own = self._shapes(place, keywords)
@@ -369,9 +369,8 @@ def _sizes(place: Place, least: str, most: str) -> tuple[int, float]:
     if schema.get(least, 0) > MAX_REQUIRED_LENGTH:
         raise _error(place, least, f"may be at most {MAX_REQUIRED_LENGTH}")
     # No answer is long enough to reach a larger maximum.
-    return int(schema.get(least, 0)), int(schema[most]) if schema.get(
-        most, math.inf
-    ) < MAX_REPEAT else math.inf
+    reachable = schema.get(most, math.inf) < MAX_REPEAT
+    return int(schema.get(least, 0)), int(schema[most]) if reachable else math.inf
 
 
 def _number(value: Any, place: Place, keyword: str) -> float:
