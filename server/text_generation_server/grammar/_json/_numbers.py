@@ -12,7 +12,7 @@ from .._errors import GrammarError
 from .._expr import EMPTY, NOTHING, Chars, Expr, Text, alt, chars, meet, repeat, seq
 from .._search import example_of, matches
 from ._builder import Builder
-from ._ranges import DIGIT, MINUS, POINT, decimals, integers, lowest, lowest_integer
+from ._ranges import DIGIT, FRACTION, MINUS, POINT, decimals, integers, lowest, lowest_integer
 from ._shapes import NUMBER, Number, common_multiple, exact
 
 # A multiple is recognised by its remainder after each digit, which takes a terminal for each of both.
@@ -26,15 +26,11 @@ _NO_FRACTION = repeat(seq([POINT, Text("0"), _ZEROS]), 0, 1)
 _SIGN = repeat(MINUS, 0, 1)
 _SHORT = seq([_SIGN, repeat(Chars(charsets.of(".0123456789")), 1, _DOUBLE_DIGITS)])
 _INTEGER = integers(-math.inf, math.inf)
-_SOME_DIGITS = repeat(DIGIT, 1, None)
-_FRACTION = repeat(seq([POINT, _SOME_DIGITS]), 0, 1)
 _BELOW_300 = seq([repeat(Chars(charsets.of("012")), 0, 1), repeat(DIGIT, 1, 2)])
 _EXPONENT = seq([Chars(charsets.of("eE")), repeat(Chars(charsets.of("+-")), 0, 1), _BELOW_300])
-_ANY_NUMBER = seq([_SIGN, integers(0, math.inf), _FRACTION, repeat(_EXPONENT, 0, 1)])
+_ANY_NUMBER = seq([_SIGN, integers(0, math.inf), FRACTION, repeat(_EXPONENT, 0, 1)])
 # How Python writes the numbers below 0.0001.
-_TINY = seq(
-    [integers(1, 9), _FRACTION, Text("e-"), alt([seq([Text("0"), integers(5, 9)]), integers(10, 99)])]
-)
+_TINY = seq([integers(1, 9), FRACTION, Text("e-"), alt([seq([Text("0"), integers(5, 9)]), integers(10, 99)])])
 
 
 class Language(NamedTuple):
@@ -84,7 +80,7 @@ class Numbers:
         for off_step in shape.off_steps:
             multiples = self._multiples_of(off_step, digits, False)
             drop.append(alt([multiples.expr, seq([MINUS, Text("0"), _NO_FRACTION])]))
-            keep += [_SHORT, seq([_SIGN, repeat(DIGIT, 1, multiples.digits), _FRACTION])]
+            keep += [_SHORT, seq([_SIGN, repeat(DIGIT, 1, multiples.digits), FRACTION])]
         if (
             step
             and not drop

@@ -8,6 +8,7 @@ from .._expr import NOTHING, Chars, Expr, Text, alt, chars, repeat, seq, text
 DIGIT = Chars(((ord("0"), ord("9")),))
 MINUS = Text("-")
 POINT = Text(".")
+FRACTION = repeat(seq([POINT, repeat(DIGIT, 1, None)]), 0, 1)
 
 _INFINITY = Decimal("Infinity")
 _EXACT = Context(prec=700, rounding=ROUND_CEILING)  # holds the sum of any two doubles
@@ -15,7 +16,6 @@ _DOUBLE = Context(prec=15, rounding=ROUND_CEILING)  # digits that survive being 
 _SMALL_STEP = Decimal("1e-15")
 _EXACT_INTEGER = 2**53
 _DIGITS = repeat(DIGIT, 0, None)
-_FRACTION = repeat(seq([POINT, repeat(DIGIT, 1, None)]), 0, 1)
 
 
 def lowest(bound: float, exclusive: bool, roomy: bool) -> Decimal:
@@ -66,7 +66,7 @@ def _magnitudes(low: Decimal, high: Decimal) -> Expr:
     return alt(
         [
             seq([Text(str(first)), _fraction(above, None)]) if above else NOTHING,
-            seq([_naturals(first + bool(above), last - 1), _FRACTION]),
+            seq([_naturals(first + bool(above), last - 1), FRACTION]),
             seq([Text(str(last)), _fraction("", below)]) if last < math.inf else NOTHING,
         ]
     )
