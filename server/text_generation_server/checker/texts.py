@@ -77,7 +77,7 @@ def _describe(allowed: list[int]) -> str:
     def name(byte: int) -> str:
         return repr(chr(byte)) if byte < 0x80 else f"byte 0x{byte:X}"
 
-    parts = []
+    parts: list[str] = []
     for _, pairs in groupby(
         enumerate(byte for byte in allowed if byte != _END), lambda pair: pair[1] - pair[0]
     ):
