@@ -105,6 +105,13 @@ def test_one_object_serves_many_calls(model, tokenizer, way):
         assert texts == answers(model, tokenizer, prompts, **way(YES_OR_NO, tokenizer))
 
 
+@pytest.mark.parametrize("way", [processor, function])
+def test_a_prompt_may_go_on_from_the_last_with_a_token_that_the_grammar_forbids(model, tokenizer, way):
+    shared = way({"type": "choice", "value": ["7"]}, tokenizer)
+    for prompts in (["Good"], ["Good!"], ["Good!7?"], ["Good", "Bad"], ["Good!", "Bad!"]):
+        assert answers(model, tokenizer, prompts, **shared) == ["7"] * len(prompts)
+
+
 def test_reset_lets_an_output_be_the_next_prompt(model, tokenizer):
     shared = GrammarLogitsProcessor(YES_OR_NO, tokenizer)
     first = model.generate(torch.tensor([[100]]), logits_processor=[shared], max_new_tokens=BUDGET)
@@ -151,6 +158,13 @@ def test_a_draw_never_starts_a_part_that_does_not_fit(model, tokenizer):
 def test_the_grammar_outranks_earlier_processors(model, tokenizer, earlier):
     options = processor({"type": "regex", "value": "1111"}, tokenizer)
     assert answers(model, tokenizer, ["Hi"], **options, **earlier, do_sample=True) == ["1111"]
+
+
+def test_an_answer_closes_without_the_tokens_that_the_model_lacks(tokenizer):
+    pattern = "[a-z]{99,}|[a-z]+ description"
+    options = processor({"type": "regex", "value": pattern}, tokenizer, 12)
+    output = noise(0, width=600).generate(torch.tensor([[100]]), max_new_tokens=12, **options)
+    assert re.fullmatch(pattern, tokenizer.decode(output[0, 1:], skip_special_tokens=True))
 
 
 def test_beams_that_die_do_no_harm(model, tokenizer):
