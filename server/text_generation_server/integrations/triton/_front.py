@@ -1,0 +1,62 @@
+"""The model that fronts the server. Each request is its own HTTP request, and the server batches them."""
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+from ._body import read_inputs, to_body
+from ._envelopes import CANCEL, EnvelopeJob
+from ._jobs import Failure, Job, Jobs, Piece, refuse_parameters, setting
+from ._tensors import ENVELOPE
+from ._upstream import Upstream
+
+_DETAILS = ("finish_reason", "generated_tokens", "seed", "complete")
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        self._upstream = Upstream(setting(arguments, "url"))
+        self._by_handle: WeakValueDictionary[str, Job] = WeakValueDictionary()
+        self._jobs = Jobs(self._answer, int(setting(arguments, "max_concurrent_requests")))
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            job = (
+                EnvelopeJob(request) if set(request.requested_output_names()) == {ENVELOPE} else Job(request)
+            )
+            if CANCEL in job.parameters:  # takes no slot, since it must get through when all are taken
+                if other := self._by_handle.get(job.parameters[CANCEL]):
+                    other.cancel()
+                job.end(Piece(""))
+                continue
+            if isinstance(job, EnvelopeJob):
+                self._by_handle[job.handle] = job
+                job.send("")  # until its first response, a BLS call holds one of Triton's few threads
+            self._jobs.start(job)
+
+    def finalize(self) -> None:
+        self._jobs.close()
+
+    def _answer(self, job: Job) -> Piece:
+        refuse_parameters(job.parameters)
+        given = read_inputs(job.request)
+        stream = given.get("stream", False)
+        last = None
+        for event in self._upstream.events(to_body(given), stream, job):
+            text = _token_text(event) if stream else event["generated_text"]
+            if event["details"]:
+                last = Piece(text, _details(event, stream))
+            elif text:
+                job.send(text)
+        if last is None:
+            raise Failure("the text generation server hung up mid-answer", "UNAVAILABLE")
+        return last
+
+
+def _token_text(event: dict[str, Any]) -> str:
+    return "" if event["token"]["special"] else str(event["token"]["text"])
+
+
+def _details(event: dict[str, Any], stream: bool) -> dict[str, Any]:
+    texts = ("generated_text", "reasoning_content") if stream else ("reasoning_content",)
+    known = event | event["details"]
+    return {name: known[name] for name in (*_DETAILS, *texts) if name in known}
