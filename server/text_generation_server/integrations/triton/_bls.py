@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from ._envelopes import call, cancel
+from ._envelopes import call, cancel, confirm
 from ._jobs import Failure, Job, Jobs, Piece, refuse_parameters, setting
 
 
@@ -22,14 +22,15 @@ class TritonPythonModel:
     def _answer(self, job: Job) -> Piece:
         refuse_parameters(job.parameters)
         last: Piece | Failure = Failure(f"{self._model} ended without an answer", "INTERNAL")
-        for index, (handle, content) in enumerate(call(self._model, job.request.inputs())):
-            if isinstance(content, Failure) or content.details:
-                last = content
+        for envelope in call(self._model, job.request.inputs()):
+            if envelope.is_last:
+                last = envelope.content
                 continue
-            if index == 0:
-                job.on_cancel(partial(cancel, self._model, handle))
-            if content.text:
-                job.send(content.text)
+            if envelope.number == 1:
+                job.on_cancel(partial(cancel, self._model, envelope.handle))
+            if isinstance(envelope.content, Piece) and envelope.content.text:
+                job.send(envelope.content.text)
+            confirm(self._model, envelope)
         if isinstance(last, Failure):
             raise last
         return last

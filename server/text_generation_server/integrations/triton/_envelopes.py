@@ -3,28 +3,62 @@
 Triton 2.51 passes a cancellation on neither to a BLS call nor to an ensemble's running step, and a BLS call
 that gets an error after its first response hangs. So those callers ask for one output, of JSON: an envelope.
 It holds a piece or a failure, and a handle with which a second request can cancel the first.
+
+Nor does Triton bound the responses that wait for such a caller. So the caller confirms what it has read, and
+while it is behind, pieces are joined instead of queued.
 """
 
 import json
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton_python_backend_utils as triton
 
 from ._jobs import Failure, Job, Piece, text_tensor
 from ._tensors import ENVELOPE
 
-CANCEL = "text_generation_cancel"  # the request parameter that holds a handle
+CANCEL, CONFIRM = "text_generation_cancel", "text_generation_confirm"  # request parameters that hold a handle
 _HEARTBEAT_SECONDS = 0.5  # the ensemble notices a cancellation only when an envelope passes through it
+_CONFIRM_EVERY = 4  # envelopes. Twice as many may be on their way; a confirmation costs a BLS call
+
+
+class Envelope(NamedTuple):
+    handle: str
+    number: int  # from 1
+    content: Piece | Failure
+
+    @property
+    def is_last(self) -> bool:
+        return isinstance(self.content, Failure) or self.content.details is not None
 
 
 class EnvelopeJob(Job):
     def __init__(self, request: Any) -> None:
         super().__init__(request)
         self.handle = secrets.token_hex(16)
+        self._sent, self._allowed = 0, 2 * _CONFIRM_EVERY
         self._last_sent = time.monotonic()
+        self._held = ""
+
+    def send(self, text: str) -> None:
+        with self._lock:
+            self._held += text
+            if self._sent < self._allowed:
+                self._flush()
+
+    def end(self, last: Piece | Failure | None) -> None:
+        with self._lock:
+            if self._held:
+                self._flush()
+            super().end(last)
+
+    def confirm(self) -> None:
+        with self._lock:
+            self._allowed += _CONFIRM_EVERY
+            if self._held:
+                self._flush()
 
     def poll(self) -> None:
         with self._lock:
@@ -32,9 +66,14 @@ class EnvelopeJob(Job):
             if not self._ended and time.monotonic() - self._last_sent > _HEARTBEAT_SECONDS:
                 self.send("")
 
+    def _flush(self) -> None:
+        text, self._held = self._held, ""
+        super().send(text)
+
     def _response(self, content: Piece | Failure) -> Any:
+        self._sent += 1
         self._last_sent = time.monotonic()
-        envelope: dict[str, Any] = {"handle": self.handle}
+        envelope: dict[str, Any] = {"handle": self.handle, "number": self._sent}
         if isinstance(content, Failure):
             envelope["failure"] = str(content), content.code
         else:
@@ -42,15 +81,14 @@ class EnvelopeJob(Job):
         return triton.InferenceResponse([text_tensor(ENVELOPE, json.dumps(envelope))])
 
 
-def unpack(tensor: Any) -> tuple[str, Piece | Failure]:
-    """The handle and the content."""
+def unpack(tensor: Any) -> Envelope:
     envelope = json.loads(tensor.as_numpy()[0])
     content = Failure(*envelope["failure"]) if "failure" in envelope else Piece(*envelope["piece"])
-    return envelope["handle"], content
+    return Envelope(envelope["handle"], envelope["number"], content)
 
 
-def call(model: str, inputs: list[Any], **parameters: str) -> Iterator[tuple[str, Piece | Failure]]:
-    """What the front model answers, unpacked. Read to the end, so that Triton frees the call."""
+def call(model: str, inputs: list[Any], **parameters: str) -> Iterator[Envelope]:
+    """Read to the end, so that Triton frees the call, and `confirm` each envelope."""
     request = triton.InferenceRequest(
         model_name=model, inputs=inputs, requested_output_names=[ENVELOPE], parameters=parameters
     )
@@ -62,3 +100,8 @@ def call(model: str, inputs: list[Any], **parameters: str) -> Iterator[tuple[str
 
 def cancel(model: str, handle: str) -> None:
     list(call(model, [text_tensor("text_input", "")], **{CANCEL: handle}))
+
+
+def confirm(model: str, envelope: Envelope) -> None:
+    if envelope.number % _CONFIRM_EVERY == 0 and not envelope.is_last:
+        list(call(model, [text_tensor("text_input", "")], **{CONFIRM: envelope.handle}))

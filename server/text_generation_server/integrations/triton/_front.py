@@ -4,7 +4,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from ._body import read_inputs, to_body
-from ._envelopes import CANCEL, EnvelopeJob
+from ._envelopes import CANCEL, CONFIRM, EnvelopeJob
 from ._jobs import Failure, Job, Jobs, Piece, refuse_parameters, setting
 from ._tensors import ENVELOPE
 from ._upstream import Upstream
@@ -15,7 +15,7 @@ _DETAILS = ("finish_reason", "generated_tokens", "seed", "complete")
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         self._upstream = Upstream(setting(arguments, "url"))
-        self._by_handle: WeakValueDictionary[str, Job] = WeakValueDictionary()
+        self._by_handle: WeakValueDictionary[str, EnvelopeJob] = WeakValueDictionary()
         self._jobs = Jobs(self._answer, int(setting(arguments, "max_concurrent_requests")))
 
     def execute(self, requests: list[Any]) -> None:
@@ -23,9 +23,11 @@ class TritonPythonModel:
             job = (
                 EnvelopeJob(request) if set(request.requested_output_names()) == {ENVELOPE} else Job(request)
             )
-            if CANCEL in job.parameters:  # takes no slot, since it must get through when all are taken
-                if other := self._by_handle.get(job.parameters[CANCEL]):
+            if job.parameters.keys() & {CANCEL, CONFIRM}:  # takes no slot, as all may be taken
+                if other := self._by_handle.get(job.parameters.get(CANCEL, "")):
                     other.cancel()
+                if other := self._by_handle.get(job.parameters.get(CONFIRM, "")):
+                    other.confirm()
                 job.end(Piece(""))
                 continue
             if isinstance(job, EnvelopeJob):

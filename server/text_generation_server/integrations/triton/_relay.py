@@ -5,8 +5,8 @@ Triton tells only the steps that have yet to start that their ensemble is cancel
 
 from typing import Any
 
-from ._envelopes import cancel, unpack
-from ._jobs import Failure, Job, setting
+from ._envelopes import cancel, confirm, unpack
+from ._jobs import Job, Piece, setting
 
 
 class TritonPythonModel:
@@ -16,8 +16,11 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         """In this one thread, which keeps the pieces in order."""
         for request in requests:
-            handle, content = unpack(*request.inputs())
-            if request.is_cancelled():
-                cancel(self._model, handle)
-            is_heartbeat = not (isinstance(content, Failure) or content.text or content.details)
-            Job(request).end(None if is_heartbeat else content)
+            envelope = unpack(*request.inputs())
+            is_heartbeat = envelope.content == Piece("")
+            cancelled = request.is_cancelled()
+            Job(request).end(None if is_heartbeat else envelope.content)
+            if cancelled:
+                cancel(self._model, envelope.handle)
+            else:
+                confirm(self._model, envelope)
