@@ -45,6 +45,11 @@ class Place:
         """Whether only EOS can follow, because it has come already or the place is lost."""
         return self.lost or self._matcher.is_terminated()
 
+    @property
+    def complete(self) -> bool:
+        """Whether the text so far is a whole answer."""
+        return not self.lost and self._matcher.is_complete()
+
     def after(self, token: int) -> "Place":
         if self.over:  # hosts go on with padding
             return self
