@@ -150,9 +150,9 @@ def test_the_end_of_the_context_closes_an_answer(client, token):
 
 
 def test_each_of_n_answers_has_its_own_state(client):
-    request = body(regex(" [a-z]{6,9}!"), n=2, temperature=2, max_tokens=2)
+    request = body(regex(r"\d\d!"), n=2, temperature=2, max_tokens=3)
     texts = [each["text"] for each in choices(client, request)]
-    assert len(texts) == 2 and all(re.fullmatch(" [a-z]{6,9}!", text) for text in texts)
+    assert len(texts) == 2 and all(re.fullmatch(r"\d\d!", text) for text in texts)
 
 
 def test_a_stop_token_comes_only_where_the_answer_may_end(client, token):
