@@ -1,7 +1,7 @@
 """One batch in vLLM, with a different grammar for each request. See docs/vllm.md for the installation.
 
-python examples/integrations/vllm_offline.py              # on a GPU
-python examples/integrations/vllm_offline.py --runner v1  # on a CPU without triton-cpu
+python examples/integrations/with_vllm.py              # on a GPU
+python examples/integrations/with_vllm.py --runner v1  # on a CPU without triton-cpu
 """
 
 import argparse
