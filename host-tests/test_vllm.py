@@ -98,7 +98,7 @@ def crowd(client):
     """More requests at once than the engine has room for. One client leaves in the middle."""
     requests = {
         "plain": body(max_tokens=6),
-        **{name: body(case, max_tokens=64 if name == "tools" else 24) for name, (case, _) in CASES.items()},
+        **{name: body(case, max_tokens=69 if name == "tools" else 24) for name, (case, _) in CASES.items()},
         "unspellable": body(regex("a\x04"), max_tokens=48),
         "late plain": body(max_tokens=6),
         "long prompt": body(regex(r" \d{3}"), prompt=PROMPT * 3),
@@ -192,7 +192,7 @@ def test_sampled_chats_pass_their_oracles(v1, name):
     grammar, check = CASES[name]
     request = body(grammar, messages=[{"role": "user", "content": "Go on."}], n=3, temperature=1)
     del request["prompt"]
-    replies = v1.post("/v1/chat/completions", json={**request, "max_tokens": 64}).json()["choices"]
+    replies = v1.post("/v1/chat/completions", json={**request, "max_tokens": 69}).json()["choices"]
     assert len(replies) == 3
     for reply in replies:
         check(reply["message"]["content"])
