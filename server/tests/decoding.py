@@ -14,6 +14,7 @@ import torch
 from text_generation_server import kernels
 from text_generation_server.models.architecture import read_architecture
 from text_generation_server.models.config import read_config
+from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.fused import FusedDecoder
 from text_generation_server.models.group import Group
 
@@ -45,7 +46,7 @@ def load(folder, isa, threads=2, group=None, quantized=False):
         make_runtime(isa, threads),
         group or Group(0, 1, folder),
         step_tokens=STEP_TOKENS,
-        cache_tokens=BLOCKS * kernels.BLOCK_TOKENS,
+        cache_tokens=BLOCKS * BLOCK_TOKENS,
         quantized=quantized,
     )
 
@@ -54,7 +55,7 @@ def logits_of(decoder, sequences, seed, longest_chunk=40):
     """Every position's logits, from steps of random chunks of all sequences in scattered blocks."""
     rng = random.Random(seed)
     free = rng.sample(range(BLOCKS), BLOCKS)
-    tables = [[free.pop() for _ in range(0, len(tokens), kernels.BLOCK_TOKENS)] for tokens in sequences]
+    tables = [[free.pop() for _ in range(0, len(tokens), BLOCK_TOKENS)] for tokens in sequences]
     results = [[] for _ in sequences]
     while pending := [i for i, tokens in enumerate(sequences) if len(results[i]) < len(tokens)]:
         spans, owners = [], []
