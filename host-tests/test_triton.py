@@ -251,6 +251,13 @@ def test_each_of_a_crowd_gets_its_own_answer_or_refusal(triton, model):
         assert list(pool.map(ask, range(96))) == [f"{each}é" if each % 4 else None for each in range(96)]
 
 
+def test_thousands_of_bls_calls_leave_the_process_whole(triton):
+    """Arrays that are freed without the GIL would crash it within about as many."""
+    with ThreadPoolExecutor(48) as pool:
+        answers = pool.map(lambda _: triton.post("lost_bls", PROMPT).json()["error"], range(8000))
+        assert all("Connection refused" in answer for answer in answers)
+
+
 def test_a_caller_that_confirms_nothing_gets_joined_pieces_and_loses_none(server, triton):
     inputs = {"max_new_tokens": 30, "ignore_eos": True}
     responses = triton.grpc("text_generation", PROMPT, stream=True, outputs=["internal"], **inputs)

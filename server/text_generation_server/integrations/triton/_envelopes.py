@@ -10,7 +10,9 @@ while it is behind, pieces are joined instead of queued.
 
 import json
 import secrets
+import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +24,12 @@ from ._tensors import ENVELOPE
 CANCEL, CONFIRM = "text_generation_cancel", "text_generation_confirm"  # request parameters that hold a handle
 _HEARTBEAT_SECONDS = 0.5  # the ensemble notices a cancellation only when an envelope passes through it
 _CONFIRM_EVERY = 4  # envelopes. Twice as many may be on their way; a confirmation costs a BLS call
+
+# Triton 2.51 lets go of a finished call on a thread that doesn't hold the GIL. If that is the last reference,
+# the call's arrays are freed there, which corrupts the process. So ours outlives it.
+_KEPT_SECONDS = 10
+_finished_calls: deque[tuple[float, Any]] = deque()
+_keeping = threading.Lock()
 
 
 class Envelope(NamedTuple):
@@ -92,10 +100,22 @@ def call(model: str, inputs: list[Any], **parameters: str) -> Iterator[Envelope]
     request = triton.InferenceRequest(
         model_name=model, inputs=inputs, requested_output_names=[ENVELOPE], parameters=parameters
     )
-    for answer in request.exec(decoupled=True):
-        if answer.has_error():  # Triton's own, as when the model is not loaded
-            raise Failure(answer.error().message(), "UNAVAILABLE")
-        yield from map(unpack, answer.output_tensors())
+    answers = request.exec(decoupled=True)
+    try:
+        for answer in answers:
+            if answer.has_error():  # Triton's own, as when the model is not loaded
+                raise Failure(answer.error().message(), "UNAVAILABLE")
+            yield from map(unpack, answer.output_tensors())
+    finally:
+        _keep(answers)
+
+
+def _keep(answers: Any) -> None:
+    with _keeping:
+        now = time.monotonic()
+        _finished_calls.append((now, answers))
+        while now - _finished_calls[0][0] > _KEPT_SECONDS:
+            _finished_calls.popleft()
 
 
 def cancel(model: str, handle: str) -> None:

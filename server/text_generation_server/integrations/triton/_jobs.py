@@ -59,13 +59,12 @@ class Job:
 
     def send(self, text: str) -> None:
         with self._lock:
-            self._sender.send(self._response(Piece(text)))
+            self._deliver(Piece(text), flags=0)
 
     def end(self, last: Piece | Failure | None) -> None:
         with self._lock:
             self._ended = True
-            response = None if last is None else self._response(last)
-            self._sender.send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            self._deliver(last, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
     def on_cancel(self, interrupt: Callable[[], None]) -> None:
         """`interrupt` must make the work end soon. It is called at most once, from any thread."""
@@ -85,6 +84,12 @@ class Job:
         with self._lock:
             if not (self.cancelled or self._ended) and self._sender.is_cancelled():
                 self.cancel()
+
+    def _deliver(self, content: Piece | Failure | None, flags: int) -> None:
+        response = None if content is None else self._response(content)
+        # `send` drops unrequested outputs without the GIL, so its reference must not be their last.
+        _outputs = response.output_tensors() if response else None
+        self._sender.send(response, flags=flags)
 
     def _response(self, content: Piece | Failure) -> Any:
         if isinstance(content, Failure):
