@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from cases import CASES, check_regex
 from llama_cpp import Llama, LogitsProcessorList
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+from manual import snippets
 
 from text_generation_server.grammar import GrammarError
 from text_generation_server.integrations.llama_cpp import GrammarLogitsProcessor, _read_vocabulary
@@ -103,6 +105,12 @@ def test_what_cannot_be_enforced_is_refused_at_once(llama, monkeypatch):
     monkeypatch.setattr(llama, "draft_model", LlamaPromptLookupDecoding())
     with pytest.raises(ValueError, match="draft_model"):
         GrammarLogitsProcessor(REGEX, llama)
+
+
+def test_the_manuals_snippet():
+    (snippet,) = [each for each in snippets("python", page="integrations.md") if "llama_cpp" in each.text]
+    exec(snippet.text.replace("model.gguf", GGUF), names := {})
+    assert re.fullmatch(r" \d{4}\.", names["answer"]["choices"][0]["text"])
 
 
 def test_the_example_runs():

@@ -13,10 +13,11 @@ from threading import Thread
 
 import pytest
 from cases import CASES
+from manual import commands, curl
 from serving import SMOLLM, Server
 from triton_serving import ROOT, Triton, wait_until
 
-from text_generation_server.integrations.triton import main
+from text_generation_server.integrations.triton._command import main
 
 KEY = "open-sesame"
 PROMPT = "One, two, one, two, one,"
@@ -326,6 +327,11 @@ def test_a_proxy_is_reached_over_checked_tls_and_its_failures_are_reported(proxy
             assert response.status_code == 400 and "502: <p>Nothing behind /llm/generate" in response.text
             piece, last = triton.events(f"text_generation{suffix}", PROMPT, stream=True)
             assert piece["text_output"] == "one" and "hung up mid-answer" in last["error"]
+
+
+def test_the_manuals_request(triton):
+    ((_, _, words),) = commands("curl", page="triton.md")
+    assert re.fullmatch(" [0-9]{4}", json.loads(curl(triton.url, words))["text_output"])
 
 
 def test_the_example_runs(triton):

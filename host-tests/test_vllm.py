@@ -16,6 +16,7 @@ import pydantic
 import pytest
 import torch
 from cases import CASES, MENU, REGEX, TREE
+from manual import commands, curl
 from vllm import SamplingParams
 from vllm.config import ModelConfig, StructuredOutputsConfig
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -217,6 +218,12 @@ def test_a_backend_that_fails_ends_one_request_with_an_error(v1, token):
     request = body(structured_outputs={"regex": "17"}, stop_token_ids=[token("7")])
     assert v1.post("/v1/completions", json=request).status_code == 500
     assert answer(v1, structured_outputs={"regex": "17"})["text"] == "17"
+
+
+def test_the_manuals_request(v2):
+    ((_, _, words),) = commands("curl", page="vllm.md")
+    reply = json.loads(curl(str(v2.base_url).rstrip("/"), words))
+    assert re.fullmatch(" [0-9]{4}", reply["choices"][0]["text"])
 
 
 def test_the_example():

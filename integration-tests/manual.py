@@ -47,7 +47,7 @@ def commands(*programs, page=None):
 
 
 def aimed_at(url, text):
-    return re.sub(r"(http://)?(localhost|127\.0\.0\.1):3000", url, text)
+    return re.sub(r"(http://)?(localhost|127\.0\.0\.1):[38]000", url, text)
 
 
 def curl(url, words):

@@ -15,12 +15,11 @@ from text_generation_launcher.flags import parse_flags
 from text_generation_server.checker.texts import byte_vocabulary
 from text_generation_server.grammar import compile_grammar
 
-# Pages whose snippets need more than a plain server, and the tests that run them.
+# Pages whose requests need more than a plain server, and the tests that run them.
 ELSEWHERE = {
     "warpers.md": "integration-tests/test_warpers.py",
     "vllm.md": "host-tests/test_vllm.py",
     "triton.md": "host-tests/test_triton.py",
-    "ray.md": "cluster-tests/test_ray.py",
 }
 OTHER_HOSTS = re.compile(r"^from (llama_cpp|tensorrt_llm) ", re.M)
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from text_generation_router.api.native import GenerateParameters
-from text_generation_server.integrations.triton import main
+from text_generation_server.integrations.triton._command import main
 from text_generation_server.integrations.triton._tensors import PARAMETERS
 
 

@@ -7,7 +7,7 @@ import sys
 # Each module has `main(arguments: list[str]) -> int`, and is imported only when it is asked for.
 _COMMANDS = {
     "grammar": ("text_generation_server.checker.command", "check a grammar, test a text, print samples"),
-    "triton": ("text_generation_server.integrations.triton", "write a model repository for Triton"),
+    "triton": ("text_generation_server.integrations.triton._command", "write a model repository for Triton"),
 }
 
 

@@ -3,7 +3,3 @@
 `_front`, `_bls`, `_relay` and what they import are copied into the repository and run inside Triton. So they
 use only the standard library, NumPy and relative imports.
 """
-
-from ._command import main
-
-__all__ = ["main"]
