@@ -48,7 +48,7 @@ def load(folder, group=None, dtype=torch.bfloat16, native=True, quantized=False,
     )
 
 
-def errors_of(decoder, folder):
+def errors_of(decoder, folder, **loading):
     """For each row, relative to the spread of transformers' logits. The steps mix chunks of all sequences."""
     rng = random.Random(0)
     free = rng.sample(range(_BLOCKS), _BLOCKS)
@@ -64,7 +64,7 @@ def errors_of(decoder, folder):
             rows[i].append(row.clone())
 
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", **loading
     )
     with torch.no_grad():
         expected = torch.cat([model(torch.tensor([each]), use_cache=False).logits[0] for each in _SEQUENCES])

@@ -37,6 +37,7 @@ def commands(*programs, page=None):
             except ValueError:  # a quotation goes on in the next line
                 pending += line
                 continue
+            words = [word for word in words if word != "&"]
             pending, variables = "", {}
             while words and re.match(r"[A-Z_]+=", words[0]):
                 variables.update([words.pop(0).split("=", 1)])

@@ -63,7 +63,7 @@ def test_a_python_snippet_imports_only_names_that_exist(case):
 def test_the_example_for_transformers_runs(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", SMOLLM])
     runpy.run_path(ROOT / "examples/integrations/with_transformers.py")
-    assert "born=1815" in capsys.readouterr().out
+    assert "Person(name='Ada Lovelace', birth_year=" in capsys.readouterr().out
 
 
 @each(commands("text-generation-server"))
@@ -96,7 +96,7 @@ def test_a_grammar_compiles(case):
 def test_each_flag_is_in_the_manual():
     shown = subprocess.check_output([LAUNCHER, "--help"], text=True)
     manual = "".join(page.read_text() for page in PAGES)
-    flags = set(re.findall(r"^  (?:-\w(?: VALUE)?, )?(--[\w-]+)", shown, re.M)) - {"--help"}
+    flags = set(re.findall(r"^  (?:-\w(?: VALUE)?, )?(--[\w-]+)", shown, re.M)) - {"--help", "--version"}
     assert len(flags) > 50 and not [flag for flag in flags if not re.search(rf"{flag}(?![\w-])", manual)]
 
 

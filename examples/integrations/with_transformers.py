@@ -10,11 +10,11 @@ from text_generation_server.integrations.transformers import GrammarLogitsProces
 
 class Person(BaseModel):
     name: str
-    born: int = Field(ge=1000, le=2100)
+    birth_year: int = Field(ge=1000, le=2100)
 
 
 generate = pipeline("text-generation", sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct")
 processor = GrammarLogitsProcessor(Person, generate.tokenizer, max_new_tokens=32)
-chat = [{"role": "user", "content": "As JSON: Ada Lovelace was born in London in 1815."}]
+chat = [{"role": "user", "content": "Ada Lovelace was born in 1815. Give her name and birth_year as JSON."}]
 (output,) = generate(chat, logits_processor=[processor], max_new_tokens=32, do_sample=False)
 print(repr(Person.model_validate_json(output["generated_text"][-1]["content"])))

@@ -63,4 +63,4 @@ def test_the_router_says_why_it_does_not_fit(settings, secret, named):
         first_shard=settings.address, secret=secret, step_timeout=5, terms={"the version": "2"}
     )
     with pytest.raises(StartupError, match=named):
-        asyncio.run(asyncio.wait_for(RemoteShards(router, None).connect(), 20))
+        asyncio.run(asyncio.wait_for(RemoteShards(router).connect(), 20))
