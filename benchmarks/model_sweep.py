@@ -19,7 +19,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from benchmarks.tiny_configs import VOCABULARY, save_tiny
@@ -33,6 +32,7 @@ from text_generation_server.models.stock.decoder import StockDecoder
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 _SEQUENCES = [random.Random(length).choices(range(3, VOCABULARY - 1), k=length) for length in (70, 33, 17)]
 _BLOCKS = 16
+ROUNDING = 0.02  # the kernels keep 8 bits of an activation on some processors, and 11 or more on others
 
 
 def load(folder, group=None, dtype=torch.bfloat16, native=True, quantized=False, **reading):
@@ -63,27 +63,34 @@ def errors_of(decoder, folder, **loading):
         for i, row in zip(owners, decoder.forward(spans, range(len(owners))), strict=True):
             rows[i].append(row.clone())
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", **loading
-    )
-    with torch.no_grad():
-        expected = torch.cat([model(torch.tensor([each]), use_cache=False).logits[0] for each in _SEQUENCES])
-    ours = torch.stack([row for each in rows for row in each])
-    return (ours - expected).norm(dim=-1) / (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
+    return _errors(torch.stack([row for each in rows for row in each]), folder, **loading)
 
 
 def kernel_error(folder, group=None):
-    """The error that nine rows in ten stay below.
+    """The error that nine rows in ten stay below, unless rounding explains a large one.
 
-    Rounding may send a token to other experts, which shifts all later rows of its sequence. So a model with
-    experts is judged by its median row, and also by its worst one in float32.
+    Some kernels round as bfloat16 does. That sends a few tokens to other experts, which shifts the rest of
+    their sequences, and it costs some tiny models much. If the median row is no worse than it is from
+    transformers in bfloat16, the model is judged by its worst row in float32.
     """
     errors = errors_of(load(folder, group), folder)
-    with safe_open(next(folder.glob("*.safetensors")), "pt") as weights:
-        if not any("experts" in name or "moe" in name for name in weights.keys()):  # noqa: SIM118
-            return float(errors.quantile(0.9))
-    exact = errors_of(load(folder, group, torch.float32, native=False), folder)
-    return float(max(errors.median(), exact.max()))
+    if (error := float(errors.quantile(0.9))) < ROUNDING:
+        return error
+    if errors.median() > _errors(_own_logits(folder, torch.bfloat16), folder).median():
+        return error
+    return float(errors_of(load(folder, group, torch.float32, native=False), folder).max())
+
+
+def _errors(logits, folder, **loading):
+    expected = _own_logits(folder, torch.float32, **loading)
+    return (logits - expected).norm(dim=-1) / (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
+
+
+@torch.no_grad()
+def _own_logits(folder, dtype, **loading):
+    loading |= {"dtype": dtype, "attn_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **loading)
+    return torch.cat([model(torch.tensor([each]), use_cache=False).logits[0].float() for each in _SEQUENCES])
 
 
 def try_models(folders, rank=0, ranks=1, rendezvous=None):
@@ -129,7 +136,7 @@ def _by_its_config(folder, name):
 
 def _verdict(result):
     if isinstance(result, float):
-        return "served" if result < 0.02 else "WRONG"
+        return "served" if result < ROUNDING else "WRONG"
     reason = re.sub(r"^cannot serve this \S+ model: |^\S+ (?=is an)", "", result).partition(";")[0]
     return "its code fails in a flattened step" if re.match(r"\w+Error", reason) else reason
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 from transformers.models.llama import modeling_llama
 
-from benchmarks.model_sweep import errors_of, kernel_error, load, try_sharded
+from benchmarks.model_sweep import ROUNDING, errors_of, kernel_error, load, try_sharded
 from benchmarks.tiny_configs import save_tiny
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.decoder import Embedded
@@ -17,8 +17,6 @@ from text_generation_server.models.stock.check import agree
 PLANNED = ["gpt_neox", "gemma2", "gemma3_text", "gemma3", "phi3", "olmo2", "granite", "mixtral", "gpt_oss"]
 PLANNED += ["deepseek_v3", "qwen2_moe"]
 FAMILIES = ["gpt2", "opt", "diffllama", *PLANNED]
-# The kernels keep 8 bits of an activation on some processors, and 11 or more on others.
-ROUNDING = 0.02
 
 
 @pytest.fixture(scope="module")
