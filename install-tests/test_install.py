@@ -39,15 +39,15 @@ def programs(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path / "venv")  # each holds a copy of torch
 
 
-def serve_a_grammar(environment):
+def serve_a_grammar(environment, shards):
     """Returns the log."""
-    with serving.Server(serving.SMOLLM, "--num-shard", 2, env=environment) as server:
+    with serving.Server(serving.SMOLLM, "--num-shard", shards, env=environment) as server:
         grammar = {"type": "json", "value": SCHEMA}
         answer = server.generate("Ada was born in 1815. As JSON:", grammar=grammar, max_new_tokens=12)
         jsonschema.validate(json.loads(answer["generated_text"]), SCHEMA)
         server.generate("One", grammar={"type": "ebnf", "value": 'root ::= ", two" | ", three"'})
         assert server.http.get("/playground", follow_redirects=True).status_code == 200
-        assert len(server.children) == 3
+        assert len(server.children) == shards + 1
         return server.log
 
 
@@ -68,7 +68,7 @@ def in_a_terminal(command, environment):
 @pytest.mark.parametrize("package", ["wheel", "source", "git"])
 def test_it_serves_with_the_kernels(packages, programs, package):
     subprocess.run([programs / "pip", *PIP, packages[package]], env=CLEAN, check=True)
-    log = serve_a_grammar(CLEAN)
+    log = serve_a_grammar(CLEAN, 2)
     assert "fused" in log and "WARNING" not in log
     tools = programs / "text-generation-server"
     subprocess.run([tools, "grammar", "check", ROOT / "examples/grammars/order.yaml"], env=CLEAN, check=True)
@@ -79,4 +79,4 @@ def test_without_a_compiler_it_says_what_is_slower(packages, programs):
     bare = CLEAN | {"PATH": str(programs)}
     shown = in_a_terminal([programs / "pip", *PIP, "--no-cache-dir", packages["source"]], bare)
     assert "kernels could not be built" in shown and "slower on a CPU" in shown
-    assert "not built" in serve_a_grammar(bare)
+    assert "not built" in serve_a_grammar(bare, 1)  # only the kernels split an odd number of heads
