@@ -16,7 +16,7 @@ from text_generation_server.models.stock.check import agree
 
 PLANNED = ["gpt_neox", "gemma2", "gemma3_text", "gemma3", "phi3", "olmo2", "granite", "mixtral", "gpt_oss"]
 PLANNED += ["deepseek_v3", "qwen2_moe"]
-FAMILIES = ["gpt2", "opt", "diffllama", *PLANNED]
+FAMILIES = ["gpt2", "opt", "diffllama", "phimoe", *PLANNED]
 
 
 @pytest.fixture(scope="module")

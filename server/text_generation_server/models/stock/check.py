@@ -38,15 +38,15 @@ class Check:
         """Random ones, none of which has a special meaning."""
         return random.Random(count).choices(self._usual, k=count)
 
-    def run(self, forward: Forward, dtype: torch.dtype) -> None:
-        """`dtype` is that of the activations."""
+    def run(self, forward: Forward, dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
+        """`dtype` is that of the activations, and `cache_dtype` what our attention rounds them to."""
         if not self._own.isfinite().all():
             raise StartupError("its logits are not finite; try another --dtype")
         tables = [range(first, BLOCKS, 2) for first in range(2)]
         assert all(length <= len(tables[0]) * BLOCK_TOKENS for length in _LENGTHS)
         requests = list(zip(self._sequences, map(list, tables), strict=True))
         alone = torch.cat([forward([(0, *request)], range(len(request[0]))).clone() for request in requests])
-        if not agree(alone, self._own, dtype):
+        if not agree(alone, self._own, cache_dtype):
             raise StartupError("with paged attention it gives other logits than with its own")
 
         rows: list[list[torch.Tensor]] = [[], []]

@@ -107,7 +107,9 @@ class StockDecoder:
         self._check = check.Check(model, survey.width, config.longest)
         self._attention = PagedAttention(model, self._allocate(survey.layers, rows, cache_tokens))
         self.weight_blocks = weight_bytes // self._block_bytes
-        self._check.run(self.forward, torch.float32 if self._runtime else self._dtype)
+        dtype = torch.float32 if self._runtime else self._dtype
+        in_bfloat16 = self._runtime and self._runtime.activation_size == 2
+        self._check.run(self.forward, dtype, torch.bfloat16 if in_bfloat16 else dtype)
 
     def _pack(self, spared: set[torch.nn.Module], quantized: bool) -> None:
         if self._runtime:
