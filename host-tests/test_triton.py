@@ -40,8 +40,9 @@ def triton(server, tmp_path_factory):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         assert main([folder, "--url", server.url]) == 0
-        assert main([folder, "--url", server.url, "--name", "narrow", "--max-concurrent-requests", "1"]) == 0
-        assert main([folder, "--url", f"http://127.0.0.1:{deaf.getsockname()[1]}", "--name", "lost"]) == 0
+        small = [folder, "--bls-instances", "2", "--name"]
+        assert main([*small, "narrow", "--url", server.url, "--max-concurrent-requests", "1"]) == 0
+        assert main([*small, "lost", "--url", f"http://127.0.0.1:{deaf.getsockname()[1]}"]) == 0
         with Triton(folder, TEXT_GENERATION_API_KEY=KEY) as running:
             yield running
 
@@ -235,11 +236,12 @@ def test_hanging_up_on_a_stream_cancels_it_and_no_other(server, triton, model):
 
 
 def test_the_server_batches_more_streams_than_triton_has_threads(server, triton, model):
+    count = 16 if model.endswith("_bls") else 40  # its instances
     with ExitStack() as stack:
-        streams = [triton.events(model, PROMPT, stream=True, **ENDLESS) for _ in range(40)]
-        with ThreadPoolExecutor(40) as pool:
+        streams = [triton.events(model, PROMPT, stream=True, **ENDLESS) for _ in range(count)]
+        with ThreadPoolExecutor(count) as pool:
             assert all(pool.map(next, [stack.enter_context(closing(stream)) for stream in streams]))
-        assert running(server) == 40
+        assert running(server) == count
     wait_until(lambda: running(server) == 0, 30)
 
 

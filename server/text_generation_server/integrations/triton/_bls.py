@@ -1,23 +1,22 @@
-"""The BLS model. It passes on every input that it is given, so a new one needs no code here."""
+"""The BLS model. It passes on every input that it is given, so a new one needs no code here.
+
+An instance answers one request at a time, as BLS calls from several threads deadlock Triton 2.51's Python stub.
+"""
 
 from functools import partial
 from typing import Any
 
 from ._envelopes import call, cancel, confirm
-from ._jobs import Failure, Job, Jobs, Piece, refuse_parameters, setting
+from ._jobs import Failure, Job, Piece, outcome, refuse_parameters, setting
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         self._model = setting(arguments, "model")
-        self._jobs = Jobs(self._answer, int(setting(arguments, "max_concurrent_requests")))
 
     def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            self._jobs.start(Job(request))
-
-    def finalize(self) -> None:
-        self._jobs.close()
+        for job in map(Job, requests):
+            job.end(outcome(self._answer, job))
 
     def _answer(self, job: Job) -> Piece:
         refuse_parameters(job.parameters)
@@ -28,6 +27,8 @@ class TritonPythonModel:
                 continue
             if envelope.number == 1:
                 job.on_cancel(partial(cancel, self._model, envelope.handle))
+            else:
+                job.poll()
             if isinstance(envelope.content, Piece) and envelope.content.text:
                 job.send(envelope.content.text)
             confirm(self._model, envelope)

@@ -37,8 +37,15 @@ def main(arguments: list[str]) -> int:
         metavar="N",
         help="further ones are refused; each costs a thread and a connection (default: %(default)s)",
     )
+    parser.add_argument(
+        "--bls-instances",
+        type=_count,
+        default=16,
+        metavar="N",
+        help="requests that NAME_bls runs at once, each in a process; others wait (default: %(default)s)",
+    )
     given = parser.parse_args(arguments)
-    written = models(given.name, given.url, given.max_concurrent_requests)
+    written = models(given.name, given.url, given.max_concurrent_requests, given.bls_instances)
     try:
         write_models(given.folder, written)
     except OSError as error:

@@ -10,7 +10,6 @@ while it is behind, pieces are joined instead of queued.
 
 import json
 import secrets
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -22,14 +21,13 @@ from ._jobs import Failure, Job, Piece, text_tensor
 from ._tensors import ENVELOPE
 
 CANCEL, CONFIRM = "text_generation_cancel", "text_generation_confirm"  # request parameters that hold a handle
-_HEARTBEAT_SECONDS = 0.5  # the ensemble notices a cancellation only when an envelope passes through it
+_HEARTBEAT_SECONDS = 0.5  # callers notice a cancellation only when an envelope reaches them
 _CONFIRM_EVERY = 4  # envelopes. Twice as many may be on their way; a confirmation costs a BLS call
 
 # Triton 2.51 lets go of a finished call on a thread that doesn't hold the GIL. If that is the last reference,
 # the call's arrays are freed there, which corrupts the process. So ours outlives it.
 _KEPT_SECONDS = 10
 _finished_calls: deque[tuple[float, Any]] = deque()
-_keeping = threading.Lock()
 
 
 class Envelope(NamedTuple):
@@ -96,7 +94,7 @@ def unpack(tensor: Any) -> Envelope:
 
 
 def call(model: str, inputs: list[Any], **parameters: str) -> Iterator[Envelope]:
-    """Read to the end, so that Triton frees the call, and `confirm` each envelope."""
+    """For one thread only. Read to the end, so that Triton frees the call, and `confirm` each envelope."""
     request = triton.InferenceRequest(
         model_name=model, inputs=inputs, requested_output_names=[ENVELOPE], parameters=parameters
     )
@@ -111,11 +109,10 @@ def call(model: str, inputs: list[Any], **parameters: str) -> Iterator[Envelope]
 
 
 def _keep(answers: Any) -> None:
-    with _keeping:
-        now = time.monotonic()
-        _finished_calls.append((now, answers))
-        while now - _finished_calls[0][0] > _KEPT_SECONDS:
-            _finished_calls.popleft()
+    now = time.monotonic()
+    _finished_calls.append((now, answers))
+    while now - _finished_calls[0][0] > _KEPT_SECONDS:
+        _finished_calls.popleft()
 
 
 def cancel(model: str, handle: str) -> None:

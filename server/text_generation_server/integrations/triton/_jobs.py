@@ -100,8 +100,21 @@ class Job:
         return triton.InferenceResponse([text_tensor("text_output", content.text), details])
 
 
+def outcome(work: Callable[[Job], Piece], job: Job) -> Piece | Failure:
+    """`work` sends every piece but the last, which it returns."""
+    last: Piece | Failure
+    try:
+        last = work(job)
+    except Failure as failure:
+        last = failure
+    except Exception as error:
+        triton.Logger.log_error(traceback.format_exc())
+        last = Failure(f"{type(error).__name__}: {error}", "INTERNAL")
+    return Failure("the request was cancelled", "CANCELLED") if job.cancelled else last
+
+
 class Jobs:
-    """Gives each request a thread, in which `work` sends every piece but the last, which it returns."""
+    """Gives each request a thread, in which it gets its `outcome`."""
 
     def __init__(self, work: Callable[[Job], Piece], limit: int) -> None:
         self._work = work
@@ -134,16 +147,7 @@ class Jobs:
             thread.join()
 
     def _run(self, job: Job) -> None:
-        last: Piece | Failure
-        try:
-            last = self._work(job)
-        except Failure as failure:
-            last = failure
-        except Exception as error:
-            triton.Logger.log_error(traceback.format_exc())
-            last = Failure(f"{type(error).__name__}: {error}", "INTERNAL")
-        if job.cancelled:
-            last = Failure("the request was cancelled", "CANCELLED")
+        last = outcome(self._work, job)
         self._slots.release()  # first, as the client may send its next request the moment that this one ends
         try:
             job.end(last)

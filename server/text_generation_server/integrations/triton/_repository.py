@@ -10,7 +10,9 @@ _SHARED_SOURCES = ("_envelopes.py", "_jobs.py", "_tensors.py")
 _ENVELOPES = {ENVELOPE: Tensor("TYPE_STRING")}
 
 
-def models(name: str, url: str, max_concurrent_requests: int) -> dict[str, dict[str, str]]:
+def models(
+    name: str, url: str, max_concurrent_requests: int, bls_instances: int
+) -> dict[str, dict[str, str]]:
     """The text of each file of each model."""
     bls, ensemble, relay = f"{name}_bls", f"{name}_ensemble", f"{name}_relay"
     limit = {"max_concurrent_requests": str(max_concurrent_requests)}
@@ -18,15 +20,15 @@ def models(name: str, url: str, max_concurrent_requests: int) -> dict[str, dict[
     return {
         name: {
             **_sources("_front.py", "_body.py", "_upstream.py"),
-            "config.pbtxt": _config(name, _python(url=url, **limit), INPUTS, OUTPUTS | _ENVELOPES),
+            "config.pbtxt": _config(name, _python(None, url=url, **limit), INPUTS, OUTPUTS | _ENVELOPES),
         },
         bls: {
             **_sources("_bls.py"),
-            "config.pbtxt": _config(bls, _python(model=name, **limit), INPUTS, OUTPUTS),
+            "config.pbtxt": _config(bls, _python(bls_instances, model=name), INPUTS, OUTPUTS),
         },
         relay: {
             **_sources("_relay.py"),
-            "config.pbtxt": _config(relay, _python(model=name), _ENVELOPES, OUTPUTS),
+            "config.pbtxt": _config(relay, _python(None, model=name), _ENVELOPES, OUTPUTS),
         },
         ensemble: {
             "1/.keep": "# Triton needs this folder, and git and object stores keep no empty ones.\n",
@@ -42,11 +44,17 @@ def _sources(model: str, *imported: str) -> dict[str, str]:
     return {path: (files(__package__) / name).read_text("utf-8") for path, name in sources.items()}
 
 
-def _python(**parameters: str) -> list[str]:
+def _python(instances: int | None, **parameters: str) -> list[str]:
+    """Without a number of instances, there must be just one."""
+    remark = (
+        "each takes one request at a time"
+        if instances
+        else "more would miss cancellations and reorder pieces"
+    )
     return [
         'backend: "python"',
         "model_transaction_policy { decoupled: true }",
-        "instance_group { count: 1 kind: KIND_CPU }  # more would miss cancellations and reorder pieces",
+        f"instance_group {{ count: {instances or 1} kind: KIND_CPU }}  # {remark}",
         *(
             f'parameters {{ key: "{key}" value {{ string_value: {json.dumps(value)} }} }}'
             for key, value in parameters.items()
