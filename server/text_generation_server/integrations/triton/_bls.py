@@ -1,6 +1,6 @@
 """The BLS model. It passes on every input that it is given, so a new one needs no code here.
 
-An instance answers one request at a time, as BLS calls from several threads deadlock Triton 2.51's Python stub.
+An instance answers one request at a time: BLS calls from several threads deadlock Triton 2.51.
 """
 
 from functools import partial
