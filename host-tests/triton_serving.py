@@ -35,7 +35,7 @@ class Triton:
     def __init__(self, repository, **variables):
         assert (BIN / "tritonserver").exists(), f"run host-tests/environments/triton.sh {BIN.parent}"
         ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
-        command = [BIN / "tritonserver", f"--model-repository={repository}", "--exit-timeout-secs=10"]
+        command = [BIN / "tritonserver", f"--model-repository={repository}"]
         for name, port in ports.items():
             command += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
         # Without PYTHONPATH, the models can't reach this project's packages.
@@ -58,7 +58,7 @@ class Triton:
         self.http.close()
         self.process.send_signal(signal.SIGINT)
         try:
-            assert self.process.wait(timeout=40) == 0, self.log
+            assert self.process.wait(timeout=60) == 0, self.log
             assert "Traceback" not in self.log, self.log
         finally:
             self._kill()
