@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from text_generation_proto.launch import RouterSettings
+from text_generation_router.api.exchange import is_openai
 from text_generation_router.playground import page
 
 OPEN_PATHS = frozenset({"/", "/health", "/ping", "/metrics"})  # to GET and HEAD, since POST / generates
@@ -74,7 +75,7 @@ def _refusal(path: str, token_sent: bool) -> JSONResponse:
     problem = "the API key is wrong" if token_sent else "this server needs an API key"
     message = f"{problem}; send the header `Authorization: Bearer <key>`"
     body: dict[str, object] = {"error": message, "error_type": "unauthorized"}
-    if path == "/v1" or path.startswith("/v1/"):
+    if is_openai(path):
         kind = {"type": "invalid_request_error", "param": None, "code": "invalid_api_key"}
         body = {"error": {"message": message, **kind}}
     return JSONResponse(body, 401, {"www-authenticate": "Bearer"})

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from text_generation_proto.generate_pb2 import WarpersResponse
 from text_generation_router.api import chat, clouds, completions, native, tokenizing
 from text_generation_router.api.context import Context
-from text_generation_router.api.exchange import Exchange, Handler, error_response
+from text_generation_router.api.exchange import Exchange, Handler, error_response, is_openai
 from text_generation_router.api.spec import METRICS_TYPE, docs_routes
 from text_generation_router.errors import NotFound, RequestError, Unhealthy, WrongMethod
 from text_generation_router.playground import calls, page
@@ -38,7 +38,7 @@ def create_app(context: Context) -> FastAPI:
 
     def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def respond(request: Request) -> Response:
-            return Exchange(context, handler, _is_openai(request))
+            return Exchange(context, handler, is_openai(request.scope["path"]))
 
         return respond
 
@@ -78,21 +78,17 @@ def create_app(context: Context) -> FastAPI:
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
-        return error_response(error, _is_openai(request))
+        return error_response(error, is_openai(request.scope["path"]))
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         wrong_method = error.status_code == WrongMethod.status
         kind, what = (WrongMethod, "method for this route") if wrong_method else (NotFound, "route")
-        response = error_response(kind(f"no such {what}; see /docs"), _is_openai(request))
+        response = error_response(kind(f"no such {what}; see /docs"), is_openai(request.scope["path"]))
         response.headers.update(error.headers or {})
         return response
 
     return app
-
-
-def _is_openai(request: Request) -> bool:
-    return bool(request.scope["path"].startswith("/v1/"))
 
 
 def _describe_warper(warper: WarpersResponse.Warper) -> dict[str, Any]:

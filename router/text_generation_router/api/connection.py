@@ -13,7 +13,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from text_generation_proto.launch import RouterSettings
 from text_generation_router.api.access import OPEN_PATHS
-from text_generation_router.api.exchange import error_response
+from text_generation_router.api.exchange import error_response, is_openai
 from text_generation_router.errors import HeadersTooLarge, MalformedBody, Overloaded, RequestError, TimedOut
 
 logger = logging.getLogger(__name__)
@@ -193,7 +193,7 @@ class Connection(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         if not answered:
-            response = error_response(error, getattr(self, "url", b"").startswith(b"/v1/"))
+            response = error_response(error, is_openai(getattr(self, "url", b"").decode("latin-1")))
             headers = [*self.server_state.default_headers, *response.raw_headers, (b"connection", b"close")]
             head = STATUS_LINE[response.status_code] + b"".join(b"%s: %s\r\n" % each for each in headers)
             self.transport.write(head + b"\r\n" + response.body)

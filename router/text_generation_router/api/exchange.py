@@ -23,6 +23,11 @@ _to_json = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no client
 Handler = Callable[[bytes, "Exchange"], Awaitable[None]]
 
 
+def is_openai(path: str) -> bool:
+    """Whether errors at this path have OpenAI's shape."""
+    return path == "/v1" or path.startswith("/v1/")
+
+
 def error_response(error: RequestError, openai: bool) -> Response:
     status = 400 if openai and error.status == InvalidRequest.status else error.status
     headers = {"retry-after": "1"} if isinstance(error, Overloaded) else None

@@ -10,7 +10,7 @@ from text_generation_router.errors import InvalidRequest
 
 _T = TypeVar("_T")
 
-# Without a body of millions of wrong items takes gigabytes and minutes to be told of each.
+# To list the faults of millions of wrong items would take gigabytes and minutes.
 Items = Annotated[list[_T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1, lt=2**32)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**32)]

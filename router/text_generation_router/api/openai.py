@@ -159,7 +159,7 @@ def _usage(
 ) -> dict[str, Any]:
     prompt = sum(len(generation.request.prompt) for generation in generations[::copies])
     completion = sum(map(generated, generations))
-    cached = sum(min(each.sequence.cached or 0, len(each.request.prompt)) for each in generations[::copies])
+    cached = sum(min(each.cached or 0, len(each.request.prompt)) for each in generations[::copies])
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from text_generation_router.api import answers
 from text_generation_router.api.clouds import VertexBody
 from text_generation_router.api.completions import CompletionBody
+from text_generation_router.api.exchange import is_openai
 from text_generation_router.api.messages import ChatBody
 from text_generation_router.api.native import GenerateBody
 from text_generation_router.errors import NotFound
@@ -150,7 +151,7 @@ def _describe() -> dict[str, Any]:
 
     paths: dict[str, dict[str, Any]] = {}
     for each in _OPERATIONS:
-        error: Any = answers.OpenaiError if each.path.startswith("/v1/") else answers.Error
+        error: Any = answers.OpenaiError if is_openai(each.path) else answers.Error
         error = either_error if each.path == "/invocations" else error
         success: dict[str, Any] = {
             "description": "Success",
