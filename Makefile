@@ -40,7 +40,7 @@ run: install
 	exec $(BIN)/text-generation-launcher --model-id $(MODEL) $(ARGS)
 
 test: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --dist=loadgroup --no-loadscope-reorder $(or $(ARGS),-n 2)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --dist=loadgroup --no-loadscope-reorder $(or $(ARGS),-n 2 -m 'not slow')
 
 test-gpu: install
 	$(BIN)/pytest gpu-tests $(ARGS)
@@ -48,6 +48,7 @@ test-gpu: install
 
 test-stress: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -s stress-tests $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m slow
 
 test-cluster: install-ray
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -s cluster-tests $(ARGS)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jsonschema
 import lark
+import pytest
 import torch
 from serving import LAUNCHER, Server, token_ids
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -71,6 +72,7 @@ def test_distilgpt2_serves_every_kind_of_grammar():
         assert server.post("a " * 1030).status_code == 422
 
 
+@pytest.mark.slow
 def test_without_the_kernels_it_serves_with_one_warning(tmp_path):
     package = Path(text_generation_server.__file__).parent
     shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("*.so"))
@@ -85,6 +87,7 @@ def test_without_the_kernels_it_serves_with_one_warning(tmp_path):
     assert list(map(token_ids, answers)) == [greedy(model, tokenizer.encode(text), 10) for text in prompts]
 
 
+@pytest.mark.slow
 def test_a_models_own_code_runs_on_two_shards_only_when_trusted(tmp_path, tokenizer):
     folder = save_tiny(tmp_path / "model", "olmo2", vocab_size=len(tokenizer))
     tokenizer.save_pretrained(folder)

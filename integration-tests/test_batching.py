@@ -87,6 +87,7 @@ def test_answers_are_bit_identical_when_chunked_and_preempted(tight):
     assert crowded == [tight.generate(**request) for request in requests]
 
 
+@pytest.mark.slow
 def test_the_step_budget_does_not_change_an_answer(tiny_model, single_file):
     requests = mixed_requests(5)
     with Server(tiny_model, "--num-shard", 3, "--max-batch-prefill-tokens", 5) as chunked:

@@ -137,6 +137,7 @@ def test_a_client_that_stops_reading_is_dropped(server):
     assert "it has read nothing for 2 s (--write-timeout)" in server.log
 
 
+@pytest.mark.slow
 def test_a_client_that_falls_behind_holds_nobody_up_and_is_dropped(tiny_model):
     with Server(tiny_model, "--max-unsent-bytes", 100_000, "--write-timeout", 600) as server:
         events = server.stream("b", ignore_eos=True)

@@ -111,6 +111,7 @@ def test_warpers_are_closed_whenever_the_client_leaves(server, folder):
     eventually(balanced)
 
 
+@pytest.mark.slow
 def test_the_memory_cap(tiny_model):
     with Server(tiny_model, "--grammar-compile-memory", 8 << 20) as server:
         response = server.post("a", grammar=long_grammar("c"))
@@ -118,6 +119,7 @@ def test_the_memory_cap(tiny_model):
         assert_serves(server, "small")
 
 
+@pytest.mark.slow
 def test_the_deadline(tiny_model):
     with Server(tiny_model, "--grammar-compile-timeout", 0.01) as server:
         assert_refused(server.post("a", grammar=long_grammar("d")), "0.01 s (--grammar-compile-timeout)")

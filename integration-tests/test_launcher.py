@@ -172,6 +172,7 @@ def test_sigterm_refuses_new_work_and_lets_open_requests_finish(tiny_model):
         assert_all_end(server.children)
 
 
+@pytest.mark.slow
 def test_what_is_open_when_the_drain_ends_gets_an_error(tiny_model):
     with Server(tiny_model, "--graceful-termination-timeout", 1) as server, connect(server, head(9)):
         events = server.stream("a", ignore_eos=True)

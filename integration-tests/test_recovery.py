@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import psutil
+import pytest
 from serving import Server
 from traffic import mixed_requests, shards_of, wait_for_health
 
@@ -80,6 +81,7 @@ def test_streams_go_on_unchanged_after_a_kill_and_a_hang_until_the_restarts_run_
         assert not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_a_request_that_keeps_killing_the_shard_fails_alone(tiny_model, tmp_path):
     (tmp_path / "unruly.py").write_text(WARPERS)
     flags = [f"--warper={name.lower()}=unruly:{name}" for name in ("Poison", "Restless", "Counting")]

@@ -40,6 +40,7 @@ def test_drafts_and_cached_prefixes_change_no_bit(server, plain):
     assert [server.generate(**request) for request in requests] == expected
 
 
+@pytest.mark.slow
 def test_jumps_drafts_and_sharing_survive_preemption_in_a_crowd(tiny_model, tight):
     rng = random.Random(0)
     schema = {"type": "array", "items": SCHEMA, "minItems": 2}
@@ -89,6 +90,7 @@ def test_details_streams_and_stop_strings_leave_a_jumped_text_as_it_is(server):
         assert stopped["details"]["finish_reason"] == "stop_sequence" and not stopped["details"]["complete"]
 
 
+@pytest.mark.slow
 def test_int8_on_two_shards_gives_the_same_plain_answer(server):
     request = {"inputs": "The capital of France is", "max_new_tokens": 2}
     with Server(SMOLLM, "--quantize", "int8", "--num-shard", 2) as quantized:
