@@ -88,7 +88,7 @@ def test_quantized_logits_stay_close_and_ignore_their_company(smollm, models, is
     assert_identical(logits_of(decoder, SEQUENCES, seed=0), logits_of(decoder, SEQUENCES, seed=1))
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_shards_agree_with_transformers_and_ignore_chunking(models, smollm, ranks):
     jobs = [(folder, isa, SEQUENCES, (0, 1)) for folder in models.values() for isa in available_isas()]
     jobs.append((smollm[0], BEST, smollm[1], (0, 1)))

@@ -23,7 +23,8 @@ def test_the_command_writes_the_models_and_no_key(tmp_path, monkeypatch):
     written = contents(tmp_path / "new" / "models")
     assert {path.split("/")[0] for path in written} == {"chat", "chat_bls", "chat_ensemble", "chat_relay"}
     assert b'string_value: "https://[::1]:8443/llm"' in written["chat/config.pbtxt"]
-    assert b'string_value: "7"' in written["chat_bls/config.pbtxt"]
+    assert b'string_value: "7"' in written["chat/config.pbtxt"]
+    assert b"count: 16 " in written["chat_bls/config.pbtxt"]
     assert not any(b"sesame" in content for content in written.values())
 
 
