@@ -9,6 +9,7 @@ import importlib.metadata
 import json
 import random
 import statistics
+import sys
 import time
 
 import jsonschema
@@ -86,15 +87,17 @@ def measure(model, tokenizer, compile_schema, schema, rows):
 
 def _is_valid(text, schema):
     try:
-        return jsonschema.Draft202012Validator(schema).is_valid(json.loads(text))
-    except ValueError:
+        jsonschema.validate(json.loads(text), schema)
+    except (ValueError, jsonschema.ValidationError) as error:
+        print("Invalid:", str(error).partition("\n")[0][:200], file=sys.stderr)
         return False
+    return True
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--schemas", type=int, default=5)
+    parser.add_argument("--schemas", type=int, default=3)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8])
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
