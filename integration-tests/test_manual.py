@@ -12,8 +12,8 @@ from manual import PAGES, ROOT, aimed_at, commands, curl, snippets
 from serving import LAUNCHER, SMOLLM
 
 from text_generation_launcher.flags import parse_flags
-from text_generation_server.checker.texts import byte_vocabulary
 from text_generation_server.grammar import compile_grammar
+from text_generation_server.integrations._vocabularies import byte_vocabulary
 
 # Pages whose requests need more than a plain server, and the tests that run them.
 ELSEWHERE = {

@@ -9,10 +9,11 @@ from typing import Any
 
 from text_generation_server.checker.files import KINDS, read_grammar, read_text, with_plain_line_ends
 from text_generation_server.checker.keywords import unknown_keywords
-from text_generation_server.checker.texts import byte_vocabulary, fault_in, sample
+from text_generation_server.checker.texts import fault_in, sample
 from text_generation_server.grammar import Grammar, GrammarError
 from text_generation_server.grammar._compile import refusing_deep_nesting
 from text_generation_server.integrations._constraint import read_constraint
+from text_generation_server.integrations._vocabularies import byte_vocabulary
 
 _FAILED, _UNUSABLE = 1, 2  # exit statuses: the text doesn't match; the grammar or a file is at fault
 _PIPE_CLOSED = 141  # as for a program that SIGPIPE ends

@@ -9,20 +9,16 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
+from text_generation_server.grammar import Grammar, GrammarError
 from text_generation_server.grammar._walk import allowed_tokens, least_budget, walk
 
-_END = 256
+_END = 256  # the EOS of `byte_vocabulary`
 _SHOWN = 60  # characters on each side of a fault
 _TRIES = 10
 
 # A sample takes a kind of byte first and then one of that kind, or its strings would be endless noise.
 _KINDS = {string.ascii_lowercase: 8.0, string.digits: 2.0, string.ascii_uppercase: 1.0, '" \n': 1.0}
 _FREE_TEXT = 64  # allowed bytes, from which on other punctuation is rare
-
-
-def byte_vocabulary() -> Vocabulary:
-    return Vocabulary([*(bytes([byte]) for byte in range(256)), b""], eos_token_ids=_END)
 
 
 def fault_in(text: str, grammar: Grammar) -> str | None:

@@ -153,6 +153,10 @@ class Tokens:
         return tokens
 
 
+def tokens_in(row: Bitmask) -> NDArray[np.intp]:
+    return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little").view(np.bool_))
+
+
 def allowed_among(row: Bitmask, candidates: NDArray[np.int32]) -> list[int]:
     allowed: list[int] = candidates[row[candidates >> 5] >> (candidates & 31) & 1 == 1].tolist()
     return allowed

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 from ._closing import Closer
 from ._errors import GrammarError
 from ._matcher import Grammar, Matcher
+from ._tokens import tokens_in
 
 
 def allowed_tokens(matcher: Matcher) -> NDArray[np.intp]:
     row = np.empty(matcher._tokens.words, np.int32)
     matcher.fill_bitmask(row)
-    return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little").view(np.bool_))
+    return tokens_in(row)
 
 
 def least_budget(grammar: Grammar) -> int | None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from text_generation_server.grammar import Matcher, Vocabulary
 from text_generation_server.grammar._closing import Closer
+from text_generation_server.grammar._tokens import tokens_in
 from text_generation_server.integrations._constraint import Constraint
 
 _logger = logging.getLogger(__name__)
@@ -95,12 +96,12 @@ class Place:
 
     def allowed(self) -> list[int]:
         """For hosts that show no scores. It is never empty."""
-        bits = np.unpackbits(self._bitmask().view(np.uint8), bitorder="little")
-        tokens: list[int] = np.flatnonzero(bits.view(np.bool_)).tolist()
+        row = self._bitmask()
+        tokens: list[int] = tokens_in(row).tolist()
         closer = self._closer
         if not closer or self.over or closer.has_room() or (way_out := closer.way_out()) is None:
             return tokens
-        endings = [token for token in self._tokens.eos if bits[token]]
+        endings = tokens_in(row & self._tokens.eos_mask).tolist()
         return sorted({way_out, *endings, *closer.fitting(tokens[:_CHECKED_WITHOUT_SCORES])})
 
     def _bitmask(self) -> NDArray[np.int32]:

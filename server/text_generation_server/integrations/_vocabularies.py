@@ -1,6 +1,7 @@
 """Vocabularies for hosts' tokenizers. Each is built once, as that is slow and it holds the grammars."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,12 @@ def vocabulary_of(tokenizer: Any, eos_token_ids: int | Iterable[int] | None = No
     if key not in known:
         known[key] = Vocabulary.from_tokenizer(tokenizer, eos_token_ids=eos)
     return known[key]
+
+
+@cache
+def byte_vocabulary() -> Vocabulary:
+    """For where there is no model: each byte is its own token, and 256 is EOS."""
+    return Vocabulary([bytes([byte]) for byte in range(256)], eos_token_ids=256, size=257)
 
 
 def with_markers(vocabulary: Vocabulary) -> Vocabulary:

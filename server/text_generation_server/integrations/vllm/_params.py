@@ -1,12 +1,12 @@
 """What vLLM's front end can find out about a request's grammar, where an error still reaches the client."""
 
 import json
-from functools import cache
 
 from vllm import SamplingParams
 
-from text_generation_server.grammar import GrammarError, Vocabulary
+from text_generation_server.grammar import GrammarError
 from text_generation_server.integrations._constraint import read_constraint
+from text_generation_server.integrations._vocabularies import byte_vocabulary
 
 # Each of these chooses or forbids tokens, and would contradict the grammar.
 _RIVALS = ("structured_outputs", "thinking_token_budget", "trace_decode_token_ids")
@@ -25,7 +25,7 @@ def check_params(params: SamplingParams) -> None:
         if getattr(params, name) is not None:
             raise ValueError(f"a grammar can't be combined with {name}; leave one of them out")
     try:
-        read_constraint(grammar).compile(_bytes())
+        read_constraint(grammar).compile(byte_vocabulary())  # the front end isn't told the model
     except GrammarError as error:
         raise ValueError(f"invalid grammar: {error}") from None
     if not isinstance(grammar, str):
@@ -40,9 +40,3 @@ def _as_json(grammar: object) -> str:
 
     form = {"type": "json", "value": grammar} if isinstance(grammar, type) else grammar
     return json.dumps(form, default=plain)
-
-
-@cache
-def _bytes() -> Vocabulary:
-    """One token for each byte, as the front end doesn't say which model it serves."""
-    return Vocabulary([bytes([byte]) for byte in range(256)], eos_token_ids=256, size=257)
