@@ -236,7 +236,12 @@ class _Pass:
             return alt([NOTHING if least else outer, self.beside(outer, item)])
         looks = [each for each in self._looks(item) if each.ahead == self._ahead]
         anchors = {END, LOOSE_END} if self._ahead else {START}
-        if anchors.issuperset(looks) and least <= MAX_UNROLLED:
+        anchored = anchors.issuperset(looks) and least <= MAX_UNROLLED
+        if anchored and self._negates_an_anchor(item) and not shape.least * least:
+            # To a turn with (?!^), a failing anchor is a gain. So some text must be sure to come before it.
+            if shape.least:
+                return alt([outer, self._repeat(outer, Repeat(item, 1, most), look)])
+        elif anchored:
             # An anchor can hold only in the turns that are nearest to the end of the text.
             spare = min(2 if LOOSE_END in looks else 1, 2 if most is None else most - least)
             rest = repeat(self._without(item, anchors), 0, most and most - least - spare)
@@ -248,6 +253,11 @@ class _Pass:
         if most is None or most > MAX_UNROLLED:
             raise GrammarError(f"{look.name} is not supported in this repeat, as it sees past its own turn")
         return self._unrolled(outer, item, least, most - least)
+
+    def _negates_an_anchor(self, item: Expr) -> bool:
+        """For an item whose looks in this direction are all anchors."""
+        others = (look for look in self._looks(item) if look.ahead != self._ahead)
+        return any(look.negative and self._shapes[look].look[self._ahead] for look in others)
 
     def _unrolled(self, outer: Expr, item: Expr, needed: int, spare: int) -> Expr:
         for turn in range(needed + spare):

@@ -62,6 +62,7 @@ _EMPTY_CLASS = re.compile(r"\^?\](?=(?:[^\]\\]|\\.)*+\Z)", re.DOTALL)
 _AMBIGUOUS_CLASS = re.compile(r"\^\](?:[*+?)|]|\{[0-9])(?:[^\[\]\\]|\\.)*+\[(?!\])", re.DOTALL)
 _HEX = re.compile(r"x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U(00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})")
 _OCTAL = re.compile(r"0[0-7]{0,2}|[1-3][0-7]{2}")
+_OCTAL_IN_CLASS = re.compile(r"[0-3][0-7]{2}|[0-7]{1,2}+(?![0-7])")  # where it can't be a back-reference
 _NAMED_CHARACTER = re.compile(r"N\{([^}]{1,100})\}")
 _CONTROLS = {"a": 7, "b": 8, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13}
 _LOOK = re.compile(r"\?(<?)([=!])")
@@ -248,7 +249,8 @@ class RegexReader:
                 if self._take("-"):
                     spans.append((ord("-"), ord("-")))
             elif not self._peek("-]") and self._take("-"):
-                high = self._member(in_class=True)
+                # In [\uD800-\uDBFF\uDC00-\uDFFF], the two in the middle belong to different ranges.
+                high = self._member(in_class=True, pairs=not 0xD800 <= low <= 0xDFFF)
                 if isinstance(high, _Class):
                     classes.append(high)
                     self._budget.spend(len(high.possible))
@@ -273,9 +275,9 @@ class RegexReader:
             return _Class(possible, possible)
         return _Class(charsets.with_other_case(ranges, ascii_only=ascii_only), possible)
 
-    def _member(self, in_class: bool = False) -> int | _Class:
+    def _member(self, in_class: bool = False, pairs: bool = True) -> int | _Class:
         """One character, or one class escape."""
-        if pair := self._match(_SURROGATE_PAIR):
+        if pairs and (pair := self._match(_SURROGATE_PAIR)):
             return _joined(int(pair[1][2:], 16), int(pair[2][2:], 16))
         if (char := self._next()) != "\\":
             return ord(char)
@@ -285,12 +287,12 @@ class RegexReader:
             return ord(letter[0][1]) % 32
         if digits := self._match(_HEX):
             return int(digits[0][1:], 16)
-        if digits := self._match(_OCTAL):
+        if digits := self._match(_OCTAL_IN_CLASS if in_class else _OCTAL):
             return int(digits[0], 8)
         if named := self._match(_NAMED_CHARACTER):
             try:
                 return ord(unicodedata.lookup(named[1]))
-            except (KeyError, TypeError):
+            except (KeyError, TypeError, UnicodeEncodeError):
                 raise GrammarError(f"unknown character name {brief(named[1])}") from None
         if named := self._match(_PROPERTY):
             found = self._property(named[2] or named[3])
