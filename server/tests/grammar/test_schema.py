@@ -8,6 +8,8 @@ from text_generation_server.grammar import GrammarError
 
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+DRAFT_2020 = "https://json-schema.org/draft/2020-12/schema"
 
 
 def check(schema, text):
@@ -185,6 +187,15 @@ def test_a_string_has_one_spelling():
         ({"$schema": DRAFT_4, "items": {"$ref": "#/d", "type": "null"}, "d": DIGIT}, "[1]", "[null]"),
         ({"items": {"$ref": "#/d", "maximum": 1}, "d": DIGIT}, "[1]", "[2]"),
         ({"$dynamicAnchor": "n", "type": "array", "items": {"$dynamicRef": "#n"}}, "[[]]", "[1]"),
+        ({"$schema": DRAFT_7, "contains": DIGIT, "minContains": 0}, "[1]", "[]"),
+        ({"contains": DIGIT, "minContains": 0, "maxContains": 1}, "[]", "[1, 1]"),
+        (
+            {"dependencies": {"a": {"properties": {"b": {}}}}, "unevaluatedProperties": DIGIT},
+            '{"b": 1, "a": 1}',
+            '{"b": "", "a": 1}',
+        ),
+        ({"format": "idn-hostname"}, '"a.a--c"', '"a.ab--c"'),
+        ({"format": "hostname"}, '"a.ab--c"', '"a.xn--c"'),
         ({"format": "ipv6"}, '"1::2:3.4.5.6"', '"1::2::3"'),
         ({"format": "uri"}, '"http://a/b?c#d"', '"/b"'),
         ({"format": "regex"}, '"^(a|[a-f]{2,3})$"', '"(a"'),
@@ -195,6 +206,19 @@ def test_edges(schema, valid, invalid):
     grammar = build("json", schema)
     assert accepts(grammar, valid)
     assert not accepts(grammar, invalid)
+
+
+@pytest.mark.parametrize("draft", [DRAFT_4, DRAFT_7])
+def test_a_bundled_schema_of_a_later_draft_keeps_its_rules(draft):
+    bundled = {
+        "$schema": DRAFT_2020,
+        "$id": "https://example.com/bundled",
+        "items": {"$ref": "#/$defs/n", "maximum": 1},
+        "$defs": {"n": DIGIT},
+    }
+    grammar = build("json", {"$schema": draft, "$ref": "#/definitions/b", "definitions": {"b": bundled}})
+    assert accepts(grammar, "[1]")
+    assert not accepts(grammar, "[2]")
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack():
@@ -250,6 +274,8 @@ def test_many_conditions_on_one_key():
         ({"anyOf": []}, "anyOf"),
         ({"$ref": "other.json"}, "never fetched"),
         ({"$ref": "#/$defs/missing"}, "missing"),
+        ({"$ref": "#/list/00000000001", "list": [DIGIT, {}]}, "points to nothing"),
+        (r'{"pattern": "\\N{\ud800}"}', "unknown character name"),
         ({"$schema": "http://json-schema.org/draft-03/schema#"}, "draft"),
         (record(code={"pattern": r"(a)\1"}), '"pattern" at #/properties/code: back-reference'),
         ({"type": "array", "not": {"uniqueItems": True}}, '"uniqueItems" at #/not'),

@@ -1,4 +1,5 @@
 import random
+import sys
 from fractions import Fraction
 
 import pytest
@@ -69,3 +70,11 @@ def test_multiples_are_exact_in_decimal(step, limits):
 def test_numbers_are_still_valid_once_parsed(schema):
     for text in walks(build("json", {"type": "number", **schema}), count=30):
         validator(schema).validate(parse(text))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_only_integers_lie_beyond_the_largest_double(sign):
+    grammar = build("json", {"not": {"minimum": -sys.float_info.max, "maximum": sys.float_info.max}})
+    assert accepts(grammar, str(sign * 10**309))
+    assert not accepts(grammar, str(sign * 10**308))
+    assert not accepts(grammar, f"{sign * 10**309}.5")

@@ -10,6 +10,7 @@ from .._errors import GrammarError, brief
 # What the root is called until an $id says otherwise. `urljoin` needs a scheme that it knows.
 _ROOT_URI = "file:///schema"
 _DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 MAP_KEYWORDS = frozenset(
     {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 )
@@ -20,15 +21,16 @@ SCHEMA_KEYWORDS = frozenset(
         *("additionalProperties", "unevaluatedProperties", "propertyNames"),
     }
 )
-_DRAFT = re.compile(r"draft-0(\d)|draft/(2019)")
+_DRAFT = re.compile(r"draft-0(\d)|draft/(2019|2020)")
 
 
 class Place(NamedTuple):
-    """A value in the document, its JSON pointer, and the URI that references in it start from."""
+    """A value in the document, its JSON pointer, the URI that references in it start from, and its draft."""
 
     value: Any
     pointer: str
     base: str
+    draft: int
 
     def where(self, keyword: str = "") -> str:
         pointer = self.pointer[-200:].encode(errors="backslashreplace").decode()
@@ -41,18 +43,15 @@ class Document:
             root = json.loads(text, parse_constant=_refuse_constant)
         except ValueError as error:
             raise GrammarError(f"the schema is not valid JSON: {error}") from None
-        found = _DRAFT.search(str(root.get("$schema"))) if isinstance(root, dict) else None
-        self.draft = int(found[1] or found[2]) if found else 2020
-        if self.draft < 4:
+        if (draft := _named_draft(root, 2020)) < 4:
             raise GrammarError('"$schema" at # names a draft before 4, which is not supported')
-        self._id_keyword = "id" if self.draft == 4 else "$id"
-        self.root = self._place(root, "#", _ROOT_URI)
+        self.root = _place(root, "#", _ROOT_URI, draft)
         self._named: dict[str, Place] = {}
         self._dynamic: dict[str, dict[str, Place]] = {}  # by anchor, then by resource
 
     def child(self, parent: Place, key: str | int) -> Place:
         step = str(key).replace("~", "~0").replace("/", "~1")
-        return self._place(parent.value[key], f"{parent.pointer}/{step}", parent.base)
+        return _place(parent.value[key], f"{parent.pointer}/{step}", parent.base, parent.draft)
 
     def resolve(self, reference: str, origin: Place) -> Place:
         address, _, fragment = reference.partition("#")
@@ -84,15 +83,14 @@ class Document:
     def _step(self, place: Place, key: str) -> Place | None:
         if isinstance(place.value, dict) and key in place.value:
             return self.child(place, key)
-        if isinstance(place.value, list) and key.isdecimal() and int(key[:10]) < len(place.value):
-            return self.child(place, int(key[:10]))
+        if (
+            isinstance(place.value, list)
+            and key.isdecimal()
+            and len(key) < 10
+            and int(key) < len(place.value)
+        ):
+            return self.child(place, int(key))
         return None
-
-    def _place(self, value: Any, pointer: str, base: str) -> Place:
-        named = isinstance(value, dict) and isinstance(value.get(self._id_keyword), str)
-        if named and (self.draft > 7 or "$ref" not in value or pointer == "#"):
-            base = _join(base, value[self._id_keyword].partition("#")[0])
-        return Place(value, pointer, base)
 
     def _find(self, uri: str) -> Place | None:
         if not self._named:
@@ -112,7 +110,7 @@ class Document:
             self._named.setdefault(place.base, place)
             if (dynamic := _dynamic_anchor(value)) is not None:
                 self._dynamic.setdefault(dynamic, {}).setdefault(place.base, place)
-            for anchor in (value.get("$anchor"), dynamic, str(value.get(self._id_keyword)).partition("#")[2]):
+            for anchor in (value.get("$anchor"), dynamic, _identifier(value, place.draft).partition("#")[2]):
                 if anchor and isinstance(anchor, str):
                     self._named.setdefault(f"{place.base}#{anchor}", place)
             for key in (key for key, part in value.items() if isinstance(part, dict | list)):
@@ -120,6 +118,26 @@ class Document:
                     self._index(self.child(place, key), unknown, not is_map and key in MAP_KEYWORDS)
                 elif key not in _DATA_KEYWORDS:
                     unknown.append(self.child(place, key))
+
+
+def _place(value: Any, pointer: str, base: str, draft: int) -> Place:
+    if isinstance(value, dict):
+        if "$schema" in value:  # an earlier draft would only ignore more
+            draft = max(draft, _named_draft(value, draft))
+        if (name := _identifier(value, draft)) and (draft > 7 or "$ref" not in value or pointer == "#"):
+            base = _join(base, name.partition("#")[0])
+    return Place(value, pointer, base, draft)
+
+
+def _named_draft(schema: Any, default: int) -> int:
+    uri = schema.get("$schema") if isinstance(schema, dict) else None
+    found = _DRAFT.search(uri) if isinstance(uri, str) else None
+    return int(found[1] or found[2]) if found else default
+
+
+def _identifier(schema: dict[str, Any], draft: int) -> str:
+    name = schema.get("id" if draft == 4 else "$id")
+    return name if isinstance(name, str) else ""
 
 
 def _dynamic_anchor(schema: Any) -> str | None:

@@ -102,7 +102,8 @@ def _pattern(name: str) -> Pattern:
     strict, loose = _FORMATS[name]
     sure = _read(strict)
     if strict is _HOSTNAME:  # a label such as xn--a would have to be valid Punycode
-        sure = meet([sure, _read(".{1,253}")], [_read(r"(.*\.)?[xX][nN]--.*")])
+        reserved = "[^.]{2}" if name == "idn-hostname" else "[xX][nN]"  # IDNA refuses ab--c too
+        sure = meet([sure, _read(".{1,253}")], [_read(rf"(.*\.)?{reserved}--.*")])
     return Pattern(sure, lambda: _read(loose), is_format=True)
 
 

@@ -57,7 +57,7 @@ def decimals(low: Decimal, high: Decimal) -> Expr:
 
 
 def _magnitudes(low: Decimal, high: Decimal) -> Expr:
-    if low > high:
+    if low > high or low == _INFINITY:  # which is what follows the largest double
         return NOTHING
     first, above = _split(low)
     last, below = (math.inf, "") if high == _INFINITY else _split(high)

@@ -8,7 +8,7 @@ from .._errors import GrammarError, brief
 from .._expr import MAX_REPEAT, MAX_REQUIRED_LENGTH
 from .._regex import range_budget
 from .._sizes import Sizes
-from ._document import Document, Place
+from ._document import REFERENCES, Document, Place
 from ._formats import format_pattern
 from ._formulas import FALSE, TRUE, Formulas, Node, Op
 from ._patterns import Pattern, read_pattern
@@ -42,7 +42,6 @@ _TYPES: dict[str, Shape] = {
     "object": OBJECT,
 }
 _NOUNS: dict[type, str] = {str: "a string", list: "an array", dict: "an object", bool: "true or false"}
-REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 # Keys are ordered by where these stand among a schema's own "properties". The conditions come last.
 _APPLICATORS = frozenset({*REFERENCES, "allOf", "anyOf", "oneOf", "const", "enum"})
@@ -148,7 +147,7 @@ class Reader:
 
     def _keywords(self, place: Place) -> Node:
         keywords = [keyword for keyword in place.value if keyword in KEYWORDS]
-        if "$ref" in keywords and self.document.draft <= 7:
+        if "$ref" in keywords and place.draft <= 7:
             keywords = ["$ref"]  # these drafts say that the others are ignored
         own = self._shapes(place, keywords)
         for keyword in _COSTLY:
@@ -278,7 +277,7 @@ class Reader:
     def positions(self, place: Place) -> tuple[str, str]:
         """The keywords for an array's first items, and for the rest."""
         listed = isinstance(place.value.get("items"), list)
-        if "prefixItems" in place.value and "items" in place.value and (listed or self.document.draft < 2020):
+        if "prefixItems" in place.value and "items" in place.value and (listed or place.draft < 2020):
             raise _error(place, "prefixItems", 'give positions here (draft 2020-12) or in "items", not both')
         return ("items", "additionalItems") if listed else ("prefixItems", "items")
 
@@ -290,7 +289,9 @@ class Reader:
         counts: tuple[Count, ...] = ()
         if "contains" in schema:
             least, most = _sizes(place, "minContains", "maxContains")
-            counts = (Count(0, self.child(place, "contains"), least if "minContains" in schema else 1, most),)
+            if "minContains" not in schema or place.draft <= 7:  # these drafts always ask for one
+                least = max(least, 1)
+            counts = (Count(0, self.child(place, "contains"), least, most),)
         unique = "uniqueItems" in schema and _expect(place, "uniqueItems", bool)
         least, most = _sizes(place, "minItems", "maxItems")
         return Array(prefix, rest, least, most, counts, place.where("uniqueItems") if unique else "")

@@ -266,7 +266,7 @@ def _escaped(expr: Expr) -> Expr:
 @lru_cache(maxsize=256)
 def _escaped_class(ranges: charsets.Ranges) -> Expr:
     endings: dict[str, str] = {}
-    for low, high in charsets.difference(ranges, charsets.complement(_ESCAPED)):
+    for low, high in charsets.intersection(ranges, _ESCAPED):
         for code in range(low, high + 1):
             escape = spelling(chr(code))[2:-1]
             endings[escape[:-1]] = endings.get(escape[:-1], "") + escape[-1]

@@ -8,7 +8,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._errors import Budget, GrammarError
-from ._document import Place
+from ._document import REFERENCES, Place
 from ._formulas import TRUE, Node
 from ._patterns import Pattern
 from ._shapes import Array, Object, String
@@ -72,11 +72,7 @@ class Unevaluated:
         if (own := self._own(place)).first == math.inf:
             return [own]
         self._open.add(place.pointer)
-        factors = [
-            self._cases(reader.target(place, keyword))
-            for keyword in ("$ref", "$dynamicRef", "$recursiveRef")
-            if keyword in schema
-        ]
+        factors = [self._cases(reader.target(place, keyword)) for keyword in REFERENCES if keyword in schema]
         if "allOf" in schema:
             factors += map(self._cases, reader.places(place, "allOf", list))
         if "anyOf" in schema:
@@ -87,12 +83,10 @@ class Unevaluated:
             )
         if "if" in schema:
             factors.append(self._branches(place))
-        for keyword in ("dependentSchemas", "dependencies"):
-            if keyword in schema:
-                for part, key in zip(reader.places(place, keyword, dict), schema[keyword], strict=True):
-                    factors.append(
-                        [_NO_CASE, *self._product([[_Case(reader.having(key))], self._cases(part)])]
-                    )
+        if "dependentSchemas" in schema:  # but not "dependencies", which the drafts with this keyword dropped
+            parts = reader.places(place, "dependentSchemas", dict)
+            for part, key in zip(parts, schema["dependentSchemas"], strict=True):
+                factors.append([_NO_CASE, *self._product([[_Case(reader.having(key))], self._cases(part)])])
         self._open.remove(place.pointer)
         return self._product([[own], *factors])
 
@@ -103,7 +97,7 @@ class Unevaluated:
             first, others = reader.positions(place)
             if nested or others in schema:
                 return _Case(first=math.inf)
-            counted = "contains" in schema and reader.document.draft >= 2020
+            counted = "contains" in schema and place.draft >= 2020
             return _Case(
                 contained=(reader.child(place, "contains"),) if counted else (),
                 first=len(self._entries(place, first, list)),
