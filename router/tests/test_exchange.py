@@ -9,7 +9,6 @@ from text_generation_router.telemetry.visit import Visit
 def test_a_silent_stream_gets_comments_but_none_before_it_opens_or_after_it_ends(monkeypatch):
     monkeypatch.setattr(exchange, "_KEEP_ALIVE_SECONDS", 0.001)
     context = SimpleNamespace(
-        settings=SimpleNamespace(payload_limit=1),
         engine=SimpleNamespace(admit=nullcontext),
         reporter=SimpleNamespace(begin=Visit.of, end=lambda visit: None),
     )

@@ -1,31 +1,35 @@
-"""The ways in which a request can fail, with TGI's status codes and error types."""
+"""The ways in which a request can fail. Those that Ray's ingress gives too are defined in `proto`."""
 
-from typing import ClassVar
+from text_generation_proto.errors import (
+    BodyTooLarge,
+    GenerationFailed,
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    TimedOut,
+    Unhealthy,
+)
 
-
-class RequestError(Exception):
-    status: ClassVar[int]
-    error_type: ClassVar[str]
-
-    def __init__(self, message: str, field: str | None = None) -> None:
-        super().__init__(message)
-        self.field = field
-
-
-class InvalidRequest(RequestError):
-    status, error_type = 422, "validation"
+__all__ = [
+    "BodyTooLarge",
+    "Draining",
+    "GenerationFailed",
+    "HeadersTooLarge",
+    "InvalidRequest",
+    "MalformedBody",
+    "NotFound",
+    "Overloaded",
+    "RequestError",
+    "TemplateError",
+    "TimedOut",
+    "ToolError",
+    "Unhealthy",
+    "WrongMethod",
+]
 
 
 class MalformedBody(InvalidRequest):
     status = 400
-
-
-class BodyTooLarge(InvalidRequest):
-    status = 413
-
-
-class TimedOut(InvalidRequest):
-    status, error_type = 408, "timeout"
 
 
 class HeadersTooLarge(InvalidRequest):
@@ -48,17 +52,5 @@ class WrongMethod(RequestError):
     status, error_type = 405, "method_not_allowed"
 
 
-class Overloaded(RequestError):
-    status, error_type = 429, "overloaded"
-
-
-class GenerationFailed(RequestError):
-    status, error_type = 424, "generation"
-
-
 class Draining(RequestError):
     status, error_type = 503, "draining"
-
-
-class Unhealthy(RequestError):
-    status, error_type = 503, "healthcheck"

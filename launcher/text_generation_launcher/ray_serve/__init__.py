@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from text_generation_launcher.flags import parse_flags
+from text_generation_proto.bodies import BodyBudget
 from text_generation_proto.launch import StartupError
 
 try:
@@ -14,7 +15,6 @@ try:
 except ImportError as error:
     raise ImportError("Ray Serve is missing; install text-generation-server[ray]") from error
 
-from text_generation_launcher.ray_serve._bodies import Bodies
 from text_generation_launcher.ray_serve._ingress import Ingress
 from text_generation_launcher.ray_serve._replica import LOOPBACK, Model
 
@@ -60,8 +60,9 @@ def build_app(args: Mapping[str, Any]) -> Any:
         graceful_shutdown_timeout_s=drain_seconds + _STOP_SECONDS,  # it outlasts the replicas, to say so
         ray_actor_options={"num_cpus": 0},
     )
-    bodies = Bodies(flags.payload_limit, flags.max_buffered_bytes, flags.body_timeout)
-    return ingress.bind(model.bind(arguments, flags.api_key is not None), bodies, flags.queue_timeout)
+    replicas = model.bind(arguments, flags.api_key is not None)
+    bodies = BodyBudget(flags.payload_limit, flags.max_buffered_bytes)
+    return ingress.bind(replicas, bodies, flags.body_timeout, flags.queue_timeout)
 
 
 def _arguments(args: Mapping[str, Any]) -> list[str]:

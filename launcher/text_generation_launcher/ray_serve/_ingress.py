@@ -1,6 +1,7 @@
 """Stands before the replicas, because Ray's proxy neither reads a prompt nor tries a request again."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -9,15 +10,23 @@ from urllib.parse import quote
 
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from text_generation_launcher.ray_serve._bodies import Bodies
 from text_generation_launcher.ray_serve._messages import Call, end_to_end
 from text_generation_launcher.ray_serve._metrics import join_pages
 from text_generation_launcher.ray_serve._prompts import prompt_of
-from text_generation_launcher.ray_serve._refusal import Refusal
+from text_generation_proto.bodies import BodyBudget, read_body, stalled
+from text_generation_proto.errors import (
+    GenerationFailed,
+    Overloaded,
+    RequestError,
+    Unhealthy,
+    error_body,
+    error_response,
+    is_openai,
+)
 
 logger = logging.getLogger("ray.serve")
 
@@ -25,11 +34,16 @@ _TRIES = 3  # so that a request which kills its replica can't go on to kill them
 _PROBE_SECONDS = 5  # that a request other than a POST waits for a replica
 
 
+class _NoReplica(Unhealthy):
+    retry_soon = True
+
+
 class Ingress:
-    def __init__(self, model: Any, bodies: Bodies, queue_seconds: float) -> None:
+    def __init__(self, model: Any, bodies: BodyBudget, stall_seconds: float, queue_seconds: float) -> None:
         self._model = model
         self._answer = model.options(method_name="answer", stream=True)
         self._bodies = bodies
+        self._stall_seconds = stall_seconds
         self._queue_seconds = queue_seconds
 
     async def __call__(self, request: Request) -> Response:
@@ -38,7 +52,7 @@ class Ingress:
     async def _serve(self, request: Request, send: Send) -> None:
         scope = request.scope
         target = quote(scope["path"].removeprefix(scope["root_path"]) or "/")
-        openai = target.startswith("/v1/")
+        openai = is_openai(target)
         try:
             if (request.method, target) == ("GET", "/metrics"):
                 return await (await self._metrics())(scope, request.receive, send)
@@ -46,13 +60,20 @@ class Ingress:
                 target += "?" + quote(query, safe="%&=+")
             headers = end_to_end(scope["headers"], b"content-length")
             seconds = self._queue_seconds if request.method == "POST" else _PROBE_SECONDS
-            async with self._bodies.hold(request) as body:
-                call = Call(request.method, target, headers, body, prompt_of(body))
-                await _Relay(self._answer, call, seconds, send).run(openai)
-        except Refusal as refusal:
-            await refusal.response(openai)(scope, request.receive, send)
-        except ClientDisconnect:
-            return
+            # The body is held until its answer ends, to try it again.
+            with self._bodies.counting(scope, partial(self._in_time, request.receive)) as receive:
+                if (body := await read_body(receive)) is not None:
+                    call = Call(request.method, target, headers, body, prompt_of(body))
+                    await _Relay(self._answer, call, seconds, send).run(openai)
+        except RequestError as error:
+            await error_response(error, openai)(scope, request.receive, send)
+
+    async def _in_time(self, receive: Receive) -> Message:
+        try:
+            async with asyncio.timeout(self._stall_seconds):
+                return await receive()
+        except TimeoutError:
+            raise stalled(self._stall_seconds) from None
 
     async def _metrics(self) -> Response:
         try:
@@ -62,7 +83,7 @@ class Ingress:
             answers = []
         pages = [answer for answer in answers if not isinstance(answer, BaseException)]
         if not pages:
-            raise Refusal(503, "the replicas did not send their metrics; try again soon")
+            raise _NoReplica("the replicas did not send their metrics; try again soon")
         if len(pages) < len(answers):
             logger.warning("Only %d of %d replicas sent their metrics", len(pages), len(answers))
         return Response(join_pages(pages), media_type="text/plain; version=0.0.4")
@@ -90,20 +111,19 @@ class _Relay:
         self._started = False
 
     async def run(self, openai: bool) -> None:
-        """Raises Refusal, unless the answer has begun."""
+        """Raises RequestError, unless the answer has begun."""
         for _ in range(_TRIES):
             try:
                 return await self._try()
             except (RayActorError, ConnectionError) as error:
                 logger.warning("A replica died under a request (%s)", type(error).__name__)
                 if self._started:
-                    cut = Refusal(424, "the replica died during this stream; send the request again")
-                    return await self._send({"type": "http.response.body", "body": cut.last_events(openai)})
+                    return await self._break_off(openai)
             except BackPressureError:
-                raise Refusal(429, "too many requests are waiting for a replica; try again soon") from None
+                raise Overloaded("too many requests are waiting for a replica; try again soon") from None
             except (TimeoutError, DeploymentUnavailableError):
-                raise Refusal(503, "no replica is available; try again soon") from None
-        raise Refusal(503, f"{_TRIES} replicas died under this request")
+                raise _NoReplica("no replica is available; try again soon") from None
+        raise _NoReplica(f"{_TRIES} replicas died under this request")
 
     async def _try(self) -> None:
         parts = self._answer.remote(self._call)
@@ -125,6 +145,11 @@ class _Relay:
         except (asyncio.CancelledError, TimeoutError):
             parts.cancel()  # the replica then hangs up on its router
             raise
+
+    async def _break_off(self, openai: bool) -> None:
+        error = GenerationFailed("the replica died during this stream; send the request again")
+        events = f"data: {json.dumps(error_body(error, openai))}\n\n" + ("data: [DONE]\n\n" if openai else "")
+        await self._send({"type": "http.response.body", "body": events.encode()})
 
     def _echoes_id(self, header: tuple[bytes, bytes]) -> bool:
         return header[0] == b"x-request-id" and header in self._call.headers

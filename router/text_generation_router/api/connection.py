@@ -11,9 +11,10 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from text_generation_proto.bodies import stalled
+from text_generation_proto.errors import error_response, is_openai
 from text_generation_proto.launch import RouterSettings
 from text_generation_router.api.access import OPEN_PATHS
-from text_generation_router.api.exchange import error_response, is_openai
 from text_generation_router.errors import HeadersTooLarge, MalformedBody, Overloaded, RequestError, TimedOut
 
 logger = logging.getLogger(__name__)
@@ -135,7 +136,7 @@ class Connection(HttpToolsProtocol):
             limit = f"{settings.header_timeout:g} s (--header-timeout)"
             self._refuse(TimedOut(f"the headers did not arrive within {limit}"))
         elif self._awaiting is _Awaiting.BODY:
-            self._refuse(TimedOut(f"the body stalled for {settings.body_timeout:g} s (--body-timeout)"))
+            self._refuse(stalled(settings.body_timeout))
         else:
             self.transport.close()
 

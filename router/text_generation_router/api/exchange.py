@@ -11,35 +11,20 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
+from text_generation_proto.bodies import read_body
+from text_generation_proto.errors import error_body, error_response, is_openai
 from text_generation_router.api.context import Context
-from text_generation_router.errors import BodyTooLarge, InvalidRequest, Overloaded, RequestError
+from text_generation_router.errors import RequestError
 from text_generation_router.generation import Group
 from text_generation_router.request import GenerateRequest
+
+__all__ = ["Exchange", "Handler", "error_response", "is_openai"]
 
 _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _KEEP_ALIVE_SECONDS = 15  # as in TGI; proxies drop a stream that is silent while it waits in the queue
 _to_json = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no client can split a line elsewhere
 
 Handler = Callable[[bytes, "Exchange"], Awaitable[None]]
-
-
-def is_openai(path: str) -> bool:
-    """Whether errors at this path have OpenAI's shape."""
-    return path == "/v1" or path.startswith("/v1/")
-
-
-def error_response(error: RequestError, openai: bool) -> Response:
-    status = 400 if openai and error.status == InvalidRequest.status else error.status
-    headers = {"retry-after": "1"} if isinstance(error, Overloaded) else None
-    return JSONResponse(_error_body(error, openai), status, headers)
-
-
-def _error_body(error: RequestError, openai: bool) -> dict[str, Any]:
-    if not openai:
-        return {"error": str(error), "error_type": error.error_type}
-    kind = "server_error" if error.status in (424, 503) else "invalid_request_error"
-    kind = "rate_limit_error" if isinstance(error, Overloaded) else kind
-    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.error_type}}
 
 
 class Exchange(Response):
@@ -64,14 +49,14 @@ class Exchange(Response):
         self._visit = visit = self.context.reporter.begin(scope)
         self._about["x-request-id"] = visit.id
         try:
-            body = await self._read_body()
+            body = await read_body(receive)
             self._received_at = visit.received_at = time.perf_counter()
             if body is not None:
                 with self.context.engine.admit():
                     await self._run_until_disconnect(body)
         except RequestError as error:
             if self._streaming:
-                await self.send_events([_error_body(error, self.openai)], last=True)
+                await self.send_events([error_body(error, self.openai)], last=True)
             else:
                 response = error_response(error, self.openai)
                 response.headers["x-request-id"], visit.status = visit.id, response.status_code
@@ -133,16 +118,6 @@ class Exchange(Response):
             "x-prompt-tokens": str(prompt_tokens),
             "x-generated-tokens": str(generated_tokens),
         }
-
-    async def _read_body(self) -> bytes | None:
-        body, limit = bytearray(), self.context.settings.payload_limit
-        while (message := await self._receive())["type"] == "http.request":
-            body += message.get("body", b"")
-            if len(body) > limit:
-                raise BodyTooLarge(f"the body is larger than {limit} bytes (--payload-limit)")
-            if not message.get("more_body"):
-                return bytes(body)
-        return None
 
     async def _run_until_disconnect(self, body: bytes) -> None:
         work = asyncio.ensure_future(self._handler(body, self))

@@ -4,12 +4,12 @@ import asyncio
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from text_generation_proto.bodies import BodyBudget
+from text_generation_proto.errors import error_response
 from text_generation_proto.launch import RouterSettings
-from text_generation_router.api.exchange import error_response
-from text_generation_router.errors import BodyTooLarge, Draining, Overloaded, Unhealthy
+from text_generation_router.errors import Draining, Unhealthy
 
 _HEALTH_PATHS = frozenset({"/", "/health", "/ping"})
-_FREE_BYTES = 2**16  # of each body, so that stalled uploads can't shut out the usual request
 
 
 class Intake:
@@ -17,11 +17,10 @@ class Intake:
 
     def __init__(self, app: ASGIApp, settings: RouterSettings) -> None:
         self._app = app
-        self._settings = settings
+        self._bodies = BodyBudget(settings.payload_limit, settings.max_buffered_bytes)
         self._draining = False
         self._open = 0
         self._emptied = asyncio.Event()
-        self._buffered = 0  # a body counts until its request ends, as what it was parsed into lasts as long
 
     async def drain(self) -> None:
         """Takes no more requests, and returns when the open ones have ended."""
@@ -41,31 +40,12 @@ class Intake:
             await self._app(scope, receive, send)
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        declared = next((int(value) for name, value in scope["headers"] if name == b"content-length"), 0)
-        size = held = 0
-
-        async def counted() -> Message:
-            nonlocal size, held
-            if declared > (limit := self._settings.payload_limit):
-                raise BodyTooLarge(
-                    f"the body has {declared} bytes, and the limit is {limit} (--payload-limit)"
-                )
-            message = await receive()
-            size += len(message.get("body", b""))
-            if (more := min(size, limit) - _FREE_BYTES - held) > 0:
-                if self._buffered + more > (most := self._settings.max_buffered_bytes):
-                    raise Overloaded(
-                        f"the server holds {most} bytes of bodies (--max-buffered-bytes); try again soon"
-                    )
-                self._buffered += more
-                held += more
-            return message
-
         self._open += 1
         try:
-            await self._app(scope, counted, send)
+            # A body counts until its request ends, as what it was parsed into lasts as long.
+            with self._bodies.counting(scope, receive) as counted:
+                await self._app(scope, counted, send)
         finally:
-            self._buffered -= held
             self._open -= 1
             if not self._open:
                 self._emptied.set()
