@@ -181,11 +181,27 @@ def test_min_tokens_gives_way_to_the_grammar(client):
         (body(vllm_xargs={"grammar": "yes|no"}), "must be JSON"),
         (body(vllm_xargs={"grammar": 7}), "invalid grammar"),
         (body(regex("a"), structured_outputs={"regex": "b"}), "structured_outputs"),
+        (body(regex("a"), use_beam_search=True, n=2), "use_beam_search"),
+        (body(regex("a"), use_beam_search="yes", n=2), "use_beam_search"),
     ],
 )
 def test_the_front_end_refuses(client, fields, reason):
     response = client.post("/v1/completions", json=fields)
     assert response.status_code == 400 and reason in response.json()["error"]["message"]
+
+
+def test_beam_search_is_refused_only_beside_a_grammar(v1):
+    assert len(choices(v1, body(use_beam_search=True, n=2, max_tokens=2, vllm_xargs={"other": 1}))) == 2
+    assert answer(v1, regex("a"), use_beam_search="false")["text"] == "a"
+    chat = body(regex("a"), use_beam_search=True, messages=[{"role": "user", "content": "Go on. " * 50_000}])
+    del chat["prompt"]
+    refused = v1.post("/v1/chat/completions", json=chat)
+    assert refused.status_code == 400 and "use_beam_search" in refused.json()["error"]["message"]
+
+
+def test_ignore_eos_fills_up_a_whole_answer_with_eos(v1):
+    filled = answer(v1, regex("yes"), ignore_eos=True, max_tokens=6)
+    assert (filled["text"], filled["finish_reason"]) == ("yes", "length")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -64,6 +64,7 @@ def serve(runner, folder):
         *(Path(sys.executable).with_name("vllm"), "serve", MODEL),
         *f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager {_TIGHT}".split(),
         *("--logits-processors", f"text_generation_server.integrations.vllm.{runner}:GrammarLogitsProcessor"),
+        *("--middleware", "text_generation_server.integrations.vllm.middleware.RefuseBeamSearch"),
         *("--structured-outputs-config", json.dumps({"backend": "guidance"})),
     ]
     log = folder / "vllm.log"

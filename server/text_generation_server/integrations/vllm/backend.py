@@ -18,7 +18,7 @@ from ._model import model_vocabulary
 
 __all__ = ["GrammarBackend"]
 
-logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 
 class GrammarBackend(StructuredOutputBackend):  # type: ignore[misc]
@@ -116,5 +116,5 @@ class _RequestGrammar(StructuredOutputGrammar):  # type: ignore[misc]
         return [self._tokens.eos[0] if token in self._stops else token for token in tokens]
 
     def _fail(self, error: GrammarError) -> None:
-        logger.error("A request's grammar failed: %s", error)
+        _logger.error("A request's grammar failed: %s", error)
         self._failed = True
