@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from text_generation_router import errors
 from text_generation_router.api.native import GenerateParameters
 from text_generation_server.integrations.triton._command import main
 from text_generation_server.integrations.triton._tensors import PARAMETERS
@@ -45,6 +46,17 @@ def test_the_models_import_only_the_standard_library_numpy_and_their_own_files(t
 def test_every_parameter_that_shapes_an_answer_has_a_tensor():
     only_about_the_report = {"details", "decoder_input_details", "return_full_text", "top_n_tokens"}
     assert set(PARAMETERS) == set(GenerateParameters.model_fields) - only_about_the_report
+
+
+def test_a_server_that_cannot_take_a_request_now_is_unavailable():
+    kinds = [each.error_type for each in (errors.Overloaded, errors.Draining, errors.Unhealthy)]
+    program = f"""
+import sys
+sys.modules["triton_python_backend_utils"] = object()  # only Triton's own process has it
+from text_generation_server.integrations.triton._upstream import _failure
+print(*(_failure({{"error": "", "error_type": kind}}).code for kind in {kinds}))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["UNAVAILABLE"] * 3
 
 
 def test_a_second_run_replaces_its_own_files_and_keeps_the_rest(tmp_path):
@@ -106,6 +118,7 @@ def test_a_link_is_not_replaced(tmp_path):
         ("--name", "../outside"),
         ("--name", 'a"b'),
         ("--name", ""),
+        ("--name", "text_generation_bls"),
         ("--max-concurrent-requests", "0"),
     ],
 )

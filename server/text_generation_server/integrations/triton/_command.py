@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from ._folder import write_models
-from ._repository import models
+from ._repository import SUFFIXES, models
 
 
 def main(arguments: list[str]) -> int:
@@ -75,6 +75,10 @@ def _name(text: str) -> str:
     if not re.fullmatch(r"\w[\w.-]{0,63}", text, re.ASCII):
         raise argparse.ArgumentTypeError(
             "expected up to 64 letters, digits and `_.-`, with neither `.` nor `-` first"
+        )
+    if text.endswith(SUFFIXES):
+        raise argparse.ArgumentTypeError(
+            f"choose an ending other than {', '.join(SUFFIXES)}, or it may replace a model of another name"
         )
     return text
 

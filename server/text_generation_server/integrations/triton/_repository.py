@@ -6,6 +6,7 @@ from importlib.resources import files
 
 from ._tensors import ENVELOPE, INPUTS, OUTPUTS, Tensor
 
+SUFFIXES = ("_bls", "_ensemble", "_relay")
 _SHARED_SOURCES = ("_envelopes.py", "_jobs.py", "_tensors.py")
 _ENVELOPES = {ENVELOPE: Tensor("TYPE_STRING")}
 
@@ -14,7 +15,7 @@ def models(
     name: str, url: str, max_concurrent_requests: int, bls_instances: int
 ) -> dict[str, dict[str, str]]:
     """The text of each file of each model."""
-    bls, ensemble, relay = f"{name}_bls", f"{name}_ensemble", f"{name}_relay"
+    bls, ensemble, relay = (name + suffix for suffix in SUFFIXES)
     limit = {"max_concurrent_requests": str(max_concurrent_requests)}
     steps = [*_step(name, INPUTS, _ENVELOPES), *_step(relay, _ENVELOPES, OUTPUTS)]
     return {

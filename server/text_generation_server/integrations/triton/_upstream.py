@@ -22,6 +22,7 @@ _CODES: dict[str, Code] = {
     "tool_error": "INVALID_ARG",
     "overloaded": "UNAVAILABLE",
     "draining": "UNAVAILABLE",
+    "healthcheck": "UNAVAILABLE",  # Ray has no replica
     "timeout": "UNAVAILABLE",
 }
 
