@@ -15,6 +15,7 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoProcessor,
     AutoTokenizer,
+    GenerationConfig,
     LlamaConfig,
     LlamaForCausalLM,
     pipeline,
@@ -191,6 +192,21 @@ def test_the_scores_that_are_passed_in_stay_as_they_were(tokenizer):
     assert tokenizer.convert_ids_to_tokens(masked[0].isfinite().nonzero().flatten().tolist()) == ["1", "2"]
     with pytest.raises(ValueError, match="NaN"):
         GrammarLogitsProcessor(YES_OR_NO, tokenizer)(torch.tensor([[5]]), scores * torch.nan)
+
+
+def test_the_generation_config_is_read_once_it_is_there_and_not_again(tokenizer, tmp_path):
+    tokenizer.save_pretrained(tmp_path)
+    alone = AutoTokenizer.from_pretrained(tmp_path)
+
+    def endings():
+        allowed = prefix_allowed_tokens_fn({"type": "regex", "value": "1?"}, alone)(0, torch.tensor([5]))
+        return set(allowed) - set(alone.encode("1"))
+
+    assert endings() == {alone.eos_token_id}
+    GenerationConfig(eos_token_id=[0, 1]).save_pretrained(tmp_path)
+    assert endings() == {0, 1}
+    (tmp_path / "generation_config.json").unlink()
+    assert endings() == {0, 1}
 
 
 class Capital(pydantic.BaseModel):

@@ -1,6 +1,7 @@
 """Vocabularies for hosts' tokenizers. Each is built once, as that is slow and it holds the grammars."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,18 +10,19 @@ from text_generation_proto.formats import is_marker
 from text_generation_server.grammar import Vocabulary
 
 _OF_TOKENIZERS: WeakKeyDictionary[Any, dict[tuple[Any, ...], Vocabulary]] = WeakKeyDictionary()
+_CONFIGURED_EOS: WeakKeyDictionary[Any, int | list[int] | None] = WeakKeyDictionary()
 _WITH_MARKERS: WeakKeyDictionary[Vocabulary, Vocabulary] = WeakKeyDictionary()
 _NARROWED: WeakKeyDictionary[Vocabulary, dict[int, Vocabulary]] = WeakKeyDictionary()
 
 
 def vocabulary_of(tokenizer: Any, eos_token_ids: int | Iterable[int] | None = None) -> Vocabulary:
     """For a transformers tokenizer. Its size is the tokenizer's own, whatever the width of the logits."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"expected a transformers fast tokenizer, got {type(tokenizer).__name__}")
     if eos_token_ids is None:
         eos = _stop_ids(tokenizer)
     else:
         eos = tuple(eos_token_ids) if isinstance(eos_token_ids, Iterable) else (eos_token_ids,)
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ValueError(f"expected a transformers fast tokenizer, got {type(tokenizer).__name__}")
     known, key = _OF_TOKENIZERS.setdefault(tokenizer, {}), (len(tokenizer), eos)  # tokens can be added
     if key not in known:
         known[key] = Vocabulary.from_tokenizer(tokenizer, eos_token_ids=eos)
@@ -67,10 +69,12 @@ def _stop_ids(tokenizer: Any) -> tuple[int, ...]:
     """Those at which `generate` stops. A chat model's generation config often has other ones than EOS."""
     from transformers import GenerationConfig
 
-    try:
-        named = GenerationConfig.from_pretrained(tokenizer.name_or_path, local_files_only=True).eos_token_id
-    except (AttributeError, OSError, ValueError):  # the model has none, or the tokenizer came alone
-        named = None
+    if tokenizer not in _CONFIGURED_EOS:
+        # The model has none, or isn't on disk. That is not remembered, as it may be downloaded next.
+        with suppress(AttributeError, OSError, ValueError):
+            config = GenerationConfig.from_pretrained(tokenizer.name_or_path, local_files_only=True)
+            _CONFIGURED_EOS[tokenizer] = config.eos_token_id
+    named = _CONFIGURED_EOS.get(tokenizer)
     if named is None or named == []:
         named = getattr(tokenizer, "eos_token_id", None)
     if named is None:
