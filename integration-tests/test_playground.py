@@ -122,6 +122,48 @@ def test_errors_are_shown_where_they_are(page):
     assert page.locator("#editor mark").count() == 0
 
 
+def test_a_message_quotes_backticks_as_they_were_typed(page):
+    choose(page, "Regex")
+    page.fill("#source", "say `a` (")
+    expect(page.locator("#verdict.bad")).to_contain_text("'say `a` ('")
+    choose(page, "Tools")
+    page.fill("#source", "[]")
+    expect(page.locator("#verdict.bad code")).to_have_text(["tool_choice", "tools"])
+
+
+def test_a_request_that_is_not_sent_names_the_place_of_its_fault(page):
+    page.fill("#source", '{"type": "object",\n  oops}')
+    run(page)
+    fault = "JSON Schema, line 2, column 3: expected a key in double quotes"
+    assert page.inner_text("#outcome") == f"Not sent: {fault}"
+    assert page.inner_text("#snippet").endswith(fault)
+
+
+def test_a_kind_keeps_its_options_until_an_example_replaces_it(page):
+    choose(page, "Tools")
+    page.select_option("[name=tool_choice]", "auto")
+    choose(page, "None")
+    choose(page, "Tools")
+    assert '"tool_choice": "auto"' in page.inner_text("#snippet")
+    page.get_by_role("button", name="Call a tool").click()
+    assert '"tool_choice": "required"' in page.inner_text("#snippet")
+
+
+def test_an_answer_can_join_only_the_chat_that_it_answers(page):
+    page.get_by_role("button", name="Classify").click()
+    answer(page)
+    question = page.input_value("#messages textarea")
+    choose(page, "Prompt")
+    assert page.is_hidden("#keep")
+    choose(page, "Chat")
+    page.fill("#messages textarea", "Another question")
+    assert page.is_hidden("#keep")
+    page.fill("#messages textarea", question)
+    page.click("#keep")
+    assert page.input_value("#messages textarea >> nth=1") == "Positive"
+    assert page.is_hidden("#keep")
+
+
 def test_forms_come_from_the_schemas_and_reach_the_request(page):
     choose(page, "Choice")
     page.fill("#source", "yes\nno")

@@ -1,5 +1,7 @@
 // Builds elements. A string only ever becomes a text node.
 
+const QUOTE_OR_NAME = /(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|`([^`]*)`/g;
+
 export const byId = (id) => document.getElementById(id);
 
 export function element(tag, properties = {}, ...children) {
@@ -27,7 +29,14 @@ export function segments(holder, labels, onChange) {
   };
 }
 
-/** The server's messages and docstrings put names in backticks. */
+/** The server's messages and docstrings put names in backticks. Those in quotes are the user's own, and stay. */
 export function withCode(text) {
-  return text.split(/`([^`]*)`/).map((piece, index) => (index % 2 ? element("code", {}, piece) : piece));
+  const pieces = [];
+  let at = 0;
+  for (const { 0: whole, 1: name, index } of text.matchAll(QUOTE_OR_NAME)) {
+    if (name === undefined) continue;
+    pieces.push(text.slice(at, index), element("code", {}, name));
+    at = index + whole.length;
+  }
+  return [...pieces, text.slice(at)];
 }

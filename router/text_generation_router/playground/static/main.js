@@ -19,6 +19,7 @@ class Playground {
   #sampling;
   #warpers;
   #running = null; // the AbortController of the answer under way
+  #reply = null; // the end of the last answer in a chat, and the input that it answers
 
   constructor(description, warpers) {
     this.#sampling = new Sampling(description);
@@ -39,6 +40,7 @@ class Playground {
       document.querySelector("main").addEventListener(type, () => this.#edited());
     }
     byId("run").onclick = () => (this.#running ? this.#running.abort() : this.#run());
+    byId("keep").onclick = () => this.#input.keep(this.#reply.end);
     byId("shortcut").textContent = `${/Mac|iP/.test(navigator.platform) ? "⌘" : "Ctrl"} + Enter runs, Esc stops`;
     addEventListener("keydown", (event) => {
       if (event.key === "Escape") this.#running?.abort();
@@ -66,6 +68,7 @@ class Playground {
 
   #edited() {
     for (const button of byId("examples").children) button.ariaCurrent = null;
+    this.#offerToKeep();
     this.#snippets.refresh();
   }
 
@@ -85,16 +88,19 @@ class Playground {
     this.#running?.abort();
     const mine = (this.#running = new AbortController());
     byId("run").textContent = "Stop";
-    byId("keep").hidden = true;
+    this.#reply = null;
+    this.#offerToKeep();
     this.#answer.start();
     byId("answer").scrollIntoView({ block: "nearest" });
     try {
       const { isChat, body } = this.#request();
+      const asked = write(this.#input.read());
       for await (const event of server.events(`playground/${isChat ? "chat" : "generate"}`, body, mine.signal)) {
         mine.signal.throwIfAborted();
         this.#answer.add(event);
-        if (event.end && isChat) this.#offerToKeep(event.end);
+        if (isChat && event.end?.calls.every((call) => call.complete)) this.#reply = { end: event.end, asked };
       }
+      this.#offerToKeep();
     } catch (error) {
       if (this.#running !== mine) return;
       if (mine.signal.aborted) return this.#answer.stop();
@@ -108,12 +114,9 @@ class Playground {
     }
   }
 
-  #offerToKeep(end) {
-    byId("keep").hidden = !end.calls.every((call) => call.complete);
-    byId("keep").onclick = () => {
-      byId("keep").hidden = true;
-      this.#input.keep(end);
-    };
+  /** An answer can join only the conversation that it was given to. */
+  #offerToKeep() {
+    byId("keep").hidden = this.#reply?.asked !== write(this.#input.read());
   }
 }
 

@@ -44,18 +44,24 @@ const KINDS = {
   },
 };
 
+const menusFor = (settings) =>
+  Object.entries(settings).map(([name, values]) =>
+    element("label", {}, name, element("select", { name }, ...values.map((each) => option(String(each))))),
+  );
+
 export class Structure {
   #texts;
+  #menus = new Map(Object.entries(KINDS).map(([kind, { settings = {} }]) => [kind, menusFor(settings)]));
   #shown = "text";
   #check = checker(
-    () => this.read(),
+    () => this.#fields(),
     (problem) => this.#show(problem),
   );
   #editor = new Editor(byId("editor"), () => this.#edited());
   #kind = segments(
     byId("kind"),
     Object.fromEntries(Object.entries(KINDS).map(([kind, { label }]) => [kind, label])),
-    () => this.load(this.#kind.value),
+    () => this.#open(this.#kind.value),
   );
 
   /** `texts` holds what each kind starts with. */
@@ -64,30 +70,45 @@ export class Structure {
     byId("kind-options").onchange = () => this.#edited(0);
   }
 
-  load(kind, text = this.#texts[kind] ?? "") {
-    const { label, hint, coloured, settings = {} } = KINDS[kind];
-    this.#kind.value = this.#shown = kind;
-    byId("editor").hidden = byId("verdict").hidden = kind === "text";
-    byId("kind-hint").textContent = hint;
-    const menus = Object.entries(settings).map(([name, values]) =>
-      element("label", {}, name, element("select", { name }, ...values.map((each) => option(String(each))))),
-    );
-    byId("kind-options").replaceChildren(...menus);
-    byId("kind-options").hidden = !menus.length;
-    this.#editor.open(text, label, coloured);
-    this.#edited(0);
+  load(kind, text = "") {
+    this.#texts[kind] = text;
+    this.#menus.set(kind, menusFor(KINDS[kind].settings ?? {}));
+    this.#open(kind);
   }
 
-  /** The request's fields. Throws a Fault. */
+  /** The request's fields. Throws a Fault that names its place, for the other cards to show. */
   read() {
-    const { read, settings } = KINDS[this.#shown];
-    const menus = [...byId("kind-options").querySelectorAll("select")];
-    const chosen = menus.map(({ name, selectedIndex }) => [name, settings[name][selectedIndex]]);
-    return read(this.#editor.text, Object.fromEntries(chosen));
+    try {
+      return this.#fields();
+    } catch (error) {
+      if (!(error instanceof Fault)) throw error;
+      const place = locate.lineAndColumn(this.#editor.text, locate.spanAt(this.#editor.text, error.at)[0]);
+      throw new Fault(`${KINDS[this.#shown].label}, ${place}: ${error.message}`);
+    }
   }
 
   recheck() {
     this.#edited(0);
+  }
+
+  /** Shows a kind as it was left. */
+  #open(kind) {
+    const { label, hint, coloured } = KINDS[kind];
+    this.#kind.value = this.#shown = kind;
+    byId("editor").hidden = byId("verdict").hidden = kind === "text";
+    byId("kind-hint").textContent = hint;
+    const menus = this.#menus.get(kind);
+    byId("kind-options").replaceChildren(...menus);
+    byId("kind-options").hidden = !menus.length;
+    this.#editor.open(this.#texts[kind] ?? "", label, coloured);
+    this.#edited(0);
+  }
+
+  #fields() {
+    const { read, settings } = KINDS[this.#shown];
+    const menus = [...byId("kind-options").querySelectorAll("select")];
+    const chosen = menus.map(({ name, selectedIndex }) => [name, settings[name][selectedIndex]]);
+    return read(this.#editor.text, Object.fromEntries(chosen));
   }
 
   #edited(pause) {
