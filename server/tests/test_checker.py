@@ -116,8 +116,13 @@ def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
         ("a.json", '{"required": ["a"], "required": ["b"]}', "'required' comes twice"),
         ("a.json", "1" * 5000, "not JSON"),
         ("a.yaml", "const: !!int x", "not YAML"),
+        ("a.yaml", "const: !!bool x", "not YAML"),
+        ("a.yaml", "%YAML 1.3\n---\ntype: string", "not YAML"),
+        ("a.yaml", "type: string\n---\ntype: integer", "expected a single document"),
+        ("a.yaml", "type: [string, null]", '"null" needs its quotes'),
+        ("a.json", '{"type": "json", "value": "{"}', "not valid JSON"),
     ],
-    ids=range(14),
+    ids=range(19),
 )
 def test_a_refusal_names_the_file_and_the_cause(run, name, content, reason):
     status, output = run("check", name, content)
@@ -136,6 +141,40 @@ def test_keys_that_have_no_effect_are_pointed_out(run):
     ]
     assert "'schema' at #" in run("check", "a.json", json.dumps({"schema": SCHEMA}))[1]
     assert "warning" not in run("check", "a.json", json.dumps(TREE))[1]
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        {"type": "json_schema", "value": {"name": "a", "schema": SCHEMA | {"requird": []}}},
+        {"type": "json", "value": json.dumps(SCHEMA | {"requird": []})},
+        [{"function": {"name": "f"}}, {"function": {"name": "g", "parameters": SCHEMA | {"requird": []}}}],
+    ],
+)
+def test_a_misspelt_keyword_is_pointed_out_in_whatever_holds_the_schema(run, held):
+    status, output = run("check", "a.json", json.dumps(held))
+    assert (status, output.count("warning"), output.count("'requird' at # is no keyword")) == (0, 1, 1)
+
+
+def test_the_keys_of_yaml_keep_their_spelling(run):
+    schema = "const: {<<: {007: 1}, 1.10: 2, True: 3, 1: 4}"
+    status, output = run("sample", "a.yaml", schema, "-n1")
+    assert (status, json.loads(output)) == (0, {"007": 1, "1.10": 2, "True": 3, "1": 4})
+
+
+def test_the_caret_allows_for_accents_and_wide_characters(run):
+    output = run("test", "a.regex", "e\u0301日x", "--text", "e\u0301日y")[1]
+    assert output.splitlines()[2] == "  " + "   ^"
+
+
+def test_the_options_of_json_are_refused_by_name_for_other_grammars(run):
+    status, output = run("check", "a.regex", "a+", "--extra-keys")
+    assert status == 2 and "--extra-keys" in output
+
+
+def test_flags_have_no_abbreviations(run):
+    with pytest.raises(SystemExit, match="2"):
+        run("sample", "a.regex", "a+", "--len", 3)
 
 
 @pytest.mark.parametrize("text", ["-x", "--help", "--"])

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from text_generation_server.checker.files import KINDS, read_grammar, read_text, with_plain_line_ends
-from text_generation_server.checker.keywords import unknown_keywords
+from text_generation_server.checker.keywords import SCHEMA_TYPES, slips
 from text_generation_server.checker.texts import fault_in, sample
 from text_generation_server.grammar import Grammar, GrammarError
 from text_generation_server.grammar._compile import refusing_deep_nesting
@@ -19,7 +19,7 @@ _FAILED, _UNUSABLE = 1, 2  # exit statuses: the text doesn't match; the grammar 
 _PIPE_CLOSED = 141  # as for a program that SIGPIPE ends
 _JSON_HINT = (
     "note: this tests what a model may write, which is less than what is valid: keys in the schema's order, "
-    "no undeclared ones (see --extra-keys), and fixed spacing (see --whitespace)"
+    "no undeclared ones (see --extra-keys), fixed spacing (see --whitespace), and no needless \\u escapes"
 )
 
 
@@ -41,13 +41,11 @@ def main(arguments: list[str]) -> int:
 def _run(options: argparse.Namespace) -> int:
     try:
         with refusing_deep_nesting():
-            field = read_grammar(options.file, options.type)
-        given = {"whitespace": options.whitespace, "extra_keys": options.extra_keys}
-        field |= {name: value for name, value in given.items() if value}
-        grammar = read_constraint(field).compile(byte_vocabulary())
-        if field["type"] in ("json", "json_object"):
-            for keyword in unknown_keywords(field["value"]):
-                print(f"{options.file}: warning: {keyword} is no keyword, so it is ignored", file=sys.stderr)
+            field = _with_options(read_grammar(options.file, options.type), options)
+            constraint = read_constraint(field)
+            for slip in slips(field):
+                print(f"{options.file}: warning: {slip}", file=sys.stderr)
+        grammar = constraint.compile(byte_vocabulary())
         if options.action == "test":
             return _test(grammar, field, options)
         if options.action == "check":
@@ -67,6 +65,13 @@ def _run(options: argparse.Namespace) -> int:
         return _UNUSABLE
 
 
+def _with_options(field: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name in ("whitespace", "extra_keys") if (value := getattr(options, name))}
+    if given and field["type"] not in SCHEMA_TYPES:
+        raise GrammarError("it holds no JSON Schema, so leave out --whitespace and --extra-keys")
+    return field | given
+
+
 def _test(grammar: Grammar, field: dict[str, Any], options: argparse.Namespace) -> int:
     if options.text is not None:
         readings = {"--" if options.text == [] else options.text: ""}  # argparse drops a value of --
@@ -82,7 +87,7 @@ def _test(grammar: Grammar, field: dict[str, Any], options: argparse.Namespace) 
             return 0
     text = max(readings, key=lambda each: grammar.matcher().validate_tokens(each.encode(errors="replace")))
     print(fault_in(text, grammar))
-    if field["type"] in ("json", "json_object", "json_schema") and _is_json(text):
+    if field["type"] in SCHEMA_TYPES and _is_json(text):
         print(_JSON_HINT)
     return _FAILED
 
@@ -134,17 +139,22 @@ def _parser() -> argparse.ArgumentParser:
         epilog="The exit status is 1 if a text doesn't match, and 2 if the grammar is refused.",
     )
     actions = parser.add_subparsers(dest="action", required=True)
-    actions.add_parser("check", parents=[common], help="say whether the grammar can be enforced")
 
-    test = actions.add_parser("test", parents=[common], help="point at the first byte of a text that fails")
+    def action(name: str, summary: str) -> argparse.ArgumentParser:
+        # A flag that is added later would take an abbreviation away from the scripts that use it.
+        return actions.add_parser(name, parents=[common], help=summary, allow_abbrev=False)
+
+    action("check", "say whether the grammar can be enforced")
+
+    test = action("test", "point at the first byte of a text that fails")
     text = test.add_mutually_exclusive_group(required=True)
     text.add_argument("--text", help="the text itself")
     text.add_argument("--text-file", metavar="FILE", help="a file that holds it, or - for stdin")
 
-    samples = actions.add_parser("sample", parents=[common], help="print random texts")
+    samples = action("sample", "print random texts")
     samples.add_argument("-n", "--count", type=_natural, default=5, help="how many (default: 5)")
     samples.add_argument(
-        "--length", type=_natural, default=80, help="bytes beyond the shortest (default: 80)"
+        "--length", type=_natural, default=80, help="the most bytes beyond a shortest text (default: 80)"
     )
     samples.add_argument("--seed", type=int, help="for the same texts each time")
     samples.add_argument("--json", action="store_true", help="print each as a JSON string, on one line")

@@ -8,6 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, ScalarNode
 
 from text_generation_server.grammar import GrammarError
 
@@ -17,6 +18,13 @@ _SUFFIXES = {".yml": "yaml", ".re": "regex", ".bnf": "ebnf"} | {f".{kind}": kind
 
 class _JsonValues(SafeConstructor):
     """JSON has no dates, so 2024-01-31 stays a string. So does a bare =, which only YAML 1.1 reserves."""
+
+    def flatten_mapping(self, node: MappingNode) -> None:
+        """JSON's keys are strings, so they keep their spelling: 007 would become "7", and 1.10 "1.1"."""
+        super().flatten_mapping(node)
+        for key, _ in node.value:
+            if isinstance(key, ScalarNode):
+                key.tag = "tag:yaml.org,2002:str"
 
 
 _JsonValues.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_scalar)
@@ -85,7 +93,8 @@ def _parse_yaml(text: str) -> Any:
     yaml.Constructor = _JsonValues
     try:
         return yaml.load(text)
-    except (YAMLError, ValueError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+    except (YAMLError, ValueError, KeyError, AssertionError) as error:  # the last for a bad tag or version
+        mark = getattr(error, "problem_mark", None)
+        problem = ", ".join(filter(None, (getattr(error, part, None) for part in ("context", "problem"))))
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        raise GrammarError(f"{place}not YAML: {problem}") from None
+        raise GrammarError(f"{place}not YAML: {problem or error}") from None

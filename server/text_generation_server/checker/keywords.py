@@ -1,11 +1,14 @@
-"""Finds the keys of a schema that have no effect, as a slip there lets any value through."""
+"""Finds slips in a schema, above all keys that have no effect, as those let any value through."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from text_generation_server.grammar._json._document import MAP_KEYWORDS, SCHEMA_KEYWORDS
 from text_generation_server.grammar._json._reader import KEYWORDS
 
+SCHEMA_TYPES = ("json", "json_object", "json_schema")
 _ANNOTATIONS = (
     *("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly"),
     *("contentEncoding", "contentMediaType", "contentSchema", "discriminator", "id"),
@@ -15,17 +18,34 @@ _KNOWN = KEYWORDS.union(
 )
 
 
-def unknown_keywords(schema: Any, pointer: str = "#") -> Iterator[str]:
-    """Each with its place. Those that start with `$` or `x-` are taken to be meant."""
+def slips(field: dict[str, Any]) -> Iterator[str]:
+    """Those in the schemas of a `grammar` field whose form has been checked."""
+    kind, value = field["type"], field["value"]
+    if kind == "tools":
+        for function in (tool["function"] for tool in value):
+            for slip in _slips(function.get("parameters", function.get("arguments")), "#"):
+                yield f"in the tool {function['name']!r}, {slip}"
+    elif kind in SCHEMA_TYPES:
+        schema = value["schema"] if kind == "json_schema" else value
+        if isinstance(schema, str):
+            with suppress(ValueError):  # compiling refuses it
+                schema = json.loads(schema)
+        yield from _slips(schema, "#")
+
+
+def _slips(schema: Any, pointer: str) -> Iterator[str]:
+    """Keys that start with `$` or `x-` are taken to be meant."""
     if isinstance(schema, list):
         for index, each in enumerate(schema):
-            yield from unknown_keywords(each, f"{pointer}/{index}")
+            yield from _slips(each, f"{pointer}/{index}")
     elif isinstance(schema, dict):
         for key, value in schema.items():
             if key in SCHEMA_KEYWORDS:
-                yield from unknown_keywords(value, f"{pointer}/{key}")
+                yield from _slips(value, f"{pointer}/{key}")
             elif key in MAP_KEYWORDS and isinstance(value, dict):
                 for name, each in value.items():
-                    yield from unknown_keywords(each, f"{pointer}/{key}/{name}")
+                    yield from _slips(each, f"{pointer}/{key}/{name}")
+            elif key == "type" and None in (value if isinstance(value, list) else [value]):
+                yield f"'type' at {pointer} has a bare null or nothing; the type \"null\" needs its quotes"
             elif key not in _KNOWN and not str(key).startswith(("$", "x-")):
-                yield f"{key!r} at {pointer}"
+                yield f"{key!r} at {pointer} is no keyword, so it is ignored"

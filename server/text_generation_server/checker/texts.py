@@ -32,7 +32,7 @@ def fault_in(text: str, grammar: Grammar) -> str | None:
     line, start = text.count("\n", 0, at) + 1, text.rfind("\n", 0, at) + 1
     before = _visible(text[max(start, at - _SHOWN) : at])
     after = _visible(text[at : at + _SHOWN].partition("\n")[0])
-    width = sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in before)
+    width = sum(map(_columns, before))
     found = f"{text[at]!r} is not allowed" if good < len(data) else "the text ends too early"
     forced = bytes(matcher.forced_tokens()).decode(errors="ignore")[:_SHOWN]
     inside = len(text[:at].encode()) < good
@@ -81,6 +81,13 @@ def _describe(allowed: list[int]) -> str:
         parts += [f"{name(run[0])} to {name(run[-1])}"] if len(run) > 2 else map(name, run)
     parts += ["the end of the text"] * (_END in allowed)
     return " or ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def _columns(char: str) -> int:
+    """Its width on a terminal."""
+    if unicodedata.category(char) in ("Mn", "Me"):
+        return 0
+    return 2 if unicodedata.east_asian_width(char) in "WF" else 1
 
 
 def _visible(text: str) -> str:
