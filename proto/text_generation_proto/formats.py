@@ -4,7 +4,7 @@ The shard's grammar, the router's parser and the history in a prompt all come fr
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 TOOL_NAME = r"^[\w .:/@#+-]+$"  # nothing that a format would have to escape
@@ -93,8 +93,12 @@ def has_no_parameters(schema: dict[str, Any]) -> bool:
     return schema.keys() <= _SAYING_NOTHING and not schema.get("properties") and not schema.get("required")
 
 
-def is_marker(special_token: str) -> bool:
-    """Whether some format is written with this token."""
+def marker_ids(token_bytes: Sequence[bytes], special: Iterable[int]) -> set[int]:
+    """Those of the special tokens that some format is written with."""
+    return {each for each in special if _is_marker(token_bytes[each].decode(errors="replace"))}
+
+
+def _is_marker(special_token: str) -> bool:
     texts = [text for each in TOOL_FORMATS for text in (*each.starts, each.head(""), each.after)]
     texts += [each.opening + each.closing for each in THINKING_FORMATS]
     bracketed = special_token.startswith(("<", "[")) and special_token.endswith((">", "]"))

@@ -7,8 +7,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from text_generation_proto.errors import is_openai
 from text_generation_proto.launch import RouterSettings
-from text_generation_router.api.exchange import is_openai
 from text_generation_router.playground import page
 
 OPEN_PATHS = frozenset({"/", "/health", "/ping", "/metrics"})  # to GET and HEAD, since POST / generates

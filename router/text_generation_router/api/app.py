@@ -8,10 +8,11 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from text_generation_proto.errors import error_response, is_openai
 from text_generation_proto.generate_pb2 import WarpersResponse
 from text_generation_router.api import chat, clouds, completions, native, tokenizing
 from text_generation_router.api.context import Context
-from text_generation_router.api.exchange import Exchange, Handler, error_response, is_openai
+from text_generation_router.api.exchange import Exchange, Handler
 from text_generation_router.api.spec import METRICS_TYPE, docs_routes
 from text_generation_router.errors import NotFound, RequestError, Unhealthy, WrongMethod
 from text_generation_router.playground import calls, page

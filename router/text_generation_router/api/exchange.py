@@ -12,13 +12,11 @@ from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from text_generation_proto.bodies import read_body
-from text_generation_proto.errors import error_body, error_response, is_openai
+from text_generation_proto.errors import error_body, error_response
 from text_generation_router.api.context import Context
 from text_generation_router.errors import RequestError
 from text_generation_router.generation import Group
 from text_generation_router.request import GenerateRequest
-
-__all__ = ["Exchange", "Handler", "error_response", "is_openai"]
 
 _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _KEEP_ALIVE_SECONDS = 15  # as in TGI; proxies drop a stream that is silent while it waits in the queue

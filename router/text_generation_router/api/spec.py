@@ -10,10 +10,10 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 from pydantic import TypeAdapter
 
+from text_generation_proto.errors import is_openai
 from text_generation_router.api import answers
 from text_generation_router.api.clouds import VertexBody
 from text_generation_router.api.completions import CompletionBody
-from text_generation_router.api.exchange import is_openai
 from text_generation_router.api.messages import ChatBody
 from text_generation_router.api.native import GenerateBody
 from text_generation_router.errors import NotFound

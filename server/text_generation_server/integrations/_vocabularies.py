@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from text_generation_proto.formats import is_marker
+from text_generation_proto.formats import marker_ids
 from text_generation_server.grammar import Vocabulary
 
 _OF_TOKENIZERS: WeakKeyDictionary[Any, dict[tuple[Any, ...], Vocabulary]] = WeakKeyDictionary()
@@ -38,7 +38,7 @@ def byte_vocabulary() -> Vocabulary:
 def with_markers(vocabulary: Vocabulary) -> Vocabulary:
     """The same tokens, but the special ones that tool formats are written with are text."""
     special = vocabulary.special_token_ids.difference(vocabulary.eos_token_ids)
-    markers = {each for each in special if is_marker(vocabulary.token_bytes[each].decode(errors="replace"))}
+    markers = marker_ids(vocabulary.token_bytes, special)
     if not markers:
         return vocabulary
     if vocabulary not in _WITH_MARKERS:

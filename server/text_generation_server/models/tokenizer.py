@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_proto.formats import is_marker
+from text_generation_proto.formats import marker_ids
 from text_generation_proto.launch import StartupError
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.grammar._token_bytes import read_tokens
@@ -24,7 +24,7 @@ def load_tokenizer(
         backend, eos = tokenizer.backend_tokenizer, _eos_ids(folder, tokenizer)
         token_bytes, special = read_tokens(backend)
         special = {token for token in special.union(tokenizer.all_special_ids, eos) if token < width}
-        markers = {t for t in special.difference(eos) if is_marker(token_bytes[t].decode(errors="replace"))}
+        markers = marker_ids(token_bytes, special.difference(eos))
         vocabulary = Vocabulary(
             token_bytes,
             eos_token_ids=eos,
