@@ -100,6 +100,12 @@ def test_each_flag_is_in_the_manual():
     assert len(flags) > 50 and not [flag for flag in flags if not re.search(rf"{flag}(?![\w-])", manual)]
 
 
+def test_both_commands_give_the_same_version():
+    commands = (LAUNCHER, Path(LAUNCHER).with_name("text-generation-server"))
+    first, second = (subprocess.check_output([each, "--version"], text=True).split()[1] for each in commands)
+    assert first == second and re.fullmatch(r"\d+\.\d+\.\d+", first)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "code", page.read_text(), flags=re.S)

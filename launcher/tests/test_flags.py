@@ -112,3 +112,9 @@ def test_warper_flags():
     assert parse("--enable-warpers none", ENABLE_WARPERS="a").enable_warpers == []
     flags = parse(WARPER="a=m:A\nb=m:B\n", ENABLE_WARPERS="dry, a")
     assert (flags.warper, flags.enable_warpers) == ([("a", "m:A"), ("b", "m:B")], ["dry", "a"])
+
+
+def test_help_spells_a_default_as_the_flag_takes_it(capsys):
+    with pytest.raises(SystemExit):
+        parse("--help")
+    assert "(default: true) [PREFIX_CACHING]" in " ".join(capsys.readouterr().out.split())

@@ -28,8 +28,8 @@ _SECONDS = values.number_between(0, 10**6)
 
 GROUPS = {
     "model": [
-        Flag("--model-id", "a model on the Hugging Face Hub, or a folder"),
-        Flag("--revision", "its branch, tag or commit"),
+        Flag("--model-id", "a model on the Hugging Face Hub, or a folder (required)"),
+        Flag("--revision", "its branch, tag or commit (default: main)"),
         Flag(
             "--backend",
             "fused or transformers (default: fused, where it applies)",
@@ -102,7 +102,11 @@ GROUPS = {
         Flag("--port", "0 takes any free port", values.whole_number(0, 65535), 3000, "-p"),
     ],
     "access": [
-        Flag("--api-key", "the bearer token that all but health and metrics need", values.api_key),
+        Flag(
+            "--api-key",
+            "the bearer token for all but health, metrics and the playground's files",
+            values.api_key,
+        ),
         Flag(
             "--cors-allow-origin", "an origin that browsers may call from, or *", values.origins, repeats=True
         ),
@@ -121,7 +125,7 @@ GROUPS = {
             "in the KV cache (default: half of the free memory, or what is left on a GPU)",
             _POSITIVE,
         ),
-        Flag("--max-batch-size", "requests in one step", _POSITIVE),
+        Flag("--max-batch-size", "requests in one step (default: as many as fit)", _POSITIVE),
     ],
     "shortcuts": [
         Flag("--speculate", "tokens to guess ahead; 0 for none", values.whole_number(0, 64), 8),
@@ -209,7 +213,7 @@ GROUPS = {
             "-g",
         ),
         Flag("--max-restarts", "of the shards, until they stay up for 10 minutes", _NATURAL, 10),
-        Flag("--step-timeout", "seconds after which the shards hang (default: 600; 120 on a GPU)", _SECONDS),
+        Flag("--step-timeout", "seconds until a step counts as hung (default: 600; 120 on a GPU)", _SECONDS),
         Flag("--start-timeout", "seconds that the shards get to load", _SECONDS, 1800),
         Flag("--json-output", "write logs as JSON", None),
         Flag("--otlp-endpoint", "an OTLP/gRPC collector to send traces to", values.otlp_endpoint),

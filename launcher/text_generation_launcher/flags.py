@@ -123,7 +123,8 @@ def _parser() -> _Parser:
     for title, group in GROUPS.items():
         section = parser.add_argument_group(title)
         for flag in group:
-            default = "" if flag.default is None else f" (default: {flag.default})"
+            shown = str(flag.default).lower() if isinstance(flag.default, bool) else flag.default
+            default = "" if shown is None else f" (default: {shown})"
             add(section, flag, f"{flag.help}{default} [{flag.key.upper()}]".replace("%", "%%"))
     for flag in (*IGNORED, *REFUSED):
         add(parser, flag, argparse.SUPPRESS)

@@ -72,6 +72,7 @@ def _run(flags: argparse.Namespace, cleanup: ExitStack) -> None:
         supervisor.leave()
 
     signal.signal(signal.SIGTERM, leave)
+    logger.info("The playground is at %s/playground", url)
     print(f"Ready: {flags.model_id} at {url}", flush=True)
     supervisor.serve()
     logger.info("Stopping when the open requests have finished")

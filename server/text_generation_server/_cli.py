@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+from importlib.metadata import version
 
 # Each module has `main(arguments: list[str]) -> int`, and is imported only when it is asked for.
 _COMMANDS = {
@@ -13,8 +14,11 @@ _COMMANDS = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(
-        prog="text-generation-server", description="Tools. To serve a model, run text-generation-launcher."
+        prog="text-generation-server",
+        description="Tools. To serve a model, run text-generation-launcher.",
+        allow_abbrev=False,
     )
+    parser.add_argument("-V", "--version", action="version", version=f"%(prog)s {version(parser.prog)}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
