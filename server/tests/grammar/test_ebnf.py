@@ -158,6 +158,28 @@ def test_ignored_text_is_where_lark_allows_it(text):
     assert accepts(build("ebnf", ARITHMETIC), text) == parses(earley(ARITHMETIC), text)
 
 
+@pytest.mark.parametrize(
+    ("body", "ignored"),
+    [
+        ('"a" NEWLINE "a"', ["WS"]),
+        ('"a" " " "a"', ["WS", "SH_COMMENT"]),
+        ('"a" NEWLINE start?', ["WS", "SH_COMMENT"]),
+        ('"a" NEWLINE', ["WS_INLINE", "SH_COMMENT"]),
+        ('"a" /[a ]{2}/', ["WS"]),
+        ('"a" /( ?#)?( |a#)/', ["WS"]),
+        ('"a" /(?!aa)[a ]{2}/', ["WS"]),
+        ('"a" "a"', ["WS | SH_COMMENT"]),
+        ('"a" "a"', [r"/\s+|#[^\n]*/"]),
+    ],
+)
+def test_ignored_text_runs_as_far_as_it_can(body, ignored):
+    imports = "%import common (WS, WS_INLINE, NEWLINE, SH_COMMENT)"
+    source = "\n%ignore ".join([f"start: {body}\n{imports}", *ignored])
+    grammar, parser = build("ebnf", source), earley(source)
+    for text in texts("a #\n", 4):
+        assert accepts(grammar, "a" + text) == parses(parser, "a" + text), text
+
+
 def test_lark_terminals():
     source = r"""
     start: KEY "=" [VALUE ("," VALUE)~1..2] C_COMMENT?
@@ -244,6 +266,9 @@ def test_a_literal_can_not_inject_engine_syntax(head):
         ("start: A\n%import python.NAME -> A", "line 2.*only common"),
         ("start: A\n%import .common.WS -> A", "only common"),
         ("start: A\n%import common.A", "no terminal 'A'"),
+        ('start: "a"\n%import common', "name the terminals"),
+        ('start: "a".."z"i', "column 8.*no flag"),
+        ('start: "a"\nA: A\n%ignore A', "recursive"),
         ('start: list{"a"}', "templates"),
         ('start: /".*?"/', "lazy"),
         ("start: /(?!ab)a/", "in rule 'start': look-ahead"),

@@ -60,6 +60,8 @@ class LarkDialect(Dialect):
                     self._import(library, name, names[0] if names else name)
 
     def _import(self, library: str, name: str, alias: str) -> None:
+        if not library and name == "common":
+            raise GrammarError("name the terminals to import, as in %import common (WS, INT)")
         if library != "common":
             raise GrammarError(f"only common can be imported, not {brief(library or name)}; paste its rules")
         if name not in _common():
@@ -73,6 +75,8 @@ class LarkDialect(Dialect):
         first, last = node.children
         assert isinstance(first, Token) and isinstance(last, Token)
         with self._at(first):
+            if first.endswith("i") or last.endswith("i"):
+                raise GrammarError("a range takes no flag; write a regex such as /[a-z]/i")
             return character_range(_string(first), _string(last))
 
     def _literal(self, token: Token) -> Expr:

@@ -7,6 +7,8 @@ from . import _charsets as charsets
 from ._charsets import Ranges
 from ._errors import GrammarError, brief
 from ._expr import (
+    EMPTY,
+    NOTHING,
     Alt,
     Chars,
     Expr,
@@ -19,6 +21,7 @@ from ._expr import (
     alt,
     chars,
     children,
+    meet,
     rebuild,
     repeat,
     seq,
@@ -47,15 +50,24 @@ class Spacer:
         self._rules = rules
         self._edges: dict[str, _Edges | None] = {}
         self._gaps: dict[tuple[Expr, ...], Ref] = {}
-        self._closed: list[Expr] = []  # ignored text that anything may follow
-        self._open: list[tuple[Expr, Ranges]] = []  # line comments, and the characters they run over
-        blank = charsets.union(*(self._edges_of(item).alone for item in ignored))
-        for item in ignored:
-            if charsets.difference(tail := self._edges_of(item).tail, blank):
-                self._open.append((item, tail))
-                self._closed.append(seq([item, chars(charsets.difference(blank, tail))]))
-            else:
-                self._closed.append(item)
+        # Each piece of ignored text comes with the characters that it would run on over.
+        self._closed: dict[Expr, Ranges] = {}  # any ignored text may follow these
+        self._open: dict[Expr, Ranges] = {}  # line comments
+        options = [self._options(item) for item in ignored]
+        edges = {option: self._edges_of(option) for each in options for option in each}
+        blank = charsets.union(*(each.alone for each in edges.values()))
+        for each in options:
+            comments = {option: None for option in each if charsets.difference(edges[option].tail, blank)}
+            if (rest := alt(option for option in each if option not in comments)) is not NOTHING:
+                self._closed[rest] = self._edges_of(rest).tail
+            if comments:
+                comment = alt(comments)
+                self._open[comment] = self._edges_of(comment).tail
+        for comment, tail in self._open.items():
+            if ends := charsets.difference(blank, tail):
+                after = (each.tail for each in edges.values() if charsets.intersection(each.alone, ends))
+                self._closed[seq([comment, chars(ends)])] = charsets.union(*after)
+        self._tails = dict.fromkeys([*self._closed.values(), *self._open.values()])
 
     def apply(self, start: str) -> str:
         """Change the rules in place, and return the name of the new first one."""
@@ -65,22 +77,66 @@ class Spacer:
         self._rules["%start"] = seq([Ref(start), self._gap(())])
         return "%start"
 
+    def _options(self, expr: Expr) -> tuple[Expr, ...]:
+        self._edges_of(expr)  # refuses a terminal that leads back to itself
+        while isinstance(expr, Ref):
+            expr = self._rules[expr.name]
+        return expr.items if isinstance(expr, Alt) else (expr,)
+
     def _spaced(self, expr: Expr) -> Expr:
-        if isinstance(expr, Text | Chars) or (isinstance(expr, Ref) and is_terminal(expr.name)):
-            return seq([self._gap(self._edges_of(expr).first), expr])
-        return rebuild(expr, map(self._spaced, children(expr)))
+        if not (isinstance(expr, Text | Chars) or (isinstance(expr, Ref) and is_terminal(expr.name))):
+            return rebuild(expr, map(self._spaced, children(expr)))
+        edges = self._edges_of(expr)
+        kinds = [edges.first]  # the first characters, grouped by the ignored text that would swallow them
+        for tail in self._tails:
+            splits = ((charsets.intersection(kind, tail), charsets.difference(kind, tail)) for kind in kinds)
+            kinds = [kind for split in splits for kind in split if kind]
+        if len(kinds) < 2:
+            return seq([self._gap(edges.first), expr])
+        options = [seq([self._gap(kind), self._starting(expr, kind)]) for kind in kinds]
+        return alt([*options, EMPTY if edges.nullable else NOTHING])
 
     def _gap(self, following: Ranges) -> Expr:
         """Any ignored text that can stand before a character of `following`.
 
-        A line comment runs as far as it can. What comes after it must be something that it can't hold,
-        or the comment would swallow text that the grammar counts on.
+        Ignored text runs as far as it can. What comes after it must be something that it can't go on
+        with, or it would swallow text that the grammar counts on.
         """
-        last = tuple(item for item, tail in self._open if charsets.difference(following, tail) == following)
-        if last not in self._gaps:
+        closed, comments = (
+            [item for item, tail in pieces.items() if not charsets.intersection(following, tail)]
+            for pieces in (self._closed, self._open)
+        )
+        if (last := (*closed, *comments)) not in self._gaps:
+            any_closed = repeat(alt(self._closed), 0, None)
             gap = self._gaps[last] = Ref(f"%ignore {len(self._gaps)}")
-            self._rules[gap.name] = seq([repeat(alt(self._closed), 0, None), repeat(alt(last), 0, 1)])
+            if len(closed) == len(self._closed):
+                self._rules[gap.name] = seq([any_closed, repeat(alt(comments), 0, 1)])
+            else:
+                self._rules[gap.name] = repeat(seq([any_closed, alt(last)]), 0, 1)
         return self._gaps[last]
+
+    def _starting(self, expr: Expr, first: Ranges) -> Expr:
+        """The texts of a terminal that start with a character of `first`."""
+        match expr:
+            case Text(value):
+                return expr if charsets.intersection(charsets.of(value[0]), first) else NOTHING
+            case Chars(ranges):
+                return chars(charsets.intersection(ranges, first))
+            case Ref(name):
+                return self._starting(self._rules[name], first)
+            case Repeat(item, least, most):
+                return seq([self._starting(item, first), repeat(item, max(least - 1, 0), most and most - 1)])
+            case Alt(items):
+                return alt(self._starting(item, first) for item in items)
+            case Seq(items):
+                options = []
+                for at, item in enumerate(items):
+                    options.append(seq([self._starting(item, first), *items[at + 1 :]]))
+                    if not self._edges_of(item).nullable:
+                        break
+                return alt(options)
+            case Meet(keep, drop):
+                return meet([self._starting(keep[0], first), *keep[1:]], drop)
 
     def _edges_of(self, expr: Expr) -> _Edges:
         match expr:
