@@ -18,6 +18,7 @@ def language(grammar, candidates=CANDIDATES) -> set[str]:
     [
         ("w3c", "s ::= 'a' #x2D? [#x61-b]+", "a-?[ab]+"),
         ("w3c", 'root ::= "a" #x62', "ab"),
+        ("w3c", 'root ::= [ab]+ - "ab"', "(?!ab$)[ab]+"),
         ("w3c", "root ::= [#x61#x62]", "[ab]"),
         ("w3c", "[1] S ::= x+ /* y ::= 'b' */ [ WFC: Prose ]\n[2a] x ::= [^b] - '-'", "a+"),
         ("w3c", 'root ::= x\n[2] x ::= "a"', "a"),
