@@ -227,6 +227,20 @@ def test_calls_are_closed_on_request(form):
         check_calls(calls)
 
 
+@pytest.mark.parametrize("at", [0, 3])
+def test_special_tokens_before_a_call_count_against_its_budget(at):
+    form, budget = FORMATS["llama3"], 70
+    request = request_for(form, tools=[tool("say", record(text={"type": "string"}))], close_calls=True)
+    head = f'<|python_tag|>{form.head("say")}{{"text": "'.encode()
+    tokens = [*head[:at], PAD, PAD, *head[at:]]
+    guide = follow(request, tokens, budget)
+    for _ in range(budget - len(tokens)):
+        guide = guide.advance(
+            ord("x") if guide.allows(ord("x")) and guide.fits(ord("x")) else guide.way_out()
+        )
+    assert guide.is_complete()
+
+
 def test_an_answer_that_starts_like_a_call_still_ends_in_time():
     form, words = FORMATS["llama3"], vocabulary(True)
     request = request_for(form, tools=TOOLS, grammar=answer_for(form)[1])

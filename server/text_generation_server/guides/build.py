@@ -39,7 +39,7 @@ def _with_calls(answer: Sequel, asked: Structure.Calls, grammar: Grammar, vocabu
     if not openers:
         return preamble if asked.trigger else calls
     plain = preamble if asked.trigger else answer
-    return lambda left: Fork(vocabulary, openers, calls(left), plain(left))
+    return lambda left: Fork(vocabulary, openers, calls, plain(left), left)
 
 
 def _after_thinking(reply: Sequel, asked: Structure.Thinking, vocabulary: Vocabulary, left: int) -> Guide:
@@ -52,9 +52,12 @@ def _after_thinking(reply: Sequel, asked: Structure.Thinking, vocabulary: Vocabu
     def think(left: int) -> Guide:
         return Thoughts(vocabulary, closing, gap, reply, left, budget, reserve).unless_over()
 
+    def open_block(left: int) -> Guide:
+        return Literal(tokens, opening, think, left, canonical=False)
+
     if asked.opened:
         return think(left)
     # The opening may come a byte at a time. With no room for that and an answer, the model can't think.
     if reserve is not None and left < reserve + len(opening) + len(tokens.spell(closing) + tokens.spell(gap)):
         return at_once
-    return Fork(vocabulary, [opening], Literal(tokens, opening, think, left, canonical=False), at_once)
+    return Fork(vocabulary, [opening], open_block, at_once, left)

@@ -4,7 +4,7 @@ import numpy as np
 
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.grammar._tokens import Bitmask
-from text_generation_server.guides.guide import Guide, forbid, is_garbage
+from text_generation_server.guides.guide import Guide, Sequel, forbid, is_garbage
 
 
 class Fork(Guide):
@@ -13,12 +13,16 @@ class Fork(Guide):
     Every text of `marked` must start with one. The router tells the two apart by the same rule.
     """
 
-    def __init__(self, vocabulary: Vocabulary, openers: list[bytes], marked: Guide, plain: Guide) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, openers: list[bytes], marked: Sequel, plain: Guide, left: int
+    ) -> None:
         self._vocabulary, self._tokens = vocabulary, vocabulary._tokens
         self._rests = openers  # what the text still lacks of each
-        self._marked = marked
+        self._start_marked, self._left = marked, left
+        self._marked = marked(left)
         self._plain = plain
-        self.steers = marked.steers or plain.steers
+        self._shared: tuple[int, ...] = ()  # the tokens that both have taken
+        self.steers = self._marked.steers or plain.steers
 
     def fill(self, row: Bitmask) -> bool:
         if not self._plain.fill(row):
@@ -36,10 +40,15 @@ class Fork(Guide):
         if len(taking) == 2:
             self._rests = [rest[len(text) :] for rest in self._rests if rest.startswith(text)]
             self._marked, self._plain = (guide.advance(token) for guide in taking)
+            self._shared += (token,)
             return self
         if not text and token not in self._tokens.eos and not is_garbage(self._vocabulary, token):
-            # A special token, which the router doesn't see.
+            # A special token, which the router doesn't see. `marked` can't take it, but has one token less.
             self._plain = self._plain.advance(token)
+            self._left -= 1
+            self._marked = self._start_marked(self._left)
+            for each in self._shared:
+                self._marked = self._marked.advance(each)
             return self
         return (taking[0] if taking else self._marked).advance(token)
 
