@@ -9,6 +9,7 @@ from text_generation_server.grammar import GrammarError
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+DRAFT_2019 = "https://json-schema.org/draft/2019-09/schema"
 DRAFT_2020 = "https://json-schema.org/draft/2020-12/schema"
 
 
@@ -198,6 +199,12 @@ def test_a_string_has_one_spelling():
         ({"format": "hostname"}, '"a.ab--c"', '"a.xn--c"'),
         ({"format": "ipv6"}, '"1::2:3.4.5.6"', '"1::2::3"'),
         ({"format": "uri"}, '"http://a/b?c#d"', '"/b"'),
+        ({"format": "iri"}, '"a://[1:0:0:0:0:0:2:3]"', '"a://[1::2:3]"'),
+        ({"format": "iri-reference"}, '"/é"', '"/\U00010000"'),
+        ({"format": "uri-template"}, '"{a%41}"', '"{%41}"'),
+        ({"format": "uri-template"}, '"{a:999}"', '"{a:1000}"'),
+        ({"format": "relative-json-pointer"}, '"10/a"', '"101/a"'),
+        ({"not": {"format": "relative-json-pointer"}}, '"a#"', '"\u0663#"'),
         ({"format": "regex"}, '"^(a|[a-f]{2,3})$"', '"(a"'),
     ],
     ids=lambda value: str(value)[:30],
@@ -219,6 +226,38 @@ def test_a_bundled_schema_of_a_later_draft_keeps_its_rules(draft):
     grammar = build("json", {"$schema": draft, "$ref": "#/definitions/b", "definitions": {"b": bundled}})
     assert accepts(grammar, "[1]")
     assert not accepts(grammar, "[2]")
+
+
+@pytest.mark.parametrize(
+    ("draft", "schema", "valid", "invalid"),
+    [
+        (DRAFT_4, {"oneOf": [{"const": 1}, {"type": "string"}]}, "1", '"a"'),
+        (DRAFT_4, {"oneOf": [{"$ref": "#/d"}, {"type": "string"}], "d": {"const": 1}}, "1", '"a"'),
+        (DRAFT_4, {"not": {"type": "array", "contains": DIGIT}}, "1", "[]"),
+        (DRAFT_7, {"if": {"dependentRequired": {"a": ["b"]}}, "then": {"type": "null"}}, "null", '{"a": 1}'),
+        (DRAFT_2019, {"prefixItems": [DIGIT], "unevaluatedItems": False}, "[]", "[1]"),
+        (DRAFT_2019, {"contains": {"prefixItems": [DIGIT]}, "maxContains": 1}, "[[1]]", "[[1], [10]]"),
+    ],
+)
+def test_a_keyword_of_a_later_draft_admits_nothing_more(draft, schema, valid, invalid):
+    assert accepts(build("json", schema), invalid)
+    schema = {"$schema": draft, **schema}
+    grammar = build("json", schema)
+    assert accepts(grammar, valid) and validator(schema).is_valid(parse(valid))
+    assert not accepts(grammar, invalid) and not validator(schema).is_valid(parse(invalid))
+
+
+def test_a_schema_that_needs_a_later_draft_is_told_so():
+    with pytest.raises(GrammarError, match=r'"const" at #/oneOf/0 is not in draft 4.*name a later draft'):
+        build("json", {"$schema": DRAFT_4, "oneOf": [{"const": 1}, {"const": 2}]})
+
+
+def test_a_later_keyword_that_only_narrows_is_enforced_and_not_blamed():
+    schema = {"$schema": DRAFT_4, "oneOf": [DIGIT, {"type": "string"}]}
+    grammar = build("json", {**schema, "const": 1})
+    assert accepts(grammar, "1") and not accepts(grammar, "2")
+    with pytest.raises(GrammarError, match=r"no value fits all of its keywords$"):
+        build("json", {**schema, "const": None})
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack():

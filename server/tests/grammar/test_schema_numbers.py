@@ -78,3 +78,48 @@ def test_only_integers_lie_beyond_the_largest_double(sign):
     assert accepts(grammar, str(sign * 10**309))
     assert not accepts(grammar, str(sign * 10**308))
     assert not accepts(grammar, f"{sign * 10**309}.5")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"const": 1e23, "multipleOf": 10},
+        {"const": 1e23, "not": {"multipleOf": 10}},
+        {"const": 1e23, "type": "integer"},
+        {"const": 1e23, "exclusiveMaximum": 10**23},
+        {"const": 1e23, "not": {"const": 10**23}},
+        {"const": int(1e23), "minimum": 1e23},
+        {"not": {"enum": [int(1e23), 1e23]}},
+        {"minimum": 1e23, "exclusiveMinimum": 10**23 - 5},
+    ],
+    ids=str,
+)
+def test_a_number_is_refused_where_its_digits_and_its_double_disagree(schema):
+    with pytest.raises(GrammarError, match=r"1e\+23 is 99999999999999991611392 .* write it in full"):
+        build("json", schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"const": 1e23, "multipleOf": 2}, "1e+23", int(1e23)),
+        ({"enum": [-1e23, 2**64]}, "-1e+23", int(-1e23)),
+        ({"const": 10**23, "multipleOf": 10}, 10**23, "1e+23"),
+        ({"const": 1e22, "multipleOf": 10, "type": "integer"}, 10**22, "1e+22"),
+        (
+            {
+                "minimum": 10**23 - 2**25,
+                "maximum": 10**23 + 2**25,
+                "multipleOf": 2**23,
+                "not": {"const": 1e23},
+            },
+            10**23 + 2**23,
+            10**23,
+        ),
+    ],
+    ids=str,
+)
+def test_large_numbers_are_valid_as_digits_and_as_doubles(schema, valid, invalid):
+    grammar = build("json", schema)
+    assert accepts(grammar, str(valid)) and validator(schema).is_valid(parse(str(valid)))
+    assert not accepts(grammar, str(invalid))

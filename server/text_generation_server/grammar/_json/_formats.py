@@ -24,9 +24,10 @@ _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _GROUP = f"{_HEX}{{1,4}}"
 _LAST_TWO = f"({_GROUP}:{_GROUP}|{_IPV4})"
 _AFTER_GAP = [*(f"({_GROUP}:){{{n}}}{_LAST_TWO}" for n in range(5, -1, -1)), _GROUP, ""]
+_FULL_IPV6 = f"({_GROUP}:){{6}}{_LAST_TWO}"
 _IPV6 = "|".join(
     [
-        f"({_GROUP}:){{6}}{_LAST_TWO}",
+        _FULL_IPV6,
         f"::{_AFTER_GAP[0]}",
         *(f"({_GROUP}(:{_GROUP}){{0,{n}}})?::{after}" for n, after in enumerate(_AFTER_GAP[1:])),
     ]
@@ -37,9 +38,12 @@ _HOSTNAME = rf"{_LABEL}(\.{_LABEL})*"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 _EMAIL = rf"{_ATOM}(\.{_ATOM})*@({_HOSTNAME}|\[{_IPV4}\])"
 _POINTER = "(/([^/~]|~[01])*)*"
-_VARIABLE = rf"([a-zA-Z0-9_]|%{_HEX}{{2}})+(\.[a-zA-Z0-9_]+)*(:[1-9][0-9]{{0,3}}|\*)?"
+# The RFCs allow more than Python's jsonschema does: a variable that starts with % or has a prefix of four
+# digits, "::" or a character beyond U+FFFF in an IRI, and a digit after a 0 in a relative pointer.
+_VARIABLE = rf"[a-zA-Z0-9_]([a-zA-Z0-9_]|%{_HEX}{{2}})*(\.[a-zA-Z0-9_]+)*(:[1-9][0-9]{{0,2}}|\*)?"
 _TEMPLATE = rf"([!#$&(-;=?-\[\]_a-z~]|%{_HEX}{{2}}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*"
-_INTERNATIONAL = r"\u00a0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\U00010000-\U0001fffd"
+_INTERNATIONAL = r"\u00a0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef"
+_RELATIVE_POINTER = f"(0|[1-9]+0?)(#|{_POINTER})"
 
 
 def _uri(letters: str, relative: bool) -> str:
@@ -49,7 +53,7 @@ def _uri(letters: str, relative: bool) -> str:
         return f"([a-zA-Z0-9._~!$&'()*+,;={letters}{extra}-]|%{_HEX}{{2}})"
 
     path = f"(/{one(':@/')}*)?"
-    authority = rf"//({one(':')}*@)?({one('')}*|\[({_IPV6})\])(:[0-9]*)?{path}"
+    authority = rf"//({one(':')}*@)?({one('')}*|\[({_FULL_IPV6 if letters else _IPV6})\])(:[0-9]*)?{path}"
     scheme = "[a-zA-Z][a-zA-Z0-9+.-]*:"
     rooted = f"{authority}|/({one(':@')}{one(':@/')}*)?"
     start = f"{scheme}({one(':@')}{one(':@/')}*)?|({scheme}){'?' * relative}({rooted})"
@@ -89,7 +93,7 @@ _FORMATS = {
     "uuid": (f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}", ".{8}(-.{4}){3}-.{12,}"),
     "regex": (_regex(2), ".*"),
     "json-pointer": (_POINTER, "(/.*)?"),
-    "relative-json-pointer": (f"(0|[1-9][0-9]*)(#|{_POINTER})", "[0-9].*"),
+    "relative-json-pointer": (_RELATIVE_POINTER, r"([0-9]|[^\x00-\x7f]).*"),
 }
 
 

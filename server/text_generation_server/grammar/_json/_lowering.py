@@ -30,9 +30,19 @@ def lower_schema(
     text: str, builder: Builder, extra_keys: bool, sizes: Sizes, only_objects: bool = False
 ) -> Layout:
     formulas = Formulas()
-    root = Reader(Document(text), formulas, sizes, mark_open=not extra_keys).read()
+    reader = Reader(Document(text), formulas, sizes, mark_open=not extra_keys)
+    root = reader.read()
     if only_objects:
         root = formulas.all([root, formulas.node(Op.SHAPES, (OBJECT,))])
+    try:
+        return _lower(root, formulas, builder, extra_keys)
+    except GrammarError as error:
+        if reader.caveat:
+            raise GrammarError(f"{error}. {reader.caveat}") from None
+        raise
+
+
+def _lower(root: Node, formulas: Formulas, builder: Builder, extra_keys: bool) -> Layout:
     strings = Strings()
     try:
         return Lowering(Algebra(formulas, strings, _STEPS_FOR_ALL_VALUES), builder, extra_keys).layout(root)

@@ -13,7 +13,7 @@ from .._expr import EMPTY, NOTHING, Chars, Expr, Text, alt, chars, meet, repeat,
 from .._search import example_of, matches
 from ._builder import Builder
 from ._ranges import DIGIT, FRACTION, MINUS, POINT, decimals, integers, lowest, lowest_integer
-from ._shapes import NUMBER, Number, common_multiple, exact
+from ._shapes import NUMBER, Number, common_multiple, disputed, exact, is_rounded
 
 # A multiple is recognised by its remainder after each digit, which takes a terminal for each of both.
 MAX_REMAINDERS = 1500
@@ -188,6 +188,10 @@ def _span(shape: Number) -> Language:
 def _spellings(value: float, integer: bool) -> list[str]:
     if value % 1:
         return [repr(value)]
+    if is_rounded(value):
+        if integer:
+            raise disputed(value, 'which "integer" equals it')
+        return [repr(value)]
     whole = str(int(value))
     return [whole] if integer or isinstance(value, int) else [whole, repr(value)]
 
@@ -197,6 +201,8 @@ def _decimal(value: Fraction, shape: Number) -> str:
     places = _places(value)
     text = f"{Decimal(f'{value * 10**places}e-{places}'):f}"
     parsed = float(text) if places else int(text)
+    if abs(parsed) >= 2**53 and any(exact(hole) == value for hole in shape.other_than):
+        return ""
     return text if exact(parsed) == value and shape.holds(parsed) else ""
 
 

@@ -28,6 +28,7 @@ from ._shapes import (
     Shape,
     String,
     Word,
+    check_comparable,
     exact,
 )
 from ._unevaluated import Unevaluated
@@ -58,6 +59,14 @@ KEYWORDS = frozenset({"type", *_KINDS, *_APPLICATORS, *_CONDITIONS, *_UNEVALUATE
 _COMBINING = _APPLICATORS | _CONDITIONS | _UNEVALUATED
 _BESIDE_TYPE = KEYWORDS - {"type"} | {"nullable"}
 _COSTLY = ("multipleOf", "pattern", "patternProperties", "contains")  # may have to be named in a refusal
+# The first draft with each keyword that draft 4 lacks. Its exclusive bounds are flags, not numbers.
+_SINCE = {
+    **dict.fromkeys(("const", "contains", "propertyNames", "exclusiveMinimum", "exclusiveMaximum"), 6),
+    "if": 7,
+    **dict.fromkeys(("dependentRequired", "dependentSchemas", "minContains", "maxContains"), 2019),
+    **dict.fromkeys(("$recursiveRef", *_UNEVALUATED), 2019),
+    **dict.fromkeys(("$dynamicRef", "prefixItems"), 2020),
+}
 
 
 class Reader:
@@ -74,14 +83,53 @@ class Reader:
         self._references: dict[tuple[str, str, str], Place] = {}
         self._unread: list[tuple[Node, Callable[[], Node]]] = []
         self._depth = 0
+        self._ignore_later = False  # whether keywords from after a schema's draft are passed over
+        self._reversed: list[Place] = []  # where enforcing one keyword more can let more values pass
+        self._later_keyword = ""
+        self.caveat = ""  # for a refusal, if the schema had to be read twice
         self._bare_types = {name: formulas.node(Op.SHAPES, (shape,)) for name, shape in _TYPES.items()}
 
     def read(self) -> Node:
-        root = self.schema(self.document.root)
+        """What is valid with every keyword, and also for a validator that knows only those of the draft."""
+        root = self._read_from([self.document.root])
+        if not self._later_keyword:
+            return root
+        self._later_keyword = ""  # elsewhere than in these subschemas, one only narrows the answers
+        self._read_from(self._reversed.copy())
+        if not self._later_keyword:
+            return root
+        self.caveat = (
+            f"{self._later_keyword}, so an answer must be valid both with and without it; "
+            'name a later draft in "$schema"'
+        )
+        self._ignore_later = True
+        return self.formulas.all([root, self._read_from([self.document.root])])
+
+    def visible(self, place: Place) -> Place:
+        """A schema object with the keywords that count in this reading."""
+        if place.draft >= 2020 or (place.draft <= 7 and "$ref" in place.value):
+            return place
+        later = [
+            keyword
+            for keyword, value in place.value.items()
+            if _SINCE.get(keyword, 0) > place.draft
+            and not (keyword.startswith("exclusive") and isinstance(value, bool))
+        ]
+        if later and not self._later_keyword:
+            self._later_keyword = f"{place.where(later[0])} is not in draft {place.draft}"
+        if later and self._ignore_later:
+            return place._replace(value={k: v for k, v in place.value.items() if k not in later})
+        return place
+
+    def _read_from(self, places: list[Place]) -> Node:
+        """Reads afresh these schemas, and all that they refer to."""
+        self._read.clear()
+        self._links.clear()
+        nodes = [self.schema(place) for place in places]
         while self._unread:
             link, read = self._unread.pop()
             link.parts = (read(),)
-        return root
+        return self.formulas.all(nodes)
 
     def schema(self, place: Place) -> Node:
         if not isinstance(place.value, dict):
@@ -92,7 +140,7 @@ class Reader:
             )
         if (node := self._read.get(place.pointer)) is None:
             self._descend(place)
-            node = self._read[place.pointer] = self._keywords(place)
+            node = self._read[place.pointer] = self._keywords(self.visible(place))
             self._depth -= 1
         return node
 
@@ -149,6 +197,8 @@ class Reader:
         keywords = [keyword for keyword in place.value if keyword in KEYWORDS]
         if "$ref" in keywords and place.draft <= 7:
             keywords = ["$ref"]  # these drafts say that the others are ignored
+        if self.document.root.draft < 2020:
+            self._reversed += self._reversed_by(place, keywords)
         own = self._shapes(place, keywords)
         for keyword in _COSTLY:
             if keyword in keywords:
@@ -173,6 +223,15 @@ class Reader:
                 # It looks through references, and so perhaps at this very schema.
                 parts.append(self._later(Unevaluated(self, place, keyword).formula))
         return self.formulas.all(parts)
+
+    def _reversed_by(self, place: Place, keywords: list[str]) -> Iterator[Place]:
+        for keyword in keywords:
+            if keyword in ("not", "if") or (keyword == "contains" and "maxContains" in place.value):
+                yield self.document.child(place, keyword)
+            elif keyword == "oneOf":
+                yield from self.places(place, keyword, list)
+            elif keyword in _UNEVALUATED and place.draft >= 2019:
+                yield place
 
     def _later(self, read: Callable[[], Node]) -> Node:
         self._unread.append((Node(Op.LINK, ()), read))
@@ -243,6 +302,7 @@ class Reader:
             else:
                 numbers.append(_number(value, place, keyword))
         self._depth -= 1
+        check_comparable(numbers)
         scalars = Word(frozenset(words)), Number(frozenset(numbers)), String(frozenset(strings))
         return self.formulas.node(Op.SHAPES, (*(shape for shape in scalars if shape.among), *shapes))
 
@@ -351,9 +411,11 @@ def _range(place: Place) -> Shape:
         if not isinstance(schema.get(exclusive, False), bool):
             yield _number(schema[exclusive], place, exclusive), True
 
-    for bound, left_out in bounds("minimum", "exclusiveMinimum"):
+    lows, highs = [*bounds("minimum", "exclusiveMinimum")], [*bounds("maximum", "exclusiveMaximum")]
+    check_comparable(bound for bound, _ in lows + highs)
+    for bound, left_out in lows:
         low = max(low, (bound, left_out))
-    for bound, left_out in bounds("maximum", "exclusiveMaximum"):
+    for bound, left_out in highs:
         high = min(high, (bound, not left_out))
     if "multipleOf" in schema and (step := exact(_number(schema["multipleOf"], place, "multipleOf"))) <= 0:
         raise _error(place, "multipleOf", "must be above 0")

@@ -5,9 +5,12 @@ generated, the choice is made when it is written out, so a complement never turn
 """
 
 import math
+from bisect import bisect_left
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
+from .._errors import GrammarError
 from ._formulas import FALSE, TRUE, Formulas, Node
 from ._patterns import Pattern
 
@@ -37,9 +40,13 @@ class Number(NamedTuple):
     def holds(self, value: float) -> bool:
         if not self.low <= (value, False) or not (value, True) <= self.high or value in self.other_than:
             return False
-        if (self.integer and value % 1) or (self.step and exact(value) % self.step):
+        if (self.integer and value % 1) or (self.step and not _is_multiple(value, self.step)):
             return False
-        return all(exact(value) % step for step in self.off_steps)
+        return not any(_is_multiple(value, step) for step in self.off_steps)
+
+    def landmarks(self) -> tuple[float, ...]:
+        """The numbers that a value is compared with."""
+        return (*(self.among or ()), *self.other_than, self.low[0], self.high[0])
 
 
 class String(NamedTuple):
@@ -110,6 +117,35 @@ def exact(value: float) -> Fraction:
     return Fraction(repr(value))
 
 
+def is_rounded(value: float) -> bool:
+    """Whether it is one whole number as written and another as a double, as 1e23 is."""
+    return isinstance(value, float) and 2**53 <= abs(value) < math.inf and exact(value) != value
+
+
+def disputed(value: float, question: str) -> GrammarError:
+    return GrammarError(
+        f"the number {value!r} is {int(value)} as a double, so validators disagree on {question}; "
+        "write it in full, with no point or exponent"
+    )
+
+
+def check_comparable(values: Iterable[float]) -> None:
+    """Refuses numbers whose order depends on how they are read."""
+    large = [value for value in values if 2**53 <= abs(value) < math.inf]
+    whole = sorted(value for value in large if isinstance(value, int))
+    for value in filter(is_rounded, large if whole else ()):
+        low, high = sorted((int(value), int(exact(value))))
+        if (at := bisect_left(whole, low)) < len(whole) and whole[at] <= high:
+            raise disputed(value, f"how it compares with {whole[at]}")
+
+
+def _is_multiple(value: float, step: Fraction) -> bool:
+    written = exact(value) % step == 0
+    if is_rounded(value) and written != (int(value) % step == 0):
+        raise disputed(value, 'whether it meets "multipleOf"')
+    return written
+
+
 def common_multiple(a: Fraction, b: Fraction) -> Fraction:
     return Fraction(math.lcm(a.numerator, b.numerator), math.gcd(a.denominator, b.denominator))
 
@@ -141,6 +177,7 @@ def intersect_strings(a: String, b: String) -> String | None:
 
 
 def _numbers(a: Number, b: Number) -> Number | None:
+    check_comparable(a.landmarks() + b.landmarks())
     both = Number(
         None,
         a.other_than | b.other_than,

@@ -63,9 +63,10 @@ class Unevaluated:
 
     def _cases(self, place: Place) -> list[_Case]:
         """For a value that passes the schema at `place`."""
-        schema, reader = place.value, self._reader
-        if not isinstance(schema, dict):
+        if not isinstance(place.value, dict):
             return [_NO_CASE]
+        place = self._reader.visible(place)
+        schema, reader = place.value, self._reader
         if place.pointer in self._open:
             raise GrammarError(f'the "$ref" recursion through {place.where()} never ends')
         self._budget.spend(1)
