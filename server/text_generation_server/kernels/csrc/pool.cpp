@@ -2,9 +2,10 @@
 
 namespace tgs {
 
-// Long enough to bridge the end of a phase, short enough to hand the core to the router soon after
-// a step ends.
-constexpr std::chrono::microseconds SPIN{100};
+// A waiting thread keeps its core for long enough to bridge the end of a phase. Then it offers the core
+// to others, but stays awake for long enough to bridge the gap between two runs: in a virtual machine,
+// a core that has gone idle can take half a millisecond to wake.
+constexpr std::chrono::microseconds SPIN{100}, STAY_AWAKE{5000};
 
 Pool::Pool(int threads) : threads_(threads) {
   for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
@@ -87,13 +88,17 @@ int Pool::drain(int phase, int thread) {
 template <class Ready>
 void Pool::wait_until(Ready ready) {
   if (ready()) return;
-  const auto deadline = Clock::now() + SPIN;
+  const auto start = Clock::now();
   do {
     for (int i = 0; i < 32; ++i) {
       cpu_relax();
       if (ready()) return;
     }
-  } while (Clock::now() < deadline);
+  } while (Clock::now() < start + SPIN);
+  do {
+    std::this_thread::yield();
+    if (ready()) return;
+  } while (Clock::now() < start + STAY_AWAKE);
 
   std::unique_lock<std::mutex> lock(sleep_);
   ++sleepers_;
