@@ -33,10 +33,12 @@ struct Softmax {
   INLINE float weigh(int first, int end, const float* value_scales) {
     Factor* out = reinterpret_cast<Factor*>(scores);
     float* const in = scores;
-    const Floats top = splat(max), factor = splat(scale);
+    constexpr bool ROUGH = !INTEGER_CACHE && sizeof(Factor) == 2;  // the weights become bfloat16
+    const Floats top = splat(max), factor = splat(ROUGH ? scale * 1.44269504f : scale);
     Floats all = sum, largest = splat(1e-30f), together{};
     for (int i = first; i < end; i += LANES) {
-      Floats weights = exp((load(in + i) - top) * factor);
+      const Floats exponent = (load(in + i) - top) * factor;
+      Floats weights = ROUGH ? rough_exp2(exponent) : exp(exponent);
       all += weights;
       if (INTEGER_CACHE) {
         store(in + i, weights *= load(value_scales + i));

@@ -41,9 +41,13 @@ INLINE Floats load_some(const float* from, int left, float fill) {
 INLINE void store(float* to, Floats v) { __builtin_memcpy(to, &v, sizeof v); }
 
 INLINE void store(uint16_t* to, Floats v) {
+#if defined(HAS_PAIR_DOT) && !defined(EMULATE_AVX512)
+  const __m256bh halves = _mm512_cvtneps_pbh(v);  // the same, but denormals become 0, as in `pair_dot`
+#else
   const Words bits = (Words)v;
   const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   const Halves halves = __builtin_convertvector(v != v ? Words{} + 0x7fc0 : rounded, Halves);
+#endif
   __builtin_memcpy(to, &halves, sizeof halves);
 }
 
@@ -83,6 +87,16 @@ INLINE Floats exp(Floats x) {
     series = fma(series, r, splat(coefficient));
   const Floats power = (Floats)(((Words)shifted + 127) << 23);
   return select(x < -80.0f, Floats{}, series * power);
+}
+
+// 2^x to 1 part in 9,000, for x up to 0: enough for what is then rounded to bfloat16, at half the work.
+// It is exactly 1 at 0, and exactly 0 below -115. NaN stays NaN.
+INLINE Floats rough_exp2(Floats x) {
+  const Floats shifter = splat(12582912.0f + 127);  // also adds the bias of an exponent
+  const Floats shifted = x + shifter, r = x - (shifted - shifter);
+  Floats series = splat(0.05500893f);
+  UNROLL for (float coefficient : {0.24221096f, 0.69328293f, 1.0f}) series = fma(series, r, splat(coefficient));
+  return select(x < -115.0f, Floats{}, series * (Floats)((Words)shifted << 23));
 }
 
 // The largest of n floats, NaN aside.
