@@ -78,12 +78,17 @@ class Hardware:
 
 def work(model: Architecture, decoder: FusedDecoder, spans: list[Span], wanted: int) -> tuple[float, float]:
     """The bytes that a step must read, and the operations in its matrix products."""
-    sizes = [shape[0] * shape[1] for name, shape in model.shapes.items() if "proj.weight" in name]
+    sizes = {name: shape[0] * shape[1] for name, shape in model.shapes.items() if "proj.weight" in name}
     rows = sum(len(tokens) for _, tokens, _ in spans)
     seen = sum(len(tokens) * (start + (len(tokens) + 1) / 2) for start, tokens, _ in spans)
     attention = 2 * seen * model.layers * model.query_heads * model.head_dim
     blocks = len({block for _, _, table in spans for block in table})
-    products = rows * sum(sizes) + attention + wanted * model.vocab_size * model.hidden_size
+    products = rows * sum(sizes.values()) + attention + wanted * model.vocab_size * model.hidden_size
+    # After the last layer's attention, only the wanted rows go on.
+    tail = (f".{model.layers - 1}.self_attn.o_proj.", f".{model.layers - 1}.mlp.")
+    products -= (rows - wanted) * sum(
+        size for name, size in sizes.items() if any(part in name for part in tail)
+    )
     return decoder.weight_bytes + blocks * decoder.cache.block_bytes, 2 * products
 
 

@@ -11,23 +11,31 @@ uint32_t read_all(const char* memory, size_t bytes) {
   return sum;
 }
 
+inline Floats add_product(Floats sum, Words a, Words b) {
+#ifdef HAS_PAIR_DOT
+  return pair_dot(sum, a, b);
+#else
+  return fma((Floats)a, (Floats)b, sum);
+#endif
+}
+
+inline Ints add_product(Ints sum, Words a, Words b) { return integer_dot(sum, a, b); }
+
 // With the instructions of the linear layers. Returns the multiplications and additions done.
 double multiply_idly(int rounds) {
-  constexpr int SUMS = 12;
+  // With too few sums this would time the latency. With casts, the compiler would copy each around its product.
+  constexpr int SUMS = LANES == 16 ? 16 : 12;
+  using Sum = std::conditional_t<FULL_STORAGE == INT16, Ints, Floats>;
   volatile uint32_t opaque = 0;
-  Words x[2] = {Words{} + opaque, Words{} + opaque}, sums[SUMS];
-  UNROLL for (Words& sum : sums) sum = Words{} + opaque;
-  for (int round = 0; round < rounds; ++round) UNROLL for (Words& sum : sums) {
+  Words x[2] = {Words{} + opaque, Words{} + opaque};
+  Sum sums[SUMS];
+  UNROLL for (Sum& sum : sums) sum = (Sum)(Words{} + opaque);
+  for (int round = 0; round < rounds; ++round) UNROLL for (Sum& sum : sums) {
 #if defined(__x86_64__) && !defined(EMULATE_AVX512)
       asm volatile("" : "+v"(x[0]));  // or the product would be computed once
 #endif
-#ifdef HAS_PAIR_DOT
-      sum = (Words)pair_dot((Floats)sum, x[0], x[1]);
-#else
-      sum = FULL_STORAGE == INT16 ? (Words)integer_dot((Ints)sum, x[0], x[1])
-                                  : (Words)fma((Floats)x[0], (Floats)x[1], (Floats)sum);
-#endif
+      sum = add_product(sum, x[0], x[1]);
     }
-  UNROLL for (const Words& sum : sums) opaque = sum[0];
+  UNROLL for (const Sum& sum : sums) opaque = sum[0];
   return 2.0 * rounds * SUMS * sizeof(Words) / (FULL_STORAGE == INT16 ? 2 : sizeof(Activation));
 }
