@@ -25,7 +25,6 @@ inline Ints add_product(Ints sum, Words a, Words b) { return integer_dot(sum, a,
 double multiply_idly(int rounds) {
   // With too few sums this would time the latency. With casts, the compiler would copy each around its product.
   constexpr int SUMS = LANES == 16 ? 16 : 12;
-  using Sum = std::conditional_t<FULL_STORAGE == INT16, Ints, Floats>;
   volatile uint32_t opaque = 0;
   Words x[2] = {Words{} + opaque, Words{} + opaque};
   Sum sums[SUMS];
