@@ -1,11 +1,9 @@
 """Checks a schema's keywords, and reads them into a formula. Unknown ones are annotations."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._errors import GrammarError, brief
-from .._expr import MAX_REPEAT, MAX_REQUIRED_LENGTH
 from .._regex import range_budget
 from .._sizes import Sizes
 from ._document import REFERENCES, Document, Place
@@ -13,12 +11,7 @@ from ._formats import format_pattern
 from ._formulas import FALSE, TRUE, Formulas, Node, Op
 from ._patterns import Pattern, read_pattern
 from ._shapes import (
-    ARRAY,
     EVERYTHING,
-    NUMBER,
-    OBJECT,
-    STRING,
-    WORD,
     Array,
     Clause,
     Count,
@@ -29,20 +22,20 @@ from ._shapes import (
     String,
     Word,
     check_comparable,
-    exact,
 )
 from ._unevaluated import Unevaluated
+from ._values import (
+    TYPES,
+    check_entries,
+    expect,
+    keyword_error,
+    read_names,
+    read_number,
+    read_range,
+    read_sizes,
+    read_types,
+)
 
-_TYPES: dict[str, Shape] = {
-    "null": Word(frozenset({"null"})),
-    "boolean": Word(frozenset({"true", "false"})),
-    "integer": Number(integer=True),
-    "number": NUMBER,
-    "string": STRING,
-    "array": ARRAY,
-    "object": OBJECT,
-}
-_NOUNS: dict[type, str] = {str: "a string", list: "an array", dict: "an object", bool: "true or false"}
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 # Keys are ordered by where these stand among a schema's own "properties". The conditions come last.
 _APPLICATORS = frozenset({*REFERENCES, "allOf", "anyOf", "oneOf", "const", "enum"})
@@ -87,7 +80,7 @@ class Reader:
         self._reversed: list[Place] = []  # where enforcing one keyword more can let more values pass
         self._later_keyword = ""
         self.caveat = ""  # for a refusal, if the schema had to be read twice
-        self._bare_types = {name: formulas.node(Op.SHAPES, (shape,)) for name, shape in _TYPES.items()}
+        self._bare_types = {name: formulas.node(Op.SHAPES, (shape,)) for name, shape in TYPES.items()}
 
     def read(self) -> Node:
         """What is valid with every keyword, and also for a validator that knows only those of the draft."""
@@ -156,17 +149,17 @@ class Reader:
 
     def places(self, place: Place, keyword: str, kind: type) -> Iterator[Place]:
         """The entries of a keyword whose value is a list or a dict."""
-        value, holder = _expect(place, keyword, kind), self.document.child(place, keyword)
+        value, holder = expect(place, keyword, kind), self.document.child(place, keyword)
         return (self.document.child(holder, key) for key in (value if kind is dict else range(len(value))))
 
     def target(self, place: Place, keyword: str) -> Place:
-        key = keyword, _expect(place, keyword, str), place.base
+        key = keyword, expect(place, keyword, str), place.base
         if key not in self._references:
             resolve = self.document.resolve if keyword == "$ref" else self.document.resolve_dynamic
             try:
                 self._references[key] = resolve(key[1], place)
             except GrammarError as error:
-                raise _error(place, keyword, str(error)) from None
+                raise keyword_error(place, keyword, str(error)) from None
         return self._references[key]
 
     def pattern(self, source: str, place: Place, keyword: str) -> Pattern:
@@ -174,7 +167,7 @@ class Reader:
             try:
                 self._patterns[source] = read_pattern(source, self._ranges)
             except GrammarError as error:
-                raise _error(place, keyword, str(error)) from None
+                raise keyword_error(place, keyword, str(error)) from None
         return self._patterns[source]
 
     def only(self, shape: Shape) -> Node:
@@ -253,11 +246,11 @@ class Reader:
         if keyword == "const":
             return self._constants([place.value[keyword]], place, keyword)
         if keyword == "enum":
-            _limit(place, keyword, list, self._sizes.enum_values, "--max-enum-values")
+            check_entries(place, keyword, list, self._sizes.enum_values, "--max-enum-values")
             return self._constants(place.value[keyword], place, keyword)
         options = [self.schema(option) for option in self.places(place, keyword, list)]
         if not options:
-            raise _error(place, keyword, "must not be empty")
+            raise keyword_error(place, keyword, "must not be empty")
         if keyword == "oneOf" and len(options) > 1:
             return self.formulas.node(Op.ONE, tuple(options))
         return self.formulas.all(options) if keyword == "allOf" else self.formulas.any(options)
@@ -273,7 +266,9 @@ class Reader:
             if keyword == "dependentRequired" or (
                 keyword == "dependencies" and isinstance(entry.value, list)
             ):
-                clauses += [Clause((key,), ((name, TRUE),)) for name in _names(entry.value, place, keyword)]
+                clauses += [
+                    Clause((key,), ((name, TRUE),)) for name in read_names(entry.value, place, keyword)
+                ]
             else:
                 parts.append(self._choice(self.having(key), self.schema(entry), TRUE))
         return self.formulas.all([self.only(Object(clauses=tuple(clauses))), *parts])
@@ -300,7 +295,7 @@ class Reader:
                 members = Members({key: self._constants([v], place, keyword) for key, v in value.items()})
                 shapes.append(Object(members, tuple(value), ((String(other_than=frozenset(value)), FALSE),)))
             else:
-                numbers.append(_number(value, place, keyword))
+                numbers.append(read_number(value, place, keyword))
         self._depth -= 1
         check_comparable(numbers)
         scalars = Word(frozenset(words)), Number(frozenset(numbers)), String(frozenset(strings))
@@ -310,35 +305,37 @@ class Reader:
         kinds = {_KINDS[keyword] for keyword in keywords if keyword in _KINDS}
         if not kinds and "type" not in keywords:
             return TRUE
-        shapes = _types(place)
+        shapes = read_types(place)
         # Keywords for a type that is not allowed are still checked.
         for kind, read in (
-            (Number, _range),
+            (Number, read_range),
             (String, self._string),
             (Array, self._array),
             (Object, self._object),
         ):
             if kind in kinds:
                 shape = read(place)
-                if isinstance(shape, Number) and _TYPES["integer"] in shapes:
+                if isinstance(shape, Number) and TYPES["integer"] in shapes:
                     shape = shape._replace(integer=True)
                 shapes = tuple([shape if type(each) is kind else each for each in shapes])
         return self.formulas.node(Op.SHAPES, shapes)
 
     def _string(self, place: Place) -> Shape:
         patterns = []
-        if "format" in place.value and (known := format_pattern(_expect(place, "format", str))):
+        if "format" in place.value and (known := format_pattern(expect(place, "format", str))):
             patterns.append(known)
         if "pattern" in place.value:
-            patterns.append(self.pattern(_expect(place, "pattern", str), place, "pattern"))
-        least, most = _sizes(place, "minLength", "maxLength")
+            patterns.append(self.pattern(expect(place, "pattern", str), place, "pattern"))
+        least, most = read_sizes(place, "minLength", "maxLength")
         return String(least=least, most=most, patterns=tuple(patterns))
 
     def positions(self, place: Place) -> tuple[str, str]:
         """The keywords for an array's first items, and for the rest."""
         listed = isinstance(place.value.get("items"), list)
         if "prefixItems" in place.value and "items" in place.value and (listed or place.draft < 2020):
-            raise _error(place, "prefixItems", 'give positions here (draft 2020-12) or in "items", not both')
+            raise keyword_error(
+                place, "prefixItems", 'give positions here (draft 2020-12) or in "items", not both'
+            )
         return ("items", "additionalItems") if listed else ("prefixItems", "items")
 
     def _array(self, place: Place) -> Shape:
@@ -348,12 +345,12 @@ class Reader:
         rest = self.child(place, others) if others in schema else TRUE
         counts: tuple[Count, ...] = ()
         if "contains" in schema:
-            least, most = _sizes(place, "minContains", "maxContains")
+            least, most = read_sizes(place, "minContains", "maxContains")
             if "minContains" not in schema or place.draft <= 7:  # these drafts always ask for one
                 least = max(least, 1)
             counts = (Count(0, self.child(place, "contains"), least, most),)
-        unique = "uniqueItems" in schema and _expect(place, "uniqueItems", bool)
-        least, most = _sizes(place, "minItems", "maxItems")
+        unique = "uniqueItems" in schema and expect(place, "uniqueItems", bool)
+        least, most = read_sizes(place, "minItems", "maxItems")
         return Array(prefix, rest, least, most, counts, place.where("uniqueItems") if unique else "")
 
     def _object(self, place: Place) -> Shape:
@@ -361,8 +358,8 @@ class Reader:
         properties = Members()
         if "properties" in schema:
             holder = self.document.child(place, "properties")
-            _limit(place, "properties", dict, self._sizes.schema_properties, "--max-schema-properties")
-            for name in _expect(place, "properties", dict):
+            check_entries(place, "properties", dict, self._sizes.schema_properties, "--max-schema-properties")
+            for name in expect(place, "properties", dict):
                 properties[name] = self.child(holder, name)
         rules: list[tuple[String, Node]] = []
         patterns = []
@@ -376,90 +373,8 @@ class Reader:
             rules.append((others, self.child(place, "additionalProperties")))
         return Object(
             properties,
-            _names(schema["required"], place, "required") if "required" in schema else (),
+            read_names(schema["required"], place, "required") if "required" in schema else (),
             tuple([rule for rule in rules if self._mark_open or rule[1] is not TRUE]),
             self.child(place, "propertyNames") if "propertyNames" in schema else TRUE,
-            *_sizes(place, "minProperties", "maxProperties"),
+            *read_sizes(place, "minProperties", "maxProperties"),
         )
-
-
-def _types(place: Place) -> tuple[Shape, ...]:
-    if "type" not in place.value:
-        return EVERYTHING
-    value = place.value["type"]
-    names = value if isinstance(value, list) and value else [value]
-    for name in names:
-        if not isinstance(name, str) or name not in _TYPES:
-            raise _error(place, "type", f"unknown type {brief(name)}; use {', '.join(_TYPES)}")
-    if place.value.get("nullable") is True:
-        names = [*names, "null"]
-    elif len(names) == 1:
-        return (_TYPES[names[0]],)
-    shapes = {type(shape): shape for name, shape in _TYPES.items() if name in names}
-    if "null" in names and "boolean" in names:
-        shapes[Word] = WORD
-    return tuple(shapes.values())
-
-
-def _range(place: Place) -> Shape:
-    schema = place.value
-    low, high, step = NUMBER.low, NUMBER.high, None
-
-    def bounds(keyword: str, exclusive: str) -> Iterator[tuple[float, bool]]:
-        if keyword in schema:
-            yield _number(schema[keyword], place, keyword), schema.get(exclusive) is True  # draft 4's flag
-        if not isinstance(schema.get(exclusive, False), bool):
-            yield _number(schema[exclusive], place, exclusive), True
-
-    lows, highs = [*bounds("minimum", "exclusiveMinimum")], [*bounds("maximum", "exclusiveMaximum")]
-    check_comparable(bound for bound, _ in lows + highs)
-    for bound, left_out in lows:
-        low = max(low, (bound, left_out))
-    for bound, left_out in highs:
-        high = min(high, (bound, not left_out))
-    if "multipleOf" in schema and (step := exact(_number(schema["multipleOf"], place, "multipleOf"))) <= 0:
-        raise _error(place, "multipleOf", "must be above 0")
-    return Number(low=low, high=high, step=step)
-
-
-def _sizes(place: Place, least: str, most: str) -> tuple[int, float]:
-    schema = place.value
-    if least not in schema and most not in schema:
-        return 0, math.inf
-    for keyword in (least, most):
-        if keyword in schema and (_number(value := schema[keyword], place, keyword) < 0 or value % 1):
-            raise _error(place, keyword, f"must be a whole number, 0 or more, not {brief(value)}")
-    if schema.get(least, 0) > MAX_REQUIRED_LENGTH:
-        raise _error(place, least, f"may be at most {MAX_REQUIRED_LENGTH}")
-    # No answer is long enough to reach a larger maximum.
-    reachable = schema.get(most, math.inf) < MAX_REPEAT
-    return int(schema.get(least, 0)), int(schema[most]) if reachable else math.inf
-
-
-def _number(value: Any, place: Place, keyword: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise _error(place, keyword, f"must be a number, not {brief(value)}")
-    if abs(value) > 1.7976931348623157e308:
-        raise _error(place, keyword, "a number may be no larger than a double")
-    return value
-
-
-def _names(value: Any, place: Place, keyword: str) -> tuple[str, ...]:
-    if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
-        raise _error(place, keyword, f"expected an array of strings, not {brief(value)}")
-    return tuple(dict.fromkeys(value))
-
-
-def _limit(place: Place, keyword: str, kind: type, limit: int, flag: str) -> None:
-    if (count := len(_expect(place, keyword, kind))) > limit:
-        raise _error(place, keyword, f"has {count} entries, and may hold at most {limit} ({flag})")
-
-
-def _expect(place: Place, keyword: str, kind: type) -> Any:
-    if not isinstance(value := place.value[keyword], kind):
-        raise _error(place, keyword, f"expected {_NOUNS[kind]}, not {brief(value)}")
-    return value
-
-
-def _error(place: Place, keyword: str, message: str) -> GrammarError:
-    return GrammarError(f"{place.where(keyword)}: {message}")
