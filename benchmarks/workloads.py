@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.extraction import json_chat, make_tasks
 from benchmarks.load import Body, Client, Reply
-from text_generation_launcher.download import ModelSource
+from text_generation_launcher.model.download import ModelSource
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -120,7 +120,7 @@ def processes(word):
 
 
 def launchers():
-    return processes("text_generation_launcher.tethered")
+    return processes("text_generation_launcher.subprocess_main")
 
 
 def child_of(launcher, module):

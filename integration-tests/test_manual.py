@@ -11,7 +11,7 @@ import pytest
 from manual import PAGES, ROOT, aimed_at, commands, curl, snippets
 from serving import LAUNCHER, SMOLLM
 
-from text_generation_launcher.flags import parse_flags
+from text_generation_launcher.flags.parser import parse_flags
 from text_generation_server.grammar import compile_grammar
 from text_generation_server.integrations._vocabularies import byte_vocabulary
 

@@ -13,13 +13,14 @@ from contextlib import ExitStack
 from importlib.metadata import version
 from typing import NoReturn
 
-from text_generation_launcher import host, network
-from text_generation_launcher.chat_template import ChatTemplates, read_chat_templates
-from text_generation_launcher.flags import log_ignored, parse_flags
-from text_generation_launcher.processes import Child
-from text_generation_launcher.rank import Rank, end_with_torchrun
-from text_generation_launcher.settings import rank_settings, router_settings, shard_settings
-from text_generation_launcher.supervisor import Supervisor
+from text_generation_launcher.cluster import network
+from text_generation_launcher.cluster.watchdog import Rank, end_with_torchrun
+from text_generation_launcher.flags.parser import log_ignored, parse_flags
+from text_generation_launcher.machine import host
+from text_generation_launcher.model.chat_template import ChatTemplates, read_chat_templates
+from text_generation_launcher.processes.child import Child
+from text_generation_launcher.processes.settings import rank_settings, router_settings, shard_settings
+from text_generation_launcher.processes.supervisor import Supervisor
 from text_generation_proto.launch import StartupError
 from text_generation_proto.logs import configure_logging
 
@@ -123,7 +124,7 @@ def _get_model(flags: argparse.Namespace) -> tuple[str, str | None]:
     # Imported late, so that --help and mistakes in the flags are answered at once.
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    from text_generation_launcher.download import ModelSource
+    from text_generation_launcher.model.download import ModelSource
 
     source = ModelSource(
         flags.model_id, flags.revision, flags.huggingface_hub_cache, bool(flags.trust_remote_code)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from text_generation_launcher.flags import parse_flags
+from text_generation_launcher.flags.parser import parse_flags
 from text_generation_proto.bodies import BodyBudget
 from text_generation_proto.launch import StartupError
 

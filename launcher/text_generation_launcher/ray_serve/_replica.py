@@ -14,7 +14,7 @@ import ray
 from ray import serve
 from yarl import URL
 
-from text_generation_launcher.flags import parse_flags
+from text_generation_launcher.flags.parser import parse_flags
 from text_generation_launcher.ray_serve._messages import Call, Headers, Part, end_to_end
 from text_generation_proto.launch import StartupError
 
@@ -33,7 +33,7 @@ class Model:
         if needs_key and not os.environ.get("API_KEY"):
             raise StartupError("API_KEY was set where the application was built, but is not on this node")
         self._launcher = subprocess.Popen(
-            [sys.executable, "-P", "-m", "text_generation_launcher.tethered"],
+            [sys.executable, "-P", "-m", "text_generation_launcher.subprocess_main"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=_environment(arguments),

@@ -1,6 +1,6 @@
 import pytest
 
-from text_generation_launcher.flags import parse_flags
+from text_generation_launcher.flags.parser import parse_flags
 from text_generation_proto.launch import StartupError
 
 

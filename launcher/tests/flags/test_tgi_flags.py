@@ -3,8 +3,8 @@
 import pytest
 from huggingface_hub import get_token
 
-from text_generation_launcher import download
-from text_generation_launcher.flags import log_ignored, parse_flags
+from text_generation_launcher.flags.parser import log_ignored, parse_flags
+from text_generation_launcher.model import download
 from text_generation_proto.launch import StartupError
 
 SWITCH = None

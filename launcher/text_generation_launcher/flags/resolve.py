@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Mapping
 
-from text_generation_launcher import values
-from text_generation_launcher.devices import Gpus, find_gpus
-from text_generation_launcher.torchrun import find_place
+from text_generation_launcher.flags import values
+from text_generation_launcher.flags.torchrun import find_place
+from text_generation_launcher.machine.gpus import Gpus, find_gpus
 from text_generation_proto.launch import StartupError
 
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32)

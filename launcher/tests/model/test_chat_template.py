@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from text_generation_launcher.chat_template import read_chat_templates
+from text_generation_launcher.model.chat_template import read_chat_templates
 from text_generation_proto.launch import StartupError
 
 TEMPLATE = "{{ bos_token }}é\n{{ messages[0].content }}\n"

@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from text_generation_launcher.processes import Child, ChildFailed
+from text_generation_launcher.processes.child import Child, ChildFailed
 from text_generation_proto.launch import READY, StartupError
 
 logger = logging.getLogger(__name__)

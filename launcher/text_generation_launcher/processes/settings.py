@@ -4,9 +4,10 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from text_generation_launcher import host, network
-from text_generation_launcher.chat_template import ChatTemplates
-from text_generation_launcher.terms import router_terms, shard_terms
+from text_generation_launcher.cluster import network
+from text_generation_launcher.cluster.settings import router_terms, shard_terms
+from text_generation_launcher.machine import host
+from text_generation_launcher.model.chat_template import ChatTemplates
 from text_generation_proto.launch import RouterSettings, ShardSettings
 from text_generation_proto.remote import PING_SECONDS
 

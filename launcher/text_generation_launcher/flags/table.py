@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from text_generation_launcher import values
+from text_generation_launcher.flags import values
 
 
 class Flag(NamedTuple):

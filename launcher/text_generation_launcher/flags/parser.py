@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from text_generation_launcher import values
-from text_generation_launcher.flag_table import GROUPS, IGNORED, IGNORED_VARIABLES, REFUSED, Flag
-from text_generation_launcher.settling import settle
+from text_generation_launcher.flags import values
+from text_generation_launcher.flags.resolve import settle
+from text_generation_launcher.flags.table import GROUPS, IGNORED, IGNORED_VARIABLES, REFUSED, Flag
 from text_generation_proto.launch import StartupError
 
 logger = logging.getLogger(__name__)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from text_generation_launcher import network
-from text_generation_launcher.flags import log_ignored, parse_flags
-from text_generation_launcher.settings import rank_settings
-from text_generation_launcher.terms import router_terms
+from text_generation_launcher.cluster import network
+from text_generation_launcher.cluster.settings import router_terms
+from text_generation_launcher.flags.parser import log_ignored, parse_flags
+from text_generation_launcher.processes.settings import rank_settings
 from text_generation_proto.launch import StartupError
 from text_generation_proto.remote import disagreement
 

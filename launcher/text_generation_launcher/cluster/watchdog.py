@@ -7,8 +7,8 @@ import threading
 import time
 from typing import NoReturn
 
-from text_generation_launcher.processes import Child, ChildFailed
-from text_generation_launcher.supervisor import EXIT_SECONDS, STACK_SECONDS
+from text_generation_launcher.processes.child import Child, ChildFailed
+from text_generation_launcher.processes.supervisor import EXIT_SECONDS, STACK_SECONDS
 from text_generation_proto.launch import StartupError
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from text_generation_launcher.flags import log_ignored, parse_flags
+from text_generation_launcher.flags.parser import log_ignored, parse_flags
 from text_generation_proto.launch import StartupError
 
 LISTING = "echo '0, GPU-aa11, NVIDIA H100 80GB HBM3\n1, GPU-bb22, Tesla T4\n2, GPU-cc33, Tesla T4'"

@@ -1,0 +1,1 @@
+"""What this machine offers: GPUs, cores, a port and a private folder."""

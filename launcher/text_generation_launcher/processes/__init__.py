@@ -1,0 +1,1 @@
+"""Starts the router and the shards as child processes, and supervises them."""
