@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from text_generation_launcher.ray_serve._messages import Call, end_to_end
+from text_generation_launcher.ray_serve._messages import ProxiedRequest, end_to_end
 from text_generation_launcher.ray_serve._metrics import join_pages
 from text_generation_launcher.ray_serve._prompts import prompt_of
 from text_generation_proto.bodies import BodyBudget, read_body, stalled
@@ -63,8 +63,8 @@ class Ingress:
             # The body is held until its answer ends, to try it again.
             with self._bodies.counting(scope, partial(self._in_time, request.receive)) as receive:
                 if (body := await read_body(receive)) is not None:
-                    call = Call(request.method, target, headers, body, prompt_of(body))
-                    await _Relay(self._answer, call, seconds, send).run(openai)
+                    proxied = ProxiedRequest(request.method, target, headers, body, prompt_of(body))
+                    await _Relay(self._answer, proxied, seconds, send).run(openai)
         except RequestError as error:
             await error_response(error, openai)(scope, request.receive, send)
 
@@ -103,9 +103,9 @@ class _Later(Response):
 class _Relay:
     """Has a replica answer, and another if that one dies before the client has heard from it."""
 
-    def __init__(self, answer: Any, call: Call, wait_seconds: float, send: Send) -> None:
+    def __init__(self, answer: Any, request: ProxiedRequest, wait_seconds: float, send: Send) -> None:
         self._answer = answer
-        self._call = call
+        self._request = request
         self._wait_seconds = wait_seconds
         self._send = send
         self._started = False
@@ -126,24 +126,24 @@ class _Relay:
         raise _NoReplica(f"{_TRIES} replicas died under this request")
 
     async def _try(self) -> None:
-        parts = self._answer.remote(self._call)
+        chunks = self._answer.remote(self._request)
         try:
             async with asyncio.timeout(self._wait_seconds):
-                await anext(parts)
-            async for part in parts:
-                if part.head:
-                    status, headers = part.head
+                await anext(chunks)
+            async for chunk in chunks:
+                if chunk.head:
+                    status, headers = chunk.head
                     # Ray's proxy adds the request's id to the answer, so an echo would double it.
                     headers = [each for each in headers if not self._echoes_id(each)]
                     await self._send({"type": "http.response.start", "status": status, "headers": headers})
                     self._started = True
                 await self._send(
-                    {"type": "http.response.body", "body": part.body, "more_body": not part.last}
+                    {"type": "http.response.body", "body": chunk.body, "more_body": not chunk.last}
                 )
-                if part.last:
+                if chunk.last:
                     return
         except (asyncio.CancelledError, TimeoutError):
-            parts.cancel()  # the replica then hangs up on its router
+            chunks.cancel()  # the replica then hangs up on its router
             raise
 
     async def _break_off(self, openai: bool) -> None:
@@ -152,4 +152,4 @@ class _Relay:
         await self._send({"type": "http.response.body", "body": events.encode()})
 
     def _echoes_id(self, header: tuple[bytes, bytes]) -> bool:
-        return header[0] == b"x-request-id" and header in self._call.headers
+        return header[0] == b"x-request-id" and header in self._request.headers

@@ -8,7 +8,7 @@ _OF_ONE_HOP = frozenset({b"connection", b"date", b"expect", b"keep-alive", b"tra
 
 
 @dataclass(frozen=True)
-class Call:
+class ProxiedRequest:
     method: str
     target: str  # the path and the query, still quoted
     headers: Headers
@@ -17,12 +17,12 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Part:
+class ResponseChunk:
     """A whole answer, or whole events of a stream, so that nothing is ever left half said."""
 
     body: bytes
     last: bool
-    head: tuple[int, Headers] | None  # the status and the headers, in the first part
+    head: tuple[int, Headers] | None  # the status and the headers, in the first chunk
 
 
 def end_to_end(headers: Headers, *dropped: bytes) -> Headers:

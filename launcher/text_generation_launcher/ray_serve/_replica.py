@@ -15,7 +15,7 @@ from ray import serve
 from yarl import URL
 
 from text_generation_launcher.flags.parser import parse_flags
-from text_generation_launcher.ray_serve._messages import Call, Headers, Part, end_to_end
+from text_generation_launcher.ray_serve._messages import Headers, ProxiedRequest, ResponseChunk, end_to_end
 from text_generation_proto.launch import StartupError
 
 logger = logging.getLogger("ray.serve")
@@ -52,19 +52,21 @@ class Model:
         threading.Thread(target=self._relay_output, daemon=True).start()
         threading.Thread(target=self._exit_with_launcher, daemon=True).start()
 
-    async def answer(self, call: Call) -> AsyncIterator[Part | None]:
-        """Yields None at once, to say that the call has stopped waiting for a replica."""
+    async def answer(self, request: ProxiedRequest) -> AsyncIterator[ResponseChunk | None]:
+        """Yields None at once, to say that the request has stopped waiting for a replica."""
         yield None
         try:
             async with self._http().request(
-                call.method,
-                URL(self._url + call.target, encoded=True),
-                headers=[(name.decode("latin-1"), value.decode("latin-1")) for name, value in call.headers],
-                data=call.body or None,
+                request.method,
+                URL(self._url + request.target, encoded=True),
+                headers=[
+                    (name.decode("latin-1"), value.decode("latin-1")) for name, value in request.headers
+                ],
+                data=request.body or None,
                 allow_redirects=False,
             ) as response:
-                async for part in _parts(response):
-                    yield part
+                async for chunk in _chunks(response):
+                    yield chunk
         except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
             # Most likely this process is about to end. Until then, a second try would only come back here.
             await asyncio.sleep(_EXIT_SECONDS)
@@ -130,10 +132,10 @@ def _environment(arguments: list[str]) -> dict[str, str]:
     return environment
 
 
-async def _parts(response: aiohttp.ClientResponse) -> AsyncIterator[Part]:
+async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[ResponseChunk]:
     head: tuple[int, Headers] | None = (response.status, end_to_end(list(response.raw_headers)))
     if response.content_type != "text/event-stream":
-        yield Part(await response.read(), True, head)
+        yield ResponseChunk(await response.read(), True, head)
         return
     unsent = b""
     async for data in response.content.iter_any():
@@ -141,6 +143,6 @@ async def _parts(response: aiohttp.ClientResponse) -> AsyncIterator[Part]:
         if response.content.at_eof():
             unsent = events + gap + unsent  # the last events and the end travel together
         elif gap:
-            yield Part(events + gap, False, head)
+            yield ResponseChunk(events + gap, False, head)
             head = None
-    yield Part(unsent, True, head)
+    yield ResponseChunk(unsent, True, head)
