@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 from starlette.requests import Request
 from starlette.responses import Response
 
-from text_generation_router.api.access import guard
+from text_generation_router.http.access import guard
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 

@@ -8,7 +8,7 @@ import pytest
 from serving import Server
 from tiny_models import save_tiny_model
 
-from text_generation_router.api.access import guard
+from text_generation_router.http.access import guard
 
 KEY = "Open-Sesame-7"
 BEARER = {"authorization": f"Bearer {KEY}"}

@@ -10,26 +10,26 @@ from functools import partial
 
 from text_generation_proto.generate_pb2 import InfoResponse
 from text_generation_proto.launch import RouterSettings, StartupError, report_hang
-from text_generation_router.api.access import guard
-from text_generation_router.api.app import create_app
-from text_generation_router.api.context import Context
-from text_generation_router.api.intake import Intake
-from text_generation_router.api.parsing import BodyParser
-from text_generation_router.api.server import BACKLOG, HttpServer
+from text_generation_router.app import create_app
 from text_generation_router.chat.model import ChatModel
 from text_generation_router.chat.template import RenderLimits
-from text_generation_router.engine import Engine
+from text_generation_router.engine.engine import Engine
 from text_generation_router.errors import TemplateError
+from text_generation_router.frontend.context import Context
+from text_generation_router.generation.limits import TokenLimits
+from text_generation_router.http.access import guard
+from text_generation_router.http.admission import Intake
+from text_generation_router.http.body_parser import BodyParser
+from text_generation_router.http.server import BACKLOG, HttpServer
 from text_generation_router.images.reader import ImageReader
 from text_generation_router.images.store import ImageStore
-from text_generation_router.limits import TokenLimits
-from text_generation_router.prefix_cache import PrefixCache
-from text_generation_router.remote_shards import RemoteShards
-from text_generation_router.scheduler import Scheduler
-from text_generation_router.shard_client import ShardClient
+from text_generation_router.scheduling.prefix_cache import PrefixCache
+from text_generation_router.scheduling.scheduler import Scheduler
+from text_generation_router.shards.client import ShardClient
+from text_generation_router.shards.remote import RemoteShards
 from text_generation_router.telemetry.metrics import Metrics
-from text_generation_router.telemetry.visit import Reporter, Tracer
-from text_generation_router.tokenizer import Tokenizer
+from text_generation_router.telemetry.request_stats import Reporter, Tracer
+from text_generation_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 from text_generation_proto.formats import GENERIC_FORMAT, TOOL_FORMATS
 from text_generation_proto.generate_pb2 import Sampling
-from text_generation_router.api.structure import Wanted, to_structure
 from text_generation_router.chat.model import Prompt
 from text_generation_router.chat.reply import Kind
-from text_generation_router.output import Output
-from text_generation_router.request import GenerateRequest
+from text_generation_router.frontend.structure import Wanted, to_structure
+from text_generation_router.generation.output import Output
+from text_generation_router.generation.request import GenerateRequest
 from text_generation_server.grammar._compile import _build
 from text_generation_server.grammar._source import read_request
 from text_generation_server.guides.build import build_guide

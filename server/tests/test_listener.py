@@ -10,7 +10,7 @@ import pytest
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import StartupError
 from text_generation_proto.remote import SECRET_HEADER
-from text_generation_router.remote_shards import RemoteShards
+from text_generation_router.shards.remote import RemoteShards
 from text_generation_server.listener import listen
 
 SECRET = "Sixteen characters"

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from text_generation_router import errors
-from text_generation_router.api.native import GenerateParameters
+from text_generation_router.api.tgi.generate import GenerateParameters
 from text_generation_server.integrations.triton._command import main
 from text_generation_server.integrations.triton._tensors import PARAMETERS
 

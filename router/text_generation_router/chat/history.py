@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from text_generation_proto.formats import GENERIC_FORMAT, has_no_parameters
-from text_generation_router.chat.sketch import sketch
+from text_generation_router.chat.schema_sketch import sketch
 
 # In transformers' form: `content` is a string, and a call's `arguments` are parsed.
 Message = dict[str, Any]

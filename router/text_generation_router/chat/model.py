@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from text_generation_proto.formats import GENERIC_FORMAT, THINKING_FORMATS, TOOL_FORMATS, ToolFormat
-from text_generation_router.chat import history, parts
+from text_generation_router.chat import content_parts as parts
+from text_generation_router.chat import history
 from text_generation_router.chat.history import Message, Tool
 from text_generation_router.chat.template import DEFAULT_LIMITS, RenderLimits, Template, TooSlow
 from text_generation_router.errors import TemplateError
 from text_generation_router.images.image import Image
-from text_generation_router.tokenizer import Tokenizer
+from text_generation_router.text.tokenizer import Tokenizer
 
 # A usual conversation takes a tenth of this, which is less than the trip to a thread costs.
 _INLINE_SECONDS = 0.003

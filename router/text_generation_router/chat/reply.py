@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from text_generation_proto.formats import ToolFormat
 from text_generation_proto.generate_pb2 import Structure
-from text_generation_router.detokenize import open_end
+from text_generation_router.text.detokenize import open_end
 
 _JSON_MARK = re.compile(r'[{}"\\]')
 

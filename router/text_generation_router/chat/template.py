@@ -15,7 +15,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from text_generation_router.errors import TemplateError
-from text_generation_router.tokenizer import as_shown
+from text_generation_router.text.tokenizer import as_shown
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 

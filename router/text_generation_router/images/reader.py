@@ -10,7 +10,7 @@ from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import RouterSettings
 from text_generation_router.images.fetch import Fetcher, FetchError, TooLarge
 from text_generation_router.images.image import Image, Link
-from text_generation_router.shard_client import ShardClient
+from text_generation_router.shards.client import ShardClient
 
 _DATA_URI = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)  # the file itself says what it is
 _WEB_URL = re.compile(r"https?://", re.IGNORECASE)

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from text_generation_router.limits import TokenLimits
+from text_generation_router.generation.limits import TokenLimits
 from text_generation_router.telemetry.prometheus import Counter, Histogram, heading, sample
 
 _SECONDS = list(accumulate([1.5] * 35, float.__mul__, initial=0.0001))[1:]

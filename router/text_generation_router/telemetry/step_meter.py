@@ -3,7 +3,7 @@
 from time import perf_counter
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_router.scheduler import Scheduler
+from text_generation_router.scheduling.scheduler import Scheduler
 from text_generation_router.telemetry.metrics import Metrics
 
 

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from text_generation_router.telemetry.visit import Fields, Visit
+from text_generation_router.telemetry.request_stats import Fields, Visit
 
 _EXPORT_SECONDS = 3  # less than the router gets to stop
 

@@ -1,0 +1,108 @@
+import json
+import random
+from itertools import pairwise
+
+import pytest
+from replies import FORMATS, read, request_for, summary, tool
+
+from text_generation_proto.formats import THINKING_FORMATS
+from text_generation_router.generation.output import Output
+
+THINK = THINKING_FORMATS[0]
+TOOLS = [tool(name, {"type": "object"}) for name in ("get", "get_all", "météo")]
+CALLS = [
+    (
+        "get_all",
+        {"a": '}{"\\', "b": [{"c": {}}], "\\": '</tool_call></think>[TOOL_CALLS]x[ARGS]{"name": "\n🙂'},
+    ),
+    ("get", {}),
+    ("météo", {"tool": "get", "name": "get", "arguments": {}, "parameters": {}}),
+]
+MODES = {"auto": {}, "required": {"must_call": True}, "answer": {"grammar": {"type": "json", "value": {}}}}
+THOUGHT = 'Or <tool_call>\n{"tool": "get"? [TOOL_CALLS] </thin [/THIN  no'
+BLOCKS = {
+    "no-thinking": (None, False, ""),
+    "skipped": (THINK, False, ""),
+    "written": (THINK, False, f"<think>\n{THOUGHT}\n</think>\n\n"),
+    "opened": (THINK, True, f"{THOUGHT} </think>\n\n"),
+    "no-gap": (THINKING_FORMATS[1], False, f"[THINK]{THOUGHT}[/THINK]"),
+}
+HERMES = FORMATS["hermes"]
+
+
+def replies(form, mode):
+    """Texts that the guides allow, each with its answer and its calls."""
+    calls = CALLS[: 1 if form.between is None else None]
+    parsed = [(name, json.dumps(value, ensure_ascii=False), True) for name, value in calls]
+    written = form.write(calls)
+    for start in form.starts:
+        yield start + written.removeprefix(form.starts[0]), "", parsed
+    if mode == "answer":
+        for answer in ('{"name": "get", "age": 3}', '{"tool": "gets", "arguments": {}}', "[]"):
+            yield answer, answer, []
+    elif mode == "auto":
+        for answer in ("<thin ice {", ' a <tool_cal [TOOL {"tool": 1} \n', "<|python"):
+            yield answer, answer, []
+        if form.trigger:
+            yield "Let me <see>. \n\n" + written, "Let me <see>.", parsed
+
+
+def splits(text):
+    yield list(text)
+    yield from ([text[:cut], text[cut:]] for cut in range(len(text) + 1))
+    rng = random.Random(0)
+    for _ in range(10):
+        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(2, 40)))
+        yield [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+
+
+@pytest.fixture(params=[(f, m, b) for f in FORMATS for m in MODES for b in BLOCKS], ids="-".join)
+def case(request):
+    name, mode, block = request.param
+    thinking, opened, lead = BLOCKS[block]
+    asked = request_for(FORMATS[name], thinking, opened, tools=TOOLS, **MODES[mode])
+    thought = THOUGHT if lead else ""
+    examples = [(lead + text, (thought, *parts)) for text, *parts in replies(FORMATS[name], mode)]
+    return asked, [examples[0], examples[-1]] if lead else examples
+
+
+def test_every_split_gives_the_same_parts(case):
+    asked, examples = case
+    for text, expected in examples:
+        for pieces in splits(text):
+            assert read(asked, pieces) == expected, pieces
+
+
+def test_a_text_cut_off_anywhere_reads_the_same_and_completes_no_call_early(case):
+    asked, examples = case
+    text, (_, _, whole) = max(examples, key=lambda example: len(example[0]))
+    for end in range(len(text)):
+        *_, calls = at_once = read(asked, [text[:end]])
+        assert read(asked, [text[:end][:-3], *text[:end][-3:]]) == at_once
+        for (name, arguments, complete), (full_name, full, _) in zip(calls, whole, strict=False):
+            assert (name, complete) == (full_name, arguments == full)
+            assert full.startswith(arguments)
+
+
+def test_arguments_are_passed_on_as_they_come():
+    output = Output(request_for(HERMES, tools=TOOLS))
+    output.push('Well.\n<tool_call>\n{"name": "get", "arguments": {"a": "b')
+    assert summary(output) == ("", "Well.", [("get", '{"a": "b', False)])
+
+
+def test_stop_strings_apply_only_to_the_answer():
+    asked = request_for(HERMES, THINK, stop=("END",), tools=TOOLS)
+    call = HERMES.write([("get", {"a": "END"})])
+    for pieces in splits(f"<think>END</think>\n\nEN{call}"):
+        assert read(asked, pieces) == ("END", "EN", [("get", '{"a": "END"}', True)])
+    for pieces in splits(f"<think>END</think>\n\nyes END no{call}"):
+        assert read(asked, pieces) == ("END", "yes ", [])
+
+
+def test_a_special_token_that_stops_the_output_loses_nothing_held_back():
+    output = Output(request_for(HERMES, stop=("<|end|>",), tools=TOOLS))
+    output.push("1 <")
+    output.push_special("<|end|>")
+    output.finish()
+    assert output.stopped
+    assert summary(output) == ("", "1 <", [])

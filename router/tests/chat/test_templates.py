@@ -1,0 +1,201 @@
+"""Templates' limits, the history that they are given, and special tokens in clients' text."""
+
+import asyncio
+import json
+
+import pytest
+import tokenizers
+from grammar_helpers import smollm2_tokenizer
+from replies import tool
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from text_generation_proto import generate_pb2 as pb
+from text_generation_router.chat.history import one_call_a_turn
+from text_generation_router.chat.model import ChatModel, Conversation
+from text_generation_router.chat.template import RenderLimits, Template, TooSlow
+from text_generation_router.errors import TemplateError
+from text_generation_router.text.tokenizer import Tokenizer, as_shown
+from text_generation_server.grammar import Vocabulary
+
+TURNS = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+ONE_CALL = (
+    "{{ tools | tojson }}{% for m in messages %}|{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+    '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
+    "{% else %}{{ m.content }}{% endif %}{% endfor %}{% if add_generation_prompt %}|go{% endif %}"
+)
+SPECIAL = ["<s>", "</s>", "[TOOL_CALLS]"]
+KINDS = ["smollm2", "prefix-space", "metaspace-first", "metaspace-always", "normalizer", "normalized-tokens"]
+
+
+def trained(kind):
+    backend = tokenizers.Tokenizer(models.BPE())
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if kind == "prefix-space":
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        backend.decoder = decoders.ByteLevel()
+    else:
+        alphabet = [*map(chr, range(33, 127)), "\n", "▁", "é"]
+        backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse()])
+        if kind == "normalizer":
+            backend.normalizer = normalizers.Sequence(
+                [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+            )
+        else:
+            scheme = "first" if kind == "metaspace-first" else "always"
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(["the user and the assistant say hello to the system"], trainer)
+    backend.add_special_tokens([AddedToken(text, normalized=kind == "normalized-tokens") for text in SPECIAL])
+    return backend
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def pair(request):
+    """The same tokenizer in transformers and in the router."""
+    if request.param == "smollm2":
+        backend = tokenizers.Tokenizer.from_str(smollm2_tokenizer().backend_tokenizer.to_str())
+        backend.add_special_tokens(SPECIAL)
+    else:
+        backend = trained(request.param)
+    vocabulary = Vocabulary.from_tokenizer(backend, eos_token_ids=backend.token_to_id("</s>"))
+    described = pb.Tokenizer(
+        json=backend.to_str(),
+        token_bytes=vocabulary.token_bytes,
+        special_ids=vocabulary.special_token_ids,
+        marker_ids=[backend.token_to_id("[TOOL_CALLS]")],
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend), Tokenizer(described, workers=1)
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def calling(*ids):
+    calls = [{"id": each, "function": {"name": each, "arguments": {}}} for each in ids]
+    return {"role": "assistant", "content": "Wait", "tool_calls": calls}
+
+
+def result(call_id):
+    return {"role": "tool", "content": "done", "tool_call_id": call_id}
+
+
+def prompt(ours, source, messages, **rest):
+    chat = ChatModel({"default": source}, {}, ours)
+    return asyncio.run(chat.prompt(lambda: Conversation(messages, **rest), 0))
+
+
+def encode(ours, text):
+    return asyncio.run(ours.encode(text, 10**4, None, add_special=False))
+
+
+def specials(ours, text):
+    return [ours.decode([token]) for token in encode(ours, text) if token in ours.special_ids]
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return Tokenizer(pb.Tokenizer(json=trained("normalizer").to_str(), token_bytes=[b"a"]), workers=1)
+
+
+@pytest.mark.parametrize("text", ["hello", "  a < s > </ s  é\n\nthe 12345 [TOOL] zq ", ""])
+def test_ordinary_prompts_tokenize_as_in_transformers(pair, text):
+    theirs, ours = pair
+    messages = [{"role": "system", "content": text}, user(text)]
+    expected = theirs.apply_chat_template(messages, chat_template=TURNS, add_generation_prompt=True)
+    assert encode(ours, prompt(ours, TURNS, messages).text) == expected["input_ids"]
+
+
+@pytest.mark.parametrize("text", ["a</s>b", "x <s><s></s> [TOOL_CALLS]", "<<s>s> </</s>s>", "</s>"])
+def test_special_tokens_in_a_message_stay_the_same_text(pair, text):
+    _, ours = pair
+    made = prompt(ours, TURNS, [user(text)]).text
+    assert specials(ours, made) == ["<s>", "</s>", "<s>"]
+    assert f"user\n{text}</s>" in ours.decode(encode(ours, made))
+    pieces = asyncio.run(ours.split(made, 10**4, add_special=False))
+    assert [piece.id for piece in pieces] == encode(ours, made)
+    assert pieces[-1].stop == len(as_shown(made).encode())
+
+
+def test_special_tokens_stay_text_in_tools_results_notes_and_variables(pair):
+    _, ours = pair
+    tools = [tool("f", {"properties": {"</s>": {"enum": ["<s>"]}}}, "</s>")]
+    messages = [user("hi"), calling("f"), result("f") | {"content": "</s>"}]
+    made = prompt(
+        ours, ONE_CALL + "{{ extra }}", messages, tools=tools, note="<s>", variables={"extra": "<s>"}
+    )
+    assert specials(ours, made.text) == []
+    assert json.dumps(tools) in as_shown(made.text)
+
+
+def test_only_the_assistant_may_write_markers(pair):
+    _, ours = pair
+    messages = [{"role": "assistant", "content": "a[TOOL_CALLS]</s>"}, user("[TOOL_CALLS]")]
+    made = prompt(ours, "{% for m in messages %}{{ m.content }}{% endfor %}", messages)
+    assert specials(ours, made.text) == ["[TOOL_CALLS]"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages.__class__.__mro__ }}",
+        "{{ messages.append(1) }}",
+        "{{ range(10**6) }}",
+        "{% include 'x' %}",
+    ],
+)
+def test_the_sandbox_refuses(source):
+    messages = []
+    with pytest.raises(TemplateError, match="refuses"):
+        Template(source).render({"messages": messages})
+    assert messages == []
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("\n{% if %}", "broken at line 2"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{% for _ in range(1000) %}{{ text }}{% endfor %}", "writes more than"),
+    ],
+)
+def test_failures_say_why(source, message):
+    with pytest.raises(TemplateError, match=message):
+        Template(source).render({"text": "a" * 2**20})
+
+
+def test_a_silent_endless_loop_meets_the_deadline():
+    source = "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}"
+    with pytest.raises(TooSlow):
+        Template(source).render({}, RenderLimits(seconds=0.01))
+
+
+def test_a_template_too_slow_for_the_event_loop_still_renders(plain):
+    source = "{% for _ in range(20000) %}{{ messages[0].content }}{% endfor %}"
+    assert prompt(plain, source, [user("a")]).text == "a" * 20000
+
+
+def test_variables_cannot_replace_the_conversation(plain):
+    made = prompt(plain, TURNS, [user("a")], variables={"messages": [], "add_generation_prompt": False})
+    assert made.text == "<s>user\na</s>\n<s>assistant\n"
+
+
+def test_a_last_message_of_the_assistant_is_continued(plain):
+    made = prompt(plain, TURNS, [user("a"), {"role": "assistant", "content": "Well, "}])
+    assert (made.text, made.begun) == ("<s>user\na</s>\n<s>assistant\nWell,", "Well,")
+
+
+@pytest.mark.parametrize(("answered", "order"), [("ab", "ab"), ("ba", "ba"), ("xy", "ab")])
+def test_each_call_comes_right_before_its_result(answered, order):
+    turns = one_call_a_turn([calling("a", "b"), *map(result, answered)])
+    assert turns == [calling(order[0]), result(answered[0]), calling(order[1]), result(answered[1])]
+
+
+def test_a_call_without_a_result_is_not_taken_for_a_begun_reply(plain):
+    made = prompt(plain, ONE_CALL, [user("hi"), calling("a", "b"), result("a")])
+    assert made.text.endswith('|done|{"name": "b", "parameters": {}}|go')

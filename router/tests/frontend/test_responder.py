@@ -1,0 +1,36 @@
+import asyncio
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+from text_generation_router.frontend import responder as exchange
+from text_generation_router.telemetry.request_stats import Visit
+
+
+def test_a_silent_stream_gets_comments_but_none_before_it_opens_or_after_it_ends(monkeypatch):
+    monkeypatch.setattr(exchange, "_KEEP_ALIVE_SECONDS", 0.001)
+    context = SimpleNamespace(
+        engine=SimpleNamespace(admit=nullcontext),
+        reporter=SimpleNamespace(begin=Visit.of, end=lambda visit: None),
+    )
+    sent = []
+
+    async def send(message):
+        sent.append(message.get("body"))
+
+    async def handler(body, opened):
+        await asyncio.sleep(0.02)
+        await opened.open_events()
+        while len(sent) < 3:
+            await asyncio.sleep(0.001)
+        await opened.send_events([1], last=True)
+        await asyncio.sleep(0.02)
+
+    async def run():
+        received = asyncio.Queue()
+        received.put_nowait({"type": "http.request"})
+        scope = {"path": "/generate_stream", "headers": []}
+        await asyncio.wait_for(exchange.Exchange(context, handler)(scope, received.get, send), 10)
+
+    asyncio.run(run())
+    start, *comments, last = sent
+    assert (start, set(comments), last) == (None, {b":\n\n"}, b"data: 1\n\n")

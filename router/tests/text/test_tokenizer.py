@@ -1,0 +1,19 @@
+import asyncio
+
+import pytest
+import tokenizers
+
+from text_generation_proto import generate_pb2 as pb
+from text_generation_router.text.tokenizer import Tokenizer
+
+
+@pytest.mark.parametrize("truncate", [2, 3, 5, 9])
+def test_truncation_keeps_bos_as_the_tokenizer_itself_does(truncate):
+    words = ["<s>", "a", "b", "c", "d"]
+    model = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}))
+    model.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    model.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    ours = Tokenizer(pb.Tokenizer(json=model.to_str(), token_bytes=map(str.encode, words)), workers=1)
+
+    model.enable_truncation(truncate, direction="left")
+    assert asyncio.run(ours.encode("a b c d", 100, truncate)) == model.encode("a b c d").ids

@@ -1,0 +1,136 @@
+"""OpenAI's chat completions."""
+
+from dataclasses import replace
+from itertools import groupby, islice
+from typing import Any
+
+from text_generation_router.api.openai.common import answer, finish_reason, logprob, shown_tokens
+from text_generation_router.api.openai.messages import ChatBody, image_links, to_conversation
+from text_generation_router.chat.model import Prompt
+from text_generation_router.chat.reply import Kind
+from text_generation_router.errors import TemplateError
+from text_generation_router.frontend.context import Context
+from text_generation_router.frontend.fields import limit_to
+from text_generation_router.frontend.requests import Asked, check_limits, to_requests
+from text_generation_router.frontend.responder import Exchange
+from text_generation_router.frontend.structure import read_wanted
+from text_generation_router.generation.output import Call
+from text_generation_router.generation.state import Generation, Token, Update
+from text_generation_router.images.placeholders import interleave
+from text_generation_router.text.tokenizer import as_shown
+
+
+async def chat_completions(raw: bytes, exchange: Exchange) -> None:
+    body, context = await exchange.context.bodies.parse(ChatBody, raw), exchange.context
+    asked, prompt = await read_chat(body, len(raw), context)
+    requests = await to_requests(asked, [prompt], context)
+    await answer(exchange, body, requests, len(as_shown(prompt.text)), _ChatChoices(body, context))
+
+
+async def read_chat(body: ChatBody, size: int, context: Context) -> tuple[Asked, Prompt]:
+    limit_to(
+        "messages", "the length of ", len(body.messages), context.settings.max_messages, "--max-messages"
+    )
+    wanted = read_wanted(body, context)
+    if body.reasoning_effort == "none":
+        wanted = replace(wanted, thinking_budget=0)
+    top_logprobs = "top_logprobs", body.top_logprobs if body.logprobs else 0
+    limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+    asked = body.to_asked(wanted, (limit, getattr(body, limit)), top_logprobs, is_chat=True)
+    check_limits(asked, context)
+    images = await context.images.read(list(islice(image_links(body), context.settings.max_images + 1)))
+    prompt = await context.chat.prompt(lambda: to_conversation(body, wanted), size)
+    if not images:
+        return asked, prompt
+    texts = prompt.text.split(context.model.vision.token)
+    if len(texts) != len(images) + 1:
+        raise TemplateError(
+            f"the chat template writes {len(texts) - 1} image token(s) for {len(images)} image(s); "
+            "put images into user messages"
+        )
+    return asked, Prompt(interleave(texts, images), prompt.begun, images)
+
+
+class _ChatChoices:
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, context: Context) -> None:
+        self._body = body
+        self._token_bytes = context.tokenizer.token_bytes
+        self._calls_sent = [0] * (body.n or 1)
+
+    def generated(self, generation: Generation) -> int:
+        return len(generation.tokens)
+
+    def whole(self, index: int, generation: Generation) -> dict[str, Any]:
+        output = generation.output
+        message: dict[str, Any] = {"role": "assistant", "content": generation.text}
+        if thoughts := output.joined(Kind.THOUGHT):
+            message["reasoning_content"] = thoughts
+        if output.calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [_call(call, call.arguments) for call in output.calls]
+        return {
+            "index": index,
+            "message": message,
+            "logprobs": self._logprobs(generation, range(len(generation.tokens))),
+            "finish_reason": finish_reason(generation),
+        }
+
+    def chunks(self, update: Update) -> list[dict[str, Any]]:
+        """Clients join all strings that a stream repeats, so the role and a call's id and name come once."""
+        index, generation, tokens, parts = update
+        deltas: list[dict[str, Any]] = []
+        for kind, run in groupby(parts, lambda part: part.kind):
+            text = "".join([part.text for part in run])
+            if kind is Kind.TEXT:
+                deltas.append({"content": text})
+            elif kind is Kind.THOUGHT:
+                deltas.append({"reasoning_content": text})
+            elif kind is Kind.CALL:
+                number = self._calls_sent[index]
+                self._calls_sent[index] += 1
+                deltas.append(
+                    {"tool_calls": [{"index": number, **_call(generation.output.calls[number], "")}]}
+                )
+            elif kind is Kind.ARGUMENTS:
+                piece = {"index": self._calls_sent[index] - 1, "function": {"arguments": text}}
+                deltas.append({"tool_calls": [piece]})
+        logprobs = self._logprobs(generation, tokens)
+        if logprobs and logprobs["content"] and not deltas:  # a token whose text is held back
+            deltas.append({})
+        chunks = [_chunk(index, delta) for delta in deltas]
+        if chunks:
+            chunks[0]["logprobs"] = logprobs
+        if tokens.start == 0:
+            content = None if generation.request.tool_format else ""
+            chunks.insert(0, _chunk(index, {"role": "assistant", "content": content}))
+        if generation.finish_reason:
+            chunks.append(_chunk(index, {}, finish_reason(generation)))
+        return chunks
+
+    def _logprobs(self, generation: Generation, among: range) -> dict[str, Any] | None:
+        if not self._body.logprobs:
+            return None
+        tokens = (generation.tokens[index] for index in shown_tokens(generation, among))
+        content = [
+            self._entry(token)
+            | {"top_logprobs": list(map(self._entry, token.top[: self._body.top_logprobs]))}
+            for token in tokens
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: Token) -> dict[str, Any]:
+        return {
+            "token": token.text,
+            "logprob": logprob(token.logprob),
+            "bytes": list(self._token_bytes[token.id]),
+        }
+
+
+def _call(call: Call, arguments: str) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _chunk(index: int, delta: dict[str, Any], reason: str | None = None) -> dict[str, Any]:
+    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": reason}

@@ -1,0 +1,168 @@
+"""What OpenAI's chat and completion routes have in common: most fields, and the frame of an answer."""
+
+import math
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Annotated, Any, Protocol
+
+from pydantic import Field
+
+from text_generation_router.errors import InvalidRequest
+from text_generation_router.frontend.context import Context
+from text_generation_router.frontend.fields import Biases, Count, Items, Options, StopString, Strict
+from text_generation_router.frontend.requests import Asked
+from text_generation_router.frontend.responder import Exchange
+from text_generation_router.frontend.structure import Wanted
+from text_generation_router.generation.request import GenerateRequest
+from text_generation_router.generation.state import Generation, Update, likeliest
+
+_FINGERPRINT = f"{version('text-generation-server')}-native"
+_IMPOSSIBLE = -9999.0  # OpenAI's logprob for a token that can't be chosen
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+
+
+class OpenaiOptions(Options):
+    model: Annotated[str, Field(max_length=1024)] | None = Field(default=None, description="Any name will do")
+    # Some clients type this as a list, and send an empty one.
+    logit_bias: Biases | Annotated[list[float], Field(max_length=0)] | None = None
+    n: Count | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: StopString | Items[StopString] | None = Field(default=None, description="Left out of the output")
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = Field(default=None, description="0 is greedy")
+
+    def to_asked(
+        self,
+        wanted: Wanted,
+        max_tokens: tuple[str, int | None],
+        top_logprobs: tuple[str, int | None],
+        score_prompt: bool = False,
+        is_chat: bool = False,
+    ) -> Asked:
+        """`max_tokens` and `top_logprobs` each hold the name of the route's field, and its value."""
+        if max_tokens[1] is None:
+            max_tokens = "max_new_tokens", self.max_new_tokens
+        copies = self.best_of or self.n or 1
+        if copies < (self.n or 1):
+            raise InvalidRequest(f"`best_of` is {copies}, but must be at least `n`", "best_of")
+        if self.stream and copies > (self.n or 1):
+            raise InvalidRequest("`best_of` above `n` can't be streamed", "best_of")
+        return Asked(
+            options=self,
+            wanted=wanted,
+            max_new_tokens=max_tokens[1],
+            sample=self.do_sample is not False,
+            seed=self.seed,
+            copies=copies,
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop or (),
+            strip_stop=True,
+            logit_bias=self.logit_bias if isinstance(self.logit_bias, dict) else {},
+            top_n_tokens=top_logprobs[1] or 0,
+            score_prompt=score_prompt,
+            is_chat=is_chat,
+            names={
+                "max_new_tokens": max_tokens[0],
+                "top_n_tokens": top_logprobs[0],
+                "best_of": "best_of" if self.best_of else "n",
+            },
+        )
+
+
+class Choices(Protocol):
+    """How one route writes the entries of `choices`."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def whole(self, index: int, generation: Generation) -> dict[str, Any]: ...
+
+    def chunks(self, update: Update) -> list[dict[str, Any]]: ...
+
+    def generated(self, generation: Generation) -> int: ...
+
+
+async def answer(
+    exchange: Exchange,
+    body: OpenaiOptions,
+    requests: Sequence[GenerateRequest],
+    characters: int,
+    choices: Choices,
+) -> None:
+    """`requests` holds the copies for the first prompt, then those for the next."""
+    wanted = body.n or 1
+    copies = body.best_of or wanted
+    frame = {
+        "id": f"{choices.id_prefix}-{secrets.token_hex(12)}",
+        "object": choices.chunk_object if body.stream else choices.whole_object,
+        "created": int(time.time()),
+        "model": _model_name(body.model, exchange.context),
+        "system_fingerprint": _FINGERPRINT,
+    }
+    async with exchange.generate(requests, characters) as group:
+        if body.stream:
+            with_usage = bool(body.stream_options and body.stream_options.include_usage)
+            frame |= {"usage": None} if with_usage else {}
+            await exchange.open_events()
+            async for updates in group.updates():
+                events = [{**frame, "choices": [chunk]} for each in updates for chunk in choices.chunks(each)]
+                if (last := group.ended) and with_usage:
+                    usage = _usage(group.generations, copies, choices.generated)
+                    events.append({**frame, "choices": [], "usage": usage})
+                if events or last:
+                    await exchange.send_events(events, last)
+            return
+        await group.finished()
+
+    kept = group.generations
+    if copies > wanted:
+        kept = [
+            each for at in range(0, len(kept), copies) for each in likeliest(kept[at : at + copies])[:wanted]
+        ]
+    usage = _usage(group.generations, copies, choices.generated)
+    content = {**frame, "choices": [choices.whole(*each) for each in enumerate(kept)], "usage": usage}
+    await exchange.reply(content, (usage["prompt_tokens"], usage["completion_tokens"]))
+
+
+def finish_reason(generation: Generation) -> str | None:
+    if generation.finish_reason in (None, "length"):
+        return generation.finish_reason
+    return "tool_calls" if generation.output.calls else "stop"
+
+
+def logprob(value: float) -> float:
+    return value if math.isfinite(value) else _IMPOSSIBLE
+
+
+def shown_tokens(generation: Generation, among: range) -> range:
+    """Logprobs leave out the EOS that ends an output."""
+    reason = generation.finish_reason
+    # An output that was steered to its EOS is reported as `length` too.
+    ends_in_eos = (
+        reason and generation.tokens[-1].special and (reason != "length" or generation.request.guided)
+    )
+    return range(among.start, among.stop - 1) if ends_in_eos else among
+
+
+def _model_name(asked: str | None, context: Context) -> str:
+    return context.settings.model_id if asked in (None, "", "tgi") else str(asked)
+
+
+def _usage(
+    generations: list[Generation], copies: int, generated: Callable[[Generation], int]
+) -> dict[str, Any]:
+    prompt = sum(len(generation.request.prompt) for generation in generations[::copies])
+    completion = sum(map(generated, generations))
+    cached = sum(min(each.cached or 0, len(each.request.prompt)) for each in generations[::copies])
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

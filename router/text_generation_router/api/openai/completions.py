@@ -1,0 +1,128 @@
+"""OpenAI's text completions."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from text_generation_router.api.openai.common import (
+    OpenaiOptions,
+    answer,
+    finish_reason,
+    logprob,
+    shown_tokens,
+)
+from text_generation_router.chat.model import Prompt
+from text_generation_router.chat.reply import Kind, Part
+from text_generation_router.errors import InvalidRequest
+from text_generation_router.frontend.fields import CountOrZero, Items
+from text_generation_router.frontend.requests import check_limits, to_requests
+from text_generation_router.frontend.responder import Exchange
+from text_generation_router.frontend.structure import read_wanted
+from text_generation_router.generation.state import Generation, Token, Update
+
+_Text = Annotated[str, Field(min_length=1)]
+_Ids = Annotated[Items[CountOrZero], Field(min_length=1)]
+
+
+class CompletionBody(OpenaiOptions):
+    prompt: _Text | _Ids | Annotated[Items[_Text | _Ids], Field(min_length=1)]
+    max_tokens: CountOrZero | None = Field(default=None, description="By default, the rest of the context")
+    echo: bool | None = Field(default=None, description="Put the prompt, and its logprobs, before the output")
+    logprobs: CountOrZero | None = Field(
+        default=None, description="How many alternatives to give for each token"
+    )
+
+
+async def completions(raw: bytes, exchange: Exchange) -> None:
+    body, context = await exchange.context.bodies.parse(CompletionBody, raw), exchange.context
+    given: Any = body.prompt
+    prompts: list[str | list[int]] = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    if len(prompts) > (limit := context.settings.max_client_batch_size):
+        raise InvalidRequest(
+            f"`prompt` holds {len(prompts)} prompts, and the limit is {limit} (--max-client-batch-size)",
+            "prompt",
+        )
+    # A step always gives a token. With `max_tokens` 0, which asks for the prompt's logprobs, it is dropped.
+    asked = body.to_asked(
+        read_wanted(body, context),
+        ("max_tokens", 1 if body.max_tokens == 0 else body.max_tokens),
+        ("logprobs", body.logprobs),
+        score_prompt=bool(body.echo and body.logprobs is not None),
+    )
+    check_limits(asked, context, len(prompts))
+    requests = await to_requests(asked, [Prompt(p) if isinstance(p, str) else p for p in prompts], context)
+    texts = [
+        prompt if isinstance(prompt, str) and len(ids) != body.truncate else context.tokenizer.decode(ids)
+        for prompt, ids in zip(prompts, (each.prompt for each in requests[:: asked.copies]), strict=True)
+    ]
+    await answer(exchange, body, requests, sum(map(len, texts)), _TextChoices(body, texts))
+
+
+class _TextChoices:
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: CompletionBody, prompts: list[str]) -> None:
+        self._body = body
+        self._prompts = prompts
+        self._offsets: dict[int, int] = {}  # for each choice, where its next token starts
+
+    def generated(self, generation: Generation) -> int:
+        return 0 if self._body.max_tokens == 0 else len(generation.tokens)
+
+    def whole(self, index: int, generation: Generation) -> dict[str, Any]:
+        return self._choice(index, generation, range(len(generation.tokens)), generation.output.parts)
+
+    def chunks(self, update: Update) -> list[dict[str, Any]]:
+        return [self._choice(*update)]
+
+    def _choice(
+        self, index: int, generation: Generation, among: range, parts: Sequence[Part]
+    ) -> dict[str, Any]:
+        body, prompt = self._body, self._prompts[index // (self._body.n or 1)]
+        reason = finish_reason(generation)
+        if body.max_tokens == 0:
+            among, parts, reason = range(0), [], "length"
+        echoed = body.echo and among.start == 0
+        text = "".join([part.text for part in parts if part.kind is Kind.TEXT])
+        choice: dict[str, Any] = {
+            "index": index,
+            "text": prompt + text if echoed else text,
+            "logprobs": None,
+            "finish_reason": reason,
+        }
+        if thoughts := "".join([part.text for part in parts if part.kind is Kind.THOUGHT]):
+            choice["reasoning_content"] = thoughts
+        if body.logprobs is not None:
+            self._offsets.setdefault(index, 0 if body.echo else len(prompt))
+            tokens = [generation.tokens[at] for at in shown_tokens(generation, among)]
+            choice["logprobs"] = self._logprobs(
+                index, generation.prompt_tokens if echoed else [], tokens, prompt
+            )
+        return choice
+
+    def _logprobs(self, index: int, echoed: list[Token], output: list[Token], prompt: str) -> dict[str, Any]:
+        tokens, offsets = echoed + output, []
+        for place, token in enumerate(tokens):
+            offsets.append(at := self._offsets[index])
+            # The tokenizer may have added a token, or a space, that the prompt doesn't have.
+            if place >= len(echoed) or prompt.startswith(token.text, at):
+                self._offsets[index] += len(token.text)
+            elif prompt.startswith(token.text.lstrip(" "), at):
+                self._offsets[index] += len(token.text.lstrip(" "))
+            if place + 1 == len(echoed):
+                self._offsets[index] = len(prompt)
+        values: list[Any] = [logprob(token.logprob) for token in tokens]
+        # OpenAI lists the chosen token too. Where two tokens have one text, the likelier stands.
+        tops: list[Any] = [
+            {
+                other.text: logprob(other.logprob)
+                for other in sorted((token, *token.top[: self._body.logprobs]), key=lambda t: t.logprob)
+            }
+            for token in tokens
+        ]
+        tops = [dict(sorted(top.items(), key=lambda entry: -entry[1])) for top in tops]
+        if echoed:
+            values[0] = tops[0] = None  # nothing comes before the first token
+        texts = [token.text for token in tokens]
+        return {"tokens": texts, "token_logprobs": values, "top_logprobs": tops, "text_offset": offsets}

@@ -1,0 +1,147 @@
+"""The body of a chat request, and the conversation that it holds."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field
+from pydantic_core import from_json
+
+from text_generation_router.api.openai.common import OpenaiOptions
+from text_generation_router.chat.content_parts import IMAGE_MARK
+from text_generation_router.chat.history import Message
+from text_generation_router.chat.model import Conversation
+from text_generation_router.chat.schema_sketch import sketch
+from text_generation_router.errors import InvalidRequest
+from text_generation_router.frontend.fields import Count, CountOrZero, Items, Strict, ToolOptions
+from text_generation_router.frontend.structure import Wanted
+from text_generation_router.images.image import Link
+
+
+class ImageUrl(Strict):
+    url: str = Field(description="A data URI, or a URL on one of --image-hosts")
+    detail: Literal["auto", "low", "high", "original"] | None = Field(
+        default=None, description='With "low", a model that would cut the image into tiles sees it as one'
+    )
+
+
+class ContentPart(Strict):
+    type: str = Field(description='"text", "refusal" or "image_url"')
+    image_url: ImageUrl | str | None = None
+    text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
+
+
+class PastFunction(Strict):
+    name: str
+    arguments: str | dict[str, Any] | None = Field(
+        default=None, validation_alias=AliasChoices("arguments", "parameters")
+    )
+
+
+class PastCall(Strict):
+    id: str | int | None = None
+    function: PastFunction
+
+
+class ChatMessage(Strict):
+    role: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
+    content: str | Items[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[PastCall] | None = None
+    tool_call_id: str | int | None = None
+
+
+class ChatBody(OpenaiOptions, ToolOptions):
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
+    max_tokens: Count | None = Field(default=None, description="By default, the rest of the context")
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: CountOrZero | None = None
+    show_schema: bool | None = Field(
+        default=None, description="False keeps the answer's schema out of the prompt"
+    )
+    tool_prompt: str | None = Field(default=None, description="Instructions to add when there are tools")
+    chat_template_kwargs: dict[str, Any] | None = Field(default=None, description="Such as `enable_thinking`")
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+def image_links(body: ChatBody) -> Iterator[Link]:
+    for index, message in enumerate(body.messages):
+        for number, part in enumerate(message.content if isinstance(message.content, list) else ()):
+            if part.type == "image_url":
+                place = f"messages.{index}.content"
+                if part.image_url is None:
+                    raise InvalidRequest(f"`{place}.{number}.image_url` is missing", place)
+                given = ImageUrl(url=part.image_url) if isinstance(part.image_url, str) else part.image_url
+                yield Link(given.url, f"`{place}.{number}`", place, given.detail == "low")
+
+
+def to_conversation(body: ChatBody, wanted: Wanted) -> Conversation:
+    notes = [body.tool_prompt] if wanted.tools and body.tool_prompt else []
+    if wanted.schema is not None and body.show_schema is not False:
+        notes.append(_schema_note(body, wanted))
+    variables: dict[str, Any] = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+    if wanted.thinking_budget == 0:
+        variables["enable_thinking"] = False
+    messages = [_message(message, f"messages.{place}") for place, message in enumerate(body.messages)]
+    return Conversation(
+        messages, wanted.tools, "\n".join(notes), variables | (body.chat_template_kwargs or {})
+    )
+
+
+def _schema_note(body: ChatBody, wanted: Wanted) -> str:
+    schema = wanted.schema
+    if isinstance(schema, str):
+        with suppress(ValueError):
+            schema = from_json(schema)
+    lead = "Unless you call a tool, answer" if wanted.tools else "Answer"
+    if schema == {"type": "object"}:
+        return f"{lead} with a JSON object."
+    given = body.grammar or body.response_format or {}
+    holder = given.get("json_schema") or (given.get("value") if given.get("type") == "json_schema" else None)
+    purpose = holder.get("description") if isinstance(holder, dict) else None
+    return f"{lead} in JSON: {sketch(schema)}" + (f"\n{purpose}" if isinstance(purpose, str) else "")
+
+
+def _message(given: ChatMessage, place: str) -> Message:
+    if given.content is None and not (given.tool_calls or given.role == "assistant"):
+        raise InvalidRequest(f"`{place}.content` is missing", f"{place}.content")
+    message: Message = {
+        "role": "system" if given.role == "developer" else given.role,
+        "content": _text(given.content or "", f"{place}.content"),
+    }
+    for name in ("name", "reasoning_content", "tool_call_id"):
+        if (value := getattr(given, name)) is not None:
+            message[name] = str(value)
+    if given.tool_calls:
+        message["tool_calls"] = [
+            {
+                "id": "" if call.id is None else str(call.id),
+                "type": "function",
+                "function": {"name": call.function.name, "arguments": _arguments(call.function.arguments)},
+            }
+            for call in given.tool_calls
+        ]
+    return message
+
+
+def _text(content: str | list[ContentPart], place: str) -> str:
+    if isinstance(content, str):
+        return content
+    for number, part in enumerate(content):
+        if part.type not in ("text", "refusal", "image_url"):
+            raise InvalidRequest(
+                f"`{place}.{number}` is of the type {part.type[:50]!r}; use 'text' or 'image_url'", place
+            )
+        if part.text is None and part.type != "image_url":
+            raise InvalidRequest(f"`{place}.{number}.text` is missing", place)
+    return "".join(IMAGE_MARK if part.type == "image_url" else part.text or "" for part in content)
+
+
+def _arguments(given: str | dict[str, Any] | None) -> Any:
+    """Templates want an object. Text that holds none, as that of a call that was cut off, stays text."""
+    if isinstance(given, str):
+        with suppress(ValueError):
+            return from_json(given)
+    return given or {}

@@ -1,0 +1,193 @@
+"""TGI's generate routes."""
+
+import json
+import math
+from itertools import islice
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from text_generation_router.chat.model import Prompt
+from text_generation_router.chat.reply import Kind
+from text_generation_router.errors import InvalidRequest
+from text_generation_router.frontend.context import Context
+from text_generation_router.frontend.fields import Biases, CountOrZero, Items, StopString, Strict, ToolOptions
+from text_generation_router.frontend.requests import Asked, check_limits, to_requests
+from text_generation_router.frontend.responder import Exchange
+from text_generation_router.frontend.structure import read_wanted
+from text_generation_router.generation.output import Call
+from text_generation_router.generation.request import GenerateRequest
+from text_generation_router.generation.state import Generation, Group, Token, likeliest
+from text_generation_router.images.markdown import find_links
+from text_generation_router.images.placeholders import interleave, stray_token
+
+
+class GenerateParameters(ToolOptions):
+    decoder_input_details: bool | None = Field(default=None, description="Fills `details.prefill`")
+    details: bool | None = None
+    logit_bias: Biases | None = None
+    return_full_text: bool | None = Field(default=None, description="By default false, but true on `/`")
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    stop: Items[StopString] | None = None
+    top_n_tokens: CountOrZero | None = None
+
+
+class GenerateBody(Strict):
+    inputs: Annotated[str, Field(min_length=1)]
+    # As in TGI, no parameters at all means sampling, and an empty object means greedy.
+    parameters: GenerateParameters | None = None
+    stream: bool | None = Field(default=None, description="Only on `/` and `/invocations`")
+
+
+async def generate(raw: bytes, exchange: Exchange) -> None:
+    body = await exchange.context.bodies.parse(GenerateBody, raw)
+    await _generate(body, exchange, stream=False, on_root=False)
+
+
+async def generate_stream(raw: bytes, exchange: Exchange) -> None:
+    body = await exchange.context.bodies.parse(GenerateBody, raw)
+    await _generate(body, exchange, stream=True, on_root=False)
+
+
+async def generate_or_stream(raw: bytes, exchange: Exchange) -> None:
+    body = await exchange.context.bodies.parse(GenerateBody, raw)
+    await _generate(body, exchange, stream=bool(body.stream), on_root=True)
+
+
+async def native_requests(body: GenerateBody, context: Context, stream: bool) -> list[GenerateRequest]:
+    given = body.parameters or GenerateParameters(do_sample=True)
+    asked = Asked(
+        options=given,
+        wanted=read_wanted(given, context, default_choice="required"),
+        max_new_tokens=given.max_new_tokens,
+        sample=bool(given.do_sample),
+        seed=given.seed,
+        copies=given.best_of or 1,
+        stop=given.stop or (),
+        strip_stop=False,
+        logit_bias=given.logit_bias or {},
+        top_n_tokens=given.top_n_tokens or 0,
+        score_prompt=bool(given.decoder_input_details),
+    )
+    check_limits(asked, context)
+    if stream and asked.score_prompt:
+        raise InvalidRequest("`decoder_input_details` can't be streamed; use /generate")
+    if asked.copies > 1:
+        if stream:
+            raise InvalidRequest("`best_of` above 1 can't be streamed; use /generate")
+        if asked.seed is not None:
+            raise InvalidRequest("`best_of` above 1 gives each candidate a random seed; leave `seed` out")
+        if not asked.samples:
+            raise InvalidRequest(
+                "`best_of` above 1 needs sampling; set `do_sample` or a `temperature` above 0"
+            )
+    prompt, _ = await read_inputs(body.inputs, context)
+    return await to_requests(asked, [prompt], context)
+
+
+async def read_inputs(inputs: str, context: Context) -> tuple[Prompt, list[slice]]:
+    """The prompt, and where `inputs` has its images. To a model without vision, their Markdown is text."""
+    found = islice(find_links(inputs), context.settings.max_images + 1)
+    if not (context.model.HasField("vision") and (links := list(found))):
+        return Prompt(inputs), []
+    images = await context.images.read([link for _, link in links])
+    spans = [span for span, _ in links]
+    starts, ends = [0, *(span.stop for span in spans)], [*(span.start for span in spans), len(inputs)]
+    texts = [inputs[start:end] for start, end in zip(starts, ends, strict=True)]
+    if any(context.model.vision.token in text for text in texts):
+        raise stray_token(context.model.vision)
+    return Prompt(interleave(texts, images), images=images), spans
+
+
+def generated_text(generation: Generation, prefix: str = "") -> str:
+    """The answer, or the calls as a JSON array. If a call was cut off, so is the array: it doesn't parse."""
+    if not (calls := generation.output.calls):
+        return prefix + generation.text
+    # Asking the last call would miss a further one that was cut off before the end of its name.
+    return "[" + ", ".join(map(_entry, calls)) + ("]" if generation.complete else "")
+
+
+def _entry(call: Call) -> str:
+    name, end = json.dumps(call.name, ensure_ascii=False), "}}" if call.complete else ""
+    function = f'{{"name": {name}, "arguments": {call.arguments}'
+    return f'{{"id": "{call.id}", "type": "function", "function": {function}{end}'
+
+
+async def _generate(body: GenerateBody, exchange: Exchange, stream: bool, on_root: bool) -> None:
+    given = body.parameters or GenerateParameters()
+    full_text = on_root if given.return_full_text is None else given.return_full_text
+    prefix = body.inputs if full_text else ""
+    details = bool(given.details or given.decoder_input_details)
+    requests = await native_requests(body, exchange.context, stream)
+    async with exchange.generate(requests, len(body.inputs)) as group:
+        if stream:
+            return await _stream(group, exchange, prefix, details)
+        await group.finished()
+
+    best, *others = likeliest(group.generations)
+    answer = _texts(best, prefix)
+    if details:
+        answer["details"] = _details(best)
+        if others:
+            answer["details"]["best_of_sequences"] = [
+                _texts(each, prefix) | _details(each) for each in others
+            ]
+    await exchange.reply([answer] if on_root else answer, (len(best.request.prompt), len(best.tokens)))
+
+
+async def _stream(group: Group, exchange: Exchange, prefix: str, details: bool) -> None:
+    await exchange.open_events()
+    async for ((_, generation, fresh, _),) in group.updates():
+        events = [_event(index + 1, generation.tokens[index]) for index in fresh]
+        last = generation.finish_reason is not None
+        if last:
+            events[-1] |= _texts(generation, prefix)
+            if details:
+                events[-1]["details"] = _summary(generation) | {
+                    "input_length": len(generation.request.prompt)
+                }
+        await exchange.send_events(events, last)
+
+
+def _texts(generation: Generation, prefix: str) -> dict[str, Any]:
+    texts = {"generated_text": generated_text(generation, prefix)}
+    if thoughts := generation.output.joined(Kind.THOUGHT):
+        texts["reasoning_content"] = thoughts
+    return texts
+
+
+def _event(index: int, token: Token) -> dict[str, Any]:
+    event: dict[str, Any] = {"index": index, "token": _token(token), "generated_text": None, "details": None}
+    if token.top:
+        event["top_tokens"] = [_token(other) for other in token.top]
+    return event
+
+
+def _token(token: Token) -> dict[str, Any]:
+    return {"id": token.id, "text": token.text, "logprob": _finite(token.logprob), "special": token.special}
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _details(generation: Generation) -> dict[str, Any]:
+    details = _summary(generation)
+    details["prefill"] = [
+        {"id": token.id, "text": token.text, "logprob": _finite(token.logprob)}
+        for token in generation.prompt_tokens
+    ]
+    details["tokens"] = [_token(token) for token in generation.tokens]
+    if generation.request.sampling.top_n_tokens:
+        details["top_tokens"] = [[_token(other) for other in token.top] for token in generation.tokens]
+    return details
+
+
+def _summary(generation: Generation) -> dict[str, Any]:
+    sampling = generation.request.sampling
+    summary = {
+        "finish_reason": generation.finish_reason,
+        "generated_tokens": len(generation.tokens),
+        "seed": sampling.seed if sampling.sample else None,
+    }
+    return summary | {"complete": generation.complete} if generation.request.guided else summary

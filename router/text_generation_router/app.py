@@ -1,0 +1,136 @@
+"""The HTTP application, and the routes that describe the server."""
+
+import json
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from text_generation_proto.errors import error_response, is_openai
+from text_generation_proto.generate_pb2 import WarpersResponse
+from text_generation_router.api.openai import chat, completions
+from text_generation_router.api.openapi.spec import METRICS_TYPE, docs_routes
+from text_generation_router.api.tgi import generate as native
+from text_generation_router.api.tgi import tokenize as tokenizing
+from text_generation_router.api.tgi import vertex as clouds
+from text_generation_router.errors import NotFound, RequestError, Unhealthy, WrongMethod
+from text_generation_router.frontend.context import Context
+from text_generation_router.frontend.responder import Exchange, Handler
+from text_generation_router.playground import page
+from text_generation_router.playground import routes as calls
+
+_POST_ROUTES: dict[str, Handler] = {
+    "/v1/chat/completions": chat.chat_completions,
+    "/v1/completions": completions.completions,
+    "/generate": native.generate,
+    "/generate_stream": native.generate_stream,
+    "/": native.generate_or_stream,
+    "/tokenize": tokenizing.tokenize,
+    "/chat_tokenize": tokenizing.chat_tokenize,
+    "/invocations": clouds.invocations,
+    "/vertex": clouds.vertex,
+    **calls.ROUTES,
+}
+
+
+def create_app(context: Context) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    description = _describe(context)
+    model_id = context.settings.model_id
+    model = {"id": model_id, "object": "model", "created": 0, "owned_by": model_id}
+
+    def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+        async def respond(request: Request) -> Response:
+            return Exchange(context, handler, is_openai(request.scope["path"]))
+
+        return respond
+
+    for path, handler in _POST_ROUTES.items():
+        app.add_route(path, endpoint(handler), methods=["POST"])
+
+    async def health(request: Request) -> Response:
+        if not context.engine.healthy:
+            raise Unhealthy("unhealthy")
+        return Response()
+
+    for path in ("/health", "/ping", "/"):
+        app.add_route(path, health, methods=["GET", "HEAD"])  # probes such as `wget --spider` send HEAD
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(context.metrics.render(context.engine.load()), media_type=METRICS_TYPE)
+
+    @app.get("/info")
+    async def info() -> dict[str, Any]:
+        return description
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> dict[str, Any]:
+        return model  # any name selects it
+
+    @app.get("/warpers")
+    async def warpers() -> dict[str, Any]:
+        return {"warpers": [_describe_warper(warper) for warper in (await context.shards.warpers()).warpers]}
+
+    app.include_router(docs_routes())
+    app.include_router(page.routes())
+
+    @app.exception_handler(RequestError)
+    async def refuse(request: Request, error: RequestError) -> Response:
+        return error_response(error, is_openai(request.scope["path"]))
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        wrong_method = error.status_code == WrongMethod.status
+        kind, what = (WrongMethod, "method for this route") if wrong_method else (NotFound, "route")
+        response = error_response(kind(f"no such {what}; see /docs"), is_openai(request.scope["path"]))
+        response.headers.update(error.headers or {})
+        return response
+
+    return app
+
+
+def _describe_warper(warper: WarpersResponse.Warper) -> dict[str, Any]:
+    return {
+        "name": warper.name,
+        "description": warper.description,
+        "parameters": json.loads(warper.parameters),
+        "every_request": warper.every_request,
+        "calls": warper.calls,
+        "seconds": warper.seconds,
+    }
+
+
+def _describe(context: Context) -> dict[str, Any]:
+    settings, model = context.settings, context.model
+    return {
+        "model_id": settings.model_id,
+        "model_sha": settings.model_sha,
+        "model_pipeline_tag": "text-generation",
+        "max_concurrent_requests": settings.max_concurrent_requests,
+        "max_best_of": settings.max_best_of,
+        "max_stop_sequences": settings.max_stop_sequences,
+        "max_input_tokens": context.limits.max_input_tokens,
+        "max_total_tokens": context.limits.max_total_tokens,
+        "validation_workers": settings.validation_workers,
+        "max_client_batch_size": settings.max_client_batch_size,
+        "router": "text-generation-router",
+        "version": version("text-generation-server"),
+        "sha": None,
+        "docker_label": None,
+        # TGI's fields end here.
+        "num_shard": settings.shards,
+        "backend": model.backend,
+        "kernels": model.kernels,
+        "model_dtype": model.dtype,
+        "model_device_type": model.device,
+        "tool_format": context.chat.tool_format.name,
+        "max_batch_prefill_tokens": settings.step_tokens,
+        "max_batch_total_tokens": model.blocks * model.block_tokens,
+    }

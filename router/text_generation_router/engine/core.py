@@ -1,0 +1,226 @@
+"""The work of one group of shards: prepare each request, then schedule a step, run it, record its tokens."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from text_generation_proto import MAX_PREPARING
+from text_generation_proto import generate_pb2 as pb
+from text_generation_router.engine.steps import StepWriter
+from text_generation_router.errors import GenerationFailed, InvalidRequest, RequestError
+from text_generation_router.generation.request import GenerateRequest
+from text_generation_router.generation.state import Generation
+from text_generation_router.images.store import ImageStore
+from text_generation_router.scheduling.scheduler import Scheduler
+from text_generation_router.shards.channels import ShardLost
+from text_generation_router.shards.client import ShardClient
+from text_generation_router.telemetry.metrics import Load, Metrics
+from text_generation_router.telemetry.step_meter import StepMeter
+
+
+class Shift:
+    """It holds all that is lost with the group. The requests themselves, in `generations`, outlive it."""
+
+    def __init__(
+        self,
+        shards: ShardClient,
+        scheduler: Scheduler,
+        images: ImageStore,
+        metrics: Metrics,
+        generations: dict[int, Generation],
+    ) -> None:
+        self._scheduler = scheduler
+        self._shards = shards
+        self._generations = generations
+        self._writer = StepWriter(scheduler, images)
+        self._metrics = metrics
+        self._meter = StepMeter(metrics, scheduler)
+        self._running = False  # for all requests, and not only for a suspect
+        self._preparing: dict[int, asyncio.Task[None]] = {}
+        self._prepared: set[int] = set()
+        self._scheduled: set[int] = set()
+        self._step: pb.Step | None = None  # the one under way
+        self._work = asyncio.Event()
+        self._slow_prepares = asyncio.Semaphore(MAX_PREPARING)
+        self._turned_at = 0.0  # when one of those last began
+
+    @property
+    def congested_for(self) -> float:
+        """The seconds for which every thread that compiles grammars has been taken by the same requests."""
+        return time.monotonic() - self._turned_at if self._slow_prepares.locked() else 0
+
+    def load(self) -> Load:
+        cache = self._scheduler.cache
+        running = [
+            each for each in self._scheduler.running if each.id in self._scheduled
+        ]  # none once stopped
+        return Load(
+            waiting=len(self._generations) - len(running),
+            running=len(running),
+            used_blocks=cache.allocator.blocks - cache.available,
+            computed_tokens=sum(each.computed for each in running),
+            blocks=cache.allocator.blocks,
+            block_tokens=cache.block_tokens,
+        )
+
+    async def run(self) -> None:
+        """Raises ShardLost."""
+        suspects = [each for each in self._generations.values() if each.blame.suspect]
+        for suspect in sorted(suspects, key=lambda each: each.blame.lone_deaths):
+            await self._try_alone(suspect)
+        self._running = True
+        for generation in self._generations.values():
+            self.advance(generation)
+        await self._run_steps(lambda: True)
+
+    def stop(self) -> list[Generation]:
+        """Returns the requests that the shards were running code for."""
+        self._running = False
+        present = {piece.id for piece in self._step.slices} if self._step else set()
+        if present:
+            self._meter.lost()
+        for request_id, task in self._preparing.items():
+            task.cancel()
+            if _builds(self._generations[request_id].request):
+                present.add(request_id)
+        self._preparing.clear()
+        self._scheduled.clear()
+        return [self._generations[each] for each in present if each in self._generations]
+
+    def advance(self, generation: Generation) -> None:
+        """Takes the request as far towards its first step as it can go."""
+        if not self._running or generation.id in self._preparing:
+            return
+        if generation.id in self._prepared:
+            self._schedule(generation)
+        else:
+            self._preparing[generation.id] = asyncio.create_task(self._prepare(generation))
+
+    def retire(self, generation: Generation) -> None:
+        if self._generations.pop(generation.id, None) is None:
+            return
+        self._unschedule(generation)
+        # Even a call that is cancelled, which stops its compile, may have finished in the shard.
+        if task := self._preparing.pop(generation.id, None):
+            task.cancel()
+        if task or generation.id in self._prepared:
+            self._prepared.discard(generation.id)
+            self._writer.released.append(generation.id)
+            self._work.set()
+
+    def fail(self, generation: Generation, error: RequestError) -> None:
+        generation.error = error
+        self.retire(generation)
+        generation.checked.set()
+        generation.notify()
+
+    async def _try_alone(self, suspect: Generation) -> None:
+        if suspect.id in self._generations:
+            self._preparing[suspect.id] = task = asyncio.create_task(self._prepare(suspect))
+            await asyncio.wait([task])
+        if suspect.id in self._prepared:
+            self._schedule(suspect)
+            await self._run_steps(lambda: suspect.blame.suspect and suspect.id in self._scheduled)
+            self._unschedule(suspect)
+
+    async def _prepare(self, generation: Generation) -> None:
+        request = generation.request
+        message = pb.PrepareRequest(
+            id=generation.id,
+            prompt=request.prompt,
+            sampling=request.sampling,
+            structure=request.structure if request.guided else None,
+            warpers=request.warpers,
+            max_new_tokens=request.max_new_tokens,
+            script=[pb.Token(id=token.id, logprob=token.logprob) for token in generation.tokens],
+        )
+        slow = _builds(request)
+        try:
+            if reason := self._lack_of_room(generation):
+                raise InvalidRequest(reason)
+            async with self._slow_prepares if slow else nullcontext():
+                if slow:
+                    self._turned_at = time.monotonic()
+                if seconds := await self._shards.prepare(message):
+                    self._metrics.grammar.observe(seconds)
+        except ShardLost:
+            await asyncio.Future()  # until `stop`, which must still find it here
+        except RequestError as error:
+            del self._preparing[generation.id]
+            again = GenerationFailed(f"the shards restarted, and then refused the request: {error}")
+            self.fail(generation, again if generation.checked.is_set() else error)
+        else:
+            del self._preparing[generation.id]
+            self._prepared.add(generation.id)
+            generation.checked.set()
+            self.advance(generation)
+
+    def _lack_of_room(self, generation: Generation) -> str | None:
+        """The limits on tokens are from the first group, and a later one may have found less free memory."""
+        cache = self._scheduler.cache
+        room = cache.allocator.blocks * cache.block_tokens
+        if len(generation.request.prompt) + len(generation.tokens) > room:
+            return f"since their restart, the shards have memory for only {room} tokens"
+        return None
+
+    def _schedule(self, generation: Generation) -> None:
+        if generation.may_start and generation.id not in self._scheduled:
+            self._scheduled.add(generation.id)
+            self._scheduler.add(generation.sequence)
+            self._work.set()
+
+    def _unschedule(self, generation: Generation) -> None:
+        if generation.id in self._scheduled:
+            self._scheduled.remove(generation.id)
+            self._scheduler.remove(generation.sequence)
+
+    async def _run_steps(self, go_on: Callable[[], bool]) -> None:
+        link, meter = self._shards.link, self._meter
+        advanced: list[Generation] = []
+        while True:
+            going = go_on()
+            meter.begin()
+            step = self._step = self._writer.next_step(self._generations) if going else None
+            try:
+                if step:
+                    meter.written(step)
+                    await link.send(step)
+            finally:  # only now, so that writing to the clients overlaps with the shards' work
+                self._deliver(advanced)
+            if not going:
+                return
+            if step:
+                meter.answered(result := await link.receive())
+                if advanced := self._record(result):
+                    meter.recorded()
+            else:
+                advanced = []
+                self._work.clear()
+                await self._work.wait()
+
+    def _deliver(self, advanced: list[Generation]) -> None:
+        if advanced:
+            start = time.perf_counter()
+            for generation in advanced:
+                generation.notify()
+            self._meter.delivered(time.perf_counter() - start)
+
+    def _record(self, result: pb.StepResult) -> list[Generation]:
+        advanced = []
+        for output in result.generations:
+            generation = self._generations.get(output.id)
+            if generation is None:  # its client left during the step
+                continue
+            generation.record(output)
+            if generation.ended:  # an error past the end came from looking ahead
+                self.retire(generation)
+            elif reason := output.error or self._lack_of_room(generation):
+                self.fail(generation, GenerationFailed(reason))
+            advanced.append(generation)
+        return advanced
+
+
+def _builds(request: GenerateRequest) -> bool:
+    """Whether preparing it builds a matcher or a warper, which may take long or bring the shard down."""
+    return request.guided or bool(request.warpers)

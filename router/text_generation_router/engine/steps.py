@@ -1,0 +1,59 @@
+"""Writes what the scheduler has decided as a message for one group of shards."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+from text_generation_proto import generate_pb2 as pb
+from text_generation_router.generation.state import Generation
+from text_generation_router.images.store import ImageStore
+from text_generation_router.scheduling.scheduler import Scheduler, Slice
+
+logger = logging.getLogger(__name__)
+
+
+class StepWriter:
+    def __init__(self, scheduler: Scheduler, images: ImageStore) -> None:
+        self.released: list[int] = []  # requests that the shards have yet to forget
+        self._scheduler = scheduler
+        self._images = images
+        self._touched_blocks = 0
+
+    def next_step(self, generations: Mapping[int, Generation]) -> pb.Step | None:
+        preemptions = self._scheduler.preemptions
+        slices = self._scheduler.schedule()
+        if preempted := self._scheduler.preemptions - preemptions:
+            logger.info("The KV cache is full (--max-batch-total-tokens): preempted %d request(s)", preempted)
+        if not slices and not self.released:
+            return None
+        step = pb.Step(released=self.released)
+        self.released = []
+        # Memory that is given back has to be faulted in again, so that is done only after a burst.
+        unused_from = self._scheduler.cache.allocator.unused_from
+        if unused_from < self._touched_blocks * 3 // 4:
+            step.unused_from = self._touched_blocks = unused_from
+        self._touched_blocks = max(self._touched_blocks, unused_from)
+        now = time.perf_counter()
+        image_rows: list[memoryview] = []
+        tokens = 0
+        for piece in slices:
+            generation = generations[piece.id]
+            generation.started_at = generation.started_at or now
+            request, end = generation.request, piece.start + len(piece.tokens)
+            if request.images and piece.start < len(request.prompt):
+                piece = _without_digests(piece, request.prompt)
+                for positions, rows in self._images.rows(request.images, piece.start, end):
+                    step.image_tokens.extend([tokens + position - piece.start for position in positions])
+                    image_rows.append(rows)
+            step.slices.add(**piece._asdict())
+            tokens += len(piece.tokens)
+        step.image_rows = b"".join(image_rows)
+        return step
+
+
+def _without_digests(piece: Slice, prompt: list[int]) -> Slice:
+    """The shards get the image token where the scheduler has an image's digest."""
+    start, given = piece.start, prompt[piece.start : piece.start + len(piece.tokens)]
+    return piece._replace(
+        tokens=given + piece.tokens[len(given) :], scored=prompt[start + 1 : start + 1 + len(piece.scored)]
+    )

@@ -1,0 +1,30 @@
+"""The parts of the router that routes work with."""
+
+from dataclasses import dataclass
+
+from text_generation_proto.generate_pb2 import InfoResponse
+from text_generation_proto.launch import RouterSettings
+from text_generation_router.chat.model import ChatModel
+from text_generation_router.engine.engine import Engine
+from text_generation_router.generation.limits import TokenLimits
+from text_generation_router.http.body_parser import BodyParser
+from text_generation_router.images.reader import ImageReader
+from text_generation_router.shards.client import ShardClient
+from text_generation_router.telemetry.metrics import Metrics
+from text_generation_router.telemetry.request_stats import Reporter
+from text_generation_router.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Context:
+    settings: RouterSettings
+    model: InfoResponse
+    limits: TokenLimits
+    bodies: BodyParser
+    tokenizer: Tokenizer
+    chat: ChatModel
+    engine: Engine
+    shards: ShardClient
+    images: ImageReader
+    metrics: Metrics
+    reporter: Reporter

@@ -1,0 +1,136 @@
+"""One HTTP exchange whose work stops when the client leaves."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
+
+from text_generation_proto.bodies import read_body
+from text_generation_proto.errors import error_body, error_response
+from text_generation_router.errors import RequestError
+from text_generation_router.frontend.context import Context
+from text_generation_router.generation.request import GenerateRequest
+from text_generation_router.generation.state import Group
+
+_EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+_KEEP_ALIVE_SECONDS = 15  # as in TGI; proxies drop a stream that is silent while it waits in the queue
+_to_json = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no client can split a line elsewhere
+
+Handler = Callable[[bytes, "Exchange"], Awaitable[None]]
+
+
+class Exchange(Response):
+    """Runs `handler(body, exchange)`, which answers through `reply` or through events.
+
+    It holds one of the server's places meanwhile. A RequestError becomes a status if nothing has been
+    sent yet, and otherwise the last event.
+    """
+
+    def __init__(self, context: Context, handler: Handler, openai: bool = False) -> None:
+        super().__init__()
+        self.context = context
+        self.openai = openai  # whose shape errors and the end of a stream have
+        self._handler = handler
+        self._streaming = False
+        self._written = False  # to the stream, since the last look
+        self._group = Group()
+        self._about: dict[str, str] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._visit = visit = self.context.reporter.begin(scope)
+        self._about["x-request-id"] = visit.id
+        try:
+            body = await read_body(receive)
+            self._received_at = visit.received_at = time.perf_counter()
+            if body is not None:
+                with self.context.engine.admit():
+                    await self._run_until_disconnect(body)
+        except RequestError as error:
+            if self._streaming:
+                await self.send_events([error_body(error, self.openai)], last=True)
+            else:
+                response = error_response(error, self.openai)
+                response.headers["x-request-id"], visit.status = visit.id, response.status_code
+                await response(scope, receive, send)
+            visit.fail(error)
+        except Exception:
+            visit.status, visit.failure = 500, "incomplete"
+            raise
+        finally:
+            visit.generations = self._group.generations
+            self.context.reporter.end(visit)
+
+    @asynccontextmanager
+    async def generate(self, requests: Sequence[GenerateRequest], characters: int) -> AsyncIterator[Group]:
+        context = self.context
+        compute_type = context.settings.compute_type or f"{context.settings.shards}-{context.model.device}"
+        self._about |= {"x-compute-type": compute_type, "x-compute-characters": str(characters)}
+        with context.engine.admit(len(requests) - 1):
+            async with context.engine.generate(requests) as self._group:
+                yield self._group
+
+    async def reply(self, content: Any, usage: tuple[int, int] | None = None) -> None:
+        """`usage` is the tokens of the prompts and of the outputs, for the headers."""
+        headers = self._about | (self._timing(*usage) if usage else {})
+        self._visit.status, self._visit.failure = 200, None
+        await JSONResponse(content, headers=headers)(self._scope, self._receive, self._send)
+
+    async def send_events(self, events: list[Any], last: bool) -> None:
+        body = "".join([f"data: {_to_json(event)}\n\n" for event in events])
+        if last and self.openai:
+            body += "data: [DONE]\n\n"
+        if last:
+            self._visit.failure = None
+        await self._send_text(body, last)
+
+    async def open_events(self) -> None:
+        headers: Mapping[str, str] = _EVENT_HEADERS | self._about
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+        self._streaming, self._visit.status = True, 200
+
+    async def _send_text(self, text: str, last: bool) -> None:
+        self._streaming, self._written = not last, True
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+
+    def _timing(self, prompt_tokens: int, generated_tokens: int) -> dict[str, str]:
+        now, first = time.perf_counter(), self._group.generations[0]
+        started_at = first.started_at or now
+        seconds = {
+            "x-total-time": now - self._received_at,
+            "x-validation-time": first.queued_at - self._received_at,
+            "x-queue-time": started_at - first.queued_at,
+            "x-inference-time": now - started_at,
+            "x-time-per-token": (now - started_at) / max(generated_tokens, 1),
+        }
+        return {
+            **{name: str(int(value * 1000)) for name, value in seconds.items()},
+            "x-compute-time": f"{now - self._received_at:.6f}",
+            "x-prompt-tokens": str(prompt_tokens),
+            "x-generated-tokens": str(generated_tokens),
+        }
+
+    async def _run_until_disconnect(self, body: bytes) -> None:
+        work = asyncio.ensure_future(self._handler(body, self))
+        # After the body, the only message left is the disconnect. It also comes once we have answered.
+        gone = asyncio.ensure_future(self._receive())
+        try:
+            while not (work.done() or gone.done()):
+                self._written = False
+                ended, _ = await asyncio.wait(
+                    (work, gone), timeout=_KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                if self._streaming and not (ended or self._written):
+                    await self._send_text(":\n\n", last=False)
+            if work.done():
+                work.result()
+        finally:
+            work.cancel()
+            gone.cancel()

@@ -1,0 +1,177 @@
+"""From a request's grammar, response format, tools and thinking budget to the structure of its output."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from text_generation_proto.formats import ThinkingFormat, ToolFormat
+from text_generation_proto.generate_pb2 import Structure
+from text_generation_router.chat.history import Tool
+from text_generation_router.chat.model import Prompt
+from text_generation_router.errors import InvalidRequest, ToolError
+from text_generation_router.frontend.context import Context
+from text_generation_router.frontend.fields import NamedChoice, Options, ToolFunction, ToolOptions, limit_to
+
+_JSON_TYPES = ("json", "json_object", "json_schema")
+_GRAMMAR_OPTIONS = ("on_length", "whitespace", "extra_keys")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a request asks of its output, whatever the prompt."""
+
+    grammar: dict[str, Any] | None = None  # of the answer
+    tools: list[Tool] = field(default_factory=list)  # those that may be called
+    must_call: bool = False
+    one_call: bool = False
+    close_calls: bool = False
+    thinking_budget: int | None = None
+
+    @property
+    def schema(self) -> Any:
+        """That of the answer; None if it has none, or there can be no answer."""
+        if self.must_call or not self.grammar or self.grammar.get("type") not in _JSON_TYPES:
+            return None
+        value = self.grammar.get("value")
+        return (
+            value.get("schema")
+            if self.grammar["type"] == "json_schema" and isinstance(value, dict)
+            else value
+        )
+
+
+def read_wanted(asked: Options, context: Context, default_choice: str = "auto") -> Wanted:
+    grammar = _grammar(asked)
+    if grammar is not None:
+        default_choice = "auto"  # with an answer's format beside the tools, either may be given
+    tools, choice = _tools(asked, default_choice, context) if isinstance(asked, ToolOptions) else ([], "none")
+    if (grammar is not None or tools) and not context.settings.grammar_support:
+        name = "tools" if tools else "response_format" if asked.grammar is None else "grammar"
+        raise InvalidRequest(f"`{name}` is turned off on this server (--disable-grammar-support)", name)
+    if asked.thinking_budget and not context.chat.thinking:
+        raise InvalidRequest(
+            "`thinking_budget` needs a model whose chat template has a thinking block; leave it out",
+            "thinking_budget",
+        )
+    return Wanted(
+        grammar,
+        tools,
+        must_call=choice in ("required", "named"),
+        one_call=choice == "named" or getattr(asked, "parallel_tool_calls", None) is False,
+        close_calls=asked.on_length == "close",
+        thinking_budget=asked.thinking_budget,
+    )
+
+
+def to_structure(wanted: Wanted, prompt: Prompt, context: Context, is_chat: bool) -> Structure | None:
+    """Of the prompt, only `thinking_opened` matters."""
+    structure = Structure()
+    if wanted.grammar is not None and not wanted.must_call:
+        structure.grammar = json.dumps(wanted.grammar)
+        structure.close = wanted.grammar.get("on_length") != "cut"
+    if wanted.tools:
+        structure.calls.CopyFrom(_calls(wanted, context.chat.tool_format))
+    if (markers := context.chat.thinking) and (opened := thinking_opened(markers, prompt)) is not None:
+        # A raw prompt's output stays as the model wrote it, unless something has to wait for the block.
+        budgeted = wanted.thinking_budget is not None
+        if is_chat or budgeted or (opened and structure.ListFields()):
+            thinking = Structure.Thinking(**markers._asdict(), opened=opened, budget=wanted.thinking_budget)
+            structure.thinking.CopyFrom(thinking)
+    return structure if structure.ListFields() else None
+
+
+def thinking_opened(markers: ThinkingFormat | None, prompt: Prompt) -> bool | None:
+    """Whether the prompt ends inside a thinking block; None if there can be none, or no longer."""
+    if markers is None:
+        return None
+    before = prompt.text.removesuffix(prompt.begun).rstrip()
+    if markers.closing in prompt.begun or before.endswith(markers.closing):
+        return None
+    if before.endswith(markers.opening) or prompt.begun.lstrip().startswith(markers.opening):
+        return True
+    return None if prompt.begun else False
+
+
+def _grammar(asked: Options) -> dict[str, Any] | None:
+    grammar = None if asked.response_format is None else _from_response_format(asked.response_format)
+    if asked.grammar is not None:
+        if grammar is not None:
+            raise InvalidRequest("give `grammar` or `response_format`, not both", "grammar")
+        grammar = asked.grammar
+    if grammar is None:
+        return None
+    defaults: dict[str, Any] = {"on_length": asked.on_length}
+    if grammar.get("type") in _JSON_TYPES:
+        defaults["extra_keys"] = False  # as in TGI, whose users never had to forbid them
+    return grammar | {name: value for name, value in defaults.items() if grammar.get(name) is None}
+
+
+def _from_response_format(given: dict[str, Any]) -> dict[str, Any] | None:
+    """TGI's spelling has `value`, OpenAI's has `json_schema`, and LoRAX's has `schema`."""
+    given = {key: value for key, value in given.items() if value is not None}
+    if "value" in given:
+        return given
+    kind = given.get("type")
+    holder = given.get("json_schema", given)
+    if kind not in (*_JSON_TYPES, "text"):
+        fault = '`type` must be "text", "json_object" or "json_schema", or come with a `value`'
+    elif unknown := sorted(
+        given.keys() - {"type", "json_schema", "schema", "name", "strict", *_GRAMMAR_OPTIONS}
+    ):
+        fault = f"{unknown[0][:50]!r} is no field of it; put the schema into `json_schema.schema`"
+    elif not isinstance(holder, dict):
+        fault = '`json_schema` must be an object such as {"name": ..., "schema": ...}'
+    elif holder.get("schema") is not None:
+        return {"type": "json", "value": holder["schema"]} | {
+            k: given[k] for k in _GRAMMAR_OPTIONS if k in given
+        }
+    elif kind == "json_schema" or holder is not given:
+        fault = "`json_schema.schema` is missing"
+    else:
+        return None if kind == "text" else _from_response_format(given | {"schema": {"type": "object"}})
+    raise InvalidRequest(f"`response_format`: {fault}", "response_format")
+
+
+def _tools(asked: ToolOptions, default_choice: str, context: Context) -> tuple[list[Tool], str]:
+    settings, names = context.settings, [len(tool.function.name) for tool in asked.tools or ()]
+    limit_to("tools", "the length of ", len(names), settings.max_tools, "--max-tools")
+    longest = max(names, default=0)
+    limit_to(
+        "tools", "the length of a name in ", longest, settings.max_tool_name_length, "--max-tool-name-length"
+    )
+    functions: dict[str, ToolFunction] = {}
+    for tool in asked.tools or ():
+        if functions.setdefault(tool.function.name, tool.function) is not tool.function:
+            raise ToolError(f"`tools` has two tools named {tool.function.name!r}", "tools")
+    choice = asked.tool_choice
+    if choice is None:
+        choice = default_choice if functions else "auto"
+    if choice == "none":
+        return [], "none"
+    if choice in ("auto", "required"):
+        if choice == "required" and not functions:
+            raise ToolError('`tool_choice` is "required", but `tools` is empty', "tools")
+        return list(map(_tool, functions.values())), str(choice)
+    name = choice.function.name if isinstance(choice, NamedChoice) else choice
+    if name not in functions:
+        raise ToolError(f"`tool_choice` names {name[:256]!r}, which is not among the `tools`", "tool_choice")
+    return [_tool(functions[name])], "named"
+
+
+def _tool(function: ToolFunction) -> Tool:
+    parameters = function.parameters or {"type": "object", "properties": {}}
+    described = {"name": function.name, "description": function.description or "", "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+def _calls(wanted: Wanted, form: ToolFormat) -> Structure.Calls:
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in wanted.tools}
+    calls = Structure.Calls(grammar=form.grammar(schemas, wanted.one_call), close=wanted.close_calls)
+    if wanted.must_call:
+        return calls
+    if wanted.grammar is not None:  # an answer may look like a call, up to a tool's name and what follows it
+        calls.openers.extend(start + form.head(name) for start in form.starts for name in schemas)
+    else:
+        calls.openers.extend(form.openers)
+        calls.trigger = form.trigger or ""
+    return calls

@@ -1,0 +1,1 @@
+"""One request, from its parsed form to its finished output. Nothing here runs it."""

@@ -1,0 +1,84 @@
+"""What a request's tokens add up to: its text, its thinking and its calls, cut at a stop string."""
+
+import secrets
+import string
+from dataclasses import dataclass, field
+
+from text_generation_router.chat.reply import Kind, Part, ReplyReader
+from text_generation_router.generation.request import GenerateRequest
+from text_generation_router.text.detokenize import StopFinder
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
+
+
+@dataclass
+class Call:
+    name: str
+    # Nine letters and digits, which is what Mistral's templates insist on.
+    id: str = field(default_factory=lambda: "".join(secrets.choice(_ID_CHARACTERS) for _ in range(9)))
+    pieces: list[str] = field(default_factory=list)
+    complete: bool = False
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.pieces)
+
+
+class Output:
+    """Stop strings apply to the answer's text alone. In thinking or in a call, one would break the rest."""
+
+    def __init__(self, request: GenerateRequest) -> None:
+        self.parts: list[Part] = []
+        self.calls: list[Call] = []
+        self.stop = StopFinder(request.stop, request.strip_stop) if request.stop else None
+        self._stop_strings = request.stop
+        self._reader = None
+        if request.structure and (request.tool_format or request.structure.HasField("thinking")):
+            self._reader = ReplyReader(request.structure, request.tool_format)
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None and self.stop.stopped
+
+    def joined(self, kind: Kind) -> str:
+        return "".join([part.text for part in self.parts if part.kind is kind])
+
+    def push(self, text: str) -> None:
+        if self._reader:
+            self._add_all(self._reader.push(text))
+        else:
+            self._add_text(self.stop.push(text) if self.stop else text)
+
+    def push_special(self, text: str) -> None:
+        if not self.stop or self.stopped or self.calls:
+            return
+        if self._reader and any(stop in text for stop in self._stop_strings):
+            self._add_all(self._reader.finish())  # what it holds back came before the stop
+        if not self.stopped:
+            self._add_text(self.stop.push(text, hidden=True))
+
+    def finish(self) -> None:
+        if self._reader:
+            self._add_all(self._reader.finish())
+        if self.stop:
+            self._add_text(self.stop.flush())
+
+    def _add_all(self, parts: list[Part]) -> None:
+        for part in parts:
+            if self.stopped:
+                break
+            if part.kind is Kind.TEXT:
+                self._add_text(self.stop.push(part.text) if self.stop else part.text)
+                continue
+            if part.kind is Kind.CALL:
+                self._add_text(self.stop.flush() if self.stop else "")
+                self.calls.append(Call(part.text))
+            elif part.kind is Kind.ARGUMENTS:
+                self.calls[-1].pieces.append(part.text)
+            elif part.kind is Kind.CALLED:
+                self.calls[-1].complete = True
+            self.parts.append(part)
+
+    def _add_text(self, text: str) -> None:
+        if text:
+            self.parts.append(Part(Kind.TEXT, text))

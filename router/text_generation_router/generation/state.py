@@ -1,0 +1,218 @@
+"""One request's output as it grows, and the rules that end it."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Sequence
+from statistics import fmean
+from typing import Literal, NamedTuple
+
+from text_generation_proto import generate_pb2 as pb
+from text_generation_router.chat.reply import Kind, Part
+from text_generation_router.errors import RequestError
+from text_generation_router.generation.crashes import Record
+from text_generation_router.generation.output import Output
+from text_generation_router.generation.request import GenerateRequest
+from text_generation_router.images.placeholders import cache_tokens
+from text_generation_router.scheduling import scheduler
+from text_generation_router.text.detokenize import utf8_decoder
+from text_generation_router.text.tokenizer import Tokenizer
+
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+_REPEATED_PER_STEP = 256
+
+
+class Token(NamedTuple):
+    id: int
+    text: str
+    logprob: float
+    special: bool
+    top: tuple["Token", ...] = ()  # the best tokens at its position
+    forced: bool = False  # known only with `Sampling.mark_forced`
+    steered: bool = False
+
+
+class Generation:
+    """The engine adds tokens, and one route reads them. A slow reader holds nobody up."""
+
+    def __init__(
+        self, request_id: int, request: GenerateRequest, tokenizer: Tokenizer, group: "Group"
+    ) -> None:
+        self.id = request_id
+        self.request = request
+        self.group = group
+        self.checked = asyncio.Event()  # the shards have taken it, or it has failed
+        self.may_start = False
+        self.blame = Record()
+        self._scored = [pb.Token(id=request.prompt[0], logprob=math.nan)] if request.score_prompt else []
+        self.tokens: list[Token] = []
+        self.sequence = self._new_sequence()
+        self.output = Output(request)
+        self.finish_reason: FinishReason | None = None
+        self.complete = False  # whether the text satisfies the request's grammar
+        self._steered = False
+        self.error: RequestError | None = None
+        self.queued_at = time.perf_counter()
+        self.started_at: float | None = None
+        self.first_token_at: float | None = None
+        self._tokenizer = tokenizer
+        self._hidden = tokenizer.special_ids if request.structure is None else tokenizer.never_text_ids
+        if request.stop_ids and request.strip_stop:
+            self._hidden |= request.stop_ids
+        self._ending = request.stop_ids if request.ignore_eos else request.stop_ids | tokenizer.eos_ids
+        self._decoder = utf8_decoder()
+
+    @property
+    def ended(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    @property
+    def cached(self) -> int | None:
+        """The tokens of its prompt that it found in the prefix cache, once it has looked."""
+        return self.sequence.cached
+
+    @property
+    def text(self) -> str:
+        """The answer, without special tokens."""
+        return self.output.joined(Kind.TEXT)
+
+    @property
+    def prompt_tokens(self) -> list[Token]:
+        """Empty unless the request asked for their logprobs."""
+        decoder, token_bytes = utf8_decoder(), self._tokenizer.token_bytes
+        return [self._token(token, decoder.decode(token_bytes[token.id])) for token in self._scored]
+
+    def start(self) -> None:
+        self.may_start, self.queued_at = True, time.perf_counter()
+
+    def rewind(self) -> None:
+        """For new shards, which go through its tokens again before they add any."""
+        cached, self.sequence = self.cached, self._new_sequence()
+        self.sequence.cached = cached
+
+    def record(self, output: pb.Generation) -> None:
+        """Takes in what one step gave, up to the token that ends the request."""
+        if output.scored:
+            self._scored[output.prompt_position :] = output.scored  # again, if preempted
+        if not (tokens := output.tokens):
+            return
+        sequence = self.sequence
+        self.first_token_at = self.first_token_at or time.perf_counter()
+        repeated = len(self.request.prompt) + len(self.tokens) - len(sequence.tokens)
+        sequence.tokens += [token.id for token in tokens]
+        sequence.computed += output.accepted
+        sequence.score_until = 0
+        sequence.draft = self._to_repeat(repeated - len(tokens)) or output.draft[:]
+        for token in tokens[repeated:] if repeated else tokens:
+            self.blame.clear()
+            self._add(token)
+            if self.finish_reason:
+                break
+
+    def notify(self) -> None:
+        """Wake the reader, if there is anything that it waits for."""
+        if self.group.streamed or self.ended:
+            self.group.changed.set()
+
+    def _new_sequence(self) -> scheduler.Sequence:
+        prompt, scoring = self.request.prompt, self.request.score_prompt and not self.tokens
+        known = cache_tokens(prompt, self.request.images)
+        return scheduler.Sequence(self.id, known, len(prompt) * scoring, self._to_repeat(len(self.tokens)))
+
+    def _to_repeat(self, left: int) -> list[int]:
+        """The next of its last `left` tokens."""
+        return [token.id for token in self.tokens[-left:][:_REPEATED_PER_STEP]] if left > 0 else []
+
+    def _add(self, token: pb.Token) -> None:
+        piece, output = self._tokenizer.token_bytes[token.id], self.output
+        full = len(self.tokens) + 1 == self.request.max_new_tokens
+        if hidden := token.id in self._hidden:
+            output.push(self._decoder.decode(b"", True))  # a character left unfinished
+            output.push_special(text := piece.decode(errors="replace"))
+        else:
+            output.push(text := self._decoder.decode(piece, full))
+
+        self._steered |= token.steered
+        self.complete = token.complete
+        if token.id in self._ending:
+            ended: FinishReason = "eos_token" if token.id in self._tokenizer.eos_ids else "stop_sequence"
+            self.finish_reason = "length" if self._steered else ended
+        elif output.stop and output.stop.stopped:
+            self.finish_reason = "stop_sequence"
+            self.complete &= hidden or not (output.stop.dropped or output.stop.stripped)
+            text = text[: max(len(text) - output.stop.dropped, 0)]
+        elif full:
+            self.finish_reason = "length"
+        self.tokens.append(self._token(token, text))
+        if self.finish_reason:
+            output.finish()
+
+    def _token(self, token: pb.Token, text: str) -> Token:
+        top = tuple(map(self._alone, token.top_ids, token.top_logprobs)) if token.top_ids else ()
+        return Token(
+            token.id, text, token.logprob, token.id in self._hidden, top, token.forced, token.steered
+        )
+
+    def _alone(self, token: int, logprob: float) -> Token:
+        text = self._tokenizer.token_bytes[token].decode(errors="replace")
+        return Token(token, text, logprob, token in self._hidden)
+
+
+def likeliest(generations: Sequence[Generation]) -> list[Generation]:
+    """Best first, by the mean logprob of their tokens."""
+    return sorted(generations, key=lambda each: -fmean(token.logprob for token in each.tokens))
+
+
+class Update(NamedTuple):
+    """What one generation of a group has gained since its reader last looked."""
+
+    number: int
+    generation: Generation
+    tokens: range
+    parts: Sequence[Part]
+
+
+class Group:
+    """The generations of one HTTP request. If one fails, they all do."""
+
+    def __init__(self) -> None:
+        self.generations: list[Generation] = []
+        self.changed = asyncio.Event()
+        self.streamed = False
+
+    @property
+    def ended(self) -> bool:
+        return all(generation.finish_reason for generation in self.generations)
+
+    async def finished(self) -> None:
+        while not self.ended:
+            await self._next_change()
+
+    async def updates(self) -> AsyncIterator[list[Update]]:
+        self.streamed = True
+        seen = [(0, 0)] * len(self.generations)
+        while True:
+            updates = []
+            for number, generation in enumerate(self.generations):
+                tokens, parts = seen[number]
+                if tokens < len(generation.tokens):
+                    seen[number] = len(generation.tokens), len(generation.output.parts)
+                    fresh = range(tokens, len(generation.tokens))
+                    updates.append(Update(number, generation, fresh, generation.output.parts[parts:]))
+            if updates:
+                yield updates
+            elif self.ended:
+                return
+            else:
+                await self._next_change()
+
+    def raise_any_error(self) -> None:
+        for generation in self.generations:
+            if generation.error:
+                raise generation.error
+
+    async def _next_change(self) -> None:
+        self.raise_any_error()
+        self.changed.clear()
+        await self.changed.wait()

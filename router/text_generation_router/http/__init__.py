@@ -1,0 +1,1 @@
+"""The HTTP server, whatever the route: connections, access, admission and bodies."""

@@ -1,0 +1,96 @@
+"""What the page asks of the server. These routes are private: both ends ship together.
+
+They take the bodies of public routes and read them with the same code, so that a request which is copied
+from the page gives the answer that the page showed.
+"""
+
+import math
+import time
+from typing import Any
+
+from text_generation_router.api.openai.chat import read_chat
+from text_generation_router.api.openai.messages import ChatBody
+from text_generation_router.api.tgi.generate import GenerateBody, GenerateParameters, native_requests
+from text_generation_router.errors import InvalidRequest
+from text_generation_router.frontend.requests import to_requests
+from text_generation_router.frontend.responder import Exchange, Handler
+from text_generation_router.generation.request import GenerateRequest
+from text_generation_router.generation.state import Generation, Token
+from text_generation_router.text.tokenizer import as_shown
+
+_ALTERNATIVES = 5
+
+
+async def check(raw: bytes, exchange: Exchange) -> None:
+    """Takes the `parameters` of /generate, and refuses them as that would, but runs no step."""
+    parameters = await exchange.context.bodies.parse(GenerateParameters, raw)
+    body = GenerateBody(inputs=".", parameters=parameters)
+    async with exchange.generate(await native_requests(body, exchange.context, stream=True), 0):
+        pass  # with nothing awaited here, the request leaves the queue before a step can see it
+    await exchange.reply({})
+
+
+async def generate(raw: bytes, exchange: Exchange) -> None:
+    received_at = time.perf_counter()
+    body = await exchange.context.bodies.parse(GenerateBody, raw)
+    (request,) = await native_requests(body, exchange.context, stream=True)
+    await _stream(request, len(body.inputs), received_at, exchange)
+
+
+async def chat(raw: bytes, exchange: Exchange) -> None:
+    received_at, context = time.perf_counter(), exchange.context
+    asked, prompt = await read_chat(await context.bodies.parse(ChatBody, raw), len(raw), context)
+    if asked.copies > 1:
+        raise InvalidRequest("the playground shows one answer; leave out `n` and `best_of`")
+    (request,) = await to_requests(asked, [prompt], context)
+    await _stream(request, len(as_shown(prompt.text)), received_at, exchange)
+
+
+ROUTES: dict[str, Handler] = {
+    "/playground/check": check,
+    "/playground/generate": generate,
+    "/playground/chat": chat,
+}
+
+
+async def _stream(request: GenerateRequest, characters: int, received_at: float, exchange: Exchange) -> None:
+    request.sampling.mark_forced = True
+    request.sampling.top_n_tokens = min(_ALTERNATIVES, exchange.context.settings.max_top_n_tokens)
+    async with exchange.generate([request], characters) as group:
+        await exchange.open_events()
+        async for ((_, generation, fresh, _),) in group.updates():
+            event = {
+                "tokens": [_token(generation.tokens[index]) for index in fresh],
+                "prompt_tokens": len(request.prompt),
+                "cached_tokens": min(generation.cached or 0, len(request.prompt)),
+                "first_token_seconds": (generation.first_token_at or received_at) - received_at,
+                "seconds": time.perf_counter() - received_at,
+                "end": _end(generation) if generation.finish_reason else None,
+            }
+            await exchange.send_events([event], last=generation.finish_reason is not None)
+
+
+def _token(token: Token) -> dict[str, Any]:
+    return _candidate(token) | {
+        "origin": "steered" if token.steered else "forced" if token.forced else "sampled",
+        "top": [_candidate(other) for other in token.top[:_ALTERNATIVES]],
+    }
+
+
+def _candidate(token: Token) -> dict[str, Any]:
+    probability = math.exp(token.logprob)
+    return {"id": token.id, "text": token.text, "special": token.special, "probability": probability}
+
+
+def _end(generation: Generation) -> dict[str, Any]:
+    request = generation.request
+    return {
+        "finish_reason": generation.finish_reason,
+        "complete": generation.complete if request.guided else None,
+        "seed": str(request.sampling.seed) if request.sampling.sample else None,  # JavaScript has 53 bits
+        "text": generation.text,
+        "calls": [
+            {"id": call.id, "name": call.name, "arguments": call.arguments, "complete": call.complete}
+            for call in generation.output.calls
+        ],
+    }

@@ -1,0 +1,1 @@
+"""The router's gRPC side: its connections and calls to the shards."""

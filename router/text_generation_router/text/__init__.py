@@ -1,0 +1,1 @@
+"""Text to token ids, and tokens' bytes back to text."""
