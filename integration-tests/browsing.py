@@ -12,7 +12,8 @@ from playwright.sync_api import sync_playwright
 from starlette.requests import Request
 from starlette.responses import Response
 
-from text_generation_router.http.access import guard
+from text_generation_router.http.access import with_access_control
+from text_generation_router.playground.page import PATHS
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -27,7 +28,7 @@ def chromium():
 
 @contextmanager
 def behind_proxy(url, prefix, key):
-    """Yields the new URL. The router's own guard checks the key, which spares the start of a second model."""
+    """Yields the new URL. The router's own code checks the key, which spares the start of a second model."""
 
     async def relay(scope, receive, send):
         body = await Request(scope, receive).body()
@@ -36,7 +37,7 @@ def behind_proxy(url, prefix, key):
         headers = {name: value for name, value in answer.headers.items() if name != "transfer-encoding"}
         await Response(answer.content, answer.status_code, headers)(scope, receive, send)
 
-    guarded = guard(relay, SimpleNamespace(api_key=key, cors_origins=[]))
+    guarded = with_access_control(relay, SimpleNamespace(api_key=key, cors_origins=[]), PATHS)
 
     async def app(scope, receive, send):
         inner = guarded if scope["path"].startswith(f"{prefix}/") else Response(status_code=404)

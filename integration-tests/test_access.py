@@ -8,7 +8,7 @@ import pytest
 from serving import Server
 from tiny_models import save_tiny_model
 
-from text_generation_router.http.access import guard
+from text_generation_router.http.access import with_access_control
 
 KEY = "Open-Sesame-7"
 BEARER = {"authorization": f"Bearer {KEY}"}
@@ -126,7 +126,8 @@ def test_a_page_can_read_timings_streams_and_refusals(guarded):
 
 
 def test_a_star_allows_any_origin():
-    assert guard(object(), SimpleNamespace(api_key=None, cors_origins=["*"])).is_allowed_origin(ORIGIN)
+    settings = SimpleNamespace(api_key=None, cors_origins=["*"])
+    assert with_access_control(object(), settings, set()).is_allowed_origin(ORIGIN)
 
 
 def test_the_rope_factor_reaches_the_token_limits(guarded):

@@ -12,30 +12,27 @@ from text_generation_proto.errors import error_response, is_openai
 from text_generation_proto.generate_pb2 import WarpersResponse
 from text_generation_router.api.openai import chat, completions
 from text_generation_router.api.openapi.spec import METRICS_TYPE, docs_routes
-from text_generation_router.api.tgi import generate as native
-from text_generation_router.api.tgi import tokenize as tokenizing
-from text_generation_router.api.tgi import vertex as clouds
+from text_generation_router.api.tgi import generate, sagemaker, tokenize, vertex
 from text_generation_router.errors import NotFound, RequestError, Unhealthy, WrongMethod
-from text_generation_router.frontend.context import Context
-from text_generation_router.frontend.responder import Exchange, Handler
-from text_generation_router.playground import page
-from text_generation_router.playground import routes as calls
+from text_generation_router.frontend.context import AppContext
+from text_generation_router.frontend.responder import Handler, Responder
+from text_generation_router.playground import page, routes
 
 _POST_ROUTES: dict[str, Handler] = {
     "/v1/chat/completions": chat.chat_completions,
     "/v1/completions": completions.completions,
-    "/generate": native.generate,
-    "/generate_stream": native.generate_stream,
-    "/": native.generate_or_stream,
-    "/tokenize": tokenizing.tokenize,
-    "/chat_tokenize": tokenizing.chat_tokenize,
-    "/invocations": clouds.invocations,
-    "/vertex": clouds.vertex,
-    **calls.ROUTES,
+    "/generate": generate.generate,
+    "/generate_stream": generate.generate_stream,
+    "/": generate.generate_or_stream,
+    "/tokenize": tokenize.tokenize,
+    "/chat_tokenize": tokenize.chat_tokenize,
+    "/invocations": sagemaker.invocations,
+    "/vertex": vertex.vertex,
+    **routes.ROUTES,
 }
 
 
-def create_app(context: Context) -> FastAPI:
+def create_app(context: AppContext) -> FastAPI:
     app = FastAPI(openapi_url=None)
     description = _describe(context)
     model_id = context.settings.model_id
@@ -43,7 +40,7 @@ def create_app(context: Context) -> FastAPI:
 
     def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def respond(request: Request) -> Response:
-            return Exchange(context, handler, is_openai(request.scope["path"]))
+            return Responder(context, handler, is_openai(request.scope["path"]))
 
         return respond
 
@@ -107,7 +104,7 @@ def _describe_warper(warper: WarpersResponse.Warper) -> dict[str, Any]:
     }
 
 
-def _describe(context: Context) -> dict[str, Any]:
+def _describe(context: AppContext) -> dict[str, Any]:
     settings, model = context.settings, context.model
     return {
         "model_id": settings.model_id,

@@ -15,20 +15,21 @@ from text_generation_router.chat.model import ChatModel
 from text_generation_router.chat.template import RenderLimits
 from text_generation_router.engine.engine import Engine
 from text_generation_router.errors import TemplateError
-from text_generation_router.frontend.context import Context
+from text_generation_router.frontend.context import AppContext
 from text_generation_router.generation.limits import TokenLimits
-from text_generation_router.http.access import guard
-from text_generation_router.http.admission import Intake
+from text_generation_router.http.access import with_access_control
+from text_generation_router.http.admission import Admission
 from text_generation_router.http.body_parser import BodyParser
 from text_generation_router.http.server import BACKLOG, HttpServer
 from text_generation_router.images.reader import ImageReader
 from text_generation_router.images.store import ImageStore
+from text_generation_router.playground import page
 from text_generation_router.scheduling.prefix_cache import PrefixCache
 from text_generation_router.scheduling.scheduler import Scheduler
 from text_generation_router.shards.client import ShardClient
 from text_generation_router.shards.remote import RemoteShards
 from text_generation_router.telemetry.metrics import Metrics
-from text_generation_router.telemetry.request_stats import Reporter, Tracer
+from text_generation_router.telemetry.request_stats import StatsReporter, Tracer
 from text_generation_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -37,15 +38,15 @@ _LEAST_IDLE_BLOCKS = 256  # that the prefix cache keeps by default, however smal
 
 
 async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) -> None:
-    traces = None
+    tracer = None
     if settings.otlp_endpoint:
-        from text_generation_router.telemetry.tracing import Traces  # which needs the extra
+        from text_generation_router.telemetry.tracing import OtlpTracer  # which needs the extra
 
-        traces = Traces(settings.otlp_endpoint, settings.otlp_service_name)
-    context = await _connect(settings, traces)
+        tracer = OtlpTracer(settings.otlp_endpoint, settings.otlp_service_name)
+    context = await _connect(settings, tracer)
     engine = context.engine
-    intake = Intake(create_app(context), settings)
-    server = HttpServer(guard(intake, settings), settings)
+    admission = Admission(create_app(context), settings)
+    server = HttpServer(with_access_control(admission, settings, page.PATHS), settings)
     loop = asyncio.get_running_loop()
     drains: list[asyncio.Task[None]] = []
 
@@ -53,7 +54,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
         server.should_exit = True  # it still waits for what is unsent
 
     def stop(after: float) -> None:
-        drains.append(asyncio.create_task(intake.drain()))
+        drains.append(asyncio.create_task(admission.drain()))
         drains[-1].add_done_callback(close_port)
         loop.call_later(after, engine.close, "the server is shutting down")
         loop.call_later(after, close_port)
@@ -61,7 +62,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
 
     loop.add_signal_handler(signal.SIGTERM, stop, settings.drain_seconds)
     loop.add_signal_handler(signal.SIGINT, stop, 0)
-    steps = asyncio.create_task(engine.run(partial(_welcome_back, context, announce_ready), report_hang))
+    steps = asyncio.create_task(engine.run(partial(_on_restart, context, announce_ready), report_hang))
     steps.add_done_callback(lambda _: stop(0))
 
     listener = socket.socket(fileno=settings.listener)
@@ -75,24 +76,25 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
     gc.freeze()
     announce_ready()
     await server.serve([listener])
-    if traces:
-        traces.close()
+    if tracer:
+        tracer.close()
     if steps.done():
         steps.result()
 
 
-async def _connect(settings: RouterSettings, tracer: Tracer | None) -> Context:
+async def _connect(settings: RouterSettings, tracer: Tracer | None) -> AppContext:
     remote = RemoteShards(settings) if settings.first_shard else None
     shards = remote or ShardClient(
         [settings.shard_address(rank) for rank in range(settings.shards)], settings.step_timeout
     )
     model = await shards.connect()
     settings = remote.settings() if remote else settings
-    limits = TokenLimits.settle(settings, model)
+    limits = TokenLimits.resolve(settings, model)
     tokenizer = Tokenizer(model.tokenizer, settings.validation_workers)
     scheduler = _scheduler(settings, model)
+    reader = ImageReader(settings, model, shards)
     # More rows than the KV cache has tokens could not run at once, and a row is far smaller than a token.
-    images = ImageStore(shards.encode_image, model.blocks * model.block_tokens)
+    images = ImageStore(reader.encode, model.blocks * model.block_tokens)
     metrics = Metrics(settings.model_id, limits)
     engine = Engine(
         shards,
@@ -103,9 +105,9 @@ async def _connect(settings: RouterSettings, tracer: Tracer | None) -> Context:
         settings.max_concurrent_requests,
         settings.queue_timeout,
     )
-    chat, reader = _chat_model(settings, model, tokenizer), ImageReader(settings, model, shards)
-    bodies, reporter = BodyParser(settings.max_body_values), Reporter(metrics, tracer)
-    return Context(
+    chat = _chat_model(settings, model, tokenizer)
+    bodies, reporter = BodyParser(settings.max_body_values), StatsReporter(metrics, tracer)
+    return AppContext(
         settings, model, limits, bodies, tokenizer, chat, engine, shards, reader, metrics, reporter
     )
 
@@ -119,7 +121,7 @@ def _scheduler(settings: RouterSettings, model: InfoResponse) -> Scheduler:
     return Scheduler(cache, settings.step_tokens, settings.max_batch_size)
 
 
-def _welcome_back(context: Context, announce_ready: Callable[[], None], model: InfoResponse) -> Scheduler:
+def _on_restart(context: AppContext, announce_ready: Callable[[], None], model: InfoResponse) -> Scheduler:
     """New shards size their cache by the memory that is free by then."""
     if model.tokenizer != context.model.tokenizer:
         raise StartupError("the shards have come back with another tokenizer")

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 from text_generation_proto.formats import GENERIC_FORMAT, TOOL_FORMATS
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_router.chat.model import Prompt
-from text_generation_router.chat.reply import Kind
-from text_generation_router.frontend.structure import Wanted, to_structure
-from text_generation_router.generation.output import Output
+from text_generation_router.chat.reply import PartKind
+from text_generation_router.frontend.structure import OutputSpec, to_structure
+from text_generation_router.generation.output import GenerationOutput
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_server.grammar._compile import _build
 from text_generation_server.grammar._source import read_request
@@ -29,7 +29,7 @@ def request_for(form=None, thinking=None, opened=False, stop=(), **wanted):
         prompt=[0],
         max_new_tokens=1,
         sampling=Sampling(),
-        structure=to_structure(Wanted(**wanted), prompt, context, is_chat=True),
+        structure=to_structure(OutputSpec(**wanted), prompt, context, is_chat=True),
         tool_format=form if wanted.get("tools") else None,
         warpers=(),
         stop=stop,
@@ -53,11 +53,11 @@ def _compiled(text, vocabulary):
 def summary(output):
     """The thinking, the text, and each call's name, arguments and whether they are complete."""
     calls = [(call.name, call.arguments, call.complete) for call in output.calls]
-    return output.joined(Kind.THOUGHT), output.joined(Kind.TEXT), calls
+    return output.joined(PartKind.THOUGHT), output.joined(PartKind.TEXT), calls
 
 
 def read(request, pieces):
-    output = Output(request)
+    output = GenerationOutput(request)
     for piece in pieces:
         output.push(piece)
     output.finish()

@@ -6,7 +6,7 @@ import pytest
 from replies import FORMATS, read, request_for, summary, tool
 
 from text_generation_proto.formats import THINKING_FORMATS
-from text_generation_router.generation.output import Output
+from text_generation_router.generation.output import GenerationOutput
 
 THINK = THINKING_FORMATS[0]
 TOOLS = [tool(name, {"type": "object"}) for name in ("get", "get_all", "météo")]
@@ -60,47 +60,47 @@ def splits(text):
 def case(request):
     name, mode, block = request.param
     thinking, opened, lead = BLOCKS[block]
-    asked = request_for(FORMATS[name], thinking, opened, tools=TOOLS, **MODES[mode])
+    request = request_for(FORMATS[name], thinking, opened, tools=TOOLS, **MODES[mode])
     thought = THOUGHT if lead else ""
     examples = [(lead + text, (thought, *parts)) for text, *parts in replies(FORMATS[name], mode)]
-    return asked, [examples[0], examples[-1]] if lead else examples
+    return request, [examples[0], examples[-1]] if lead else examples
 
 
 def test_every_split_gives_the_same_parts(case):
-    asked, examples = case
+    request, examples = case
     for text, expected in examples:
         for pieces in splits(text):
-            assert read(asked, pieces) == expected, pieces
+            assert read(request, pieces) == expected, pieces
 
 
 def test_a_text_cut_off_anywhere_reads_the_same_and_completes_no_call_early(case):
-    asked, examples = case
+    request, examples = case
     text, (_, _, whole) = max(examples, key=lambda example: len(example[0]))
     for end in range(len(text)):
-        *_, calls = at_once = read(asked, [text[:end]])
-        assert read(asked, [text[:end][:-3], *text[:end][-3:]]) == at_once
+        *_, calls = at_once = read(request, [text[:end]])
+        assert read(request, [text[:end][:-3], *text[:end][-3:]]) == at_once
         for (name, arguments, complete), (full_name, full, _) in zip(calls, whole, strict=False):
             assert (name, complete) == (full_name, arguments == full)
             assert full.startswith(arguments)
 
 
 def test_arguments_are_passed_on_as_they_come():
-    output = Output(request_for(HERMES, tools=TOOLS))
+    output = GenerationOutput(request_for(HERMES, tools=TOOLS))
     output.push('Well.\n<tool_call>\n{"name": "get", "arguments": {"a": "b')
     assert summary(output) == ("", "Well.", [("get", '{"a": "b', False)])
 
 
 def test_stop_strings_apply_only_to_the_answer():
-    asked = request_for(HERMES, THINK, stop=("END",), tools=TOOLS)
+    request = request_for(HERMES, THINK, stop=("END",), tools=TOOLS)
     call = HERMES.write([("get", {"a": "END"})])
     for pieces in splits(f"<think>END</think>\n\nEN{call}"):
-        assert read(asked, pieces) == ("END", "EN", [("get", '{"a": "END"}', True)])
+        assert read(request, pieces) == ("END", "EN", [("get", '{"a": "END"}', True)])
     for pieces in splits(f"<think>END</think>\n\nyes END no{call}"):
-        assert read(asked, pieces) == ("END", "yes ", [])
+        assert read(request, pieces) == ("END", "yes ", [])
 
 
 def test_a_special_token_that_stops_the_output_loses_nothing_held_back():
-    output = Output(request_for(HERMES, stop=("<|end|>",), tools=TOOLS))
+    output = GenerationOutput(request_for(HERMES, stop=("<|end|>",), tools=TOOLS))
     output.push("1 <")
     output.push_special("<|end|>")
     output.finish()

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.chat.history import one_call_a_turn
 from text_generation_router.chat.model import ChatModel, Conversation
-from text_generation_router.chat.template import RenderLimits, Template, TooSlow
+from text_generation_router.chat.template import ChatTemplate, RenderLimits, RenderTimeout
 from text_generation_router.errors import TemplateError
 from text_generation_router.text.tokenizer import Tokenizer, as_shown
 from text_generation_server.grammar import Vocabulary
@@ -151,7 +151,7 @@ def test_only_the_assistant_may_write_markers(pair):
 def test_the_sandbox_refuses(source):
     messages = []
     with pytest.raises(TemplateError, match="refuses"):
-        Template(source).render({"messages": messages})
+        ChatTemplate(source).render({"messages": messages})
     assert messages == []
 
 
@@ -166,13 +166,13 @@ def test_the_sandbox_refuses(source):
 )
 def test_failures_say_why(source, message):
     with pytest.raises(TemplateError, match=message):
-        Template(source).render({"text": "a" * 2**20})
+        ChatTemplate(source).render({"text": "a" * 2**20})
 
 
 def test_a_silent_endless_loop_meets_the_deadline():
     source = "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}"
-    with pytest.raises(TooSlow):
-        Template(source).render({}, RenderLimits(seconds=0.01))
+    with pytest.raises(RenderTimeout):
+        ChatTemplate(source).render({}, RenderLimits(seconds=0.01))
 
 
 def test_a_template_too_slow_for_the_event_loop_still_renders(plain):

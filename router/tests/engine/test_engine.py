@@ -27,7 +27,7 @@ class FailingShard:
     up = True
 
     def __init__(self, tokens):
-        self.link, self.lost = self, asyncio.Future()
+        self.channels, self.lost = self, asyncio.Future()
         self._output = pb.Generation(id=0, tokens=[pb.Token(id=token) for token in tokens], error="failed")
 
     def give_up(self, reason):
@@ -73,7 +73,7 @@ class FragileShards:
     up = True
 
     def __init__(self, dies_at=None):
-        self.link, self.lost, self.restarts = self, asyncio.Future(), 0
+        self.channels, self.lost, self.restarts = self, asyncio.Future(), 0
         self._dies_at = dies_at
 
     def give_up(self, reason):

@@ -2,15 +2,15 @@ import asyncio
 from contextlib import nullcontext
 from types import SimpleNamespace
 
-from text_generation_router.frontend import responder as exchange
-from text_generation_router.telemetry.request_stats import Visit
+from text_generation_router.frontend import responder
+from text_generation_router.telemetry.request_stats import RequestStats
 
 
 def test_a_silent_stream_gets_comments_but_none_before_it_opens_or_after_it_ends(monkeypatch):
-    monkeypatch.setattr(exchange, "_KEEP_ALIVE_SECONDS", 0.001)
+    monkeypatch.setattr(responder, "_KEEP_ALIVE_SECONDS", 0.001)
     context = SimpleNamespace(
         engine=SimpleNamespace(admit=nullcontext),
-        reporter=SimpleNamespace(begin=Visit.of, end=lambda visit: None),
+        reporter=SimpleNamespace(begin=RequestStats.of, end=lambda stats: None),
     )
     sent = []
 
@@ -29,7 +29,7 @@ def test_a_silent_stream_gets_comments_but_none_before_it_opens_or_after_it_ends
         received = asyncio.Queue()
         received.put_nowait({"type": "http.request"})
         scope = {"path": "/generate_stream", "headers": []}
-        await asyncio.wait_for(exchange.Exchange(context, handler)(scope, received.get, send), 10)
+        await asyncio.wait_for(responder.Responder(context, handler)(scope, received.get, send), 10)
 
     asyncio.run(run())
     start, *comments, last = sent

@@ -10,7 +10,7 @@ from text_generation_router.api.openai.completions import CompletionBody
 from text_generation_router.api.openai.messages import ChatBody
 from text_generation_router.api.tgi.generate import GenerateBody
 from text_generation_router.api.tgi.vertex import VertexBody
-from text_generation_router.http import body_parser as parsing
+from text_generation_router.http import body_parser
 
 WRONG = [None] * 1000
 KEYS = {f"key{number}": 1 for number in range(1000)}
@@ -41,7 +41,7 @@ def count_values(value):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 1000])
 def test_values_are_counted_outside_strings_wherever_the_slices_end(monkeypatch, size):
-    monkeypatch.setattr(parsing, "_SLICE_BYTES", size)
+    monkeypatch.setattr(body_parser, "_SLICE_BYTES", size)
     rng = random.Random(size)
 
     def text():
@@ -50,4 +50,7 @@ def test_values_are_counted_outside_strings_wherever_the_slices_end(monkeypatch,
     for _ in range(100):
         value = {text(): [text(), {text(): 1}, [], *(text() for _ in range(rng.randrange(4)))]}
         body, count = json.dumps(value).encode(), count_values(value)
-        assert (parsing.holds_more(body, count - 1), parsing.holds_more(body, count)) == (True, False)
+        assert (body_parser.exceeds_values(body, count - 1), body_parser.exceeds_values(body, count)) == (
+            True,
+            False,
+        )

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 import pytest
 
 from text_generation_proto.launch import StartupError
-from text_generation_router.images.fetch import Fetcher, FetchError, TooLarge, is_public
+from text_generation_router.images.fetch import FetchError, FileTooLarge, ImageFetcher, is_public
 
 OK = b"HTTP/1.1 200 OK\r\n"
 ANSWERS = {
@@ -44,7 +44,7 @@ def fetch(url, hosts=("127.0.0.1",), seconds=10, seen=None):
 
         async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
             port = str(server.sockets[0].getsockname()[1])
-            fetcher = Fetcher([host.replace("PORT", port) for host in hosts], seconds)
+            fetcher = ImageFetcher([host.replace("PORT", port) for host in hosts], seconds)
             return await fetcher.get(url.replace("PORT", port), 100)
 
     return asyncio.run(main())
@@ -96,7 +96,7 @@ def test_bad_answers(path, reason):
 
 def test_bytes_and_time_are_bounded():
     for path in ("/announced", "/long"):
-        with pytest.raises(TooLarge):
+        with pytest.raises(FileTooLarge):
             fetch(f"http://127.0.0.1:PORT{path}")
     with pytest.raises(FetchError, match=r"more than 0\.1 s"):
         fetch("http://127.0.0.1:PORT/silent", seconds=0.1)
@@ -114,4 +114,4 @@ def test_which_addresses_are_public():
 @pytest.mark.parametrize("entry", ["https://example.com", "example.com/images", "*.example.com", "a:b"])
 def test_an_entry_that_could_match_nothing_stops_the_start(entry):
     with pytest.raises(StartupError, match="--image-hosts"):
-        Fetcher([entry])
+        ImageFetcher([entry])

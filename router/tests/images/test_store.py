@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from text_generation_router.images.image import Image, Link, Placed
+from text_generation_router.images.image import Image, ImagePlaceholder, ImageSource
 from text_generation_router.images.store import ImageStore
 
 
 def image(digest, rows=4):
-    return Image(link=Link("", "", ""), file=b"", digest=digest, text="", rows=rows)
+    return Image(source=ImageSource("", "", ""), file=b"", digest=digest, text="", rows=rows)
 
 
 class Tower:
@@ -46,9 +46,9 @@ def test_an_image_is_encoded_once_until_it_is_pushed_out():
 def test_a_slice_gets_just_its_rows():
     async def main():
         store = ImageStore(Tower(), most_rows=100)
-        placed = [Placed(image(1), [2, 3, 5, 6]), Placed(image(2), [8, 9, 10, 11])]
-        async with store.hold(each.image for each in placed):
-            return [(positions, list(rows)) for positions, rows in store.rows(placed, 4, 9)]
+        placeholder = [ImagePlaceholder(image(1), [2, 3, 5, 6]), ImagePlaceholder(image(2), [8, 9, 10, 11])]
+        async with store.hold(each.image for each in placeholder):
+            return [(positions, list(rows)) for positions, rows in store.rows(placeholder, 4, 9)]
 
     assert asyncio.run(main()) == [([5, 6], [4, 5, 6, 7]), ([8], [0, 1])]
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from text_generation_router.scheduling.prefix_cache import PrefixCache
-from text_generation_router.scheduling.scheduler import Scheduler, Sequence
+from text_generation_router.scheduling.scheduler import Scheduler, SequenceState
 
 BLOCK = 4
 
@@ -25,7 +25,7 @@ def step(scheduler, sequences):
 
 
 def queued(scheduler, *lengths):
-    sequences = [Sequence(i, [0] * length) for i, length in enumerate(lengths)]
+    sequences = [SequenceState(i, [0] * length) for i, length in enumerate(lengths)]
     for sequence in sequences:
         scheduler.add(sequence)
     return sequences
@@ -78,7 +78,7 @@ def test_generated_tokens_are_cached_and_the_least_recently_used_go_first():
     scheduler, _ = make(100, 100, most_idle=4)
 
     def run(prompt, steps=1):
-        scheduler.add(sequence := Sequence(0, list(prompt)))
+        scheduler.add(sequence := SequenceState(0, list(prompt)))
         for _ in range(steps):
             step(scheduler, [sequence])
         scheduler.remove(sequence)
@@ -103,7 +103,7 @@ def test_random_traffic_sees_its_own_tokens_finishes_and_frees_every_block(seed)
     for _ in range(20_000):
         if arrivals and rng.random() < 0.4:
             total = rng.randint(2, blocks * BLOCK)
-            sequence = Sequence(arrivals.pop(), some(rng.randint(1, total - 1)))
+            sequence = SequenceState(arrivals.pop(), some(rng.randint(1, total - 1)))
             live[sequence.id] = sequence, total
             scheduler.add(sequence)
         if live and rng.random() < 0.02:
@@ -147,7 +147,7 @@ def test_random_traffic_sees_its_own_tokens_finishes_and_frees_every_block(seed)
 
 def test_prompts_are_scored_in_bounded_steps_with_no_token_missed():
     scheduler, _ = make(1000, 512)
-    sequences = [Sequence(i, list(range(n)), score_until=n) for i, n in enumerate([1, 300, 129, 100, 2])]
+    sequences = [SequenceState(i, list(range(n)), score_until=n) for i, n in enumerate([1, 300, 129, 100, 2])]
     scored = {sequence.id: [] for sequence in sequences}
     for sequence in sequences:
         scheduler.add(sequence)

@@ -23,15 +23,15 @@ def with_note(messages: list[Message], note: str, last: bool) -> list[Message]:
     just before the last user message, the note ends it: small models then tell the note better from the
     user's text. Either way, a note that many requests share is part of their common prefix.
     """
-    places = [place for place, message in enumerate(messages) if message["role"] == "user"]
-    if not places:
-        place = sum(message["role"] == "system" for message in messages[:1])
-        return [*messages[:place], {"role": "user", "content": note}, *messages[place:]]
-    place = places[-1 if last else 0]
-    if last and place == 1 and messages[0]["role"] == "system":
+    positions = [position for position, message in enumerate(messages) if message["role"] == "user"]
+    if not positions:
+        position = sum(message["role"] == "system" for message in messages[:1])
+        return [*messages[:position], {"role": "user", "content": note}, *messages[position:]]
+    position = positions[-1 if last else 0]
+    if last and position == 1 and messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{note}"}, *messages[1:]]
-    noted = messages[place] | {"content": f"{note}\n\n{messages[place]['content']}"}
-    return [*messages[:place], noted, *messages[place + 1 :]]
+    noted = messages[position] | {"content": f"{note}\n\n{messages[position]['content']}"}
+    return [*messages[:position], noted, *messages[position + 1 :]]
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
@@ -63,8 +63,8 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
             turns += waiting
             waiting = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
         elif waiting:
-            ids, asked = [turn["tool_calls"][0]["id"] for turn in waiting], message["tool_call_id"]
-            turns.append(waiting.pop(ids.index(asked) if asked in ids else 0))
+            ids, call_id = [turn["tool_calls"][0]["id"] for turn in waiting], message["tool_call_id"]
+            turns.append(waiting.pop(ids.index(call_id) if call_id in ids else 0))
         if message["role"] == "tool" or not waiting:
             turns.append(message)
     return turns + waiting

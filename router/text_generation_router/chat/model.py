@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from text_generation_proto.formats import GENERIC_FORMAT, THINKING_FORMATS, TOOL_FORMATS, ToolFormat
-from text_generation_router.chat import content_parts as parts
-from text_generation_router.chat import history
+from text_generation_router.chat import content_parts, history
 from text_generation_router.chat.history import Message, Tool
-from text_generation_router.chat.template import DEFAULT_LIMITS, RenderLimits, Template, TooSlow
+from text_generation_router.chat.template import DEFAULT_LIMITS, ChatTemplate, RenderLimits, RenderTimeout
 from text_generation_router.errors import TemplateError
 from text_generation_router.images.image import Image
 from text_generation_router.text.tokenizer import Tokenizer
@@ -48,7 +47,7 @@ class ChatModel:
     ) -> None:
         """Raises TemplateError if a template doesn't compile. Each image becomes an `image_token`."""
         self._templates = {
-            name: Template(sources[name]) for name in ("default", "tool_use") if name in sources
+            name: ChatTemplate(sources[name]) for name in ("default", "tool_use") if name in sources
         }
         self._tokens = dict(tokens)
         self._limits = limits
@@ -69,7 +68,7 @@ class ChatModel:
     async def prompt(self, conversation: Callable[[], Conversation], size: int) -> Prompt:
         """`size` is about the bytes in the conversation. A large one is built off the event loop."""
         if size <= _INLINE_BYTES:
-            with suppress(TooSlow):
+            with suppress(RenderTimeout):
                 return self._prompt(conversation(), self._limits._replace(seconds=_INLINE_SECONDS))
         return await self._tokenizer.in_thread(lambda: self._prompt(conversation(), self._limits))
 
@@ -122,9 +121,9 @@ class ChatModel:
                 "or start the server with --tokenizer-config-path"
             )
         if self._takes_parts:
-            messages = [parts.as_parts(message, self._tokenizer) for message in messages]
+            messages = [content_parts.as_parts(message, self._tokenizer) for message in messages]
         elif self._image_token:
-            messages = [parts.with_tokens(message, self._image_token) for message in messages]
+            messages = [content_parts.with_tokens(message, self._image_token) for message in messages]
         ours = {"messages": messages, "tools": tools or None, "documents": None, "add_generation_prompt": ask}
         if template is self._templates.get("tool_use"):  # such templates loop over the tools unasked
             ours["tools"] = tools
@@ -140,7 +139,9 @@ class ChatModel:
 
     def _writes_images(self) -> bool:
         """Whether the template makes an image token of an image part."""
-        message = parts.as_parts({"role": "user", "content": f"{parts.IMAGE_MARK}Where?"}, self._tokenizer)
+        message = content_parts.as_parts(
+            {"role": "user", "content": f"{content_parts.IMAGE_MARK}Where?"}, self._tokenizer
+        )
         with suppress(TemplateError, KeyError):
             text = self._templates["default"].render(self._tokens | {"messages": [message]})
             return self._image_token in text

@@ -16,7 +16,7 @@ from text_generation_router.text.detokenize import open_end
 _JSON_MARK = re.compile(r'[{}"\\]')
 
 
-class Kind(Enum):
+class PartKind(Enum):
     THOUGHT = 0
     TEXT = 1
     CALL = 2  # the name of a tool
@@ -24,8 +24,8 @@ class Kind(Enum):
     CALLED = 4  # those are complete
 
 
-class Part(NamedTuple):
-    kind: Kind
+class ReplyPart(NamedTuple):
+    kind: PartKind
     text: str
 
 
@@ -34,9 +34,9 @@ class ReplyReader:
         self._thinking = structure.thinking
         self._openers, self._trigger = tuple(structure.calls.openers), structure.calls.trigger
         self._format = tool_format
-        self._parts: list[Part] = []
+        self._parts: list[ReplyPart] = []
         self._unread = ""
-        self._held: Kind | None = Kind.TEXT  # what `_unread` is if the text ends here
+        self._held: PartKind | None = PartKind.TEXT  # what `_unread` is if the text ends here
         self._space = ""  # held too: it is dropped if a marker follows
         self._depth, self._in_string, self._escaped = 0, False, False
         # Reads what it can of `_unread`, and says whether another state has taken over.
@@ -44,33 +44,33 @@ class ReplyReader:
         if structure.HasField("thinking"):
             self._state = self._first_thought if self._thinking.opened else self._opening
 
-    def push(self, text: str) -> list[Part]:
+    def push(self, text: str) -> list[ReplyPart]:
         self._parts = []
         self._unread += text
         while self._state():
             pass
         return self._parts
 
-    def finish(self) -> list[Part]:
+    def finish(self) -> list[ReplyPart]:
         rest = self._space + self._unread
-        return [Part(self._held, rest)] if rest and self._held else []
+        return [ReplyPart(self._held, rest)] if rest and self._held else []
 
-    def _go(self, state: Callable[[], bool], held: Kind | None, skip: int = 0) -> bool:
+    def _go(self, state: Callable[[], bool], held: PartKind | None, skip: int = 0) -> bool:
         self._state, self._held, self._unread, self._space = state, held, self._unread[skip:], ""
         return True
 
-    def _emit(self, kind: Kind, end: int) -> None:
+    def _emit(self, kind: PartKind, end: int) -> None:
         if end:
-            self._parts.append(Part(kind, self._unread[:end]))
+            self._parts.append(ReplyPart(kind, self._unread[:end]))
             self._unread = self._unread[end:]
 
-    def _emit_until(self, kind: Kind, marker: str) -> bool:
+    def _emit_until(self, kind: PartKind, marker: str) -> bool:
         """Passes on all that comes before `marker`, except white space just before it. True at the marker."""
         found = self._unread.find(marker)
         end = found if found >= 0 else open_end(self._unread, marker)
         text, self._unread = self._unread[:end], self._unread[end:]
         if solid := text.rstrip():
-            self._parts.append(Part(kind, self._space + solid))
+            self._parts.append(ReplyPart(kind, self._space + solid))
             self._space = ""
         self._space += text[len(solid) :]
         return found >= 0
@@ -78,37 +78,37 @@ class ReplyReader:
     def _opening(self) -> bool:
         opening = self._thinking.opening
         if self._unread.startswith(opening):
-            return self._go(self._first_thought, Kind.THOUGHT, len(opening))
-        return not opening.startswith(self._unread) and self._go(self._reply, Kind.TEXT)
+            return self._go(self._first_thought, PartKind.THOUGHT, len(opening))
+        return not opening.startswith(self._unread) and self._go(self._reply, PartKind.TEXT)
 
     def _first_thought(self) -> bool:
         self._unread = self._unread.lstrip()
-        return bool(self._unread) and self._go(self._thought, Kind.THOUGHT)
+        return bool(self._unread) and self._go(self._thought, PartKind.THOUGHT)
 
     def _thought(self) -> bool:
         closing = self._thinking.closing
-        return self._emit_until(Kind.THOUGHT, closing) and self._go(self._gap, None, len(closing))
+        return self._emit_until(PartKind.THOUGHT, closing) and self._go(self._gap, None, len(closing))
 
     def _gap(self) -> bool:
         gap = self._thinking.gap
         if gap.startswith(self._unread) and gap != self._unread:
             return False
         shared = max(size for size in range(len(gap) + 1) if self._unread.startswith(gap[:size]))
-        return self._go(self._reply, Kind.TEXT, shared)
+        return self._go(self._reply, PartKind.TEXT, shared)
 
     def _reply(self) -> bool:
         if self._format is None:
-            return self._go(self._text, Kind.TEXT)
+            return self._go(self._text, PartKind.TEXT)
         if not (self._openers or self._trigger) or self._unread.startswith(self._openers):
             return self._go(self._head, None)
         undecided = any(opener.startswith(self._unread) for opener in self._openers)
-        return not undecided and self._go(self._preamble if self._trigger else self._text, Kind.TEXT)
+        return not undecided and self._go(self._preamble if self._trigger else self._text, PartKind.TEXT)
 
     def _preamble(self) -> bool:
-        return self._emit_until(Kind.TEXT, self._trigger) and self._go(self._head, None)
+        return self._emit_until(PartKind.TEXT, self._trigger) and self._go(self._head, None)
 
     def _text(self) -> bool:
-        self._emit(Kind.TEXT, len(self._unread))
+        self._emit(PartKind.TEXT, len(self._unread))
         return False
 
     def _head(self) -> bool:
@@ -116,7 +116,7 @@ class ReplyReader:
         _, _, rest = self._unread.partition(self._format.before)
         name, found, rest = rest.partition(self._format.middle)
         if found:
-            self._parts.append(Part(Kind.CALL, name))
+            self._parts.append(ReplyPart(PartKind.CALL, name))
             self._go(self._arguments, None, len(self._unread) - len(rest))
         return bool(found)
 
@@ -134,8 +134,8 @@ class ReplyReader:
             elif not self._in_string:
                 self._depth += 1 if mark[0] == "{" else -1
                 if not self._depth:
-                    self._emit(Kind.ARGUMENTS, at)
-                    self._parts.append(Part(Kind.CALLED, ""))
+                    self._emit(PartKind.ARGUMENTS, at)
+                    self._parts.append(ReplyPart(PartKind.CALLED, ""))
                     return self._go(self._head, None)
-        self._emit(Kind.ARGUMENTS, len(self._unread))
+        self._emit(PartKind.ARGUMENTS, len(self._unread))
         return False

@@ -28,7 +28,7 @@ class RenderLimits(NamedTuple):
 DEFAULT_LIMITS = RenderLimits()
 
 
-class TooSlow(TemplateError):
+class RenderTimeout(TemplateError):
     pass
 
 
@@ -76,7 +76,7 @@ _SANDBOX.filters["tojson"] = _to_json
 _SANDBOX.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
 
 
-class Template:
+class ChatTemplate:
     def __init__(self, source: str) -> None:
         try:
             self._template = _SANDBOX.from_string(source)
@@ -96,7 +96,7 @@ class Template:
                         "(--max-template-characters)"
                     )
         except TimeoutError:
-            raise TooSlow(
+            raise RenderTimeout(
                 f"the chat template takes more than {limits.seconds:g} s for these messages "
                 "(--template-timeout)"
             ) from None

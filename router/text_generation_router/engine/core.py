@@ -15,11 +15,11 @@ from text_generation_router.images.store import ImageStore
 from text_generation_router.scheduling.scheduler import Scheduler
 from text_generation_router.shards.channels import ShardLost
 from text_generation_router.shards.client import ShardClient
-from text_generation_router.telemetry.metrics import Load, Metrics
+from text_generation_router.telemetry.metrics import EngineLoad, Metrics
 from text_generation_router.telemetry.step_meter import StepMeter
 
 
-class Shift:
+class EngineCore:
     """It holds all that is lost with the group. The requests themselves, in `generations`, outlive it."""
 
     def __init__(
@@ -43,19 +43,19 @@ class Shift:
         self._step: pb.Step | None = None  # the one under way
         self._work = asyncio.Event()
         self._slow_prepares = asyncio.Semaphore(MAX_PREPARING)
-        self._turned_at = 0.0  # when one of those last began
+        self._slow_began_at = 0.0  # when one of those last began
 
     @property
     def congested_for(self) -> float:
         """The seconds for which every thread that compiles grammars has been taken by the same requests."""
-        return time.monotonic() - self._turned_at if self._slow_prepares.locked() else 0
+        return time.monotonic() - self._slow_began_at if self._slow_prepares.locked() else 0
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         cache = self._scheduler.cache
         running = [
             each for each in self._scheduler.running if each.id in self._scheduled
         ]  # none once stopped
-        return Load(
+        return EngineLoad(
             waiting=len(self._generations) - len(running),
             running=len(running),
             used_blocks=cache.allocator.blocks - cache.available,
@@ -66,8 +66,8 @@ class Shift:
 
     async def run(self) -> None:
         """Raises ShardLost."""
-        suspects = [each for each in self._generations.values() if each.blame.suspect]
-        for suspect in sorted(suspects, key=lambda each: each.blame.lone_deaths):
+        suspects = [each for each in self._generations.values() if each.crashes.suspect]
+        for suspect in sorted(suspects, key=lambda each: each.crashes.alone):
             await self._try_alone(suspect)
         self._running = True
         for generation in self._generations.values():
@@ -77,12 +77,12 @@ class Shift:
     def stop(self) -> list[Generation]:
         """Returns the requests that the shards were running code for."""
         self._running = False
-        present = {piece.id for piece in self._step.slices} if self._step else set()
+        present = {step_slice.id for step_slice in self._step.slices} if self._step else set()
         if present:
             self._meter.lost()
         for request_id, task in self._preparing.items():
             task.cancel()
-            if _builds(self._generations[request_id].request):
+            if _has_slow_prepare(self._generations[request_id].request):
                 present.add(request_id)
         self._preparing.clear()
         self._scheduled.clear()
@@ -121,7 +121,7 @@ class Shift:
             await asyncio.wait([task])
         if suspect.id in self._prepared:
             self._schedule(suspect)
-            await self._run_steps(lambda: suspect.blame.suspect and suspect.id in self._scheduled)
+            await self._run_steps(lambda: suspect.crashes.suspect and suspect.id in self._scheduled)
             self._unschedule(suspect)
 
     async def _prepare(self, generation: Generation) -> None:
@@ -135,13 +135,13 @@ class Shift:
             max_new_tokens=request.max_new_tokens,
             script=[pb.Token(id=token.id, logprob=token.logprob) for token in generation.tokens],
         )
-        slow = _builds(request)
+        slow = _has_slow_prepare(request)
         try:
             if reason := self._lack_of_room(generation):
                 raise InvalidRequest(reason)
             async with self._slow_prepares if slow else nullcontext():
                 if slow:
-                    self._turned_at = time.monotonic()
+                    self._slow_began_at = time.monotonic()
                 if seconds := await self._shards.prepare(message):
                     self._metrics.grammar.observe(seconds)
         except ShardLost:
@@ -176,7 +176,7 @@ class Shift:
             self._scheduler.remove(generation.sequence)
 
     async def _run_steps(self, go_on: Callable[[], bool]) -> None:
-        link, meter = self._shards.link, self._meter
+        channels, meter = self._shards.channels, self._meter
         advanced: list[Generation] = []
         while True:
             going = go_on()
@@ -185,13 +185,13 @@ class Shift:
             try:
                 if step:
                     meter.written(step)
-                    await link.send(step)
+                    await channels.send(step)
             finally:  # only now, so that writing to the clients overlaps with the shards' work
                 self._deliver(advanced)
             if not going:
                 return
             if step:
-                meter.answered(result := await link.receive())
+                meter.answered(result := await channels.receive())
                 if advanced := self._record(result):
                     meter.recorded()
             else:
@@ -221,6 +221,6 @@ class Shift:
         return advanced
 
 
-def _builds(request: GenerateRequest) -> bool:
+def _has_slow_prepare(request: GenerateRequest) -> bool:
     """Whether preparing it builds a matcher or a warper, which may take long or bring the shard down."""
     return request.guided or bool(request.warpers)

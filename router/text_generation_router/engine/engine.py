@@ -9,15 +9,15 @@ from typing import Any
 
 from text_generation_proto import MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
-from text_generation_router.engine.core import Shift
+from text_generation_router.engine.core import EngineCore
 from text_generation_router.errors import GenerationFailed, Overloaded, RequestError
 from text_generation_router.generation.request import GenerateRequest
-from text_generation_router.generation.state import Generation, Group
+from text_generation_router.generation.state import Generation, GenerationGroup
 from text_generation_router.images.store import ImageStore
 from text_generation_router.scheduling.scheduler import Scheduler
 from text_generation_router.shards.channels import ShardHung, ShardLost
 from text_generation_router.shards.client import ShardClient
-from text_generation_router.telemetry.metrics import Load, Metrics
+from text_generation_router.telemetry.metrics import EngineLoad, Metrics
 from text_generation_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -46,48 +46,48 @@ class Engine:
         self._queue_seconds = queue_seconds
         self._ids = itertools.count()
         self._generations: dict[int, Generation] = {}  # oldest first
-        self._shift = Shift(shards, scheduler, images, metrics, self._generations)
+        self._core = EngineCore(shards, scheduler, images, metrics, self._generations)
 
     @property
     def healthy(self) -> bool:
         return self._shards.up and not self.closed
 
-    def load(self) -> Load:
-        return self._shift.load()
+    def load(self) -> EngineLoad:
+        return self._core.load()
 
     @contextmanager
-    def admit(self, places: int = 1) -> Iterator[None]:
-        """Holds some of the server's places. Take one first, so that a refusal costs next to nothing."""
-        if self.admitted + places > self._max_requests:
+    def admit(self, slots: int = 1) -> Iterator[None]:
+        """Holds some of the server's slots. Take one first, so that a refusal costs next to nothing."""
+        if self.admitted + slots > self._max_requests:
             raise Overloaded(
                 f"the server has {self._max_requests} requests (--max-concurrent-requests); try again soon"
             )
-        self.admitted += places
+        self.admitted += slots
         try:
             yield
         finally:
-            self.admitted -= places
+            self.admitted -= slots
 
     @asynccontextmanager
-    async def generate(self, requests: Sequence[GenerateRequest]) -> AsyncIterator[Group]:
+    async def generate(self, requests: Sequence[GenerateRequest]) -> AsyncIterator[GenerationGroup]:
         """Entering refuses requests that can't run. Leaving cancels whatever is left of them."""
-        group = Group()
+        group = GenerationGroup()
         timer = asyncio.get_running_loop().call_later(self._queue_seconds, self._expire, group)
         async with AsyncExitStack() as held:
             try:
                 for request in requests:
                     await self._check(request, group)
-                if images := [placed.image for request in requests for placed in request.images]:
+                if images := [placeholder.image for request in requests for placeholder in request.images]:
                     await held.enter_async_context(self._images.hold(images))
                 group.raise_any_error()
                 for generation in group.generations:
                     generation.start()
-                    self._shift.advance(generation)
+                    self._core.advance(generation)
                 yield group
             finally:
                 timer.cancel()
                 for generation in group.generations:
-                    self._shift.retire(generation)
+                    self._core.retire(generation)
 
     async def run(
         self, new_scheduler: Callable[[pb.InfoResponse], Scheduler], report_hang: Callable[[str], None]
@@ -104,7 +104,9 @@ class Engine:
                 self._rewind()
                 await self._shards.disconnect()
                 scheduler = new_scheduler(await self._shards.connect())
-                self._shift = Shift(self._shards, scheduler, self._images, self._metrics, self._generations)
+                self._core = EngineCore(
+                    self._shards, scheduler, self._images, self._metrics, self._generations
+                )
                 self._metrics.restarts.add()
                 logger.info("The shards are back. Replaying %d request(s)", len(self._generations))
         finally:
@@ -115,28 +117,28 @@ class Engine:
         self.closed = self.closed or (reason if self._shards.up else f"the shards are down, and {reason}")
         self._shards.give_up(self.closed)
         for generation in list(self._generations.values()):
-            self._shift.fail(generation, GenerationFailed(self.closed))
+            self._core.fail(generation, GenerationFailed(self.closed))
 
-    async def _check(self, request: GenerateRequest, group: Group) -> None:
+    async def _check(self, request: GenerateRequest, group: GenerationGroup) -> None:
         if self.closed:
             raise GenerationFailed(self.closed)
-        if request.guided and self._shift.congested_for > _CONGESTED_SECONDS:
+        if request.guided and self._core.congested_for > _CONGESTED_SECONDS:
             raise Overloaded(f"{MAX_PREPARING} requests are waiting for their grammars; try again soon")
         generation = Generation(next(self._ids), request, self._tokenizer, group)
         group.generations.append(generation)
         self._generations[generation.id] = generation
-        self._shift.advance(generation)
+        self._core.advance(generation)
         await generation.checked.wait()
         if generation.error:
             raise generation.error
 
-    def _expire(self, group: Group) -> None:
+    def _expire(self, group: GenerationGroup) -> None:
         if not any(generation.started_at for generation in group.generations):
             error = Overloaded(f"the request waited {self._queue_seconds:g} s (--queue-timeout); try again")
             self._fail(group, error)
 
     async def _work_until_lost(self) -> ShardLost:
-        work, lost = asyncio.create_task(self._shift.run()), self._shards.link.lost
+        work, lost = asyncio.create_task(self._core.run()), self._shards.channels.lost
         try:
             either: list[asyncio.Future[Any]] = [work, lost]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -148,20 +150,20 @@ class Engine:
         return lost.result()
 
     def _rewind(self) -> None:
-        present = self._shift.stop()
+        present = self._core.stop()
         groups = {generation.group for generation in present}
         for generation in present:
-            generation.blame.deaths += 1
+            generation.crashes.total += 1
         if len(groups) == 1:
             for generation in present[0].group.generations:
-                generation.blame.lone_deaths += 1
-        for group in {generation.group for generation in present if generation.blame.guilty}:
+                generation.crashes.alone += 1
+        for group in {generation.group for generation in present if generation.crashes.guilty}:
             logger.error("Failing a request that keeps stopping the shards")
             reason = "the shards died or hung each time they ran this request, also when it ran alone"
             self._fail(group, GenerationFailed(reason))
         for generation in self._generations.values():
             generation.rewind()
 
-    def _fail(self, group: Group, error: RequestError) -> None:
+    def _fail(self, group: GenerationGroup, error: RequestError) -> None:
         for generation in group.generations:
-            self._shift.fail(generation, error)
+            self._core.fail(generation, error)

@@ -36,24 +36,25 @@ class StepWriter:
         now = time.perf_counter()
         image_rows: list[memoryview] = []
         tokens = 0
-        for piece in slices:
-            generation = generations[piece.id]
+        for step_slice in slices:
+            generation = generations[step_slice.id]
             generation.started_at = generation.started_at or now
-            request, end = generation.request, piece.start + len(piece.tokens)
-            if request.images and piece.start < len(request.prompt):
-                piece = _without_digests(piece, request.prompt)
-                for positions, rows in self._images.rows(request.images, piece.start, end):
-                    step.image_tokens.extend([tokens + position - piece.start for position in positions])
+            request, end = generation.request, step_slice.start + len(step_slice.tokens)
+            if request.images and step_slice.start < len(request.prompt):
+                step_slice = _without_digests(step_slice, request.prompt)
+                for positions, rows in self._images.rows(request.images, step_slice.start, end):
+                    step.image_tokens.extend([tokens + position - step_slice.start for position in positions])
                     image_rows.append(rows)
-            step.slices.add(**piece._asdict())
-            tokens += len(piece.tokens)
+            step.slices.add(**step_slice._asdict())
+            tokens += len(step_slice.tokens)
         step.image_rows = b"".join(image_rows)
         return step
 
 
-def _without_digests(piece: Slice, prompt: list[int]) -> Slice:
+def _without_digests(step_slice: Slice, prompt: list[int]) -> Slice:
     """The shards get the image token where the scheduler has an image's digest."""
-    start, given = piece.start, prompt[piece.start : piece.start + len(piece.tokens)]
-    return piece._replace(
-        tokens=given + piece.tokens[len(given) :], scored=prompt[start + 1 : start + 1 + len(piece.scored)]
+    start, given = step_slice.start, prompt[step_slice.start : step_slice.start + len(step_slice.tokens)]
+    return step_slice._replace(
+        tokens=given + step_slice.tokens[len(given) :],
+        scored=prompt[start + 1 : start + 1 + len(step_slice.scored)],
     )

@@ -11,12 +11,12 @@ from text_generation_router.http.body_parser import BodyParser
 from text_generation_router.images.reader import ImageReader
 from text_generation_router.shards.client import ShardClient
 from text_generation_router.telemetry.metrics import Metrics
-from text_generation_router.telemetry.request_stats import Reporter
+from text_generation_router.telemetry.request_stats import StatsReporter
 from text_generation_router.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Context:
+class AppContext:
     settings: RouterSettings
     model: InfoResponse
     limits: TokenLimits
@@ -27,4 +27,4 @@ class Context:
     shards: ShardClient
     images: ImageReader
     metrics: Metrics
-    reporter: Reporter
+    reporter: StatsReporter

@@ -34,7 +34,7 @@ _INSTEAD = {
 }
 
 
-def limit_to(name: str, what: str, value: int | None, limit: int, source: str) -> None:
+def check_limit(name: str, what: str, value: int | None, limit: int, source: str) -> None:
     """`what` is the measure of the field `name` that `value` is, and `source` is usually a flag."""
     if value and value > limit:
         raise InvalidRequest(f"{what}`{name}` is {value}, and the limit is {limit} ({source})", name)
@@ -51,11 +51,11 @@ def _finite(value: dict[str, Any]) -> dict[str, Any]:
 _JsonObject = Annotated[dict[str, Any], AfterValidator(_finite)]
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-class WarperSpec(Strict):
+class WarperSpec(StrictModel):
     model_config = ConfigDict(extra="forbid")
 
     name: Annotated[str, Field(max_length=256)]
@@ -69,7 +69,7 @@ class WarperSpec(Strict):
         return given
 
 
-class ToolFunction(Strict):
+class ToolFunction(StrictModel):
     name: Annotated[str, Field(pattern=TOOL_NAME)]
     description: str | None = None
     parameters: _JsonObject | None = Field(
@@ -77,21 +77,21 @@ class ToolFunction(Strict):
     )
 
 
-class ToolSpec(Strict):
+class ToolSpec(StrictModel):
     type: Literal["function"] = "function"
     function: ToolFunction
 
 
-class ToolName(Strict):
+class ToolName(StrictModel):
     name: str
 
 
-class NamedChoice(Strict):
+class NamedChoice(StrictModel):
     type: Literal["function"] = "function"
     function: ToolName
 
 
-class Options(Strict):
+class CommonOptions(StrictModel):
     model_config = ConfigDict(extra="allow")
 
     best_of: Count | None = Field(default=None, description="Sample this many, and keep the likeliest")
@@ -126,7 +126,7 @@ class Options(Strict):
     watermark: bool | None = None
 
     @model_validator(mode="after")
-    def _refuse_unsupported(self) -> "Options":
+    def _refuse_unsupported(self) -> "CommonOptions":
         for name, value in (self.model_extra or {}).items():
             if value and (instead := _INSTEAD.get(name)):
                 raise InvalidRequest(f"`{name}` is not supported by this server; {instead}", name)
@@ -135,7 +135,7 @@ class Options(Strict):
         return self
 
 
-class ToolOptions(Options):
+class ToolOptions(CommonOptions):
     tools: Items[ToolSpec] | None = None
     tool_choice: str | NamedChoice | None = Field(
         default=None, description="auto, none, required, or one tool"

@@ -8,22 +8,22 @@ from dataclasses import dataclass, field, replace
 from text_generation_proto.generate_pb2 import Sampling, Structure, WarperCall
 from text_generation_router.chat.model import Prompt
 from text_generation_router.errors import InvalidRequest
-from text_generation_router.frontend.context import Context
-from text_generation_router.frontend.fields import Options, WarperSpec, limit_to
-from text_generation_router.frontend.structure import Wanted, thinking_opened, to_structure
+from text_generation_router.frontend.context import AppContext
+from text_generation_router.frontend.fields import CommonOptions, WarperSpec, check_limit
+from text_generation_router.frontend.structure import OutputSpec, thinking_opened, to_structure
 from text_generation_router.generation.request import GenerateRequest
-from text_generation_router.images.placeholders import count_cut, place, text_after
+from text_generation_router.images.placeholders import count_cut, find_placeholders, text_after
 
 _MAX_BIASES = 2**20  # over all the answers of a request, as each holds a copy
 _SEED_STRIDE = 0xD1342543DE82EF95  # between the seeds of one request's copies
 
 
 @dataclass(frozen=True, kw_only=True)
-class Asked:
+class RequestParams:
     """A request, less its prompt. Beside `options` stand the settings that routes spell differently."""
 
-    options: Options
-    wanted: Wanted
+    options: CommonOptions
+    output_spec: OutputSpec
     max_new_tokens: int | None
     sample: bool  # unless the options decide otherwise
     seed: int | None
@@ -47,17 +47,17 @@ class Asked:
         return not greedy and bool(self.sample or _shaping(options).ListFields())
 
 
-def check_limits(asked: Asked, context: Context, prompts: int = 1) -> None:
-    settings, name = context.settings, asked.name
-    highest_biased = max(map(int, asked.logit_bias), default=0)
-    last_token, longest_stop = len(context.tokenizer.token_bytes) - 1, max(map(len, asked.stop), default=0)
-    stop_ids, warpers = asked.options.stop_token_ids or (), asked.options.warpers or ()
-    if stop_ids and asked.wanted.tools:
+def check_limits(params: RequestParams, context: AppContext, prompts: int = 1) -> None:
+    settings, name = context.settings, params.name
+    highest_biased = max(map(int, params.logit_bias), default=0)
+    last_token, longest_stop = len(context.tokenizer.token_bytes) - 1, max(map(len, params.stop), default=0)
+    stop_ids, warpers = params.options.stop_token_ids or (), params.options.warpers or ()
+    if stop_ids and params.output_spec.tools:
         raise InvalidRequest(
             "`stop_token_ids` could cut a call short; with `tools`, use `stop`", "stop_token_ids"
         )
     for setting, what, value, limit, source in (
-        ("stop", "the length of ", len(asked.stop), settings.max_stop_sequences, "--max-stop-sequences"),
+        ("stop", "the length of ", len(params.stop), settings.max_stop_sequences, "--max-stop-sequences"),
         ("stop", "the length of a string in ", longest_stop, settings.max_stop_length, "--max-stop-length"),
         (
             "stop_token_ids",
@@ -68,62 +68,64 @@ def check_limits(asked: Asked, context: Context, prompts: int = 1) -> None:
         ),
         ("stop_token_ids", "an id in ", max(stop_ids, default=0), last_token, "the last token"),
         ("warpers", "the length of ", len(warpers), settings.max_warpers, "--max-warpers"),
-        ("truncate", "", asked.options.truncate, context.limits.max_input_tokens, "--max-input-tokens"),
-        ("best_of", "", asked.copies, settings.max_best_of, "--max-best-of"),
+        ("truncate", "", params.options.truncate, context.limits.max_input_tokens, "--max-input-tokens"),
+        ("best_of", "", params.copies, settings.max_best_of, "--max-best-of"),
         (
             "best_of",
             "the number of prompts times " if prompts > 1 else "",
-            asked.copies * prompts,
+            params.copies * prompts,
             settings.max_concurrent_requests,
             "--max-concurrent-requests",
         ),
-        ("top_n_tokens", "", asked.top_n_tokens, settings.max_top_n_tokens, "--max-top-n-tokens"),
+        ("top_n_tokens", "", params.top_n_tokens, settings.max_top_n_tokens, "--max-top-n-tokens"),
         ("logit_bias", "an id in ", highest_biased, last_token, "the last token"),
         (
             "logit_bias",
             "the number of answers times the length of ",
-            asked.copies * prompts * len(asked.logit_bias),
+            params.copies * prompts * len(params.logit_bias),
             _MAX_BIASES,
             "ask for fewer at once",
         ),
     ):
-        limit_to(name(setting), what, value, limit, source)
+        check_limit(name(setting), what, value, limit, source)
 
 
 async def to_requests(
-    asked: Asked, prompts: Sequence[Prompt | list[int]], context: Context
+    params: RequestParams, prompts: Sequence[Prompt | list[int]], context: AppContext
 ) -> list[GenerateRequest]:
     """One request for each copy of each prompt. They share their grammar and warpers, which may be large."""
-    options = asked.options
+    options = params.options
     structures: dict[bool | None, Structure | None] = {}
     warpers = tuple(_warper_call(spec, context.settings.max_warper_bytes) for spec in options.warpers or ())
     stop_ids = frozenset(options.stop_token_ids or ())
     requests = []
     for given in prompts:
-        ids, prompt = await _encode(given, asked, context)
-        room = context.limits.new_tokens(len(ids), asked.max_new_tokens, asked.name("max_new_tokens"))
+        ids, prompt = await _encode(given, params, context)
+        room = context.limits.new_tokens(len(ids), params.max_new_tokens, params.name("max_new_tokens"))
         if (options.min_new_tokens or 0) > room:
             raise InvalidRequest(
                 f"`min_new_tokens` is {options.min_new_tokens}, but there is room for {room} tokens",
                 "min_new_tokens",
             )
-        images = place(ids, prompt.images, vision) if (vision := context.model.vision).token else ()
+        images = (
+            find_placeholders(ids, prompt.images, vision) if (vision := context.model.vision).token else ()
+        )
         if (opened := thinking_opened(context.chat.thinking, prompt)) not in structures:
-            structures[opened] = to_structure(asked.wanted, prompt, context, asked.is_chat)
-        for copy in range(asked.copies):
+            structures[opened] = to_structure(params.output_spec, prompt, context, params.is_chat)
+        for copy in range(params.copies):
             request = GenerateRequest(
                 prompt=ids,
                 images=images,
                 max_new_tokens=room,
-                sampling=_sampling(asked, copy),
+                sampling=_sampling(params, copy),
                 structure=structures[opened],
-                tool_format=context.chat.tool_format if asked.wanted.tools else None,
+                tool_format=context.chat.tool_format if params.output_spec.tools else None,
                 warpers=warpers,
-                stop=tuple(asked.stop),
+                stop=tuple(params.stop),
                 stop_ids=stop_ids,
-                strip_stop=asked.strip_stop,
+                strip_stop=params.strip_stop,
                 ignore_eos=bool(options.ignore_eos),
-                score_prompt=asked.score_prompt,
+                score_prompt=params.score_prompt,
             )
             if request.ignore_eos and request.guided:
                 # No text can follow EOS under a grammar, so it is put off for as long as the grammar allows.
@@ -133,12 +135,14 @@ async def to_requests(
     return requests
 
 
-async def _encode(prompt: Prompt | list[int], asked: Asked, context: Context) -> tuple[list[int], Prompt]:
+async def _encode(
+    prompt: Prompt | list[int], params: RequestParams, context: AppContext
+) -> tuple[list[int], Prompt]:
     """The ids, and at least the end of their text."""
-    tokenizer, truncate = context.tokenizer, asked.options.truncate
+    tokenizer, truncate = context.tokenizer, params.options.truncate
     if isinstance(prompt, Prompt):
         limit = context.limits.max_input_tokens
-        add_special = not asked.is_chat or context.chat.adds_special(prompt)
+        add_special = not params.is_chat or context.chat.adds_special(prompt)
         ids = await tokenizer.encode(prompt.text, limit, truncate, add_special)
         if truncate and prompt.images and (cut := count_cut(ids, prompt.images, context.model.vision)):
             # The rest of an image would mean nothing to the model, so it goes too.
@@ -157,22 +161,22 @@ async def _encode(prompt: Prompt | list[int], asked: Asked, context: Context) ->
 
 def _warper_call(spec: WarperSpec, limit: int) -> WarperCall:
     try:
-        params = json.dumps(spec.params or {}, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+        text = json.dumps(spec.params or {}, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
     except ValueError:
         raise InvalidRequest(f"the `params` of the warper {spec.name!r} hold NaN or an infinity") from None
-    if (size := len(params.encode())) > limit:
+    if (size := len(text.encode())) > limit:
         raise InvalidRequest(
             f"the `params` of the warper {spec.name!r} have {size} bytes, and the limit is {limit} "
             "(--max-warper-bytes)"
         )
-    return WarperCall(name=spec.name, params=params)
+    return WarperCall(name=spec.name, params=text)
 
 
 def _unless_one(value: float | None) -> float:
     return 0 if value is None or value == 1 else value
 
 
-def _shaping(options: Options) -> Sampling:
+def _shaping(options: CommonOptions) -> Sampling:
     """The settings that matter only to a random draw."""
     return Sampling(
         temperature=_unless_one(options.temperature),
@@ -183,22 +187,22 @@ def _shaping(options: Options) -> Sampling:
     )
 
 
-def _sampling(asked: Asked, copy: int) -> Sampling:
-    options = asked.options
+def _sampling(params: RequestParams, copy: int) -> Sampling:
+    options = params.options
     sampling = Sampling(
         repetition_penalty=_unless_one(options.repetition_penalty),
         frequency_penalty=options.frequency_penalty or 0,
         presence_penalty=options.presence_penalty or 0,
-        logit_bias={int(token): bias for token, bias in asked.logit_bias.items()},
+        logit_bias={int(token): bias for token, bias in params.logit_bias.items()},
         min_new_tokens=options.min_new_tokens or 0,
         watermark=bool(options.watermark),
-        top_n_tokens=asked.top_n_tokens,
+        top_n_tokens=params.top_n_tokens,
     )
-    if asked.samples:
+    if params.samples:
         sampling.MergeFrom(_shaping(options))
         sampling.sample = True
-        if asked.seed is None:
+        if params.seed is None:
             sampling.seed = secrets.randbits(53)  # exact in JavaScript
         else:
-            sampling.seed = (asked.seed + copy * _SEED_STRIDE) % 2**64
+            sampling.seed = (params.seed + copy * _SEED_STRIDE) % 2**64
     return sampling

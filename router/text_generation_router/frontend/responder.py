@@ -1,4 +1,4 @@
-"""One HTTP exchange whose work stops when the client leaves."""
+"""Answers one HTTP request, whole or as events. Its work stops when the client leaves."""
 
 import asyncio
 import json
@@ -14,41 +14,41 @@ from starlette.types import Receive, Scope, Send
 from text_generation_proto.bodies import read_body
 from text_generation_proto.errors import error_body, error_response
 from text_generation_router.errors import RequestError
-from text_generation_router.frontend.context import Context
+from text_generation_router.frontend.context import AppContext
 from text_generation_router.generation.request import GenerateRequest
-from text_generation_router.generation.state import Group
+from text_generation_router.generation.state import GenerationGroup
 
 _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _KEEP_ALIVE_SECONDS = 15  # as in TGI; proxies drop a stream that is silent while it waits in the queue
 _to_json = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no client can split a line elsewhere
 
-Handler = Callable[[bytes, "Exchange"], Awaitable[None]]
+Handler = Callable[[bytes, "Responder"], Awaitable[None]]
 
 
-class Exchange(Response):
-    """Runs `handler(body, exchange)`, which answers through `reply` or through events.
+class Responder(Response):
+    """Runs `handler(body, responder)`, which answers through `reply` or through events.
 
-    It holds one of the server's places meanwhile. A RequestError becomes a status if nothing has been
+    It holds one of the server's request slots meanwhile. A RequestError becomes a status if nothing has been
     sent yet, and otherwise the last event.
     """
 
-    def __init__(self, context: Context, handler: Handler, openai: bool = False) -> None:
+    def __init__(self, context: AppContext, handler: Handler, openai: bool = False) -> None:
         super().__init__()
         self.context = context
         self.openai = openai  # whose shape errors and the end of a stream have
         self._handler = handler
         self._streaming = False
         self._written = False  # to the stream, since the last look
-        self._group = Group()
-        self._about: dict[str, str] = {}
+        self._group = GenerationGroup()
+        self._extra_headers: dict[str, str] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
-        self._visit = visit = self.context.reporter.begin(scope)
-        self._about["x-request-id"] = visit.id
+        self._stats = stats = self.context.reporter.begin(scope)
+        self._extra_headers["x-request-id"] = stats.id
         try:
             body = await read_body(receive)
-            self._received_at = visit.received_at = time.perf_counter()
+            self._received_at = stats.received_at = time.perf_counter()
             if body is not None:
                 with self.context.engine.admit():
                     await self._run_until_disconnect(body)
@@ -57,29 +57,31 @@ class Exchange(Response):
                 await self.send_events([error_body(error, self.openai)], last=True)
             else:
                 response = error_response(error, self.openai)
-                response.headers["x-request-id"], visit.status = visit.id, response.status_code
+                response.headers["x-request-id"], stats.status = stats.id, response.status_code
                 await response(scope, receive, send)
-            visit.fail(error)
+            stats.fail(error)
         except Exception:
-            visit.status, visit.failure = 500, "incomplete"
+            stats.status, stats.failure = 500, "incomplete"
             raise
         finally:
-            visit.generations = self._group.generations
-            self.context.reporter.end(visit)
+            stats.generations = self._group.generations
+            self.context.reporter.end(stats)
 
     @asynccontextmanager
-    async def generate(self, requests: Sequence[GenerateRequest], characters: int) -> AsyncIterator[Group]:
+    async def generate(
+        self, requests: Sequence[GenerateRequest], characters: int
+    ) -> AsyncIterator[GenerationGroup]:
         context = self.context
         compute_type = context.settings.compute_type or f"{context.settings.shards}-{context.model.device}"
-        self._about |= {"x-compute-type": compute_type, "x-compute-characters": str(characters)}
+        self._extra_headers |= {"x-compute-type": compute_type, "x-compute-characters": str(characters)}
         with context.engine.admit(len(requests) - 1):
             async with context.engine.generate(requests) as self._group:
                 yield self._group
 
     async def reply(self, content: Any, usage: tuple[int, int] | None = None) -> None:
         """`usage` is the tokens of the prompts and of the outputs, for the headers."""
-        headers = self._about | (self._timing(*usage) if usage else {})
-        self._visit.status, self._visit.failure = 200, None
+        headers = self._extra_headers | (self._timing(*usage) if usage else {})
+        self._stats.status, self._stats.failure = 200, None
         await JSONResponse(content, headers=headers)(self._scope, self._receive, self._send)
 
     async def send_events(self, events: list[Any], last: bool) -> None:
@@ -87,14 +89,14 @@ class Exchange(Response):
         if last and self.openai:
             body += "data: [DONE]\n\n"
         if last:
-            self._visit.failure = None
+            self._stats.failure = None
         await self._send_text(body, last)
 
     async def open_events(self) -> None:
-        headers: Mapping[str, str] = _EVENT_HEADERS | self._about
+        headers: Mapping[str, str] = _EVENT_HEADERS | self._extra_headers
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
-        self._streaming, self._visit.status = True, 200
+        self._streaming, self._stats.status = True, 200
 
     async def _send_text(self, text: str, last: bool) -> None:
         self._streaming, self._written = not last, True

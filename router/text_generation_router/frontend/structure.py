@@ -9,15 +9,21 @@ from text_generation_proto.generate_pb2 import Structure
 from text_generation_router.chat.history import Tool
 from text_generation_router.chat.model import Prompt
 from text_generation_router.errors import InvalidRequest, ToolError
-from text_generation_router.frontend.context import Context
-from text_generation_router.frontend.fields import NamedChoice, Options, ToolFunction, ToolOptions, limit_to
+from text_generation_router.frontend.context import AppContext
+from text_generation_router.frontend.fields import (
+    CommonOptions,
+    NamedChoice,
+    ToolFunction,
+    ToolOptions,
+    check_limit,
+)
 
 _JSON_TYPES = ("json", "json_object", "json_schema")
 _GRAMMAR_OPTIONS = ("on_length", "whitespace", "extra_keys")
 
 
 @dataclass(frozen=True)
-class Wanted:
+class OutputSpec:
     """What a request asks of its output, whatever the prompt."""
 
     grammar: dict[str, Any] | None = None  # of the answer
@@ -40,42 +46,44 @@ class Wanted:
         )
 
 
-def read_wanted(asked: Options, context: Context, default_choice: str = "auto") -> Wanted:
-    grammar = _grammar(asked)
+def read_output_spec(options: CommonOptions, context: AppContext, default_choice: str = "auto") -> OutputSpec:
+    grammar = _grammar(options)
     if grammar is not None:
         default_choice = "auto"  # with an answer's format beside the tools, either may be given
-    tools, choice = _tools(asked, default_choice, context) if isinstance(asked, ToolOptions) else ([], "none")
+    tools, choice = (
+        _tools(options, default_choice, context) if isinstance(options, ToolOptions) else ([], "none")
+    )
     if (grammar is not None or tools) and not context.settings.grammar_support:
-        name = "tools" if tools else "response_format" if asked.grammar is None else "grammar"
+        name = "tools" if tools else "response_format" if options.grammar is None else "grammar"
         raise InvalidRequest(f"`{name}` is turned off on this server (--disable-grammar-support)", name)
-    if asked.thinking_budget and not context.chat.thinking:
+    if options.thinking_budget and not context.chat.thinking:
         raise InvalidRequest(
             "`thinking_budget` needs a model whose chat template has a thinking block; leave it out",
             "thinking_budget",
         )
-    return Wanted(
+    return OutputSpec(
         grammar,
         tools,
         must_call=choice in ("required", "named"),
-        one_call=choice == "named" or getattr(asked, "parallel_tool_calls", None) is False,
-        close_calls=asked.on_length == "close",
-        thinking_budget=asked.thinking_budget,
+        one_call=choice == "named" or getattr(options, "parallel_tool_calls", None) is False,
+        close_calls=options.on_length == "close",
+        thinking_budget=options.thinking_budget,
     )
 
 
-def to_structure(wanted: Wanted, prompt: Prompt, context: Context, is_chat: bool) -> Structure | None:
+def to_structure(spec: OutputSpec, prompt: Prompt, context: AppContext, is_chat: bool) -> Structure | None:
     """Of the prompt, only `thinking_opened` matters."""
     structure = Structure()
-    if wanted.grammar is not None and not wanted.must_call:
-        structure.grammar = json.dumps(wanted.grammar)
-        structure.close = wanted.grammar.get("on_length") != "cut"
-    if wanted.tools:
-        structure.calls.CopyFrom(_calls(wanted, context.chat.tool_format))
+    if spec.grammar is not None and not spec.must_call:
+        structure.grammar = json.dumps(spec.grammar)
+        structure.close = spec.grammar.get("on_length") != "cut"
+    if spec.tools:
+        structure.calls.CopyFrom(_calls(spec, context.chat.tool_format))
     if (markers := context.chat.thinking) and (opened := thinking_opened(markers, prompt)) is not None:
         # A raw prompt's output stays as the model wrote it, unless something has to wait for the block.
-        budgeted = wanted.thinking_budget is not None
+        budgeted = spec.thinking_budget is not None
         if is_chat or budgeted or (opened and structure.ListFields()):
-            thinking = Structure.Thinking(**markers._asdict(), opened=opened, budget=wanted.thinking_budget)
+            thinking = Structure.Thinking(**markers._asdict(), opened=opened, budget=spec.thinking_budget)
             structure.thinking.CopyFrom(thinking)
     return structure if structure.ListFields() else None
 
@@ -92,15 +100,15 @@ def thinking_opened(markers: ThinkingFormat | None, prompt: Prompt) -> bool | No
     return None if prompt.begun else False
 
 
-def _grammar(asked: Options) -> dict[str, Any] | None:
-    grammar = None if asked.response_format is None else _from_response_format(asked.response_format)
-    if asked.grammar is not None:
+def _grammar(options: CommonOptions) -> dict[str, Any] | None:
+    grammar = None if options.response_format is None else _from_response_format(options.response_format)
+    if options.grammar is not None:
         if grammar is not None:
             raise InvalidRequest("give `grammar` or `response_format`, not both", "grammar")
-        grammar = asked.grammar
+        grammar = options.grammar
     if grammar is None:
         return None
-    defaults: dict[str, Any] = {"on_length": asked.on_length}
+    defaults: dict[str, Any] = {"on_length": options.on_length}
     if grammar.get("type") in _JSON_TYPES:
         defaults["extra_keys"] = False  # as in TGI, whose users never had to forbid them
     return grammar | {name: value for name, value in defaults.items() if grammar.get(name) is None}
@@ -132,18 +140,18 @@ def _from_response_format(given: dict[str, Any]) -> dict[str, Any] | None:
     raise InvalidRequest(f"`response_format`: {fault}", "response_format")
 
 
-def _tools(asked: ToolOptions, default_choice: str, context: Context) -> tuple[list[Tool], str]:
-    settings, names = context.settings, [len(tool.function.name) for tool in asked.tools or ()]
-    limit_to("tools", "the length of ", len(names), settings.max_tools, "--max-tools")
+def _tools(options: ToolOptions, default_choice: str, context: AppContext) -> tuple[list[Tool], str]:
+    settings, names = context.settings, [len(tool.function.name) for tool in options.tools or ()]
+    check_limit("tools", "the length of ", len(names), settings.max_tools, "--max-tools")
     longest = max(names, default=0)
-    limit_to(
+    check_limit(
         "tools", "the length of a name in ", longest, settings.max_tool_name_length, "--max-tool-name-length"
     )
     functions: dict[str, ToolFunction] = {}
-    for tool in asked.tools or ():
+    for tool in options.tools or ():
         if functions.setdefault(tool.function.name, tool.function) is not tool.function:
             raise ToolError(f"`tools` has two tools named {tool.function.name!r}", "tools")
-    choice = asked.tool_choice
+    choice = options.tool_choice
     if choice is None:
         choice = default_choice if functions else "auto"
     if choice == "none":
@@ -164,12 +172,12 @@ def _tool(function: ToolFunction) -> Tool:
     return {"type": "function", "function": described}
 
 
-def _calls(wanted: Wanted, form: ToolFormat) -> Structure.Calls:
-    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in wanted.tools}
-    calls = Structure.Calls(grammar=form.grammar(schemas, wanted.one_call), close=wanted.close_calls)
-    if wanted.must_call:
+def _calls(spec: OutputSpec, form: ToolFormat) -> Structure.Calls:
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in spec.tools}
+    calls = Structure.Calls(grammar=form.grammar(schemas, spec.one_call), close=spec.close_calls)
+    if spec.must_call:
         return calls
-    if wanted.grammar is not None:  # an answer may look like a call, up to a tool's name and what follows it
+    if spec.grammar is not None:  # an answer may look like a call, up to a tool's name and what follows it
         calls.openers.extend(start + form.head(name) for start in form.starts for name in schemas)
     else:
         calls.openers.extend(form.openers)

@@ -1,4 +1,4 @@
-"""The token limits, settled from the flags, the model and the KV cache."""
+"""The token limits, resolved from the flags, the model and the KV cache."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class TokenLimits:
     max_total_tokens: int
 
     @classmethod
-    def settle(cls, settings: RouterSettings, info: InfoResponse) -> "TokenLimits":
+    def resolve(cls, settings: RouterSettings, info: InfoResponse) -> "TokenLimits":
         capacity = min(info.blocks * info.block_tokens, settings.cache_tokens or info.max_positions)
         total = settings.max_total_tokens or min(info.max_positions, capacity)
         if total > info.max_positions:
@@ -36,18 +36,18 @@ class TokenLimits:
             )
         return cls(prompt, total)
 
-    def new_tokens(self, prompt_length: int, asked: int | None, name: str) -> int:
-        """How many tokens may follow a prompt of this length. `name` is the field that `asked` is from."""
+    def new_tokens(self, prompt_length: int, requested: int | None, name: str) -> int:
+        """How many tokens may follow a prompt of this length. `name` is the field of `requested`."""
         if prompt_length > self.max_input_tokens:
             raise InvalidRequest(
                 f"the prompt has {prompt_length} tokens, and the limit is {self.max_input_tokens} "
                 "(--max-input-tokens); shorten it or set `truncate`"
             )
         room = self.max_total_tokens - prompt_length
-        if asked is not None and min(asked, _CHECKED_NEW_TOKENS) > room:
+        if requested is not None and min(requested, _CHECKED_NEW_TOKENS) > room:
             raise InvalidRequest(
-                f"the prompt has {prompt_length} tokens and `{name}` is {asked}, but together they "
+                f"the prompt has {prompt_length} tokens and `{name}` is {requested}, but together they "
                 f"may be {self.max_total_tokens} at most (--max-total-tokens)",
                 name,
             )
-        return min(asked or room, room)
+        return min(requested or room, room)

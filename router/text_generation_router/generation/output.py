@@ -4,7 +4,7 @@ import secrets
 import string
 from dataclasses import dataclass, field
 
-from text_generation_router.chat.reply import Kind, Part, ReplyReader
+from text_generation_router.chat.reply import PartKind, ReplyPart, ReplyReader
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.text.detokenize import StopFinder
 
@@ -12,7 +12,7 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
 @dataclass
-class Call:
+class ParsedCall:
     name: str
     # Nine letters and digits, which is what Mistral's templates insist on.
     id: str = field(default_factory=lambda: "".join(secrets.choice(_ID_CHARACTERS) for _ in range(9)))
@@ -24,12 +24,12 @@ class Call:
         return "".join(self.pieces)
 
 
-class Output:
+class GenerationOutput:
     """Stop strings apply to the answer's text alone. In thinking or in a call, one would break the rest."""
 
     def __init__(self, request: GenerateRequest) -> None:
-        self.parts: list[Part] = []
-        self.calls: list[Call] = []
+        self.parts: list[ReplyPart] = []
+        self.calls: list[ParsedCall] = []
         self.stop = StopFinder(request.stop, request.strip_stop) if request.stop else None
         self._stop_strings = request.stop
         self._reader = None
@@ -40,7 +40,7 @@ class Output:
     def stopped(self) -> bool:
         return self.stop is not None and self.stop.stopped
 
-    def joined(self, kind: Kind) -> str:
+    def joined(self, kind: PartKind) -> str:
         return "".join([part.text for part in self.parts if part.kind is kind])
 
     def push(self, text: str) -> None:
@@ -63,22 +63,22 @@ class Output:
         if self.stop:
             self._add_text(self.stop.flush())
 
-    def _add_all(self, parts: list[Part]) -> None:
+    def _add_all(self, parts: list[ReplyPart]) -> None:
         for part in parts:
             if self.stopped:
                 break
-            if part.kind is Kind.TEXT:
+            if part.kind is PartKind.TEXT:
                 self._add_text(self.stop.push(part.text) if self.stop else part.text)
                 continue
-            if part.kind is Kind.CALL:
+            if part.kind is PartKind.CALL:
                 self._add_text(self.stop.flush() if self.stop else "")
-                self.calls.append(Call(part.text))
-            elif part.kind is Kind.ARGUMENTS:
+                self.calls.append(ParsedCall(part.text))
+            elif part.kind is PartKind.ARGUMENTS:
                 self.calls[-1].pieces.append(part.text)
-            elif part.kind is Kind.CALLED:
+            elif part.kind is PartKind.CALLED:
                 self.calls[-1].complete = True
             self.parts.append(part)
 
     def _add_text(self, text: str) -> None:
         if text:
-            self.parts.append(Part(Kind.TEXT, text))
+            self.parts.append(ReplyPart(PartKind.TEXT, text))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from text_generation_proto.formats import ToolFormat
 from text_generation_proto.generate_pb2 import Sampling, Structure, WarperCall
-from text_generation_router.images.image import Placed
+from text_generation_router.images.image import ImagePlaceholder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +12,7 @@ class GenerateRequest:
     prompt: list[int]
     max_new_tokens: int
     sampling: Sampling
-    images: tuple[Placed, ...] = ()
+    images: tuple[ImagePlaceholder, ...] = ()
     structure: Structure | None = None
     tool_format: ToolFormat | None = None  # of the structure's calls
     warpers: tuple[WarperCall, ...] = ()

@@ -8,13 +8,13 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_router.chat.reply import Kind, Part
+from text_generation_router.chat.reply import PartKind, ReplyPart
 from text_generation_router.errors import RequestError
-from text_generation_router.generation.crashes import Record
-from text_generation_router.generation.output import Output
+from text_generation_router.generation.crashes import CrashCount
+from text_generation_router.generation.output import GenerationOutput
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.images.placeholders import cache_tokens
-from text_generation_router.scheduling import scheduler
+from text_generation_router.scheduling.scheduler import SequenceState
 from text_generation_router.text.detokenize import utf8_decoder
 from text_generation_router.text.tokenizer import Tokenizer
 
@@ -37,18 +37,18 @@ class Generation:
     """The engine adds tokens, and one route reads them. A slow reader holds nobody up."""
 
     def __init__(
-        self, request_id: int, request: GenerateRequest, tokenizer: Tokenizer, group: "Group"
+        self, request_id: int, request: GenerateRequest, tokenizer: Tokenizer, group: "GenerationGroup"
     ) -> None:
         self.id = request_id
         self.request = request
         self.group = group
         self.checked = asyncio.Event()  # the shards have taken it, or it has failed
         self.may_start = False
-        self.blame = Record()
+        self.crashes = CrashCount()
         self._scored = [pb.Token(id=request.prompt[0], logprob=math.nan)] if request.score_prompt else []
         self.tokens: list[Token] = []
         self.sequence = self._new_sequence()
-        self.output = Output(request)
+        self.output = GenerationOutput(request)
         self.finish_reason: FinishReason | None = None
         self.complete = False  # whether the text satisfies the request's grammar
         self._steered = False
@@ -75,7 +75,7 @@ class Generation:
     @property
     def text(self) -> str:
         """The answer, without special tokens."""
-        return self.output.joined(Kind.TEXT)
+        return self.output.joined(PartKind.TEXT)
 
     @property
     def prompt_tokens(self) -> list[Token]:
@@ -105,7 +105,7 @@ class Generation:
         sequence.score_until = 0
         sequence.draft = self._to_repeat(repeated - len(tokens)) or output.draft[:]
         for token in tokens[repeated:] if repeated else tokens:
-            self.blame.clear()
+            self.crashes.clear()
             self._add(token)
             if self.finish_reason:
                 break
@@ -115,10 +115,10 @@ class Generation:
         if self.group.streamed or self.ended:
             self.group.changed.set()
 
-    def _new_sequence(self) -> scheduler.Sequence:
+    def _new_sequence(self) -> SequenceState:
         prompt, scoring = self.request.prompt, self.request.score_prompt and not self.tokens
         known = cache_tokens(prompt, self.request.images)
-        return scheduler.Sequence(self.id, known, len(prompt) * scoring, self._to_repeat(len(self.tokens)))
+        return SequenceState(self.id, known, len(prompt) * scoring, self._to_repeat(len(self.tokens)))
 
     def _to_repeat(self, left: int) -> list[int]:
         """The next of its last `left` tokens."""
@@ -164,16 +164,16 @@ def likeliest(generations: Sequence[Generation]) -> list[Generation]:
     return sorted(generations, key=lambda each: -fmean(token.logprob for token in each.tokens))
 
 
-class Update(NamedTuple):
+class GenerationUpdate(NamedTuple):
     """What one generation of a group has gained since its reader last looked."""
 
     number: int
     generation: Generation
     tokens: range
-    parts: Sequence[Part]
+    parts: Sequence[ReplyPart]
 
 
-class Group:
+class GenerationGroup:
     """The generations of one HTTP request. If one fails, they all do."""
 
     def __init__(self) -> None:
@@ -189,7 +189,7 @@ class Group:
         while not self.ended:
             await self._next_change()
 
-    async def updates(self) -> AsyncIterator[list[Update]]:
+    async def updates(self) -> AsyncIterator[list[GenerationUpdate]]:
         self.streamed = True
         seen = [(0, 0)] * len(self.generations)
         while True:
@@ -199,7 +199,9 @@ class Group:
                 if tokens < len(generation.tokens):
                     seen[number] = len(generation.tokens), len(generation.output.parts)
                     fresh = range(tokens, len(generation.tokens))
-                    updates.append(Update(number, generation, fresh, generation.output.parts[parts:]))
+                    updates.append(
+                        GenerationUpdate(number, generation, fresh, generation.output.parts[parts:])
+                    )
             if updates:
                 yield updates
             elif self.ended:

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from collections.abc import Set
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
@@ -9,7 +10,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from text_generation_proto.errors import is_openai
 from text_generation_proto.launch import RouterSettings
-from text_generation_router.playground import page
 
 OPEN_PATHS = frozenset({"/", "/health", "/ping", "/metrics"})  # to GET and HEAD, since POST / generates
 _EXPOSED_HEADERS = (
@@ -29,9 +29,10 @@ _EXPOSED_HEADERS = (
 )
 
 
-def guard(app: ASGIApp, settings: RouterSettings) -> ASGIApp:
+def with_access_control(app: ASGIApp, settings: RouterSettings, static_paths: Set[str]) -> ASGIApp:
+    """Beside the probes, `static_paths` may be read without the key."""
     if settings.api_key is not None:
-        app = _RequireKey(app, settings.api_key)
+        app = _RequireKey(app, settings.api_key, OPEN_PATHS | static_paths)
     if settings.cors_origins:
         # Outermost, because a preflight carries no key and a page must be able to read its 401.
         app = CORSMiddleware(
@@ -45,14 +46,13 @@ def guard(app: ASGIApp, settings: RouterSettings) -> ASGIApp:
 
 
 class _RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, key: str, open_paths: Set[str]) -> None:
         self._app = app
+        self._open_paths = open_paths
         self._digest = _digest(key.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope["method"] in ("GET", "HEAD") and (
-            scope["path"] in OPEN_PATHS or scope["path"] in page.PATHS
-        )
+        is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in self._open_paths
         token = _bearer_token(scope)
         if is_open or hmac.compare_digest(_digest(token), self._digest):
             await self._app(scope, receive, send)

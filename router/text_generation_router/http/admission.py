@@ -12,7 +12,7 @@ from text_generation_router.errors import Draining, Unhealthy
 _HEALTH_PATHS = frozenset({"/", "/health", "/ping"})
 
 
-class Intake:
+class Admission:
     """It refuses by raising from `receive`, so the route answers and logs that as any other error."""
 
     def __init__(self, app: ASGIApp, settings: RouterSettings) -> None:

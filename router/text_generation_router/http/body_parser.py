@@ -44,12 +44,12 @@ class BodyParser:
 
     def _parse(self, model: type[_Model], body: bytes) -> _Model:
         body, limit = as_utf8(body), self._max_values
-        if len(body) > limit and holds_more(body, limit):
+        if len(body) > limit and exceeds_values(body, limit):
             raise BodyTooLarge(f"the body holds more than {limit} JSON values (--max-body-values)")
         return parse_body(model, body)
 
 
-def holds_more(body: bytes, limit: int) -> bool:
+def exceeds_values(body: bytes, limit: int) -> bool:
     """Each value but the outermost follows a comma or an opening bracket. An empty bracket counts too."""
     count, in_string, escape = 1, False, b""
     for start in range(0, len(body), _SLICE_BYTES):

@@ -33,15 +33,15 @@ class _Awaiting(Enum):
     CLOSE = auto()
 
 
-class Connection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol):
     """It sets no timer, and adds nothing to a write: the server calls `check` a few times a second."""
 
-    def __init__(self, settings: RouterSettings, spares: dict["Connection", None], **given: Any) -> None:
+    def __init__(self, settings: RouterSettings, spares: dict["HttpConnection", None], **given: Any) -> None:
         """`spares` is shared by all connections, and has the oldest first."""
         super().__init__(**given)
         self._settings = settings
         self._spares = spares
-        self._deaf = False  # all further input is dropped
+        self._ignores_input = False  # all further input is dropped
         self._reusable = True
         self._unparsed = 0  # bytes since the headers or some of a body last came out of the parser
         self._unsent = self._acked = 0  # at the last check
@@ -54,42 +54,42 @@ class Connection(HttpToolsProtocol):
         if len(self.connections) - len(self._spares) > self._settings.max_connections:
             self._spares[self] = None
             if len(self._spares) > SPARE_CONNECTIONS:
-                next(iter(self._spares))._make_way()
+                next(iter(self._spares))._evict()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._spares.pop(self, None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._deaf:
+        if self._ignores_input:
             return
         if self._awaiting is _Awaiting.REQUEST:
             self._await(_Awaiting.HEADERS, self._settings.header_timeout)
         self._unparsed += len(data)
         super().data_received(data)
-        if not self._deaf:
+        if not self._ignores_input:
             self._check_size(self._unparsed)  # the parser hoards a field until it ends
 
     def on_message_begin(self) -> None:
         if self._awaiting is _Awaiting.ANSWER:
             # A pipelined request. uvicorn would queue any number, and miss a hang-up behind them.
-            self._deaf, self.cycle.keep_alive = True, False
-        elif not self._deaf:
+            self._ignores_input, self.cycle.keep_alive = True, False
+        elif not self._ignores_input:
             super().on_message_begin()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._deaf:
+        if self._ignores_input:
             return
         super().on_header(name, value)
         if len(self.headers) > (limit := self._settings.max_headers):
             self._refuse(HeadersTooLarge(f"the request has more than {limit} headers (--max-headers)"))
 
     def on_headers_complete(self) -> None:
-        if not self._deaf:
+        if not self._ignores_input:
             self._check_size(len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers))
-        if not self._deaf and self in self._spares and not self._is_probe():
+        if not self._ignores_input and self in self._spares and not self._is_probe():
             self._refuse(self._crowded())
-        if self._deaf:
+        if self._ignores_input:
             return
         super().on_headers_complete()
         # If it is refused before its body has come, the connection must stay open to drop that.
@@ -98,13 +98,13 @@ class Connection(HttpToolsProtocol):
         self._await(_Awaiting.BODY, self._settings.body_timeout)
 
     def on_body(self, body: bytes) -> None:
-        if not self._deaf:
+        if not self._ignores_input:
             self._unparsed = 0
             self._await(_Awaiting.BODY, self._settings.body_timeout)
             super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if self._deaf:
+        if self._ignores_input:
             return
         super().on_message_complete()
         self._unparsed = 0
@@ -123,7 +123,7 @@ class Connection(HttpToolsProtocol):
             self._await(_Awaiting.REQUEST, self._settings.keep_alive_timeout)
 
     def send_400_response(self, msg: str) -> None:
-        if not self._deaf:
+        if not self._ignores_input:
             self._refuse(MalformedBody("the request is not valid HTTP/1.1"))
 
     def check(self, now: float) -> None:
@@ -175,10 +175,10 @@ class Connection(HttpToolsProtocol):
         limit = self._settings.max_connections
         return Overloaded(f"the server has {limit} connections (--max-connections); try again soon")
 
-    def _make_way(self) -> None:
+    def _evict(self) -> None:
         del self._spares[self]
         self.connections.discard(self)
-        if not self._deaf:
+        if not self._ignores_input:
             self._refuse(self._crowded())
         self.transport.abort()
 
@@ -186,7 +186,7 @@ class Connection(HttpToolsProtocol):
         """Answers in the place of the application, unless that has begun to, and takes no more requests."""
         cycle, in_body = self.cycle, self._awaiting is _Awaiting.BODY
         answered = self._answering or (in_body and cycle.response_started)
-        self._deaf = True
+        self._ignores_input = True
         self._await(_Awaiting.CLOSE, _LINGER_SECONDS)
         if cycle is not None and not cycle.response_complete:
             cycle.disconnected = True

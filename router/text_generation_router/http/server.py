@@ -12,7 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from text_generation_proto.launch import RouterSettings
-from text_generation_router.http.connection import SPARE_CONNECTIONS, Connection
+from text_generation_router.http.connection import SPARE_CONNECTIONS, HttpConnection
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _TICKS_PER_CHECK = 5  # of 0.1 s each
 class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, settings: RouterSettings) -> None:
         _allow_files(settings.max_connections)
-        connection: Any = partial(Connection, settings, {})
+        connection: Any = partial(HttpConnection, settings, {})
         config = uvicorn.Config(
             app,
             http=connection,
@@ -45,7 +45,7 @@ class HttpServer(uvicorn.Server):
         if counter % _TICKS_PER_CHECK == 0:
             now = time.monotonic()
             for connection in list(self.server_state.connections):
-                assert isinstance(connection, Connection)
+                assert isinstance(connection, HttpConnection)
                 connection.check(now)
         return await super().on_tick(counter)
 

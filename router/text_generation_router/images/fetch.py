@@ -26,11 +26,11 @@ class FetchError(Exception):
     """The message is for the client."""
 
 
-class TooLarge(Exception):
+class FileTooLarge(Exception):
     pass
 
 
-class Fetcher:
+class ImageFetcher:
     def __init__(self, hosts: Iterable[str], seconds: float = _SECONDS) -> None:
         """Each of `hosts` is a name or an address, with a port or for all ports."""
         self._hosts = set(map(_read_entry, hosts))
@@ -159,7 +159,7 @@ class _Response:
         self._received += len(data)
         self._parser.feed_data(data)
         if self.status == 200 and max(self._announced, len(self.body)) > self._most_bytes:
-            raise TooLarge
+            raise FileTooLarge
         if not self.ended and self._received > 2 * len(self.body) + _MAX_HEADER_BYTES:
             raise FetchError(f"its host sends more than {_MAX_HEADER_BYTES} bytes of headers")
 

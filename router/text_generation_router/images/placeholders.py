@@ -5,7 +5,7 @@ from itertools import chain
 
 from text_generation_proto.generate_pb2 import Vision
 from text_generation_router.errors import InvalidRequest
-from text_generation_router.images.image import Image, Placed
+from text_generation_router.images.image import Image, ImagePlaceholder
 
 
 def interleave(texts: Sequence[str], images: Sequence[Image]) -> str:
@@ -32,19 +32,21 @@ def count_cut(ids: list[int], images: Sequence[Image], vision: Vision) -> int:
     return 0
 
 
-def place(ids: list[int], images: Sequence[Image], vision: Vision) -> tuple[Placed, ...]:
+def find_placeholders(
+    ids: list[int], images: Sequence[Image], vision: Vision
+) -> tuple[ImagePlaceholder, ...]:
     """Gives the image tokens to the images, from the end: a truncated prompt may lack the first ones."""
     token_id = vision.token_id
     positions = [at for at, token in enumerate(ids) if token == token_id] if token_id in ids else []
-    placed = []
+    placeholders = []
     for image in reversed(images):
         if len(positions) < image.rows:
             break
-        placed.append(Placed(image, positions[-image.rows :]))
+        placeholders.append(ImagePlaceholder(image, positions[-image.rows :]))
         del positions[-image.rows :]
     if positions:
         raise stray_token(vision)
-    return tuple(reversed(placed))
+    return tuple(reversed(placeholders))
 
 
 def stray_token(vision: Vision) -> InvalidRequest:
@@ -54,7 +56,7 @@ def stray_token(vision: Vision) -> InvalidRequest:
     )
 
 
-def cache_tokens(prompt: list[int], images: Sequence[Placed]) -> list[int]:
+def cache_tokens(prompt: list[int], images: Sequence[ImagePlaceholder]) -> list[int]:
     """The prompt for the scheduler. An image's tokens are its digest, negative so as to be no other token.
 
     So the prefix cache tells images apart, and with them everything that follows one.

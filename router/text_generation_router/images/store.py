@@ -11,13 +11,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from text_generation_router.images.image import Image, Placed
+from text_generation_router.images.image import Image, ImagePlaceholder
 
 _IDLE_BYTES = 256 << 20  # kept for images that come again, as each turn of a chat sends those before it
 
 
 @dataclass(slots=True)
-class _Entry:
+class _EncodedImage:
     encoding: asyncio.Future[bytes]
     rows: int
     users: int = 0
@@ -31,8 +31,8 @@ class ImageStore:
         self._encode = encode
         self._most_rows = most_rows
         self._most_idle_bytes = idle_bytes
-        self._used: dict[int, _Entry] = {}  # by digest
-        self._idle: OrderedDict[int, _Entry] = OrderedDict()  # least recently used first
+        self._used: dict[int, _EncodedImage] = {}  # by digest
+        self._idle: OrderedDict[int, _EncodedImage] = OrderedDict()  # least recently used first
         self._idle_bytes = 0
         self._turn = asyncio.Lock()  # so that small requests can't starve a large one
         self._freed = asyncio.Event()
@@ -54,7 +54,9 @@ class ImageStore:
             for digest in distinct:
                 self._give_back(digest)
 
-    def rows(self, images: Iterable[Placed], start: int, end: int) -> Iterator[tuple[list[int], memoryview]]:
+    def rows(
+        self, images: Iterable[ImagePlaceholder], start: int, end: int
+    ) -> Iterator[tuple[list[int], memoryview]]:
         """The positions from `start` up to `end` that these held images fill, with their rows."""
         for image, positions in images:
             if (first := bisect_left(positions, start)) < (last := bisect_left(positions, end)):
@@ -64,27 +66,27 @@ class ImageStore:
 
     def _rows_with(self, images: dict[int, Image]) -> int:
         new = sum(image.rows for digest, image in images.items() if digest not in self._used)
-        return new + sum(entry.rows for entry in self._used.values())
+        return new + sum(encoded.rows for encoded in self._used.values())
 
     def _take(self, image: Image) -> asyncio.Future[bytes]:
-        if entry := self._idle.pop(image.digest, None):
-            self._idle_bytes -= len(entry.encoding.result())
-        elif (entry := self._used.get(image.digest)) is None:
-            entry = _Entry(asyncio.ensure_future(self._encode(image)), image.rows)
-        self._used[image.digest] = entry
-        entry.users += 1
-        return entry.encoding
+        if encoded := self._idle.pop(image.digest, None):
+            self._idle_bytes -= len(encoded.encoding.result())
+        elif (encoded := self._used.get(image.digest)) is None:
+            encoded = _EncodedImage(asyncio.ensure_future(self._encode(image)), image.rows)
+        self._used[image.digest] = encoded
+        encoded.users += 1
+        return encoded.encoding
 
     def _give_back(self, digest: int) -> None:
-        entry = self._used[digest]
-        entry.users -= 1
-        if entry.users:
+        encoded = self._used[digest]
+        encoded.users -= 1
+        if encoded.users:
             return
         del self._used[digest]
         self._freed.set()
-        if entry.encoding.cancel() or entry.encoding.cancelled() or entry.encoding.exception():
+        if encoded.encoding.cancel() or encoded.encoding.cancelled() or encoded.encoding.exception():
             return
-        self._idle[digest] = entry
-        self._idle_bytes += len(entry.encoding.result())
+        self._idle[digest] = encoded
+        self._idle_bytes += len(encoded.encoding.result())
         while self._idle_bytes > self._most_idle_bytes:
             self._idle_bytes -= len(self._idle.popitem(last=False)[1].encoding.result())

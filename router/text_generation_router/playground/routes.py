@@ -10,10 +10,10 @@ from typing import Any
 
 from text_generation_router.api.openai.chat import read_chat
 from text_generation_router.api.openai.messages import ChatBody
-from text_generation_router.api.tgi.generate import GenerateBody, GenerateParameters, native_requests
+from text_generation_router.api.tgi.generate import GenerateBody, GenerateParameters, generate_requests
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend.requests import to_requests
-from text_generation_router.frontend.responder import Exchange, Handler
+from text_generation_router.frontend.responder import Handler, Responder
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import Generation, Token
 from text_generation_router.text.tokenizer import as_shown
@@ -21,29 +21,29 @@ from text_generation_router.text.tokenizer import as_shown
 _ALTERNATIVES = 5
 
 
-async def check(raw: bytes, exchange: Exchange) -> None:
+async def check(raw: bytes, responder: Responder) -> None:
     """Takes the `parameters` of /generate, and refuses them as that would, but runs no step."""
-    parameters = await exchange.context.bodies.parse(GenerateParameters, raw)
+    parameters = await responder.context.bodies.parse(GenerateParameters, raw)
     body = GenerateBody(inputs=".", parameters=parameters)
-    async with exchange.generate(await native_requests(body, exchange.context, stream=True), 0):
+    async with responder.generate(await generate_requests(body, responder.context, stream=True), 0):
         pass  # with nothing awaited here, the request leaves the queue before a step can see it
-    await exchange.reply({})
+    await responder.reply({})
 
 
-async def generate(raw: bytes, exchange: Exchange) -> None:
+async def generate(raw: bytes, responder: Responder) -> None:
     received_at = time.perf_counter()
-    body = await exchange.context.bodies.parse(GenerateBody, raw)
-    (request,) = await native_requests(body, exchange.context, stream=True)
-    await _stream(request, len(body.inputs), received_at, exchange)
+    body = await responder.context.bodies.parse(GenerateBody, raw)
+    (request,) = await generate_requests(body, responder.context, stream=True)
+    await _stream(request, len(body.inputs), received_at, responder)
 
 
-async def chat(raw: bytes, exchange: Exchange) -> None:
-    received_at, context = time.perf_counter(), exchange.context
-    asked, prompt = await read_chat(await context.bodies.parse(ChatBody, raw), len(raw), context)
-    if asked.copies > 1:
+async def chat(raw: bytes, responder: Responder) -> None:
+    received_at, context = time.perf_counter(), responder.context
+    params, prompt = await read_chat(await context.bodies.parse(ChatBody, raw), len(raw), context)
+    if params.copies > 1:
         raise InvalidRequest("the playground shows one answer; leave out `n` and `best_of`")
-    (request,) = await to_requests(asked, [prompt], context)
-    await _stream(request, len(as_shown(prompt.text)), received_at, exchange)
+    (request,) = await to_requests(params, [prompt], context)
+    await _stream(request, len(as_shown(prompt.text)), received_at, responder)
 
 
 ROUTES: dict[str, Handler] = {
@@ -53,11 +53,13 @@ ROUTES: dict[str, Handler] = {
 }
 
 
-async def _stream(request: GenerateRequest, characters: int, received_at: float, exchange: Exchange) -> None:
+async def _stream(
+    request: GenerateRequest, characters: int, received_at: float, responder: Responder
+) -> None:
     request.sampling.mark_forced = True
-    request.sampling.top_n_tokens = min(_ALTERNATIVES, exchange.context.settings.max_top_n_tokens)
-    async with exchange.generate([request], characters) as group:
-        await exchange.open_events()
+    request.sampling.top_n_tokens = min(_ALTERNATIVES, responder.context.settings.max_top_n_tokens)
+    async with responder.generate([request], characters) as group:
+        await responder.open_events()
         async for ((_, generation, fresh, _),) in group.updates():
             event = {
                 "tokens": [_token(generation.tokens[index]) for index in fresh],
@@ -67,7 +69,7 @@ async def _stream(request: GenerateRequest, characters: int, received_at: float,
                 "seconds": time.perf_counter() - received_at,
                 "end": _end(generation) if generation.finish_reason else None,
             }
-            await exchange.send_events([event], last=generation.finish_reason is not None)
+            await responder.send_events([event], last=generation.finish_reason is not None)
 
 
 def _token(token: Token) -> dict[str, Any]:

@@ -9,14 +9,14 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from text_generation_router.scheduling.prefix_cache import PrefixCache, Table
+from text_generation_router.scheduling.prefix_cache import BlockTable, PrefixCache
 
 # Prompt tokens that one step gives logprobs for. Each takes a whole row of logits.
 _SCORED_PER_STEP = 128
 
 
 @dataclass(eq=False, slots=True)
-class Sequence:
+class SequenceState:
     id: int
     tokens: list[int]  # the owner appends each token that is chosen
     score_until: int = 0  # logprobs are wanted for the tokens before this position
@@ -25,7 +25,7 @@ class Sequence:
     draft: list[int] = field(default_factory=list)
     computed: int = 0
     cached: int | None = None  # the tokens that it found in the prefix cache, when first admitted
-    table: Table = field(default_factory=Table)
+    table: BlockTable = field(default_factory=BlockTable)
     announced: int = 0  # how many of its blocks the shards know
 
 
@@ -50,17 +50,17 @@ class Scheduler:
         self.cache = cache
         self._step_tokens = step_tokens
         self._max_running = max_running or step_tokens
-        self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []  # oldest first
+        self._waiting: deque[SequenceState] = deque()
+        self._running: list[SequenceState] = []  # oldest first
 
     @property
-    def running(self) -> tuple[Sequence, ...]:
+    def running(self) -> tuple[SequenceState, ...]:
         return tuple(self._running)
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: SequenceState) -> None:
         self._waiting.append(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: SequenceState) -> None:
         """Its blocks are free for the next step. One that is under way may still write to them."""
         (self._running if sequence.table.blocks else self._waiting).remove(sequence)
         self._release(sequence)
@@ -85,7 +85,7 @@ class Scheduler:
             return False
         sequence, cache = self._waiting[0], self.cache
         found = [] if sequence.score_until else cache.find(sequence.tokens)
-        needed = cache.blocks_for(len(sequence.tokens)) - sum(entry.users > 0 for entry in found)
+        needed = cache.blocks_for(len(sequence.tokens)) - sum(cached.users > 0 for cached in found)
         # A spare block for each running sequence, or the newcomer would soon be preempted again.
         if needed + len(self._running) > cache.available:
             return False
@@ -96,7 +96,7 @@ class Scheduler:
         self.admissions += 1
         return True
 
-    def _make_room(self, sequence: Sequence) -> bool:
+    def _make_room(self, sequence: SequenceState) -> bool:
         """Preempts the newest sequences as needed. False if this one was among them."""
         while not self.cache.grow(sequence.table, len(sequence.tokens)):
             victim = self._running.pop()
@@ -107,12 +107,12 @@ class Scheduler:
                 return False
         return True
 
-    def _release(self, sequence: Sequence) -> None:
+    def _release(self, sequence: SequenceState) -> None:
         self.cache.publish(sequence.table, sequence.tokens, min(sequence.computed, len(sequence.tokens)))
         self.cache.release(sequence.table)
-        sequence.table, sequence.computed, sequence.announced = Table(), 0, 0
+        sequence.table, sequence.computed, sequence.announced = BlockTable(), 0, 0
 
-    def _take(self, sequence: Sequence, budget: int, scoring: int) -> Slice:
+    def _take(self, sequence: SequenceState, budget: int, scoring: int) -> Slice:
         start, kept, known, table = sequence.computed, sequence.announced, sequence.tokens, sequence.table
         if sequence.score_until - (start + 1) > scoring:
             budget = min(budget, scoring)

@@ -13,14 +13,14 @@ from text_generation_proto.remote import PING_SECONDS, SECRET_HEADER
 
 _OPTIONS = [
     *GRPC_OPTIONS,
-    # The shards are still loading when we first knock, and gRPC's back-off would add seconds to that.
+    # The shards are still loading when we first connect, and gRPC's back-off would add seconds to that.
     *((f"grpc.{which}_reconnect_backoff_ms", 50) for which in ("initial", "max")),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new link would get the old one's connections
+    ("grpc.use_local_subchannel_pool", 1),  # or new channels would get the old ones' connections
 ]
 _PING_INTERVAL = 0.5
-_KNOCK_SECONDS = 10
+_INFO_SECONDS = 10
 
 
 class ShardLost(Exception):
@@ -31,7 +31,7 @@ class ShardHung(ShardLost):
     """Its processes may all still be there, so the launcher has to be told."""
 
 
-class Link:
+class ShardChannels:
     def __init__(self, addresses: Sequence[str], step_seconds: float, secret: str | None = None) -> None:
         self.lost: asyncio.Future[ShardLost] = asyncio.get_running_loop().create_future()
         self._channels = [grpc.aio.insecure_channel(address, _OPTIONS) for address in addresses]
@@ -40,7 +40,7 @@ class Link:
             for stub in self._stubs:
                 for name, call in list(vars(stub).items()):
                     setattr(stub, name, partial(call, metadata=((SECRET_HEADER, secret),)))
-        self.first = self._stubs[0]
+        self.rank0 = self._stubs[0]
         self._step_seconds = step_seconds
         self._streams: list[grpc.aio.StreamStreamCall[pb.Step, pb.StepResult]] = []
         self._pings: list[asyncio.Task[None]] = []
@@ -50,7 +50,7 @@ class Link:
         try:
             infos = await asyncio.gather(
                 *(
-                    stub.Info(pb.InfoRequest(), wait_for_ready=True, timeout=_KNOCK_SECONDS)
+                    stub.Info(pb.InfoRequest(), wait_for_ready=True, timeout=_INFO_SECONDS)
                     for stub in self._stubs
                 )
             )

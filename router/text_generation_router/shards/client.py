@@ -8,8 +8,7 @@ import grpc
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.errors import GenerationFailed, InvalidRequest, Unhealthy
-from text_generation_router.images.image import Image
-from text_generation_router.shards.channels import Link, ShardLost
+from text_generation_router.shards.channels import ShardChannels, ShardLost
 
 if TYPE_CHECKING:
     from text_generation_proto.generate_pb2_grpc import ShardAsyncStub
@@ -20,22 +19,22 @@ _IMAGE_TRIES = 3  # groups that one image may see die
 _GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 _T = TypeVar("_T")
-_Call = Callable[["ShardAsyncStub"], Awaitable[_T]]
+_Rpc = Callable[["ShardAsyncStub"], Awaitable[_T]]
 
 
 class ShardClient:
     def __init__(self, addresses: list[str], step_seconds: float) -> None:
-        self.link: Link
+        self.channels: ShardChannels
         self._addresses = addresses
         self._step_seconds = step_seconds
-        self._settled = asyncio.Event()  # there is a link, or there will be none any more
+        self._settled = asyncio.Event()  # there are channels, or there will be none any more
         self._given_up: str | None = None
         self._measuring = asyncio.Semaphore(_IMAGE_CALLS)
         self._encoding = asyncio.Semaphore(_IMAGE_CALLS)
 
     @property
     def up(self) -> bool:
-        return self._settled.is_set() and not self.link.lost.done()
+        return self._settled.is_set() and not self.channels.lost.done()
 
     async def connect(self) -> pb.InfoResponse:
         """Waits for a group that no router has used yet, and returns what its rank 0 says."""
@@ -43,7 +42,7 @@ class ShardClient:
             try:
                 info = await self._open()
             except ShardLost:
-                await self.link.close()
+                await self.channels.close()
                 await asyncio.sleep(0.1)
             else:
                 self._settled.set()
@@ -52,7 +51,7 @@ class ShardClient:
     async def disconnect(self) -> None:
         if not self._given_up:
             self._settled.clear()
-        await self.link.close()
+        await self.channels.close()
 
     def give_up(self, reason: str) -> None:
         """Fails the calls that wait for the next group."""
@@ -74,21 +73,17 @@ class ShardClient:
 
     async def measure_image(self, request: pb.MeasureRequest) -> pb.MeasureResponse:
         async with self._measuring:
-            return await self._persist(lambda stub: stub.MeasureImage(request), "read an image")
+            return await self._call_across_restarts(lambda stub: stub.MeasureImage(request), "read an image")
 
-    async def encode_image(self, image: Image) -> bytes:
+    async def encode_image(self, image: pb.Image) -> pb.EncodeResponse:
         async with self._encoding:
-            message = pb.Image(file=image.file, low_detail=image.link.low_detail)
-            response = await self._persist(lambda stub: stub.EncodeImage(message), "encode an image")
-        if response.refusal:
-            raise image.link.refusal(response.refusal)
-        return response.rows
+            return await self._call_across_restarts(lambda stub: stub.EncodeImage(image), "encode an image")
 
     async def _open(self) -> pb.InfoResponse:
-        self.link = Link(self._addresses, self._step_seconds)
-        return await self.link.open()
+        self.channels = ShardChannels(self._addresses, self._step_seconds)
+        return await self.channels.open()
 
-    async def _persist(self, call: _Call[_T], purpose: str) -> _T:
+    async def _call_across_restarts(self, call: _Rpc[_T], purpose: str) -> _T:
         for _ in range(_IMAGE_TRIES):
             while not (self.up or self._given_up):
                 await (asyncio.sleep(0.01) if self._settled.is_set() else self._settled.wait())
@@ -100,18 +95,18 @@ class ShardClient:
                 continue
         raise GenerationFailed(f"the shards stopped {_IMAGE_TRIES} times as they tried to {purpose}")
 
-    async def _call(self, call: _Call[_T], purpose: str) -> _T:
-        link = self.link
+    async def _call(self, call: _Rpc[_T], purpose: str) -> _T:
+        channels = self.channels
         if not self.up:
             raise ShardLost("the shards are restarting")
         try:
-            return await call(link.first)
+            return await call(channels.rank0)
         except grpc.aio.AioRpcError as error:
             if error.code() in _GONE:
-                raise link.lose(ShardLost("shard 0 has stopped")) from error
+                raise channels.lose(ShardLost("shard 0 has stopped")) from error
             raise GenerationFailed(f"the shard could not {purpose}: {error.details()}") from error
         except asyncio.CancelledError:
             task = asyncio.current_task()
-            if link.lost.done() and task and not task.cancelling():  # it was the link that cancelled it
-                raise link.lost.result() from None
+            if channels.lost.done() and task and not task.cancelling():  # closing them cancelled it
+                raise channels.lost.result() from None
             raise

@@ -10,7 +10,7 @@ import grpc
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import RouterSettings, StartupError, report_hang
 from text_generation_proto.remote import disagreement
-from text_generation_router.shards.channels import Link, ShardLost
+from text_generation_router.shards.channels import ShardChannels, ShardLost
 from text_generation_router.shards.client import ShardClient
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class RemoteShards(ShardClient):
 
     async def disconnect(self) -> None:
         await super().disconnect()
-        report_hang(str(self.link.lost.result()))
+        report_hang(str(self.channels.lost.result()))
 
     async def _open(self) -> pb.InfoResponse:
         try:
@@ -56,8 +56,10 @@ class RemoteShards(ShardClient):
                 self._agreed or self._settings.terms, terms, "the router", "the shards"
             ):
                 raise StartupError(reason)
-            self.link = Link(greeting.addresses, json.loads(terms["--step-timeout"]), self._settings.secret)
-            info = await self.link.open()
+            self.channels = ShardChannels(
+                greeting.addresses, json.loads(terms["--step-timeout"]), self._settings.secret
+            )
+            info = await self.channels.open()
         except ShardLost as trouble:
             if str(trouble) != self._trouble:
                 logger.info("Waiting for the shards at %s: %s", self._first, trouble)
@@ -68,9 +70,11 @@ class RemoteShards(ShardClient):
         return info
 
     async def _greet(self) -> pb.Greeting:
-        self.link = Link([self._first], _GREETING_SECONDS, self._settings.secret)
+        self.channels = ShardChannels([self._first], _GREETING_SECONDS, self._settings.secret)
         try:
-            greeting: pb.Greeting = await self.link.first.Greet(pb.GreetRequest(), timeout=_GREETING_SECONDS)
+            greeting: pb.Greeting = await self.channels.rank0.Greet(
+                pb.GreetRequest(), timeout=_GREETING_SECONDS
+            )
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 raise StartupError(
@@ -82,5 +86,5 @@ class RemoteShards(ShardClient):
                 ) from error
             raise ShardLost(error.details()) from error
         finally:
-            await self.link.close()
+            await self.channels.close()
         return greeting

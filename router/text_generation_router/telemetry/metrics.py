@@ -11,7 +11,7 @@ _METHODS = "method", ("prefill", "decode")
 _FAILURES = "err", ("validation", "overloaded", "template", "generation", "incomplete", "dropped")
 
 
-class Load(NamedTuple):
+class EngineLoad(NamedTuple):
     waiting: int
     running: int
     used_blocks: int  # not those that only the prefix cache keeps
@@ -72,7 +72,7 @@ class Metrics:
         self.preemptions = Counter("tgi_request_preemptions", "Requests paused for want of KV blocks")
         self.restarts = Counter("tgi_shard_restarts", "Times that the shards have come back")
 
-    def render(self, load: Load) -> str:
+    def render(self, load: EngineLoad) -> str:
         lines = [
             line
             for metric in vars(self).values()

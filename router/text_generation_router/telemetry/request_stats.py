@@ -23,7 +23,7 @@ _KINDS = {"template_error": "template", "tool_error": "validation", "healthcheck
 
 
 @dataclass(slots=True)
-class Visit:
+class RequestStats:
     """Times are those of `time.perf_counter`."""
 
     id: str
@@ -35,7 +35,7 @@ class Visit:
     generations: Sequence[Generation] = ()
 
     @classmethod
-    def of(cls, scope: Scope) -> "Visit":
+    def of(cls, scope: Scope) -> "RequestStats":
         headers = dict(scope["headers"])
         given = headers.get(b"x-request-id", b"")
         request_id = given.decode() if _ID.fullmatch(given) else secrets.token_hex(12)
@@ -53,67 +53,67 @@ class Visit:
 
 
 Fields = dict[str, str | int | float]
-Tracer = Callable[[Visit, Fields, float], None]
+Tracer = Callable[[RequestStats, Fields, float], None]
 
 
-class Reporter:
+class StatsReporter:
     def __init__(self, metrics: Metrics, tracer: Tracer | None) -> None:
         self._metrics = metrics
         self._tracer = tracer
 
-    def begin(self, scope: Scope) -> Visit:
+    def begin(self, scope: Scope) -> RequestStats:
         if scope["path"] not in _NOT_GENERATING:
             self._metrics.requests.add()
-        return Visit.of(scope)
+        return RequestStats.of(scope)
 
-    def end(self, visit: Visit) -> None:
+    def end(self, stats: RequestStats) -> None:
         now = time.perf_counter()
-        if visit.route not in _NOT_GENERATING:
-            self._count(visit, now)
-        fields = _fields(visit, now)
+        if stats.route not in _NOT_GENERATING:
+            self._count(stats, now)
+        fields = _fields(stats, now)
         logger.info("Request", extra={"fields": fields})
         if self._tracer:
-            self._tracer(visit, fields, now)
+            self._tracer(stats, fields, now)
 
-    def _count(self, visit: Visit, now: float) -> None:
+    def _count(self, stats: RequestStats, now: float) -> None:
         metrics = self._metrics
-        for each in visit.generations:
+        for each in stats.generations:
             if each.cached is not None:
                 metrics.prompt_tokens.add(len(each.request.prompt))
                 metrics.cached_tokens.add(each.cached)
-        if (first_token := _first_token_at(visit)) is not None:
-            metrics.first_token.observe(first_token - visit.received_at)
-        if visit.failure:
-            return metrics.failures.add(1, visit.failure)
+        if (first_token := _first_token_at(stats)) is not None:
+            metrics.first_token.observe(first_token - stats.received_at)
+        if stats.failure:
+            return metrics.failures.add(1, stats.failure)
         metrics.successes.add()
-        metrics.duration.observe(now - visit.received_at)
-        spent = [end - start for start, end in visit.phases(now).values()]
+        metrics.duration.observe(now - stats.received_at)
+        spent = [end - start for start, end in stats.phases(now).values()]
         for histogram, seconds in zip(
             (metrics.validation, metrics.queue, metrics.inference), spent, strict=False
         ):
             histogram.observe(seconds)
-        for each in visit.generations:
+        for each in stats.generations:
             metrics.per_token.observe(spent[-1] / max(len(each.tokens), 1))
             metrics.input_length.observe(len(each.request.prompt))
             metrics.generated.observe(len(each.tokens))
             metrics.max_new_tokens.observe(each.request.max_new_tokens)
 
 
-def _first_token_at(visit: Visit) -> float | None:
-    return min(filter(None, (each.first_token_at for each in visit.generations)), default=None)
+def _first_token_at(stats: RequestStats) -> float | None:
+    return min(filter(None, (each.first_token_at for each in stats.generations)), default=None)
 
 
-def _fields(visit: Visit, now: float) -> Fields:
-    fields: Fields = {"id": visit.id, "route": visit.route, "status": visit.status}
-    if visit.failure:
-        fields["error"] = visit.failure
-    if generations := visit.generations:
+def _fields(stats: RequestStats, now: float) -> Fields:
+    fields: Fields = {"id": stats.id, "route": stats.route, "status": stats.status}
+    if stats.failure:
+        fields["error"] = stats.failure
+    if generations := stats.generations:
         fields["prompt_tokens"] = sum(len(each.request.prompt) for each in generations)
         fields["cached_tokens"] = sum(each.cached or 0 for each in generations)
         fields["generated_tokens"] = sum(len(each.tokens) for each in generations)
         if reason := generations[0].finish_reason:
             fields["finish_reason"] = reason
-    if (first_token := _first_token_at(visit)) is not None:
-        fields["first_token_ms"] = round(1000 * (first_token - visit.received_at), 1)
-    fields["total_ms"] = round(1000 * (now - visit.received_at), 1)
+    if (first_token := _first_token_at(stats)) is not None:
+        fields["first_token_ms"] = round(1000 * (first_token - stats.received_at), 1)
+    fields["total_ms"] = round(1000 * (now - stats.received_at), 1)
     return fields

@@ -24,7 +24,7 @@ class StepMeter:
     def written(self, step: pb.Step) -> None:
         metrics, scheduler, seconds = self._metrics, self._scheduler, self._lap()
         joining, self._admissions = scheduler.admissions - self._admissions, scheduler.admissions
-        catching_up = joining or any(not piece.choose for piece in step.slices)
+        catching_up = joining or any(not step_slice.choose for step_slice in step.slices)
         self._method = "prefill" if catching_up else "decode"
         if step.slices:
             metrics.steps.add(1, self._method)

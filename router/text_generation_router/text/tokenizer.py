@@ -27,7 +27,7 @@ _WEDGE = "zq" + "".join(secrets.choice(string.ascii_lowercase) for _ in range(22
 _T = TypeVar("_T")
 
 
-class Piece(NamedTuple):
+class TokenSpan(NamedTuple):
     """A token of a text, and the bytes of that text that it stands for."""
 
     id: int
@@ -90,7 +90,7 @@ class Tokenizer:
             raise InvalidRequest(f"the prompt holds the token {token!r}, which the model lacks")
         return ids
 
-    async def split(self, text: str, limit: int, add_special: bool) -> list[Piece]:
+    async def split(self, text: str, limit: int, add_special: bool) -> list[TokenSpan]:
         if len(text) > (most := max(_MAX_SPLIT_CHARACTERS, limit * self._longest_token)):
             raise InvalidRequest(f"the text has {len(text)} characters, and the limit is {most}")
         return await self._run(text, lambda: self._split(text, add_special))
@@ -111,13 +111,13 @@ class Tokenizer:
             del ids[added : added + len(ids) - truncate]
         return ids
 
-    def _split(self, text: str, add_special: bool) -> list[Piece]:
+    def _split(self, text: str, add_special: bool) -> list[TokenSpan]:
         (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special)
         first, *others = ([len(char.encode()) for char in part] for part in text.split(_WEDGE))
         sizes = first + [size for part in others for size in (*[0] * len(_WEDGE), *part)]
         at = list(accumulate(sizes, initial=0))
         return [
-            Piece(token, as_shown(text[start:stop]), at[start], at[stop])
+            TokenSpan(token, as_shown(text[start:stop]), at[start], at[stop])
             for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
         ]
 

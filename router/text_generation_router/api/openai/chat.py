@@ -5,56 +5,56 @@ from itertools import groupby, islice
 from typing import Any
 
 from text_generation_router.api.openai.common import answer, finish_reason, logprob, shown_tokens
-from text_generation_router.api.openai.messages import ChatBody, image_links, to_conversation
+from text_generation_router.api.openai.messages import ChatBody, image_sources, to_conversation
 from text_generation_router.chat.model import Prompt
-from text_generation_router.chat.reply import Kind
+from text_generation_router.chat.reply import PartKind
 from text_generation_router.errors import TemplateError
-from text_generation_router.frontend.context import Context
-from text_generation_router.frontend.fields import limit_to
-from text_generation_router.frontend.requests import Asked, check_limits, to_requests
-from text_generation_router.frontend.responder import Exchange
-from text_generation_router.frontend.structure import read_wanted
-from text_generation_router.generation.output import Call
-from text_generation_router.generation.state import Generation, Token, Update
+from text_generation_router.frontend.context import AppContext
+from text_generation_router.frontend.fields import check_limit
+from text_generation_router.frontend.requests import RequestParams, check_limits, to_requests
+from text_generation_router.frontend.responder import Responder
+from text_generation_router.frontend.structure import read_output_spec
+from text_generation_router.generation.output import ParsedCall
+from text_generation_router.generation.state import Generation, GenerationUpdate, Token
 from text_generation_router.images.placeholders import interleave
 from text_generation_router.text.tokenizer import as_shown
 
 
-async def chat_completions(raw: bytes, exchange: Exchange) -> None:
-    body, context = await exchange.context.bodies.parse(ChatBody, raw), exchange.context
-    asked, prompt = await read_chat(body, len(raw), context)
-    requests = await to_requests(asked, [prompt], context)
-    await answer(exchange, body, requests, len(as_shown(prompt.text)), _ChatChoices(body, context))
+async def chat_completions(raw: bytes, responder: Responder) -> None:
+    body, context = await responder.context.bodies.parse(ChatBody, raw), responder.context
+    params, prompt = await read_chat(body, len(raw), context)
+    requests = await to_requests(params, [prompt], context)
+    await answer(responder, body, requests, len(as_shown(prompt.text)), _ChatChoiceWriter(body, context))
 
 
-async def read_chat(body: ChatBody, size: int, context: Context) -> tuple[Asked, Prompt]:
-    limit_to(
+async def read_chat(body: ChatBody, size: int, context: AppContext) -> tuple[RequestParams, Prompt]:
+    check_limit(
         "messages", "the length of ", len(body.messages), context.settings.max_messages, "--max-messages"
     )
-    wanted = read_wanted(body, context)
+    output_spec = read_output_spec(body, context)
     if body.reasoning_effort == "none":
-        wanted = replace(wanted, thinking_budget=0)
+        output_spec = replace(output_spec, thinking_budget=0)
     top_logprobs = "top_logprobs", body.top_logprobs if body.logprobs else 0
     limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
-    asked = body.to_asked(wanted, (limit, getattr(body, limit)), top_logprobs, is_chat=True)
-    check_limits(asked, context)
-    images = await context.images.read(list(islice(image_links(body), context.settings.max_images + 1)))
-    prompt = await context.chat.prompt(lambda: to_conversation(body, wanted), size)
+    params = body.to_params(output_spec, (limit, getattr(body, limit)), top_logprobs, is_chat=True)
+    check_limits(params, context)
+    images = await context.images.read(list(islice(image_sources(body), context.settings.max_images + 1)))
+    prompt = await context.chat.prompt(lambda: to_conversation(body, output_spec), size)
     if not images:
-        return asked, prompt
+        return params, prompt
     texts = prompt.text.split(context.model.vision.token)
     if len(texts) != len(images) + 1:
         raise TemplateError(
             f"the chat template writes {len(texts) - 1} image token(s) for {len(images)} image(s); "
             "put images into user messages"
         )
-    return asked, Prompt(interleave(texts, images), prompt.begun, images)
+    return params, Prompt(interleave(texts, images), prompt.begun, images)
 
 
-class _ChatChoices:
+class _ChatChoiceWriter:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, context: Context) -> None:
+    def __init__(self, body: ChatBody, context: AppContext) -> None:
         self._body = body
         self._token_bytes = context.tokenizer.token_bytes
         self._calls_sent = [0] * (body.n or 1)
@@ -65,7 +65,7 @@ class _ChatChoices:
     def whole(self, index: int, generation: Generation) -> dict[str, Any]:
         output = generation.output
         message: dict[str, Any] = {"role": "assistant", "content": generation.text}
-        if thoughts := output.joined(Kind.THOUGHT):
+        if thoughts := output.joined(PartKind.THOUGHT):
             message["reasoning_content"] = thoughts
         if output.calls:
             message["content"] = message["content"] or None
@@ -77,23 +77,23 @@ class _ChatChoices:
             "finish_reason": finish_reason(generation),
         }
 
-    def chunks(self, update: Update) -> list[dict[str, Any]]:
+    def chunks(self, update: GenerationUpdate) -> list[dict[str, Any]]:
         """Clients join all strings that a stream repeats, so the role and a call's id and name come once."""
         index, generation, tokens, parts = update
         deltas: list[dict[str, Any]] = []
         for kind, run in groupby(parts, lambda part: part.kind):
             text = "".join([part.text for part in run])
-            if kind is Kind.TEXT:
+            if kind is PartKind.TEXT:
                 deltas.append({"content": text})
-            elif kind is Kind.THOUGHT:
+            elif kind is PartKind.THOUGHT:
                 deltas.append({"reasoning_content": text})
-            elif kind is Kind.CALL:
+            elif kind is PartKind.CALL:
                 number = self._calls_sent[index]
                 self._calls_sent[index] += 1
                 deltas.append(
                     {"tool_calls": [{"index": number, **_call(generation.output.calls[number], "")}]}
                 )
-            elif kind is Kind.ARGUMENTS:
+            elif kind is PartKind.ARGUMENTS:
                 piece = {"index": self._calls_sent[index] - 1, "function": {"arguments": text}}
                 deltas.append({"tool_calls": [piece]})
         logprobs = self._logprobs(generation, tokens)
@@ -128,7 +128,7 @@ class _ChatChoices:
         }
 
 
-def _call(call: Call, arguments: str) -> dict[str, Any]:
+def _call(call: ParsedCall, arguments: str) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 

@@ -10,23 +10,30 @@ from typing import Annotated, Any, Protocol
 from pydantic import Field
 
 from text_generation_router.errors import InvalidRequest
-from text_generation_router.frontend.context import Context
-from text_generation_router.frontend.fields import Biases, Count, Items, Options, StopString, Strict
-from text_generation_router.frontend.requests import Asked
-from text_generation_router.frontend.responder import Exchange
-from text_generation_router.frontend.structure import Wanted
+from text_generation_router.frontend.context import AppContext
+from text_generation_router.frontend.fields import (
+    Biases,
+    CommonOptions,
+    Count,
+    Items,
+    StopString,
+    StrictModel,
+)
+from text_generation_router.frontend.requests import RequestParams
+from text_generation_router.frontend.responder import Responder
+from text_generation_router.frontend.structure import OutputSpec
 from text_generation_router.generation.request import GenerateRequest
-from text_generation_router.generation.state import Generation, Update, likeliest
+from text_generation_router.generation.state import Generation, GenerationUpdate, likeliest
 
 _FINGERPRINT = f"{version('text-generation-server')}-native"
 _IMPOSSIBLE = -9999.0  # OpenAI's logprob for a token that can't be chosen
 
 
-class StreamOptions(Strict):
+class StreamOptions(StrictModel):
     include_usage: bool | None = None
 
 
-class OpenaiOptions(Options):
+class OpenaiOptions(CommonOptions):
     model: Annotated[str, Field(max_length=1024)] | None = Field(default=None, description="Any name will do")
     # Some clients type this as a list, and send an empty one.
     logit_bias: Biases | Annotated[list[float], Field(max_length=0)] | None = None
@@ -37,14 +44,14 @@ class OpenaiOptions(Options):
     stream_options: StreamOptions | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = Field(default=None, description="0 is greedy")
 
-    def to_asked(
+    def to_params(
         self,
-        wanted: Wanted,
+        output_spec: OutputSpec,
         max_tokens: tuple[str, int | None],
         top_logprobs: tuple[str, int | None],
         score_prompt: bool = False,
         is_chat: bool = False,
-    ) -> Asked:
+    ) -> RequestParams:
         """`max_tokens` and `top_logprobs` each hold the name of the route's field, and its value."""
         if max_tokens[1] is None:
             max_tokens = "max_new_tokens", self.max_new_tokens
@@ -53,9 +60,9 @@ class OpenaiOptions(Options):
             raise InvalidRequest(f"`best_of` is {copies}, but must be at least `n`", "best_of")
         if self.stream and copies > (self.n or 1):
             raise InvalidRequest("`best_of` above `n` can't be streamed", "best_of")
-        return Asked(
+        return RequestParams(
             options=self,
-            wanted=wanted,
+            output_spec=output_spec,
             max_new_tokens=max_tokens[1],
             sample=self.do_sample is not False,
             seed=self.seed,
@@ -74,7 +81,7 @@ class OpenaiOptions(Options):
         )
 
 
-class Choices(Protocol):
+class ChoiceWriter(Protocol):
     """How one route writes the entries of `choices`."""
 
     id_prefix: str
@@ -83,51 +90,49 @@ class Choices(Protocol):
 
     def whole(self, index: int, generation: Generation) -> dict[str, Any]: ...
 
-    def chunks(self, update: Update) -> list[dict[str, Any]]: ...
+    def chunks(self, update: GenerationUpdate) -> list[dict[str, Any]]: ...
 
     def generated(self, generation: Generation) -> int: ...
 
 
 async def answer(
-    exchange: Exchange,
+    responder: Responder,
     body: OpenaiOptions,
     requests: Sequence[GenerateRequest],
     characters: int,
-    choices: Choices,
+    writer: ChoiceWriter,
 ) -> None:
     """`requests` holds the copies for the first prompt, then those for the next."""
-    wanted = body.n or 1
-    copies = body.best_of or wanted
+    n = body.n or 1
+    copies = body.best_of or n
     frame = {
-        "id": f"{choices.id_prefix}-{secrets.token_hex(12)}",
-        "object": choices.chunk_object if body.stream else choices.whole_object,
+        "id": f"{writer.id_prefix}-{secrets.token_hex(12)}",
+        "object": writer.chunk_object if body.stream else writer.whole_object,
         "created": int(time.time()),
-        "model": _model_name(body.model, exchange.context),
+        "model": _model_name(body.model, responder.context),
         "system_fingerprint": _FINGERPRINT,
     }
-    async with exchange.generate(requests, characters) as group:
+    async with responder.generate(requests, characters) as group:
         if body.stream:
             with_usage = bool(body.stream_options and body.stream_options.include_usage)
             frame |= {"usage": None} if with_usage else {}
-            await exchange.open_events()
+            await responder.open_events()
             async for updates in group.updates():
-                events = [{**frame, "choices": [chunk]} for each in updates for chunk in choices.chunks(each)]
+                events = [{**frame, "choices": [chunk]} for each in updates for chunk in writer.chunks(each)]
                 if (last := group.ended) and with_usage:
-                    usage = _usage(group.generations, copies, choices.generated)
+                    usage = _usage(group.generations, copies, writer.generated)
                     events.append({**frame, "choices": [], "usage": usage})
                 if events or last:
-                    await exchange.send_events(events, last)
+                    await responder.send_events(events, last)
             return
         await group.finished()
 
     kept = group.generations
-    if copies > wanted:
-        kept = [
-            each for at in range(0, len(kept), copies) for each in likeliest(kept[at : at + copies])[:wanted]
-        ]
-    usage = _usage(group.generations, copies, choices.generated)
-    content = {**frame, "choices": [choices.whole(*each) for each in enumerate(kept)], "usage": usage}
-    await exchange.reply(content, (usage["prompt_tokens"], usage["completion_tokens"]))
+    if copies > n:
+        kept = [each for at in range(0, len(kept), copies) for each in likeliest(kept[at : at + copies])[:n]]
+    usage = _usage(group.generations, copies, writer.generated)
+    content = {**frame, "choices": [writer.whole(*each) for each in enumerate(kept)], "usage": usage}
+    await responder.reply(content, (usage["prompt_tokens"], usage["completion_tokens"]))
 
 
 def finish_reason(generation: Generation) -> str | None:
@@ -150,8 +155,8 @@ def shown_tokens(generation: Generation, among: range) -> range:
     return range(among.start, among.stop - 1) if ends_in_eos else among
 
 
-def _model_name(asked: str | None, context: Context) -> str:
-    return context.settings.model_id if asked in (None, "", "tgi") else str(asked)
+def _model_name(name: str | None, context: AppContext) -> str:
+    return context.settings.model_id if name in (None, "", "tgi") else str(name)
 
 
 def _usage(

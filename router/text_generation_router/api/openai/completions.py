@@ -13,13 +13,13 @@ from text_generation_router.api.openai.common import (
     shown_tokens,
 )
 from text_generation_router.chat.model import Prompt
-from text_generation_router.chat.reply import Kind, Part
+from text_generation_router.chat.reply import PartKind, ReplyPart
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend.fields import CountOrZero, Items
 from text_generation_router.frontend.requests import check_limits, to_requests
-from text_generation_router.frontend.responder import Exchange
-from text_generation_router.frontend.structure import read_wanted
-from text_generation_router.generation.state import Generation, Token, Update
+from text_generation_router.frontend.responder import Responder
+from text_generation_router.frontend.structure import read_output_spec
+from text_generation_router.generation.state import Generation, GenerationUpdate, Token
 
 _Text = Annotated[str, Field(min_length=1)]
 _Ids = Annotated[Items[CountOrZero], Field(min_length=1)]
@@ -34,8 +34,8 @@ class CompletionBody(OpenaiOptions):
     )
 
 
-async def completions(raw: bytes, exchange: Exchange) -> None:
-    body, context = await exchange.context.bodies.parse(CompletionBody, raw), exchange.context
+async def completions(raw: bytes, responder: Responder) -> None:
+    body, context = await responder.context.bodies.parse(CompletionBody, raw), responder.context
     given: Any = body.prompt
     prompts: list[str | list[int]] = [given] if isinstance(given, str) or isinstance(given[0], int) else given
     if len(prompts) > (limit := context.settings.max_client_batch_size):
@@ -44,22 +44,22 @@ async def completions(raw: bytes, exchange: Exchange) -> None:
             "prompt",
         )
     # A step always gives a token. With `max_tokens` 0, which asks for the prompt's logprobs, it is dropped.
-    asked = body.to_asked(
-        read_wanted(body, context),
+    params = body.to_params(
+        read_output_spec(body, context),
         ("max_tokens", 1 if body.max_tokens == 0 else body.max_tokens),
         ("logprobs", body.logprobs),
         score_prompt=bool(body.echo and body.logprobs is not None),
     )
-    check_limits(asked, context, len(prompts))
-    requests = await to_requests(asked, [Prompt(p) if isinstance(p, str) else p for p in prompts], context)
+    check_limits(params, context, len(prompts))
+    requests = await to_requests(params, [Prompt(p) if isinstance(p, str) else p for p in prompts], context)
     texts = [
         prompt if isinstance(prompt, str) and len(ids) != body.truncate else context.tokenizer.decode(ids)
-        for prompt, ids in zip(prompts, (each.prompt for each in requests[:: asked.copies]), strict=True)
+        for prompt, ids in zip(prompts, (each.prompt for each in requests[:: params.copies]), strict=True)
     ]
-    await answer(exchange, body, requests, sum(map(len, texts)), _TextChoices(body, texts))
+    await answer(responder, body, requests, sum(map(len, texts)), _TextChoiceWriter(body, texts))
 
 
-class _TextChoices:
+class _TextChoiceWriter:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, body: CompletionBody, prompts: list[str]) -> None:
@@ -73,25 +73,25 @@ class _TextChoices:
     def whole(self, index: int, generation: Generation) -> dict[str, Any]:
         return self._choice(index, generation, range(len(generation.tokens)), generation.output.parts)
 
-    def chunks(self, update: Update) -> list[dict[str, Any]]:
+    def chunks(self, update: GenerationUpdate) -> list[dict[str, Any]]:
         return [self._choice(*update)]
 
     def _choice(
-        self, index: int, generation: Generation, among: range, parts: Sequence[Part]
+        self, index: int, generation: Generation, among: range, parts: Sequence[ReplyPart]
     ) -> dict[str, Any]:
         body, prompt = self._body, self._prompts[index // (self._body.n or 1)]
         reason = finish_reason(generation)
         if body.max_tokens == 0:
             among, parts, reason = range(0), [], "length"
         echoed = body.echo and among.start == 0
-        text = "".join([part.text for part in parts if part.kind is Kind.TEXT])
+        text = "".join([part.text for part in parts if part.kind is PartKind.TEXT])
         choice: dict[str, Any] = {
             "index": index,
             "text": prompt + text if echoed else text,
             "logprobs": None,
             "finish_reason": reason,
         }
-        if thoughts := "".join([part.text for part in parts if part.kind is Kind.THOUGHT]):
+        if thoughts := "".join([part.text for part in parts if part.kind is PartKind.THOUGHT]):
             choice["reasoning_content"] = thoughts
         if body.logprobs is not None:
             self._offsets.setdefault(index, 0 if body.echo else len(prompt))
@@ -103,14 +103,14 @@ class _TextChoices:
 
     def _logprobs(self, index: int, echoed: list[Token], output: list[Token], prompt: str) -> dict[str, Any]:
         tokens, offsets = echoed + output, []
-        for place, token in enumerate(tokens):
+        for position, token in enumerate(tokens):
             offsets.append(at := self._offsets[index])
             # The tokenizer may have added a token, or a space, that the prompt doesn't have.
-            if place >= len(echoed) or prompt.startswith(token.text, at):
+            if position >= len(echoed) or prompt.startswith(token.text, at):
                 self._offsets[index] += len(token.text)
             elif prompt.startswith(token.text.lstrip(" "), at):
                 self._offsets[index] += len(token.text.lstrip(" "))
-            if place + 1 == len(echoed):
+            if position + 1 == len(echoed):
                 self._offsets[index] = len(prompt)
         values: list[Any] = [logprob(token.logprob) for token in tokens]
         # OpenAI lists the chosen token too. Where two tokens have one text, the likelier stands.

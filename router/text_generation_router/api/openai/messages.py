@@ -13,37 +13,37 @@ from text_generation_router.chat.history import Message
 from text_generation_router.chat.model import Conversation
 from text_generation_router.chat.schema_sketch import sketch
 from text_generation_router.errors import InvalidRequest
-from text_generation_router.frontend.fields import Count, CountOrZero, Items, Strict, ToolOptions
-from text_generation_router.frontend.structure import Wanted
-from text_generation_router.images.image import Link
+from text_generation_router.frontend.fields import Count, CountOrZero, Items, StrictModel, ToolOptions
+from text_generation_router.frontend.structure import OutputSpec
+from text_generation_router.images.image import ImageSource
 
 
-class ImageUrl(Strict):
+class ImageUrl(StrictModel):
     url: str = Field(description="A data URI, or a URL on one of --image-hosts")
     detail: Literal["auto", "low", "high", "original"] | None = Field(
         default=None, description='With "low", a model that would cut the image into tiles sees it as one'
     )
 
 
-class ContentPart(Strict):
+class ContentPart(StrictModel):
     type: str = Field(description='"text", "refusal" or "image_url"')
     image_url: ImageUrl | str | None = None
     text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
 
 
-class PastFunction(Strict):
+class PastFunction(StrictModel):
     name: str
     arguments: str | dict[str, Any] | None = Field(
         default=None, validation_alias=AliasChoices("arguments", "parameters")
     )
 
 
-class PastCall(Strict):
+class PastCall(StrictModel):
     id: str | int | None = None
     function: PastFunction
 
 
-class ChatMessage(Strict):
+class ChatMessage(StrictModel):
     role: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
     content: str | Items[ContentPart] | None = None
     name: str | None = None
@@ -66,36 +66,34 @@ class ChatBody(OpenaiOptions, ToolOptions):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
-def image_links(body: ChatBody) -> Iterator[Link]:
+def image_sources(body: ChatBody) -> Iterator[ImageSource]:
     for index, message in enumerate(body.messages):
         for number, part in enumerate(message.content if isinstance(message.content, list) else ()):
             if part.type == "image_url":
-                place = f"messages.{index}.content"
+                path = f"messages.{index}.content"
                 if part.image_url is None:
-                    raise InvalidRequest(f"`{place}.{number}.image_url` is missing", place)
+                    raise InvalidRequest(f"`{path}.{number}.image_url` is missing", path)
                 given = ImageUrl(url=part.image_url) if isinstance(part.image_url, str) else part.image_url
-                yield Link(given.url, f"`{place}.{number}`", place, given.detail == "low")
+                yield ImageSource(given.url, f"`{path}.{number}`", path, given.detail == "low")
 
 
-def to_conversation(body: ChatBody, wanted: Wanted) -> Conversation:
-    notes = [body.tool_prompt] if wanted.tools and body.tool_prompt else []
-    if wanted.schema is not None and body.show_schema is not False:
-        notes.append(_schema_note(body, wanted))
+def to_conversation(body: ChatBody, spec: OutputSpec) -> Conversation:
+    notes = [body.tool_prompt] if spec.tools and body.tool_prompt else []
+    if spec.schema is not None and body.show_schema is not False:
+        notes.append(_schema_note(body, spec))
     variables: dict[str, Any] = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    if wanted.thinking_budget == 0:
+    if spec.thinking_budget == 0:
         variables["enable_thinking"] = False
-    messages = [_message(message, f"messages.{place}") for place, message in enumerate(body.messages)]
-    return Conversation(
-        messages, wanted.tools, "\n".join(notes), variables | (body.chat_template_kwargs or {})
-    )
+    messages = [_message(message, f"messages.{index}") for index, message in enumerate(body.messages)]
+    return Conversation(messages, spec.tools, "\n".join(notes), variables | (body.chat_template_kwargs or {}))
 
 
-def _schema_note(body: ChatBody, wanted: Wanted) -> str:
-    schema = wanted.schema
+def _schema_note(body: ChatBody, spec: OutputSpec) -> str:
+    schema = spec.schema
     if isinstance(schema, str):
         with suppress(ValueError):
             schema = from_json(schema)
-    lead = "Unless you call a tool, answer" if wanted.tools else "Answer"
+    lead = "Unless you call a tool, answer" if spec.tools else "Answer"
     if schema == {"type": "object"}:
         return f"{lead} with a JSON object."
     given = body.grammar or body.response_format or {}
@@ -104,12 +102,12 @@ def _schema_note(body: ChatBody, wanted: Wanted) -> str:
     return f"{lead} in JSON: {sketch(schema)}" + (f"\n{purpose}" if isinstance(purpose, str) else "")
 
 
-def _message(given: ChatMessage, place: str) -> Message:
+def _message(given: ChatMessage, path: str) -> Message:
     if given.content is None and not (given.tool_calls or given.role == "assistant"):
-        raise InvalidRequest(f"`{place}.content` is missing", f"{place}.content")
+        raise InvalidRequest(f"`{path}.content` is missing", f"{path}.content")
     message: Message = {
         "role": "system" if given.role == "developer" else given.role,
-        "content": _text(given.content or "", f"{place}.content"),
+        "content": _text(given.content or "", f"{path}.content"),
     }
     for name in ("name", "reasoning_content", "tool_call_id"):
         if (value := getattr(given, name)) is not None:
@@ -126,16 +124,16 @@ def _message(given: ChatMessage, place: str) -> Message:
     return message
 
 
-def _text(content: str | list[ContentPart], place: str) -> str:
+def _text(content: str | list[ContentPart], path: str) -> str:
     if isinstance(content, str):
         return content
     for number, part in enumerate(content):
         if part.type not in ("text", "refusal", "image_url"):
             raise InvalidRequest(
-                f"`{place}.{number}` is of the type {part.type[:50]!r}; use 'text' or 'image_url'", place
+                f"`{path}.{number}` is of the type {part.type[:50]!r}; use 'text' or 'image_url'", path
             )
         if part.text is None and part.type != "image_url":
-            raise InvalidRequest(f"`{place}.{number}.text` is missing", place)
+            raise InvalidRequest(f"`{path}.{number}.text` is missing", path)
     return "".join(IMAGE_MARK if part.type == "image_url" else part.text or "" for part in content)
 
 

@@ -4,7 +4,7 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-_NativeReason = Literal["length", "eos_token", "stop_sequence"]
+_TgiReason = Literal["length", "eos_token", "stop_sequence"]
 _OpenaiReason = Literal["length", "stop", "tool_calls"]
 
 
@@ -29,7 +29,7 @@ class _Texts(TypedDict):
 
 
 class _Summary(TypedDict):
-    finish_reason: _NativeReason
+    finish_reason: _TgiReason
     generated_tokens: int
     seed: int | None
     complete: NotRequired[bool]

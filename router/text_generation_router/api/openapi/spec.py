@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from text_generation_proto.errors import is_openai
 from text_generation_router.api.openai.completions import CompletionBody
 from text_generation_router.api.openai.messages import ChatBody
-from text_generation_router.api.openapi import responses as answers
+from text_generation_router.api.openapi import responses
 from text_generation_router.api.tgi.generate import GenerateBody
 from text_generation_router.api.tgi.vertex import VertexBody
 from text_generation_router.errors import NotFound
@@ -46,56 +46,56 @@ _OPERATIONS = (
         "/v1/chat/completions",
         "Answer a conversation",
         ChatBody,
-        answers.ChatAnswer,
-        answers.ChatChunk,
+        responses.ChatAnswer,
+        responses.ChatChunk,
         _CHAT,
     ),
     _Operation(
         "/v1/completions",
         "Continue one or more prompts",
         CompletionBody,
-        answers.Completion,
-        answers.Completion,
+        responses.Completion,
+        responses.Completion,
         {"prompt": "Ada Lovelace was born in", "max_tokens": 8},
     ),
-    _Operation("/generate", "Continue a prompt", GenerateBody, answers.GenerateAnswer, example=_TEXT),
+    _Operation("/generate", "Continue a prompt", GenerateBody, responses.GenerateAnswer, example=_TEXT),
     _Operation(
         "/generate_stream",
         "Continue a prompt, token by token",
         GenerateBody,
         None,
-        answers.GenerateEvent,
+        responses.GenerateEvent,
         _TEXT,
     ),
     _Operation(
         "/",
         "Continue a prompt, streamed or not",
         GenerateBody,
-        list[answers.GenerateAnswer],
-        answers.GenerateEvent,
+        list[responses.GenerateAnswer],
+        responses.GenerateEvent,
         _TEXT,
     ),
-    _Operation("/tokenize", "Split a prompt into tokens", GenerateBody, list[answers.Piece], example=_TEXT),
+    _Operation("/tokenize", "Split a prompt into tokens", GenerateBody, list[responses.Piece], example=_TEXT),
     _Operation(
         "/chat_tokenize",
         "Show a conversation's prompt and tokens",
         ChatBody,
-        answers.ChatPieces,
+        responses.ChatPieces,
         example=_CHAT,
     ),
     _Operation(
         "/invocations",
         "For SageMaker: `/`, a chat or a completion, by the body's fields",
         GenerateBody | ChatBody | CompletionBody,
-        list[answers.GenerateAnswer] | answers.ChatAnswer | answers.Completion,
-        answers.GenerateEvent | answers.ChatChunk | answers.Completion,
+        list[responses.GenerateAnswer] | responses.ChatAnswer | responses.Completion,
+        responses.GenerateEvent | responses.ChatChunk | responses.Completion,
         _TEXT,
     ),
-    _Operation("/vertex", "For Vertex AI", VertexBody, answers.Predictions, example={"instances": [_TEXT]}),
-    _Operation("/v1/models", "List the one model", answer=answers.Models),
-    _Operation("/v1/models/{name}", "Describe the model, under any name", answer=answers.Model),
-    _Operation("/info", "Describe the model and the limits", answer=answers.Info),
-    _Operation("/warpers", "List the warpers that requests may name", answer=answers.Warpers),
+    _Operation("/vertex", "For Vertex AI", VertexBody, responses.Predictions, example={"instances": [_TEXT]}),
+    _Operation("/v1/models", "List the one model", answer=responses.Models),
+    _Operation("/v1/models/{name}", "Describe the model, under any name", answer=responses.Model),
+    _Operation("/info", "Describe the model and the limits", answer=responses.Info),
+    _Operation("/warpers", "List the warpers that requests may name", answer=responses.Warpers),
     _Operation("/metrics", "Prometheus metrics"),
     *(_Operation(path, "Whether the server can generate") for path in ("/health", "/ping", "/")),
 )
@@ -138,8 +138,8 @@ def _event(data: dict[str, Any], ends_in_done: bool) -> dict[str, Any]:
 
 @cache
 def _describe() -> dict[str, Any]:
-    either_error = answers.Error | answers.OpenaiError
-    types: set[Any] = {answers.Error, answers.OpenaiError, either_error}
+    either_error = responses.Error | responses.OpenaiError
+    types: set[Any] = {responses.Error, responses.OpenaiError, either_error}
     types |= {kind for each in _OPERATIONS for kind in (each.body, each.answer, each.event) if kind}
     schemas, shared = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in sorted(types, key=str)],
@@ -151,7 +151,7 @@ def _describe() -> dict[str, Any]:
 
     paths: dict[str, dict[str, Any]] = {}
     for each in _OPERATIONS:
-        error: Any = answers.OpenaiError if is_openai(each.path) else answers.Error
+        error: Any = responses.OpenaiError if is_openai(each.path) else responses.Error
         error = either_error if each.path == "/invocations" else error
         success: dict[str, Any] = {
             "description": "Success",
@@ -162,14 +162,14 @@ def _describe() -> dict[str, Any]:
         if each.event:
             success["description"] = "Success. The schema of a stream is that of each event."
             data = {"anyOf": [schemas[kind, "validation"] for kind in (each.event, error)]}
-            success["content"]["text/event-stream"] = {"schema": _event(data, error is not answers.Error)}
+            success["content"]["text/event-stream"] = {"schema": _event(data, error is not responses.Error)}
         refusals = {401: "With --api-key, the key is missing or wrong"}
         operation: dict[str, Any] = {"summary": each.summary}
         if each.body:
             refusals |= {
                 code: why
                 for code, why in _REFUSALS.items()
-                if code != 422 or error is not answers.OpenaiError
+                if code != 422 or error is not responses.OpenaiError
             }
             content = {
                 "application/json": {"schema": schemas[each.body, "validation"], "example": each.example}

@@ -8,17 +8,24 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from text_generation_router.chat.model import Prompt
-from text_generation_router.chat.reply import Kind
+from text_generation_router.chat.reply import PartKind
 from text_generation_router.errors import InvalidRequest
-from text_generation_router.frontend.context import Context
-from text_generation_router.frontend.fields import Biases, CountOrZero, Items, StopString, Strict, ToolOptions
-from text_generation_router.frontend.requests import Asked, check_limits, to_requests
-from text_generation_router.frontend.responder import Exchange
-from text_generation_router.frontend.structure import read_wanted
-from text_generation_router.generation.output import Call
+from text_generation_router.frontend.context import AppContext
+from text_generation_router.frontend.fields import (
+    Biases,
+    CountOrZero,
+    Items,
+    StopString,
+    StrictModel,
+    ToolOptions,
+)
+from text_generation_router.frontend.requests import RequestParams, check_limits, to_requests
+from text_generation_router.frontend.responder import Responder
+from text_generation_router.frontend.structure import read_output_spec
+from text_generation_router.generation.output import ParsedCall
 from text_generation_router.generation.request import GenerateRequest
-from text_generation_router.generation.state import Generation, Group, Token, likeliest
-from text_generation_router.images.markdown import find_links
+from text_generation_router.generation.state import Generation, GenerationGroup, Token, likeliest
+from text_generation_router.images.markdown import find_sources
 from text_generation_router.images.placeholders import interleave, stray_token
 
 
@@ -32,33 +39,33 @@ class GenerateParameters(ToolOptions):
     top_n_tokens: CountOrZero | None = None
 
 
-class GenerateBody(Strict):
+class GenerateBody(StrictModel):
     inputs: Annotated[str, Field(min_length=1)]
     # As in TGI, no parameters at all means sampling, and an empty object means greedy.
     parameters: GenerateParameters | None = None
     stream: bool | None = Field(default=None, description="Only on `/` and `/invocations`")
 
 
-async def generate(raw: bytes, exchange: Exchange) -> None:
-    body = await exchange.context.bodies.parse(GenerateBody, raw)
-    await _generate(body, exchange, stream=False, on_root=False)
+async def generate(raw: bytes, responder: Responder) -> None:
+    body = await responder.context.bodies.parse(GenerateBody, raw)
+    await _generate(body, responder, stream=False, on_root=False)
 
 
-async def generate_stream(raw: bytes, exchange: Exchange) -> None:
-    body = await exchange.context.bodies.parse(GenerateBody, raw)
-    await _generate(body, exchange, stream=True, on_root=False)
+async def generate_stream(raw: bytes, responder: Responder) -> None:
+    body = await responder.context.bodies.parse(GenerateBody, raw)
+    await _generate(body, responder, stream=True, on_root=False)
 
 
-async def generate_or_stream(raw: bytes, exchange: Exchange) -> None:
-    body = await exchange.context.bodies.parse(GenerateBody, raw)
-    await _generate(body, exchange, stream=bool(body.stream), on_root=True)
+async def generate_or_stream(raw: bytes, responder: Responder) -> None:
+    body = await responder.context.bodies.parse(GenerateBody, raw)
+    await _generate(body, responder, stream=bool(body.stream), on_root=True)
 
 
-async def native_requests(body: GenerateBody, context: Context, stream: bool) -> list[GenerateRequest]:
+async def generate_requests(body: GenerateBody, context: AppContext, stream: bool) -> list[GenerateRequest]:
     given = body.parameters or GenerateParameters(do_sample=True)
-    asked = Asked(
+    params = RequestParams(
         options=given,
-        wanted=read_wanted(given, context, default_choice="required"),
+        output_spec=read_output_spec(given, context, default_choice="required"),
         max_new_tokens=given.max_new_tokens,
         sample=bool(given.do_sample),
         seed=given.seed,
@@ -69,29 +76,29 @@ async def native_requests(body: GenerateBody, context: Context, stream: bool) ->
         top_n_tokens=given.top_n_tokens or 0,
         score_prompt=bool(given.decoder_input_details),
     )
-    check_limits(asked, context)
-    if stream and asked.score_prompt:
+    check_limits(params, context)
+    if stream and params.score_prompt:
         raise InvalidRequest("`decoder_input_details` can't be streamed; use /generate")
-    if asked.copies > 1:
+    if params.copies > 1:
         if stream:
             raise InvalidRequest("`best_of` above 1 can't be streamed; use /generate")
-        if asked.seed is not None:
+        if params.seed is not None:
             raise InvalidRequest("`best_of` above 1 gives each candidate a random seed; leave `seed` out")
-        if not asked.samples:
+        if not params.samples:
             raise InvalidRequest(
                 "`best_of` above 1 needs sampling; set `do_sample` or a `temperature` above 0"
             )
     prompt, _ = await read_inputs(body.inputs, context)
-    return await to_requests(asked, [prompt], context)
+    return await to_requests(params, [prompt], context)
 
 
-async def read_inputs(inputs: str, context: Context) -> tuple[Prompt, list[slice]]:
+async def read_inputs(inputs: str, context: AppContext) -> tuple[Prompt, list[slice]]:
     """The prompt, and where `inputs` has its images. To a model without vision, their Markdown is text."""
-    found = islice(find_links(inputs), context.settings.max_images + 1)
-    if not (context.model.HasField("vision") and (links := list(found))):
+    found = islice(find_sources(inputs), context.settings.max_images + 1)
+    if not (context.model.HasField("vision") and (sources := list(found))):
         return Prompt(inputs), []
-    images = await context.images.read([link for _, link in links])
-    spans = [span for span, _ in links]
+    images = await context.images.read([source for _, source in sources])
+    spans = [span for span, _ in sources]
     starts, ends = [0, *(span.stop for span in spans)], [*(span.start for span in spans), len(inputs)]
     texts = [inputs[start:end] for start, end in zip(starts, ends, strict=True)]
     if any(context.model.vision.token in text for text in texts):
@@ -107,21 +114,21 @@ def generated_text(generation: Generation, prefix: str = "") -> str:
     return "[" + ", ".join(map(_entry, calls)) + ("]" if generation.complete else "")
 
 
-def _entry(call: Call) -> str:
+def _entry(call: ParsedCall) -> str:
     name, end = json.dumps(call.name, ensure_ascii=False), "}}" if call.complete else ""
     function = f'{{"name": {name}, "arguments": {call.arguments}'
     return f'{{"id": "{call.id}", "type": "function", "function": {function}{end}'
 
 
-async def _generate(body: GenerateBody, exchange: Exchange, stream: bool, on_root: bool) -> None:
+async def _generate(body: GenerateBody, responder: Responder, stream: bool, on_root: bool) -> None:
     given = body.parameters or GenerateParameters()
     full_text = on_root if given.return_full_text is None else given.return_full_text
     prefix = body.inputs if full_text else ""
     details = bool(given.details or given.decoder_input_details)
-    requests = await native_requests(body, exchange.context, stream)
-    async with exchange.generate(requests, len(body.inputs)) as group:
+    requests = await generate_requests(body, responder.context, stream)
+    async with responder.generate(requests, len(body.inputs)) as group:
         if stream:
-            return await _stream(group, exchange, prefix, details)
+            return await _stream(group, responder, prefix, details)
         await group.finished()
 
     best, *others = likeliest(group.generations)
@@ -132,11 +139,11 @@ async def _generate(body: GenerateBody, exchange: Exchange, stream: bool, on_roo
             answer["details"]["best_of_sequences"] = [
                 _texts(each, prefix) | _details(each) for each in others
             ]
-    await exchange.reply([answer] if on_root else answer, (len(best.request.prompt), len(best.tokens)))
+    await responder.reply([answer] if on_root else answer, (len(best.request.prompt), len(best.tokens)))
 
 
-async def _stream(group: Group, exchange: Exchange, prefix: str, details: bool) -> None:
-    await exchange.open_events()
+async def _stream(group: GenerationGroup, responder: Responder, prefix: str, details: bool) -> None:
+    await responder.open_events()
     async for ((_, generation, fresh, _),) in group.updates():
         events = [_event(index + 1, generation.tokens[index]) for index in fresh]
         last = generation.finish_reason is not None
@@ -146,12 +153,12 @@ async def _stream(group: Group, exchange: Exchange, prefix: str, details: bool) 
                 events[-1]["details"] = _summary(generation) | {
                     "input_length": len(generation.request.prompt)
                 }
-        await exchange.send_events(events, last)
+        await responder.send_events(events, last)
 
 
 def _texts(generation: Generation, prefix: str) -> dict[str, Any]:
     texts = {"generated_text": generated_text(generation, prefix)}
-    if thoughts := generation.output.joined(Kind.THOUGHT):
+    if thoughts := generation.output.joined(PartKind.THOUGHT):
         texts["reasoning_content"] = thoughts
     return texts
 
