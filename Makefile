@@ -28,7 +28,7 @@ $(BIN)/pip:
 	$(BIN)/pip install --no-deps text-generation==0.7.0
 	touch $@
 
-.venv/.package: pyproject.toml setup.py $(wildcard server/text_generation_server/kernels/csrc/*) | $(BIN)/pip
+.venv/.package: pyproject.toml setup.py $(shell find server/text_generation_server/kernels/csrc -type f) | $(BIN)/pip
 	$(BIN)/pip install --no-deps --editable .
 	touch $@
 

@@ -16,8 +16,8 @@ import atheris
 with atheris.instrument_imports(include=["text_generation_server"]):
     from text_generation_server.grammar import GrammarError
     from text_generation_server.grammar._compile import refusing_deep_nesting
+    from text_generation_server.grammar._engines.llguidance_syntax import write
     from text_generation_server.grammar._source import lower, read_source
-    from text_generation_server.grammar._writer import write
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "grammars"
 SEEDS = {

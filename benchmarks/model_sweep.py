@@ -24,10 +24,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from benchmarks.tiny_configs import VOCABULARY, save_tiny
 from text_generation_proto.launch import StartupError
 from text_generation_server import kernels
+from text_generation_server.distributed.group import Group
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.group import Group
-from text_generation_server.models.stock.decoder import StockDecoder
+from text_generation_server.models.hf.decoder import StockDecoder
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 _SEQUENCES = [random.Random(length).choices(range(3, VOCABULARY - 1), k=length) for length in (70, 33, 17)]

@@ -14,12 +14,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.results import markdown
 from benchmarks.workloads import DEFAULT_MODEL, model_folder
+from text_generation_server.distributed.group import Group
 from text_generation_server.kernels import Runtime, available_isas
-from text_generation_server.models.architecture import read_architecture
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.fused import FusedDecoder
-from text_generation_server.models.group import Group
+from text_generation_server.models.fused.architecture import read_architecture
+from text_generation_server.models.fused.decoder import FusedDecoder
 
 WINDOW = 512
 

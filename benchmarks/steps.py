@@ -20,13 +20,13 @@ import numpy as np
 import torch
 
 from benchmarks.workloads import DEFAULT_MODEL, model_folder
+from text_generation_server.distributed.group import Group
 from text_generation_server.kernels import Runtime, available_isas
 from text_generation_server.kernels.memory import Arena
-from text_generation_server.models.architecture import Architecture, read_architecture
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.fused import FusedDecoder, Span
-from text_generation_server.models.group import Group
+from text_generation_server.models.fused.architecture import Architecture, read_architecture
+from text_generation_server.models.fused.decoder import FusedDecoder, Span
 
 STEP_TOKENS, CACHE_TOKENS = 512, 36_000
 KERNELS = ("linear", "head", "attention", "store", "norm", "round", "barrier", "other")

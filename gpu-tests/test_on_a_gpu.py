@@ -15,12 +15,12 @@ from transformers import AutoTokenizer
 from triton_tools import make_heads, make_step
 
 from benchmarks.tiny_configs import save_tiny
+from text_generation_server.distributed.group import Group
 from text_generation_server.models.config import read_config
 from text_generation_server.models.gpu import Gpu
-from text_generation_server.models.group import Group
-from text_generation_server.models.stock import paged, paged_triton
-from text_generation_server.models.stock.cuda import CudaDecoder
-from text_generation_server.models.stock.paged_triton import Plan
+from text_generation_server.models.hf import paged, paged_triton
+from text_generation_server.models.hf.cuda import CudaDecoder
+from text_generation_server.models.hf.paged_triton import Plan
 
 DEVICE = "cuda"
 PROMPTS = ["The capital of France is", "1, 2, 3, 4, 1, 2, 3, 4, 1,", "Once upon a time " * 40]

@@ -39,7 +39,7 @@ def test_each_part_imports_only_what_lies_below_it(folder, allowed):
     ("module", "absent"),
     [
         ("text_generation_server.grammar", {"torch", "grpc", "transformers"}),
-        ("text_generation_server.integrations._steps", {"torch", "grpc", "transformers", "google"}),
+        ("text_generation_server.integrations._answer_state", {"torch", "grpc", "transformers", "google"}),
         ("text_generation_router.serve", {"torch", "transformers"}),
         ("text_generation_launcher.main", {"torch", "grpc", "huggingface_hub"}),
     ],

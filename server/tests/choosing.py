@@ -5,9 +5,9 @@ import functools
 from decoding import make_runtime
 
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.utils.ops import NativeOps
+from text_generation_server.sampling.ops import NativeOps
+from text_generation_server.sampling.torch_ops import TorchOps
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
-from text_generation_server.utils.torch_ops import TorchOps
 
 EOS = 0
 GAMMA, DELTA = 0.3, 1.5

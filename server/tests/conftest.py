@@ -43,7 +43,7 @@ def emulating_build(pytestconfig):
         compiler.append("-mavx2")
     compiler += [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     inputs = [compiler, subprocess.check_output(["c++", "--version"]), pybind11.__version__]
-    inputs += [(path.name, path.read_bytes()) for path in (Path(__file__), *sorted(SOURCES.iterdir()))]
+    inputs += [(path.name, path.read_bytes()) for path in (Path(__file__), *sorted(SOURCES.rglob("*.*")))]
 
     cache = pytestconfig.cache.mkdir("emulated")
     built = cache / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()}.so"
@@ -57,10 +57,10 @@ def emulating_build(pytestconfig):
 
 def build(compiler, folder):
     def compile_one(source):
-        level = "-O1" if source.stem.startswith("isa_avx512") else "-O0"
+        level = "-O1" if source.stem.startswith("avx512") else "-O0"
         subprocess.run([*compiler, level, "-c", source], cwd=folder, check=True)
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(compile_one, SOURCES.glob("*.cpp")))
+        list(pool.map(compile_one, SOURCES.rglob("*.cpp")))
     subprocess.run(["c++", "-shared", *folder.glob("*.o"), "-o", folder / "_native.so"], check=True)
     return folder / "_native.so"

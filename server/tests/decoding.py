@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from text_generation_server import kernels
-from text_generation_server.models.architecture import read_architecture
+from text_generation_server.distributed.group import Group
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.fused import FusedDecoder
-from text_generation_server.models.group import Group
+from text_generation_server.models.fused.architecture import read_architecture
+from text_generation_server.models.fused.decoder import FusedDecoder
 
 BLOCKS = 64
 STEP_TOKENS = 256

@@ -12,7 +12,7 @@ from text_generation_router.generation.output import GenerationOutput
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_server.grammar._compile import _build
 from text_generation_server.grammar._source import read_request
-from text_generation_server.guides.build import build_guide
+from text_generation_server.sampling.guides.build import build_guide
 
 FORMATS = {each.name: each for each in (*TOOL_FORMATS, GENERIC_FORMAT)}
 

@@ -15,9 +15,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, interpreter
 
 from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.stock import paged_triton
-from text_generation_server.models.stock.layout import lay_out
-from text_generation_server.models.stock.paged import Heads
+from text_generation_server.models.hf import paged_triton
+from text_generation_server.models.hf.attention_metadata import lay_out
+from text_generation_server.models.hf.paged import Heads
 
 # Start and length: decoding, a prompt, the end of a block, a chunk over cached tokens, a first token.
 RAGGED = [(150, 1), (0, 37), (15, 1), (61, 9), (0, 1)]

@@ -8,7 +8,7 @@ from text_generation_proto.launch import ShardSettings, run_child
 
 def _main(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
     gc.disable()  # collecting during the imports takes over a second
-    from text_generation_server.shard import serve
+    from text_generation_server.shard.serve import serve
 
     serve(settings, announce_ready)
 

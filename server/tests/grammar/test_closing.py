@@ -10,9 +10,9 @@ import lark
 import pytest
 from grammar_helpers import BYTES, allowed, build, smollm2, smollm2_tokenizer, texts
 
-from text_generation_server.grammar._closing import Closer
-from text_generation_server.grammar._parser import Parser
-from text_generation_server.grammar._pricing import Pricer
+from text_generation_server.grammar._runtime.closing import Closer
+from text_generation_server.grammar._runtime.cost_search import Pricer
+from text_generation_server.grammar._runtime.earley_parser import Parser
 
 LARK_GRAMMARS = [
     'start: start "+" term | term\nterm: /[0-9]/ | "(" start ")" | "if " start " then " start " else " start',

@@ -8,14 +8,9 @@ import pytest
 from grammar_helpers import BYTES, accepts, allowed, build
 from llguidance import LLParserLimits
 
-from text_generation_server.grammar import (
-    GrammarError,
-    Vocabulary,
-    _cache,
-    _compile,
-    _earley,
-    compile_grammar,
-)
+from text_generation_server.grammar import GrammarError, Vocabulary, _compile, compile_grammar
+from text_generation_server.grammar._engines import llguidance as _earley
+from text_generation_server.grammar._runtime import cache as _cache
 
 
 def nested(depth: int) -> dict:

@@ -5,9 +5,10 @@ import lark
 import pytest
 from grammar_helpers import accepts, build, smollm2, texts, walks
 
-from text_generation_server.grammar import GrammarError, _lexemes
-from text_generation_server.grammar._ebnf import lower_ebnf
-from text_generation_server.grammar._writer import write
+from text_generation_server.grammar import GrammarError
+from text_generation_server.grammar._ebnf import lexemes as _lexemes
+from text_generation_server.grammar._ebnf.lowering import lower_ebnf
+from text_generation_server.grammar._engines.llguidance_syntax import write
 
 JSON_GBNF = r"""
 root   ::= value

@@ -4,7 +4,8 @@ import re
 import pytest
 from grammar_helpers import accepts, allowed, build, texts
 
-from text_generation_server.grammar import GrammarError, _lexemes
+from text_generation_server.grammar import GrammarError
+from text_generation_server.grammar._ebnf import lexemes as _lexemes
 
 CANDIDATES = list(texts("ab-", 4))
 

@@ -5,9 +5,9 @@ import pytest
 from grammar_helpers import accepts, allowed, build, smollm2, texts, walks
 
 from text_generation_server.grammar import GrammarError
-from text_generation_server.grammar._derivatives import Derivatives
-from text_generation_server.grammar._regex import range_budget, search_expr, whole_match
-from text_generation_server.grammar._regex_reader import Reading
+from text_generation_server.grammar._ir.derivatives import Derivatives
+from text_generation_server.grammar._regex.lowering import range_budget, search_expr, whole_match
+from text_generation_server.grammar._regex.reader import Reading
 
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
 PASSWORD = r"^(?=.*\d)(?=.*[a-z])(?=.*[A-Z])(?!.*\s).{8,12}$"

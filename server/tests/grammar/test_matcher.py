@@ -6,7 +6,8 @@ import pytest
 from grammar_helpers import BYTES, EOS, allowed, build, smollm2, smollm2_tokenizer
 from llguidance import LLParserLimits
 
-from text_generation_server.grammar import GrammarError, _earley
+from text_generation_server.grammar import GrammarError
+from text_generation_server.grammar._engines import llguidance as _earley
 
 PERSON = {
     "type": "object",

@@ -11,10 +11,11 @@ import pytest
 from grammar_helpers import BYTES, accepts, allowed, build
 from worker_helpers import eventually, freeze_when_busy, is_running, long_grammar, workers_below
 
-from text_generation_server.grammar import GrammarError, _workers
-from text_generation_server.grammar._expr import EMPTY, NOTHING, Alt, Chars, Meet, Ref, Repeat, Seq, Text
-from text_generation_server.grammar._pickling import pack, unpack, unpack_slowly
-from text_generation_server.grammar._pool import CompilerPool, Limits
+from text_generation_server.grammar import GrammarError
+from text_generation_server.grammar._compiler_pool import workers as _workers
+from text_generation_server.grammar._compiler_pool.pickling import pack, unpack, unpack_slowly
+from text_generation_server.grammar._compiler_pool.pool import CompilerPool, Limits
+from text_generation_server.grammar._ir.expr import EMPTY, NOTHING, Alt, Chars, Meet, Ref, Repeat, Seq, Text
 
 LIMITS = Limits(seconds=600, memory=2**31, workers=2, cache_bytes=2**29, refusal_seconds=600)
 QUICK = {"type": "regex", "value": "quick"}

@@ -5,10 +5,10 @@ import pytest
 from grammar_helpers import BYTES, accepts, allowed, build, smollm2, texts, walks
 
 from text_generation_server.grammar import Grammar, GrammarError
-from text_generation_server.grammar._layout import Layout
-from text_generation_server.grammar._regex import range_budget, whole_match
-from text_generation_server.grammar._table import build_table, plan_table
-from text_generation_server.grammar._writer import write
+from text_generation_server.grammar._engines.llguidance_syntax import write
+from text_generation_server.grammar._engines.outlines import build_table, plan_table
+from text_generation_server.grammar._ir.grammar_ir import Layout
+from text_generation_server.grammar._regex.lowering import range_budget, whole_match
 
 
 def both_engines(pattern, vocabulary=BYTES):

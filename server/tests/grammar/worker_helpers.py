@@ -29,7 +29,10 @@ def workers_below(pid: int | None = None) -> list[psutil.Process]:
     parent, found = psutil.Process(pid), []
     for child in parent.children(recursive=pid is not None):
         try:
-            if "text_generation_server.grammar._worker" in child.cmdline() and child.nice() > parent.nice():
+            if (
+                "text_generation_server.grammar._compiler_pool.worker_main" in child.cmdline()
+                and child.nice() > parent.nice()
+            ):
                 found.append(child)
         except psutil.NoSuchProcess:
             pass

@@ -5,7 +5,7 @@ Usable alone: it needs neither torch nor the rest of the server. See docs/gramma
 
 from ._compile import compile_grammar
 from ._errors import GrammarError
-from ._matcher import Grammar, Matcher
+from ._runtime.matcher import Grammar, Matcher
 from ._vocabulary import Vocabulary
 
 __all__ = ["Grammar", "GrammarError", "Matcher", "Vocabulary", "compile_grammar"]

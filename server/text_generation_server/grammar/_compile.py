@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ._alphabet import writable
-from ._cache import Account
-from ._cursor import Cursor
+from ._engines.cursor import Cursor
+from ._engines.llguidance_syntax import write
+from ._engines.outlines import TablePlan, build_table, plan_table
 from ._errors import GrammarError
-from ._expr import is_plain, shortest_of_each
-from ._layout import Layout, Uniqueness
-from ._matcher import Grammar
-from ._outline import Outline, outline_of
-from ._sizes import DEFAULT_SIZES, Sizes
+from ._ir.alphabet import writable
+from ._ir.expr import is_plain, shortest_of_each
+from ._ir.grammar_ir import Layout, Uniqueness
+from ._runtime.cache import Account
+from ._runtime.ending_costs import Outline, outline_of
+from ._runtime.matcher import Grammar
+from ._size_limits import DEFAULT_SIZES, Sizes
 from ._source import Source, lower, read_source
-from ._table import TablePlan, build_table, plan_table
-from ._tokens import Tokens
+from ._tokenizer.token_index import Tokens
 from ._vocabulary import Vocabulary
-from ._writer import write
 
 # Estimates for the cache, in bytes.
 _LAYOUT_PER_CHARACTER = 40  # of the text written for llguidance

@@ -4,16 +4,16 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ._calls import lower_calls
-from ._choice import one_of
-from ._detect import DIALECTS
-from ._ebnf import lower_ebnf
+from ._ebnf.detect import DIALECTS
+from ._ebnf.lowering import lower_ebnf
 from ._errors import GrammarError, brief
-from ._expr import NOTHING
+from ._ir.expr import NOTHING
+from ._ir.grammar_ir import Layout
 from ._json import Builder, lower_schema
-from ._layout import Layout
-from ._regex import range_budget, whole_match
-from ._sizes import DEFAULT_SIZES, Sizes
+from ._json.tool_calls import lower_calls
+from ._regex.choice import one_of
+from ._regex.lowering import range_budget, whole_match
+from ._size_limits import DEFAULT_SIZES, Sizes
 
 CALLS = "calls "
 

@@ -4,10 +4,10 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-from ._cache import GrammarCache
-from ._earley import EarleyEngine
-from ._token_bytes import read_tokens
-from ._tokens import Tokens
+from ._engines.llguidance import EarleyEngine
+from ._runtime.cache import GrammarCache
+from ._tokenizer.token_bytes import read_tokens
+from ._tokenizer.token_index import Tokens
 
 
 class Vocabulary:

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_generation_server.grammar import Vocabulary
+from text_generation_server.integrations._answer_state import Place, Scores, Trail
 from text_generation_server.integrations._constraint import read_constraint
-from text_generation_server.integrations._prompts import Prompts
-from text_generation_server.integrations._steps import Place, Scores, Trail
+from text_generation_server.integrations._prompt_tracker import Prompts
 
 __all__ = ["GrammarLogitsProcessor"]
 

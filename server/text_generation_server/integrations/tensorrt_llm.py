@@ -11,8 +11,8 @@ from typing import Any, Self
 import torch
 
 from text_generation_server.grammar import Vocabulary
+from text_generation_server.integrations._answer_state import Place, Trail
 from text_generation_server.integrations._constraint import Constraint, read_constraint
-from text_generation_server.integrations._steps import Place, Trail
 from text_generation_server.integrations._vocabularies import vocabulary_of
 
 __all__ = ["BatchedGrammarLogitsProcessor", "GrammarLogitsProcessor"]

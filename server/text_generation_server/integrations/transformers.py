@@ -8,9 +8,9 @@ import torch
 from transformers import LogitsProcessor
 
 from text_generation_server.grammar import Vocabulary
+from text_generation_server.integrations._answer_state import Place, Trail
 from text_generation_server.integrations._constraint import read_constraint
-from text_generation_server.integrations._prompts import Ids, Prompts
-from text_generation_server.integrations._steps import Place, Trail
+from text_generation_server.integrations._prompt_tracker import Ids, Prompts
 from text_generation_server.integrations._vocabularies import narrowed, vocabulary_of
 
 __all__ = ["GrammarLogitsProcessor", "prefix_allowed_tokens_fn"]

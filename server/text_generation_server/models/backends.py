@@ -7,11 +7,11 @@ import torch
 
 from text_generation_proto.launch import ShardSettings, StartupError
 from text_generation_server import kernels
-from text_generation_server.models.architecture import read_architecture, why_not_fused
+from text_generation_server.distributed.group import Group
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.decoder import Decoder
+from text_generation_server.models.fused.architecture import read_architecture, why_not_fused
 from text_generation_server.models.gpu import Gpu, refuse_unnoticed_gpu
-from text_generation_server.models.group import Group
 
 if TYPE_CHECKING:
     from text_generation_server.kernels import Runtime
@@ -79,7 +79,7 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
     torch.set_num_threads(1 if backend.runtime or backend.gpu else settings.threads)
     # Each backend is imported only when it is used: one needs the kernels, and the other takes a while.
     if backend.name == "fused":
-        from text_generation_server.models.fused import FusedDecoder
+        from text_generation_server.models.fused.decoder import FusedDecoder
 
         assert backend.runtime
         decoder = FusedDecoder(
@@ -95,7 +95,7 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
         return decoder
 
     if backend.gpu:
-        from text_generation_server.models.stock.cuda import CudaDecoder
+        from text_generation_server.models.hf.cuda import CudaDecoder
 
         return CudaDecoder(
             config,
@@ -107,7 +107,7 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
             graph_sizes=settings.cuda_graphs,
         )
 
-    from text_generation_server.models.stock.decoder import StockDecoder
+    from text_generation_server.models.hf.decoder import StockDecoder
 
     return StockDecoder(
         config,

@@ -9,7 +9,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from text_generation_proto.launch import StartupError
-from text_generation_server.models.vision.support import why_no_images
+from text_generation_server.models.multimodal import why_no_images
 
 logger = logging.getLogger(__name__)
 

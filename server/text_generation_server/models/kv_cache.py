@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_generation_proto.launch import StartupError
+from text_generation_server.distributed.group import Group
 from text_generation_server.kernels.memory import map_private, round_up
 from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.group import Group
 
 _PAGE = 4096
 # Free blocks below this offset stay resident, which saves the next requests their page faults.

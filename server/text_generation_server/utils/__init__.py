@@ -1,1 +1,1 @@
-"""Choosing each request's next token from a batch of logits."""
+"""The chooser and its logits processors, where TGI has them."""

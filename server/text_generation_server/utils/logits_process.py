@@ -16,9 +16,9 @@ import torch
 from numpy.typing import NDArray
 
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.utils.choice import Choice
-from text_generation_server.utils.ops import LogitOps, Warp
-from text_generation_server.utils.transfer import upload
+from text_generation_server.host_to_device import upload
+from text_generation_server.sampling.ops import LogitOps, Warp
+from text_generation_server.sampling.state import Choice
 
 Stage = Callable[[Sequence[Choice], torch.Tensor], None]
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.guides.guide import Guide
+from text_generation_server.host_to_device import indices
+from text_generation_server.sampling.guides.guide import Guide
+from text_generation_server.sampling.ops import GREEDY, LogitOps
+from text_generation_server.sampling.state import Choice
+from text_generation_server.sampling.user_warpers import HeterogeneousProcessorWrapper
 from text_generation_server.utils import logits_process as stages
-from text_generation_server.utils.choice import Choice
-from text_generation_server.utils.ops import GREEDY, LogitOps
-from text_generation_server.utils.transfer import indices
-from text_generation_server.utils.user_warpers import HeterogeneousProcessorWrapper
 
 _STAND_INS = 12  # of the best tokens, tried when the chosen one leaves no room to finish
 _ROUNDING = 0.1  # what other neighbours may change in a logprob, in 16 bits

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
-from text_generation_server.utils.transfer import upload
+from text_generation_server.host_to_device import upload
 from text_generation_server.warpers.spelling import spelling_of
 
 _Phrase = Annotated[str, Field(min_length=1, max_length=128)]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from text_generation_server.utils.transfer import upload
+from text_generation_server.host_to_device import upload
 from text_generation_server.warpers.spelling import spelling_of
 
 _LONGEST_MATCH = 50  # tokens; bounds the work, and the penalty is overwhelming long before

@@ -1,6 +1,6 @@
 """JSON Schema: read into formulas, solved into shapes, and written out as a layout."""
 
-from ._builder import Builder
-from ._lowering import lower_schema
+from .builder import Builder
+from .lowering import lower_schema
 
 __all__ = ["Builder", "lower_schema"]

@@ -17,8 +17,8 @@ from vllm.config import VllmConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from text_generation_server.grammar import GrammarError, Vocabulary
+from text_generation_server.integrations._answer_state import Place, Scores, Trail
 from text_generation_server.integrations._constraint import read_constraint
-from text_generation_server.integrations._steps import Place, Scores, Trail
 
 from ._model import model_vocabulary
 from ._params import grammar_of

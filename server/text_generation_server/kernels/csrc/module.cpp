@@ -7,7 +7,7 @@
 #include <climits>
 #include <optional>
 
-#include "program.h"
+#include "runtime/program.h"
 
 namespace py = pybind11;
 

@@ -9,8 +9,8 @@ from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.vision.families import family_of
+from text_generation_server.models.vision.image_file import ImageError, Picture
 from text_generation_server.models.vision.loading import load_tower
-from text_generation_server.models.vision.picture import ImageError, Picture
 
 _T = TypeVar("_T")
 

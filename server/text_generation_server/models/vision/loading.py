@@ -10,8 +10,8 @@ from transformers.utils import logging as transformers_logging
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.config import ModelConfig
-from text_generation_server.models.stock.linears import onednn_packer, pack_linears
-from text_generation_server.models.vision.support import loading_half
+from text_generation_server.models.multimodal import loading_half
+from text_generation_server.models.weights.onednn import onednn_packer, pack_linears
 
 _LANGUAGE_PARTS = ("language_model", "text_model", "lm_head")
 

@@ -1,0 +1,106 @@
+"""The Triton kernel without a GPU: interpreted against the reference, and compiled for real ones."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import triton_tools
+from triton_tools import RAGGED, interpreting, make_heads, make_step
+
+from text_generation_server.models.hf import paged, paged_triton
+from text_generation_server.models.hf.graphs import PaddedLayout
+from text_generation_server.models.hf.paged_triton import Plan
+
+EVERYTHING = {"queries": 6, "key_size": 24, "value_size": 10, "window": 70, "softcap": 3.0, "sinks": True}
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "plan"),
+    [
+        ({"queries": 2, "keys": 1}, torch.float32, Plan(False, 1)),
+        ({"queries": 2}, torch.float16, Plan(True, 1)),
+        ({"queries": 19, "keys": 1, "window": 5}, torch.float32, Plan(True, 1)),
+        (EVERYTHING | {"queries": 4}, torch.float32, Plan(True, 2)),
+        (EVERYTHING | {"queries": 3, "keys": 1}, torch.bfloat16, Plan(True, 3)),
+        # Wide heads get tiles of 16 keys, so that some queries see nothing in a tile, or in a whole split.
+        ({"queries": 1, "keys": 1, "key_size": 200, "window": 2}, torch.float32, Plan(True, 2)),
+    ],
+)
+def test_the_interpreted_kernel_equals_the_reference(options, dtype, plan):
+    step = make_step(make_heads(**options), dtype)
+    with interpreting():
+        result = paged_triton.paged_attention(*step, plan)
+    tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}[dtype]
+    torch.testing.assert_close(result, paged.paged_attention(*step), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("most", [1, 2000])
+def test_the_reference_gives_the_same_in_pieces(monkeypatch, most):
+    step = make_step(make_heads(**EVERYTHING), torch.float32)
+    whole = paged.paged_attention(*step)
+    monkeypatch.setattr(paged, "_MOST_SCORES", most)
+    torch.testing.assert_close(paged.paged_attention(*step), whole)
+
+
+def test_a_group_of_heads_may_be_larger_than_a_tile():
+    step = make_step(make_heads(queries=19, keys=1), torch.float32, [(20, 2), (3, 1)])
+    with interpreting():
+        result = paged_triton.paged_attention(*step, Plan(False, 1))
+    torch.testing.assert_close(result, paged.paged_attention(*step))
+
+
+def test_offsets_go_beyond_32_bits():
+    query, keys, values, layout, heads = make_step(make_heads(2, 1), torch.float16, [(20, 2)])
+    layout = replace(layout, tables=torch.tensor([[4, 1]]))
+    # Only the pages that are touched take memory.
+    far = torch.empty(2**31 + 512, dtype=torch.float16).as_strided((5, 2, 16, 1, 16), (2**29, 256, 16, 16, 1))
+    keys, values = far.normal_().unbind(1)
+    with interpreting():
+        result = paged_triton.paged_attention(query, keys, values, layout, heads, Plan(False, 1))
+    expected = paged.paged_attention(query, keys, values, layout, heads)
+    torch.testing.assert_close(result, expected, rtol=2e-3, atol=2e-3)
+
+
+def test_a_padded_layout_with_empty_spans_and_stale_tables():
+    query, keys, values, layout, heads = make_step(make_heads(2, 1), torch.float32, [(70, 1), (15, 3)])
+    keys[0] = values[0] = 0
+    padded = PaddedLayout(6, 7, 0, query.device)
+    padded.fill([(0, [0], [2**40] * 7)] * 6, [])
+    padded.fill(layout.spans, [])
+    with interpreting():
+        rows = torch.cat([query, query[:2]])
+        result = paged_triton.paged_attention(rows, keys, values, padded.get(), heads, Plan(False, 2))
+    torch.testing.assert_close(result[:4], paged.paged_attention(query, keys, values, layout, heads))
+    assert not result[4:].any()
+
+
+def test_the_check_at_warm_up_passes():
+    with interpreting():
+        assert paged_triton.agrees_with_reference(make_heads(1, 1), torch.device("cpu"), torch.float16)
+
+
+def test_few_queries_are_split_and_prompts_get_large_tiles():
+    assert paged_triton._plan(queries=4, spans=1, longest=4, kv_heads=8) == Plan(False, 32)
+    assert paged_triton._plan(queries=512, spans=128, longest=4, kv_heads=8) == Plan(False, 1)
+    assert paged_triton._plan(queries=8192, spans=1, longest=8192, kv_heads=8) == Plan(True, 1)
+
+
+def test_it_compiles_once_for_all_steps_of_a_kind_and_fits_in_shared_memory(tmp_path):
+    llama = {"queries": 32, "keys": 8, "key_size": 128}
+    decoding = [[(40, 1)], [(3, 1), (250, 1)], [(9, 2)] * 16]
+    cases = [(80, "bfloat16", llama, decoding), (90, "float16", EVERYTHING, [RAGGED])]
+    printed = subprocess.run(
+        [sys.executable, triton_tools.__file__, json.dumps(cases)],
+        env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)},
+        stdout=subprocess.PIPE,
+        check=True,
+    ).stdout
+    assert len(printed.splitlines()) == len(cases)
+    for attend, merge in map(json.loads, printed.splitlines()):
+        assert (attend["name"], merge["name"]) == ("attend", "merge")
+        assert attend["tensor_cores"] and attend["cubin"] and merge["cubin"]
+        assert attend["shared"] <= 99 * 1024

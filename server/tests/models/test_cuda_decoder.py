@@ -1,0 +1,230 @@
+"""The decoder for GPUs, on the CPU: its warm-up, its pool, and graphs over padded static buffers."""
+
+import contextlib
+import random
+from unittest import mock
+
+import pytest
+import torch
+from fake_device import reads_values
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
+
+from benchmarks.tiny_configs import save_tiny
+from text_generation_proto.launch import StartupError
+from text_generation_server.distributed.group import Group
+from text_generation_server.models.config import read_config
+from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.gpu import Gpu
+from text_generation_server.models.hf import paged_triton
+from text_generation_server.models.hf.cuda import CudaDecoder
+from text_generation_server.sampling.torch_ops import WORKING_BYTES
+
+BLOCK_BYTES = 2 * 2 * BLOCK_TOKENS * 2 * 16 * 4  # layers, keys and values, tokens, heads, size, float32
+STEP_BYTES = 10 * BLOCK_BYTES
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, it replays operations on the same tensors and runs no Python of the model's."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.calls.append((operation, arguments, options or {}, operation(*arguments, **options or {})))
+        return self.calls[-1][-1]
+
+    def replay(self):
+        for operation, arguments, options, kept in self.calls:
+            for old, new in zip(
+                tree_leaves(kept), tree_leaves(operation(*arguments, **options)), strict=True
+            ):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+class FakeGpu:
+    device = torch.device("cpu")
+
+    def __init__(self, free_blocks=60):
+        self.replays = 0
+        self._free = free_blocks * BLOCK_BYTES + WORKING_BYTES
+
+    def enter(self):
+        pass
+
+    def peak_bytes(self, work):
+        work()
+        return STEP_BYTES
+
+    def free_bytes(self):
+        return self._free
+
+    def rehearse(self, step):
+        with Tape() as tape:
+            step()
+        return not any(reads_values(operation, arguments) for operation, arguments, *_ in tape.calls)
+
+    def capture(self, step):
+        with Tape() as tape:
+            output = step()
+
+        def replay():
+            self.replays += 1
+            tape.replay()
+            return output
+
+        return replay
+
+
+def static_attention(query, keys, values, layout, heads, plan=None):
+    """Stands in for the Triton kernel, which takes minutes to interpret for a whole model."""
+    spans = torch.searchsorted(layout.starts, torch.arange(len(query)), right=True) - 1
+    key, value = (
+        cache[layout.tables[spans]].flatten(1, 2).repeat_interleave(heads.queries // heads.keys, 2)
+        for cache in (keys, values)
+    )
+    ago = layout.positions[:, None, None] - torch.arange(key.shape[1])
+    seen = (ago >= 0) & (ago < (heads.window or 2**31))
+    scores = torch.einsum("rhd,rthd->rht", query, key) * heads.scale
+    weights = scores.where(seen, -torch.inf).softmax(-1)
+    return torch.einsum("rht,rthd->rhd", weights, value.where(seen[:, 0, :, None, None], 0))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("mistral"), "mistral", num_hidden_layers=2)
+
+
+@pytest.fixture(autouse=True)
+def kernel(monkeypatch):
+    monkeypatch.setattr(paged_triton, "paged_attention", static_attention)
+
+
+def load(folder, gpu, sizes=(1, 4, 8), group=None, cache_tokens=None):
+    group = group or Group(0, 1, folder)
+    options = {"dtype": torch.float32, "step_tokens": 26, "cache_tokens": cache_tokens, "graph_sizes": sizes}
+    return CudaDecoder(read_config(folder), gpu, group, **options)
+
+
+def warnings_in(caplog):
+    return [record.message for record in caplog.records if record.levelname == "WARNING"]
+
+
+def assert_equals_transformers(folder, decoder):
+    """Requests that fill every block between them, in steps of changing size and shape."""
+    rng = random.Random(0)
+    blocks = rng.sample(range(decoder.blocks), decoder.blocks)
+    tables = [blocks[first::3] for first in range(3)]
+    texts = [rng.choices(range(3, 300), k=len(table) * BLOCK_TOKENS - 9) for table in tables]
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = [model(torch.tensor([text])).logits[0].detach() for text in texts]
+    done = [0] * len(texts)
+    while live := [n for n, text in enumerate(texts) if done[n] < len(text)]:
+        spans, rows = [], []
+        for n in rng.sample(live, rng.randint(1, len(live))):
+            start, done[n] = done[n], min(done[n] + rng.choice([1, 1, 1, 2, 3, 7]), len(texts[n]))
+            spans.append((start, texts[n][start : done[n]], tables[n][: -(-done[n] // BLOCK_TOKENS)]))
+            rows += expected[n][start : done[n]]
+        wanted = sorted(rng.sample(range(len(rows)), rng.randint(0, len(rows))))
+        logits = decoder.forward(spans, wanted)
+        torch.testing.assert_close(logits.cpu(), torch.stack(rows)[wanted], rtol=1e-4, atol=1e-4)
+        logits.fill_(torch.nan)  # as the chooser may
+
+
+def test_padded_steps_equal_transformers_and_leave_live_blocks_alone(folder, caplog):
+    decoder = load(folder, gpu := FakeGpu(), cache_tokens=9 * BLOCK_TOKENS)
+    assert (decoder.kernels, decoder.graphs.sizes, decoder.blocks) == ("triton", [1, 4, 8], 9)
+    assert_equals_transformers(folder, decoder)
+    assert gpu.replays > 20 and not warnings_in(caplog)
+
+
+def test_the_pool_takes_what_a_largest_step_and_the_graphs_leave(folder):
+    # Of 60 blocks' worth, the step takes 10 and graphs of half its rows 5. Then come a margin and the spare.
+    assert load(folder, FakeGpu(60)).blocks == int(45 * 0.95) - 1
+    with pytest.raises(StartupError, match=r"--max-batch-total-tokens 5000 .* 736 tokens would fit"):
+        load(folder, FakeGpu(60), sizes=(), cache_tokens=5000)
+    with pytest.raises(StartupError, match=r"no GPU memory is left.*--cuda-memory-fraction"):
+        load(folder, FakeGpu(10))
+    with pytest.raises(StartupError, match=r"does not fit on the GPU.*--max-batch-prefill-tokens"):
+        load(folder, mock.Mock(device=FakeGpu.device, **{"peak_bytes.side_effect": torch.OutOfMemoryError}))
+
+
+def test_a_graph_that_fails_or_differs_is_dropped_with_a_warning(folder, caplog):
+    class Faulty(FakeGpu):
+        def rehearse(self, step):
+            return len(step()) != 6
+
+        def capture(self, step):
+            if len(frozen := step()) == 2:
+                raise RuntimeError("operation not permitted\nSearch for it")
+            return super().capture(step) if len(frozen) == 4 else lambda: frozen
+
+    decoder = load(folder, Faulty(), sizes=(1, 2, 4, 6, 8), cache_tokens=3 * BLOCK_TOKENS)
+    assert decoder.graphs.sizes == [4]
+    differs, waits, fails = warnings_in(caplog)
+    assert "of 1, 8 rows: the graph gives other logits" in differs
+    assert "of 6 rows: the model's code waits" in waits
+    assert "of 2 rows: the capture failed (operation not permitted)" in fails
+    assert_equals_transformers(folder, decoder)
+
+
+@pytest.mark.parametrize(("vote", "sizes"), [(0, []), (2, [1]), (3, [1]), (4, [1])])
+def test_the_veto_of_another_rank_counts(folder, caplog, vote, sizes):
+    """The votes are on the kernel and the pool, and then for each graph on its three stages."""
+    votes = iter(range(100))
+    group = mock.Mock(rank=0, size=1, minimum=lambda value: 0 if next(votes) == vote else value)
+    assert load(folder, FakeGpu(), sizes=(1, 4), group=group).graphs.sizes == sizes
+    assert len(warnings_in(caplog)) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        (mock.Mock(side_effect=RuntimeError("no C compiler")), "no C compiler"),
+        (lambda q, *_: q, "other results"),
+    ],
+)
+def test_a_faulty_kernel_gives_way_to_torch_with_a_warning(folder, caplog, monkeypatch, fault, named):
+    monkeypatch.setattr(paged_triton, "paged_attention", fault)
+    decoder = load(folder, FakeGpu(), cache_tokens=3 * BLOCK_TOKENS)
+    (warning,) = warnings_in(caplog)
+    assert named in warning and (decoder.kernels, decoder.graphs.sizes) == ("torch", [])
+    assert_equals_transformers(folder, decoder)
+
+
+@contextlib.contextmanager
+def cuda_with(**functions):
+    """A torch whose CUDA calls are mocks with the real signatures."""
+    usual = {"device_count": 2, "get_device_capability": (8, 0)}
+    with mock.patch.object(torch.backends.cuda, "is_built", lambda: True), contextlib.ExitStack() as stack:
+        for name in {
+            "init",
+            "set_device",
+            "set_per_process_memory_fraction",
+            "empty_cache",
+            *usual,
+            *functions,
+        }:
+            answer = (usual | functions).get(name)
+            kind = "side_effect" if isinstance(answer, Exception) else "return_value"
+            stack.enter_context(mock.patch.object(torch.cuda, name, autospec=True, **{kind: answer}))
+        yield
+
+
+def test_a_gpu_that_torch_cannot_use_is_refused():
+    with mock.patch.object(torch.backends.cuda, "is_built", lambda: False):  # noqa: SIM117
+        with pytest.raises(StartupError, match=r"built without CUDA.*CUDA_VISIBLE_DEVICES"):
+            Gpu(0, 1)
+    with cuda_with(init=RuntimeError("old driver")), pytest.raises(StartupError, match="old driver"):
+        Gpu(0, 1)
+    with cuda_with(), pytest.raises(StartupError, match="shard 2 has no GPU"):
+        Gpu(2, 1)
+
+
+@pytest.mark.parametrize(("fraction", "free"), [(1, 600), (0.5, 400)])
+def test_free_memory_is_within_the_fraction(fraction, free):
+    with cuda_with(mem_get_info=(600, 1000), memory_reserved=100):
+        assert Gpu(1, fraction).free_bytes() == free

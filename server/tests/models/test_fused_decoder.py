@@ -1,0 +1,237 @@
+"""The fused decoder against transformers, and against itself in other company."""
+
+import functools
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from decoding import BLOCKS, STEP_TOKENS, load, logits_of, make_runtime, run_sharded
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from tiny_models import FAMILIES, save_tiny_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from text_generation_proto.launch import StartupError
+from text_generation_server.distributed.group import Group
+from text_generation_server.kernels import available_isas
+from text_generation_server.models.config import read_config
+from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.fused.architecture import read_architecture
+from text_generation_server.models.fused.decoder import FusedDecoder
+from text_generation_server.models.fused.sharding import share_of
+
+BEST = available_isas()[0]
+_rng = random.Random(1)
+SEQUENCES = tuple(tuple(_rng.choices(range(100), k=length)) for length in (1, 16, 17, 75, 130))
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {family: save_tiny_model(tmp_path_factory.mktemp(family), family) for family in FAMILIES}
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    patterns = ["*.json", "*.safetensors", "*.txt"]
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    text = (
+        "The lighthouse keeper climbed the 114 steps each evening, trimmed the wick, and wrote down the "
+        "wind, the ships that passed and the oil that was left. In March the supply boat came late."
+    )
+    tokens = tuple(AutoTokenizer.from_pretrained(folder).encode(text))
+    return folder, (tokens, tokens[5:23])
+
+
+@functools.cache
+def reference(folder, sequences, dtype):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    with torch.no_grad():
+        return torch.cat([model(torch.tensor([tokens])).logits[0] for tokens in sequences]).float().numpy()
+
+
+def assert_within_bfloat16_rounding(logits, folder, sequences):
+    """No further from transformers in float32 than transformers in bfloat16 is."""
+    exact = reference(folder, sequences, torch.float32)
+    rounding = np.abs(reference(folder, sequences, torch.bfloat16) - exact)
+    error = np.abs(np.concatenate(logits) - exact)
+    assert error.mean() <= rounding.mean()
+    assert error.max() <= 1.5 * rounding.max()
+
+
+def assert_identical(first, second):
+    for a, b in zip(first, second, strict=True):
+        np.testing.assert_array_equal(a.view(np.uint32), b.view(np.uint32))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_agree_with_transformers(models, family, isa):
+    logits = logits_of(load(models[family], isa), SEQUENCES, seed=0)
+    assert_within_bfloat16_rounding(logits, models[family], SEQUENCES)
+
+
+def test_smollm_agrees_with_transformers(smollm, isa):
+    folder, sequences = smollm
+    assert_within_bfloat16_rounding(logits_of(load(folder, isa), sequences, seed=0), folder, sequences)
+
+
+def test_quantized_logits_stay_close_and_ignore_their_company(smollm, models, isa):
+    folder, sequences = smollm
+    exact = torch.tensor(reference(folder, sequences, torch.float32)).log_softmax(-1)
+    logits = np.concatenate(logits_of(load(folder, isa, quantized=True), sequences, seed=0))
+    divergence = (exact.exp() * (exact - torch.tensor(logits).log_softmax(-1))).sum(-1)
+    assert 0 < divergence.mean() < 0.01  # in nats, so about 1% of perplexity
+    decoder = load(models["qwen2"], isa, quantized=True)
+    assert_identical(logits_of(decoder, SEQUENCES, seed=0), logits_of(decoder, SEQUENCES, seed=1))
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_shards_agree_with_transformers_and_ignore_chunking(models, smollm, ranks):
+    jobs = [(folder, isa, SEQUENCES, (0, 1)) for folder in models.values() for isa in available_isas()]
+    jobs.append((smollm[0], BEST, smollm[1], (0, 1)))
+    for (folder, _, sequences, _), (first, second) in zip(jobs, run_sharded(ranks, jobs), strict=True):
+        assert_within_bfloat16_rounding(first, folder, sequences)
+        assert_identical(first, second)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_ignore_neighbours_chunks_blocks_and_threads(models, family, isa):
+    decoder = load(models[family], isa, threads=1)
+    alone = [decoder.forward([(0, s, range(9))], range(len(s))).numpy().copy() for s in SEQUENCES]
+    crowded = load(models[family], isa, threads=3)
+    for seed, longest_chunk in enumerate([1, 7, 50]):
+        assert_identical(alone, logits_of(crowded, SEQUENCES, seed, longest_chunk))
+    some = [0, 5, 64, 129]
+    assert_identical([alone[-1][some]], [crowded.forward([(0, SEQUENCES[-1], range(9))], some).numpy()])
+
+
+@pytest.mark.parametrize(("window", "head_dim"), [(None, 20), (21, 80), (300, 34)])
+def test_sequences_of_several_attention_chunks(tmp_path, isa, window, head_dim):
+    """Attention rounds its weights 256 tokens at a time, and a window may start anywhere among those."""
+    shape = {"num_hidden_layers": 2, "max_position_embeddings": 1024, "head_dim": head_dim}
+    folder = save_tiny_model(tmp_path, "mistral", sliding_window=window, **shape)
+    sequences = tuple(tuple(random.Random(length).choices(range(100), k=length)) for length in (700, 257))
+    decoder = load(folder, isa, threads=1)
+    logits = logits_of(decoder, sequences, seed=0, longest_chunk=128)
+    assert_within_bfloat16_rounding(logits, folder, sequences)
+    for layer in range(2):
+        decoder.cache.layer(layer)[:] = 0xFFFFFFFF  # NaN
+    assert_identical(logits, logits_of(decoder, sequences, seed=1, longest_chunk=5))
+
+
+def test_even_attention_to_equal_values_does_not_overflow(tmp_path, isa):
+    """With keys of zero and one token repeated, every product in a chunk has the same sign."""
+    path = save_tiny_model(tmp_path, "llama2", max_position_embeddings=1024) / "model.safetensors"
+    save_file({name: value * ("k_proj" not in name) for name, value in load_file(path).items()}, path)
+    sequences = ((7,) * 530,)
+    logits = logits_of(load(tmp_path, isa, threads=1), sequences, seed=0, longest_chunk=256)
+    assert_within_bfloat16_rounding(logits, tmp_path, sequences)
+
+
+def test_logits_that_are_needed_do_not_depend_on_the_others(models, isa):
+    decoder, step = load(models["llama2"], isa), ([(0, SEQUENCES[3], range(5))], range(3, 75, 2))
+    everything = decoder.forward(*step).numpy().copy()
+    for share in (0.05, 0.5, 0.95):
+        decoder.forward(*step).fill_(np.nan)
+        decoder.needed[:] = np.random.default_rng(0).random(decoder.needed.shape) < share
+        decoder.needed[:, 2] = False
+        logits = decoder.forward(*step).numpy()
+        needed = decoder.needed.repeat(64, axis=1)[: len(logits), : logits.shape[1]]
+        assert_identical([everything[needed]], [logits[needed]])
+        assert np.isnan(logits[:, 128:192]).all()
+
+
+def test_what_a_block_held_before_does_not_matter(models, isa):
+    decoder = load(models["mistral"], isa)
+    clean = logits_of(decoder, SEQUENCES, seed=0)
+    for layer in range(3):
+        decoder.cache.layer(layer)[:] = 0xFFFFFFFF  # NaN
+    assert_identical(clean, logits_of(decoder, SEQUENCES, seed=0))
+
+
+@pytest.mark.parametrize(
+    ("spans", "wanted"),
+    [
+        ([(0, [1] * 17, [0])], []),
+        ([(0, [1], [64])], []),
+        ([(0, [1], [-1])], []),
+        ([(0, [1] * 257, range(17))], []),
+        ([(0, [1, 2], [0])], [2]),
+        ([(0, [1, 2], [0])], [1, 0]),
+    ],
+)
+def test_a_step_that_would_leave_the_buffers_is_refused(models, spans, wanted):
+    with pytest.raises(ValueError):
+        load(models["llama2"], BEST).forward(spans, wanted)
+
+
+def test_ranks_share_out_the_model(smollm):
+    model = read_architecture(read_config(smollm[0]))
+    for ranks in range(1, 10):
+        shares = [share_of(model, rank, ranks) for rank in range(ranks)]
+        for part, total in (("query_heads", 9), ("intermediate", 1536), ("vocabulary", 49152)):
+            assert [i for share in shares for i in getattr(share, part)] == list(range(total))
+    assert [(s.kv_heads, s.group_sizes) for s in (share_of(model, 0, 2), share_of(model, 1, 2))] == [
+        (range(2), (3, 1)),
+        (range(1, 3), (2, 3)),
+    ]
+    with pytest.raises(StartupError, match="9 attention heads"):
+        share_of(model, 0, 10)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
+        ({"intermediate_size": 64}, "shape"),
+        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps"),
+        ({"attention_bias": True}, "lacks"),
+    ],
+)
+def test_a_model_that_would_run_wrongly_is_refused(tmp_path, change, named):
+    config = save_tiny_model(tmp_path, "llama2") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(StartupError, match=named):
+        load(tmp_path, BEST)
+
+
+@pytest.mark.parametrize("family", ["llama2", "qwen2"])
+def test_a_rope_factor_agrees_with_transformers_beyond_the_trained_length(tmp_path, family):
+    plain = save_tiny_model(tmp_path / "plain", family, max_position_embeddings=52)
+    rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.5}
+    scaled = save_tiny_model(tmp_path / "scaled", family, rope_parameters=rope)
+    model = read_architecture(read_config(plain, rope_scaling="linear", rope_factor=2.5))
+    assert model.max_positions == 130
+    budgets = {"step_tokens": STEP_TOKENS, "cache_tokens": BLOCKS * BLOCK_TOKENS}
+    decoder = FusedDecoder(plain, model, make_runtime(BEST), Group(0, 1, plain), **budgets)
+    assert_within_bfloat16_rounding(logits_of(decoder, SEQUENCES, seed=0), scaled, SEQUENCES)
+
+
+@pytest.mark.parametrize(("family", "own"), [("llama3", "llama3"), ("qwen3", "yarn")])
+def test_a_rope_factor_may_not_undo_the_scaling_that_a_model_was_trained_with(models, family, own):
+    with pytest.raises(StartupError, match=f"--rope-factor.*{own}"):
+        read_config(models[family], rope_scaling="linear", rope_factor=2)
+
+
+def test_a_truncated_checkpoint_is_refused(tmp_path):
+    path = save_tiny_model(tmp_path, "llama2") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(StartupError, match=r"model\.safetensors"):
+        load(tmp_path, BEST)
+
+
+def test_a_float32_checkpoint_is_rounded(models, tmp_path):
+    path = save_tiny_model(tmp_path, "qwen2") / "model.safetensors"
+    save_file({name: value.float() for name, value in load_file(path).items()}, path)
+    assert_identical(*(logits_of(load(folder, BEST), SEQUENCES, 0) for folder in (tmp_path, models["qwen2"])))
+
+
+def test_a_saved_head_outranks_a_config_that_says_tied(tmp_path):
+    config = save_tiny_model(tmp_path, "llama2") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    assert_within_bfloat16_rounding(logits_of(load(tmp_path, BEST), SEQUENCES, 0), tmp_path, SEQUENCES)

@@ -1,0 +1,154 @@
+"""Sampling on a device gives the CPU's tokens, mixes no devices, and waits as often as docs/cuda.md says."""
+
+import random
+from concurrent.futures import Future
+from unittest.mock import Mock
+
+import pytest
+import torch
+import transformers
+from choosing import chooser_for, ops_for, vocabulary_of
+from fake_device import DEVICE, FakeDevice, Remote
+from test_chooser import random_choice
+
+from text_generation_proto.generate_pb2 import PrepareRequest, Sampling, Slice, Step
+from text_generation_server.grammar import compile_grammar
+from text_generation_server.sampling.guides.guide import Constrained
+from text_generation_server.sampling.state import Choice
+from text_generation_server.shard.lookahead import Lookahead, Turn
+from text_generation_server.shard.sampler import Sampler
+from text_generation_server.warpers import banned_phrases, dry
+from text_generation_server.warpers.plugin import Plugin
+from text_generation_server.warpers.spelling import Spelling
+
+SIZE = 300
+CHOOSER = chooser_for("torch", SIZE)
+
+
+def logits_for(rows):
+    return 3 * torch.randn(rows, SIZE, generator=torch.Generator().manual_seed(0))
+
+
+def step(make_choices, drafts=(), logits=None):
+    """The turns of one step on the device, checked against the CPU's, and how often it waited."""
+    outcomes = []
+    for place in (torch.clone, Remote):
+        turns, row = [], 0
+        for index, choice in enumerate(make_choices()):
+            turns.append(Turn(choice, row, drafts[index] if index < len(drafts) else []))
+            row += 1 + len(turns[-1].draft)
+        scores = place(logits_for(row) if logits is None else logits.clone())
+        with FakeDevice() as device:
+            Lookahead(CHOOSER, True, 8).run(scores, turns)
+        outcomes.append([(t.chosen, t.accepted, t.choice.error, t.choice.input_ids.tolist()) for t in turns])
+    assert outcomes[0] == outcomes[1]
+    return turns, device.waits
+
+
+def guided(pattern, budget=50, **sampling):
+    matcher = compile_grammar({"type": "regex", "value": pattern}, vocabulary_of(SIZE)).matcher()
+    return Choice([1], Sampling(**sampling), Constrained(matcher, budget), max_new_tokens=budget)
+
+
+def warped(*instances):
+    warpers = [Plugin("mine", lambda each=each: each).build("{}", None) for each in instances]
+    return Choice([7, 8, 9, 7, 8], Sampling(), None, warpers)
+
+
+def test_the_fake_device_notices_waits_and_mixing():
+    scores = Remote(torch.ones(2, 3))
+    for wait in (
+        lambda: scores.tolist(),
+        lambda: bool(scores.any()),
+        lambda: scores[scores > 0],
+        lambda: scores.unique(),
+        lambda: torch.ones(3).to(DEVICE),
+        lambda: scores.__setitem__(Remote(torch.tensor([0])), 1.0),
+    ):
+        with FakeDevice() as device:
+            wait()
+        assert device.waits == 1
+    for fault in (lambda: scores + torch.ones(3), lambda: scores[[0, 1]], lambda: scores[torch.arange(2)]):
+        with FakeDevice(), pytest.raises(AssertionError):
+            fault()
+
+
+def test_any_mix_of_settings_and_grammars_waits_once():
+    def choices():
+        plain = [random_choice(random.Random(seed), SIZE) for seed in range(24)]
+        return [*plain[:9], guided("[0-4]+"), *plain[9:], guided("[5-9]+", sample=True, top_p=0.9)]
+
+    turns, waits = step(choices)
+    assert waits == 1 and all(turn.chosen for turn in turns)
+
+
+def test_drafts_wait_once_and_under_a_grammar_once_more_for_each_that_holds():
+    def choices():
+        return [random_choice(random.Random(seed), SIZE) for seed in range(8)]
+
+    # What each request would choose from its five rows, one step at a time.
+    drafts, rows = [], logits_for(40).split(5)
+    for choice, own in zip(choices(), rows, strict=True):
+        drafts.append([CHOOSER(row[None].clone(), [choice])[0].token for row in own[:4]])
+    drafts[1][2] = (drafts[1][2] + 1) % SIZE
+    logits = torch.cat(rows)
+    logits[[9, 13]] = torch.nan  # after a wrong guess, and after three right ones
+    turns, waits = step(choices, drafts, logits)
+    assert [turn.accepted for turn in turns] == [4, 2, 3, 4, 4, 4, 4, 4] and waits == 1
+    assert [index for index, turn in enumerate(turns) if turn.choice.error] == [2]
+
+    (turn,), waits = step(lambda: [guided("[0-9]+")], [[SIZE - 1] * 2], torch.arange(3.0 * SIZE).view(3, -1))
+    assert (turn.accepted, waits) == (2, 3)
+
+
+def test_steering_waits_twice_more():
+    logits = torch.zeros(1, SIZE).index_fill(1, torch.tensor(1), 30)
+    (turn,), waits = step(lambda: [guided("1+2", budget=1, sample=True)], logits=logits)
+    assert turn.chosen[0].steered and waits == 3
+
+
+def test_warpers_wait_once_for_each_place_in_the_list_however_many_requests_have_them(monkeypatch):
+    def bundled():
+        return [dry.Dry(None, multiplier=50), banned_phrases.BannedPhrases(None, ["1", "2"])]
+
+    def theirs():
+        return [transformers.NoRepeatNGramLogitsProcessor(2), lambda _, scores: scores.numpy().all() * scores]
+
+    for module in (dry, banned_phrases):
+        monkeypatch.setattr(module, "spelling_of", lambda _: Spelling(vocabulary_of(SIZE)))
+    for make in (bundled, theirs):
+        turns, waits = step(lambda make=make: [warped(*make()), warped(), warped(*make()), warped(*make())])
+        assert waits == 3 and not any(turn.choice.error for turn in turns)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_warper_at_fault_fails_alone(on_device):
+    class Fill:
+        def __init__(self, value):
+            self.value = value
+
+        def __call__(self, input_ids, scores):
+            return scores.index_fill(1, torch.arange(4, 5, device=scores.device), self.value)
+
+    Fill.on_device = on_device
+    (bad, insisting), waits = step(lambda: [warped(Fill(torch.nan)), warped(Fill(torch.inf))])
+    assert "returned NaN" in bad.choice.error and insisting.chosen[0][:2] == (4, 0) and waits == 2
+
+
+@pytest.mark.parametrize(("top_n", "waits"), [(0, 2), (3, 3)])
+def test_scoring_a_prompt_waits_once_or_twice_more(top_n, waits):
+    results = []
+    for place in (torch.clone, Remote):
+        sampler = Sampler(
+            ops_for("torch"),
+            Mock(),
+            CHOOSER,
+            Lookahead(CHOOSER, True, 0),
+            Mock(build=lambda calls: [], seconds=dict),
+        )
+        sampling = Sampling(top_n_tokens=top_n)
+        sampler.prepare(PrepareRequest(id=1, prompt=[1, 2, 3], max_new_tokens=5, sampling=sampling), Future())
+        piece, logits = Slice(id=1, tokens=[1, 2, 3], scored=[2, 3], choose=True), place(logits_for(3))
+        with FakeDevice() as device:
+            results.append(sampler.choose(Step(slices=[piece]), logits))
+    assert results[0] == results[1] and device.waits == waits

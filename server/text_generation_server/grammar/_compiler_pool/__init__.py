@@ -1,0 +1,1 @@
+"""Compiles grammars in worker processes, under a deadline and a memory cap."""

@@ -1,0 +1,79 @@
+"""The program of a compiling process. Its arguments are a socket's descriptor and a memory cap in bytes.
+
+It reads a vocabulary and the `Sizes`, and answers with an empty message. Then it answers each text
+for `read_request` with a pickle: a recipe and a packed outline, or the exception to raise.
+"""
+
+import ctypes
+import gc
+import os
+import resource
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from .._compile import Recipe, draft, refusing_deep_nesting
+from .._engines.llguidance import MAX_STACK, EarleyEngine
+from .._errors import GrammarError
+from .._runtime.ending_costs import outline_of
+from .._size_limits import Sizes
+from .._source import read_request
+from .._tokenizer.token_index import Tokens
+from .pickling import pack, unpack
+
+_PR_SET_PDEATHSIG = 1
+# A quarter of a core beside a thread of the model. With less, a busy server would miss deadlines.
+_NICENESS = 5
+
+
+def main(connection: Connection, max_bytes: int) -> None:
+    # A thread that watched the parent could not run while native code holds the GIL. If the parent is
+    # gone already, the socket says so before any work is done.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    text, eos, sizes = unpack(connection.recv_bytes())
+    tokens = Tokens(text, eos, special=(), encode=None)
+    earley = EarleyEngine(tokens)
+    gc.freeze()
+    _restrain(max_bytes)
+    connection.send_bytes(b"")
+    while True:
+        connection.send_bytes(pack(_answer(connection.recv_bytes(), tokens, earley, sizes)))
+
+
+def _restrain(max_bytes: int) -> None:
+    os.nice(_NICENESS)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # The parent enforces the cap on resident memory. This one stops an allocation that would outrun it,
+    # and is looser because it also counts pages that are never touched.
+    data = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    backstop = data + 2 * max_bytes + MAX_STACK + 2**28
+    with suppress(ValueError):  # the operator has set a lower one
+        resource.setrlimit(resource.RLIMIT_DATA, (backstop, backstop))
+    with suppress(OSError):  # if the machine runs out first, the kernel should pick this process
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _answer(
+    request: bytes, tokens: Tokens, earley: EarleyEngine, sizes: Sizes
+) -> tuple[Recipe, bytes] | Exception:
+    try:
+        with refusing_deep_nesting():
+            recipe, layout = draft(read_request(request.decode(), sizes), tokens, sizes)
+            if isinstance(recipe.engine, str):
+                earley.compile(recipe.engine)  # what crashes or never ends does so here, not in the parent
+            return recipe, pack(outline_of(layout, tokens))
+    except GrammarError as error:
+        return GrammarError(str(error))
+    except MemoryError:
+        return MemoryError()
+    except Exception as error:  # our fault, not the grammar's
+        traceback.print_exc()
+        return RuntimeError(f"the grammar compiler raised {type(error).__name__}")
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, OSError):  # the parent is gone, perhaps in the middle of a message
+        main(Connection(int(sys.argv[1])), int(sys.argv[2]))

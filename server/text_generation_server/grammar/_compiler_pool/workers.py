@@ -1,0 +1,122 @@
+"""Lends compiling processes to jobs: one is kept warm, and more start while jobs are slow."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+
+from .._runtime.cache import Job
+from .worker_process import WorkerProcess
+
+logger = logging.getLogger(__name__)
+
+TICK = 0.05  # seconds between looks at a job that is waiting or running
+IDLE_SECONDS = 30.0  # after which a second idle process is stopped
+_MAX_LEFTOVER = 64 * 2**20  # bytes that jobs may leave behind in a process before it is replaced
+
+
+class Workers:
+    """Jobs are served in order, except that large ones never take the last process from the others."""
+
+    def __init__(self, start: Callable[[], WorkerProcess], limit: int) -> None:
+        self.closed = False
+        self._start = start
+        self._limit = limit
+        self._changed = threading.Condition()
+        self._idle: list[tuple[WorkerProcess, float]] = []  # and since when; the latest comes last
+        self._waiting: dict[Job, bool] = {}  # and whether it is large
+        self._running: dict[Job, bool] = {}
+        self._failed_starts = 0
+        self._spare_wanted = threading.Event()
+        self._keeper = threading.Thread(target=self._keep, name="grammar workers", daemon=True)
+        self.want_spare()
+        self._keeper.start()
+
+    @contextmanager
+    def lend(self, job: Job, large: bool) -> Iterator[WorkerProcess]:
+        """The process is killed if the block raises."""
+        worker = self._take(job, large)
+        reusable = False
+        try:
+            yield worker
+            reusable = worker.resident() < worker.resident_at_start + _MAX_LEFTOVER
+        finally:
+            if not reusable:
+                worker.kill()
+            with self._changed:
+                del self._running[job]
+                if reusable:
+                    self._idle.append((worker, time.monotonic()))
+                else:
+                    self.want_spare()
+                self._changed.notify_all()
+
+    def want_spare(self) -> None:
+        """Has a process started, if none is idle and the limit allows."""
+        self._spare_wanted.set()
+
+    def close(self) -> None:
+        self.closed = True
+        self._spare_wanted.set()
+        self._keeper.join()
+
+    def _take(self, job: Job, large: bool) -> WorkerProcess:
+        with self._changed:
+            failed_starts = self._failed_starts
+            self._waiting[job] = large
+            try:
+                while not (job.abandoned or self.closed):
+                    self._idle = [entry for entry in self._idle if entry[0].is_alive()]
+                    if self._idle and self._next_job() is job:
+                        self._running[job] = large
+                        return self._idle.pop()[0]
+                    if self._failed_starts > failed_starts and not (self._idle or self._running):
+                        raise RuntimeError("no process to compile grammars could be started")
+                    if not self._changed.wait(TICK):
+                        self.want_spare()
+                raise CancelledError
+            finally:
+                del self._waiting[job]
+                if self._idle:
+                    self._changed.notify_all()
+
+    def _next_job(self) -> Job | None:
+        room_for_large = sum(self._running.values()) < max(1, self._limit - 1)
+        return next((job for job, large in self._waiting.items() if room_for_large or not large), None)
+
+    def _keep(self) -> None:
+        while True:
+            wanted = self._spare_wanted.wait(1)
+            self._spare_wanted.clear()
+            if self.closed:
+                break
+            self._stop_idle(keep=1, after=IDLE_SECONDS)
+            with self._changed:
+                busy = len(self._running)
+                short = not self._idle and busy < self._limit and (wanted or not busy)
+            if short:
+                self._add()
+        self._stop_idle(keep=0, after=0)
+
+    def _add(self) -> None:
+        try:
+            worker = self._start()
+        except (OSError, EOFError) as error:
+            logger.error("A process to compile grammars failed to start: %r", error)
+            self._failed_starts += 1
+            time.sleep(1)
+            return
+        with self._changed:
+            self._idle.append((worker, time.monotonic()))
+            self._changed.notify_all()
+
+    def _stop_idle(self, keep: int, after: float) -> None:
+        stale = []
+        with self._changed:
+            self._idle = [entry for entry in self._idle if entry[0].is_alive()]
+            while len(self._idle) > keep and time.monotonic() - self._idle[0][1] >= after:
+                stale.append(self._idle.pop(0)[0])
+        for worker in stale:
+            worker.kill()

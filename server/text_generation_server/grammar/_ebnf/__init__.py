@@ -1,0 +1,1 @@
+"""Context-free grammars in each dialect, lowered to the IR."""

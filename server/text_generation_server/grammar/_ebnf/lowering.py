@@ -1,0 +1,89 @@
+"""Lowers a context-free grammar, in any dialect, to a layout."""
+
+from .._errors import GrammarError, brief
+from .._ir.expr import (
+    EMPTY,
+    Alt,
+    Expr,
+    Ref,
+    Repeat,
+    Rules,
+    Seq,
+    alt,
+    references,
+    repeat,
+    seq,
+    shortest_of_each,
+)
+from .._ir.grammar_ir import Layout
+from .detect import DIALECTS, read_any
+from .dialect import Dialect, reached
+from .intersections import meets_in, simplified
+from .lexemes import choose_lexemes, regular_rules
+
+
+def lower_ebnf(text: str, syntax: str) -> Layout:
+    """`syntax` names a dialect, or is "ebnf" to have it detected."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    dialect = read_any(text) if syntax == "ebnf" else DIALECTS[syntax]().read(text)
+    rules = _checked(dialect.rules, dialect)
+    rules = {name: _as_loop(name, body) for name, body in rules.items()}
+    if any(any(meets_in(body)) for body in rules.values()):
+        rules = _checked(_with_simple_meets(rules, dialect), dialect)
+    return choose_lexemes(rules, dialect.start)
+
+
+def _checked(rules: Rules, dialect: Dialect) -> Rules:
+    """The rules that the text can reach."""
+    found = {name: rules[name] for name in reached(dialect.start, lambda name: references(rules[name]))}
+    _check_rules_end(found, dialect)
+    return found
+
+
+def _with_simple_meets(rules: Rules, dialect: Dialect) -> Rules:
+    regular, found = regular_rules(rules), {}
+    for name, body in rules.items():
+        try:
+            for used in (used for part in meets_in(body) for used in references(part)):
+                if used not in regular:
+                    raise GrammarError(
+                        f"a difference can't use {brief(used)}, which is recursive or too large"
+                    )
+            found[name] = simplified(body, regular)
+        except GrammarError as error:
+            raise dialect.error_in(name, str(error)) from None
+    return found
+
+
+def _check_rules_end(rules: Rules, dialect: Dialect) -> None:
+    """Refuse a rule that matches no text: a model that entered it could never finish."""
+    lengths = shortest_of_each(dict(reversed(rules.items())), dialect.error_in)
+    for name in reversed(rules):  # the last one reached is the nearest to the cause
+        if name not in lengths:
+            raise dialect.error_in(name, "the rule matches no text; give it an alternative that ends")
+
+
+def _as_loop(name: str, body: Expr) -> Expr:
+    """Turn `x ::= x a | b x | c` into `b* c a*`, which a lexer can run."""
+    if name not in references(body):
+        return body
+    if isinstance(body, Repeat) and (body.least, body.most) == (0, 1):
+        body = Alt((*_options(body.item), EMPTY))
+    before, middle, after = [], [], []
+    for option in _options(body):
+        match option.items if isinstance(option, Seq) else (option,):
+            case (Ref(first), *rest) if first == name:
+                after.append(seq(rest))
+            case (*rest, Ref(last)) if last == name:
+                before.append(seq(rest))
+            case (*rest, Repeat(Ref(last), 0, 1)) if last == name:
+                before.append(seq(rest))
+                middle.append(seq(rest))
+            case _:
+                middle.append(option)
+    loop = seq([repeat(alt(before), 0, None), alt(middle), repeat(alt(after), 0, None)])
+    return body if name in references(loop) else loop
+
+
+def _options(expr: Expr) -> tuple[Expr, ...]:
+    return expr.items if isinstance(expr, Alt) else (expr,)

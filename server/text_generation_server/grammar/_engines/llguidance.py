@@ -1,0 +1,265 @@
+"""The general engine: llguidance, an Earley parser over a lazily built lexer."""
+
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from time import thread_time
+from typing import TypeVar
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from .._errors import GrammarError
+from .._tokenizer.token_index import Bitmask, Tokens
+from .cursor import Cursor
+
+_T = TypeVar("_T")
+
+# Costs are llguidance's own estimates. Each of the two step limits is worth up to 0.3 s for one mask.
+_LIMITS = LLParserLimits(
+    max_grammar_size=2_000_000,  # symbols
+    initial_lexer_fuel=10_000_000,  # 50,000 a millisecond
+    step_lexer_fuel=4_000_000,  # 14,000 a millisecond
+    step_max_items=5_000_000,  # 20,000 a millisecond
+    max_items_in_row=50_000,
+    max_lexer_states=100_000,  # 0.4 to 2 kB each
+    verbose_errors=False,
+)
+
+# Those limits miss the items that an ambiguous grammar derives many times over. That work grows a little
+# with each token, so it is enough to end a request after a mask that took too long.
+_MAX_MASK_SECONDS = 0.7  # of processor time
+
+_LEXER_FULL = "too many states"
+_PARSER_ONLY = re.compile("Too many items|Current row has|NoExtension")  # errors that spare the lexer
+
+# Estimates for the cache, in bytes, from the upper end of what was measured.
+_BASE_BYTES = 100_000
+_BYTES_PER_CHARACTER = 130  # of the source; 30 is common
+_GROWTH_PER_SECOND = 250_000_000  # of a lexer, while it builds the states that masks need
+_MAX_GROWTH = 100_000_000  # when it has `max_lexer_states`
+_QUICK_MASK = 0.0002  # seconds of a mask that don't count, as a warm lexer may need them too
+
+# Left to itself, llguidance narrows a mask to one tokenization of forced text.
+_EXACT_MASKS = '%llguidance {"no_forcing": true}\n'
+
+# llguidance recurses along chains of rules, references and properties, and a stack overflow would end
+# the process. A long source is compiled on a thread whose stack grows with it; only used pages count.
+_LONG_SOURCE = 8192  # characters
+_STACK_PER_CHARACTER = 512
+MAX_STACK = 2**29
+_STACK_SIZE_LOCK = threading.Lock()
+
+_TOO_MUCH_WORK = "the grammar needs too much work; make it smaller or less ambiguous"
+_EXPLANATIONS = {
+    "u16::MAX": "the grammar is too large: it needs more than 65,000 parser symbols; use fewer rules",
+    "Unable to determine if regex": 'a "pattern" is too complex to combine with a "format" or a length',
+    "NoExtensionBias": "the grammar has reached a point where no token of this vocabulary can follow",
+}
+
+
+class EarleyEngine:
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokenizer(tokens)), eos_token=list(tokens.eos))
+
+    def compile(self, rules: str, charge: Callable[[int], None] = lambda size: None) -> Callable[[], Cursor]:
+        """`rules` is in llguidance's syntax, so a client's text must reach it only in escaped form.
+
+        `charge` is told of each change in the bytes that the grammar is estimated to hold.
+        """
+        program = _Program(self._tokenizer, _EXACT_MASKS + rules, charge)
+        # A grammar that can't even start is refused now, and the first mask finds a warm lexer.
+        first = program.lexer().start.deep_copy()
+        start = thread_time()
+        first.compute_bitmask()
+        if first.is_error():
+            raise _failure(first)
+        charge(min(int((thread_time() - start) * _GROWTH_PER_SECOND), _MAX_GROWTH))
+        return lambda: _EarleyCursor(program)
+
+
+class _Tokenizer:
+    """What `TokenizerWrapper` reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: Tokens) -> None:
+        self.eos_token_id = tokens.eos[0]
+        self.special_token_ids = list(tokens.eos)
+        self.tokens = tokens.text
+        self._spell = tokens.spell
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._spell(data)
+
+
+class _Lexer:
+    """A parser at the start of the text. Its copies share one lexer, and so what it has learnt.
+
+    A lexer that has run into a work limit stays failed for all of them: it is `spent`.
+    """
+
+    def __init__(self, start: LLMatcher) -> None:
+        self.start = start
+        self.spent = False
+        self.lock = threading.Lock()  # llguidance takes turns anyway; this tells whose call failed
+
+
+class _Program:
+    """Keeps a grammar supplied with a lexer that works."""
+
+    def __init__(self, tokenizer: LLTokenizer, source: str, charge: Callable[[int], None]) -> None:
+        self._tokenizer = tokenizer
+        self._source = source
+        self._charge = charge
+        self._size = _BASE_BYTES + len(source) * _BYTES_PER_CHARACTER
+        self._growth = 0
+        self._lock = threading.Lock()
+        self._successor: Future[_Lexer] | None = None
+        self._lexer = self._build()
+        charge(self._size)
+
+    def lexer(self) -> _Lexer:
+        with self._lock:
+            if self._lexer.spent:
+                successor, self._successor = self._successor or self._start_build(), None
+                self._lexer = successor.result()
+                self._charge(-self._size - self._growth)
+                self._growth = 0
+            return self._lexer
+
+    def prepare_successor(self) -> None:
+        with self._lock:
+            self._successor = self._successor or self._start_build()
+
+    def note_slow_mask(self, seconds: float) -> None:
+        """llguidance doesn't say how large a lexer has grown, but growing takes time."""
+        with self._lock:
+            growth = min(int(seconds * _GROWTH_PER_SECOND), _MAX_GROWTH - self._growth)
+            self._growth += growth
+        self._charge(growth)
+        # A large grammar takes longer to build than a step should wait when its lexer is full.
+        if self._growth > _MAX_GROWTH // 16 and len(self._source) > _LONG_SOURCE:
+            self.prepare_successor()
+
+    def _start_build(self) -> Future[_Lexer]:
+        self._charge(self._size)
+        pool = ThreadPoolExecutor(1, "grammar")
+        successor = pool.submit(self._build)
+        pool.shutdown(wait=False)
+        return successor
+
+    def _build(self) -> _Lexer:
+        def parse() -> LLMatcher:
+            return LLMatcher(self._tokenizer, self._source, log_level=0, limits=_LIMITS)  # drops the GIL
+
+        size = len(self._source)
+        parser = _with_stack(size * _STACK_PER_CHARACTER, parse) if size > _LONG_SOURCE else parse()
+        if parser.is_error():
+            raise _failure(parser)
+        if warnings := parser.get_grammar_warnings():  # each one says that something is not enforced
+            raise GrammarError(f"the grammar can't be enforced exactly: {warnings[0]}")
+        return _Lexer(parser)
+
+
+class _EarleyCursor:
+    __slots__ = ("_history", "_lexer", "_parser", "_program")
+
+    def __init__(self, program: _Program) -> None:
+        self._program = program
+        self._history: list[int] = []
+        self._replay()
+
+    def fill(self, row: Bitmask) -> None:
+        start = thread_time()
+        try:
+            self._run(LLMatcher.unsafe_compute_mask_ptr, row.ctypes.data, row.nbytes)
+            if (seconds := thread_time() - start) > _QUICK_MASK:
+                self._program.note_slow_mask(seconds - _QUICK_MASK)
+                if seconds > _MAX_MASK_SECONDS:
+                    raise GrammarError(f"{_TOO_MUCH_WORK} (a mask took more than {_MAX_MASK_SECONDS} s)")
+        except GrammarError:
+            row.fill(0)  # a failed parser writes a mask that allows EOS
+            raise
+
+    def count_valid(self, tokens: list[int]) -> int:
+        return self._run(LLMatcher.validate_tokens, tokens)
+
+    def advance(self, tokens: list[int]) -> None:
+        self._run(LLMatcher.consume_tokens, tokens)
+        self._history += tokens
+
+    def retreat(self, count: int) -> None:
+        del self._history[len(self._history) - count :]
+        with self._lexer.lock:
+            done = not self._lexer.spent and self._parser.rollback(count)
+        if not done:
+            self._replay()
+
+    def is_complete(self) -> bool:
+        return self._run(LLMatcher.is_accepting)
+
+    def forced_bytes(self) -> bytes:
+        return self._run(LLMatcher.compute_ff_bytes)
+
+    def copy(self) -> Cursor:
+        twin = _EarleyCursor.__new__(_EarleyCursor)
+        twin._program, twin._lexer = self._program, self._lexer
+        twin._parser, twin._history = self._parser.deep_copy(), self._history.copy()
+        return twin
+
+    def _run(self, method: Callable[..., _T], *arguments: object) -> _T:
+        """Call the parser, which never raises: it answers as if the text could end, and notes an error.
+
+        Whoever finds the lexer spent moves to its successor. The call that spent it fails without waiting
+        for that, unless the lexer was merely full: other requests may have filled it.
+        """
+        retried = False
+        while True:
+            lexer = self._lexer
+            with lexer.lock:
+                if not lexer.spent:
+                    result = method(self._parser, *arguments)
+                    if not self._parser.is_error():
+                        return result
+                    error = self._parser.get_error()
+                    if not _PARSER_ONLY.search(error):
+                        lexer.spent = True
+                        self._program.prepare_successor()
+                    if retried or _LEXER_FULL not in error:
+                        raise _failure(self._parser)
+                    retried = True
+            self._replay()
+
+    def _replay(self) -> None:
+        self._lexer = self._program.lexer()
+        self._parser = self._lexer.start.deep_copy()
+        for token in self._history:
+            with self._lexer.lock:
+                self._parser.consume_token(token)
+
+
+def _with_stack(size: int, job: Callable[[], _T]) -> _T:
+    with ThreadPoolExecutor(1, "grammar") as pool:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size(min(size, MAX_STACK) // 2**20 * 2**20 + 2**23)
+            try:
+                result = pool.submit(job)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
+def _failure(parser: LLMatcher) -> GrammarError:
+    """llguidance's error, without its listing of a source that the client never wrote."""
+    lines = re.split(
+        r"\n *(?:\d+ \||<non-verbose|<backtrace>|while processing)", parser.get_error(), maxsplit=1
+    )[0]
+    message = re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines.split()))
+    for symptom, explanation in _EXPLANATIONS.items():
+        if symptom in message:
+            return GrammarError(explanation)
+    if re.search("fuel|too (many|big|large|complex)|max is|limit", message, re.IGNORECASE):
+        message = f"{_TOO_MUCH_WORK} ({message[:200]})"
+    return GrammarError(message[:300])

@@ -1,0 +1,1 @@
+"""The intermediate representation (IR) that every grammar is lowered to, and algorithms over it."""

@@ -1,0 +1,47 @@
+"""The one form that every kind of grammar is lowered to."""
+
+from dataclasses import dataclass, replace
+
+from .expr import Expr, Ref, Rules, Text, seq
+
+
+@dataclass(frozen=True)
+class Uniqueness:
+    """What a JSON grammar leaves to the run-time guard, as no grammar can say it.
+
+    The guard compares text, so the grammar must have one spelling for each string. It never lets an
+    object repeat a key, and it expects that an array or object whose minimum size is n has n different
+    items or keys to choose from.
+    """
+
+    # The terminals that open an array with uniqueItems. Each matches the "[" and opens no other array.
+    arrays: frozenset[str] = frozenset()
+    # Whether some object has undeclared keys of which a beginning may have only finitely many endings,
+    # as under "^[a-z]{2}$". The guard must then look ahead, which is slower.
+    scarce_keys: bool = False
+
+
+@dataclass
+class Layout:
+    """`rules` hold only references, to each other and to `terminals`, which use only other terminals.
+
+    The language is the plain context-free one, so no terminal may be able to swallow what follows it in
+    llguidance's greedy lexer. Every rule and terminal matches some text. `start` names either kind.
+    """
+
+    start: str
+    rules: Rules
+    terminals: Rules
+    uniqueness: Uniqueness | None = None  # None if the grammar can repeat no key and has no uniqueItems
+
+    @classmethod
+    def regular(cls, expr: Expr) -> "Layout":
+        return cls("start", {}, {"start": expr})
+
+    def after(self, lead: str) -> "Layout":
+        """The same texts, each with `lead` in front."""
+        if self.start in self.terminals:
+            whole = seq([Text(lead), self.terminals[self.start]])
+            return replace(self, terminals=self.terminals | {self.start: whole})
+        rules = self.rules | {"\0led": seq([Ref("\0lead"), Ref(self.start)])}
+        return replace(self, start="\0led", rules=rules, terminals=self.terminals | {"\0lead": Text(lead)})

@@ -1,0 +1,96 @@
+"""Finds a shortest text that a regular expression matches, intersections and complements included."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import count, pairwise
+
+from .._errors import Budget
+from .derivatives import DEAD, Derivatives, Kind, State
+from .expr import Expr
+
+MAX_SEARCH_STEPS = 100_000  # about 20 µs each
+
+# Where any character will do, these come first: they read well, and every vocabulary has them.
+_PREFERRED = "aA01 " + "".join(map(chr, range(0x21, 0x7F))) + "\n\t"
+_RANK = {char: rank for rank, char in reversed(list(enumerate(_PREFERRED)))}
+
+
+def example_of(expr: Expr, terminals: Mapping[str, Expr] | None = None) -> str | None:
+    """A shortest match, or None if there is none. Raises GrammarError if that takes too long to tell."""
+    derivatives = Derivatives(terminals or {})
+    return shortest_match(derivatives, derivatives.terminal(expr), MAX_SEARCH_STEPS)
+
+
+def matches(expr: Expr, text: str, terminals: Mapping[str, Expr] | None = None) -> bool:
+    derivatives = Derivatives(terminals or {})
+    state = derivatives.terminal(expr)
+    for char in text:
+        state = derivatives.step(state, char)
+    return state.nullable
+
+
+def shortest_match(derivatives: Derivatives, start: State, steps: int) -> str | None:
+    """A* over states. Successors are made one at a time, as the first often leads to the end."""
+    budget = Budget(steps, "a combination of patterns and lengths is too complex; simplify one of them")
+    order = count()
+    reached: dict[State, tuple[int, State, str]] = {start: (0, start, "")}  # length, from where, by what
+    heap: list[tuple[float, int, int, State, Iterator[str] | None]] = [
+        (start.least, 0, next(order), start, None)
+    ]
+    while heap:
+        estimate, _, _, state, options = heapq.heappop(heap)
+        if state.nullable:
+            text = []
+            while state is not start:
+                _, state, char = reached[state]
+                text.append(char)
+            return "".join(reversed(text))
+        length = reached[state][0] + 1
+        options = options or iter(representatives(derivatives, state))
+        for char in options:
+            budget.spend(1)
+            following = derivatives.step(state, char)
+            if following is DEAD or (following in reached and reached[following][0] <= length):
+                continue
+            reached[following] = length, state, char
+            heapq.heappush(heap, (length + following.least, -length, next(order), following, None))
+            if length + following.least <= estimate:
+                heapq.heappush(heap, (estimate, 1 - length, next(order), state, options))
+                break
+    return None
+
+
+def representatives(derivatives: Derivatives, state: State, low: int = 0, high: int = 0x10FFFF) -> list[str]:
+    """One character for each group of code points in [low, high] that the state can't tell apart."""
+    firsts = derivatives.firsts(state)
+    letters = frozenset(first.parts[0][first.parts[1]] for first in firsts if first.kind is Kind.TEXT)
+    return _representatives(letters, frozenset(f for f in firsts if f.kind is Kind.CHARS), low, high)
+
+
+@lru_cache(256)
+def _representatives(letters: frozenset[str], classes: frozenset[State], low: int, high: int) -> list[str]:
+    sets = [*(((ord(char),) * 2,) for char in letters), *(state.parts[0] for state in classes)]
+    flips: defaultdict[int, int] = defaultdict(int, {low: 0, high + 1: 0, 0xD800: 0, 0xE000: 0})
+    for bit, ranges in enumerate(sets):
+        for start, end in ranges:
+            flips[start] ^= 1 << bit
+            flips[end + 1] ^= 1 << bit
+    groups: dict[int, str] = {}  # by the sets that hold them
+    members = 0
+    for start, end in pairwise(sorted(flips)):
+        members ^= flips[start]
+        if low <= start <= high and not 0xD800 <= start < 0xE000:
+            char = preferred(start, end - 1)
+            groups[members] = min(char, groups.get(members, char), key=rank)
+    return sorted(groups.values(), key=rank)
+
+
+def preferred(low: int, high: int) -> str:
+    return min(map(chr, range(low, min(high, max(low, 0x80)) + 1)), key=rank)
+
+
+def rank(char: str) -> int:
+    """Control characters come last, as some vocabularies can't spell them."""
+    return _RANK.get(char, 0x110000 + ord(char) if char < "\xa0" else ord(char))

@@ -1,0 +1,110 @@
+"""Collects the rules and terminals of a layout, and removes those that turn out to match nothing."""
+
+from collections import defaultdict
+from copy import copy
+
+from .._ir.expr import NOTHING, Alt, Chars, Expr, Ref, Repeat, Rules, Seq, Text, children, rebuild, references
+
+# Spaces and line breaks in a row, with "whitespace": "flexible".
+MAX_WHITESPACE = 64
+
+_SPACE = Repeat(Chars(((9, 10), (13, 13), (32, 32))), 0, MAX_WHITESPACE)
+
+
+class Builder:
+    """Each terminal is one whole JSON token, so that a greedy lexer cuts every alternative alike."""
+
+    def __init__(self, whitespace: str) -> None:
+        self.rules: Rules = {}
+        self.terminals: Rules = {}
+        self._prefix = "r"
+        self._flexible = whitespace == "flexible"
+        self._texts: dict[str, Ref] = {}
+        space = " " if whitespace == "spaced" else ""
+        self.comma, self.colon = (
+            self.terminal(Seq((_SPACE, Text(mark), _SPACE))) if self._flexible else self.text(mark + space)
+            for mark in ",:"
+        )
+        self.openings = {mark: self.opening(mark) for mark in "[{"}
+        self._closings = {
+            mark: self.terminal(Seq((_SPACE, Text(mark)))) if self._flexible else self.text(mark)
+            for mark in "]}"
+        }
+
+    def sibling(self, prefix: str) -> "Builder":
+        """One that adds to the same terminals, and has rules of its own whose names start with `prefix`."""
+        other = copy(self)
+        other.rules, other._prefix = {}, prefix
+        return other
+
+    def terminal(self, expr: Expr) -> Ref:
+        name = f"t{len(self.terminals)}"
+        self.terminals[name] = expr
+        return Ref(name)
+
+    def text(self, text: str) -> Ref:
+        if text not in self._texts:
+            self._texts[text] = self.terminal(Text(text))
+        return self._texts[text]
+
+    def opening(self, mark: str) -> Ref:
+        """A new terminal each time."""
+        return self.terminal(Seq((Text(mark), _SPACE)) if self._flexible else Text(mark))
+
+    def bracketed(self, opening: Ref, content: Expr, closing: str, may_be_empty: bool) -> Expr:
+        """`content` is never the empty text."""
+        if content is NOTHING:
+            return Seq((opening, self.text(closing))) if may_be_empty else NOTHING
+        full = Seq((opening, content, self._closings[closing]))
+        return Alt((full, Seq((opening, self.text(closing))))) if may_be_empty else full
+
+    def rule(self, expr: Expr) -> Expr:
+        """A name for `expr`, so that it can be used many times."""
+        if expr is NOTHING or isinstance(expr, Ref):
+            return expr
+        name = f"{self._prefix}{len(self.rules)}"
+        self.rules[name] = expr
+        return Ref(name)
+
+    def reserve(self) -> Ref:
+        """A rule that is defined later."""
+        name = f"{self._prefix}{len(self.rules)}"
+        self.rules[name] = NOTHING
+        return Ref(name)
+
+    def prune(self) -> None:
+        """Only rules that lead to a reserved one can be empty, as NOTHING is never named."""
+        alive = set(self.terminals)
+        waiting: dict[str, list[str]] = defaultdict(list)
+        pending = list(reversed(self.rules))
+        while pending:
+            if (name := pending.pop()) in alive:
+                continue
+            if _can_end(self.rules[name], alive):
+                alive.add(name)
+                pending += waiting.pop(name, ())
+            else:
+                for needed in set(references(self.rules[name])) - alive:
+                    waiting[needed].append(name)
+        if len(alive) < len(self.terminals) + len(self.rules):
+            self.rules = {
+                name: _without_dead(expr, alive) for name, expr in self.rules.items() if name in alive
+            }
+
+
+def _can_end(expr: Expr, alive: set[str]) -> bool:
+    if isinstance(expr, Ref):
+        return expr.name in alive
+    if isinstance(expr, Repeat):
+        return not expr.least or _can_end(expr.item, alive)
+    is_choice = isinstance(expr, Alt)
+    for part in children(expr):
+        if _can_end(part, alive) == is_choice:
+            return is_choice
+    return not is_choice
+
+
+def _without_dead(expr: Expr, alive: set[str]) -> Expr:
+    if isinstance(expr, Ref):
+        return expr if expr.name in alive else NOTHING
+    return rebuild(expr, [_without_dead(part, alive) for part in children(expr)])

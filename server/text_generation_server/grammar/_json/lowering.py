@@ -1,0 +1,241 @@
+"""Writes the shapes of a schema as rules and terminals."""
+
+from functools import cache
+
+from .._errors import GrammarError
+from .._ir.expr import MAX_REQUIRED_LENGTH, NOTHING, Expr, Ref, Repeat, Seq, Text, alt
+from .._ir.grammar_ir import Layout, Uniqueness
+from .._size_limits import Sizes
+from .algebra import Algebra, OutOfSteps
+from .arrays import Items
+from .builder import Builder
+from .document import Document
+from .formulas import FALSE, TRUE, Formulas, Node, Op
+from .numbers import Numbers
+from .objects import ObjectWriter
+from .patterns import Pattern
+from .reader import Reader
+from .shapes import NUMBER, OBJECT, STRING, WORD, Array, Number, Object, Shape, String, Word
+from .strings import ANY_CHARACTER, Strings, is_scarce, quoted, spelling
+from .unique_items import Variety
+
+MAX_STEPS = 1_000_000  # intersections and states in one schema, 5 to 10 µs each
+
+_STEPS_FOR_ALL_VALUES = 250_000  # beyond these, only the values that carry their tags are generated
+_NESTED_VALUES = 16  # deeper ones are put off, to spare the stack
+_FEW_OPTIONS = 8
+
+
+def lower_schema(
+    text: str, builder: Builder, extra_keys: bool, sizes: Sizes, only_objects: bool = False
+) -> Layout:
+    formulas = Formulas()
+    reader = Reader(Document(text), formulas, sizes, mark_open=not extra_keys)
+    root = reader.read()
+    if only_objects:
+        root = formulas.all([root, formulas.node(Op.SHAPES, (OBJECT,))])
+    try:
+        return _lower(root, formulas, builder, extra_keys)
+    except GrammarError as error:
+        if reader.caveat:
+            raise GrammarError(f"{error}. {reader.caveat}") from None
+        raise
+
+
+def _lower(root: Node, formulas: Formulas, builder: Builder, extra_keys: bool) -> Layout:
+    strings = Strings()
+    try:
+        return Lowering(Algebra(formulas, strings, _STEPS_FOR_ALL_VALUES), builder, extra_keys).layout(root)
+    except OutOfSteps:
+        builder.rules.clear()
+        return Lowering(Algebra(formulas, strings, MAX_STEPS), builder, extra_keys, tagged=True).layout(root)
+
+
+class Lowering:
+    def __init__(self, algebra: Algebra, builder: Builder, extra_keys: bool, tagged: bool = False) -> None:
+        self._extra_keys = extra_keys
+        self.tagged = tagged  # whether to require the optional constants that tell a union's options apart
+        self.left_out = ""  # why some valid values will never be generated
+        self.algebra = algebra
+        self.builder = builder
+        self.numbers = Numbers(builder)
+        self._character = builder.terminal(ANY_CHARACTER)
+        self._values: dict[Node, Expr] = {FALSE: NOTHING}
+        self._written: dict[tuple[type, Shape], Expr] = {}
+        self._lengths: dict[Node, float] = {}  # lower bounds, in characters
+        self._open: set[Node] = set()
+        self._reserved: dict[Node, Ref] = {}
+        self._put_off: list[Node] = []
+        self._unique_arrays: set[str] = set()
+        self._other_keys = self._scarce_keys = False
+
+    def layout(self, root: Node) -> Layout:
+        start = self.value(root)
+        while self._put_off:
+            self._define(self._put_off.pop())
+        if self._reserved:
+            self.builder.prune()
+        rules, terminals = self.builder.rules, self.builder.terminals
+        if not isinstance(start, Ref) or (start.name not in rules and start.name not in terminals):
+            raise GrammarError(self._unsatisfiable(endless=start is not NOTHING))
+        guarded = self._other_keys or self._unique_arrays
+        uniqueness = Uniqueness(frozenset(self._unique_arrays), self._scarce_keys) if guarded else None
+        return Layout(start.name, rules, terminals, uniqueness)
+
+    def value(self, node: Node) -> Expr:
+        """A reference, or NOTHING. One to a recursive rule may still turn out to match nothing."""
+        if (known := self._values.get(node)) is not None:
+            return known
+        if node is TRUE:
+            return self._values.setdefault(TRUE, self._anything())
+        if node not in self._open and len(self._open) < _NESTED_VALUES:
+            return self._define(node)
+        if node not in self._open:
+            self._put_off.append(node)
+        self._values[node] = self._reserved[node] = self.builder.reserve()
+        return self._values[node]
+
+    def key(self, shape: String) -> Expr:
+        """The terminal for some undeclared keys."""
+        self._other_keys = True
+        self._scarce_keys |= is_scarce(self.algebra.strings.language(shape))
+        return self.shape(shape)
+
+    def keeps_to_listed_keys(self, shape: Object) -> bool:
+        """Whether other keys are left out, although the schema allows them by saying nothing."""
+        return (
+            not self._extra_keys
+            and bool(shape.properties)
+            and not shape.rules
+            and shape.names is TRUE
+            and shape.least <= len(shape.required)
+            and not any(clause.keyed for clause in shape.clauses)
+        )
+
+    def _anything(self) -> Expr:
+        """What `_define` would make, with less work: nearly every schema needs it."""
+        builder, string = self.builder, self.shape(STRING)
+        value = builder.reserve()
+        options = [string, self.shape(NUMBER), self.shape(WORD)]
+        for brackets, part in (("[]", value), ("{}", builder.rule(Seq((string, builder.colon, value))))):
+            content = Seq((part, Repeat(Seq((builder.comma, part)), 0, None)))
+            options.append(builder.bracketed(builder.openings[brackets[0]], content, brackets[1], True))
+        builder.rules[value.name] = alt(options)
+        self._other_keys = True
+        return value
+
+    def _define(self, node: Node) -> Expr:
+        self._open.add(node)
+        options, lengths = [], []
+        for shape in self.algebra.shapes(node):
+            if (option := self.shape(shape)) is not NOTHING:
+                options.append(option)
+                lengths.append(self._length(shape))
+        self._open.remove(node)
+        self._lengths[node] = min(lengths, default=0)
+        expr = self._joined(options) if len(options) > _FEW_OPTIONS else alt(options)
+        if node in self._reserved:
+            self.builder.rules[self._reserved[node].name] = expr
+        else:
+            self._values[node] = self.builder.rule(expr)
+        return self._values[node]
+
+    def _joined(self, options: list[Expr]) -> Expr:
+        """As for an anyOf of constants, which one terminal matches much faster than many."""
+        scalars = {o: None for o in options if isinstance(o, Ref) and o.name in self.builder.terminals}
+        others = [option for option in options if option not in scalars]
+        return alt([self.builder.terminal(alt(scalars)) if scalars else NOTHING, *others])
+
+    def shape(self, shape: Shape) -> Expr:
+        if (known := self._written.get(key := (type(shape), shape))) is None:
+            if isinstance(shape, Object):
+                content, may_be_empty = ObjectWriter(shape, self).content()
+                known = self.builder.bracketed(self.builder.openings["{"], content, "}", may_be_empty)
+            elif isinstance(shape, Array):
+                known = self._array(shape)
+            elif (expr := self._scalar(shape)) is NOTHING:
+                known = NOTHING
+            else:
+                known = (
+                    self.builder.text(expr.text) if isinstance(expr, Text) else self.builder.terminal(expr)
+                )
+            known = self._written[key] = self.builder.rule(known)
+        return known
+
+    def _scalar(self, shape: Word | Number | String) -> Expr:
+        if isinstance(shape, Word):
+            return alt(map(Text, sorted(shape.among)))
+        try:
+            if isinstance(shape, Number):
+                return self.numbers.language(shape).expr
+            if shape.among is not None:
+                return alt(Text(spelling(value)) for value in self.algebra.strings.listed(shape))
+            if (
+                shape.patterns
+                and shape == String(patterns=shape.patterns[:1])
+                and shape.patterns[0].is_format
+            ):
+                return _quoted_format(shape.patterns[0])
+            return quoted(self.algebra.strings.language(shape), self._character)
+        except GrammarError as error:
+            raise GrammarError(f"{self._place_of(shape)}: {error}") from None
+
+    def _place_of(self, shape: Number | String) -> str:
+        """A keyword that may have made a shape too hard to write."""
+        for node, origin in self.algebra.formulas.origins.items():
+            if node.op is Op.SHAPES and any(_is_made_from(shape, part) for part in node.parts):
+                return origin
+        return self.algebra.blamed
+
+    def _array(self, shape: Array) -> Expr:
+        if shape.repeating:
+            self.left_out = f"{shape.repeating} is negated, which asks for a repeated item"
+            return NOTHING
+        opening = self.builder.openings["["]
+        if shape.unique and shape.most > 1:
+            if not Variety(self).suffices(shape):
+                return NOTHING
+            opening = self.builder.opening("[")
+            self._unique_arrays.add(opening.name)
+        items = Items(shape, self.algebra, self.builder, self.value)
+        return self.builder.bracketed(opening, items.content(), "]", items.may_be_empty)
+
+    def _length(self, shape: Shape) -> float:
+        """Refuses a value whose forced text would be enormous, as llguidance lists that whole."""
+        known = self._lengths
+        length: float = 1
+        if isinstance(shape, Object):
+            length += sum(
+                [len(name) + known.get(shape.properties.get(name, FALSE), 1) for name in shape.required]
+            )
+        elif isinstance(shape, Array) and shape.least:
+            length = sum([known.get(node, 1) for node in shape.prefix[: shape.least]])
+            length += known.get(shape.rest, 1) * max(shape.least - len(shape.prefix), 0)
+        elif isinstance(shape, String):
+            length = max(min(map(len, shape.among)) if shape.among else shape.least, 1)
+        if length > MAX_REQUIRED_LENGTH:
+            raise GrammarError(
+                f"one part of the schema demands more than {MAX_REQUIRED_LENGTH} characters; "
+                'lower "minItems" or require less'
+            )
+        return length
+
+    def _unsatisfiable(self, endless: bool) -> str:
+        if self.left_out:
+            return f"{self.left_out}; that is not supported, and no other value fits the schema"
+        if endless:
+            return 'the schema is unsatisfiable: its "$ref" recursion never ends; make that part optional'
+        return "the schema is unsatisfiable: no value fits all of its keywords"
+
+
+@cache
+def _quoted_format(pattern: Pattern) -> Expr:
+    return quoted(pattern.sure, ANY_CHARACTER)
+
+
+def _is_made_from(shape: Shape, part: Shape) -> bool:
+    if isinstance(shape, Number) and isinstance(part, Number) and part.step:
+        return any(step % part.step == 0 for step in (shape.step, *shape.off_steps) if step)
+    if isinstance(shape, String) and isinstance(part, String):
+        return not set(part.patterns).isdisjoint(shape.patterns + shape.misses)
+    return False

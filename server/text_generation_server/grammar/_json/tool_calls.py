@@ -1,0 +1,48 @@
+"""The layout for calls of tools: each names one tool, and has arguments that fit that tool's schema."""
+
+import json
+
+from .._errors import GrammarError, brief
+from .._ir.expr import EMPTY, Expr, Ref, Rules, alt, repeat, seq
+from .._ir.grammar_ir import Layout, Uniqueness
+from .._size_limits import Sizes
+from . import Builder, lower_schema
+
+
+def lower_calls(text: str, sizes: Sizes) -> Layout:
+    """`text` is a JSON object with the fixed texts of a format, and `tools`: a schema for each name.
+
+    The guard reads the fixed texts and the names as if they were JSON, so their quotes and brackets must
+    be balanced.
+    """
+    asked = json.loads(text)
+    builder = Builder("spaced")
+
+    def fixed(text: str) -> Expr:
+        return builder.text(text) if text else EMPTY
+
+    rules: Rules = {}
+    options, guarded = [], []
+    for number, (name, schema) in enumerate(asked["tools"].items()):
+        try:
+            arguments = lower_schema(
+                json.dumps(schema),
+                builder.sibling(f"r{number}_"),
+                extra_keys=False,
+                sizes=sizes,
+                only_objects=True,
+            )
+        except GrammarError as error:
+            raise GrammarError(f"the `parameters` of the tool {brief(name)}: {error}") from None
+        rules |= arguments.rules
+        options.append(seq([fixed(name + asked["middle"]), Ref(arguments.start)]))
+        guarded += [arguments.uniqueness] if arguments.uniqueness else []
+
+    rules["tool"] = alt(options)
+    rules["call"] = seq([fixed(asked["before"]), Ref("tool"), fixed(asked["after"])])
+    more = EMPTY if asked["between"] is None else repeat(seq([fixed(asked["between"]), Ref("call")]), 0, None)
+    rules["calls"] = seq([alt(map(fixed, asked["starts"])), Ref("call"), more, fixed(asked["end"])])
+    uniqueness = Uniqueness(
+        frozenset(name for each in guarded for name in each.arrays), any(each.scarce_keys for each in guarded)
+    )
+    return Layout("calls", rules, builder.terminals, uniqueness if guarded else None)

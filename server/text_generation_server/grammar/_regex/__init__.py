@@ -1,0 +1,1 @@
+"""Regexes and lists of choices, read into expressions."""

@@ -1,0 +1,362 @@
+"""Rewrites anchors and look-around as plain expressions and intersections.
+
+A look is a condition on all the text to one side of it. Where the expression for that text is known,
+the look narrows it. One pass does this for the looks behind, and its mirror image for the looks ahead.
+Inside a repeat that text includes the repeat itself, so only some repeats can be rewritten.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .._errors import Budget, GrammarError
+from .._ir import charsets as charsets
+from .._ir.charsets import Ranges
+from .._ir.expr import (
+    EMPTY,
+    NOTHING,
+    Alt,
+    Chars,
+    Expr,
+    Meet,
+    Ref,
+    Repeat,
+    Seq,
+    Text,
+    alt,
+    chars,
+    children,
+    meet,
+    rebuild,
+    repeat,
+    seq,
+)
+from .._ir.shortest_text import matches
+
+MAX_STEPS = 500_000  # about 2 µs each
+# What rewriting may add, in nodes and ranges with shared parts counted each time, and in levels.
+MAX_GROWTH = 200_000
+MAX_DEPTH = 200
+MAX_UNROLLED = 16  # turns of a repeat that holds a look
+
+ANY_CHARACTER = Chars(charsets.ANY)
+ANYTHING = Repeat(ANY_CHARACTER, 0, None)
+
+_TOO_COMPLEX = "the look-around is too complex; simplify it"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Look(Ref):
+    """A placeholder that the reader leaves. Its name is what an error calls it."""
+
+    ahead: bool
+    negative: bool
+    body: Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Previous(Ref):
+    """Stands for the character before a look-ahead, while the looks behind in its body are resolved."""
+
+    ranges: Ranges
+
+
+START = Look("an anchor (^)", False, True, ANY_CHARACTER)
+END = Look("an anchor ($)", True, True, ANY_CHARACTER)
+# Python's $ also holds before a final line break.
+LOOSE_END = Look(END.name, True, False, seq([repeat(Text("\n"), 0, 1), END]))
+
+
+class _Shape(NamedTuple):
+    least: float  # characters in a match
+    most: float
+    size: int
+    depth: int
+    # Indexed by `ahead`: a look in that direction, and how far past that end of a match any can see.
+    look: tuple[Look | None, Look | None] = (None, None)
+    reach: tuple[float, float] = (0, 0)
+
+
+def resolve(expr: Expr, around: Expr | None, ranges: Budget) -> Expr:
+    """`expr` with `around` on both sides, and no look left. None stands for text that is not known."""
+    shapes = _Shapes()
+    original = shapes[expr]
+    for ahead in (False, True):
+        if around is None and original.reach[ahead] and (look := _escaping(expr, ahead, shapes)):
+            raise GrammarError(f"{look.name} can't see past the ends of a terminal; remove it")
+        expr = _Pass(ahead, shapes).beside(around or EMPTY, expr)
+    growth = shapes[expr].size - original.size
+    if growth > MAX_GROWTH or shapes[expr].depth > max(MAX_DEPTH, original.depth + 2):
+        raise GrammarError(_TOO_COMPLEX)
+    ranges.spend(max(growth, 0))
+    return expr
+
+
+def _escaping(expr: Expr, ahead: bool, shapes: "_Shapes") -> Look | None:
+    if isinstance(expr, Look):
+        return expr
+    parts = children(expr)[:: -1 if ahead else 1]
+    return next((_escaping(part, ahead, shapes) for part in parts if shapes[part].reach[ahead]), None)
+
+
+class _Shapes(dict[Expr, _Shape]):
+    def __init__(self) -> None:
+        self.budget = Budget(MAX_STEPS, _TOO_COMPLEX)
+
+    def __missing__(self, expr: Expr) -> _Shape:
+        self[expr] = shape = self._measure(expr)
+        return shape
+
+    def _measure(self, expr: Expr) -> _Shape:
+        match expr:
+            case Text(value):
+                return _Shape(len(value), len(value), 1, 1)
+            case Chars(ranges) | _Previous(_, ranges):
+                return _Shape(1, 1, len(ranges), 1)
+            case Look(_, ahead, _, body):
+                inner = self[body]
+                look, reach = list(inner.look), list(inner.reach)
+                look[ahead], reach[ahead] = expr, max(1, inner.most + reach[ahead])
+                return _Shape(0, 0, inner.size, inner.depth + 1, (look[0], look[1]), (reach[0], reach[1]))
+        parts = [self[child] for child in children(expr)]
+        if isinstance(expr, Seq):
+            least, most = sum(part.least for part in parts), sum(part.most for part in parts)
+        elif isinstance(expr, Repeat):
+            least = parts[0].least * expr.least
+            most = parts[0].most and parts[0].most * (expr.most or math.inf)
+        else:
+            options = parts[:1] if isinstance(expr, Meet) else parts
+            least = min((part.least for part in options), default=0)
+            most = max((part.most for part in options), default=0)
+        size, depth = 1 + sum(part.size for part in parts), 1 + max((p.depth for p in parts), default=0)
+        look, reach = [None, None], [0, 0]
+        for ahead in (False, True):
+            room = 0.0
+            for part in reversed(parts) if ahead else parts:
+                if part.look[ahead]:
+                    if not look[ahead] or part.reach[ahead] - room > reach[ahead]:
+                        look[ahead] = part.look[ahead]
+                    reach[ahead] = max(reach[ahead], part.reach[ahead] - room)
+                room += part.least if isinstance(expr, Seq) else 0
+        return _Shape(least, most, size, depth, (look[0], look[1]), (reach[0], reach[1]))
+
+
+class _Pass:
+    """Resolves the looks of one direction. `outer` is always the text that they look at, to its end."""
+
+    def __init__(self, ahead: bool, shapes: _Shapes) -> None:
+        self._ahead = ahead
+        self._shapes = shapes
+        self._spend = shapes.budget.spend
+
+    def beside(self, outer: Expr, expr: Expr) -> Expr:
+        """`outer` and `expr` joined, with the looks of `expr` applied."""
+        shape = self._shapes[expr]
+        if outer is NOTHING or not (look := shape.look[self._ahead]):
+            return self._join(outer, expr)
+        # Only what is within reach gets rewritten, or copied into alternatives.
+        far, near, room = self._inward(outer), list[Expr](), 0.0
+        while far and room < shape.reach[self._ahead]:
+            near.insert(0, far.pop())
+            room += self._shapes[near[0]].least
+        outer = self._join(*near)
+        match expr:
+            case Look():
+                outer = self._look(outer, expr) if expr.ahead == self._ahead else self._within(outer, expr)
+            case Repeat():
+                outer = self._repeat(outer, expr, look)
+            case Alt(items):
+                plain = alt(item for item in items if not self._shapes[item].look[self._ahead])
+                others = (self.beside(outer, item) for item in items if self._shapes[item].look[self._ahead])
+                outer = alt([self._join(outer, plain), *others])
+            case _:
+                for item in self._inward(expr):
+                    outer = self.beside(outer, item)
+        return self._join(*far, outer)
+
+    def _inward(self, expr: Expr) -> list[Expr]:
+        items = expr.items if isinstance(expr, Seq) else (expr,)
+        self._spend(1 + len(items) // 16)
+        return list(reversed(items) if self._ahead else items)
+
+    def _join(self, *inward: Expr) -> Expr:
+        items = [item for part in inward for item in self._inward(part)]
+        return seq(reversed(items) if self._ahead else items)
+
+    def _look(self, outer: Expr, look: Look) -> Expr:
+        if look is LOOSE_END:
+            line_break = outer is ANYTHING or (self._shapes[outer].least <= 1 and self._matches(outer, "\n"))
+            return alt([self._empty(outer), Text("\n") if line_break else NOTHING])
+        if (ranges := _one_character(look.body)) is not None:
+            if look.negative:
+                return alt([self._empty(outer), self._edged(outer, charsets.complement(ranges))])
+            return self._edged(outer, ranges)
+        if nested := self._shapes[look.body].look[not self._ahead]:
+            raise GrammarError(f"{nested.name} is not supported inside {look.name}; move it out")
+        # Looks ahead that come first hold whatever this one takes away, so they stay in front.
+        items = self._inward(outer)
+        first = [items.pop(0) for _ in range(len(items)) if isinstance(items[0], Look)]
+        known = self._join(*items)
+        if self._shapes[known].look[not self._ahead] or self._holds_previous(known):
+            raise GrammarError(f"{look.name} of more than one character can't follow or be in a look-ahead")
+        return self._join(*first, self._narrowed(known, self.beside(ANYTHING, look.body), look.negative))
+
+    def _narrowed(self, expr: Expr, condition: Expr, negative: bool) -> Expr:
+        if expr is EMPTY:
+            return EMPTY if (self._empty(condition) is NOTHING) == negative else NOTHING
+        keep, drop = (expr.keep, expr.drop) if isinstance(expr, Meet) else ((expr,), ())
+        if negative:
+            return meet(keep, (*drop, condition))
+        return meet((*(part for part in keep if part is not ANYTHING), condition), drop)
+
+    def _within(self, outer: Expr, look: Look) -> Expr:
+        """A look-ahead that holds looks behind: one copy of it for each kind of character before it."""
+        if not self._shapes[look].reach[False]:
+            return self._join(outer, replace(look, body=self.beside(EMPTY, look.body)))
+        kinds = [charsets.ANY]
+        for inner in self._looks(look.body):
+            if not inner.ahead and (ranges := _one_character(inner.body)):
+                sides = ranges, charsets.complement(ranges)
+                kinds = [part for kind in kinds for side in sides if (part := self._common(kind, side))]
+        cases: list[tuple[Expr, Expr]] = [(self._empty(outer), EMPTY)]
+        cases += [(self._edged(outer, kind), _Previous("", kind)) for kind in kinds]
+        return alt(
+            self._join(before, replace(look, body=self._erased(self.beside(previous, look.body))))
+            for before, previous in cases
+            if before is not NOTHING
+        )
+
+    def _repeat(self, outer: Expr, expr: Repeat, look: Look) -> Expr:
+        item, least, most = expr.item, expr.least, expr.most
+        shape = self._shapes[item]
+        if not shape.reach[self._ahead]:
+            return self._join(outer, repeat(self.beside(EMPTY, item), least, most))
+        if most == 1 or not shape.most:
+            return alt([NOTHING if least else outer, self.beside(outer, item)])
+        looks = [each for each in self._looks(item) if each.ahead == self._ahead]
+        anchors = {END, LOOSE_END} if self._ahead else {START}
+        anchored = anchors.issuperset(looks) and least <= MAX_UNROLLED
+        if anchored and self._negates_an_anchor(item) and not shape.least * least:
+            # To a turn with (?!^), a failing anchor is a gain. So some text must be sure to come before it.
+            if shape.least:
+                return alt([outer, self._repeat(outer, Repeat(item, 1, most), look)])
+        elif anchored:
+            # An anchor can hold only in the turns that are nearest to the end of the text.
+            spare = min(2 if LOOSE_END in looks else 1, 2 if most is None else most - least)
+            rest = repeat(self._without(item, anchors), 0, most and most - least - spare)
+            return self.beside(self._unrolled(outer, item, least, spare), rest)
+        if shape.least == shape.most == 1 and not shape.look[not self._ahead]:
+            options = children(outer) if isinstance(outer, Alt) else (outer,)
+            if all(self._is_fixed(option) for option in options):
+                return alt(self._tempered(option, expr) for option in options)
+        if most is None or most > MAX_UNROLLED:
+            raise GrammarError(f"{look.name} is not supported in this repeat, as it sees past its own turn")
+        return self._unrolled(outer, item, least, most - least)
+
+    def _negates_an_anchor(self, item: Expr) -> bool:
+        """For an item whose looks in this direction are all anchors."""
+        others = (look for look in self._looks(item) if look.ahead != self._ahead)
+        return any(look.negative and self._shapes[look].look[self._ahead] for look in others)
+
+    def _unrolled(self, outer: Expr, item: Expr, needed: int, spare: int) -> Expr:
+        for turn in range(needed + spare):
+            outer = alt([NOTHING if turn < needed else outer, self.beside(outer, item)])
+        return outer
+
+    def _is_fixed(self, expr: Expr) -> bool:
+        shape = self._shapes[expr]
+        return shape.least == shape.most and not any(shape.look) and not self._holds_previous(expr)
+
+    def _tempered(self, outer: Expr, loop: Repeat) -> Expr:
+        """`((?!abc).)*` beside a text of fixed length: no character before that text may fail its turn."""
+        in_loop = repeat(ANY_CHARACTER, int(self._shapes[outer].least) + 1, None)
+        failing = meet([in_loop], [self.beside(ANYTHING, loop.item)])
+        unchecked = repeat(self._erased(loop.item, looks=True), loop.least, loop.most)
+        return meet([self._join(outer, unchecked)], [self._join(failing, ANYTHING)])
+
+    def _empty(self, expr: Expr) -> Expr:
+        """The ways in which `expr` matches no characters: only looks are left in them."""
+        self._spend(1)
+        if self._shapes[expr].least or expr is NOTHING:
+            return NOTHING
+        if isinstance(expr, Repeat):
+            return self._empty(expr.item) if expr.least else EMPTY
+        parts = [self._empty(child) for child in children(expr)]
+        if isinstance(expr, Meet):
+            kept = len(expr.keep)
+            return NOTHING if NOTHING in parts[:kept] or EMPTY in parts[kept:] else EMPTY
+        return EMPTY if isinstance(expr, Alt) and EMPTY in parts else rebuild(expr, parts)
+
+    def _edged(self, expr: Expr, ranges: Ranges) -> Expr:
+        """The matches of `expr` whose character nearest to the look is in `ranges`."""
+        self._spend(1)
+        shape = self._shapes[expr]
+        if not ranges or not shape.most:
+            return NOTHING
+        match expr:
+            case Text(value):
+                return expr if charsets.holds(ranges, ord(value[0 if self._ahead else -1])) else NOTHING
+            case Chars(own):
+                return chars(self._common(own, ranges))
+            case _Previous(_, own):
+                return expr if self._common(own, ranges) else NOTHING
+            case Alt(items):
+                return alt(self._edged(item, ranges) for item in items)
+            case Repeat(item, least, most):
+                if least > 1 and not shape.least and any(shape.look):
+                    raise GrammarError(_TOO_COMPLEX)
+                return self._join(
+                    repeat(item, max(least - 1, 0), most and most - 1), self._edged(item, ranges)
+                )
+            case Seq():
+                far, options = self._inward(expr), []
+                passed: Expr = EMPTY
+                while far and passed is not NOTHING:
+                    item = far.pop()
+                    options.append(self._join(*far, self._edged(item, ranges), passed))
+                    passed = self._join(self._empty(item), passed)
+                return alt(options)
+        return self._narrowed(expr, self._join(ANYTHING, chars(ranges)), negative=False)
+
+    def _common(self, first: Ranges, second: Ranges) -> Ranges:
+        self._spend(1 + (len(first) + len(second)) // 8)
+        return charsets.intersection(first, second)
+
+    def _matches(self, expr: Expr, text: str) -> bool:
+        self._spend(self._shapes[expr].size)
+        return matches(expr, text)
+
+    def _erased(self, expr: Expr, looks: bool = False) -> Expr:
+        self._spend(1)
+        if isinstance(expr, Look if looks else _Previous):
+            return EMPTY
+        return rebuild(expr, [self._erased(child, looks) for child in children(expr)])
+
+    def _without(self, expr: Expr, anchors: set[Look]) -> Expr:
+        """`expr` where none of the anchors holds."""
+        self._spend(1)
+        if isinstance(expr, Look):
+            if expr in anchors or not self._shapes[expr].look[self._ahead]:
+                return NOTHING if expr in anchors else expr
+            return replace(expr, body=self._without(expr.body, anchors))
+        return rebuild(expr, [self._without(child, anchors) for child in children(expr)])
+
+    def _looks(self, expr: Expr) -> list[Look]:
+        return [node for node in self._nodes(expr) if isinstance(node, Look)]
+
+    def _holds_previous(self, expr: Expr) -> bool:
+        return not self._ahead and any(isinstance(node, _Previous) for node in self._nodes(expr))
+
+    def _nodes(self, expr: Expr) -> Iterator[Expr]:
+        pending = [expr]
+        while pending:
+            self._spend(1)
+            yield (node := pending.pop())
+            pending += (node.body,) if isinstance(node, Look) else children(node)
+
+
+def _one_character(expr: Expr) -> Ranges | None:
+    if isinstance(expr, Text) and len(expr.text) == 1:
+        return charsets.of(expr.text)
+    return expr.ranges if isinstance(expr, Chars) else None

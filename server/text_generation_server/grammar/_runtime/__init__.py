@@ -1,0 +1,1 @@
+"""A compiled grammar in use: matching, keeping JSON free of repeats, and ending within a budget."""

@@ -1,0 +1,131 @@
+"""The compiled grammars of one vocabulary, the compiles under way, and the recent refusals."""
+
+import hashlib
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+
+from .._errors import GrammarError
+from .matcher import Grammar
+
+MAX_REFUSALS = 1024  # each is a digest and a message
+
+
+class Account:
+    """The estimated bytes that one grammar holds. They grow as it is used."""
+
+    def __init__(self, cache: "GrammarCache", key: bytes) -> None:
+        self.key = key
+        self.size = 0
+        self._cache = cache
+
+    def charge(self, size: int) -> None:
+        self._cache._charge(self, size)
+
+
+class Job:
+    """One compile, shared by all who wait for it. It should stop once it is `abandoned`."""
+
+    def __init__(self, account: Account) -> None:
+        self.account = account
+        self.abandoned = False
+        self.waiters = 0
+        self.outcome: Future[Grammar] = Future()
+
+
+class GrammarCache:
+    """Drops the least recently used. A dropped grammar lives on for the matchers that it has."""
+
+    def __init__(self, max_bytes: int = 512 * 2**20, refusal_seconds: float = 60) -> None:
+        self._max_bytes = max_bytes
+        self._refusal_seconds = refusal_seconds
+        self._lock = threading.Lock()
+        self._size = 0
+        self._ready: OrderedDict[bytes, tuple[Grammar, Account]] = OrderedDict()
+        self._running: dict[bytes, Job] = {}
+        self._refused: OrderedDict[bytes, tuple[str, float]] = OrderedDict()  # why, and until when
+
+    def get(self, text: str, build: Callable[[Job], Grammar], gone: Future[None] | None = None) -> Grammar:
+        """The grammar that `text` stands for, from `build` unless it is known or already being built.
+
+        With `gone`, `build` gets a thread of its own, and CancelledError is raised once `gone` is done.
+        """
+        key = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+        with self._lock:
+            if known := self._look_up(key):
+                return known
+            if key not in self._running:
+                self._running[key] = Job(Account(self, key))
+            job = self._running[key]
+            job.waiters += 1
+            first = job.waiters == 1
+        try:
+            if gone is None:
+                if first:
+                    self._run(job, build)
+            else:
+                if first:
+                    threading.Thread(target=self._run, args=(job, build), name="grammar", daemon=True).start()
+                wait((job.outcome, gone), return_when=FIRST_COMPLETED)  # type: ignore[misc]
+                if not job.outcome.done():
+                    raise CancelledError
+            return job.outcome.result()
+        finally:
+            self._leave(job)
+
+    def _look_up(self, key: bytes) -> Grammar | None:
+        if key in self._ready:
+            self._ready.move_to_end(key)
+            return self._ready[key][0]
+        if key in self._refused:
+            reason, until = self._refused[key]
+            if time.monotonic() < until:
+                raise GrammarError(reason)
+            del self._refused[key]
+        return None
+
+    def _run(self, job: Job, build: Callable[[Job], Grammar]) -> None:
+        try:
+            grammar = build(job)
+        except BaseException as error:
+            with self._lock:
+                if self._retire(job) and isinstance(error, GrammarError):
+                    self._refused[job.account.key] = str(error), time.monotonic() + self._refusal_seconds
+                    if len(self._refused) > MAX_REFUSALS:
+                        self._refused.popitem(last=False)
+            job.outcome.set_exception(error)
+            return
+        with self._lock:
+            if self._retire(job):
+                self._ready[job.account.key] = grammar, job.account
+                self._grow(job.account, job.account.size)
+        job.outcome.set_result(grammar)
+
+    def _leave(self, job: Job) -> None:
+        with self._lock:
+            job.waiters -= 1
+            if not job.waiters:
+                job.abandoned = self._retire(job)
+
+    def _retire(self, job: Job) -> bool:
+        """Lets nobody else join the job. False if it has ended or been abandoned before."""
+        if self._running.get(job.account.key) is not job:
+            return False
+        del self._running[job.account.key]
+        return True
+
+    def _charge(self, account: Account, size: int) -> None:
+        with self._lock:
+            account.size += size
+            if account.key in self._ready and self._ready[account.key][1] is account:
+                self._grow(account, size)
+
+    def _grow(self, account: Account, size: int) -> None:
+        self._size += size
+        if account.size > self._max_bytes:  # it would push all the others out, and then have to go too
+            self._ready.move_to_end(account.key, last=False)
+        while self._size > self._max_bytes:
+            _, (_, dropped) = self._ready.popitem(last=False)
+            self._size -= dropped.size

@@ -1,0 +1,283 @@
+"""Follows one text through a layout, and finds the cheapest way to finish it.
+
+llguidance says what may come next but not how far the end is, so this small Earley parser runs beside
+it. Nothing rests on its word alone: the matcher checks every ending that it proposes.
+"""
+
+import codecs
+import heapq
+import math
+from functools import cached_property
+from itertools import count, islice
+from typing import NamedTuple
+
+from .._errors import Budget, GrammarError
+from .._ir.derivatives import DEAD, DONE, Derivatives, State
+from .._ir.expr import Ref, Seq
+from .._ir.shortest_text import representatives
+from .._tokenizer.token_index import Tokens
+from .cost_search import UNIT, Measure, Pricer
+from .ending_costs import Outline
+
+# These run between two steps of the model, so they are bounded to some tens of milliseconds.
+_MAX_ITEMS = 30_000  # for one token
+_MAX_SEARCH_STEPS = 1000
+# Items in the columns that one grammar remembers for its next requests, about 200 bytes each.
+_MAX_REMEMBERED = 10_000
+
+_BEGIN, _WHOLE = "\0begin", "\0whole"
+
+# What is left of a rule or terminal, its name, and where it began.
+Item = tuple[State, str, "_Column"]
+
+
+class _Exit(NamedTuple):
+    """What is still owed once a symbol that began in some column is complete."""
+
+    cost: float
+    rest: State  # of the rule that the symbol is in
+    then: "_Exit | None"  # of that rule; None outside all rules
+
+
+_NO_EXIT = _Exit(math.inf, DONE, None)
+
+
+class _Column:
+    """A place between two terminals."""
+
+    __slots__ = ("exits", "later", "opened_by", "terminals", "waiting")
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Item]] = {}  # by the symbol that may come next in them
+        self.terminals: list[Item] = []
+        self.opened_by: dict[str, list[Item]] = {}  # those, after their first character
+        self.exits: dict[tuple[str, Measure], _Exit] = {}
+        self.later: dict[tuple[tuple[str, _Column], ...], _Column] = {}
+
+
+class Position(NamedTuple):
+    terminals: tuple[Item, ...]  # that hold the last character
+    unfinished: bytes = b""  # the start of the next character
+
+
+class Parser:
+    """One for each grammar; threads may share it. Its methods raise GrammarError past a work limit."""
+
+    def __init__(self, outline: Outline, tokens: Tokens) -> None:
+        self._outline = outline
+        self._layout = layout = outline.layout
+        self._derivatives = Derivatives(layout.terminals)
+        self._pricers = {
+            measure: Pricer(measure, self._derivatives, tokens, cheapest.costs, _MAX_SEARCH_STEPS)
+            for measure, cheapest in outline.cheapest.items()
+        }
+        self._bodies: dict[str, State] = {}
+        self._room = _MAX_REMEMBERED
+
+        outside, before = _Column(), _Column()
+        outside.exits = {(_WHOLE, measure): _Exit(0, DONE, None) for measure in Measure}
+        whole = self._derivatives.rule(Seq((Ref(_BEGIN), Ref(layout.start))))
+        before.waiting[_BEGIN] = [(whole, _WHOLE, outside)]
+        self.start = Position(((DONE, _BEGIN, before),))
+
+    def feed(self, position: Position, data: bytes) -> Position:
+        data = position.unfinished + data
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        terminals, step = position.terminals, self._derivatives.step
+        budget = _budget()
+        for char in text:
+            moved = [
+                (after, name, at) for state, name, at in terminals if (after := step(state, char)) is not DEAD
+            ]
+            if column := self._column_after(terminals, budget):
+                moved += self._opened(column, char)
+            terminals = tuple(moved)
+        return Position(terminals, data[used:])
+
+    def distance(self, position: Position) -> float:
+        """Tokens that suffice to finish, unless a guard objects. Tokens that span parts may save some."""
+        cost = self._best(position, Measure.TOKENS)[0]
+        return cost // UNIT if cost < math.inf else cost
+
+    @cached_property
+    def dearest_choice(self) -> float:
+        """The most tokens by which one choice in the grammar can put the end further away."""
+        bodies = map(self._body, self._outline.cheapest[Measure.TOKENS].costs)
+        return self._pricers[Measure.TOKENS].dearest_choice(bodies) // UNIT
+
+    def ending(self, position: Position, measure: Measure) -> bytes:
+        cost, first, item = self._best(position, measure)
+        if item is None or cost == math.inf:
+            raise GrammarError("no ending was found")
+        pricer, pieces = self._pricers[measure], self._outline.cheapest[measure].pieces
+        text = pricer.spell(item[0])
+        way = self._exit(item[2], item[1], measure)
+        while way.then:
+            pending = pricer.spell(way.rest)[::-1]
+            while pending:
+                if (name := pending.pop()) not in pieces:
+                    raise GrammarError("no ending was found")
+                if name in self._layout.rules:
+                    pending += reversed(pieces[name])
+                else:
+                    text += pieces[name]
+            way = way.then
+        return first + "".join(text).encode()
+
+    def _best(self, position: Position, measure: Measure) -> tuple[float, bytes, Item | None]:
+        """The cost of finishing, the bytes that complete a split character, and the terminal to finish."""
+        best: tuple[float, bytes, Item | None] = math.inf, b"", None
+        price = self._pricers[measure].cost
+        for first, terminals in (
+            self._completions(position) if position.unfinished else [(b"", position.terminals)]
+        ):
+            for item in terminals:
+                cost = len(first) * UNIT + price(item[0]) + self._exit(item[2], item[1], measure).cost
+                if cost < best[0]:
+                    best = cost, first, item
+        return best
+
+    def _completions(self, position: Position) -> list[tuple[bytes, tuple[Item, ...]]]:
+        """A few ways to finish the split character."""
+        column = self._column_after(position.terminals, _budget())
+        low, high = _code_points(position.unfinished)
+        chars = dict.fromkeys(
+            char
+            for state, _, _ in (*position.terminals, *(column.terminals if column else ()))
+            for char in representatives(self._derivatives, state, low, high)
+            if self._derivatives.step(state, char) is not DEAD
+        )
+        rests = [char.encode()[len(position.unfinished) :] for char in islice(chars, 8)]
+        return [(rest, self.feed(position, rest).terminals) for rest in rests]
+
+    def _opened(self, column: _Column, char: str) -> list[Item]:
+        if (items := column.opened_by.get(char)) is None:
+            step = self._derivatives.step
+            items = [
+                (after, name, column)
+                for state, name, _ in column.terminals
+                if (after := step(state, char)) is not DEAD
+            ]
+            if self._room > 0:
+                self._room -= 1 + len(items)
+                column.opened_by[char] = items
+        return items
+
+    def _column_after(self, terminals: tuple[Item, ...], budget: Budget) -> _Column | None:
+        complete = tuple([(name, origin) for state, name, origin in terminals if state.nullable])
+        if not complete:
+            return None
+        known = complete[0][1].later
+        if (column := known.get(complete)) is None:
+            column = self._new_column(complete, budget)
+            if self._room > 0:
+                self._room -= 4 + sum(map(len, column.waiting.values()))
+                known[complete] = column
+        return column
+
+    def _new_column(self, complete: tuple[tuple[str, _Column], ...], budget: Budget) -> _Column:
+        derivatives, column = self._derivatives, _Column()
+        pending = [item for name, origin in complete for item in self._past(name, origin)]
+        seen: set[Item] = set()
+        empty: set[str] = set()  # the symbols that can begin and end right here
+        while pending:
+            budget.spend(1)
+            if (item := pending.pop()) in seen:
+                continue
+            seen.add(item)
+            state, rule, origin = item
+            if state.nullable:
+                pending += self._past(rule, origin)
+                if origin is column:
+                    empty.add(rule)
+            for first in derivatives.firsts(state):
+                name = first.parts[0]
+                if name not in column.waiting:
+                    column.waiting[name] = []
+                    body = self._body(name)
+                    (pending if name in self._layout.rules else column.terminals).append((body, name, column))
+                    if body.nullable:
+                        empty.add(name)
+                column.waiting[name].append(item)
+                if name in empty:
+                    pending.append((derivatives.step(state, name), rule, origin))
+        return column
+
+    def _past(self, name: str, origin: _Column) -> list[Item]:
+        return [
+            (self._derivatives.step(state, name), rule, at)
+            for state, rule, at in origin.waiting.get(name, ())
+        ]
+
+    def _body(self, name: str) -> State:
+        if name not in self._layout.rules:
+            return self._derivatives.terminal(self._layout.terminals[name])
+        if name not in self._bodies:
+            self._bodies[name] = self._derivatives.rule(self._layout.rules[name])
+        return self._bodies[name]
+
+    def _exit(self, column: _Column, name: str, measure: Measure) -> _Exit:
+        if found := column.exits.get((name, measure)):
+            return found
+        pending, budget = [(column, name)], _budget()
+        while pending:  # not by recursion: the text may be nested to any depth
+            if missing := self._find_exit(*pending[-1], measure, budget):
+                pending += missing
+            else:
+                pending.pop()
+        return column.exits[name, measure]
+
+    def _find_exit(
+        self, column: _Column, name: str, measure: Measure, budget: Budget
+    ) -> list[tuple[_Column, str]]:
+        """Settles `name` and all that it leads to in the column, or returns the earlier exits needed first.
+
+        The search is Dijkstra's, from the outside in. So each symbol is settled once, where a search from
+        each key of an object would climb through the rules of all the optional keys before it.
+        """
+        if (name, measure) in column.exits:
+            return []
+        missing: list[tuple[_Column, str]] = []
+        heap: list[tuple[float, int, str, _Exit]] = []
+        inside: dict[str, list[tuple[str, State]]] = {name: []}  # by rule: a symbol in it, and the rest
+        reached, order, price = [name], count(), self._pricers[measure].cost
+
+        def offer(symbol: str, rest: State, then: _Exit) -> None:
+            cost = price(rest) + then.cost
+            heapq.heappush(heap, (cost, next(order), symbol, _Exit(cost, rest, then)))
+
+        for symbol in reached:
+            for rest, rule, origin in self._past(symbol, column):
+                budget.spend(1)
+                if then := origin.exits.get((rule, measure)):
+                    offer(symbol, rest, then)
+                elif origin is not column:
+                    missing.append((origin, rule))
+                else:
+                    if rule not in inside:
+                        reached.append(rule)
+                    inside.setdefault(rule, []).append((symbol, rest))
+        if missing:
+            return missing
+        settled: dict[str, _Exit] = {}
+        while heap:
+            _, _, rule, way = heapq.heappop(heap)
+            if settled.setdefault(rule, way) is way:
+                for symbol, rest in inside[rule]:
+                    offer(symbol, rest, way)
+        column.exits.update({(symbol, measure): settled.get(symbol, _NO_EXIT) for symbol in reached})
+        return []
+
+
+def _budget() -> Budget:
+    return Budget(_MAX_ITEMS, "the grammar is too ambiguous to follow")
+
+
+def _code_points(start: bytes) -> tuple[int, int]:
+    """The first and last code point whose UTF-8 begins with `start`."""
+    length = 2 if start[0] < 0xE0 else 3 if start[0] < 0xF0 else 4
+    code = start[0] & 0x7F >> length
+    for byte in start[1:]:
+        code = code << 6 | byte & 0x3F
+    unknown = 6 * (length - len(start))
+    return max(code << unknown, (0x80, 0x800, 0x10000)[length - 2]), min((code + 1 << unknown) - 1, 0x10FFFF)

@@ -1,0 +1,187 @@
+"""A compiled grammar, and the position of one request in it."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Self
+
+import numpy as np
+
+from .._engines.cursor import Cursor
+from .._ir.grammar_ir import Uniqueness
+from .._tokenizer.token_index import Bitmask, Tokens, allowed_among
+from .earley_parser import Parser
+from .ending_costs import Outline
+from .uniqueness_guard import Guard
+
+# The most text that one `forced_tokens` call tokenizes; the next call goes on from there.
+MAX_FORCED_BYTES = 1024
+
+
+class Grammar:
+    """What `compile_grammar` returns. Any number of requests and threads may share it."""
+
+    __slots__ = ("_building", "_built", "_lists_forced", "_outline", "_start", "_tokens", "_uniqueness")
+
+    def __init__(
+        self,
+        tokens: Tokens,
+        start: Callable[[], Cursor],
+        uniqueness: Uniqueness | None,
+        outline: Callable[[], Outline],
+        lists_forced: bool,
+    ) -> None:
+        self._tokens = tokens
+        self._start = start
+        self._uniqueness = uniqueness
+        self._outline = outline
+        self._lists_forced = lists_forced
+        self._built: Parser | None = None
+        self._building = threading.Lock()
+
+    def matcher(self) -> "Matcher":
+        """A new matcher at the start of the text."""
+        cursor = self._start()
+        if self._uniqueness:
+            cursor = Guard(cursor, self._tokens, self._uniqueness, self._parser)
+        return Matcher(self, cursor)
+
+    def _parser(self) -> Parser:
+        """Built on first use: masks alone seldom need it."""
+        if self._built is None:
+            with self._building:
+                self._built = self._built or Parser(self._outline(), self._tokens)
+        return self._built
+
+
+class Matcher:
+    """The position of one request in a grammar, for one thread at a time.
+
+    Methods raise GrammarError when an engine runs into a work limit, or when the vocabulary has no token
+    for what must come next. Once the text has ended, EOS is all that is allowed.
+    """
+
+    __slots__ = ("_cursor", "_eos_count", "_grammar", "_text_count", "_tokens")
+
+    def __init__(self, grammar: Grammar, cursor: Cursor) -> None:
+        self._grammar = grammar
+        self._tokens = grammar._tokens
+        self._cursor = cursor
+        self._text_count = 0
+        self._eos_count = 0
+
+    def fill_bitmask(self, row: Bitmask) -> None:
+        """Overwrite `row` with the tokens that may come next: token t is bit t & 31 of word t >> 5."""
+        words = self._tokens.words
+        if not (
+            isinstance(row, np.ndarray)
+            and row.dtype == np.int32
+            and row.shape == (words,)
+            and row.flags.carray
+        ):
+            raise ValueError(f"row must be a contiguous, writable int32 NumPy array of shape ({words},)")
+        if self._eos_count:
+            row[:] = self._tokens.eos_mask
+        else:
+            self._cursor.fill(row)
+
+    def accept_tokens(self, ids: Iterable[int]) -> bool:
+        """Move past all of `ids`; or past none, and return False, if any of them is not allowed."""
+        ids = list(ids)
+        text, eos = self._count_valid(ids)
+        if text + eos < len(ids):
+            return False
+        if text:
+            self._cursor.advance(ids[:text])
+        self._text_count += text
+        self._eos_count += eos
+        return True
+
+    def validate_tokens(self, ids: Iterable[int]) -> int:
+        """How many of `ids`, from the first, would be accepted. The matcher doesn't move."""
+        return sum(self._count_valid(list(ids)))
+
+    def rollback(self, n: int) -> None:
+        """Take back the last `n` accepted tokens."""
+        accepted = self._text_count + self._eos_count
+        if not 0 <= n <= accepted:
+            raise ValueError(f"can't roll back {n} tokens: {accepted} were accepted")
+        eos = min(n, self._eos_count)
+        if n > eos:
+            self._cursor.retreat(n - eos)
+        self._text_count -= n - eos
+        self._eos_count -= eos
+
+    def forced_tokens(self) -> list[int]:
+        """Tokens for the text that must come next, whatever the model prefers. The matcher doesn't move.
+
+        The list never holds EOS, and stops where a longer token could reach past the forced text: that
+        choice is the model's. It is always empty if some part of the grammar demands an enormous text.
+        """
+        tokens, certain = self._forced()
+        return tokens[:certain]
+
+    def is_complete(self) -> bool:
+        """Whether the text so far is a whole answer, so that EOS may follow."""
+        return self._cursor.is_complete()
+
+    def is_terminated(self) -> bool:
+        """Whether an EOS token was accepted."""
+        return self._eos_count > 0
+
+    def reset(self) -> None:
+        """Go back to the start of the text."""
+        self.rollback(self._text_count + self._eos_count)
+
+    def copy(self) -> Self:
+        """An independent matcher at the same position."""
+        twin = type(self)(self._grammar, self._cursor.copy())
+        twin._text_count, twin._eos_count = self._text_count, self._eos_count
+        return twin
+
+    __copy__ = copy
+
+    def _forced_bytes(self) -> bytes:
+        listed = self._grammar._lists_forced and not self._eos_count
+        return self._cursor.forced_bytes()[:MAX_FORCED_BYTES] if listed else b""
+
+    def _forced(self) -> tuple[list[int], int]:
+        """Tokens for all of the forced text, and how many of them no longer token could replace."""
+        if not (forced := self._forced_bytes()):
+            return [], 0
+        tokens = self._tokens.spell(forced)
+        start = 0
+        for index, token in enumerate(tokens):
+            longer = self._tokens.extending(forced[start:])
+            if len(longer) and self._allows_any(longer, after=tokens[:index]):
+                return tokens, index
+            start += len(self._tokens.text[token])
+        return tokens, len(tokens)
+
+    def _count_valid(self, ids: list[int]) -> tuple[int, int]:
+        """The valid start of `ids`: how many text tokens, then how many EOS tokens."""
+        spelling = self._tokens.text
+        text = 0
+        if not self._eos_count:
+            while text < len(ids) and 0 <= ids[text] < len(spelling) and spelling[ids[text]]:
+                text += 1
+            if text and (valid := self._cursor.count_valid(ids[:text])) < text:
+                return valid, 0
+        end = text
+        while end < len(ids) and ids[end] in self._tokens.eos:
+            end += 1
+        if end > text and self._after(ids[:text]).is_complete():
+            return text, end - text
+        return text, 0
+
+    def _allows_any(self, candidates: Bitmask, after: list[int]) -> bool:
+        row = np.empty(self._tokens.words, dtype=np.int32)
+        self._after(after).fill(row)
+        return bool(allowed_among(row, candidates))
+
+    def _after(self, tokens: list[int]) -> Cursor:
+        """A cursor to look at, not to move, that stands past `tokens`."""
+        if not tokens:
+            return self._cursor
+        ahead = self._cursor.copy()
+        ahead.advance(tokens)
+        return ahead

@@ -1,0 +1,218 @@
+"""Keeps keys, and the items of unique arrays, from repeating. No context-free grammar can say that.
+
+The guard wraps an engine's cursor and takes tokens out of its masks: those that complete a repeat, and
+those after which nothing but a repeat could follow, such as a comma when every value has been used.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from copy import copy
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from .._engines.cursor import Cursor
+from .._errors import Budget, GrammarError
+from .._ir.grammar_ir import Uniqueness
+from .._tokenizer.token_index import Bitmask, Tokens, allowed_among
+from .earley_parser import Parser, Position
+from .json_scanner import Scan, at_risk, feed, item_risks, key_risks, risk_cost
+from .json_tokens import JsonTokens
+
+# Masks that one search for a way past a repeat may compute. A token whose search runs out is refused.
+_MAX_SEARCH_MASKS = 2000
+_MAX_NUMBER_LENGTH = 24  # in such a search; 1.000... never stops being 1
+
+
+_INDEXES: WeakKeyDictionary[Tokens, JsonTokens] = WeakKeyDictionary()
+
+
+class _Arrays(NamedTuple):
+    """`_scan.Arrays`, with the parser's positions as marks."""
+
+    openers: frozenset[str]
+    parser: Callable[[], Parser]
+
+    def open(self, mark: Position, data: bytes) -> tuple[Position, bool, Position | None]:
+        position = self.parser().feed(mark, data)
+        unique = tuple(item for item in position.terminals if item[1] in self.openers)
+        return position, bool(unique), Position(unique) if 0 < len(unique) < len(position.terminals) else None
+
+    def follow(self, mark: Position, data: bytes) -> Position | None:
+        position = self.parser().feed(mark, data)
+        return position if position.terminals else None
+
+
+class Guard:
+    """A cursor."""
+
+    def __init__(
+        self, inner: Cursor, tokens: Tokens, rules: Uniqueness, parser: Callable[[], Parser]
+    ) -> None:
+        self._inner = inner
+        self._tokens = tokens
+        self._index = index = _INDEXES.get(tokens) or _INDEXES.setdefault(tokens, JsonTokens(tokens.text))
+        self._arrays = _Arrays(rules.arrays, parser)
+        self.looks_ahead = bool(rules.arrays or rules.scarce_keys)
+        self._scans = [Scan(mark=parser().start if rules.arrays else None)]  # after each token
+        self._tried: tuple[Scan, list[int], list[Scan]] | None = None
+        self._ways: deque[list[int]] = deque(maxlen=4)  # that have led past a repeat lately
+        self._whole_keys: list[int] = index.holding_two_keys  # tokens that could write an earlier key whole
+
+    def fill(self, row: Bitmask) -> None:
+        self._inner.fill(row)
+        scan = self._scans[-1]
+        if self.looks_ahead:
+            suspects: Iterable[int] = self._suspects(scan, row)
+        elif scan.key is not None or self._whole_keys:
+            endings = self._index.ending_string
+            suspects = [t for rest in key_risks(scan) for t in endings.get(rest, ())] + self._whole_keys
+        else:
+            return
+        for token in suspects:
+            if row[token >> 5] >> (token & 31) & 1 and not self._permits([token], self._feed(scan, token)):
+                row.view(np.uint32)[token >> 5] ^= 1 << (token & 31)
+        if self.looks_ahead and not row.any():
+            raise GrammarError('"uniqueItems" or a limit on keys leaves nothing that could follow')
+
+    def count_valid(self, tokens: list[int]) -> int:
+        scans = self._follow(tokens[: self._inner.count_valid(tokens)])
+        valid = len(scans)
+        while valid and not self._permits(tokens[:valid], scans[valid - 1]):
+            valid -= 1
+        return valid
+
+    def advance(self, tokens: list[int]) -> None:
+        before = self._scans[-1]
+        for scan in self._follow(tokens):
+            if scan.frame is not before.frame:
+                self._note_keys(scan)
+            if scan.unmarked:  # now, once, instead of for each token that is tried
+                scan = scan._replace(mark=self._arrays.parser().feed(scan.mark, scan.unmarked), unmarked=b"")
+            self._scans.append(before := scan)
+        self._inner.advance(tokens)
+
+    def retreat(self, count: int) -> None:
+        del self._scans[len(self._scans) - count :]
+        self._inner.retreat(count)
+
+    def is_complete(self) -> bool:
+        return self._inner.is_complete()
+
+    def forced_bytes(self) -> bytes:
+        return self._inner.forced_bytes()
+
+    def copy(self) -> "Guard":
+        twin = copy(self)
+        twin._inner, twin._scans, twin._ways = self._inner.copy(), self._scans.copy(), self._ways.copy()
+        return twin
+
+    def grammar_allows(self, tokens: list[int]) -> bool:
+        """Whether they may follow if repeats are overlooked."""
+        return self._inner.count_valid(tokens) == len(tokens)
+
+    def detour(self, text: bytes, work: Budget) -> bytes | None:
+        """None if `text` repeats nothing. Else its start, and then another way that is sure not to."""
+        scan = self._scans[-1]
+        start, risky = 0, scan
+        for at in range(len(text)):
+            work.spend(risk_cost(scan) // 4)
+            if not at_risk(scan):
+                start = -1
+            elif start < 0:
+                start, risky = at, scan
+            if (following := feed(scan, text[at : at + 1], self._arrays)) is None:
+                before = self._tokens.fewest(text[:start])
+                if before is None or (way := self._search(before, risky, work)) is None:
+                    raise GrammarError("no ending was found")
+                return text[:start] + b"".join(self._tokens.text[token] for token in way)
+            scan = following
+        return None
+
+    def _feed(self, scan: Scan, token: int) -> Scan | None:
+        data = self._tokens.text[token]
+        in_value = scan.in_string and not scan.escaped and scan.key is None and scan.mark is None
+        if in_value and 0x22 not in data and 0x5C not in data:  # no quote or backslash: most tokens
+            return scan
+        return feed(scan, data, self._arrays)
+
+    def _follow(self, tokens: list[int]) -> list[Scan]:
+        """The scans after each token, up to a repeat. The last answer is kept, for `advance` to use."""
+        scan = self._scans[-1]
+        if self._tried is None or self._tried[0] is not scan or self._tried[1] != tokens:
+            self._tried = scan, tokens, []
+            for token in tokens:
+                if (following := self._feed(scan, token)) is None:
+                    break
+                self._tried[2].append(scan := following)
+        return self._tried[2]
+
+    def _note_keys(self, scan: Scan) -> None:
+        frame, holding = scan.frame, self._index.holding_string
+        while frame:
+            if frame.is_object and not holding.keys().isdisjoint(frame.seen):
+                odd = (token for key in frame.seen & holding.keys() for token in holding[key])
+                self._whole_keys = list({*self._whole_keys, *odd})
+            frame = frame.parent
+
+    def _suspects(self, scan: Scan, row: Bitmask) -> list[int]:
+        """The allowed tokens that might complete a repeat, or lead to where one can't be avoided."""
+        index = self._index
+        rests = {*key_risks(scan), *item_risks(scan)}
+        if not rests:  # a new risk takes a new member
+            candidates = index.ending_string_and_member if scan.in_string else index.ending_member
+        elif scan.in_string:
+            starts = [token for rest in rests for token in self._tokens.beginning(rest)]
+            candidates = np.union1d(index.quoted, np.array(starts, np.int32))
+        else:
+            candidates = np.arange(len(self._tokens.text), dtype=np.int32)
+        return [token for token in allowed_among(row, candidates) if self._tokens.text[token]]
+
+    def _permits(self, tokens: list[int], scan: Scan | None) -> bool:
+        """`scan` is the one after `tokens`, which the engine allows."""
+        if scan is None or not self.looks_ahead or not at_risk(scan):
+            return scan is not None
+        for way in self._ways:
+            if self.grammar_allows(tokens + way):
+                after = feed(scan, b"".join(self._tokens.text[token] for token in way), self._arrays)
+                if after and not at_risk(after):
+                    return True
+        if (found := self._search(tokens, scan)) is not None:
+            self._ways.appendleft(found)
+        return found is not None
+
+    def _search(self, tokens: list[int], start: Scan, work: Budget | None = None) -> list[int] | None:
+        """Tokens that lead from `start`, the scan after `tokens`, to where no repeat is in sight."""
+        cursor = self._inner.copy()
+        cursor.advance(tokens)
+        row = np.empty(self._tokens.words, np.int32)
+        pending: list[tuple[list[int], Scan]] = [([], start)]
+        here: list[int] = []
+        for _ in range(_MAX_SEARCH_MASKS):
+            if not pending:
+                break
+            path, scan = pending.pop()
+            if path:  # depth first, so all but its last token lie behind the cursor
+                if len(here) >= len(path):
+                    cursor.retreat(len(here) - len(path) + 1)
+                cursor.advance(path[-1:])
+            here = path
+            cursor.fill(row)
+            options = allowed_among(row, self._index.letters)
+            if not scan.in_string:  # optional spaces lead nowhere new
+                solid = [token for token in options if not self._tokens.text[token].isspace()]
+                options = solid or options[:1]
+            risky = []
+            cost = risk_cost(scan)
+            for token in options:
+                if work:
+                    work.spend(cost)
+                if (after := self._feed(scan, token)) is None:
+                    continue
+                if not at_risk(after):
+                    return [*path, token]
+                if len(after.number) <= _MAX_NUMBER_LENGTH:
+                    risky.append(([*path, token], after))
+            pending += reversed(risky)
+        return None

@@ -1,0 +1,1 @@
+"""A vocabulary's tokens as bytes."""

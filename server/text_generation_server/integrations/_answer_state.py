@@ -1,0 +1,175 @@
+"""Where an answer stands after some tokens, and what that does to the scores of the next one."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from text_generation_server.grammar import Matcher, Vocabulary
+from text_generation_server.grammar._runtime.closing import Closer
+from text_generation_server.grammar._tokenizer.token_index import tokens_in
+from text_generation_server.integrations._constraint import Constraint
+
+_logger = logging.getLogger(__name__)
+
+Scores = NDArray[np.float32]
+
+# A host draws after we have masked, so near the end of the budget every token that stays is checked first.
+_CHECKED = 64  # of the best; more than the usual top_k
+_CHECKED_WITHOUT_SCORES = 2048  # of the lowest ids, which are the commonest tokens
+
+# For each byte of a bitmask, the most that its eight scores may be.
+_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
+
+
+class Place:
+    """It never moves, so beams and drafts can share it. Methods raise GrammarError past a work limit."""
+
+    __slots__ = ("_closer", "_matcher", "_tokens", "at_start", "lost")
+
+    def __init__(self, matcher: Matcher, closer: Closer | None, at_start: bool, lost: bool = False) -> None:
+        self._matcher = matcher
+        self._tokens = matcher._tokens
+        self._closer = closer
+        self.at_start = at_start
+        self.lost = lost  # a token that the grammar forbids was taken all the same
+
+    @classmethod
+    def start(cls, constraint: Constraint, vocabulary: Vocabulary, budget: int | None = None) -> "Place":
+        """Compiles the grammar, or finds it in the cache. The answer may take `budget` tokens."""
+        if budget is not None and (isinstance(budget, bool) or not isinstance(budget, int) or budget < 1):
+            raise ValueError(f"the limit of new tokens must be a positive integer or None, not {budget!r}")
+        matcher = constraint.compile(vocabulary).matcher()
+        closer = Closer(matcher, budget) if budget and constraint.closes else None
+        if closer and not closer.has_room() and closer.fork(matcher).way_out() is None:
+            _logger.warning("No answer was found that fits in %d new tokens, so it may be cut off", budget)
+        return cls(matcher, closer, at_start=True)
+
+    @property
+    def over(self) -> bool:
+        """Whether only EOS can follow, because it has come already or the place is lost."""
+        return self.lost or self._matcher.is_terminated()
+
+    @property
+    def complete(self) -> bool:
+        """Whether the text so far is a whole answer."""
+        return not self.lost and self._matcher.is_complete()
+
+    def after(self, token: int) -> "Place":
+        if self.over:  # hosts go on with padding
+            return self
+        matcher = self._matcher.copy()
+        closer = self._closer.fork(matcher) if self._closer else None
+        if self.at_start and self._is_control(token):
+            if closer:
+                closer.skip()
+            return Place(matcher, closer, at_start=True)
+        if not matcher.validate_tokens([token]):
+            return Place(matcher, None, at_start=False, lost=True)
+        if closer and token not in self._tokens.eos:
+            closer.advance(token)
+        matcher.accept_tokens([token])
+        return Place(matcher, closer, at_start=False)
+
+    def restrict(self, scores: Scores) -> None:
+        """Sets what may not come next to -inf, and leaves at least one score finite.
+
+        `scores` may be wider or narrower than the vocabulary. Raises ValueError if it holds NaN.
+        """
+        if self.at_start and self._forces_a_control_token(scores):
+            return
+        ceilings = _CEILINGS.take(self._bitmask().view(np.uint8), axis=0).ravel()[: len(scores)]
+        known = scores[: len(ceilings)]
+        np.minimum(known, ceilings, out=known)
+        scores[len(ceilings) :] = -np.inf
+        best = int(known.argmax())
+        if np.isnan(known[best]) and not self.over:
+            raise ValueError("the logits hold NaN")
+        if not known[best] > -np.inf:  # an earlier processor has forbidden all that the grammar allows
+            np.minimum(ceilings, 0, out=known)
+            if known[best := int(known.argmax())] < 0:
+                raise ValueError(f"no token that the grammar allows is among these {len(scores)} logits")
+        if self._closer and not self.over:
+            _steer(self._closer, known, best)
+
+    def allowed(self) -> list[int]:
+        """For hosts that show no scores. It is never empty."""
+        row = self._bitmask()
+        tokens: list[int] = tokens_in(row).tolist()
+        closer = self._closer
+        if not closer or self.over or closer.has_room() or (way_out := closer.way_out()) is None:
+            return tokens
+        endings = tokens_in(row & self._tokens.eos_mask).tolist()
+        return sorted({way_out, *endings, *closer.fitting(tokens[:_CHECKED_WITHOUT_SCORES])})
+
+    def _bitmask(self) -> NDArray[np.int32]:
+        if self.over:
+            return self._tokens.eos_mask
+        row = np.empty(self._tokens.words, dtype=np.int32)
+        self._matcher.fill_bitmask(row)
+        return row
+
+    def _is_control(self, token: int) -> bool:
+        text = self._tokens.text
+        return 0 <= token < len(text) and not text[token] and token not in self._tokens.eos
+
+    def _forces_a_control_token(self, scores: Scores) -> bool:
+        """Such as BOS or a language's token, which comes before the answer."""
+        return self._is_control(int(scores.argmax())) and np.count_nonzero(scores > -np.inf) == 1
+
+
+def _steer(closer: Closer, scores: Scores, best: int) -> None:
+    """Leaves only tokens after which the text can end in time, if any is known."""
+    if closer.fits(best):
+        if closer.has_room():
+            return
+        kept = [best]
+    elif (way_out := closer.way_out()) is not None:
+        kept = [way_out] if way_out < len(scores) else []
+    else:
+        return
+    others = np.flatnonzero(scores > -np.inf)
+    if len(others) > _CHECKED:
+        others = others[np.argpartition(scores[others], -_CHECKED)[-_CHECKED:]]
+    ranked = others[np.argsort(-scores[others], kind="stable")].tolist()
+    kept += closer.fitting(token for token in ranked if token != best and token not in kept)
+    if kept:
+        values = scores[kept]
+        if not np.any(values > -np.inf):  # an earlier processor has forbidden the way out
+            values[0] = scores[best]
+        scores[:] = -np.inf
+        scores[kept] = values
+
+
+class Trail:
+    """The places of one grammar, found by the tokens that lead there, since rows change their meaning."""
+
+    def __init__(self, start: Place, capacity: int = 64, restart: Place | None = None) -> None:
+        """`capacity` is the number of places that are kept. Others are worked out again.
+
+        With `restart`, a forbidden token leads there instead of to a lost place.
+        """
+        self.capacity = capacity
+        self._start, self._restart = start, restart
+        self._places: OrderedDict[tuple[int, ...], Place] = OrderedDict()
+
+    def at(self, generated: Sequence[int]) -> Place:
+        key = tuple(generated)
+        known = len(key)
+        while known and key[:known] not in self._places:
+            known -= 1
+        place = self._start
+        if known:
+            self._places.move_to_end(key[:known])
+            place = self._places[key[:known]]
+        for token in key[known:]:
+            place = place.after(token)
+            if place.lost and self._restart:
+                place = self._restart
+        if key:
+            self._places[key] = place
+        while len(self._places) > self.capacity:
+            self._places.popitem(last=False)
+        return place

@@ -1,0 +1,33 @@
+// Every kernel, written once. Each .cpp file of isa/ includes this inside an unnamed namespace, after it
+// has defined:
+//
+//   LANES                  the vector width
+//   Floats, Words, Ints    vectors of float, uint32_t and int32_t
+//   Activation             float, or uint16_t (bfloat16) together with HAS_PAIR_DOT and pair_dot()
+//   fma(), lane_bits()     multiply-add, and the lanes of a comparison as the bits of an integer
+//   integer_dot()          adds the dot products of pairs of 16-bit integers to 32-bit sums
+//   widen_bytes()          loads 2 * LANES 8-bit integers as 16-bit ones
+//   FULL_STORAGE           BFLOAT16 or INT16, whichever multiplies faster
+//   TILE_ROWS, PANEL_VECTORS   the tile of sums that fits the registers
+//   GROUP_PANELS           panels in one task of a linear layer
+//   PREFETCH_BYTES         how far ahead a single pass over the weights reads
+
+#include "vector.h"
+#include "tile.h"
+#include "fixed_point.h"
+#include "packing.h"
+#include "linear.h"
+#include "norm.h"
+#include "kv_store.h"
+#include "attention_tiles.h"
+#include "attention.h"
+#include "cutoff.h"
+#include "sampling.h"
+#include "probes.h"
+
+constexpr Isa describe(const char* name) {
+  return {name, LANES, PANEL_COLUMNS, GROUP_PANELS * PANEL_COLUMNS, sizeof(Activation), FULL_STORAGE,
+          pack_column, round_inputs, linear, embed, add_norm, store_keys_values, attend,
+          mask, temperature, top_k, top_p, min_p, typical_p, pick, best,
+          read_all, multiply_idly};
+}

@@ -1,0 +1,1 @@
+"""The fused backend: the Llama family on the C++ kernels."""

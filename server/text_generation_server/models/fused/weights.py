@@ -1,0 +1,110 @@
+"""One rank's slice of a Llama-family checkpoint, packed for the kernels.
+
+Query, key, value, gate and up projections are split by output and the two that follow them by
+input, so each block ends in a partial sum that the ranks add up.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from text_generation_server.kernels import Runtime
+from text_generation_server.kernels.memory import Arena
+from text_generation_server.models.fused.architecture import Architecture
+from text_generation_server.models.fused.sharding import Share
+from text_generation_server.models.weights.checkpoint import Checkpoint
+from text_generation_server.models.weights.packed import Packed, interleave, pack, pad_outputs
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+Vector = NDArray[np.float32]
+Linear = tuple[Packed, Vector | None]  # weights and bias
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Vector
+    qkv: Linear
+    query_norm: Vector | None
+    key_norm: Vector | None
+    attention_out: Linear
+    mlp_norm: Vector
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Packed
+    layers: list[Layer]
+    final_norm: Vector
+    head: Packed
+
+    @property
+    def packed_bytes(self) -> int:
+        """Of the matrices that a step multiplies by."""
+        linears = [part for x in self.layers for part in (x.qkv, x.attention_out, x.gate_up, x.down)]
+        return self.head.panels.nbytes + sum(matrix.panels.nbytes for matrix, _ in linears)
+
+
+def load_weights(
+    folder: Path, model: Architecture, share: Share, runtime: Runtime, quantized: bool
+) -> Weights:
+    checkpoint = Checkpoint(folder, model.shapes, optional={_HEAD} if model.tied_embeddings else set())
+    arena = Arena()
+    queries = range(share.query_heads.start * model.head_dim, share.query_heads.stop * model.head_dim)
+    keys = range(share.kv_heads.start * model.head_dim, share.kv_heads.stop * model.head_dim)
+
+    def packed(weights: NDArray[np.uint16]) -> Packed:
+        return pack(runtime, arena, weights, quantized)
+
+    def optional(name: str) -> Vector | None:
+        return checkpoint.vector(name) if name in checkpoint else None
+
+    def qkv(prefix: str) -> Linear:
+        parts = {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": keys, f"{prefix}.v_proj": keys}
+        weights = np.concatenate([checkpoint.matrix(f"{name}.weight", rows) for name, rows in parts.items()])
+        biases = [
+            checkpoint.vector(f"{n}.bias", rows) for n, rows in parts.items() if f"{n}.bias" in checkpoint
+        ]
+        return packed(weights), pad_outputs(np.concatenate(biases)) if biases else None
+
+    def gate_up(prefix: str) -> Linear:
+        names, rows = (f"{prefix}.gate_proj", f"{prefix}.up_proj"), share.intermediate
+        weights = interleave(runtime, *(checkpoint.matrix(f"{name}.weight", rows) for name in names))
+        biases = [checkpoint.vector(f"{name}.bias", rows) for name in names if f"{name}.bias" in checkpoint]
+        return packed(weights), interleave(runtime, *biases) if biases else None
+
+    def partial_sum(name: str, columns: range) -> Linear:
+        bias = optional(f"{name}.bias") if share.query_heads.start == 0 else None  # added once, not per rank
+        weights = checkpoint.matrix(f"{name}.weight", columns=columns)
+        return packed(weights), None if bias is None else pad_outputs(bias)
+
+    def layer(prefix: str) -> Layer:
+        return Layer(
+            attention_norm=checkpoint.vector(f"{prefix}.input_layernorm.weight"),
+            qkv=qkv(f"{prefix}.self_attn"),
+            query_norm=optional(f"{prefix}.self_attn.q_norm.weight"),
+            key_norm=optional(f"{prefix}.self_attn.k_norm.weight"),
+            attention_out=partial_sum(f"{prefix}.self_attn.o_proj", queries),
+            mlp_norm=checkpoint.vector(f"{prefix}.post_attention_layernorm.weight"),
+            gate_up=gate_up(f"{prefix}.mlp"),
+            down=partial_sum(f"{prefix}.mlp.down_proj", share.intermediate),
+        )
+
+    def table(name: str) -> Packed:
+        return packed(checkpoint.matrix(name, share.vocabulary))
+
+    embedding = table(_EMBEDDING)
+    # As in transformers, a head that was saved with other values counts, whatever the config says.
+    tied = _HEAD not in checkpoint or np.array_equal(
+        checkpoint.matrix(_HEAD, share.vocabulary), checkpoint.matrix(_EMBEDDING, share.vocabulary)
+    )
+    return Weights(
+        embedding=embedding,
+        layers=[layer(f"model.layers.{index}") for index in range(model.layers)],
+        final_norm=checkpoint.vector("model.norm.weight"),
+        head=embedding if tied else table(_HEAD),
+    )

@@ -1,0 +1,68 @@
+"""Puts our attention in the place of a stock model's own.
+
+A layer is a call of the attention function, counted from the start of the forward pass. That also suits
+models that attend twice in a block, run a block twice, or reuse an earlier block's keys.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from transformers import AttentionInterface
+
+from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.hf.attention_metadata import Layout
+from text_generation_server.models.hf.paged import Heads, paged_attention
+
+# Stores the keys and values, and attends. The tensors are [rows, heads, size].
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Layout], torch.Tensor]
+
+_NAME = "text_generation_paged"
+
+
+class PagedAttention:
+    """Not every model hands keywords down to its attention, so each of its modules refers to this object."""
+
+    def __init__(self, model: Any, layers: Sequence[Attend]) -> None:
+        self.layers = layers
+        self._next = 0
+        self._layout: Layout
+        for module in model.modules():
+            module._paged_attention = self
+        AttentionInterface.register(_NAME, _attend)  # with no mask function, so that no mask is built
+        model.set_attn_implementation(_NAME)
+
+    def begin(self, layout: Layout) -> None:
+        self._layout, self._next = layout, 0
+
+    def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        self._next += 1
+        query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+        return self.layers[self._next - 1](query, key, value, self._layout)[None]
+
+
+def _attend(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any
+) -> tuple[torch.Tensor, None]:
+    return module._paged_attention(query, key, value), None
+
+
+def layer_width(heads: Heads) -> int:
+    """The numbers that one block holds for this layer."""
+    return BLOCK_TOKENS * heads.keys * (heads.key_size + heads.value_size)
+
+
+def tensor_layer(heads: Heads, memory: torch.Tensor, kernel: Any = paged_attention) -> Attend:
+    """Over `memory` [blocks, layer_width]. `kernel` does what `paged_attention` does."""
+    keys, values = (
+        part.unflatten(1, (BLOCK_TOKENS, heads.keys, -1))
+        for part in memory.tensor_split([BLOCK_TOKENS * heads.keys * heads.key_size], 1)
+    )
+
+    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout) -> torch.Tensor:
+        keys[layout.places] = key.to(keys.dtype)
+        values[layout.places] = value.to(values.dtype)
+        result: torch.Tensor = kernel(query, keys, values, layout, heads)
+        return result
+
+    return attend

@@ -1,0 +1,47 @@
+"""A step as tensors: where each token comes from, and where its keys and values go."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, chain
+
+import torch
+
+from text_generation_server.host_to_device import indices
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tensors are int64, on the model's device."""
+
+    spans: Sequence[Span]
+    longest_span: int
+    tokens: torch.Tensor  # [rows], the spans end to end
+    positions: torch.Tensor  # [rows], each from the start of its own sequence
+    slots: torch.Tensor  # [rows], block * BLOCK_TOKENS + the place in that block
+    starts: torch.Tensor  # [spans + 1], the first row of each span, and then the number of rows
+    tables: torch.Tensor  # [spans, blocks], padded with 0
+    wanted: torch.Tensor  # the rows whose logits are needed
+
+    @cached_property
+    def places(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's block, and its place in that block."""
+        return self.slots // BLOCK_TOKENS, self.slots % BLOCK_TOKENS
+
+
+def lay_out(spans: Sequence[Span], wanted: Sequence[int], device: torch.device) -> Layout:
+    places = [(table, range(start, start + len(tokens))) for start, tokens, table in spans]
+    width = max(len(table) for table, _ in places)
+    parts = [
+        [token for _, tokens, _ in spans for token in tokens],
+        [position for _, positions in places for position in positions],
+        [table[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for table, each in places for p in each],
+        list(accumulate((len(positions) for _, positions in places), initial=0)),
+        [block for table, _ in places for block in (*table, *[0] * (width - len(table)))],
+        list(wanted),
+    ]
+    together = indices(list(chain(*parts)), device)  # one copy to the device
+    tokens, positions, slots, starts, tables, rows = together.split([len(part) for part in parts])
+    longest = max(len(positions) for _, positions in places)
+    return Layout(spans, longest, tokens, positions, slots, starts, tables.view(len(spans), width), rows)

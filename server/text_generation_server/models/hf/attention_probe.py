@@ -1,0 +1,132 @@
+"""Finds out what a stock model's attention computes, by running the model once and watching."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+from text_generation_proto.launch import StartupError
+from text_generation_server.models.hf.paged import Heads
+
+_NAME = "text_generation_survey"
+_TOKENS = 5
+_MOST_POSITIONS = 1 << 21  # over which a mask is examined
+# Tensors that reach the attention function and that we either use or can do without.
+_KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position", "token_type_ids"}
+
+
+@dataclass
+class Survey:
+    layers: list[Heads] = field(default_factory=list)
+    # Linear layers whose weights the model also uses in other ways, so that they must stay as they are.
+    spared: set[nn.Module] = field(default_factory=set)
+    width: int = 0  # of the logits
+
+
+def survey_model(model: Any, positions: int) -> Survey:
+    """Refuses a model that needs more than causal attention with a window, a soft cap and sinks."""
+    survey = Survey()
+    masks: list[tuple[torch.Tensor, Callable[[], int]]] = []  # each with a way to find its window
+
+    def mask(**arguments: Any) -> torch.Tensor:
+        @functools.cache
+        def window() -> int:
+            try:
+                return _window(arguments["mask_function"], min(positions, _MOST_POSITIONS))
+            except IndexError:  # it looks up which tokens are images, so it knows only these few
+                return _window(arguments["mask_function"], _TOKENS) or local_size
+
+        local_size: int = arguments.get("local_size") or 0
+        masks.append((eager_mask(**arguments), window))
+        return masks[-1][0]
+
+    def attend(
+        module: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        **options: Any,
+    ) -> tuple[torch.Tensor, None]:
+        window = next((window for made, window in masks if made is attention_mask), None)
+        if window is None:
+            raise StartupError("its attention does not use a plain causal mask")
+        if not (query.shape[::2] == key.shape[::2] == value.shape[::2] == (1, _TOKENS)):
+            raise StartupError("its attention does not have one key and one value for each token")
+        for name, option in options.items():
+            if isinstance(option, torch.Tensor) and name not in _KNOWN_TENSORS:
+                raise StartupError(f"its attention takes `{name}`, which paged attention does not compute")
+        survey.layers.append(
+            Heads(
+                queries=query.shape[1],
+                keys=key.shape[1],
+                key_size=key.shape[3],
+                value_size=value.shape[3],
+                scale=float(options.get("scaling") or query.shape[3] ** -0.5),
+                window=window(),
+                softcap=float(options.get("softcap") or 0),
+                sinks=options.get("s_aux"),
+            )
+        )
+        return query.new_zeros(1, _TOKENS, query.shape[1], value.shape[3]), None
+
+    AttentionInterface.register(_NAME, attend)
+    AttentionMaskInterface.register(_NAME, mask)
+    model.set_attn_implementation(_NAME)
+    # At the last positions, so that a table that is too short for them shows now.
+    places = torch.arange(positions - _TOKENS, positions, device=model.device)[None]
+    with _Uses(model, survey.spared):
+        logits = model(input_ids=torch.ones_like(places), position_ids=places, use_cache=False).logits
+    model.set_attn_implementation("eager")
+    if not survey.layers:
+        raise StartupError("it does not attend through transformers' attention interface")
+    survey.width = logits.shape[-1]
+    return survey
+
+
+def _window(sees: Callable[..., torch.Tensor], positions: int) -> int:
+    """What a mask function allows. That is surer than the config, where windows have many names."""
+    # On the CPU, where an index out of range is an exception and not the end of the device.
+    keys, zero = torch.arange(positions), torch.tensor(0)
+    window = int(sees(zero, zero, keys[-1], keys).sum())
+    for query in (keys[-1], keys[-2], keys[positions // 2], keys[1]):
+        if not torch.equal(sees(zero, zero, query, keys), (keys <= query) & (keys > query - window)):
+            raise StartupError("its attention is neither causal nor causal within a sliding window")
+    return window if window < positions else 0
+
+
+class _Uses(TorchFunctionMode):
+    """Notes the layers whose weights go into anything but their own product."""
+
+    def __init__(self, model: nn.Module, found: set[nn.Module]) -> None:
+        self._owners = {
+            id(module.weight): module for module in model.modules() if isinstance(module, nn.Linear)
+        }
+        self._found = found
+        self._running: nn.Module | None = None
+        self._hooks = [
+            hook
+            for module in self._owners.values()
+            for hook in (
+                module.register_forward_pre_hook(lambda called, _: setattr(self, "_running", called)),
+                module.register_forward_hook(lambda *_: setattr(self, "_running", None)),
+            )
+        ]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and function is not nn.functional.embedding:
+            owners = {self._owners.get(id(argument)) for argument in args} - {None, self._running}
+            self._found.update(filter(None, owners))
+        return result
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
+        for hook in self._hooks:
+            hook.remove()

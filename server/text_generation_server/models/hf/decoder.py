@@ -1,0 +1,145 @@
+"""A stock transformers model as a `Decoder`."""
+
+import inspect
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from text_generation_proto.launch import StartupError
+from text_generation_server.distributed import tensor_parallel as parallel
+from text_generation_server.distributed.collectives import Exchange, SharedExchange
+from text_generation_server.distributed.group import Group
+from text_generation_server.models.config import ModelConfig
+from text_generation_server.models.decoder import Embedded, Span
+from text_generation_server.models.hf import warmup_check as check
+from text_generation_server.models.hf.attention import Attend, PagedAttention, layer_width, tensor_layer
+from text_generation_server.models.hf.attention_metadata import Layout, lay_out
+from text_generation_server.models.hf.attention_probe import survey_model
+from text_generation_server.models.hf.loading import load_model
+from text_generation_server.models.hf.paged import Heads
+from text_generation_server.models.hf.rope import fix_frequencies
+from text_generation_server.models.kv_cache import KVCache, count_host_blocks
+from text_generation_server.models.weights.onednn import onednn_packer, pack_linears
+
+if TYPE_CHECKING:
+    from text_generation_server.kernels import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+class StockDecoder:
+    """With a `runtime`, the C++ kernels compute the linear layers and, where they can, attention."""
+
+    needed: NDArray[np.bool_] | None = None
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        runtime: "Runtime | None",
+        group: Group,
+        *,
+        device: torch.device,
+        dtype: torch.dtype,
+        step_tokens: int,
+        cache_tokens: int | None,
+        quantized: bool = False,
+    ) -> None:
+        self.max_positions = config.max_positions
+        self._runtime, self._group, self._device, self._dtype = runtime, group, device, dtype
+        self._embedded: Embedded | None = None
+        try:
+            self._model = load_model(config, group, device, dtype)
+            with torch.no_grad():
+                self._set_up(config, max(step_tokens, check.LEAST_STEP_TOKENS), cache_tokens, quantized)
+        except Exception as error:  # a model's code can fail in any way where we bend it
+            logger.debug("The model could not be set up", exc_info=True)
+            reason = error if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
+            raise StartupError(f"cannot serve this {config.whole.model_type} model: {reason}") from error
+
+    def forward(
+        self, spans: Sequence[Span], wanted: Sequence[int], embedded: Embedded | None = None
+    ) -> torch.Tensor:
+        if not spans:
+            return torch.empty(0, self._width, device=self._device)
+        self._embedded = embedded
+        # Not every head copes with no rows at all.
+        return self.run(lay_out(spans, wanted or [0], self._device))[: len(wanted)]
+
+    @torch.no_grad()
+    def run(self, layout: Layout) -> torch.Tensor:
+        """The logits of the wanted rows."""
+        self._attention.begin(layout)
+        keep = {"logits_to_keep": layout.wanted} if self._selects_rows else {}
+        # The whole model is called, as some adjust their logits after the head.
+        logits: torch.Tensor = self._model(
+            input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, **keep
+        ).logits[0]
+        return (logits if keep else logits[layout.wanted]).float()
+
+    def discard_from(self, block: int) -> None:
+        self._cache.discard_from(block)
+
+    def _set_up(self, config: ModelConfig, rows: int, cache_tokens: int | None, quantized: bool) -> None:
+        model, group = self._model, self._group
+        fix_frequencies(model, config.longest)
+        survey = survey_model(model, config.longest)
+        self._width = survey.width
+        if survey.width != config.text.vocab_size:
+            raise StartupError(f"it gives {survey.width} logits for its {config.text.vocab_size} tokens")
+        self._selects_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+        if group.size > 1:
+            parallel.unwrap(model, group.rank)
+        weight_bytes = sum(weights.nbytes for weights in model.parameters())
+        self._pack(survey.spared, quantized)
+        if group.size > 1:
+            parallel.connect(
+                model,
+                SharedExchange(group, self._runtime)
+                if self._runtime and group.on_one_host
+                else Exchange(group),
+            )
+        model.get_input_embeddings().register_forward_hook(self._replace_embeddings)
+
+        self._check = check.Check(model, survey.width, config.longest)
+        self._attention = PagedAttention(model, self._allocate(survey.layers, rows, cache_tokens))
+        self.weight_blocks = weight_bytes // self._block_bytes
+        dtype = torch.float32 if self._runtime else self._dtype
+        in_bfloat16 = self._runtime and self._runtime.activation_size == 2
+        self._check.run(self.forward, dtype, torch.bfloat16 if in_bfloat16 else dtype)
+
+    def _pack(self, spared: set[torch.nn.Module], quantized: bool) -> None:
+        if self._runtime:
+            from text_generation_server.models.hf import native
+
+            pack_linears(self._model, native.native_packer(self._runtime, quantized), self._dtype, spared)
+            native.widen(self._model)
+        elif self._device.type == "cpu" and (packer := onednn_packer(self._dtype)):
+            pack_linears(self._model, packer, self._dtype, spared)
+
+    def _allocate(self, layers: Sequence[Heads], rows: int, tokens: int | None) -> list[Attend]:
+        if self._runtime:
+            from text_generation_server.models.hf import native
+
+            if all(map(native.can_attend, layers)):
+                self._map_cache(list(map(native.layer_bytes, layers)), tokens)
+                return native.native_layers(self._runtime, layers, self._cache, rows)
+        dtype = torch.float32 if self._runtime else self._dtype
+        self._map_cache([layer_width(heads) * dtype.itemsize for heads in layers], tokens)
+        return [
+            tensor_layer(heads, torch.from_numpy(self._cache.layer(index)).view(dtype))
+            for index, heads in enumerate(layers)
+        ]
+
+    def _map_cache(self, layer_bytes: list[int], tokens: int | None) -> None:
+        self.blocks = count_host_blocks(layer_bytes, self._group, tokens)
+        self._cache = KVCache(max(self.blocks, check.BLOCKS), layer_bytes)
+        self._block_bytes = self._cache.block_bytes
+
+    def _replace_embeddings(self, _module: Any, _inputs: Any, output: torch.Tensor) -> None:
+        if self._embedded:
+            output[0, list(self._embedded.rows)] = self._embedded.values.to(output)

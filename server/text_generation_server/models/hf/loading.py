@@ -1,0 +1,74 @@
+"""Loads a stock model. transformers builds it on the meta device, and each rank reads only its slices."""
+
+import os
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from safetensors import SafetensorError
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.distributed.configuration_utils import DistributedConfig
+from transformers.utils import logging as transformers_logging
+
+from text_generation_proto.launch import StartupError
+from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.tensor_parallel import check_plan
+from text_generation_server.models.config import ModelConfig
+from text_generation_server.models.multimodal import LANGUAGE_NAMES, has_vision, loading_half, why_no_images
+
+_STATEFUL_LAYERS = ("conv", "mamba", "linear_attention", "recurrent", "hybrid")
+
+
+def load_model(config: ModelConfig, group: Group, device: torch.device, dtype: torch.dtype) -> Any:
+    if not (config.remote_code or type(config.decoder) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        reason = why_no_images(config.whole) if has_vision(config.whole) else None
+        raise StartupError(reason or "it is not a causal language model")
+    options = {"trust_remote_code": config.remote_code, "attn_implementation": "eager"}
+    _check_structure(config.text)
+    placement: dict[str, Any] = {"device_map": device}
+    if group.size > 1:
+        with init_empty_weights():
+            skeleton = AutoModelForCausalLM.from_config(config.decoder, **options)
+        check_plan(skeleton, config.text, group.size)
+        os.environ["LOCAL_RANK"] = str(device.index or 0)  # where transformers looks for the device
+        split = DistributedConfig(
+            tp_size=group.size,
+            tp_plan=None if skeleton.tp_plan else {},  # some models split only their experts
+            ep_size=group.size if skeleton.ep_plan else 1,
+        )
+        placement = {"distributed_config": split}
+
+    transformers_logging.disable_progress_bar()
+    try:
+        with loading_half() if config.takes_images else nullcontext():
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                config.folder,
+                config=config.decoder,
+                key_mapping=LANGUAGE_NAMES if config.takes_images else None,
+                dtype=dtype,
+                use_safetensors=True,
+                use_kernels=False,  # which would download code
+                ignore_mismatched_sizes=True,  # so that they are reported
+                output_loading_info=True,
+                **placement,
+                **options,
+            )
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"its weights can't be read: {error}") from error
+    model, report = loaded
+    # transformers fills in what is missing with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise StartupError(f"the checkpoint lacks {len(missing)} of its tensors, such as {missing[0]}")
+    for name, stored, expected in sorted(report["mismatched_keys"]):
+        raise StartupError(f"{name} has the shape {tuple(stored)}, but config.json implies {tuple(expected)}")
+    return model.requires_grad_(False)
+
+
+def _check_structure(text: Any) -> None:
+    """Refuses, before any weights are read, what the check at warm-up would refuse or could not see."""
+    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
+    if any(word in kind for kind in kinds for word in _STATEFUL_LAYERS):
+        raise StartupError("it has recurrent or convolution layers, whose state the KV cache can't hold")
+    if getattr(text, "attn_temperature_tuning", False):
+        raise StartupError("it scales each query by its place in the batch")

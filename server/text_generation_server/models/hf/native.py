@@ -1,0 +1,109 @@
+"""A stock model's linear layers and attention on the C++ kernels. The rest of it then computes in float32."""
+
+import functools
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from text_generation_server.kernels import Runtime, head_words
+from text_generation_server.kernels.memory import Arena
+from text_generation_server.models.hf.attention import Attend
+from text_generation_server.models.hf.attention_metadata import Layout
+from text_generation_server.models.hf.paged import Heads
+from text_generation_server.models.kv_cache import KVCache
+from text_generation_server.models.weights.onednn import Packer, Product
+from text_generation_server.models.weights.packed import activation_type, pack, pad_outputs, padded
+
+
+def native_packer(runtime: Runtime, quantized: bool) -> Packer:
+    arena, wants_floats = Arena(), activation_type(runtime) is np.float32
+
+    def pack_one(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
+        outputs, inputs = weight.shape
+        packed = pack(runtime, arena, weight.bfloat16().contiguous().view(torch.uint16).numpy(), quantized)
+        offsets = None if bias is None else pad_outputs(bias.float().numpy())
+        width = padded(outputs)
+
+        def product(given: torch.Tensor) -> torch.Tensor:
+            rows = nn.functional.pad(given, (0, 1)) if inputs % 2 else given.contiguous()
+            rows = rows.float() if wants_floats else rows.bfloat16().view(torch.uint16)
+            result = np.empty((*given.shape[:-1], width), np.float32)
+            runtime.linear(
+                rows.numpy().reshape(-1, 2 * packed.pairs), packed, offsets, result.reshape(-1, width)
+            )
+            return torch.from_numpy(result if width == outputs else result[..., :outputs].copy())
+
+        return product
+
+    return pack_one
+
+
+def widen(model: nn.Module) -> None:
+    """Turns what is not packed into float32, bar the tables of embeddings, which are only looked up."""
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.register_forward_hook(lambda _module, _inputs, output: output.float())
+            continue
+        for name, value in chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)):
+            if value.is_floating_point():
+                packed = value.ndim and not any(value.stride())  # what stands in for packed weights
+                wide = torch.full((), torch.nan).expand(value.shape) if packed else value.float()
+                setattr(module, name, nn.Parameter(wide, False) if isinstance(value, nn.Parameter) else wide)
+
+
+def can_attend(heads: Heads) -> bool:
+    return heads.key_size == heads.value_size and heads.key_size % 2 == 0
+
+
+def layer_bytes(heads: Heads) -> int:
+    return heads.keys * head_words(heads.key_size) * 4
+
+
+def native_layers(runtime: Runtime, layers: Sequence[Heads], cache: KVCache, rows: int) -> list[Attend]:
+    arena = Arena()
+
+    @functools.cache
+    def buffers(queries: int, keys: int, size: int) -> tuple[NDArray[Any], ...]:
+        angles = arena.zeros((rows, size), np.float32)
+        angles[:, : size // 2] = 1  # no turn: the model has rotated its queries and keys already
+        qkv = arena.zeros((rows, (queries + 2 * keys) * size), np.float32)
+        return qkv, angles, arena.zeros((rows, padded(queries * size)), activation_type(runtime))
+
+    def layer(index: int, heads: Heads) -> Attend:
+        size = heads.key_size
+        qkv, angles, output = buffers(heads.queries, heads.keys, size)
+        program = runtime.program()
+        program.attention(
+            qkv,
+            angles,
+            cache.layer(index),
+            output,
+            group_sizes=[heads.queries // heads.keys] * heads.keys,
+            head_dim=size,
+            window=heads.window,
+            query_norm=None,
+            key_norm=None,
+            epsilon=0,
+            softcap=heads.softcap,
+            sinks=None if heads.sinks is None else heads.sinks.detach().float().numpy(),
+        )
+        inputs = torch.from_numpy(qkv).view(rows, -1, size)
+        results = torch.from_numpy(output)[:, : heads.queries * size].view(rows, heads.queries, size)
+        if results.dtype == torch.uint16:
+            results = results.view(torch.bfloat16)
+        rescale = heads.scale * size**0.5  # the kernel divides by the root of the size
+
+        def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, step: Layout) -> torch.Tensor:
+            query = query if abs(rescale - 1) < 1e-9 else query * rescale
+            torch.cat([query, key, value], 1, out=inputs[: len(query)])
+            program.run(step.spans, [])
+            return results[: len(query)].to(torch.float32, copy=True)
+
+        return attend
+
+    return [layer(index, heads) for index, heads in enumerate(layers)]

@@ -1,0 +1,69 @@
+"""Paged attention in plain torch: the reference for the kernels, and what runs where none of them does."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.hf.attention_metadata import Layout
+
+_MOST_SCORES = 1 << 26  # at once; a whole step's would take tens of GB at the end of a long context
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What one attention layer computes, on this rank."""
+
+    queries: int
+    keys: int  # each serves queries / keys consecutive query heads
+    key_size: int
+    value_size: int
+    scale: float
+    window: int  # the tokens that a query sees, itself included; 0 for all
+    softcap: float  # scores become softcap * tanh(score / softcap); 0 for none
+    sinks: torch.Tensor | None  # [queries], a score that takes part in the softmax and has no value
+
+
+def paged_attention(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layout: Layout, heads: Heads
+) -> torch.Tensor:
+    """From `query` [rows, queries, key_size] to [rows, queries, value_size].
+
+    `keys` and `values` are [blocks, BLOCK_TOKENS, heads.keys, size], and hold this step's tokens already.
+    Their blocks need not be adjacent, and places that no token of the sequence has filled may hold NaN.
+    """
+    outputs, row = [], 0
+    for table, start, end in _runs(layout, heads.queries):
+        count = end - start
+        first = max(start - heads.window + 1, 0) // BLOCK_TOKENS if heads.window else 0
+        blocks, offset = table[first : -(-end // BLOCK_TOKENS)], first * BLOCK_TOKENS
+        key, value = (  # [keys, seen, size]
+            cache.index_select(0, blocks).flatten(0, 1)[: end - offset].transpose(0, 1).float()
+            for cache in (keys, values)
+        )
+        mine = query[row : row + count].transpose(0, 1).reshape(heads.keys, -1, heads.key_size).float()
+        scores = (mine * heads.scale @ key.mT).view(heads.queries, count, -1)
+        if heads.softcap:
+            scores = (scores / heads.softcap).tanh_().mul_(heads.softcap)
+        if count > 1 or heads.window:
+            ago = layout.positions[row : row + count, None] - torch.arange(offset, end, device=query.device)
+            scores.masked_fill_((ago < 0) | (ago >= (heads.window or end)), -torch.inf)
+        if heads.sinks is None:
+            weights = scores.softmax(-1)
+        else:
+            sinks = heads.sinks.float()[:, None, None].expand(-1, count, 1)
+            weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+        mixed = weights.reshape(heads.keys, -1, end - offset) @ value
+        outputs.append(mixed.view(heads.queries, count, -1).transpose(0, 1))
+        row += count
+    return torch.cat(outputs).to(query.dtype)
+
+
+def _runs(layout: Layout, query_heads: int) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """The spans in pieces, each with its block table, its first position and the one after its last."""
+    for table, (start, tokens, _) in zip(layout.tables, layout.spans, strict=True):
+        end = start + len(tokens)
+        size = max(_MOST_SCORES // (query_heads * end), 1)
+        for first in range(start, end, size):
+            yield table, first, min(first + size, end)

@@ -1,0 +1,120 @@
+"""Launches the Triton kernel for paged attention, in tiles that suit the step."""
+
+from typing import NamedTuple
+
+import torch
+
+from text_generation_server.kernels.triton_attention import attend, merge
+from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.hf import paged
+from text_generation_server.models.hf.attention_metadata import Layout, lay_out
+from text_generation_server.models.hf.paged import Heads
+
+_LEAST_TILE = 16  # of each side of a product on the tensor cores
+_BUSY_PROGRAMS = 512  # a few for each multiprocessor of a large GPU
+_MOST_SPLITS = 32
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # for values of about 1
+
+
+class Plan(NamedTuple):
+    large_tiles: bool
+    splits: int  # of each sequence's keys, so that a few queries can still occupy the whole GPU
+
+
+def paged_attention(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    layout: Layout,
+    heads: Heads,
+    plan: Plan | None = None,
+) -> torch.Tensor:
+    """As `paged.paged_attention`, for a cache whose last dimension is contiguous. Spans may be empty.
+
+    Of the layout it needs only the tensors to be true. The rest, and the plan, affect nothing but speed.
+    """
+    rows, spans, group = len(query), len(layout.tables), heads.queries // heads.keys
+    large_tiles, splits = plan or _plan(rows * group, spans, layout.longest_span * group, heads.keys)
+    key_width, value_width = _width(heads.key_size), _width(heads.value_size)
+    tile_queries, tile_keys, stages = _tiles(large_tiles, max(key_width, value_width) * keys.itemsize)
+
+    output = parts = query.new_empty(rows, heads.queries, heads.value_size)
+    log_sums = None
+    query = (query if query.stride(2) == 1 else query.contiguous()).to(keys.dtype)
+    if splits > 1:
+        parts = query.new_empty(rows, heads.queries, splits, heads.value_size, dtype=torch.float32)
+        log_sums = query.new_empty(rows, heads.queries, splits, dtype=torch.float32)
+    attend[rows * group // tile_queries + spans, heads.keys, splits](
+        parts,
+        log_sums,
+        query,
+        keys,
+        values,
+        heads.sinks,
+        layout.positions,
+        layout.starts,
+        layout.tables,
+        layout.tables.stride(0),
+        spans,
+        query.stride()[:2],
+        keys.stride()[:3],
+        values.stride()[:3],
+        GROUP=group,
+        KEY_SIZE=heads.key_size,
+        VALUE_SIZE=heads.value_size,
+        SCALE=heads.scale,
+        WINDOW=heads.window,
+        SOFTCAP=heads.softcap,
+        BLOCK_TOKENS=BLOCK_TOKENS,
+        TILE_QUERIES=tile_queries,
+        TILE_KEYS=tile_keys,
+        KEY_WIDTH=key_width,
+        VALUE_WIDTH=value_width,
+        num_warps=4 if tile_queries * value_width <= 64 * 128 else 8,
+        num_stages=stages,
+    )
+    if splits > 1:
+        merge[rows * heads.queries,](
+            output, parts, log_sums, splits, heads.value_size, value_width, _MOST_SPLITS
+        )
+    return output
+
+
+def agrees_with_reference(heads: Heads, device: torch.device, dtype: torch.dtype) -> bool:
+    """Tries every kind of plan, which also compiles them before the first request."""
+    spans = [(70, [0], [8, 2, 6, 0, 4]), (0, [0] * 19, [7, 1]), (14, [0] * 3, [5, 3])]
+    layout, generator = lay_out(spans, [], device), torch.Generator().manual_seed(0)
+    query, keys, values = (
+        torch.randn(shape, generator=generator).to(device, dtype)
+        for shape in (
+            (len(layout.tokens), heads.queries, heads.key_size),
+            (9, BLOCK_TOKENS, heads.keys, heads.key_size),
+            (9, BLOCK_TOKENS, heads.keys, heads.value_size),
+        )
+    )
+    query *= heads.key_size**-0.5 / heads.scale  # for scores of about 1, whatever the model's scale
+    expected = paged.paged_attention(query, keys, values, layout, heads)
+    plans = [Plan(large_tiles, splits) for large_tiles in (False, True) for splits in (1, 2)]
+    results = (paged_attention(query, keys, values, layout, heads, plan) for plan in plans)
+    return all(result.allclose(expected, _TOLERANCES[dtype], _TOLERANCES[dtype]) for result in results)
+
+
+def _plan(queries: int, spans: int, longest: int, kv_heads: int) -> Plan:
+    """The counts are of the queries for one KV head: in the step, and in its longest span."""
+    large_tiles = longest > 4 * _LEAST_TILE
+    programs = max(queries // (4 * _LEAST_TILE if large_tiles else _LEAST_TILE), spans) * kv_heads
+    return Plan(large_tiles, min(max(_BUSY_PROGRAMS // programs, 1), _MOST_SPLITS))
+
+
+def _tiles(large: bool, head_bytes: int) -> tuple[int, int, int]:
+    """Queries and keys in a tile, and the stages of its pipeline.
+
+    They fit in 99 KiB of shared memory, the least that a GPU since Ampere gives a program.
+    """
+    queries = min(max(32768 // head_bytes, _LEAST_TILE), 64) if large else _LEAST_TILE
+    keys = min(max(16384 // head_bytes, _LEAST_TILE), 64)
+    return queries, keys, 3 if head_bytes <= 256 else 2
+
+
+def _width(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), _LEAST_TILE)

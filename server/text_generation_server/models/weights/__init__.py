@@ -1,0 +1,1 @@
+"""Checkpoints, and the formats in which weights are held for multiplying."""

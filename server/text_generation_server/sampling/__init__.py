@@ -1,0 +1,1 @@
+"""A request's sampling state, and the parts from which the chooser in `utils` is built."""

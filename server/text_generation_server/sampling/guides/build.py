@@ -1,0 +1,63 @@
+"""From a request's structure to the guide for its first token."""
+
+from collections.abc import Callable
+
+from text_generation_proto.generate_pb2 import Structure
+from text_generation_server.grammar import Grammar, Vocabulary
+from text_generation_server.grammar._source import CALLS
+from text_generation_server.sampling.guides.fork import Fork
+from text_generation_server.sampling.guides.free_text import Literal, Preamble, Thoughts
+from text_generation_server.sampling.guides.guide import Constrained, Guide, Sequel
+
+
+def build_guide(
+    structure: Structure, max_new_tokens: int, vocabulary: Vocabulary, compile: Callable[[str], Grammar]
+) -> Guide:
+    reply = _constrained(compile(structure.grammar), structure.close) if structure.grammar else _free
+    if structure.HasField("calls"):
+        reply = _with_calls(reply, structure.calls, compile(CALLS + structure.calls.grammar), vocabulary)
+    if structure.HasField("thinking"):
+        return _after_thinking(reply, structure.thinking, vocabulary, max_new_tokens)
+    return reply(max_new_tokens)
+
+
+def _free(left: int) -> Guide:
+    return Guide()
+
+
+def _constrained(grammar: Grammar, close: bool) -> Sequel:
+    return lambda left: Constrained(grammar.matcher(), left if close else None)
+
+
+def _with_calls(answer: Sequel, asked: Structure.Calls, grammar: Grammar, vocabulary: Vocabulary) -> Sequel:
+    calls = _constrained(grammar, asked.close)
+    openers = [opener.encode() for opener in asked.openers]
+
+    def preamble(left: int) -> Guide:
+        return Preamble(vocabulary, asked.trigger.encode(), grammar, calls, left)
+
+    if not openers:
+        return preamble if asked.trigger else calls
+    plain = preamble if asked.trigger else answer
+    return lambda left: Fork(vocabulary, openers, calls, plain(left), left)
+
+
+def _after_thinking(reply: Sequel, asked: Structure.Thinking, vocabulary: Vocabulary, left: int) -> Guide:
+    tokens = vocabulary._tokens
+    opening, closing, gap = asked.opening.encode(), asked.closing.encode(), asked.gap.encode()
+    budget = asked.budget if asked.HasField("budget") else None
+    at_once = reply(left)
+    reserve = at_once.reserve()
+
+    def think(left: int) -> Guide:
+        return Thoughts(vocabulary, closing, gap, reply, left, budget, reserve).unless_over()
+
+    def open_block(left: int) -> Guide:
+        return Literal(tokens, opening, think, left, canonical=False)
+
+    if asked.opened:
+        return think(left)
+    # The opening may come a byte at a time. With no room for that and an answer, the model can't think.
+    if reserve is not None and left < reserve + len(opening) + len(tokens.spell(closing) + tokens.spell(gap)):
+        return at_once
+    return Fork(vocabulary, [opening], open_block, at_once, left)

@@ -1,0 +1,166 @@
+"""Free text that a marker ends: the words before calls of tools, or a model's thinking."""
+
+from collections.abc import Callable
+from functools import cache
+
+from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
+from text_generation_server.grammar._tokenizer.token_index import Bitmask, Tokens
+from text_generation_server.sampling.guides.guide import Guide, Sequel, forbid, is_garbage
+
+
+class _Lookout:
+    """Finds a marker in a text, however the two are cut into tokens."""
+
+    def __init__(self, vocabulary: Vocabulary, marker: bytes, may_follow: Callable[[bytes], bool]) -> None:
+        self._vocabulary, self._tokens = vocabulary, vocabulary._tokens
+        self._marker = marker
+        self._may_follow = cache(may_follow)  # what one token may add after the marker
+        self._tail = b""
+
+    def beyond(self, token: int) -> bytes | None:
+        """What the token adds after the marker; None if it doesn't complete it."""
+        _, found, rest = (self._tail + self._tokens.text[token]).partition(self._marker)
+        return rest if found else None
+
+    def allows(self, token: int) -> bool:
+        return not (rest := self.beyond(token)) or self._may_follow(rest)
+
+    def forbidden(self) -> list[int]:
+        suspects = list(self._tokens.holding(self._marker))
+        for start in range(len(self._tail)):
+            if self._marker.startswith(self._tail[start:]):
+                suspects += self._tokens.extending(self._marker[len(self._tail) - start :]).tolist()
+        return [token for token in suspects if not self.allows(token)]
+
+    def advance(self, token: int) -> None:
+        seen = b"" if is_garbage(self._vocabulary, token) else self._tail + self._tokens.text[token]
+        self._tail = seen[1 - len(self._marker) :]
+
+
+class Preamble(Guide):
+    """Any text, up to a trigger. From the trigger's start on, it must be a text of `calls`."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, trigger: bytes, calls: Grammar, then: Sequel, left: int
+    ) -> None:
+        tokens = vocabulary._tokens
+        self._tokens, self._trigger, self._then, self._left = tokens, trigger, then, left
+        start = calls.matcher()
+
+        def may_follow(rest: bytes) -> bool:
+            spelling = tokens.fewest(trigger + rest)
+            return spelling is not None and start.validate_tokens(spelling) == len(spelling)
+
+        self._lookout = _Lookout(vocabulary, trigger, may_follow)
+
+    def fill(self, row: Bitmask) -> bool:
+        if forbidden := self._lookout.forbidden():
+            row[:] = -1
+            forbid(row, forbidden)
+        return bool(forbidden)
+
+    def allows(self, token: int) -> bool:
+        return self._lookout.allows(token)
+
+    def advance(self, token: int) -> Guide:
+        self._left -= 1
+        if (rest := self._lookout.beyond(token)) is None:
+            self._lookout.advance(token)
+            return self
+        # Grammars match bytes, so any spelling of what the model wrote leads to the same place.
+        spelling = self._tokens.fewest(self._trigger + rest) or []
+        guide = self._then(self._left + len(spelling))
+        for each in spelling:
+            guide = guide.advance(each)
+        return guide
+
+
+class Literal(Guide):
+    """A fixed text. A `canonical` one comes in the tokenizer's own split, and any other in any split."""
+
+    def __init__(self, tokens: Tokens, text: bytes, then: Sequel, left: int, canonical: bool) -> None:
+        self._tokens, self._text, self._then, self._left = tokens, text, then, left
+        self._canonical = canonical
+
+    def fill(self, row: Bitmask) -> bool:
+        row[:] = self._tokens.mask_of(self._options())
+        return True
+
+    def allows(self, token: int) -> bool:
+        return token in self._options()
+
+    def advance(self, token: int) -> Guide:
+        self._left -= 1
+        self._text = self._text[len(self._tokens.text[token]) :]
+        return self if self._text else self._then(self._left)
+
+    def is_complete(self) -> bool:
+        return False
+
+    def forced(self) -> tuple[list[int], list[int]]:
+        return self._tokens.spell(self._text) if self._canonical else [], []
+
+    def demands(self, token: int) -> bool:
+        return True
+
+    def _options(self) -> list[int]:
+        options = (
+            self._tokens.spell(self._text)[:1] if self._canonical else self._tokens.beginning(self._text)
+        )
+        if not options:
+            raise GrammarError(f"this model has no token for {self._text.decode()!r}")
+        return options
+
+
+class Thoughts(Guide):
+    """Any text but EOS, up to `closing` and then `gap`.
+
+    They are written for the model after `budget` tokens, or when only `reserve` tokens would be left.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        closing: bytes,
+        gap: bytes,
+        then: Sequel,
+        left: int,
+        budget: int | None,
+        reserve: int | None,
+    ) -> None:
+        tokens = vocabulary._tokens
+        self._tokens, self._closing, self._gap, self._then, self._left = tokens, closing, gap, then, left
+        self._lookout = _Lookout(vocabulary, closing, gap.startswith)
+        self._spent_at = -1 if budget is None else left - budget
+        self._hurry_at = -1 if reserve is None else reserve + len(tokens.spell(closing) + tokens.spell(gap))
+
+    def fill(self, row: Bitmask) -> bool:
+        row[:] = ~self._tokens.eos_mask
+        forbid(row, self._lookout.forbidden())
+        return True
+
+    def allows(self, token: int) -> bool:
+        return token not in self._tokens.eos and self._lookout.allows(token)
+
+    def advance(self, token: int) -> Guide:
+        self._left -= 1
+        if (rest := self._lookout.beyond(token)) is not None:
+            return self._after(self._gap[len(rest) :], self._left)
+        self._lookout.advance(token)
+        return self.unless_over()
+
+    def is_complete(self) -> bool:
+        return False
+
+    def unless_over(self) -> Guide:
+        """Itself while the model may think on."""
+        if self._left > max(self._spent_at, self._hurry_at):
+            return self
+        ending = Literal(
+            self._tokens, self._closing, lambda left: self._after(self._gap, left), self._left, canonical=True
+        )
+        ending.hurried = self._left > self._spent_at
+        return ending
+
+    def _after(self, gap: bytes, left: int) -> Guide:
+        return Literal(self._tokens, gap, self._then, left, canonical=True) if gap else self._then(left)

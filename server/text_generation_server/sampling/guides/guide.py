@@ -1,0 +1,121 @@
+"""What the chooser asks about a request's text, and the two plain answers: anything, or a grammar."""
+
+from collections.abc import Callable
+
+from text_generation_server.grammar import GrammarError, Matcher, Vocabulary
+from text_generation_server.grammar._runtime.closing import Closer
+from text_generation_server.grammar._tokenizer.token_index import Bitmask
+
+
+class Guide:
+    """One part of an output. This class itself is free text."""
+
+    steers = False  # whether `fits` may ever say no
+    hurried = False  # whether this part stands here only because the tokens are running out
+
+    def fill(self, row: Bitmask) -> bool:
+        """Writes the allowed tokens. False, with `row` undefined, if all are."""
+        return False
+
+    def allows(self, token: int) -> bool:
+        return True
+
+    def advance(self, token: int) -> "Guide":
+        """Takes an allowed token, and returns the guide for what follows."""
+        return self
+
+    def is_complete(self) -> bool:
+        return True
+
+    def forced(self) -> tuple[list[int], list[int]]:
+        """Tokens that must come next, then those for forced text that a longer token may take instead."""
+        return [], []
+
+    def demands(self, token: int) -> bool:
+        """Whether this allowed token's text must come next, in this split or another."""
+        return False
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        """How many of them are worth trying. Too many does no harm."""
+        return len(tokens)
+
+    def fits(self, token: int) -> bool:
+        """Whether the text can still end in time after this allowed token."""
+        return True
+
+    def way_out(self) -> int | None:
+        """A token that fits, if one is known."""
+        return None
+
+    def reserve(self) -> int | None:
+        """The tokens that it needs in order to end; None if it is not steered to an end."""
+        return None
+
+    def effort(self) -> float:
+        """About the microseconds that steering has taken. It is counted, not timed, so it is repeatable."""
+        return 0
+
+
+# Makes the guide for a later part, given the tokens that are left when it starts.
+Sequel = Callable[[int], Guide]
+
+
+class Constrained(Guide):
+    def __init__(self, matcher: Matcher, close_within: int | None = None) -> None:
+        self._matcher = matcher
+        self._closer = None if close_within is None else Closer(matcher, close_within)
+        self.steers = self._closer is not None
+
+    def fill(self, row: Bitmask) -> bool:
+        self._matcher.fill_bitmask(row)
+        return True
+
+    def allows(self, token: int) -> bool:
+        return self._matcher.validate_tokens([token]) == 1
+
+    def advance(self, token: int) -> Guide:
+        if self._closer:
+            self._closer.advance(token)
+        if not self._matcher.accept_tokens([token]):
+            raise GrammarError(f"it refused token {token}, which its own mask allowed")
+        return self
+
+    def is_complete(self) -> bool:
+        return self._matcher.is_complete()
+
+    def forced(self) -> tuple[list[int], list[int]]:
+        tokens, certain = self._matcher._forced()
+        rest = tokens[certain:]
+        # A last space nearly always goes into the word after it.
+        return tokens[:certain], rest[:-1] if rest and self._matcher._tokens.text[rest[-1]] == b" " else rest
+
+    def demands(self, token: int) -> bool:
+        text = self._matcher._tokens.text[token]
+        return bool(text) and self._matcher._forced_bytes().startswith(text)
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        return self._matcher.validate_tokens(tokens)
+
+    def fits(self, token: int) -> bool:
+        return self._closer is None or self._closer.fits(token)
+
+    def way_out(self) -> int | None:
+        return self._closer.way_out() if self._closer else None
+
+    def reserve(self) -> int | None:
+        return self._closer.shortest() if self._closer else None
+
+    def effort(self) -> float:
+        return self._closer.effort if self._closer else 0
+
+
+def is_garbage(vocabulary: Vocabulary, token: int) -> bool:
+    """Whether grammars see no text in this token although the router does: its bytes are in no UTF-8."""
+    hidden = token in vocabulary.special_token_ids
+    return not hidden and vocabulary._tokens.text[token] != vocabulary.token_bytes[token]
+
+
+def forbid(row: Bitmask, tokens: list[int]) -> None:
+    words = row.view("u4")
+    for token in tokens:
+        words[token >> 5] &= 0xFFFFFFFF ^ 1 << (token & 31)

@@ -1,0 +1,104 @@
+"""What one request needs in order to pick its next token."""
+
+import copy
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from text_generation_proto.generate_pb2 import Sampling, Token
+from text_generation_server.grammar import GrammarError
+from text_generation_server.sampling.drafts import Drafter
+from text_generation_server.sampling.guides.guide import Guide
+from text_generation_server.warpers.plugin import Warper
+
+logger = logging.getLogger(__name__)
+
+_64_BITS = (1 << 64) - 1
+
+
+class Choice:
+    """This state belongs to the request, not to a row of some batch, so it survives preemption."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        guide: Guide | None = None,
+        warpers: Sequence[Warper] = (),
+        max_new_tokens: int = 2**32,
+    ) -> None:
+        self.sampling = sampling
+        self.guide = guide
+        self.warpers = warpers
+        self.prompt_length = self._length = len(prompt)
+        self.bias: tuple[torch.Tensor, torch.Tensor] | None = None  # ids and values
+        if sampling.logit_bias:
+            ids, values = zip(*sampling.logit_bias.items(), strict=True)
+            self.bias = torch.tensor(ids), torch.tensor(values, dtype=torch.float32)
+        self.left = max_new_tokens
+        self.masked = False  # whether `bitmask` has been worked out for the next token
+        self.bitmask: NDArray[np.int32] | None = None  # of the tokens allowed there; None for all
+        self.drafter: Drafter | None = None
+        self.likely: list[int] = []  # the usual split of forced text that the model may also end otherwise
+        self.script: Sequence[Token] = ()  # what earlier shards have generated for this request
+        self.error: str | None = None
+        self._ids = np.array(prompt, np.int64)
+
+    @property
+    def input_ids(self) -> torch.Tensor:
+        """The prompt and the output so far, [length]."""
+        return torch.from_numpy(self._ids[: self._length])
+
+    @property
+    def generated(self) -> int:
+        return self._length - self.prompt_length
+
+    @property
+    def scripted(self) -> Token | None:
+        """The next token, if the client has it already."""
+        return self.script[self.generated] if self.script and self.generated < len(self.script) else None
+
+    def start_drafting(self) -> None:
+        self.drafter = Drafter(self._ids[: self._length].tolist())
+
+    def append(self, token: int, forced: bool = False) -> None:
+        self.left, self.masked, self.likely = self.left - 1, False, []
+        if self.drafter:
+            self.drafter.observe(token, forced)
+        if self._length == len(self._ids):
+            self._ids = np.pad(self._ids, (0, self._length + 1))
+        self._ids[self._length] = token
+        self._length += 1
+
+    def after(self, tokens: Sequence[int]) -> "Choice":
+        """A copy as this choice would be after these tokens. It must have neither a guide nor warpers."""
+        other = copy.copy(self)
+        other.drafter, other._ids = None, np.pad(self._ids[: self._length], (0, len(tokens) + 1))
+        for token in tokens:
+            other.append(token)
+        return other
+
+    def fail(self, reason: str) -> None:
+        """End this request alone. The first reason is the one that its client gets."""
+        self.error = self.error or reason
+
+    def fail_in_grammar(self, error: Exception) -> None:
+        """Grammars work on what clients send, so even a fault of ours there ends only this request."""
+        if not isinstance(error, GrammarError):
+            logger.error("A grammar failed unexpectedly", exc_info=error)
+        self.fail(f"the grammar failed: {error if isinstance(error, GrammarError) else type(error).__name__}")
+
+    def uniform(self) -> float:
+        """The random number in [0, 1) for the next token: a function of seed and position only."""
+        return (_mix(_mix(self.sampling.seed) + self._length * 0x9E3779B97F4A7C15) >> 11) / (1 << 53)
+
+
+def _mix(value: int) -> int:
+    """The output function of SplitMix64."""
+    value &= _64_BITS
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _64_BITS
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _64_BITS
+    return value ^ value >> 31

@@ -1,0 +1,149 @@
+"""Gets several tokens of a request out of one step: those that its grammar forces, and drafts that hold.
+
+A draft changes nothing but speed. The logits after a drafted token are those that a step of its own would
+give (from the fused decoder, to the bit), and each token is chosen from them as usual.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from text_generation_server.host_to_device import take_rows
+from text_generation_server.sampling.state import Choice
+from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenChooser, advance
+
+# Reading the weights takes about as long as computing this many rows. So a row is nearly free in a small
+# step, and a wrong guess costs nearly a whole token in a large one.
+_ROWS_PER_READ = 8
+_CHANCE_OF_USUAL_SPLIT = 0.9  # that the model ends forced text as the tokenizer would
+# Steering may work out the whole ending anew for each forced token, and the batch waits for it.
+_MOST_EFFORT_IN_A_JUMP = 20_000  # see Guide.effort
+
+
+@dataclass(slots=True)
+class Turn:
+    """One request's part in a step."""
+
+    choice: Choice
+    row: int  # of the logits after its known tokens. One row for each token of `draft` follows
+    draft: list[int]
+    chosen: list[Chosen] = field(default_factory=list)
+    accepted: int = 0  # of the draft
+
+
+class Lookahead:
+    def __init__(self, chooser: HeterogeneousNextTokenChooser, jump_forward: bool, speculate: int) -> None:
+        self._chooser = chooser
+        self._jump_forward = jump_forward
+        self._speculate = speculate
+        self.forced_tokens = 0
+
+    def start(self, choice: Choice) -> None:
+        """The first token is always left to the model, even where its text is forced.
+
+        How it opens, as with `{` or `{"`, sets the style of an answer. Overruling that costs a small model
+        three right fields in a hundred, and saves only one step.
+        """
+        if self._speculate and not choice.warpers:
+            choice.start_drafting()
+
+    def run(self, logits: torch.Tensor, turns: Sequence[Turn]) -> None:
+        """Fills in `chosen` and `accepted`. Round n takes the requests whose drafts have held so far."""
+        while turns:
+            ahead = [(turn, [turn.choice, *([] if logits.is_cpu else _futures(turn))]) for turn in turns]
+            rows = [turn.row + turn.accepted + n for turn, choices in ahead for n in range(len(choices))]
+            picks = iter(self._chooser(take_rows(logits, rows), [c for _, choices in ahead for c in choices]))
+            turns = [turn for turn, choices in ahead if self._take(turn, [(c, next(picks)) for c in choices])]
+
+    def draft(self, choice: Choice, rows: int) -> list[int]:
+        """Guesses for a step with about this many requests."""
+        if choice.drafter is None or choice.error:
+            return []
+        most, least_chance = min(self._speculate, choice.left - 1), rows / (rows + _ROWS_PER_READ)
+        if choice.likely:
+            return choice.likely[:most] if least_chance < _CHANCE_OF_USUAL_SPLIT and most > 0 else []
+        draft = choice.drafter.guess(most, least_chance)
+        if draft and choice.guide:
+            try:
+                del draft[choice.guide.count_allowed(draft) :]
+            except Exception as error:
+                choice.fail_in_grammar(error)
+        return draft
+
+    def _take(self, turn: Turn, picks: Sequence[tuple[Choice, Chosen | None]]) -> bool:
+        """The pick for the turn's own choice, then those for its futures as far as they come true."""
+        for choice, chosen in picks:
+            if choice is not turn.choice:
+                turn.choice.error = choice.error
+                chosen = chosen and advance(turn.choice, chosen)
+            if not self._goes_on(turn, chosen):
+                return False
+        return True
+
+    def _goes_on(self, turn: Turn, chosen: Chosen | None) -> bool:
+        if chosen is None:
+            return False
+        choice, new = turn.choice, [chosen]
+        if choice.guide:
+            if chosen.token in self._chooser.eos:
+                turn.chosen += new
+                return False
+            try:
+                new += self._jump(choice)
+                if (
+                    new[-1].complete
+                    and self._jumps(choice)
+                    and choice.left
+                    and self._chooser.must_end(choice)
+                ):
+                    new.append(_force(choice, self._chooser.eos[0]))
+            except Exception as error:
+                choice.fail_in_grammar(error)
+                turn.chosen += new  # which may complete a stop string
+                return False
+        turn.chosen += new
+        self.forced_tokens += len(new) - 1
+        for each in new:
+            if turn.draft[turn.accepted : turn.accepted + 1] != [each.token]:
+                return False
+            turn.accepted += 1
+        return choice.left > 0
+
+    def _jumps(self, choice: Choice) -> bool:
+        return self._jump_forward and not choice.warpers  # a warper must see every token
+
+    def _jump(self, choice: Choice) -> list[Chosen]:
+        jumped: list[Chosen] = []
+        guide = None
+        while self._jumps(choice) and choice.guide and choice.guide is not guide:
+            guide = choice.guide
+            certain, likely = guide.forced()
+            most_effort = guide.effort() + _MOST_EFFORT_IN_A_JUMP
+            for token in certain:
+                if not choice.left or guide.effort() > most_effort:
+                    return jumped
+                if choice.script and (earlier := choice.scripted) and earlier.id != token:
+                    return jumped
+                # The usual split may take more tokens than are left. Then steering finds a shorter one.
+                if not (guide.fits(token) or guide.way_out() is None):
+                    return jumped
+                jumped.append(_force(choice, token))
+            choice.likely = likely
+        return jumped
+
+
+def _futures(turn: Turn) -> list[Choice]:
+    """The choice after each token of its draft. Each round waits for a GPU, and with these one is enough.
+
+    Under a grammar the next mask is known only once a token has been taken.
+    """
+    return (
+        [] if turn.choice.guide else [turn.choice.after(turn.draft[: n + 1]) for n in range(len(turn.draft))]
+    )
+
+
+def _force(choice: Choice, token: int) -> Chosen:
+    top = [token] if choice.sampling.top_n_tokens else []
+    chosen = Chosen(token, 0.0, top, [0.0] * len(top), forced=choice.sampling.mark_forced)
+    return advance(choice, chosen, forced=True)

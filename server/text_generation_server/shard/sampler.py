@@ -1,0 +1,142 @@
+"""What rank 0 alone does: it holds each request's sampling state and decides its tokens."""
+
+import threading
+import time
+from concurrent.futures import Future
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from text_generation_proto import generate_pb2 as pb
+from text_generation_server.grammar._compiler_pool.pool import CompilerPool
+from text_generation_server.sampling.guides.build import build_guide
+from text_generation_server.sampling.ops import GREEDY, LogitOps
+from text_generation_server.sampling.state import Choice
+from text_generation_server.shard.lookahead import Lookahead, Turn
+from text_generation_server.shard.request_states import Roster
+from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenChooser
+from text_generation_server.warpers.registry import Registry
+
+
+class Sampler:
+    def __init__(
+        self,
+        ops: LogitOps,
+        compilers: CompilerPool,
+        chooser: HeterogeneousNextTokenChooser,
+        lookahead: Lookahead,
+        warpers: Registry,
+    ) -> None:
+        self.warpers = warpers
+        self._ops = ops
+        self._compilers = compilers
+        self._chooser = chooser
+        self._lookahead = lookahead
+        self._choices = Roster()
+        self._choosing = threading.Lock()
+        self._going_on: list[Choice] = []  # after the last step
+
+    def prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> float:
+        """Runs beside the steps, on another thread. Returns the seconds that its grammars took.
+
+        Raises GrammarError, WarperError or CancelledError.
+        """
+        guide, start = None, time.perf_counter()
+        if request.HasField("structure"):
+            guide = build_guide(
+                request.structure,
+                request.max_new_tokens,
+                self._compilers.vocabulary,
+                lambda source: self._compilers.compile(source, gone),
+            )
+        seconds = time.perf_counter() - start if guide else 0
+        warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
+        choice = Choice(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
+        choice.script = list(request.script)
+        self._lookahead.start(choice)
+        self._choices.add(request.id, choice, gone)
+        return seconds
+
+    def narrow(self, step: pb.Step, needed: NDArray[np.bool_]) -> None:
+        """Says which groups of 64 logits the step's rows need: under a tight mask, few."""
+        row = 0
+        with self._choosing:
+            for piece in step.slices:
+                rows = len(piece.scored) + (piece.drafted + 1 if piece.choose else 0)
+                needed[row : row + rows] = True
+                if piece.choose and (bitmask := self._chooser.mask(self._choices[piece.id])) is not None:
+                    groups = len(bitmask) // 2
+                    needed[row + len(piece.scored), :groups] = bitmask[: 2 * groups].view(np.int64) != 0
+                row += rows
+
+    def choose(self, step: pb.Step, logits: torch.Tensor) -> pb.StepResult:
+        """`logits` are in the order that `ModelRunner.run` gives them."""
+        with self._choosing:
+            return self._choose(step, logits)
+
+    def _choose(self, step: pb.Step, logits: torch.Tensor) -> pb.StepResult:
+        result = pb.StepResult()
+        turns: list[Turn] = []
+        outputs: list[pb.Generation] = []
+        row = 0
+        for piece in step.slices:
+            output = result.generations.add(id=piece.id)
+            if piece.scored:
+                output.scored.extend(self._score(piece, logits, range(row, row := row + len(piece.scored))))
+                output.prompt_position = piece.start + 1
+            if piece.choose:
+                draft = piece.tokens[-piece.drafted :] if piece.drafted else []
+                turns.append(Turn(self._choices[piece.id], row, draft))
+                outputs.append(output)
+                row += 1 + len(draft)
+
+        self._choices.release(step.released)
+        self._lookahead.run(logits, turns)
+        for turn, output in zip(turns, outputs, strict=True):
+            output.tokens.extend(map(_token, turn.chosen))
+            output.accepted = turn.accepted
+            if draft := self._lookahead.draft(turn.choice, len(turns)):
+                output.draft.extend(draft)
+            if turn.choice.error:
+                output.error = turn.choice.error
+        self._going_on = [turn.choice for turn in turns if turn.choice.left and not turn.choice.error]
+        totals, grammar = result.totals, self._chooser.grammar
+        totals.masks, totals.mask_seconds = grammar.masks, grammar.seconds
+        totals.forced_tokens = self._lookahead.forced_tokens
+        totals.warper_seconds.update(self.warpers.seconds())
+        return result
+
+    def anticipate(self) -> None:
+        """Computes the next step's masks, for which there is time while the router puts that together."""
+        for choice in self._going_on:
+            self._chooser.mask(choice)
+
+    def close(self) -> None:
+        """For the end of the process: no step chooses a token after this."""
+        self._choosing.acquire()
+        self._choices.close()
+        self._compilers.close()
+
+    def _score(self, piece: pb.Slice, logits: torch.Tensor, rows: range) -> list[pb.Token]:
+        """Prompt tokens under the model's own distribution."""
+        logprobs = self._ops.logprobs(logits, rows, list(piece.scored))
+        tokens = [pb.Token(id=token, logprob=p) for token, p in zip(piece.scored, logprobs, strict=True)]
+        if top_n := self._choices[piece.id].sampling.top_n_tokens:
+            picks = self._ops.pick(logits, rows, [GREEDY] * len(rows), [top_n] * len(rows))
+            for token, (_, _, top_ids, top_logprobs) in zip(tokens, picks, strict=True):
+                token.top_ids.extend(top_ids)
+                token.top_logprobs.extend(top_logprobs)
+        return tokens
+
+
+def _token(chosen: Chosen) -> pb.Token:
+    token = pb.Token(
+        id=chosen.token, logprob=chosen.logprob, steered=chosen.steered, complete=chosen.complete
+    )
+    if chosen.forced:
+        token.forced = True
+    if chosen.top_ids:
+        token.top_ids.extend(chosen.top_ids)
+        token.top_logprobs.extend(chosen.top_logprobs)
+    return token

@@ -1,0 +1,137 @@
+"""Puts one rank together: its part of the model and, on rank 0, all that chooses tokens."""
+
+import json
+import logging
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import DistError
+from torch.distributed.rendezvous import rendezvous
+
+from text_generation_proto import generate_pb2 as pb
+from text_generation_proto.launch import ShardSettings, StartupError, abandon
+from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.rendezvous import Meeting, meet
+from text_generation_server.grammar import Vocabulary
+from text_generation_server.grammar._compiler_pool.pool import CompilerPool, Limits
+from text_generation_server.grammar._size_limits import Sizes
+from text_generation_server.models.backends import Backend, choose_backend, load_decoder, start_runtime
+from text_generation_server.models.config import ModelConfig, read_config
+from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.multimodal import has_vision, why_no_images
+from text_generation_server.models.tokenizer import load_tokenizer
+from text_generation_server.models.vision.encoder import ImageEncoder
+from text_generation_server.sampling.ops import LogitOps, NativeOps
+from text_generation_server.sampling.torch_ops import TorchOps
+from text_generation_server.shard.lookahead import Lookahead
+from text_generation_server.shard.model_runner import ModelRunner
+from text_generation_server.shard.sampler import Sampler
+from text_generation_server.shard.service import ShardService
+from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
+from text_generation_server.warpers.registry import Registry
+
+logger = logging.getLogger(__name__)
+
+_MEETING_TIMEOUT = timedelta(days=12)  # beyond any --start-timeout, which is the launcher's to keep
+
+
+def assemble(settings: ShardSettings) -> ShardService:
+    runtime = start_runtime(settings)
+    folder = Path(settings.model_folder)
+    config = read_config(
+        folder,
+        trust_remote_code=settings.trust_remote_code,
+        rope_scaling=settings.rope_scaling,
+        rope_factor=settings.rope_factor,
+        max_total_tokens=settings.max_total_tokens,
+    )
+    backend = choose_backend(config, settings, runtime)
+
+    sampler, tokens, images, vision = None, None, None, None
+    if settings.rank == 0:
+        tokenizer, vocabulary, tokens = load_tokenizer(
+            folder, config.text.vocab_size, settings.trust_remote_code, config.takes_images
+        )
+        sampler = _sampler(settings, tokenizer, vocabulary, NativeOps(runtime) if runtime else TorchOps())
+        # Before the decoder, whose KV cache takes the memory that is left.
+        images, vision = _vision(settings, config, tokenizer, backend)
+    meeting = _meet(settings, backend) if settings.address else None
+    group = Group(
+        settings.rank,
+        settings.shards,
+        meeting.store if meeting else Path(settings.rendezvous),
+        bool(backend.gpu),
+        local_size=settings.local_shards,
+        interface=settings.interface,
+    )
+    decoder = load_decoder(backend, config, settings, group)
+    info = pb.InfoResponse(
+        block_tokens=BLOCK_TOKENS,
+        blocks=decoder.blocks,
+        max_positions=decoder.max_positions,
+        backend=backend.name,
+        kernels=backend.runtime.isa if backend.runtime else getattr(decoder, "kernels", "torch"),
+        dtype="int8" if settings.quantized else backend.dtype,
+        device=settings.device,
+        tokenizer=tokens,
+        weight_blocks=decoder.weight_blocks,
+        vision=vision,
+    )
+    logger.info(
+        "Shard %d is loaded: %s backend, %s, %s kernels, %d thread(s)",
+        *(settings.rank, info.backend, info.dtype, info.kernels, settings.threads),
+    )
+    service = ShardService(info, ModelRunner(decoder), sampler, images)
+    if meeting:
+        service.greeting = pb.Greeting(addresses=meeting.addresses, terms=settings.terms)
+    return service
+
+
+def _sampler(settings: ShardSettings, tokenizer: Any, vocabulary: Vocabulary, ops: LogitOps) -> Sampler:
+    compilers = CompilerPool(vocabulary, _grammar_limits(settings))
+    warpers = Registry(tokenizer, settings.extra_warpers, settings.enabled_warpers, settings.default_warpers)
+    chooser = HeterogeneousNextTokenChooser(
+        ops, vocabulary, settings.watermark_gamma, settings.watermark_delta
+    )
+    lookahead = Lookahead(chooser, settings.jump_forward, settings.speculate)
+    return Sampler(ops, compilers, chooser, lookahead, warpers)
+
+
+def _vision(
+    settings: ShardSettings, config: ModelConfig, tokenizer: Any, backend: Backend
+) -> tuple[ImageEncoder | None, pb.Vision | None]:
+    if config.takes_images:
+        device = backend.gpu.device if backend.gpu else torch.device("cpu")
+        images = ImageEncoder(config, tokenizer, device, getattr(torch, backend.dtype), settings.threads)
+        return images, images.described
+    if not has_vision(config.whole):
+        return None, None
+    refusal = why_no_images(config.whole) or ""
+    logger.warning("Images will be refused: %s", refusal)
+    return None, pb.Vision(refusal=refusal)
+
+
+def _meet(settings: ShardSettings, backend: Backend) -> Meeting:
+    assert settings.address and settings.secret
+    # Every rank computes the layers that are not split, and all must get the same bits.
+    chosen = {"--dtype": backend.dtype, "--cpu-kernels": backend.runtime.isa if backend.runtime else None}
+    terms = settings.terms | {f"the choice for {name}": json.dumps(value) for name, value in chosen.items()}
+    logger.info("Shard %d of %d is waiting for the others", settings.rank, settings.shards)
+    try:
+        store, rank, size = next(rendezvous("env://", timeout=_MEETING_TIMEOUT))
+        return meet(store, rank, size, settings.address, terms, settings.secret, abandon)
+    except DistError as error:
+        raise StartupError(f"shard {settings.rank} has lost torchrun's store: {error}") from error
+
+
+def _grammar_limits(settings: ShardSettings) -> Limits:
+    return Limits(
+        seconds=settings.grammar_compile_timeout,
+        memory=settings.grammar_compile_memory,
+        workers=settings.grammar_workers,
+        cache_bytes=settings.grammar_cache_size,
+        refusal_seconds=settings.grammar_refusal_seconds,
+        sizes=Sizes(**settings.grammar_sizes),
+    )
