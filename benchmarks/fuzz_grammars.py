@@ -15,9 +15,12 @@ import atheris
 
 with atheris.instrument_imports(include=["text_generation_server"]):
     from text_generation_server.grammar import GrammarError
-    from text_generation_server.grammar._compile import refusing_deep_nesting
-    from text_generation_server.grammar._engines.llguidance_syntax import write
-    from text_generation_server.grammar._source import lower, read_source
+    from text_generation_server.grammar.internal import (
+        llguidance_syntax,
+        lower,
+        read_source,
+        refusing_deep_nesting,
+    )
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "grammars"
 SEEDS = {
@@ -49,7 +52,7 @@ def main(kind: str, arguments: list[str]) -> None:
         grammar = {"type": kind, "value": data.decode(errors="ignore")}
         try:
             with suppress(GrammarError), refusing_deep_nesting():
-                write(lower(read_source(grammar)))
+                llguidance_syntax(lower(read_source(grammar)))
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             if (fault := (type(error), place.filename, place.lineno)) not in faults:

@@ -24,10 +24,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from benchmarks.tiny_configs import VOCABULARY, save_tiny
 from text_generation_proto.launch import StartupError
 from text_generation_server import kernels
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.hf.decoder import StockDecoder
+from text_generation_server.models.hf.decoder import HfDecoder
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 _SEQUENCES = [random.Random(length).choices(range(3, VOCABULARY - 1), k=length) for length in (70, 33, 17)]
@@ -36,10 +36,10 @@ ROUNDING = 0.02  # the kernels keep 8 bits of an activation on some processors, 
 
 
 def load(folder, group=None, dtype=torch.bfloat16, native=True, quantized=False, **reading):
-    return StockDecoder(
+    return HfDecoder(
         read_config(folder, **{"max_total_tokens": _BLOCKS * BLOCK_TOKENS} | reading),
         kernels.Runtime(kernels.available_isas()[0], 1) if native else None,
-        group or Group(0, 1, folder),
+        group or RankGroup(0, 1, folder),
         device=torch.device("cpu"),
         dtype=dtype,
         step_tokens=64,
@@ -96,7 +96,7 @@ def _own_logits(folder, dtype, **loading):
 def try_models(folders, rank=0, ranks=1, rendezvous=None):
     """For each model, why it was refused, or else its `kernel_error`."""
     _quieten()
-    group = Group(rank, ranks, rendezvous)
+    group = RankGroup(rank, ranks, rendezvous)
     results = []
     for folder in folders:
         try:

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.results import markdown
 from benchmarks.workloads import DEFAULT_MODEL, model_folder
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels import Runtime, available_isas
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
@@ -36,7 +36,7 @@ def fused(folder: Path, isa: str, quantized: bool) -> Model:
         folder,
         read_architecture(read_config(folder)),
         Runtime(isa, torch.get_num_threads()),
-        Group(0, 1, folder),
+        RankGroup(0, 1, folder),
         step_tokens=WINDOW,
         cache_tokens=WINDOW,
         quantized=quantized,

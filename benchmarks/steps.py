@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from benchmarks.workloads import DEFAULT_MODEL, model_folder
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels import Runtime, available_isas
 from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.config import read_config
@@ -95,7 +95,7 @@ def work(model: Architecture, decoder: FusedDecoder, spans: list[Span], wanted: 
 def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
     torch.set_num_threads(1)
     runtime, folder = Runtime(flags.cpu_kernels, flags.threads), model_folder(flags.model_id)
-    model, group = read_architecture(read_config(folder)), Group(rank, flags.shards, rendezvous)
+    model, group = read_architecture(read_config(folder)), RankGroup(rank, flags.shards, rendezvous)
     decoder = FusedDecoder(
         folder,
         model,

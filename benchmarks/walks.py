@@ -18,8 +18,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.workloads import DEFAULT_MODEL
 from text_generation_server.grammar import Grammar, GrammarError, Vocabulary, compile_grammar
-from text_generation_server.grammar._runtime.closing import Closer
-from text_generation_server.grammar._runtime.random_walk import least_budget, walk
+from text_generation_server.grammar.internal import Closer, least_budget, walk
 
 SPARE_TOKENS = (0, 4, 16, 64)
 FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER

@@ -9,13 +9,13 @@ import pytest
 import torch
 from choosing import chooser_for
 from serving import SMOLLM, Server, token_ids
-from test_chooser import random_choice
+from test_chooser import random_state
 from test_cuda_decoder import assert_equals_transformers
 from transformers import AutoTokenizer
 from triton_tools import make_heads, make_step
 
 from benchmarks.tiny_configs import save_tiny
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import read_config
 from text_generation_server.models.gpu import Gpu
 from text_generation_server.models.hf import paged, paged_triton
@@ -58,7 +58,7 @@ def test_the_kernel_equals_the_reference(options, dtype):
 def test_steps_with_graphs_equal_transformers(tmp_path, family):
     folder = save_tiny(tmp_path, family)
     options = {"dtype": torch.float32, "step_tokens": 64, "cache_tokens": 192, "graph_sizes": [1, 4, 8]}
-    decoder = CudaDecoder(read_config(folder), Gpu(0, 1), Group(0, 1, tmp_path), **options)
+    decoder = CudaDecoder(read_config(folder), Gpu(0, 1), RankGroup(0, 1, tmp_path), **options)
     assert decoder.kernels == "triton"
     assert decoder.graphs.sizes == [1, 4, 8] or family == "mixtral"  # whose experts may wait for the GPU
     assert_equals_transformers(folder, decoder)
@@ -67,7 +67,7 @@ def test_steps_with_graphs_equal_transformers(tmp_path, family):
 def test_sampling_equals_the_cpus_and_waits_once():
     size = 50_000
     scores, chooser = 5 * torch.randn(32, size, generator=torch.manual_seed(0)), chooser_for("torch", size)
-    here, there = ([random_choice(random.Random(seed), size) for seed in range(32)] for _ in range(2))
+    here, there = ([random_state(random.Random(seed), size) for seed in range(32)] for _ in range(2))
     on_device = scores.to(DEVICE)
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")

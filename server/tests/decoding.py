@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from text_generation_server import kernels
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.fused.architecture import read_architecture
@@ -44,7 +44,7 @@ def load(folder, isa, threads=2, group=None, quantized=False):
         folder,
         read_architecture(read_config(folder)),
         make_runtime(isa, threads),
-        group or Group(0, 1, folder),
+        group or RankGroup(0, 1, folder),
         step_tokens=STEP_TOKENS,
         cache_tokens=BLOCKS * BLOCK_TOKENS,
         quantized=quantized,
@@ -71,7 +71,7 @@ def logits_of(decoder, sequences, seed, longest_chunk=40):
 
 def _run_rank(rank, ranks, rendezvous, jobs):
     torch.set_num_threads(1)
-    group = Group(rank, ranks, rendezvous)
+    group = RankGroup(rank, ranks, rendezvous)
     results = []
     for folder, isa, sequences, seeds in jobs:
         decoder = load(folder, isa, 1, group)

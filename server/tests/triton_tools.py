@@ -16,7 +16,7 @@ from triton.runtime import JITFunction, interpreter
 
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.hf import paged_triton
-from text_generation_server.models.hf.attention_metadata import lay_out
+from text_generation_server.models.hf.attention_metadata import build_metadata
 from text_generation_server.models.hf.paged import Heads
 
 # Start and length: decoding, a prompt, the end of a block, a chunk over cached tokens, a first token.
@@ -47,9 +47,9 @@ def make_step(heads, dtype, shapes=RAGGED, device="cpu"):
             filled = torch.randn(len(at), heads.keys, size).to(dtype)
             cache[torch.tensor(table)[at // BLOCK_TOKENS], 1, at % BLOCK_TOKENS] = filled
         caches.append(cache.to(device)[:, 1])
-    layout = lay_out(spans, [], torch.device(device))
-    query = 2 * torch.randn(heads.queries, len(layout.tokens), heads.key_size).to(device, dtype)
-    return query.transpose(0, 1), *caches, layout, heads
+    metadata = build_metadata(spans, [], torch.device(device))
+    query = 2 * torch.randn(heads.queries, len(metadata.tokens), heads.key_size).to(device, dtype)
+    return query.transpose(0, 1), *caches, metadata, heads
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from text_generation_proto.launch import StartupError
-from text_generation_server.distributed.rendezvous import meet
+from text_generation_server.distributed.rendezvous import join_group
 
 
 @pytest.fixture
@@ -16,7 +16,9 @@ def join():
     with ThreadPoolExecutor(2) as pool:
 
         def run(rank, host="10.0.0.1", terms=None, secret="secret", on_break=lambda reason: None):
-            return pool.submit(meet, store, rank, 2, f"{host}:{rank}", terms or {"a": "1"}, secret, on_break)
+            return pool.submit(
+                join_group, store, rank, 2, f"{host}:{rank}", terms or {"a": "1"}, secret, on_break
+            )
 
         yield run
     for rank in range(2):

@@ -11,8 +11,8 @@ import pytest
 from grammar_helpers import BYTES, allowed, build, smollm2, smollm2_tokenizer, texts
 
 from text_generation_server.grammar._runtime.closing import Closer
-from text_generation_server.grammar._runtime.cost_search import Pricer
-from text_generation_server.grammar._runtime.earley_parser import Parser
+from text_generation_server.grammar._runtime.cost_search import CostSearch
+from text_generation_server.grammar._runtime.earley_parser import EarleyParser
 
 LARK_GRAMMARS = [
     'start: start "+" term | term\nterm: /[0-9]/ | "(" start ")" | "if " start " then " start " else " start',
@@ -175,8 +175,8 @@ def test_deep_nesting_closes():
 def test_the_work_for_optional_keys_grows_with_their_number(monkeypatch):
     keys = 400
     schema = {"type": "object", "properties": {f"k{i}": {"type": "integer"} for i in range(keys)}}
-    closer, looks, past = Closer(build("json", schema, smollm2()).matcher(), 9), [], Parser._past
-    monkeypatch.setattr(Parser, "_past", lambda *given: looks.append(1) or past(*given))
+    closer, looks, past = Closer(build("json", schema, smollm2()).matcher(), 9), [], EarleyParser._past
+    monkeypatch.setattr(EarleyParser, "_past", lambda *given: looks.append(1) or past(*given))
     (opening,) = smollm2_tokenizer().encode('{"')
     assert closer.fits(opening)
     assert keys < len(looks) < 10 * keys
@@ -186,9 +186,9 @@ def test_the_work_for_optional_keys_grows_with_their_number(monkeypatch):
 def test_thousands_of_values_close_without_each_being_priced(kind, monkeypatch):
     values = ["value", *(f"value {i}" for i in range(5000)), *(f"other {i}é" for i in range(1500))]
     grammar = build(kind, {"enum": values} if kind == "json" else values)
-    priced, count = [], Pricer._count
-    Closer(grammar.matcher(), 1)  # which makes the outline
-    monkeypatch.setattr(Pricer, "_count", lambda *given: priced.append(1) or count(*given))
+    priced, count = [], CostSearch._count
+    Closer(grammar.matcher(), 1)  # which works out the ending costs
+    monkeypatch.setattr(CostSearch, "_count", lambda *given: priced.append(1) or count(*given))
     assert least_budget(grammar) == len('"value"' if kind == "json" else "value")
     assert len(priced) < 100
     rng = random.Random(0)

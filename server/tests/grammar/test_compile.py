@@ -9,8 +9,8 @@ from grammar_helpers import BYTES, accepts, allowed, build
 from llguidance import LLParserLimits
 
 from text_generation_server.grammar import GrammarError, Vocabulary, _compile, compile_grammar
-from text_generation_server.grammar._engines import llguidance as _earley
-from text_generation_server.grammar._runtime import cache as _cache
+from text_generation_server.grammar._engines import llguidance
+from text_generation_server.grammar._runtime.cache import GrammarCache
 
 
 def nested(depth: int) -> dict:
@@ -106,7 +106,7 @@ def weighing(size):
 
 
 def test_the_least_recently_used_grammar_goes():
-    cache = _cache.GrammarCache(max_bytes=100)
+    cache = GrammarCache(max_bytes=100)
     a, b = cache.get("a", weighing(40)), cache.get("b", weighing(40))
     assert cache.get("a", weighing(40)) is a
     cache.get("c", weighing(40))
@@ -115,7 +115,7 @@ def test_the_least_recently_used_grammar_goes():
 
 
 def test_growth_counts_and_a_grammar_too_large_to_keep_displaces_none():
-    cache = _cache.GrammarCache(max_bytes=100)
+    cache = GrammarCache(max_bytes=100)
     a, b = cache.get("a", weighing(40)), cache.get("b", weighing(40))
     huge = cache.get("huge", weighing(101))
     assert cache.get("huge", weighing(101)) is not huge
@@ -130,16 +130,16 @@ def test_slow_masks_count_towards_the_cache(monkeypatch):
     vocabulary = Vocabulary([b"", b"a"], eos_token_ids=0)
     grammar = build("regex", "a{1,900}", vocabulary)
     assert build("regex", "a{1,900}", vocabulary) is grammar
-    monkeypatch.setattr(vocabulary._cache, "_max_bytes", _earley._MAX_GROWTH)
-    monkeypatch.setattr(_earley, "_QUICK_MASK", -10)
+    monkeypatch.setattr(vocabulary._cache, "_max_bytes", llguidance._MAX_GROWTH)
+    monkeypatch.setattr(llguidance, "_QUICK_MASK", -10)
     assert allowed(grammar.matcher(), vocabulary) == [1]
     assert build("regex", "a{1,900}", vocabulary) is not grammar
 
 
 @pytest.mark.parametrize(("seconds", "built"), [(600, "abca"), (0, "aabcca")])
 def test_the_latest_refusals_are_remembered_for_a_while(monkeypatch, seconds, built):
-    monkeypatch.setattr(_cache, "MAX_REFUSALS", 2)
-    cache, tried = _cache.GrammarCache(refusal_seconds=seconds), []
+    monkeypatch.setattr("text_generation_server.grammar._runtime.cache.MAX_REFUSALS", 2)
+    cache, tried = GrammarCache(refusal_seconds=seconds), []
 
     def refuse(job):
         tried.append(text)
@@ -178,17 +178,17 @@ def test_a_mask_that_takes_too_long_is_an_error(monkeypatch):
     matcher = build("ebnf", 'root ::= root root root | root root | "a"').matcher()
     assert matcher.accept_tokens(b"a" * 20)
     with monkeypatch.context() as strict:
-        strict.setattr(_earley, "_QUICK_MASK", -1)
-        strict.setattr(_earley, "_MAX_MASK_SECONDS", -1)
+        strict.setattr(llguidance, "_QUICK_MASK", -1)
+        strict.setattr(llguidance, "_MAX_MASK_SECONDS", -1)
         with pytest.raises(GrammarError, match="too much work"):
             allowed(matcher)
     assert ord("a") in allowed(matcher)
 
 
 def test_a_full_lexer_is_replaced_without_failing_anyone(monkeypatch):
-    monkeypatch.setattr(_earley, "_LIMITS", LLParserLimits(max_lexer_states=200, verbose_errors=False))
-    built, real = [], _earley._Program._build
-    monkeypatch.setattr(_earley._Program, "_build", lambda program: built.append(1) or real(program))
+    monkeypatch.setattr(llguidance, "_LIMITS", LLParserLimits(max_lexer_states=200, verbose_errors=False))
+    built, real = [], llguidance._Program._build
+    monkeypatch.setattr(llguidance._Program, "_build", lambda program: built.append(1) or real(program))
     grammar = build("regex", "v{90}|w{90}|x{90}|y{90}")
     matchers = {letter: grammar.matcher() for letter in b"vwxy"}
     for letter, matcher in matchers.items():
@@ -202,7 +202,7 @@ def test_a_full_lexer_is_replaced_without_failing_anyone(monkeypatch):
 def test_too_many_symbols_are_refused_in_plain_words():
     rules = "".join(f'r{i}: "a" r{i + 1} r{i + 1} | "b"\n' for i in range(70_000))
     with pytest.raises(GrammarError, match="65,000 parser symbols"):
-        BYTES._earley.compile(f'start: r0\n{rules}r70000: "c"')
+        BYTES._llguidance.compile(f'start: r0\n{rules}r70000: "c"')
 
 
 def test_the_package_imports_nothing_heavy():

@@ -6,7 +6,7 @@ import pytest
 from grammar_helpers import accepts, build, smollm2, texts, walks
 
 from text_generation_server.grammar import GrammarError
-from text_generation_server.grammar._ebnf import lexemes as _lexemes
+from text_generation_server.grammar._ebnf import lexemes
 from text_generation_server.grammar._ebnf.lowering import lower_ebnf
 from text_generation_server.grammar._engines.llguidance_syntax import write
 
@@ -44,7 +44,7 @@ def parses(parser: lark.Lark, text: str) -> bool:
     return True
 
 
-def earley(grammar: str) -> lark.Lark:
+def llguidance(grammar: str) -> lark.Lark:
     return lark.Lark(grammar, lexer="dynamic_complete", ambiguity="forest")
 
 
@@ -97,9 +97,9 @@ def language(bodies: dict[str, str], longest: int) -> set[str]:
     return known["root"]
 
 
-@pytest.mark.parametrize("analysis_steps", [_lexemes.MAX_ANALYSIS_STEPS, 0], ids=["lexemes", "characters"])
+@pytest.mark.parametrize("analysis_steps", [lexemes.MAX_ANALYSIS_STEPS, 0], ids=["lexemes", "characters"])
 def test_greedy_lexing_never_changes_the_language(monkeypatch, analysis_steps):
-    monkeypatch.setattr(_lexemes, "MAX_ANALYSIS_STEPS", analysis_steps)
+    monkeypatch.setattr(lexemes, "MAX_ANALYSIS_STEPS", analysis_steps)
     rng = random.Random(analysis_steps)
     for _ in range(50):
         bodies = {
@@ -124,7 +124,7 @@ def test_greedy_lexing_never_changes_the_language(monkeypatch, analysis_steps):
     ],
 )
 def test_recursion_ambiguity_and_repeats_agree_with_lark(gbnf, oracle):
-    parser, grammars = earley(oracle), (build("ebnf", gbnf), build("ebnf", oracle))
+    parser, grammars = llguidance(oracle), (build("ebnf", gbnf), build("ebnf", oracle))
     for text in texts("abc", 5):
         assert [accepts(grammar, text) for grammar in grammars] == [parses(parser, text)] * 2, text
     assert all(parses(parser, text) for text in walks(grammars[0], count=5, steps=20))
@@ -146,7 +146,7 @@ def test_a_string_stays_one_lexeme():
 
 
 def test_lark_outputs_parse():
-    parser = earley(ARITHMETIC)
+    parser = llguidance(ARITHMETIC)
     for text in walks(build("ebnf", ARITHMETIC), count=40, steps=40):
         assert parses(parser, text), text
 
@@ -156,7 +156,7 @@ def test_lark_outputs_parse():
     [" 1.5 * (x+2) ", "NOT nothing", "1 # a\n+ 2 # b", "# a 1", "1 # a + 2", "1 2", '"a\\"b"', '"a"b"', ""],
 )
 def test_ignored_text_is_where_lark_allows_it(text):
-    assert accepts(build("ebnf", ARITHMETIC), text) == parses(earley(ARITHMETIC), text)
+    assert accepts(build("ebnf", ARITHMETIC), text) == parses(llguidance(ARITHMETIC), text)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_ignored_text_is_where_lark_allows_it(text):
 def test_ignored_text_runs_as_far_as_it_can(body, ignored):
     imports = "%import common (WS, WS_INLINE, NEWLINE, SH_COMMENT)"
     source = "\n%ignore ".join([f"start: {body}\n{imports}", *ignored])
-    grammar, parser = build("ebnf", source), earley(source)
+    grammar, parser = build("ebnf", source), llguidance(source)
     for text in texts("a #\n", 4):
         assert accepts(grammar, "a" + text) == parses(parser, "a" + text), text
 

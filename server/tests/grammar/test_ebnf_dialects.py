@@ -5,7 +5,7 @@ import pytest
 from grammar_helpers import accepts, allowed, build, texts
 
 from text_generation_server.grammar import GrammarError
-from text_generation_server.grammar._ebnf import lexemes as _lexemes
+from text_generation_server.grammar._ebnf import lexemes
 
 CANDIDATES = list(texts("ab-", 4))
 
@@ -88,9 +88,9 @@ def test_a_text_with_two_readings_is_refused(source, mentions):
         build("ebnf", source)
 
 
-@pytest.mark.parametrize("analysis_steps", [_lexemes.MAX_ANALYSIS_STEPS, 0], ids=["lexemes", "characters"])
+@pytest.mark.parametrize("analysis_steps", [lexemes.MAX_ANALYSIS_STEPS, 0], ids=["lexemes", "characters"])
 def test_a_difference_in_a_recursive_grammar_keeps_its_language(monkeypatch, analysis_steps):
-    monkeypatch.setattr(_lexemes, "MAX_ANALYSIS_STEPS", analysis_steps)
+    monkeypatch.setattr(lexemes, "MAX_ANALYSIS_STEPS", analysis_steps)
     rng = random.Random(analysis_steps)
     parts = ["[ab]+", "[ab]*", "[a]*[b]", "[ab]*[a][a][ab]*", "[a]", "([a][b])*", "[ab-][ab]?"]
     for _ in range(25):

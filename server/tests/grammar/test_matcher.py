@@ -7,7 +7,7 @@ from grammar_helpers import BYTES, EOS, allowed, build, smollm2, smollm2_tokeniz
 from llguidance import LLParserLimits
 
 from text_generation_server.grammar import GrammarError
-from text_generation_server.grammar._engines import llguidance as _earley
+from text_generation_server.grammar._engines import llguidance
 
 PERSON = {
     "type": "object",
@@ -141,7 +141,7 @@ def test_enormous_forced_text_is_not_listed(schema):
 
 
 def test_a_work_limit_raises_and_spares_other_requests(monkeypatch):
-    monkeypatch.setattr(_earley, "_LIMITS", LLParserLimits(max_lexer_states=100, verbose_errors=False))
+    monkeypatch.setattr(llguidance, "_LIMITS", LLParserLimits(max_lexer_states=100, verbose_errors=False))
     grammar = build("regex", "x{900}|yz{1,99}")
     greedy, modest = grammar.matcher(), grammar.matcher()
     assert modest.accept_tokens(b"y")

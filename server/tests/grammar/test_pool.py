@@ -12,12 +12,21 @@ from grammar_helpers import BYTES, accepts, allowed, build
 from worker_helpers import eventually, freeze_when_busy, is_running, long_grammar, workers_below
 
 from text_generation_server.grammar import GrammarError
-from text_generation_server.grammar._compiler_pool import workers as _workers
 from text_generation_server.grammar._compiler_pool.pickling import pack, unpack, unpack_slowly
-from text_generation_server.grammar._compiler_pool.pool import CompilerPool, Limits
-from text_generation_server.grammar._ir.expr import EMPTY, NOTHING, Alt, Chars, Meet, Ref, Repeat, Seq, Text
+from text_generation_server.grammar._compiler_pool.pool import CompilerPool, PoolLimits
+from text_generation_server.grammar._ir.expr import (
+    EMPTY,
+    NOTHING,
+    Alt,
+    Chars,
+    Intersection,
+    Ref,
+    Repeat,
+    Seq,
+    Text,
+)
 
-LIMITS = Limits(seconds=600, memory=2**31, workers=2, cache_bytes=2**29, refusal_seconds=600)
+LIMITS = PoolLimits(seconds=600, memory=2**31, workers=2, cache_bytes=2**29, refusal_seconds=600)
 QUICK = {"type": "regex", "value": "quick"}
 
 
@@ -54,7 +63,7 @@ def test_a_worker_gives_what_this_process_would(start):
         {"type": "regex", "value": r"\w{2,900}"},
         {"type": "ebnf", "value": 'root ::= "(" root ")" | ""'},
         {"type": "json", "value": {"type": "array", "items": {"enum": [1, "a"]}}},
-        long_grammar("large outline", rules=400),
+        long_grammar("large costs", rules=400),
     ]:
         compiled = clients.compile(grammar)
         assert allowed(compiled.matcher()) == allowed(build(grammar["type"], grammar["value"]).matcher())
@@ -127,7 +136,7 @@ def test_large_jobs_leave_a_worker_for_the_others_and_spares_are_stopped(start, 
     assert not any(call.done() for call in slow)
     worker.resume()
     gone.set_result(None)
-    monkeypatch.setattr(_workers, "IDLE_SECONDS", 0)
+    monkeypatch.setattr("text_generation_server.grammar._compiler_pool.workers.IDLE_SECONDS", 0)
     eventually(lambda: len(workers_below()) == 1)
 
 
@@ -145,7 +154,7 @@ def test_a_worker_that_cannot_start_is_no_refusal(monkeypatch):
 
 @pytest.mark.parametrize("read", [unpack, unpack_slowly])
 def test_expressions_keep_their_identities_at_any_depth(read):
-    shared = Meet((Chars(((97, 99),)), Ref("r")), (Text("b" * 100_000), NOTHING))
+    shared = Intersection((Chars(((97, 99),)), Ref("r")), (Text("b" * 100_000), NOTHING))
     deep = shared
     for _ in range(20_000):
         deep = Alt((Seq((Repeat(deep, 0, None), shared)), EMPTY))

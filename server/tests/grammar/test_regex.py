@@ -7,7 +7,7 @@ from grammar_helpers import BYTES, accepts, allowed, build, smollm2, texts, walk
 from text_generation_server.grammar import Grammar, GrammarError
 from text_generation_server.grammar._engines.llguidance_syntax import write
 from text_generation_server.grammar._engines.outlines import build_table, plan_table
-from text_generation_server.grammar._ir.grammar_ir import Layout
+from text_generation_server.grammar._ir.grammar_ir import GrammarIR
 from text_generation_server.grammar._regex.lowering import range_budget, whole_match
 
 
@@ -15,7 +15,7 @@ def both_engines(pattern, vocabulary=BYTES):
     expr, tokens = whole_match(pattern, range_budget()), vocabulary._tokens
     starts = (
         build_table(plan_table(expr, tokens), tokens),
-        vocabulary._earley.compile(write(Layout.regular(expr))),
+        vocabulary._llguidance.compile(write(GrammarIR.regular(expr))),
     )
     return [Grammar(tokens, start, None, None, lists_forced=True) for start in starts]
 

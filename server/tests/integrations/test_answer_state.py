@@ -1,4 +1,4 @@
-"""What all the hosts share: places, and the search for the prompt. A noisy draw plays the model."""
+"""What all the hosts share: states, and the search for the prompt. A noisy draw plays the model."""
 
 import json
 
@@ -8,9 +8,9 @@ import pytest
 
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.grammar._runtime.random_walk import least_budget
-from text_generation_server.integrations._answer_state import Place
+from text_generation_server.integrations._answer_state import AnswerState
 from text_generation_server.integrations._constraint import read_constraint
-from text_generation_server.integrations._prompt_tracker import Prompts
+from text_generation_server.integrations._prompt_tracker import PromptTracker
 
 JOINED = [
     '{"',
@@ -60,33 +60,33 @@ def test_whatever_is_drawn_closes_within_a_tight_budget(schema):
     constraint, rng = read_constraint({"type": "json", "value": schema}), np.random.default_rng(0)
     least = least_budget(constraint.compile(TOKENS))
     for budget in range(least, least + 40, 8):
-        place, text = Place.start(constraint, TOKENS, budget), b""
+        state, text = AnswerState.start(constraint, TOKENS, budget), b""
         for _ in range(budget):
             scores = rng.normal(size=TOKENS.size).astype(np.float32)
             scores[257:] += 3
-            place.restrict(scores)
+            state.restrict(scores)
             token = int(np.argmax(scores + rng.gumbel(size=len(scores))))
-            place, text = place.after(token), text + TOKENS.token_bytes[token]
+            state, text = state.after(token), text + TOKENS.token_bytes[token]
         jsonschema.validate(json.loads(text), schema)
 
 
 def test_a_budget_that_no_answer_fits_is_told(caplog):
     constraint = read_constraint({"type": "regex", "value": r"\d{9}"})
-    Place.start(constraint, TOKENS, 9)
+    AnswerState.start(constraint, TOKENS, 9)
     assert not caplog.text
-    Place.start(constraint, TOKENS, 8)
+    AnswerState.start(constraint, TOKENS, 8)
     assert "fits in 8 new tokens" in caplog.text
 
 
 def test_in_a_host_that_never_repeats_a_step_only_the_next_one_carries_on():
-    prompts = Prompts(repeats=False)
+    prompts = PromptTracker(repeats=False)
     calls = [[1], [1, 2], [1, 2], [1, 2, 3], [1, 2, 4], [1]]
     assert [prompts.width(np.array([ids])) for ids in calls] == [1, 1, 2, 2, 3, 1]
 
 
 def test_an_ending_outranks_an_earlier_processor_that_forbids_it():
-    place = Place.start(read_constraint({"type": "regex", "value": "a*b"}), TOKENS, 1)
+    state = AnswerState.start(read_constraint({"type": "regex", "value": "a*b"}), TOKENS, 1)
     scores = np.zeros(TOKENS.size, np.float32)
     scores[ord("b")] = -np.inf
-    place.restrict(scores)
+    state.restrict(scores)
     assert np.flatnonzero(np.isfinite(scores)).tolist() == [ord("b")]

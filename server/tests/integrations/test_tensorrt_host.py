@@ -76,13 +76,13 @@ def test_a_pickled_processor_edits_16_bit_logits_in_place(tokenizer):
 
 def test_what_is_kept_is_bounded_and_request_ids_may_come_again(tokenizer, monkeypatch):
     monkeypatch.setattr(tensorrt_llm, "_MAX_REQUESTS", 20)
-    monkeypatch.setattr(tensorrt_llm, "_MAX_PLACES", 3)
+    monkeypatch.setattr(tensorrt_llm, "_MAX_STATES", 3)
     processor = GrammarLogitsProcessor({"type": "regex", "value": "[0-9]{3}"}, tokenizer)
     for requests in (30, 30, 5, 5):
         assert all(
             len(text) == 3 and text.isdigit() for text in run(one_by_one(processor), tokenizer, requests)
         )
-    assert (len(processor._requests), len(processor._trail._places)) == (20, 3)
+    assert (len(processor._requests), len(processor._cache._states)) == (20, 3)
 
 
 def test_a_request_that_fails_ends_alone(tokenizer, caplog):

@@ -12,7 +12,7 @@ import triton_tools
 from triton_tools import RAGGED, interpreting, make_heads, make_step
 
 from text_generation_server.models.hf import paged, paged_triton
-from text_generation_server.models.hf.graphs import PaddedLayout
+from text_generation_server.models.hf.graphs import PaddedMetadata
 from text_generation_server.models.hf.paged_triton import Plan
 
 EVERYTHING = {"queries": 6, "key_size": 24, "value_size": 10, "window": 70, "softcap": 3.0, "sinks": True}
@@ -54,27 +54,27 @@ def test_a_group_of_heads_may_be_larger_than_a_tile():
 
 
 def test_offsets_go_beyond_32_bits():
-    query, keys, values, layout, heads = make_step(make_heads(2, 1), torch.float16, [(20, 2)])
-    layout = replace(layout, tables=torch.tensor([[4, 1]]))
+    query, keys, values, metadata, heads = make_step(make_heads(2, 1), torch.float16, [(20, 2)])
+    metadata = replace(metadata, tables=torch.tensor([[4, 1]]))
     # Only the pages that are touched take memory.
     far = torch.empty(2**31 + 512, dtype=torch.float16).as_strided((5, 2, 16, 1, 16), (2**29, 256, 16, 16, 1))
     keys, values = far.normal_().unbind(1)
     with interpreting():
-        result = paged_triton.paged_attention(query, keys, values, layout, heads, Plan(False, 1))
-    expected = paged.paged_attention(query, keys, values, layout, heads)
+        result = paged_triton.paged_attention(query, keys, values, metadata, heads, Plan(False, 1))
+    expected = paged.paged_attention(query, keys, values, metadata, heads)
     torch.testing.assert_close(result, expected, rtol=2e-3, atol=2e-3)
 
 
 def test_a_padded_layout_with_empty_spans_and_stale_tables():
-    query, keys, values, layout, heads = make_step(make_heads(2, 1), torch.float32, [(70, 1), (15, 3)])
+    query, keys, values, metadata, heads = make_step(make_heads(2, 1), torch.float32, [(70, 1), (15, 3)])
     keys[0] = values[0] = 0
-    padded = PaddedLayout(6, 7, 0, query.device)
+    padded = PaddedMetadata(6, 7, 0, query.device)
     padded.fill([(0, [0], [2**40] * 7)] * 6, [])
-    padded.fill(layout.spans, [])
+    padded.fill(metadata.spans, [])
     with interpreting():
         rows = torch.cat([query, query[:2]])
         result = paged_triton.paged_attention(rows, keys, values, padded.get(), heads, Plan(False, 2))
-    torch.testing.assert_close(result[:4], paged.paged_attention(query, keys, values, layout, heads))
+    torch.testing.assert_close(result[:4], paged.paged_attention(query, keys, values, metadata, heads))
     assert not result[4:].any()
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.tiny_configs import save_tiny
 from text_generation_proto.launch import StartupError
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.gpu import Gpu
@@ -79,14 +79,14 @@ class FakeGpu:
         return replay
 
 
-def static_attention(query, keys, values, layout, heads, plan=None):
+def static_attention(query, keys, values, metadata, heads, plan=None):
     """Stands in for the Triton kernel, which takes minutes to interpret for a whole model."""
-    spans = torch.searchsorted(layout.starts, torch.arange(len(query)), right=True) - 1
+    spans = torch.searchsorted(metadata.starts, torch.arange(len(query)), right=True) - 1
     key, value = (
-        cache[layout.tables[spans]].flatten(1, 2).repeat_interleave(heads.queries // heads.keys, 2)
+        cache[metadata.tables[spans]].flatten(1, 2).repeat_interleave(heads.queries // heads.keys, 2)
         for cache in (keys, values)
     )
-    ago = layout.positions[:, None, None] - torch.arange(key.shape[1])
+    ago = metadata.positions[:, None, None] - torch.arange(key.shape[1])
     seen = (ago >= 0) & (ago < (heads.window or 2**31))
     scores = torch.einsum("rhd,rthd->rht", query, key) * heads.scale
     weights = scores.where(seen, -torch.inf).softmax(-1)
@@ -104,7 +104,7 @@ def kernel(monkeypatch):
 
 
 def load(folder, gpu, sizes=(1, 4, 8), group=None, cache_tokens=None):
-    group = group or Group(0, 1, folder)
+    group = group or RankGroup(0, 1, folder)
     options = {"dtype": torch.float32, "step_tokens": 26, "cache_tokens": cache_tokens, "graph_sizes": sizes}
     return CudaDecoder(read_config(folder), gpu, group, **options)
 

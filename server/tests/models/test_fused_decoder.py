@@ -15,13 +15,13 @@ from tiny_models import FAMILIES, save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from text_generation_proto.launch import StartupError
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels import available_isas
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.fused.architecture import read_architecture
 from text_generation_server.models.fused.decoder import FusedDecoder
-from text_generation_server.models.fused.sharding import share_of
+from text_generation_server.models.fused.sharding import partition_of
 
 BEST = available_isas()[0]
 _rng = random.Random(1)
@@ -134,9 +134,9 @@ def test_even_attention_to_equal_values_does_not_overflow(tmp_path, isa):
 def test_logits_that_are_needed_do_not_depend_on_the_others(models, isa):
     decoder, step = load(models["llama2"], isa), ([(0, SEQUENCES[3], range(5))], range(3, 75, 2))
     everything = decoder.forward(*step).numpy().copy()
-    for share in (0.05, 0.5, 0.95):
+    for partition in (0.05, 0.5, 0.95):
         decoder.forward(*step).fill_(np.nan)
-        decoder.needed[:] = np.random.default_rng(0).random(decoder.needed.shape) < share
+        decoder.needed[:] = np.random.default_rng(0).random(decoder.needed.shape) < partition
         decoder.needed[:, 2] = False
         logits = decoder.forward(*step).numpy()
         needed = decoder.needed.repeat(64, axis=1)[: len(logits), : logits.shape[1]]
@@ -171,15 +171,15 @@ def test_a_step_that_would_leave_the_buffers_is_refused(models, spans, wanted):
 def test_ranks_share_out_the_model(smollm):
     model = read_architecture(read_config(smollm[0]))
     for ranks in range(1, 10):
-        shares = [share_of(model, rank, ranks) for rank in range(ranks)]
+        shares = [partition_of(model, rank, ranks) for rank in range(ranks)]
         for part, total in (("query_heads", 9), ("intermediate", 1536), ("vocabulary", 49152)):
-            assert [i for share in shares for i in getattr(share, part)] == list(range(total))
-    assert [(s.kv_heads, s.group_sizes) for s in (share_of(model, 0, 2), share_of(model, 1, 2))] == [
+            assert [i for partition in shares for i in getattr(partition, part)] == list(range(total))
+    assert [(s.kv_heads, s.group_sizes) for s in (partition_of(model, 0, 2), partition_of(model, 1, 2))] == [
         (range(2), (3, 1)),
         (range(1, 3), (2, 3)),
     ]
     with pytest.raises(StartupError, match="9 attention heads"):
-        share_of(model, 0, 10)
+        partition_of(model, 0, 10)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,7 @@ def test_a_rope_factor_agrees_with_transformers_beyond_the_trained_length(tmp_pa
     model = read_architecture(read_config(plain, rope_scaling="linear", rope_factor=2.5))
     assert model.max_positions == 130
     budgets = {"step_tokens": STEP_TOKENS, "cache_tokens": BLOCKS * BLOCK_TOKENS}
-    decoder = FusedDecoder(plain, model, make_runtime(BEST), Group(0, 1, plain), **budgets)
+    decoder = FusedDecoder(plain, model, make_runtime(BEST), RankGroup(0, 1, plain), **budgets)
     assert_within_bfloat16_rounding(logits_of(decoder, SEQUENCES, seed=0), scaled, SEQUENCES)
 
 

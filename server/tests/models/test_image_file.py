@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 from tiny_vision import file_of, noise
 
-from text_generation_server.models.vision.image_file import ImageError, Picture
+from text_generation_server.models.vision.image_file import ImageError, ImageFile
 
 WHITE = (255, 255, 255)
 
@@ -43,7 +43,7 @@ def palette():
     ],
 )
 def test_colours(image, form, options, colour):
-    decoded = Picture(file_of(image, form, **options)).decode()
+    decoded = ImageFile(file_of(image, form, **options)).decode()
     assert decoded.mode == "RGB"
     assert np.abs(np.asarray(decoded, int) - colour).max() <= 3
 
@@ -55,14 +55,14 @@ def test_exif_orientation_is_applied(form):
         exif[0x0112] = orientation
         file = file_of(noise(0), form, exif=exif)
         upright = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
-        assert Picture(file).size() == upright.size == ((30, 50) if 5 <= orientation <= 8 else (50, 30))
-        assert np.array_equal(Picture(file).decode(), upright)
+        assert ImageFile(file).size() == upright.size == ((30, 50) if 5 <= orientation <= 8 else (50, 30))
+        assert np.array_equal(ImageFile(file).decode(), upright)
 
 
 def test_a_long_side_is_scaled_down():
     file = file_of(Image.new("L", (8192, 50)))
-    assert Picture(file).pixels == 8192 * 50
-    assert Picture(file).size() == Picture(file).decode().size == (4096, 25)
+    assert ImageFile(file).pixels == 8192 * 50
+    assert ImageFile(file).size() == ImageFile(file).decode().size == (4096, 25)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_long_side_is_scaled_down():
 )
 def test_broken_files_are_refused(file, reason):
     with pytest.raises(ImageError, match=reason):
-        Picture(file).decode()
+        ImageFile(file).decode()
 
 
 def test_a_gif_that_claims_too_many_pixels_is_refused_as_it_is_opened():
@@ -85,4 +85,4 @@ def test_a_gif_that_claims_too_many_pixels_is_refused_as_it_is_opened():
     size = struct.pack("<HH", 16385, 16385)
     cleared_frame = b"!\xf9\x04\x08" + bytes(4) + b"," + bytes(4) + size + b"\0\x02\x02\x44\x01\0"
     with pytest.raises(ImageError, match="scale it down"):
-        Picture(b"GIF89a" + size + b"\x80\x01" + bytes(7) + cleared_frame + b";")
+        ImageFile(b"GIF89a" + size + b"\x80\x01" + bytes(7) + cleared_frame + b";")

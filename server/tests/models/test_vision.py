@@ -14,12 +14,12 @@ from transformers import AutoConfig
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import StartupError
 from text_generation_server import kernels
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import Embedded
 from text_generation_server.models.fused.architecture import read_architecture
 from text_generation_server.models.fused.decoder import FusedDecoder
-from text_generation_server.models.hf.decoder import StockDecoder
+from text_generation_server.models.hf.decoder import HfDecoder
 from text_generation_server.models.multimodal import why_no_images
 from text_generation_server.models.vision.encoder import ImageEncoder
 from text_generation_server.models.vision.image_file import ImageError
@@ -50,10 +50,10 @@ def read(encoder, image, low_detail=False):
 
 
 def load_decoder(folder, backend):
-    config, group = read_config(folder), Group(0, 1, folder)
+    config, group = read_config(folder), RankGroup(0, 1, folder)
     sizes = {"step_tokens": 512, "cache_tokens": 512}
     if backend == "transformers":
-        return StockDecoder(config, None, group, device=CPU, dtype=torch.float32, **sizes)
+        return HfDecoder(config, None, group, device=CPU, dtype=torch.float32, **sizes)
     runtime = make_runtime(kernels.available_isas()[0], 1)
     return FusedDecoder(folder, read_architecture(config), runtime, group, **sizes)
 

@@ -12,11 +12,11 @@ from decoding import make_runtime
 
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_server.grammar import compile_grammar
-from text_generation_server.sampling.guides.guide import Constrained
-from text_generation_server.sampling.state import Choice
+from text_generation_server.sampling.guides.guide import GrammarGuide
+from text_generation_server.sampling.state import SamplingState
 
 
-def random_choice(rng, size):
+def random_state(rng, size):
     options = {
         "temperature": rng.uniform(0.2, 3),
         "top_k": rng.choice([1, 5, 50, size - 1, size + 5]),
@@ -33,10 +33,10 @@ def random_choice(rng, size):
     }
     chosen = {name: value for name, value in options.items() if rng.random() < 0.35}
     sampling = Sampling(sample=rng.random() < 0.7, seed=rng.getrandbits(64), **chosen)
-    choice = Choice(rng.choices(range(size), k=rng.randint(1, 30)), sampling)
-    for token in rng.choices(range(7), k=rng.randint(0, 10)):
-        choice.append(token)
-    return choice
+    state = SamplingState(rng.states(range(size), k=rng.randint(1, 30)), sampling)
+    for token in rng.states(range(7), k=rng.randint(0, 10)):
+        state.append(token)
+    return state
 
 
 @functools.cache
@@ -44,11 +44,11 @@ def watermark(size):
     return transformers.WatermarkLogitsProcessor(size, "cpu", greenlist_ratio=GAMMA, bias=DELTA)
 
 
-def by_transformers(choice, logits):
-    s, ids = choice.sampling, choice.input_ids[None]
+def by_transformers(state, logits):
+    s, ids = state.sampling, state.input_ids[None]
 
     def openai_penalties(input_ids, scores):  # transformers has none; this is OpenAI's documented formula
-        counts = input_ids[0, choice.prompt_length :].bincount(minlength=len(logits))
+        counts = input_ids[0, state.prompt_length :].bincount(minlength=len(logits))
         return scores - counts * s.frequency_penalty - (counts > 0) * s.presence_penalty
 
     stages = [
@@ -56,7 +56,7 @@ def by_transformers(choice, logits):
         s.repetition_penalty and transformers.RepetitionPenaltyLogitsProcessor(s.repetition_penalty),
         openai_penalties,
         s.logit_bias and transformers.SequenceBiasLogitsProcessor({(t,): b for t, b in s.logit_bias.items()}),
-        transformers.MinNewTokensLengthLogitsProcessor(choice.prompt_length, s.min_new_tokens, EOS),
+        transformers.MinNewTokensLengthLogitsProcessor(state.prompt_length, s.min_new_tokens, EOS),
         s.temperature and transformers.TemperatureLogitsWarper(s.temperature),
         s.top_k and transformers.TopKLogitsWarper(s.top_k),
         s.top_p and transformers.TopPLogitsWarper(s.top_p),
@@ -74,35 +74,35 @@ def test_each_row_equals_transformers(isa, size):
     chooser, rng = chooser_for(isa, size), random.Random(size)
     torch.manual_seed(size)
     for _ in range(12):
-        choices = [random_choice(rng, size) for _ in range(16)]
-        scores = torch.randn(16, size) * torch.tensor([rng.choice([0.3, 1, 5]) for _ in choices])[:, None]
-        expected = [by_transformers(choice, row) for choice, row in zip(choices, scores, strict=True)]
-        for choice, chosen, row, wanted in zip(
-            choices, chooser(scores, choices), scores, expected, strict=True
-        ):
+        states = [random_state(rng, size) for _ in range(16)]
+        scores = torch.randn(16, size) * torch.tensor([rng.choice([0.3, 1, 5]) for _ in states])[:, None]
+        expected = [by_transformers(state, row) for state, row in zip(states, scores, strict=True)]
+        for state, chosen, row, wanted in zip(states, chooser(scores, states), scores, expected, strict=True):
             # float32 sums may put the cut one hair to either side.
             disputed = row.isfinite() != wanted.isfinite()
             assert row.softmax(-1)[disputed].sum() + wanted.softmax(-1)[disputed].sum() < 1e-5
             torch.testing.assert_close(row[~disputed], wanted[~disputed].float())
             assert chosen.logprob == pytest.approx(wanted.log_softmax(-1)[chosen.token].item(), abs=1e-4)
-            assert choice.sampling.sample or chosen.token == wanted.argmax()
-            assert choice.input_ids[-1] == chosen.token
-            best = wanted.log_softmax(-1).topk(min(choice.sampling.top_n_tokens, wanted.isfinite().sum()))
+            assert state.sampling.sample or chosen.token == wanted.argmax()
+            assert state.input_ids[-1] == chosen.token
+            best = wanted.log_softmax(-1).topk(min(state.sampling.top_n_tokens, wanted.isfinite().sum()))
             assert chosen.top_ids == best.indices.tolist()
             assert chosen.top_logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
 
 
 def test_a_row_is_the_same_to_the_bit_in_any_batch(isa):
     chooser, scores = chooser_for(isa, 300), torch.randn(64, 300, generator=torch.Generator().manual_seed(0))
-    together, alone = ([random_choice(random.Random(seed), 300) for seed in range(64)] for _ in range(2))
-    expected = [chooser(row[None].clone(), [choice])[0] for row, choice in zip(scores, alone, strict=True)]
+    together, alone = ([random_state(random.Random(seed), 300) for seed in range(64)] for _ in range(2))
+    expected = [chooser(row[None].clone(), [state])[0] for row, state in zip(scores, alone, strict=True)]
     assert chooser(scores, together) == expected
 
 
 def test_ties_for_the_last_top_token_are_listed_up_to_a_bound(isa):
     scores = torch.zeros(2, 1000)
     scores[0, [900, 5, 700, 20]] = torch.tensor([3.0, 2, 2, 2])
-    few, flat = chooser_for(isa, 1000)(scores, [Choice([1], Sampling(top_n_tokens=2)) for _ in range(2)])
+    few, flat = chooser_for(isa, 1000)(
+        scores, [SamplingState([1], Sampling(top_n_tokens=2)) for _ in range(2)]
+    )
     assert (few.top_ids, flat.top_ids) == ([900, 5, 20, 700], list(range(18)))
 
 
@@ -127,11 +127,11 @@ def test_sampled_frequencies_fit_the_distribution(isa, warpers):
     torch.manual_seed(0)
     logits, chooser = torch.randn(size), chooser_for(isa, size)
     settings = {"sample": True, "temperature": 1.5, **warpers}
-    expected = by_transformers(Choice([1], Sampling(**settings)), logits).softmax(-1) * draws
+    expected = by_transformers(SamplingState([1], Sampling(**settings)), logits).softmax(-1) * draws
     kept = expected > 0
 
-    across_seeds = [Choice([1], Sampling(seed=seed, **settings)) for seed in range(draws)]
-    one = Choice([1], Sampling(seed=0, **settings))
+    across_seeds = [SamplingState([1], Sampling(seed=seed, **settings)) for seed in range(draws)]
+    one = SamplingState([1], Sampling(seed=0, **settings))
     for picks in (
         chooser(logits.repeat(draws, 1), across_seeds),
         [chooser(logits[None].clone(), [one])[0] for _ in range(draws)],
@@ -153,8 +153,8 @@ def test_the_extreme_quantiles_pick_tokens_that_are_allowed(isa):
 def test_the_grammar_comes_before_truncation_and_outranks_min_new_tokens(isa):
     vocabulary, chooser = vocabulary_of(100), chooser_for(isa, 100)
     matcher = compile_grammar({"type": "regex", "value": "7{1,3}"}, vocabulary).matcher()
-    choice = Choice([1], Sampling(sample=True, top_k=1, min_new_tokens=10), Constrained(matcher))
-    tokens = [chooser(-torch.arange(100.0)[None], [choice])[0].token for _ in range(4)]
+    state = SamplingState([1], Sampling(sample=True, top_k=1, min_new_tokens=10), GrammarGuide(matcher))
+    tokens = [chooser(-torch.arange(100.0)[None], [state])[0].token for _ in range(4)]
     assert tokens == [7, 7, 7, EOS]
 
 
@@ -162,8 +162,8 @@ def test_the_grammar_comes_before_truncation_and_outranks_min_new_tokens(isa):
 def test_a_row_without_a_distribution_fails_alone(isa, poison):
     scores = torch.arange(3 * 50.0).reshape(3, 50)
     scores[1, slice(None) if poison < 0 else 20] = poison
-    choices = [
-        Choice(
+    states = [
+        SamplingState(
             [1],
             Sampling(
                 sample=True, temperature=0.01, top_k=5, top_p=0.5, min_p=0.1, typical_p=0.5, top_n_tokens=3
@@ -171,6 +171,6 @@ def test_a_row_without_a_distribution_fails_alone(isa, poison):
         )
         for _ in range(3)
     ]
-    chosen = chooser_for(isa, 50)(scores, choices)
+    chosen = chooser_for(isa, 50)(scores, states)
     assert [pick and pick.token for pick in chosen] == [49, None, 49]
-    assert [choice.error is None for choice in choices] == [True, False, True]
+    assert [state.error is None for state in states] == [True, False, True]

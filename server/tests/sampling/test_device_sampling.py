@@ -9,13 +9,13 @@ import torch
 import transformers
 from choosing import chooser_for, ops_for, vocabulary_of
 from fake_device import DEVICE, FakeDevice, Remote
-from test_chooser import random_choice
+from test_chooser import random_state
 
 from text_generation_proto.generate_pb2 import PrepareRequest, Sampling, Slice, Step
 from text_generation_server.grammar import compile_grammar
-from text_generation_server.sampling.guides.guide import Constrained
-from text_generation_server.sampling.state import Choice
-from text_generation_server.shard.lookahead import Lookahead, Turn
+from text_generation_server.sampling.guides.guide import GrammarGuide
+from text_generation_server.sampling.state import SamplingState
+from text_generation_server.shard.lookahead import Lookahead, RequestStep
 from text_generation_server.shard.sampler import Sampler
 from text_generation_server.warpers import banned_phrases, dry
 from text_generation_server.warpers.plugin import Plugin
@@ -29,30 +29,30 @@ def logits_for(rows):
     return 3 * torch.randn(rows, SIZE, generator=torch.Generator().manual_seed(0))
 
 
-def step(make_choices, drafts=(), logits=None):
+def step(make_states, drafts=(), logits=None):
     """The turns of one step on the device, checked against the CPU's, and how often it waited."""
     outcomes = []
     for place in (torch.clone, Remote):
         turns, row = [], 0
-        for index, choice in enumerate(make_choices()):
-            turns.append(Turn(choice, row, drafts[index] if index < len(drafts) else []))
+        for index, state in enumerate(make_states()):
+            turns.append(RequestStep(state, row, drafts[index] if index < len(drafts) else []))
             row += 1 + len(turns[-1].draft)
         scores = place(logits_for(row) if logits is None else logits.clone())
         with FakeDevice() as device:
             Lookahead(CHOOSER, True, 8).run(scores, turns)
-        outcomes.append([(t.chosen, t.accepted, t.choice.error, t.choice.input_ids.tolist()) for t in turns])
+        outcomes.append([(t.chosen, t.accepted, t.state.error, t.state.input_ids.tolist()) for t in turns])
     assert outcomes[0] == outcomes[1]
     return turns, device.waits
 
 
 def guided(pattern, budget=50, **sampling):
     matcher = compile_grammar({"type": "regex", "value": pattern}, vocabulary_of(SIZE)).matcher()
-    return Choice([1], Sampling(**sampling), Constrained(matcher, budget), max_new_tokens=budget)
+    return SamplingState([1], Sampling(**sampling), GrammarGuide(matcher, budget), max_new_tokens=budget)
 
 
 def warped(*instances):
     warpers = [Plugin("mine", lambda each=each: each).build("{}", None) for each in instances]
-    return Choice([7, 8, 9, 7, 8], Sampling(), None, warpers)
+    return SamplingState([7, 8, 9, 7, 8], Sampling(), None, warpers)
 
 
 def test_the_fake_device_notices_waits_and_mixing():
@@ -74,28 +74,28 @@ def test_the_fake_device_notices_waits_and_mixing():
 
 
 def test_any_mix_of_settings_and_grammars_waits_once():
-    def choices():
-        plain = [random_choice(random.Random(seed), SIZE) for seed in range(24)]
+    def states():
+        plain = [random_state(random.Random(seed), SIZE) for seed in range(24)]
         return [*plain[:9], guided("[0-4]+"), *plain[9:], guided("[5-9]+", sample=True, top_p=0.9)]
 
-    turns, waits = step(choices)
+    turns, waits = step(states)
     assert waits == 1 and all(turn.chosen for turn in turns)
 
 
 def test_drafts_wait_once_and_under_a_grammar_once_more_for_each_that_holds():
-    def choices():
-        return [random_choice(random.Random(seed), SIZE) for seed in range(8)]
+    def states():
+        return [random_state(random.Random(seed), SIZE) for seed in range(8)]
 
     # What each request would choose from its five rows, one step at a time.
     drafts, rows = [], logits_for(40).split(5)
-    for choice, own in zip(choices(), rows, strict=True):
-        drafts.append([CHOOSER(row[None].clone(), [choice])[0].token for row in own[:4]])
+    for state, own in zip(states(), rows, strict=True):
+        drafts.append([CHOOSER(row[None].clone(), [state])[0].token for row in own[:4]])
     drafts[1][2] = (drafts[1][2] + 1) % SIZE
     logits = torch.cat(rows)
     logits[[9, 13]] = torch.nan  # after a wrong guess, and after three right ones
-    turns, waits = step(choices, drafts, logits)
+    turns, waits = step(states, drafts, logits)
     assert [turn.accepted for turn in turns] == [4, 2, 3, 4, 4, 4, 4, 4] and waits == 1
-    assert [index for index, turn in enumerate(turns) if turn.choice.error] == [2]
+    assert [index for index, turn in enumerate(turns) if turn.state.error] == [2]
 
     (turn,), waits = step(lambda: [guided("[0-9]+")], [[SIZE - 1] * 2], torch.arange(3.0 * SIZE).view(3, -1))
     assert (turn.accepted, waits) == (2, 3)
@@ -118,7 +118,7 @@ def test_warpers_wait_once_for_each_place_in_the_list_however_many_requests_have
         monkeypatch.setattr(module, "spelling_of", lambda _: Spelling(vocabulary_of(SIZE)))
     for make in (bundled, theirs):
         turns, waits = step(lambda make=make: [warped(*make()), warped(), warped(*make()), warped(*make())])
-        assert waits == 3 and not any(turn.choice.error for turn in turns)
+        assert waits == 3 and not any(turn.state.error for turn in turns)
 
 
 @pytest.mark.parametrize("on_device", [False, True])
@@ -132,7 +132,7 @@ def test_a_warper_at_fault_fails_alone(on_device):
 
     Fill.on_device = on_device
     (bad, insisting), waits = step(lambda: [warped(Fill(torch.nan)), warped(Fill(torch.inf))])
-    assert "returned NaN" in bad.choice.error and insisting.chosen[0][:2] == (4, 0) and waits == 2
+    assert "returned NaN" in bad.state.error and insisting.chosen[0][:2] == (4, 0) and waits == 2
 
 
 @pytest.mark.parametrize(("top_n", "waits"), [(0, 2), (3, 3)])

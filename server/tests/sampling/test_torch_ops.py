@@ -36,7 +36,7 @@ def awkward_scores(size):
 def test_a_warp_equals_the_kernel(kind, size):
     rng = random.Random(size)
     for rows in (range(18), [0, 2, 3, 7, 8, 13, 17], range(3, 15)):
-        values = rng.choices(VALUES[kind], k=len(rows))
+        values = rng.states(VALUES[kind], k=len(rows))
         ours, theirs = awkward_scores(size), awkward_scores(size)
         TORCH.warp(kind, ours, rows, values)
         NATIVE.warp(kind, theirs, rows, values)
@@ -58,12 +58,12 @@ def test_masks_picks_and_logprobs_equal_the_kernels(size):
     ours[1, 3], ours[2, 3], ours[17] = torch.nan, torch.inf, -torch.inf
     for _ in range(4):
         uniforms = [rng.choice([GREEDY, rng.random()]) for _ in rows]
-        top_n = rng.choices([0, 0, 1, 5, 64], k=len(rows))
+        top_n = rng.states([0, 0, 1, 5, 64], k=len(rows))
         picks = (ops.pick(ours, rows, uniforms, top_n) for ops in (TORCH, NATIVE))
         for pick, expected in zip(*picks, strict=True):
             assert pick[::2] == expected[::2]
             assert [pick[1], *pick[3]] == pytest.approx([expected[1], *expected[3]], abs=1e-5)
-    tokens = rng.choices(range(size), k=len(rows))
+    tokens = rng.states(range(size), k=len(rows))
     expected = NATIVE.logprobs(theirs, rows, tokens)
     assert TORCH.logprobs(theirs, rows, tokens) == pytest.approx(expected, abs=1e-5)
 

@@ -18,9 +18,9 @@ from text_generation_proto.generate_pb2 import PrepareRequest, Sampling, Slice, 
 from text_generation_server.grammar import Vocabulary, compile_grammar
 from text_generation_server.kernels import available_isas
 from text_generation_server.sampling.drafts import Drafter
-from text_generation_server.sampling.guides.guide import Constrained
-from text_generation_server.sampling.state import Choice
-from text_generation_server.shard.lookahead import Lookahead, Turn
+from text_generation_server.sampling.guides.guide import GrammarGuide
+from text_generation_server.sampling.state import SamplingState
+from text_generation_server.shard.lookahead import Lookahead, RequestStep
 from text_generation_server.shard.sampler import Sampler
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
 
@@ -45,42 +45,42 @@ def model(tokens):
     return usual + torch.randn(len(PIECES), generator=generator)
 
 
-def make_choice(grammar, budget, **sampling):
-    guide = grammar and Constrained(compile_grammar(grammar, VOCABULARY).matcher(), budget)
-    return Choice([1, 2, 3], Sampling(**sampling), guide, max_new_tokens=budget)
+def make_state(grammar, budget, **sampling):
+    guide = grammar and GrammarGuide(compile_grammar(grammar, VOCABULARY).matcher(), budget)
+    return SamplingState([1, 2, 3], Sampling(**sampling), guide, max_new_tokens=budget)
 
 
-def random_choices(seed):
+def random_states(seed):
     rng = random.Random(seed)
     options = {"sample": True, "repetition_penalty": 1.1, "presence_penalty": 0.5, "min_new_tokens": 30}
-    choices = []
+    states = []
     for grammar in GRAMMARS * 2:
         some = {name: value for name, value in options.items() if rng.random() < 0.4}
         budget = rng.randint(18, 60) + some.get("min_new_tokens", 0)  # which outranks closing
         top_n = rng.choice([0, 2])
-        choices.append(make_choice(grammar, budget, seed=rng.getrandbits(60), top_n_tokens=top_n, **some))
-    return choices
+        states.append(make_state(grammar, budget, seed=rng.getrandbits(60), top_n_tokens=top_n, **some))
+    return states
 
 
-def generate(choices, jump_forward, speculate):
+def generate(states, jump_forward, speculate):
     """Each choice's tokens, and how many steps they took in all."""
     lookahead = Lookahead(CHOOSER, jump_forward, speculate)
-    outputs, steps = {choice: [] for choice in choices}, 0
-    for choice in choices:
-        lookahead.start(choice)
+    outputs, steps = {state: [] for state in states}, 0
+    for state in states:
+        lookahead.start(state)
     while live := [c for c, out in outputs.items() if c.left and EOS not in [each.token for each in out]]:
         rows, turns = [], []
-        for choice in live:
-            known, draft = choice.input_ids.tolist(), lookahead.draft(choice, 1)
-            turns.append(Turn(choice, len(rows), draft))
+        for state in live:
+            known, draft = state.input_ids.tolist(), lookahead.draft(state, 1)
+            turns.append(RequestStep(state, len(rows), draft))
             rows += [model(known + draft[:count]) for count in range(len(draft) + 1)]
         lookahead.run(torch.stack(rows), turns)
         steps += len(turns)
         for turn in turns:
-            assert not turn.choice.error and turn.choice.left >= 0
+            assert not turn.state.error and turn.state.left >= 0
             assert turn.draft[: turn.accepted] == [each.token for each in turn.chosen[: turn.accepted]]
             ends = [place + 1 for place, each in enumerate(turn.chosen) if each.token == EOS]
-            outputs[turn.choice] += turn.chosen[: min(ends, default=None)]
+            outputs[turn.state] += turn.chosen[: min(ends, default=None)]
     return list(outputs.values()), steps
 
 
@@ -92,8 +92,8 @@ def text_of(output):
 def test_drafts_save_steps_and_change_no_token_or_logprob(jump_forward):
     saved = 0
     for seed in range(8):
-        plain, plain_steps = generate(random_choices(seed), jump_forward, 0)
-        drafted, drafted_steps = generate(random_choices(seed), jump_forward, 1 + seed)
+        plain, plain_steps = generate(random_states(seed), jump_forward, 0)
+        drafted, drafted_steps = generate(random_states(seed), jump_forward, 1 + seed)
         assert drafted == plain
         saved += plain_steps - drafted_steps
     assert saved > 50  # so drafts did hold
@@ -101,41 +101,41 @@ def test_drafts_save_steps_and_change_no_token_or_logprob(jump_forward):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_jumped_answers_are_valid_within_their_budgets(seed):
-    _, document, sentence, *_ = generate(random_choices(seed), True, 4)[0]
+    _, document, sentence, *_ = generate(random_states(seed), True, 4)[0]
     jsonschema.validate(json.loads(text_of(document)), SCHEMA)
     assert re.fullmatch(PATTERN, text_of(sentence))
 
 
 def test_a_jump_takes_no_step_and_stops_where_a_longer_token_could_reach_past_it():
-    choice = make_choice(GRAMMARS[1], 50)
+    state = make_state(GRAMMARS[1], 50)
     logits = torch.zeros(1, len(PIECES))
     logits[0, PIECES.index("{")] = 1  # the first token stays the model's choice
-    Lookahead(CHOOSER, True, 4).run(logits, [turn := Turn(choice, 0, [])])
+    Lookahead(CHOOSER, True, 4).run(logits, [turn := RequestStep(state, 0, [])])
     assert [PIECES[each.token] for each in turn.chosen] == ["{", '"', "name", '":']
-    assert [PIECES[token] for token in choice.likely] == [' "']
+    assert [PIECES[token] for token in state.likely] == [' "']
 
-    (output,), steps = generate([make_choice({"type": "regex", "value": "[xy]name size"}, 50)], True, 0)
+    (output,), steps = generate([make_state({"type": "regex", "value": "[xy]name size"}, 50)], True, 0)
     assert [PIECES[each.token] for each in output[1:]] == ["name", " ", "size", "</s>"] and steps == 1
 
 
 @pytest.mark.parametrize("budget", range(1, 6))
 def test_forced_text_is_cut_at_the_budget(budget):
     matcher = compile_grammar({"type": "regex", "value": "0123456789"}, VOCABULARY).matcher()
-    choice = Choice([1], Sampling(), Constrained(matcher), max_new_tokens=budget)
-    (output,), steps = generate([choice], True, 4)
+    state = SamplingState([1], Sampling(), GrammarGuide(matcher), max_new_tokens=budget)
+    (output,), steps = generate([state], True, 4)
     assert (text_of(output), steps) == ("0123456789"[:budget], 1)
 
 
 @pytest.mark.parametrize("budget", [500, 700])
 def test_a_jump_is_cut_short_where_steering_each_token_is_costly(budget):
     def jumped(text):
-        choice = make_choice({"type": "json", "value": {"const": text}}, budget)
-        Lookahead(CHOOSER, True, 0).run(model([1])[None], [turn := Turn(choice, 0, [])])
+        state = make_state({"type": "json", "value": {"const": text}}, budget)
+        Lookahead(CHOOSER, True, 0).run(model([1])[None], [turn := RequestStep(state, 0, [])])
         return len(turn.chosen)
 
     text = "x7 " * 200
     assert jumped(text[:120]) > 120 and 1 < jumped(text) < 50
-    (output,), steps = generate([make_choice({"type": "json", "value": {"const": text}}, budget)], True, 0)
+    (output,), steps = generate([make_state({"type": "json", "value": {"const": text}}, budget)], True, 0)
     assert text_of(output) == json.dumps(text)[:budget] and steps < 50
 
 
@@ -166,10 +166,10 @@ def test_drafts_continue_the_longest_match_and_stop_once_they_keep_failing():
 @pytest.mark.parametrize("jump_forward", [False, True])
 def test_a_replay_keeps_the_clients_tokens_even_where_the_model_now_prefers_others(seed, jump_forward):
     """As on a backend whose rounding depends on the batch. Another seed stands in for that."""
-    first = make_choice(GRAMMARS[1], 40, sample=True, seed=seed)
+    first = make_state(GRAMMARS[1], 40, sample=True, seed=seed)
     (earlier,), _ = generate([first], jump_forward=False, speculate=0)
     script = [Token(id=each.token, logprob=each.logprob) for each in earlier[: len(earlier) * 2 // 3]]
-    again = make_choice(GRAMMARS[1], 40, sample=True, seed=seed + 100)
+    again = make_state(GRAMMARS[1], 40, sample=True, seed=seed + 100)
     again.script = script
     (replayed,), _ = generate([again], jump_forward, speculate=4)
     assert [each.token for each in replayed[: len(script)]] == [token.id for token in script]

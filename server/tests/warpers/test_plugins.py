@@ -16,8 +16,8 @@ from choosing import chooser_for, vocabulary_of
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_proto.launch import StartupError
 from text_generation_server.grammar import compile_grammar
-from text_generation_server.sampling.guides.guide import Constrained
-from text_generation_server.sampling.state import Choice
+from text_generation_server.sampling.guides.guide import GrammarGuide
+from text_generation_server.sampling.state import SamplingState
 from text_generation_server.warpers.plugin import Plugin, WarperError
 from text_generation_server.warpers.registry import GROUP, Registry
 
@@ -66,12 +66,13 @@ def warper(function):
 
 def run(*warper_lists, matcher=None, scores=None):
     """One step in which the last token is the best. Gives each row's token or error."""
-    choices = [
-        Choice([1, 2], Sampling(), matcher and Constrained(matcher), warpers) for warpers in warper_lists
+    states = [
+        SamplingState([1, 2], Sampling(), matcher and GrammarGuide(matcher), warpers)
+        for warpers in warper_lists
     ]
-    scores = torch.arange(float(SIZE)).repeat(len(choices), 1) if scores is None else scores
-    chosen = chooser_for("portable", SIZE)(scores, choices)
-    return [pick.token if pick else choice.error for pick, choice in zip(chosen, choices, strict=True)]
+    scores = torch.arange(float(SIZE)).repeat(len(states), 1) if scores is None else scores
+    chosen = chooser_for("portable", SIZE)(scores, states)
+    return [pick.token if pick else state.error for pick, state in zip(chosen, states, strict=True)]
 
 
 def test_parameters_are_converted_and_described():
@@ -147,8 +148,8 @@ def test_a_warper_that_changes_torchs_default_type_harms_nobody():
     torch.set_default_dtype(torch.float64)
     try:
         sampling = Sampling(repetition_penalty=2, presence_penalty=1, logit_bias={3: 99}, watermark=True)
-        choice = Choice([1], sampling, None, [warper(lambda input_ids, scores: scores)])
-        assert chooser_for("portable", SIZE)(torch.zeros(1, SIZE).float(), [choice])[0].token == 3
+        state = SamplingState([1], sampling, None, [warper(lambda input_ids, scores: scores)])
+        assert chooser_for("portable", SIZE)(torch.zeros(1, SIZE).float(), [state])[0].token == 3
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -218,9 +219,12 @@ def test_a_warper_owns_the_tensors_that_it_is_given():
         input_ids.zero_()
         return scores
 
-    chooser, choice = chooser_for("portable", SIZE), Choice([1, 2], Sampling(top_k=1), None, [warper(meddle)])
+    chooser, state = (
+        chooser_for("portable", SIZE),
+        SamplingState([1, 2], Sampling(top_k=1), None, [warper(meddle)]),
+    )
     for _ in range(2):
-        chooser(torch.arange(float(SIZE))[None], [choice])
+        chooser(torch.arange(float(SIZE))[None], [state])
     assert [ids for ids, _ in kept] == [[[1, 2]], [[1, 2, 49]]]
     assert kept[0][1].isfinite().all()
 

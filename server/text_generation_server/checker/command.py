@@ -11,7 +11,7 @@ from text_generation_server.checker.files import KINDS, read_grammar, read_text,
 from text_generation_server.checker.keywords import SCHEMA_TYPES, slips
 from text_generation_server.checker.texts import fault_in, sample
 from text_generation_server.grammar import Grammar, GrammarError
-from text_generation_server.grammar._compile import refusing_deep_nesting
+from text_generation_server.grammar.internal import refusing_deep_nesting
 from text_generation_server.integrations._constraint import read_constraint
 from text_generation_server.integrations._vocabularies import byte_vocabulary
 

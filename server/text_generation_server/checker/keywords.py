@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from text_generation_server.grammar._json.document import MAP_KEYWORDS, SCHEMA_KEYWORDS
-from text_generation_server.grammar._json.reader import KEYWORDS
+from text_generation_server.grammar.internal import KEYWORDS, MAP_KEYWORDS, SCHEMA_KEYWORDS
 
 SCHEMA_TYPES = ("json", "json_object", "json_schema")
 _ANNOTATIONS = (

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_generation_server.grammar import Grammar, GrammarError
-from text_generation_server.grammar._runtime.random_walk import allowed_tokens, least_budget, walk
+from text_generation_server.grammar.internal import allowed_tokens, least_budget, walk
 
 _END = 256  # the EOS of `byte_vocabulary`
 _SHOWN = 60  # characters on each side of a fault

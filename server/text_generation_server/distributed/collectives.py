@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import pad
 
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 
 if TYPE_CHECKING:
     from text_generation_server.kernels import Runtime
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 _SHARED_FLOATS = 1 << 20  # that a rank hands over at once
 
 
-class Exchange:
+class Collectives:
     """Through torch.distributed. Every rank gets the same bits."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: RankGroup) -> None:
         self.rank, self.size = group.rank, group.size
 
-    def add_up(self, part: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, part: torch.Tensor) -> torch.Tensor:
         """It may overwrite `part`."""
         dist.all_reduce(part := part.contiguous())
         return part
@@ -39,17 +39,17 @@ class Exchange:
         return parts.view(self.size, *part.shape)
 
 
-class SharedExchange(Exchange):
+class SharedMemoryCollectives(Collectives):
     """Through one host's shared memory, in a hundredth of the time that gloo takes."""
 
-    def __init__(self, group: Group, runtime: "Runtime") -> None:
+    def __init__(self, group: RankGroup, runtime: "Runtime") -> None:
         super().__init__(group)
         # The two sets take turns, so a rank that runs ahead never overwrites what a slower one still reads.
         self._sets = list(torch.from_numpy(group.shared_zeros((2, self.size, _SHARED_FLOATS), np.float32)))
         self._barrier = runtime.program()
         self._barrier.barrier(group.shared_zeros((self.size, 16), np.uint64), self.rank)
 
-    def add_up(self, part: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, part: torch.Tensor) -> torch.Tensor:
         part = part.contiguous()
         for span, pieces in self._pass_round(part):
             part.view(-1)[span] = pieces.sum(0)

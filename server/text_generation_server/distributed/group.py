@@ -22,7 +22,7 @@ from text_generation_server.kernels.memory import map_private
 _LOADING_TIMEOUT = timedelta(minutes=30)  # how long a rank waits for the slowest to load its weights
 
 
-class Group:
+class RankGroup:
     """Every rank must make the same calls in the same order."""
 
     def __init__(

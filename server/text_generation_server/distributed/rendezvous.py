@@ -27,12 +27,12 @@ _WATCH_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     store: Store  # no earlier group has used it
     addresses: list[str]  # of the shards, by rank
 
 
-def meet(
+def join_group(
     store: Store,
     rank: int,
     size: int,
@@ -40,7 +40,7 @@ def meet(
     terms: Mapping[str, str],
     secret: str,
     on_break: Callable[[str], object],
-) -> Meeting:
+) -> Rendezvous:
     """Waits for all the ranks. Later, a thread calls `on_break` if one is replaced or the store is lost."""
     # A connection serves one thread at a time.
     board = PrefixStore(_PREFIX, store.clone())  # type: ignore[attr-defined]
@@ -66,7 +66,7 @@ def meet(
             "give torchrun a --master-addr that means the same on every host"
         )
     threading.Thread(target=lambda: on_break(_watch(board, card_keys, cards)), daemon=True).start()
-    return Meeting(PrefixStore(f"{_PREFIX}/{name}", store), addresses)
+    return Rendezvous(PrefixStore(f"{_PREFIX}/{name}", store), addresses)
 
 
 def _watch(board: Store, keys: list[str], cards: list[bytes]) -> str:

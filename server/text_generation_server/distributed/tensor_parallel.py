@@ -15,44 +15,46 @@ from torch.distributed.tensor import DTensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from text_generation_proto.launch import StartupError
-from text_generation_server.distributed.collectives import Exchange
+from text_generation_server.distributed.collectives import Collectives
 
 _Forward = Callable[..., torch.Tensor]
 
 
-def _summed(forward: _Forward, module: Any, exchange: Exchange, inputs: torch.Tensor) -> torch.Tensor:
-    return exchange.add_up(forward(inputs))
+def _summed(forward: _Forward, module: Any, collectives: Collectives, inputs: torch.Tensor) -> torch.Tensor:
+    return collectives.all_reduce(forward(inputs))
 
 
 def _split_and_summed(
-    forward: _Forward, module: Any, exchange: Exchange, inputs: torch.Tensor
+    forward: _Forward, module: Any, collectives: Collectives, inputs: torch.Tensor
 ) -> torch.Tensor:
-    return exchange.add_up(forward(inputs.chunk(exchange.size, -1)[exchange.rank]))
+    return collectives.all_reduce(forward(inputs.chunk(collectives.size, -1)[collectives.rank]))
 
 
-def _gathered(forward: _Forward, module: Any, exchange: Exchange, inputs: torch.Tensor) -> torch.Tensor:
+def _gathered(forward: _Forward, module: Any, collectives: Collectives, inputs: torch.Tensor) -> torch.Tensor:
     width = module.embedding_dim if isinstance(module, nn.Embedding) else module.out_features
-    return exchange.join(forward(inputs), width)
+    return collectives.join(forward(inputs), width)
 
 
-def _looked_up(forward: _Forward, module: Any, exchange: Exchange, tokens: torch.Tensor) -> torch.Tensor:
-    local = tokens - exchange.rank * -(-module.num_embeddings // exchange.size)
+def _looked_up(
+    forward: _Forward, module: Any, collectives: Collectives, tokens: torch.Tensor
+) -> torch.Tensor:
+    local = tokens - collectives.rank * -(-module.num_embeddings // collectives.size)
     foreign = (local < 0) | (local >= len(module.weight))
-    return exchange.add_up(forward(local.masked_fill(foreign, 0)).masked_fill(foreign[..., None], 0))
+    return collectives.all_reduce(forward(local.masked_fill(foreign, 0)).masked_fill(foreign[..., None], 0))
 
 
 def _routed(
     forward: _Forward,
     module: Any,
-    exchange: Exchange,
+    collectives: Collectives,
     hidden_states: torch.Tensor,
     top_k_index: torch.Tensor,
     top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
     here = module.num_experts  # which is also the number that stands for another rank's expert
-    foreign = top_k_index // here != exchange.rank
+    foreign = top_k_index // here != collectives.rank
     chosen = (top_k_index % here).masked_fill(foreign, here)
-    return exchange.add_up(forward(hidden_states, chosen, top_k_weights.masked_fill(foreign, 0)))
+    return collectives.all_reduce(forward(hidden_states, chosen, top_k_weights.masked_fill(foreign, 0)))
 
 
 # What goes round a module of each style. None where its slice of the weights is all that it takes.
@@ -121,11 +123,11 @@ def unwrap(model: Any, rank: int) -> None:
             module.bias = None  # it is added once, not by each rank
 
 
-def connect(model: Any, exchange: Exchange) -> None:
+def connect(model: Any, collectives: Collectives) -> None:
     for name, style in _plan(model).items():
         if around := _STYLES[style]:
             module = model.get_submodule(name)
-            module.forward = partial(around, module.forward, module, exchange)
+            module.forward = partial(around, module.forward, module, collectives)
 
 
 def _plan(model: Any) -> dict[str, str]:

@@ -10,21 +10,21 @@ from ._engines.outlines import TablePlan, build_table, plan_table
 from ._errors import GrammarError
 from ._ir.alphabet import writable
 from ._ir.expr import is_plain, shortest_of_each
-from ._ir.grammar_ir import Layout, Uniqueness
-from ._runtime.cache import Account
-from ._runtime.ending_costs import Outline, outline_of
+from ._ir.grammar_ir import GrammarIR, Uniqueness
+from ._runtime.cache import MemoryAccount
+from ._runtime.ending_costs import EndingCosts, ending_costs_of
 from ._runtime.matcher import Grammar
-from ._size_limits import DEFAULT_SIZES, Sizes
+from ._size_limits import DEFAULT_SIZES, SizeLimits
 from ._source import Source, lower, read_source
-from ._tokenizer.token_index import Tokens
+from ._tokenizer.token_index import TokenIndex
 from ._vocabulary import Vocabulary
 
 # Estimates for the cache, in bytes.
-_LAYOUT_PER_CHARACTER = 40  # of the text written for llguidance
-_OUTLINE_IN_USE = 5 * 2**20  # what the parser that reads an outline may remember
+_IR_PER_CHARACTER = 40  # of the text written for llguidance
+_COSTS_IN_USE = 5 * 2**20  # what the parser that reads the ending costs may remember
 
 
-class Recipe(NamedTuple):
+class EngineSpec(NamedTuple):
     """What native code builds an engine from. It can be pickled."""
 
     engine: TablePlan | str  # a string is in llguidance's syntax
@@ -54,45 +54,47 @@ def refusing_deep_nesting() -> Iterator[None]:
         raise GrammarError("the grammar is nested too deeply; flatten it") from None
 
 
-def draft(source: Source, tokens: Tokens, sizes: Sizes = DEFAULT_SIZES) -> tuple[Recipe, Layout]:
+def lower_for_engine(
+    source: Source, tokens: TokenIndex, sizes: SizeLimits = DEFAULT_SIZES
+) -> tuple[EngineSpec, GrammarIR]:
     """The first half, which holds the GIL throughout."""
-    layout = writable(lower(source, sizes), tokens)
+    ir = writable(lower(source, sizes), tokens)
     table = None
-    if source.syntax in ("regex", "choice") and is_plain(expr := layout.terminals[layout.start]):
+    if source.syntax in ("regex", "choice") and is_plain(expr := ir.terminals[ir.start]):
         table = plan_table(expr, tokens)
-    return Recipe(table or write(layout), layout.uniqueness, bool(table) or _demands_little(layout)), layout
+    return EngineSpec(table or write(ir), ir.uniqueness, bool(table) or _demands_little(ir)), ir
 
 
-def _demands_little(layout: Layout) -> bool:
+def _demands_little(ir: GrammarIR) -> bool:
     """A short schema can force gigabytes of text, which llguidance would list whole, with the GIL."""
     try:
-        shortest_of_each(layout.terminals | layout.rules, lambda _, why: GrammarError(why))
+        shortest_of_each(ir.terminals | ir.rules, lambda _, why: GrammarError(why))
     except GrammarError:
         return False
     return True
 
 
-def assemble(
-    recipe: Recipe, outline: Callable[[], Outline], vocabulary: Vocabulary, account: Account
+def build_grammar(
+    spec: EngineSpec, ending_costs: Callable[[], EndingCosts], vocabulary: Vocabulary, account: MemoryAccount
 ) -> Grammar:
     """The second half, which hardly holds the GIL."""
     start: Callable[[], Cursor]
-    if isinstance(recipe.engine, TablePlan):
-        account.charge(recipe.engine.size)
-        start = build_table(recipe.engine, vocabulary._tokens)
+    if isinstance(spec.engine, TablePlan):
+        account.charge(spec.engine.size)
+        start = build_table(spec.engine, vocabulary._tokens)
     else:
-        start = vocabulary._earley.compile(recipe.engine, account.charge)
+        start = vocabulary._llguidance.compile(spec.engine, account.charge)
 
-    def outline_in_use() -> Outline:
-        account.charge(_OUTLINE_IN_USE)
-        return outline()
+    def costs_in_use() -> EndingCosts:
+        account.charge(_COSTS_IN_USE)
+        return ending_costs()
 
-    return Grammar(vocabulary._tokens, start, recipe.uniqueness, outline_in_use, recipe.lists_forced)
+    return Grammar(vocabulary._tokens, start, spec.uniqueness, costs_in_use, spec.lists_forced)
 
 
-def _build(source: Source, vocabulary: Vocabulary, account: Account) -> Grammar:
+def _build(source: Source, vocabulary: Vocabulary, account: MemoryAccount) -> Grammar:
     tokens = vocabulary._tokens
-    recipe, layout = draft(source, tokens)
-    if isinstance(recipe.engine, str):
-        account.charge(len(recipe.engine) * _LAYOUT_PER_CHARACTER)
-    return assemble(recipe, lambda: outline_of(layout, tokens), vocabulary, account)
+    spec, ir = lower_for_engine(source, tokens)
+    if isinstance(spec.engine, str):
+        account.charge(len(spec.engine) * _IR_PER_CHARACTER)
+    return build_grammar(spec, lambda: ending_costs_of(ir, tokens), vocabulary, account)

@@ -5,7 +5,7 @@ class GrammarError(ValueError):
     """A grammar that can't be enforced exactly. The message is meant for its author."""
 
 
-class Budget:
+class WorkBudget:
     """A bound on work that a short input can multiply, counted as the work is done."""
 
     def __init__(self, limit: int, refusal: str) -> None:

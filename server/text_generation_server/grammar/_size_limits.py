@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Sizes(NamedTuple):
+class SizeLimits(NamedTuple):
     """The launcher has a flag for each, `--max-` and then its name."""
 
     schema_bytes: int = 4 * 2**20  # of all tools together
@@ -15,4 +15,4 @@ class Sizes(NamedTuple):
     enum_values: int = 100_000
 
 
-DEFAULT_SIZES = Sizes()
+DEFAULT_SIZES = SizeLimits()

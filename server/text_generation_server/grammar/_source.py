@@ -1,4 +1,4 @@
-"""Checks the form of a request's `grammar` field, and lowers it to a layout."""
+"""Checks the form of a request's `grammar` field, and lowers it to the IR."""
 
 import json
 from collections.abc import Mapping
@@ -8,12 +8,12 @@ from ._ebnf.detect import DIALECTS
 from ._ebnf.lowering import lower_ebnf
 from ._errors import GrammarError, brief
 from ._ir.expr import NOTHING
-from ._ir.grammar_ir import Layout
-from ._json import Builder, lower_schema
+from ._ir.grammar_ir import GrammarIR
+from ._json import IRBuilder, lower_schema
 from ._json.tool_calls import lower_calls
 from ._regex.choice import one_of
 from ._regex.lowering import range_budget, whole_match
-from ._size_limits import DEFAULT_SIZES, Sizes
+from ._size_limits import DEFAULT_SIZES, SizeLimits
 
 CALLS = "calls "
 
@@ -32,24 +32,24 @@ class Source(NamedTuple):
     lead: str = ""  # text that comes first, and is no part of the answer
 
 
-def lower(source: Source, sizes: Sizes = DEFAULT_SIZES) -> Layout:
+def lower(source: Source, sizes: SizeLimits = DEFAULT_SIZES) -> GrammarIR:
     if source.lead:
         return lower(source._replace(lead=""), sizes).after(source.lead)
     if source.syntax == "json":
-        return lower_schema(source.text, Builder(source.whitespace), source.extra_keys, sizes)
+        return lower_schema(source.text, IRBuilder(source.whitespace), source.extra_keys, sizes)
     if source.syntax == "calls":
         return lower_calls(source.text, sizes)
     if source.syntax == "choice":
-        return Layout.regular(one_of(json.loads(source.text)))
+        return GrammarIR.regular(one_of(json.loads(source.text)))
     if source.syntax != "regex":
         return lower_ebnf(source.text, source.syntax)
     expr = whole_match(source.text, range_budget())
     if expr is NOTHING:
         raise GrammarError(f"the regex {brief(source.text)} matches no text")
-    return Layout.regular(expr)
+    return GrammarIR.regular(expr)
 
 
-def read_request(request: str, sizes: Sizes = DEFAULT_SIZES) -> Source:
+def read_request(request: str, sizes: SizeLimits = DEFAULT_SIZES) -> Source:
     """What the server compiles: a `grammar` field as JSON, or CALLS and then what `lower_calls` reads."""
     if request.startswith(CALLS):
         return Source(
@@ -59,7 +59,7 @@ def read_request(request: str, sizes: Sizes = DEFAULT_SIZES) -> Source:
     return read_source(json.loads(request), sizes)
 
 
-def read_source(grammar: object, sizes: Sizes = DEFAULT_SIZES) -> Source:
+def read_source(grammar: object, sizes: SizeLimits = DEFAULT_SIZES) -> Source:
     if not isinstance(grammar, Mapping) or "type" not in grammar or "value" not in grammar:
         raise GrammarError('a grammar must be an object with "type" and "value"')
     kind, value = grammar["type"], grammar["value"]
@@ -106,7 +106,7 @@ def check_keys(fields: Mapping[Any, Any], *known: str) -> None:
             raise GrammarError(f"unknown grammar option {brief(key)}; expected {', '.join(known)}")
 
 
-def _choice_source(choices: object, sizes: Sizes) -> Source:
+def _choice_source(choices: object, sizes: SizeLimits) -> Source:
     if not isinstance(choices, list | tuple):
         raise GrammarError(f"the choices must be an array of strings, not {brief(choices)}")
     if not choices:
@@ -118,7 +118,7 @@ def _choice_source(choices: object, sizes: Sizes) -> Source:
     return Source("choice", _text(listed, "array of choices", sizes.choice_bytes, "--max-choice-bytes"))
 
 
-def _schema_source(schema: object, options: Mapping[Any, Any], sizes: Sizes) -> Source:
+def _schema_source(schema: object, options: Mapping[Any, Any], sizes: SizeLimits) -> Source:
     whitespace, extra_keys = options.get("whitespace"), options.get("extra_keys")
     if not isinstance(extra_keys, bool | None):
         raise GrammarError(f"extra_keys must be true or false, not {brief(extra_keys)}")

@@ -4,10 +4,10 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-from ._engines.llguidance import EarleyEngine
+from ._engines.llguidance import LlguidanceEngine
 from ._runtime.cache import GrammarCache
 from ._tokenizer.token_bytes import read_tokens
-from ._tokenizer.token_index import Tokens
+from ._tokenizer.token_index import TokenIndex
 
 
 class Vocabulary:
@@ -48,8 +48,8 @@ class Vocabulary:
         special = (token for token in special_token_ids if 0 <= token < self.size)
         self.special_token_ids: frozenset[int] = frozenset((*special, *self.eos_token_ids))
 
-        self._tokens = Tokens(self.token_bytes, self.eos_token_ids, self.special_token_ids, encode)
-        self._earley = EarleyEngine(self._tokens)
+        self._tokens = TokenIndex(self.token_bytes, self.eos_token_ids, self.special_token_ids, encode)
+        self._llguidance = LlguidanceEngine(self._tokens)
         self._cache = GrammarCache()
 
     @classmethod

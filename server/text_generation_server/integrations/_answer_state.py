@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_generation_server.grammar import Matcher, Vocabulary
-from text_generation_server.grammar._runtime.closing import Closer
-from text_generation_server.grammar._tokenizer.token_index import tokens_in
+from text_generation_server.grammar.internal import Closer, token_index, tokens_in
 from text_generation_server.integrations._constraint import Constraint
 
 _logger = logging.getLogger(__name__)
@@ -24,20 +23,22 @@ _CHECKED_WITHOUT_SCORES = 2048  # of the lowest ids, which are the commonest tok
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
 
 
-class Place:
+class AnswerState:
     """It never moves, so beams and drafts can share it. Methods raise GrammarError past a work limit."""
 
     __slots__ = ("_closer", "_matcher", "_tokens", "at_start", "lost")
 
     def __init__(self, matcher: Matcher, closer: Closer | None, at_start: bool, lost: bool = False) -> None:
         self._matcher = matcher
-        self._tokens = matcher._tokens
+        self._tokens = token_index(matcher)
         self._closer = closer
         self.at_start = at_start
         self.lost = lost  # a token that the grammar forbids was taken all the same
 
     @classmethod
-    def start(cls, constraint: Constraint, vocabulary: Vocabulary, budget: int | None = None) -> "Place":
+    def start(
+        cls, constraint: Constraint, vocabulary: Vocabulary, budget: int | None = None
+    ) -> "AnswerState":
         """Compiles the grammar, or finds it in the cache. The answer may take `budget` tokens."""
         if budget is not None and (isinstance(budget, bool) or not isinstance(budget, int) or budget < 1):
             raise ValueError(f"the limit of new tokens must be a positive integer or None, not {budget!r}")
@@ -49,7 +50,7 @@ class Place:
 
     @property
     def over(self) -> bool:
-        """Whether only EOS can follow, because it has come already or the place is lost."""
+        """Whether only EOS can follow, because it has come already or the state is lost."""
         return self.lost or self._matcher.is_terminated()
 
     @property
@@ -57,7 +58,7 @@ class Place:
         """Whether the text so far is a whole answer."""
         return not self.lost and self._matcher.is_complete()
 
-    def after(self, token: int) -> "Place":
+    def after(self, token: int) -> "AnswerState":
         if self.over:  # hosts go on with padding
             return self
         matcher = self._matcher.copy()
@@ -65,13 +66,13 @@ class Place:
         if self.at_start and self._is_control(token):
             if closer:
                 closer.skip()
-            return Place(matcher, closer, at_start=True)
+            return AnswerState(matcher, closer, at_start=True)
         if not matcher.validate_tokens([token]):
-            return Place(matcher, None, at_start=False, lost=True)
+            return AnswerState(matcher, None, at_start=False, lost=True)
         if closer and token not in self._tokens.eos:
             closer.advance(token)
         matcher.accept_tokens([token])
-        return Place(matcher, closer, at_start=False)
+        return AnswerState(matcher, closer, at_start=False)
 
     def restrict(self, scores: Scores) -> None:
         """Sets what may not come next to -inf, and leaves at least one score finite.
@@ -143,33 +144,33 @@ def _steer(closer: Closer, scores: Scores, best: int) -> None:
         scores[kept] = values
 
 
-class Trail:
-    """The places of one grammar, found by the tokens that lead there, since rows change their meaning."""
+class StateCache:
+    """The states of one grammar, found by the tokens that lead there, since rows change their meaning."""
 
-    def __init__(self, start: Place, capacity: int = 64, restart: Place | None = None) -> None:
-        """`capacity` is the number of places that are kept. Others are worked out again.
+    def __init__(self, start: AnswerState, capacity: int = 64, restart: AnswerState | None = None) -> None:
+        """`capacity` is the number of states that are kept. Others are worked out again.
 
-        With `restart`, a forbidden token leads there instead of to a lost place.
+        With `restart`, a forbidden token leads there instead of to a lost state.
         """
         self.capacity = capacity
         self._start, self._restart = start, restart
-        self._places: OrderedDict[tuple[int, ...], Place] = OrderedDict()
+        self._states: OrderedDict[tuple[int, ...], AnswerState] = OrderedDict()
 
-    def at(self, generated: Sequence[int]) -> Place:
+    def at(self, generated: Sequence[int]) -> AnswerState:
         key = tuple(generated)
         known = len(key)
-        while known and key[:known] not in self._places:
+        while known and key[:known] not in self._states:
             known -= 1
-        place = self._start
+        state = self._start
         if known:
-            self._places.move_to_end(key[:known])
-            place = self._places[key[:known]]
+            self._states.move_to_end(key[:known])
+            state = self._states[key[:known]]
         for token in key[known:]:
-            place = place.after(token)
-            if place.lost and self._restart:
-                place = self._restart
+            state = state.after(token)
+            if state.lost and self._restart:
+                state = self._restart
         if key:
-            self._places[key] = place
-        while len(self._places) > self.capacity:
-            self._places.popitem(last=False)
-        return place
+            self._states[key] = state
+        while len(self._states) > self.capacity:
+            self._states.popitem(last=False)
+        return state

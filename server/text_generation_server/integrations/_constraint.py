@@ -8,15 +8,16 @@ from typing import Any
 
 from text_generation_proto.formats import GENERIC_FORMAT, TOOL_FORMATS, TOOL_NAME
 from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
-from text_generation_server.grammar._compile import compile_source, refusing_deep_nesting
-from text_generation_server.grammar._errors import brief
-from text_generation_server.grammar._source import (
+from text_generation_server.grammar.internal import (
     CALLS,
     Source,
+    brief,
     check_keys,
+    compile_source,
     read_on_length,
     read_request,
     read_source,
+    refusing_deep_nesting,
 )
 from text_generation_server.integrations._vocabularies import with_markers
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 Ids = NDArray[np.integer]  # [rows, length]
 
 
-class Prompts:
+class PromptTracker:
     """A call begins a new generation unless it carries on from the last one.
 
     Carrying on is one token more than some row of the last step, as beams change rows.

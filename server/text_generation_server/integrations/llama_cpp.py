@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.integrations._answer_state import Place, Scores, Trail
+from text_generation_server.integrations._answer_state import AnswerState, Scores, StateCache
 from text_generation_server.integrations._constraint import read_constraint
-from text_generation_server.integrations._prompt_tracker import Prompts
+from text_generation_server.integrations._prompt_tracker import PromptTracker
 
 __all__ = ["GrammarLogitsProcessor"]
 
@@ -39,8 +39,8 @@ class GrammarLogitsProcessor:
         if llama not in _VOCABULARIES:
             _VOCABULARIES[llama] = _read_vocabulary(llama)
         self._eos = list(_VOCABULARIES[llama].eos_token_ids)
-        self._trail = Trail(Place.start(constraint, _VOCABULARIES[llama], max_tokens))
-        self._prompts = Prompts(repeats=False)
+        self._cache = StateCache(AnswerState.start(constraint, _VOCABULARIES[llama], max_tokens))
+        self._prompts = PromptTracker(repeats=False)
         self._error: BaseException | None = None
 
     def __call__(self, input_ids: NDArray[np.intc], scores: Scores) -> Scores:
@@ -52,13 +52,13 @@ class GrammarLogitsProcessor:
             if not generated:
                 self._error = None
             if self._error is None:
-                if (place := self._trail.at(generated)).lost:
+                if (state := self._cache.at(generated)).lost:
                     raise ValueError(
                         "a token that the grammar forbids came: put this processor last, "
                         "and call reset() before a prompt that goes on from the last answer"
                     )
                 edited = np.array(scores, np.float32)  # they are a strided view
-                place.restrict(edited)
+                state.restrict(edited)
                 return edited
         except BaseException as error:  # Ctrl-C too
             self._error = error

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.integrations._answer_state import Place, Trail
+from text_generation_server.integrations._answer_state import AnswerState, StateCache
 from text_generation_server.integrations._constraint import Constraint, read_constraint
 from text_generation_server.integrations._vocabularies import vocabulary_of
 
@@ -21,7 +21,7 @@ _logger = logging.getLogger(__name__)
 
 # The engine never says that a request has ended, so the ones that were stepped longest ago are forgotten.
 _MAX_REQUESTS = 65_536  # about 200 bytes each
-_MAX_PLACES = 4096  # two for each beam that runs; tens of kB each in a long answer
+_MAX_STATES = 4096  # two for each beam that runs; tens of kB each in a long answer
 
 _Beams = Sequence[Sequence[int]]  # the prompt and the output
 
@@ -52,7 +52,7 @@ class _Processor:
 
     def _begin(self, constraint: Constraint, vocabulary: Vocabulary, budget: int | None) -> None:
         self._constraint, self._vocabulary, self._budget = constraint, vocabulary, budget
-        self._trail = Trail(Place.start(constraint, vocabulary, budget), _MAX_PLACES)
+        self._cache = StateCache(AnswerState.start(constraint, vocabulary, budget), _MAX_STATES)
         self._requests: OrderedDict[int, _Request] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,11 +94,11 @@ class _Processor:
         rows = edited.view(-1, logits.shape[-1]).numpy()
         if len(outputs) != len(rows) and not any(outputs):  # all beams are alike at first
             outputs = [[]] * len(rows)
-        places = [self._trail.at(output) for output in outputs]
-        if all(place.lost for place in places):  # some beams may be dead ones
+        states = [self._cache.at(output) for output in outputs]
+        if all(state.lost for state in states):  # some beams may be dead ones
             raise ValueError("a token that the grammar forbids was sampled; put this processor last")
-        for place, row in zip(places, rows, strict=True):
-            place.restrict(row)
+        for state, row in zip(states, rows, strict=True):
+            state.restrict(row)
         if edited is not logits:
             logits.copy_(edited)
 

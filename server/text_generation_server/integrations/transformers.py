@@ -8,14 +8,15 @@ import torch
 from transformers import LogitsProcessor
 
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.integrations._answer_state import Place, Trail
+from text_generation_server.grammar.internal import token_index
+from text_generation_server.integrations._answer_state import AnswerState, StateCache
 from text_generation_server.integrations._constraint import read_constraint
-from text_generation_server.integrations._prompt_tracker import Ids, Prompts
+from text_generation_server.integrations._prompt_tracker import Ids, PromptTracker
 from text_generation_server.integrations._vocabularies import narrowed, vocabulary_of
 
 __all__ = ["GrammarLogitsProcessor", "prefix_allowed_tokens_fn"]
 
-_BEAMS = 16  # that places are kept for, where the real number is not told
+_BEAMS = 16  # that states are kept for, where the real number is not told
 
 
 class GrammarLogitsProcessor(LogitsProcessor):
@@ -41,15 +42,15 @@ class GrammarLogitsProcessor(LogitsProcessor):
         eos_token_ids: int | Iterable[int] | None = None,
     ) -> None:
         self._answers = _Answers(grammar, tokenizer, max_new_tokens, eos_token_ids)
-        self._prompts = Prompts(repeats=True)
+        self._prompts = PromptTracker(repeats=True)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self._answers.narrow(scores.shape[-1])
         ids = input_ids.numpy(force=True)
-        places = self._answers.places(ids, self._prompts.width(ids), len(ids))
+        states = self._answers.states(ids, self._prompts.width(ids), len(ids))
         edited = scores.detach().to("cpu", torch.float32, copy=True)  # callers use `scores` again
-        for place, row in zip(places, edited.numpy(), strict=True):
-            place.restrict(row)
+        for state, row in zip(states, edited.numpy(), strict=True):
+            state.restrict(row)
         return edited.to(scores)
 
     def reset(self) -> None:
@@ -66,18 +67,18 @@ def prefix_allowed_tokens_fn(
 ) -> Callable[[int, torch.Tensor], list[int]]:
     """As GrammarLogitsProcessor, for the argument of `generate` that has this name. It is slower."""
     answers = _Answers(grammar, tokenizer, max_new_tokens, eos_token_ids)
-    prompts: defaultdict[int, Prompts] = defaultdict(lambda: Prompts(repeats=True))
+    prompts: defaultdict[int, PromptTracker] = defaultdict(lambda: PromptTracker(repeats=True))
 
     def allowed(batch_id: int, sent: torch.Tensor) -> list[int]:
         ids = sent.numpy(force=True)[None]
-        (place,) = answers.places(ids, prompts[batch_id].width(ids), len(prompts) * _BEAMS)
-        return place.allowed()
+        (state,) = answers.states(ids, prompts[batch_id].width(ids), len(prompts) * _BEAMS)
+        return state.allowed()
 
     return allowed
 
 
 class _Answers:
-    """Finds the place of each row.
+    """Finds the state of each row.
 
     SentencePiece starts a text with a space, which decoding drops. An answer with no text before it, as an
     encoder-decoder model writes, is therefore one space and then the grammar's text.
@@ -92,33 +93,33 @@ class _Answers:
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         self._constraint, self._budget = read_constraint(grammar), budget
         self._begin(vocabulary_of(tokenizer, eos))
-        spaced = self._vocabulary._tokens.extending(b" ").tolist()[-1:]
+        spaced = token_index(self._vocabulary).extending(b" ").tolist()[-1:]
         self._drops_a_space = bool(spaced) and not tokenizer.backend_tokenizer.decode(spaced).startswith(" ")
 
     def narrow(self, logits: int) -> None:
         if (vocabulary := narrowed(self._vocabulary, logits)) is not self._vocabulary:
             self._begin(vocabulary)
 
-    def places(self, ids: Ids, width: int, rows_at_once: int) -> list[Place]:
-        places = []
+    def states(self, ids: Ids, width: int, rows_at_once: int) -> list[AnswerState]:
+        states = []
         for row in ids:
-            trail = self._trail(spaced=self._drops_a_space and self._has_no_text(row[:width]))
-            trail.capacity = max(trail.capacity, 2 * rows_at_once)
-            places.append(trail.at(row[width:].tolist()))
-        return places
+            cache = self._cache(spaced=self._drops_a_space and self._has_no_text(row[:width]))
+            cache.capacity = max(cache.capacity, 2 * rows_at_once)
+            states.append(cache.at(row[width:].tolist()))
+        return states
 
     def _begin(self, vocabulary: Vocabulary) -> None:
-        self._start = Place.start(self._constraint, vocabulary, self._budget)
+        self._start = AnswerState.start(self._constraint, vocabulary, self._budget)
         self._vocabulary = vocabulary
-        self._plain = Trail(self._start, restart=self._start)
-        self._spaced: Trail | None = None
+        self._plain = StateCache(self._start, restart=self._start)
+        self._spaced: StateCache | None = None
 
-    def _trail(self, spaced: bool) -> Trail:
+    def _cache(self, spaced: bool) -> StateCache:
         if not spaced:
             return self._plain
         if self._spaced is None:
-            start = Place.start(self._constraint.after_a_space(), self._vocabulary, self._budget)
-            self._spaced = Trail(start, restart=self._start)
+            start = AnswerState.start(self._constraint.after_a_space(), self._vocabulary, self._budget)
+            self._spaced = StateCache(start, restart=self._start)
         return self._spaced
 
     def _has_no_text(self, prompt: Ids) -> bool:

@@ -1,4 +1,4 @@
-"""Paged attention for a GPU. models/stock/paged_triton.py launches it.
+"""Paged attention for a GPU. models/hf/paged_triton.py launches it.
 
 A *query* is one head of one token. A program takes a tile of a span's queries that share a KV head, so the
 keys are read once for a whole group of heads, and decoding uses the tensor cores like a prefill does.
@@ -11,7 +11,7 @@ import triton.language as tl
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-# These change from step to step, as does the alignment of a layout's tensors, and must not cause a compile.
+# These change from step to step, as does the alignment of the metadata's tensors, and must not recompile.
 @triton.jit(do_not_specialize=["positions", "starts", "tables", "table_stride", "spans"])
 def attend(
     output,  # [rows, heads, splits, VALUE_SIZE], contiguous

@@ -7,7 +7,7 @@ import torch
 
 from text_generation_proto.launch import ShardSettings, StartupError
 from text_generation_server import kernels
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.models.fused.architecture import read_architecture, why_not_fused
@@ -74,7 +74,7 @@ def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runti
     return Backend(name, dtype, None if no_kernels else runtime)
 
 
-def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings, group: Group) -> Decoder:
+def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings, group: RankGroup) -> Decoder:
     # Where the kernels or a GPU do the work, torch's threads would only spin.
     torch.set_num_threads(1 if backend.runtime or backend.gpu else settings.threads)
     # Each backend is imported only when it is used: one needs the kernels, and the other takes a while.
@@ -107,9 +107,9 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
             graph_sizes=settings.cuda_graphs,
         )
 
-    from text_generation_server.models.hf.decoder import StockDecoder
+    from text_generation_server.models.hf.decoder import HfDecoder
 
-    return StockDecoder(
+    return HfDecoder(
         config,
         backend.runtime,
         group,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_generation_proto.launch import StartupError
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels.memory import map_private, round_up
 from text_generation_server.models.decoder import BLOCK_TOKENS
 
@@ -41,7 +41,7 @@ class KVCache:
             self._memory.madvise(mmap.MADV_DONTNEED, start)
 
 
-def count_host_blocks(layer_bytes: Sequence[int], group: Group, tokens: int | None) -> int:
+def count_host_blocks(layer_bytes: Sequence[int], group: RankGroup, tokens: int | None) -> int:
     """The size of a `KVCache` for this many tokens or, without a number, for the memory that is free."""
     group.minimum(0)  # free memory means something only once every rank has its weights
     fitting = group.minimum(_available_memory() // group.local_size // _block_bytes(layer_bytes))

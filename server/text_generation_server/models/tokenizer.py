@@ -10,7 +10,7 @@ from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.formats import marker_ids
 from text_generation_proto.launch import StartupError
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.grammar._tokenizer.token_bytes import read_tokens
+from text_generation_server.grammar.internal import read_tokens
 
 
 def load_tokenizer(

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _64_BITS = (1 << 64) - 1
 
 
-class Choice:
+class SamplingState:
     """This state belongs to the request, not to a row of some batch, so it survives preemption."""
 
     def __init__(
@@ -73,8 +73,8 @@ class Choice:
         self._ids[self._length] = token
         self._length += 1
 
-    def after(self, tokens: Sequence[int]) -> "Choice":
-        """A copy as this choice would be after these tokens. It must have neither a guide nor warpers."""
+    def after(self, tokens: Sequence[int]) -> "SamplingState":
+        """A copy as this state would be after these tokens. It must have neither a guide nor warpers."""
         other = copy.copy(self)
         other.drafter, other._ids = None, np.pad(self._ids[: self._length], (0, len(tokens) + 1))
         for token in tokens:

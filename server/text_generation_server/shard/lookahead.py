@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from text_generation_server.host_to_device import take_rows
-from text_generation_server.sampling.state import Choice
+from text_generation_server.sampling.state import SamplingState
 from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenChooser, advance
 
 # Reading the weights takes about as long as computing this many rows. So a row is nearly free in a small
@@ -22,10 +22,10 @@ _MOST_EFFORT_IN_A_JUMP = 20_000  # see Guide.effort
 
 
 @dataclass(slots=True)
-class Turn:
+class RequestStep:
     """One request's part in a step."""
 
-    choice: Choice
+    state: SamplingState
     row: int  # of the logits after its known tokens. One row for each token of `draft` follows
     draft: list[int]
     chosen: list[Chosen] = field(default_factory=list)
@@ -39,67 +39,62 @@ class Lookahead:
         self._speculate = speculate
         self.forced_tokens = 0
 
-    def start(self, choice: Choice) -> None:
+    def start(self, state: SamplingState) -> None:
         """The first token is always left to the model, even where its text is forced.
 
         How it opens, as with `{` or `{"`, sets the style of an answer. Overruling that costs a small model
         three right fields in a hundred, and saves only one step.
         """
-        if self._speculate and not choice.warpers:
-            choice.start_drafting()
+        if self._speculate and not state.warpers:
+            state.start_drafting()
 
-    def run(self, logits: torch.Tensor, turns: Sequence[Turn]) -> None:
+    def run(self, logits: torch.Tensor, turns: Sequence[RequestStep]) -> None:
         """Fills in `chosen` and `accepted`. Round n takes the requests whose drafts have held so far."""
         while turns:
-            ahead = [(turn, [turn.choice, *([] if logits.is_cpu else _futures(turn))]) for turn in turns]
-            rows = [turn.row + turn.accepted + n for turn, choices in ahead for n in range(len(choices))]
-            picks = iter(self._chooser(take_rows(logits, rows), [c for _, choices in ahead for c in choices]))
-            turns = [turn for turn, choices in ahead if self._take(turn, [(c, next(picks)) for c in choices])]
+            ahead = [(turn, [turn.state, *([] if logits.is_cpu else _futures(turn))]) for turn in turns]
+            rows = [turn.row + turn.accepted + n for turn, states in ahead for n in range(len(states))]
+            picks = iter(self._chooser(take_rows(logits, rows), [c for _, states in ahead for c in states]))
+            turns = [turn for turn, states in ahead if self._take(turn, [(c, next(picks)) for c in states])]
 
-    def draft(self, choice: Choice, rows: int) -> list[int]:
+    def draft(self, state: SamplingState, rows: int) -> list[int]:
         """Guesses for a step with about this many requests."""
-        if choice.drafter is None or choice.error:
+        if state.drafter is None or state.error:
             return []
-        most, least_chance = min(self._speculate, choice.left - 1), rows / (rows + _ROWS_PER_READ)
-        if choice.likely:
-            return choice.likely[:most] if least_chance < _CHANCE_OF_USUAL_SPLIT and most > 0 else []
-        draft = choice.drafter.guess(most, least_chance)
-        if draft and choice.guide:
+        most, least_chance = min(self._speculate, state.left - 1), rows / (rows + _ROWS_PER_READ)
+        if state.likely:
+            return state.likely[:most] if least_chance < _CHANCE_OF_USUAL_SPLIT and most > 0 else []
+        draft = state.drafter.guess(most, least_chance)
+        if draft and state.guide:
             try:
-                del draft[choice.guide.count_allowed(draft) :]
+                del draft[state.guide.count_allowed(draft) :]
             except Exception as error:
-                choice.fail_in_grammar(error)
+                state.fail_in_grammar(error)
         return draft
 
-    def _take(self, turn: Turn, picks: Sequence[tuple[Choice, Chosen | None]]) -> bool:
-        """The pick for the turn's own choice, then those for its futures as far as they come true."""
-        for choice, chosen in picks:
-            if choice is not turn.choice:
-                turn.choice.error = choice.error
-                chosen = chosen and advance(turn.choice, chosen)
+    def _take(self, turn: RequestStep, picks: Sequence[tuple[SamplingState, Chosen | None]]) -> bool:
+        """The pick for the request's own state, then those for its futures as far as they come true."""
+        for state, chosen in picks:
+            if state is not turn.state:
+                turn.state.error = state.error
+                chosen = chosen and advance(turn.state, chosen)
             if not self._goes_on(turn, chosen):
                 return False
         return True
 
-    def _goes_on(self, turn: Turn, chosen: Chosen | None) -> bool:
+    def _goes_on(self, turn: RequestStep, chosen: Chosen | None) -> bool:
         if chosen is None:
             return False
-        choice, new = turn.choice, [chosen]
-        if choice.guide:
+        state, new = turn.state, [chosen]
+        if state.guide:
             if chosen.token in self._chooser.eos:
                 turn.chosen += new
                 return False
             try:
-                new += self._jump(choice)
-                if (
-                    new[-1].complete
-                    and self._jumps(choice)
-                    and choice.left
-                    and self._chooser.must_end(choice)
-                ):
-                    new.append(_force(choice, self._chooser.eos[0]))
+                new += self._jump(state)
+                if new[-1].complete and self._jumps(state) and state.left and self._chooser.must_end(state):
+                    new.append(_force(state, self._chooser.eos[0]))
             except Exception as error:
-                choice.fail_in_grammar(error)
+                state.fail_in_grammar(error)
                 turn.chosen += new  # which may complete a stop string
                 return False
         turn.chosen += new
@@ -108,42 +103,40 @@ class Lookahead:
             if turn.draft[turn.accepted : turn.accepted + 1] != [each.token]:
                 return False
             turn.accepted += 1
-        return choice.left > 0
+        return state.left > 0
 
-    def _jumps(self, choice: Choice) -> bool:
-        return self._jump_forward and not choice.warpers  # a warper must see every token
+    def _jumps(self, state: SamplingState) -> bool:
+        return self._jump_forward and not state.warpers  # a warper must see every token
 
-    def _jump(self, choice: Choice) -> list[Chosen]:
+    def _jump(self, state: SamplingState) -> list[Chosen]:
         jumped: list[Chosen] = []
         guide = None
-        while self._jumps(choice) and choice.guide and choice.guide is not guide:
-            guide = choice.guide
+        while self._jumps(state) and state.guide and state.guide is not guide:
+            guide = state.guide
             certain, likely = guide.forced()
             most_effort = guide.effort() + _MOST_EFFORT_IN_A_JUMP
             for token in certain:
-                if not choice.left or guide.effort() > most_effort:
+                if not state.left or guide.effort() > most_effort:
                     return jumped
-                if choice.script and (earlier := choice.scripted) and earlier.id != token:
+                if state.script and (earlier := state.scripted) and earlier.id != token:
                     return jumped
                 # The usual split may take more tokens than are left. Then steering finds a shorter one.
                 if not (guide.fits(token) or guide.way_out() is None):
                     return jumped
-                jumped.append(_force(choice, token))
-            choice.likely = likely
+                jumped.append(_force(state, token))
+            state.likely = likely
         return jumped
 
 
-def _futures(turn: Turn) -> list[Choice]:
-    """The choice after each token of its draft. Each round waits for a GPU, and with these one is enough.
+def _futures(turn: RequestStep) -> list[SamplingState]:
+    """The state after each token of its draft. Each round waits for a GPU, and with these one is enough.
 
     Under a grammar the next mask is known only once a token has been taken.
     """
-    return (
-        [] if turn.choice.guide else [turn.choice.after(turn.draft[: n + 1]) for n in range(len(turn.draft))]
-    )
+    return [] if turn.state.guide else [turn.state.after(turn.draft[: n + 1]) for n in range(len(turn.draft))]
 
 
-def _force(choice: Choice, token: int) -> Chosen:
-    top = [token] if choice.sampling.top_n_tokens else []
-    chosen = Chosen(token, 0.0, top, [0.0] * len(top), forced=choice.sampling.mark_forced)
-    return advance(choice, chosen, forced=True)
+def _force(state: SamplingState, token: int) -> Chosen:
+    top = [token] if state.sampling.top_n_tokens else []
+    chosen = Chosen(token, 0.0, top, [0.0] * len(top), forced=state.sampling.mark_forced)
+    return advance(state, chosen, forced=True)

@@ -5,47 +5,47 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 
-from text_generation_server.sampling.state import Choice
+from text_generation_server.sampling.state import SamplingState
 
 # A release that overtakes its Prepare call need only be remembered until that call's cancellation arrives.
 _EARLY_RELEASES = 4096
 
 
-class Roster:
-    """Each `Choice` that is added has its warpers closed once, even if its request has already ended."""
+class RequestStates:
+    """Each state that is added has its warpers closed once, even if its request has already ended."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._choices: dict[int, Choice] = {}
+        self._states: dict[int, SamplingState] = {}
         self._released_early: deque[int] = deque(maxlen=_EARLY_RELEASES)
         self._closed = False
 
-    def __getitem__(self, request: int) -> Choice:
-        return self._choices[request]
+    def __getitem__(self, request: int) -> SamplingState:
+        return self._states[request]
 
-    def add(self, request: int, choice: Choice, gone: Future[None]) -> None:
+    def add(self, request: int, state: SamplingState, gone: Future[None]) -> None:
         """`gone` is done if the router has cancelled the call that prepared the request."""
         with self._lock:
             if not (gone.done() or self._closed or request in self._released_early):
-                self._choices[request] = choice
+                self._states[request] = state
                 return
-        _close_warpers(choice)
+        _close_warpers(state)
 
     def release(self, requests: Iterable[int]) -> None:
         for request in requests:
             with self._lock:
-                if (choice := self._choices.pop(request, None)) is None:
+                if (state := self._states.pop(request, None)) is None:
                     self._released_early.append(request)
                     continue
-            _close_warpers(choice)
+            _close_warpers(state)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            requests = list(self._choices)
+            requests = list(self._states)
         self.release(requests)
 
 
-def _close_warpers(choice: Choice) -> None:
-    for warper in choice.warpers:
+def _close_warpers(state: SamplingState) -> None:
+    for warper in state.warpers:
         warper.close()

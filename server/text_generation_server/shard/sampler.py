@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_server.grammar._compiler_pool.pool import CompilerPool
+from text_generation_server.grammar.internal import CompilerPool
 from text_generation_server.sampling.guides.build import build_guide
 from text_generation_server.sampling.ops import GREEDY, LogitOps
-from text_generation_server.sampling.state import Choice
-from text_generation_server.shard.lookahead import Lookahead, Turn
-from text_generation_server.shard.request_states import Roster
+from text_generation_server.sampling.state import SamplingState
+from text_generation_server.shard.lookahead import Lookahead, RequestStep
+from text_generation_server.shard.request_states import RequestStates
 from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenChooser
 from text_generation_server.warpers.registry import Registry
 
@@ -33,9 +33,9 @@ class Sampler:
         self._compilers = compilers
         self._chooser = chooser
         self._lookahead = lookahead
-        self._choices = Roster()
+        self._states = RequestStates()
         self._choosing = threading.Lock()
-        self._going_on: list[Choice] = []  # after the last step
+        self._going_on: list[SamplingState] = []  # after the last step
 
     def prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> float:
         """Runs beside the steps, on another thread. Returns the seconds that its grammars took.
@@ -52,10 +52,10 @@ class Sampler:
             )
         seconds = time.perf_counter() - start if guide else 0
         warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
-        choice = Choice(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
-        choice.script = list(request.script)
-        self._lookahead.start(choice)
-        self._choices.add(request.id, choice, gone)
+        state = SamplingState(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
+        state.script = list(request.script)
+        self._lookahead.start(state)
+        self._states.add(request.id, state, gone)
         return seconds
 
     def narrow(self, step: pb.Step, needed: NDArray[np.bool_]) -> None:
@@ -65,7 +65,7 @@ class Sampler:
             for piece in step.slices:
                 rows = len(piece.scored) + (piece.drafted + 1 if piece.choose else 0)
                 needed[row : row + rows] = True
-                if piece.choose and (bitmask := self._chooser.mask(self._choices[piece.id])) is not None:
+                if piece.choose and (bitmask := self._chooser.mask(self._states[piece.id])) is not None:
                     groups = len(bitmask) // 2
                     needed[row + len(piece.scored), :groups] = bitmask[: 2 * groups].view(np.int64) != 0
                 row += rows
@@ -77,7 +77,7 @@ class Sampler:
 
     def _choose(self, step: pb.Step, logits: torch.Tensor) -> pb.StepResult:
         result = pb.StepResult()
-        turns: list[Turn] = []
+        turns: list[RequestStep] = []
         outputs: list[pb.Generation] = []
         row = 0
         for piece in step.slices:
@@ -87,20 +87,20 @@ class Sampler:
                 output.prompt_position = piece.start + 1
             if piece.choose:
                 draft = piece.tokens[-piece.drafted :] if piece.drafted else []
-                turns.append(Turn(self._choices[piece.id], row, draft))
+                turns.append(RequestStep(self._states[piece.id], row, draft))
                 outputs.append(output)
                 row += 1 + len(draft)
 
-        self._choices.release(step.released)
+        self._states.release(step.released)
         self._lookahead.run(logits, turns)
         for turn, output in zip(turns, outputs, strict=True):
             output.tokens.extend(map(_token, turn.chosen))
             output.accepted = turn.accepted
-            if draft := self._lookahead.draft(turn.choice, len(turns)):
+            if draft := self._lookahead.draft(turn.state, len(turns)):
                 output.draft.extend(draft)
-            if turn.choice.error:
-                output.error = turn.choice.error
-        self._going_on = [turn.choice for turn in turns if turn.choice.left and not turn.choice.error]
+            if turn.state.error:
+                output.error = turn.state.error
+        self._going_on = [turn.state for turn in turns if turn.state.left and not turn.state.error]
         totals, grammar = result.totals, self._chooser.grammar
         totals.masks, totals.mask_seconds = grammar.masks, grammar.seconds
         totals.forced_tokens = self._lookahead.forced_tokens
@@ -109,20 +109,20 @@ class Sampler:
 
     def anticipate(self) -> None:
         """Computes the next step's masks, for which there is time while the router puts that together."""
-        for choice in self._going_on:
-            self._chooser.mask(choice)
+        for state in self._going_on:
+            self._chooser.mask(state)
 
     def close(self) -> None:
         """For the end of the process: no step chooses a token after this."""
         self._choosing.acquire()
-        self._choices.close()
+        self._states.close()
         self._compilers.close()
 
     def _score(self, piece: pb.Slice, logits: torch.Tensor, rows: range) -> list[pb.Token]:
         """Prompt tokens under the model's own distribution."""
         logprobs = self._ops.logprobs(logits, rows, list(piece.scored))
         tokens = [pb.Token(id=token, logprob=p) for token, p in zip(piece.scored, logprobs, strict=True)]
-        if top_n := self._choices[piece.id].sampling.top_n_tokens:
+        if top_n := self._states[piece.id].sampling.top_n_tokens:
             picks = self._ops.pick(logits, rows, [GREEDY] * len(rows), [top_n] * len(rows))
             for token, (_, _, top_ids, top_logprobs) in zip(tokens, picks, strict=True):
                 token.top_ids.extend(top_ids)

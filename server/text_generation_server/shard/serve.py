@@ -11,7 +11,7 @@ from functools import partial
 from text_generation_proto.launch import ShardSettings, StartupError
 from text_generation_server.shard.grpc_server import listen
 from text_generation_server.shard.service import ShardService
-from text_generation_server.shard.startup import assemble
+from text_generation_server.shard.startup import load_shard
 
 _GRACE_SECONDS = 1  # for the launcher, which usually knows better why the stream has ended
 
@@ -20,7 +20,7 @@ def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
     sys.setswitchinterval(0.0005)  # how long a step may wait for the GIL while a request is prepared
     gc.freeze()  # spares each full collection the million objects that the imports made
     gc.enable()
-    service = assemble(settings)
+    service = load_shard(settings)
     gc.freeze()
     _server = listen(service, settings)  # it stops when it is collected
     signal.signal(

@@ -12,11 +12,10 @@ from torch.distributed.rendezvous import rendezvous
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import ShardSettings, StartupError, abandon
-from text_generation_server.distributed.group import Group
-from text_generation_server.distributed.rendezvous import Meeting, meet
+from text_generation_server.distributed.group import RankGroup
+from text_generation_server.distributed.rendezvous import Rendezvous, join_group
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.grammar._compiler_pool.pool import CompilerPool, Limits
-from text_generation_server.grammar._size_limits import Sizes
+from text_generation_server.grammar.internal import CompilerPool, PoolLimits, SizeLimits
 from text_generation_server.models.backends import Backend, choose_backend, load_decoder, start_runtime
 from text_generation_server.models.config import ModelConfig, read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
@@ -34,10 +33,10 @@ from text_generation_server.warpers.registry import Registry
 
 logger = logging.getLogger(__name__)
 
-_MEETING_TIMEOUT = timedelta(days=12)  # beyond any --start-timeout, which is the launcher's to keep
+_RENDEZVOUS_TIMEOUT = timedelta(days=12)  # beyond any --start-timeout, which is the launcher's to keep
 
 
-def assemble(settings: ShardSettings) -> ShardService:
+def load_shard(settings: ShardSettings) -> ShardService:
     runtime = start_runtime(settings)
     folder = Path(settings.model_folder)
     config = read_config(
@@ -57,11 +56,11 @@ def assemble(settings: ShardSettings) -> ShardService:
         sampler = _sampler(settings, tokenizer, vocabulary, NativeOps(runtime) if runtime else TorchOps())
         # Before the decoder, whose KV cache takes the memory that is left.
         images, vision = _vision(settings, config, tokenizer, backend)
-    meeting = _meet(settings, backend) if settings.address else None
-    group = Group(
+    joined = _join_group(settings, backend) if settings.address else None
+    group = RankGroup(
         settings.rank,
         settings.shards,
-        meeting.store if meeting else Path(settings.rendezvous),
+        joined.store if joined else Path(settings.rendezvous),
         bool(backend.gpu),
         local_size=settings.local_shards,
         interface=settings.interface,
@@ -84,8 +83,8 @@ def assemble(settings: ShardSettings) -> ShardService:
         *(settings.rank, info.backend, info.dtype, info.kernels, settings.threads),
     )
     service = ShardService(info, ModelRunner(decoder), sampler, images)
-    if meeting:
-        service.greeting = pb.Greeting(addresses=meeting.addresses, terms=settings.terms)
+    if joined:
+        service.greeting = pb.Greeting(addresses=joined.addresses, terms=settings.terms)
     return service
 
 
@@ -113,25 +112,25 @@ def _vision(
     return None, pb.Vision(refusal=refusal)
 
 
-def _meet(settings: ShardSettings, backend: Backend) -> Meeting:
+def _join_group(settings: ShardSettings, backend: Backend) -> Rendezvous:
     assert settings.address and settings.secret
     # Every rank computes the layers that are not split, and all must get the same bits.
     chosen = {"--dtype": backend.dtype, "--cpu-kernels": backend.runtime.isa if backend.runtime else None}
     terms = settings.terms | {f"the choice for {name}": json.dumps(value) for name, value in chosen.items()}
     logger.info("Shard %d of %d is waiting for the others", settings.rank, settings.shards)
     try:
-        store, rank, size = next(rendezvous("env://", timeout=_MEETING_TIMEOUT))
-        return meet(store, rank, size, settings.address, terms, settings.secret, abandon)
+        store, rank, size = next(rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
+        return join_group(store, rank, size, settings.address, terms, settings.secret, abandon)
     except DistError as error:
         raise StartupError(f"shard {settings.rank} has lost torchrun's store: {error}") from error
 
 
-def _grammar_limits(settings: ShardSettings) -> Limits:
-    return Limits(
+def _grammar_limits(settings: ShardSettings) -> PoolLimits:
+    return PoolLimits(
         seconds=settings.grammar_compile_timeout,
         memory=settings.grammar_compile_memory,
         workers=settings.grammar_workers,
         cache_bytes=settings.grammar_cache_size,
         refusal_seconds=settings.grammar_refusal_seconds,
-        sizes=Sizes(**settings.grammar_sizes),
+        sizes=SizeLimits(**settings.grammar_sizes),
     )

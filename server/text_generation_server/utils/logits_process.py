@@ -1,6 +1,6 @@
 """The stages that edit a batch of logits in which every row has settings of its own.
 
-Each is called with the step's choices and their scores, float32 [rows, vocabulary], and edits the
+Each is called with the step's sampling states and their scores, float32 [rows, vocabulary], and edits the
 scores in place. A stage keeps nothing between steps and leaves rows that don't use it untouched, so
 a row's result never depends on its neighbours. The scores may be on any device, and no stage waits for it:
 what depends on a request's tokens is worked out on the CPU.
@@ -18,14 +18,14 @@ from numpy.typing import NDArray
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.host_to_device import upload
 from text_generation_server.sampling.ops import LogitOps, Warp
-from text_generation_server.sampling.state import Choice
+from text_generation_server.sampling.state import SamplingState
 
-Stage = Callable[[Sequence[Choice], torch.Tensor], None]
+Stage = Callable[[Sequence[SamplingState], torch.Tensor], None]
 
 
-def _rows_using(setting: str, choices: Sequence[Choice]) -> tuple[list[int], list[float]]:
-    rows = [row for row, choice in enumerate(choices) if getattr(choice.sampling, setting)]
-    return rows, [getattr(choices[row].sampling, setting) for row in rows]
+def _rows_using(setting: str, states: Sequence[SamplingState]) -> tuple[list[int], list[float]]:
+    rows = [row for row, state in enumerate(states) if getattr(state.sampling, setting)]
+    return rows, [getattr(states[row].sampling, setting) for row in rows]
 
 
 def _flatten(rows: list[int], ids: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -38,8 +38,8 @@ def _add(scores: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, values:
     scores[upload(rows, scores.device), upload(tokens, scores.device)] += upload(values, scores.device)
 
 
-def _column(setting: str, choices: Sequence[Choice]) -> torch.Tensor:
-    return torch.tensor([getattr(choice.sampling, setting) for choice in choices], dtype=torch.float32)
+def _column(setting: str, states: Sequence[SamplingState]) -> torch.Tensor:
+    return torch.tensor([getattr(state.sampling, setting) for state in states], dtype=torch.float32)
 
 
 class HeterogeneousWatermarkLogitsProcessor:
@@ -52,9 +52,9 @@ class HeterogeneousWatermarkLogitsProcessor:
         # A permutation of the vocabulary takes a hundred times as long as unpacking its bits.
         self._green_bits = functools.lru_cache(4096)(self._draw_green_bits)
 
-    def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
-        for row in _rows_using("watermark", choices)[0]:
-            green = np.unpackbits(self._green_bits(int(choices[row].input_ids[-1])), count=self._width)
+    def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
+        for row in _rows_using("watermark", states)[0]:
+            green = np.unpackbits(self._green_bits(int(states[row].input_ids[-1])), count=self._width)
             scores[row].add_(upload(torch.from_numpy(green), scores.device).float(), alpha=self._delta)
 
     def _draw_green_bits(self, previous: int) -> NDArray[np.uint8]:
@@ -69,11 +69,11 @@ class HeterogeneousWatermarkLogitsProcessor:
 class HeterogeneousRepetitionPenaltyLogitsProcessor:
     """Divides the positive logits of tokens in the prompt or output, and multiplies the negative."""
 
-    def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
-        if rows := _rows_using("repetition_penalty", choices)[0]:
-            places = _flatten(rows, [choices[row].input_ids for row in rows])
+    def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
+        if rows := _rows_using("repetition_penalty", states)[0]:
+            places = _flatten(rows, [states[row].input_ids for row in rows])
             where = tuple(upload(part, scores.device) for part in places)
-            penalty = upload(_column("repetition_penalty", choices), scores.device)[where[0]]
+            penalty = upload(_column("repetition_penalty", states), scores.device)[where[0]]
             logits = scores[where]
             scores[where] = torch.where(logits < 0, logits * penalty, logits / penalty)
 
@@ -81,23 +81,19 @@ class HeterogeneousRepetitionPenaltyLogitsProcessor:
 class HeterogeneousFrequencyPenaltyLogitsProcessor:
     """For each token in the output, subtracts its count times one penalty, and the presence penalty once."""
 
-    def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
+    def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
         rows = [
-            row
-            for row, c in enumerate(choices)
-            if c.sampling.frequency_penalty or c.sampling.presence_penalty
+            row for row, c in enumerate(states) if c.sampling.frequency_penalty or c.sampling.presence_penalty
         ]
         if not rows:
             return
         width = scores.shape[1]
-        owners, tokens = _flatten(
-            rows, [choices[row].input_ids[choices[row].prompt_length :] for row in rows]
-        )
+        owners, tokens = _flatten(rows, [states[row].input_ids[states[row].prompt_length :] for row in rows])
         places, counts = (owners * width + tokens).unique(return_counts=True)
         owners = places // width
         penalties = (
-            counts * _column("frequency_penalty", choices)[owners]
-            + _column("presence_penalty", choices)[owners]
+            counts * _column("frequency_penalty", states)[owners]
+            + _column("presence_penalty", states)[owners]
         )
         _add(scores, owners, places % width, -penalties)
 
@@ -105,8 +101,8 @@ class HeterogeneousFrequencyPenaltyLogitsProcessor:
 class HeterogeneousLogitBiasProcessor:
     """Adds a constant to the logits of given tokens."""
 
-    def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
-        if biases := {row: choice.bias for row, choice in enumerate(choices) if choice.bias}:
+    def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
+        if biases := {row: state.bias for row, state in enumerate(states) if state.bias}:
             where = _flatten(list(biases), [ids for ids, _ in biases.values()])
             _add(scores, *where, torch.cat([values for _, values in biases.values()]))
 
@@ -122,33 +118,31 @@ class HeterogeneousGrammarLogitProcessor:
         allowed[list(vocabulary.eos_token_ids)] = False
         self._all_but_eos = np.packbits(allowed, bitorder="little").view(np.int32)
 
-    def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
-        bitmasks = {
-            row: bits for row, choice in enumerate(choices) if (bits := self.mask(choice)) is not None
-        }
+    def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
+        bitmasks = {row: bits for row, state in enumerate(states) if (bits := self.mask(state)) is not None}
         if bitmasks:
             self._ops.mask(scores, list(bitmasks), np.array(list(bitmasks.values())))
 
-    def mask(self, choice: Choice) -> NDArray[np.int32] | None:
-        """Of the choice's next token; None if any may come. It is worked out when first asked for."""
-        if not choice.masked:
-            choice.masked, choice.bitmask = True, None
-            if choice.guide or _too_early(choice):
+    def mask(self, state: SamplingState) -> NDArray[np.int32] | None:
+        """Of the request's next token; None if any may come. It is worked out when first asked for."""
+        if not state.masked:
+            state.masked, state.bitmask = True, None
+            if state.guide or _too_early(state):
                 bitmask, start = np.empty_like(self._all_but_eos), time.perf_counter()
-                choice.bitmask = bitmask if self._fill(choice, bitmask) else None
+                state.bitmask = bitmask if self._fill(state, bitmask) else None
                 self.masks, self.seconds = self.masks + 1, self.seconds + time.perf_counter() - start
-        return choice.bitmask
+        return state.bitmask
 
-    def must_end(self, choice: Choice) -> bool:
-        return (bitmask := self.mask(choice)) is not None and not (bitmask & self._all_but_eos).any()
+    def must_end(self, state: SamplingState) -> bool:
+        return (bitmask := self.mask(state)) is not None and not (bitmask & self._all_but_eos).any()
 
-    def _fill(self, choice: Choice, bitmask: NDArray[np.int32]) -> bool:
+    def _fill(self, state: SamplingState, bitmask: NDArray[np.int32]) -> bool:
         try:
-            masked = bool(choice.guide and choice.guide.fill(bitmask))
+            masked = bool(state.guide and state.guide.fill(bitmask))
         except Exception as error:
-            choice.fail_in_grammar(error)
+            state.fail_in_grammar(error)
             return False
-        if not _too_early(choice):
+        if not _too_early(state):
             return masked
         if not masked:
             bitmask[:] = self._all_but_eos
@@ -157,8 +151,8 @@ class HeterogeneousGrammarLogitProcessor:
         return True
 
 
-def _too_early(choice: Choice) -> bool:
-    return choice.generated < choice.sampling.min_new_tokens
+def _too_early(state: SamplingState) -> bool:
+    return state.generated < state.sampling.min_new_tokens
 
 
 class _Warper:
@@ -169,8 +163,8 @@ class _Warper:
     def __init__(self, ops: LogitOps) -> None:
         self._ops = ops
 
-    def __call__(self, choices: Sequence[Choice], scores: torch.Tensor) -> None:
-        rows, values = _rows_using(self.setting, choices)
+    def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
+        rows, values = _rows_using(self.setting, states)
         if rows:
             self._ops.warp(self.setting, scores, rows, values)
 

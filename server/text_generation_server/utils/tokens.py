@@ -10,7 +10,7 @@ from text_generation_server.grammar import Vocabulary
 from text_generation_server.host_to_device import indices
 from text_generation_server.sampling.guides.guide import Guide
 from text_generation_server.sampling.ops import GREEDY, LogitOps
-from text_generation_server.sampling.state import Choice
+from text_generation_server.sampling.state import SamplingState
 from text_generation_server.sampling.user_warpers import HeterogeneousProcessorWrapper
 from text_generation_server.utils import logits_process as stages
 
@@ -29,7 +29,7 @@ class Chosen(NamedTuple):
 
 
 class HeterogeneousNextTokenChooser:
-    """Requests with any mix of settings and grammars share a call; each brings its state as a `Choice`."""
+    """Requests with any mix of settings and grammars share a call; each brings its `SamplingState`."""
 
     def __init__(
         self, ops: LogitOps, vocabulary: Vocabulary, watermark_gamma: float, watermark_delta: float
@@ -55,78 +55,78 @@ class HeterogeneousNextTokenChooser:
             stages.HeterogeneousTypicalLogitsWarper(ops),
         ]
 
-    def __call__(self, scores: torch.Tensor, choices: Sequence[Choice]) -> list[Chosen | None]:
-        """Edits `scores` [rows, vocabulary] and advances the choices. One that fails gets None."""
+    def __call__(self, scores: torch.Tensor, states: Sequence[SamplingState]) -> list[Chosen | None]:
+        """Edits `scores` [rows, vocabulary] and advances the states. One that fails gets None."""
         for stage in self._stages:
-            stage(choices, scores)
+            stage(states, scores)
         # Steering starts over from here, as truncation may remove every token that fits.
         unshaped = [
-            scores[row].clone() if choice.guide and choice.guide.steers and choice.sampling.sample else None
-            for row, choice in enumerate(choices)
+            scores[row].clone() if state.guide and state.guide.steers and state.sampling.sample else None
+            for row, state in enumerate(states)
         ]
         results: list[Chosen | None] = []
-        for row, (choice, chosen) in enumerate(zip(choices, self._pick(scores, choices), strict=True)):
+        for row, (state, chosen) in enumerate(zip(states, self._pick(scores, states), strict=True)):
             if chosen.token < 0:
-                choice.fail("no token can be chosen: the logits hold NaN, or every token is forbidden")
+                state.fail("no token can be chosen: the logits hold NaN, or every token is forbidden")
             try:
-                if choice.guide and not choice.error and not choice.guide.fits(chosen.token):
+                if state.guide and not state.error and not state.guide.fits(chosen.token):
                     saved = unshaped[row]
                     chosen = (
-                        self._steer(choice, choice.guide, scores[row] if saved is None else saved) or chosen
+                        self._steer(state, state.guide, scores[row] if saved is None else saved) or chosen
                     )
-                if choice.guide and choice.sampling.mark_forced and not choice.error:
-                    forced = self.must_end(choice) or choice.guide.demands(chosen.token)
+                if state.guide and state.sampling.mark_forced and not state.error:
+                    forced = self.must_end(state) or state.guide.demands(chosen.token)
                     chosen = chosen._replace(forced=forced)
-                if choice.script and not choice.error:
-                    chosen = _as_scripted(choice, chosen)
-                results.append(None if choice.error else advance(choice, chosen))
+                if state.script and not state.error:
+                    chosen = _as_scripted(state, chosen)
+                results.append(None if state.error else advance(state, chosen))
             except Exception as error:
-                choice.fail_in_grammar(error)
+                state.fail_in_grammar(error)
                 results.append(None)
         return results
 
-    def _pick(self, scores: torch.Tensor, choices: Sequence[Choice]) -> list[Chosen]:
+    def _pick(self, scores: torch.Tensor, states: Sequence[SamplingState]) -> list[Chosen]:
         for stage in self._shaping:
-            stage(choices, scores)
-        uniforms = [choice.uniform() if choice.sampling.sample else GREEDY for choice in choices]
-        top_n = [choice.sampling.top_n_tokens for choice in choices]
-        return [Chosen(*pick) for pick in self._ops.pick(scores, range(len(choices)), uniforms, top_n)]
+            stage(states, scores)
+        uniforms = [state.uniform() if state.sampling.sample else GREEDY for state in states]
+        top_n = [state.sampling.top_n_tokens for state in states]
+        return [Chosen(*pick) for pick in self._ops.pick(scores, range(len(states)), uniforms, top_n)]
 
-    def _steer(self, choice: Choice, guide: Guide, logits: torch.Tensor) -> Chosen | None:
+    def _steer(self, state: SamplingState, guide: Guide, logits: torch.Tensor) -> Chosen | None:
         """Picks again among tokens after which the text can end in time. None if there is no such token."""
         if (way_out := guide.way_out()) is None:
             return None
         ((_, _, best, _),) = self._ops.pick(logits[None], [0], [GREEDY], [_STAND_INS])
         fitting = filter(guide.fits, best)
-        kept = [way_out, *(fitting if choice.sampling.sample else islice(fitting, 1))]
+        kept = [way_out, *(fitting if state.sampling.sample else islice(fitting, 1))]
         narrowed, index = torch.full_like(logits, -torch.inf), indices(kept, logits.device)
         narrowed[index] = logits[index]
-        (chosen,) = self._pick(narrowed[None], [choice])
+        (chosen,) = self._pick(narrowed[None], [state])
         # A warper or `min_new_tokens` may have forbidden them all, and that outranks closing.
         return chosen._replace(steered=True) if chosen.token >= 0 else None
 
 
-def _as_scripted(choice: Choice, chosen: Chosen) -> Chosen:
+def _as_scripted(state: SamplingState, chosen: Chosen) -> Chosen:
     """A replay takes the same turns as the first run, unless rounding differs or a warper has changed."""
-    if (earlier := choice.scripted) is None:
+    if (earlier := state.scripted) is None:
         return chosen
-    if choice.warpers and (chosen.token != earlier.id or abs(chosen.logprob - earlier.logprob) > _ROUNDING):
-        names = ", ".join(repr(warper.name) for warper in choice.warpers)
-        choice.fail(
+    if state.warpers and (chosen.token != earlier.id or abs(chosen.logprob - earlier.logprob) > _ROUNDING):
+        names = ", ".join(repr(warper.name) for warper in state.warpers)
+        state.fail(
             f"the shards restarted, and the request can't be resumed: with the warper(s) {names}, "
-            f"token {choice.generated + 1} came out differently the second time; send it again"
+            f"token {state.generated + 1} came out differently the second time; send it again"
         )
     elif chosen.token != earlier.id:
-        if choice.guide:
-            choice.guide.fits(earlier.id)  # which finds the way out after it
+        if state.guide:
+            state.guide.fits(earlier.id)  # which finds the way out after it
         return Chosen(earlier.id, earlier.logprob, [], [])
     return chosen
 
 
-def advance(choice: Choice, chosen: Chosen, forced: bool = False) -> Chosen:
-    if guide := choice.guide:
-        choice.guide = guide.advance(chosen.token)
-        if (complete := choice.guide.is_complete()) or guide.hurried:
+def advance(state: SamplingState, chosen: Chosen, forced: bool = False) -> Chosen:
+    if guide := state.guide:
+        state.guide = guide.advance(chosen.token)
+        if (complete := state.guide.is_complete()) or guide.hurried:
             chosen = chosen._replace(steered=chosen.steered or guide.hurried, complete=complete)
-    choice.append(chosen.token, forced)
+    state.append(chosen.token, forced)
     return chosen

@@ -7,12 +7,12 @@ from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from typing import Any
 
-from .._compile import assemble
+from .._compile import build_grammar
 from .._errors import GrammarError
-from .._runtime.cache import Account, GrammarCache, Job
-from .._runtime.ending_costs import Outline
+from .._runtime.cache import CompileJob, GrammarCache, MemoryAccount
+from .._runtime.ending_costs import EndingCosts
 from .._runtime.matcher import Grammar
-from .._size_limits import DEFAULT_SIZES, Sizes
+from .._size_limits import DEFAULT_SIZES, SizeLimits
 from .._vocabulary import Vocabulary
 from .pickling import pack, unpack, unpack_slowly
 from .worker_process import WorkerProcess
@@ -21,12 +21,12 @@ from .workers import TICK, Workers
 logger = logging.getLogger(__name__)
 
 _LARGE_REQUEST = 16 * 2**10  # characters
-_SMALL_OUTLINE = 32 * 2**10  # bytes of pickle, which a step can afford to read: about 2 ms
-_BYTES_PER_PACKED_BYTE = 8  # of an outline, once it is read
+_SMALL_COSTS = 32 * 2**10  # bytes of pickle, which a step can afford to read: about 2 ms
+_BYTES_PER_PACKED_BYTE = 8  # of ending costs, once they are read
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class PoolLimits:
     """The launcher has a flag for each."""
 
     seconds: float  # for one compile, from when a process takes it
@@ -34,11 +34,11 @@ class Limits:
     workers: int
     cache_bytes: int
     refusal_seconds: float
-    sizes: Sizes = DEFAULT_SIZES
+    sizes: SizeLimits = DEFAULT_SIZES
 
 
 class CompilerPool:
-    def __init__(self, vocabulary: Vocabulary, limits: Limits) -> None:
+    def __init__(self, vocabulary: Vocabulary, limits: PoolLimits) -> None:
         """Returns at once, while the first process starts."""
         self.vocabulary = vocabulary
         self._limits = limits
@@ -56,18 +56,18 @@ class CompilerPool:
     def close(self) -> None:
         self._workers.close()
 
-    def _build(self, request: str, job: Job) -> Grammar:
+    def _build(self, request: str, job: CompileJob) -> Grammar:
         with self._workers.lend(job, large=len(request) > _LARGE_REQUEST) as worker:
             answer = self._ask(worker, request, job)
         if isinstance(answer, Exception):
             raise answer
-        recipe, packed = answer
-        outline = _receive_outline(packed, job.account)
+        spec, packed = answer
+        ending_costs = _receive_costs(packed, job.account)
         if job.abandoned:
             raise CancelledError
-        return assemble(recipe, outline, self.vocabulary, job.account)
+        return build_grammar(spec, ending_costs, self.vocabulary, job.account)
 
-    def _ask(self, worker: WorkerProcess, request: str, job: Job) -> Any:
+    def _ask(self, worker: WorkerProcess, request: str, job: CompileJob) -> Any:
         deadline = time.monotonic() + self._limits.seconds
         ceiling = worker.resident() + self._limits.memory
         try:
@@ -99,10 +99,10 @@ class CompilerPool:
         )
 
 
-def _receive_outline(packed: bytes, account: Account) -> Callable[[], Outline]:
-    """A large outline is read now, because whoever asks for it may be in the middle of a step."""
+def _receive_costs(packed: bytes, account: MemoryAccount) -> Callable[[], EndingCosts]:
+    """Large costs are read now, because whoever asks for them may be in the middle of a step."""
     account.charge(len(packed) * _BYTES_PER_PACKED_BYTE)
-    if len(packed) <= _SMALL_OUTLINE:
+    if len(packed) <= _SMALL_COSTS:
         return lambda: unpack(packed)
-    outline: Outline = unpack_slowly(packed)
-    return lambda: outline
+    ending_costs: EndingCosts = unpack_slowly(packed)
+    return lambda: ending_costs

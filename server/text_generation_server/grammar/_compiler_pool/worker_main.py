@@ -1,7 +1,7 @@
 """The program of a compiling process. Its arguments are a socket's descriptor and a memory cap in bytes.
 
-It reads a vocabulary and the `Sizes`, and answers with an empty message. Then it answers each text
-for `read_request` with a pickle: a recipe and a packed outline, or the exception to raise.
+It reads a vocabulary and the `SizeLimits`, and answers with an empty message. Then it answers each text
+for `read_request` with a pickle: an `EngineSpec` and packed `EndingCosts`, or the exception to raise.
 """
 
 import ctypes
@@ -15,13 +15,13 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from .._compile import Recipe, draft, refusing_deep_nesting
-from .._engines.llguidance import MAX_STACK, EarleyEngine
+from .._compile import EngineSpec, lower_for_engine, refusing_deep_nesting
+from .._engines.llguidance import MAX_STACK, LlguidanceEngine
 from .._errors import GrammarError
-from .._runtime.ending_costs import outline_of
-from .._size_limits import Sizes
+from .._runtime.ending_costs import ending_costs_of
+from .._size_limits import SizeLimits
 from .._source import read_request
-from .._tokenizer.token_index import Tokens
+from .._tokenizer.token_index import TokenIndex
 from .pickling import pack, unpack
 
 _PR_SET_PDEATHSIG = 1
@@ -34,13 +34,13 @@ def main(connection: Connection, max_bytes: int) -> None:
     # gone already, the socket says so before any work is done.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     text, eos, sizes = unpack(connection.recv_bytes())
-    tokens = Tokens(text, eos, special=(), encode=None)
-    earley = EarleyEngine(tokens)
+    tokens = TokenIndex(text, eos, special=(), encode=None)
+    llguidance = LlguidanceEngine(tokens)
     gc.freeze()
     _restrain(max_bytes)
     connection.send_bytes(b"")
     while True:
-        connection.send_bytes(pack(_answer(connection.recv_bytes(), tokens, earley, sizes)))
+        connection.send_bytes(pack(_answer(connection.recv_bytes(), tokens, llguidance, sizes)))
 
 
 def _restrain(max_bytes: int) -> None:
@@ -57,14 +57,14 @@ def _restrain(max_bytes: int) -> None:
 
 
 def _answer(
-    request: bytes, tokens: Tokens, earley: EarleyEngine, sizes: Sizes
-) -> tuple[Recipe, bytes] | Exception:
+    request: bytes, tokens: TokenIndex, llguidance: LlguidanceEngine, sizes: SizeLimits
+) -> tuple[EngineSpec, bytes] | Exception:
     try:
         with refusing_deep_nesting():
-            recipe, layout = draft(read_request(request.decode(), sizes), tokens, sizes)
-            if isinstance(recipe.engine, str):
-                earley.compile(recipe.engine)  # what crashes or never ends does so here, not in the parent
-            return recipe, pack(outline_of(layout, tokens))
+            spec, ir = lower_for_engine(read_request(request.decode(), sizes), tokens, sizes)
+            if isinstance(spec.engine, str):
+                llguidance.compile(spec.engine)  # what crashes or never ends does so here, not in the parent
+            return spec, pack(ending_costs_of(ir, tokens))
     except GrammarError as error:
         return GrammarError(str(error))
     except MemoryError:

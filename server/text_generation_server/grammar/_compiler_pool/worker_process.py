@@ -1,7 +1,7 @@
 """The parent's end of one compiling process."""
 
+import mmap
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -52,7 +52,7 @@ class WorkerProcess:
             pages = Path(f"/proc/{self._process.pid}/statm").read_bytes().split()[1]
         except (OSError, IndexError):
             return 0
-        return int(pages) * resource.getpagesize()
+        return int(pages) * mmap.PAGESIZE
 
     def kill(self, grace: float = 0) -> str:
         """Returns how it ended. One that is already on its way out needs some seconds of `grace`."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 
-from .._runtime.cache import Job
+from .._runtime.cache import CompileJob
 from .worker_process import WorkerProcess
 
 logger = logging.getLogger(__name__)
@@ -26,8 +26,8 @@ class Workers:
         self._limit = limit
         self._changed = threading.Condition()
         self._idle: list[tuple[WorkerProcess, float]] = []  # and since when; the latest comes last
-        self._waiting: dict[Job, bool] = {}  # and whether it is large
-        self._running: dict[Job, bool] = {}
+        self._waiting: dict[CompileJob, bool] = {}  # and whether it is large
+        self._running: dict[CompileJob, bool] = {}
         self._failed_starts = 0
         self._spare_wanted = threading.Event()
         self._keeper = threading.Thread(target=self._keep, name="grammar workers", daemon=True)
@@ -35,7 +35,7 @@ class Workers:
         self._keeper.start()
 
     @contextmanager
-    def lend(self, job: Job, large: bool) -> Iterator[WorkerProcess]:
+    def lend(self, job: CompileJob, large: bool) -> Iterator[WorkerProcess]:
         """The process is killed if the block raises."""
         worker = self._take(job, large)
         reusable = False
@@ -62,7 +62,7 @@ class Workers:
         self._spare_wanted.set()
         self._keeper.join()
 
-    def _take(self, job: Job, large: bool) -> WorkerProcess:
+    def _take(self, job: CompileJob, large: bool) -> WorkerProcess:
         with self._changed:
             failed_starts = self._failed_starts
             self._waiting[job] = large
@@ -82,7 +82,7 @@ class Workers:
                 if self._idle:
                     self._changed.notify_all()
 
-    def _next_job(self) -> Job | None:
+    def _next_job(self) -> CompileJob | None:
         room_for_large = sum(self._running.values()) < max(1, self._limit - 1)
         return next((job for job, large in self._waiting.items() if room_for_large or not large), None)
 

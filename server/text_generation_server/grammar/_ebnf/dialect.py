@@ -104,7 +104,7 @@ class Dialect(ABC):
         if node.data == "optional":
             return expr.repeat(parts[0], 0, 1)
         if node.data == "difference":
-            return expr.meet(parts[:1], parts[1:])
+            return expr.intersection_of(parts[:1], parts[1:])
         return expr.alt(parts) if node.data == "choice" else expr.seq(parts)
 
     def _reference(self, name: Token) -> Expr:

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from .._errors import Budget
+from .._errors import WorkBudget
 from .._ir import charsets as charsets
 from .._ir.charsets import Ranges
-from .._ir.derivatives import DEAD, Derivatives, Kind, State
+from .._ir.derivatives import DEAD, Derivatives, State, StateKind
 from .._ir.expr import (
     EMPTY,
     NOTHING,
     Alt,
     Chars,
     Expr,
-    Meet,
+    Intersection,
     Ref,
     Rules,
     Text,
@@ -30,20 +30,20 @@ _MAX_STEPS = 100_000  # about 20 µs each
 _TOO_LARGE = "a difference or look-around is too large to use in a recursive grammar; lower its counts"
 
 
-def meets_in(expr: Expr) -> Iterator[Meet]:
+def intersections_in(expr: Expr) -> Iterator[Intersection]:
     """The outermost ones."""
     pending = [expr]
     while pending:
-        if isinstance(node := pending.pop(), Meet):
+        if isinstance(node := pending.pop(), Intersection):
             yield node
         else:
             pending += children(node)
 
 
 def simplified(expr: Expr, regular: Rules) -> Expr:
-    """`expr` with a class for each difference of classes, and without the Meets that match nothing."""
+    """`expr` with a class for each difference of classes, and without empty intersections."""
     expr = rebuild(expr, [simplified(child, regular) for child in children(expr)])
-    if not isinstance(expr, Meet):
+    if not isinstance(expr, Intersection):
         return expr
     if (ranges := _as_class(expr, regular)) is not None:
         return chars(ranges)
@@ -58,7 +58,7 @@ def _as_class(expr: Expr, regular: Rules) -> Ranges | None:
             return charsets.of(value)
         case Ref(name):
             return _as_class(regular[name], regular)
-        case Alt() | Meet((_,), _):
+        case Alt() | Intersection((_,), _):
             parts = [found for child in children(expr) if (found := _as_class(child, regular)) is not None]
             if len(parts) == len(children(expr)):
                 if isinstance(expr, Alt):
@@ -67,14 +67,14 @@ def _as_class(expr: Expr, regular: Rules) -> Ranges | None:
     return None
 
 
-def as_rules(name: str, expr: Meet, regular: Rules) -> Rules:
+def as_rules(name: str, expr: Intersection, regular: Rules) -> Rules:
     """Rules that read one character at a time, for the same texts. They start at `name`.
 
     Each stands for the texts that lead to one state of the automaton. That makes them left-recursive,
     which costs an Earley parser the same for every character.
     """
-    derivatives, budget = Derivatives(regular), Budget(_MAX_STEPS, _TOO_LARGE)
-    room = Budget(MAX_STATES, _TOO_LARGE)
+    derivatives, budget = Derivatives(regular), WorkBudget(_MAX_STEPS, _TOO_LARGE)
+    room = WorkBudget(MAX_STATES, _TOO_LARGE)
     states = [derivatives.terminal(expr)]
     ways_in: dict[State, dict[State, list[tuple[int, int]]]] = {states[0]: {}}
     for state in states:
@@ -103,6 +103,8 @@ def _runs(derivatives: Derivatives, state: State) -> list[tuple[int, int]]:
     """The runs of characters that the state can't tell apart."""
     cuts = {0, 0xD800, 0xE000, 0x110000}
     for first in derivatives.firsts(state):
-        ranges = charsets.of(first.parts[0][first.parts[1]]) if first.kind is Kind.TEXT else first.parts[0]
+        ranges = (
+            charsets.of(first.parts[0][first.parts[1]]) if first.kind is StateKind.TEXT else first.parts[0]
+        )
         cuts.update(cut for low, high in ranges for cut in (low, high + 1))
     return [(start, end - 1) for start, end in pairwise(sorted(cuts)) if start != 0xD800]

@@ -11,7 +11,7 @@ from .._errors import GrammarError, brief
 from .._ir.expr import Expr, Ref, Rules, children, rebuild, text
 from .._regex.lowering import range_budget, terminal
 from .dialect import WRITTEN_CHARACTER, Dialect, Node, character_range, code_point
-from .lark_ignore import Spacer, is_terminal
+from .lark_ignore import IgnoredText, is_terminal
 
 _ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\f": "\f", r"\"": '"', r"\\": "\\"}
 
@@ -38,7 +38,7 @@ class LarkDialect(Dialect):
             if (not rule or is_terminal(rule)) and not is_terminal(name):
                 raise self.error_in(rule, f"a terminal or %ignore can't use the rule {brief(str(name))}")
         if self._ignored:
-            self.start = Spacer(self.rules, self._ignored).apply(self.start)
+            self.start = IgnoredText(self.rules, self._ignored).apply(self.start)
         return self
 
     def _statement(self, node: Node) -> None:

@@ -12,7 +12,7 @@ from .._ir.expr import (
     Alt,
     Chars,
     Expr,
-    Meet,
+    Intersection,
     Ref,
     Repeat,
     Rules,
@@ -21,7 +21,7 @@ from .._ir.expr import (
     alt,
     chars,
     children,
-    meet,
+    intersection_of,
     rebuild,
     repeat,
     seq,
@@ -43,7 +43,7 @@ class _Edges(NamedTuple):
     nullable: bool
 
 
-class Spacer:
+class IgnoredText:
     def __init__(self, rules: Rules, ignored: list[Expr]) -> None:
         if len(ignored) > MAX_IGNORED:
             raise GrammarError(f"a grammar may have at most {MAX_IGNORED} %ignore lines")
@@ -135,8 +135,8 @@ class Spacer:
                     if not self._edges_of(item).nullable:
                         break
                 return alt(options)
-            case Meet(keep, drop):
-                return meet([self._starting(keep[0], first), *keep[1:]], drop)
+            case Intersection(keep, drop):
+                return intersection_of([self._starting(keep[0], first), *keep[1:]], drop)
 
     def _edges_of(self, expr: Expr) -> _Edges:
         match expr:
@@ -174,7 +174,7 @@ class Spacer:
                         whole.nullable and part.nullable,
                     )
                 return whole
-            case Meet(keep, drop):
+            case Intersection(keep, drop):
                 kept, dropped = [*map(self._edges_of, keep)], [*map(self._edges_of, drop)]
                 alone = reduce(charsets.intersection, (part.alone for part in kept))
                 return _Edges(

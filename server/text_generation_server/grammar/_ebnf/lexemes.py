@@ -12,14 +12,14 @@ from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
 
-from .._errors import Budget, GrammarError
+from .._errors import GrammarError, WorkBudget
 from .._ir.automaton import Automaton, members
 from .._ir.expr import (
     EMPTY,
     Alt,
     Chars,
     Expr,
-    Meet,
+    Intersection,
     Ref,
     Repeat,
     Rules,
@@ -29,7 +29,7 @@ from .._ir.expr import (
     rebuild,
     references,
 )
-from .._ir.grammar_ir import Layout
+from .._ir.grammar_ir import GrammarIR
 from .intersections import as_rules
 
 # About 1 µs each. Past this, every character is a lexeme: the same language, with slower masks.
@@ -40,10 +40,10 @@ _MAX_LEXEME_DEPTH = 60
 _UNROLL = 4  # enough to see that \uXXXX has a fixed length
 
 
-def choose_lexemes(rules: Rules, start: str) -> Layout:
+def choose_lexemes(rules: Rules, start: str) -> GrammarIR:
     regular = regular_rules(rules)
     if start in regular:
-        return Layout(start, {}, regular)
+        return GrammarIR(start, {}, regular)
     try:
         return _Cutter(rules, regular, start).run()
     except GrammarError:
@@ -73,7 +73,7 @@ def regular_rules(rules: Rules) -> Rules:
     return {name: rules[name] for name in measures}
 
 
-def _single_characters(rules: Rules, start: str) -> Layout:
+def _single_characters(rules: Rules, start: str) -> GrammarIR:
     terminals: Rules = {}
     states: Rules = {}
 
@@ -86,20 +86,20 @@ def _single_characters(rules: Rules, start: str) -> Layout:
             return Seq(tuple(lexeme(f"'{char}", Text(char)) for char in expr.text))
         if isinstance(expr, Chars):
             return lexeme(f"#{len(terminals)}", expr)
-        if isinstance(expr, Meet):
+        if isinstance(expr, Intersection):
             name = f"&{len(states)}"
             states.update({state: cut(body) for state, body in as_rules(name, expr, rules).items()})
             return Ref(name)
         return rebuild(expr, map(cut, children(expr)))
 
-    return Layout(start, {name: cut(body) for name, body in rules.items()} | states, terminals)
+    return GrammarIR(start, {name: cut(body) for name, body in rules.items()} | states, terminals)
 
 
 class _Cutter:
     """Each place where a lexeme is used has a number, and a set of places is an int with a bit for each."""
 
     def __init__(self, rules: Rules, regular: Rules, start: str) -> None:
-        self._budget = Budget(MAX_ANALYSIS_STEPS, "too large")
+        self._budget = WorkBudget(MAX_ANALYSIS_STEPS, "too large")
         self._start = start
         self._regular = regular
         self._lexemes: list[Expr] = []
@@ -108,13 +108,13 @@ class _Cutter:
         self._races: dict[tuple[Automaton, Automaton], tuple[bool, int]] = {}
         self._rules = {name: self._lexed(body) for name, body in rules.items() if name not in regular}
 
-    def run(self) -> Layout:
+    def run(self) -> GrammarIR:
         while greedy := self._too_greedy():
             for place in members(greedy):
                 del self._places[name := f"#{place}"]
                 self._rules[name] = self._cut(self._lexemes[place])
         lexemes = {name: self._lexemes[place] for name, place in self._places.items()}
-        return Layout(self._start, self._rules, self._regular | lexemes)
+        return GrammarIR(self._start, self._rules, self._regular | lexemes)
 
     def _is_regular(self, expr: Expr) -> bool:
         self._budget.spend(1)
@@ -148,7 +148,7 @@ class _Cutter:
     def _cut(self, expr: Expr) -> Expr:
         if isinstance(expr, Text):
             return Seq(tuple(self._lexeme(Text(char)) for char in expr.text))
-        if isinstance(expr, Meet):
+        if isinstance(expr, Intersection):
             states = as_rules(name := f"&{len(self._rules)}", expr, self._regular)
             self._rules |= {state: self._lexed(body) for state, body in states.items()}
             return Ref(name)

@@ -1,4 +1,4 @@
-"""Lowers a context-free grammar, in any dialect, to a layout."""
+"""Lowers a context-free grammar, in any dialect, to the IR."""
 
 from .._errors import GrammarError, brief
 from .._ir.expr import (
@@ -15,21 +15,21 @@ from .._ir.expr import (
     seq,
     shortest_of_each,
 )
-from .._ir.grammar_ir import Layout
+from .._ir.grammar_ir import GrammarIR
 from .detect import DIALECTS, read_any
 from .dialect import Dialect, reached
-from .intersections import meets_in, simplified
+from .intersections import intersections_in, simplified
 from .lexemes import choose_lexemes, regular_rules
 
 
-def lower_ebnf(text: str, syntax: str) -> Layout:
+def lower_ebnf(text: str, syntax: str) -> GrammarIR:
     """`syntax` names a dialect, or is "ebnf" to have it detected."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     dialect = read_any(text) if syntax == "ebnf" else DIALECTS[syntax]().read(text)
     rules = _checked(dialect.rules, dialect)
     rules = {name: _as_loop(name, body) for name, body in rules.items()}
-    if any(any(meets_in(body)) for body in rules.values()):
-        rules = _checked(_with_simple_meets(rules, dialect), dialect)
+    if any(any(intersections_in(body)) for body in rules.values()):
+        rules = _checked(_with_simple_intersections(rules, dialect), dialect)
     return choose_lexemes(rules, dialect.start)
 
 
@@ -40,11 +40,11 @@ def _checked(rules: Rules, dialect: Dialect) -> Rules:
     return found
 
 
-def _with_simple_meets(rules: Rules, dialect: Dialect) -> Rules:
+def _with_simple_intersections(rules: Rules, dialect: Dialect) -> Rules:
     regular, found = regular_rules(rules), {}
     for name, body in rules.items():
         try:
-            for used in (used for part in meets_in(body) for used in references(part)):
+            for used in (used for part in intersections_in(body) for used in references(part)):
                 if used not in regular:
                     raise GrammarError(
                         f"a difference can't use {brief(used)}, which is recursive or too large"

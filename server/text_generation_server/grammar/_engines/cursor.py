@@ -4,6 +4,9 @@ from typing import Protocol
 
 from .._tokenizer.token_index import Bitmask
 
+# The most text that one `forced_tokens` call tokenizes; the next call goes on from there.
+MAX_FORCED_BYTES = 1024
+
 
 class Cursor(Protocol):
     """An engine's position in a text. It is given text tokens only: `Matcher` deals with EOS."""

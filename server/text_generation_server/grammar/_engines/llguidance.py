@@ -10,7 +10,7 @@ from typing import TypeVar
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from .._errors import GrammarError
-from .._tokenizer.token_index import Bitmask, Tokens
+from .._tokenizer.token_index import Bitmask, TokenIndex
 from .cursor import Cursor
 
 _T = TypeVar("_T")
@@ -58,8 +58,8 @@ _EXPLANATIONS = {
 }
 
 
-class EarleyEngine:
-    def __init__(self, tokens: Tokens) -> None:
+class LlguidanceEngine:
+    def __init__(self, tokens: TokenIndex) -> None:
         self._tokens = tokens
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokenizer(tokens)), eos_token=list(tokens.eos))
 
@@ -84,7 +84,7 @@ class _Tokenizer:
 
     bos_token_id = None
 
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: TokenIndex) -> None:
         self.eos_token_id = tokens.eos[0]
         self.special_token_ids = list(tokens.eos)
         self.tokens = tokens.text

@@ -1,4 +1,4 @@
-"""Writes a layout in llguidance's syntax."""
+"""Writes the IR in llguidance's syntax."""
 
 from json.encoder import encode_basestring
 
@@ -8,7 +8,7 @@ from .._ir.expr import (
     Alt,
     Chars,
     Expr,
-    Meet,
+    Intersection,
     Ref,
     Repeat,
     Seq,
@@ -17,7 +17,7 @@ from .._ir.expr import (
     quantifier,
     to_regex,
 )
-from .._ir.grammar_ir import Layout
+from .._ir.grammar_ir import GrammarIR
 
 _INLINE_DEPTH = 4  # groups inside groups; deeper ones get a symbol of their own
 
@@ -28,21 +28,21 @@ _MAX_KEPT_LENGTH = 8192  # characters; with its expression, such an entry takes 
 _QUANTIFIERS = {(0, 1): "?", (0, None): "*", (1, None): "+"}
 
 
-def write(layout: Layout) -> str:
-    return _Writer(layout).write()
+def write(ir: GrammarIR) -> str:
+    return _Writer(ir).write()
 
 
 class _Writer:
     """Symbols are numbered and all text is escaped, so nothing of a client's is syntax."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, ir: GrammarIR) -> None:
+        self._ir = ir
         self._named: dict[str, str] = {}
         self._symbols: dict[tuple[Expr, bool], str] = {}
         self._pending: list[tuple[str, Expr, bool]] = []
 
     def write(self) -> str:
-        lines = [f"start: {self._reference(self._layout.start)}"]
+        lines = [f"start: {self._reference(self._ir.start)}"]
         while self._pending:
             symbol, expr, lexical = self._pending.pop()
             lines.append(f"{symbol}: {self._terminal(expr) if lexical else self._rule(expr, 0)}")
@@ -50,8 +50,8 @@ class _Writer:
 
     def _reference(self, name: str) -> str:
         if (symbol := self._named.get(name)) is None:
-            lexical = name in self._layout.terminals
-            expr = (self._layout.terminals if lexical else self._layout.rules)[name]
+            lexical = name in self._ir.terminals
+            expr = (self._ir.terminals if lexical else self._ir.rules)[name]
             # A longer text, such as a key, is seldom used twice, and a symbol costs more than a literal.
             inline = isinstance(expr, Text) and 2 < len(expr.text) < 64
             symbol = self._named[name] = self._part(expr) if inline else self._symbol(expr, lexical)
@@ -90,7 +90,7 @@ class _Writer:
             return '""'
         if isinstance(expr, Ref | Text):
             return self._part(expr)
-        if isinstance(expr, Meet):
+        if isinstance(expr, Intersection):
             return " & ".join([*map(self._part, expr.keep), *(f"~{self._part(part)}" for part in expr.drop)])
         if isinstance(expr, Alt) and expr.items and all(isinstance(item, Text) for item in expr.items):
             return " | ".join(map(self._part, expr.items))

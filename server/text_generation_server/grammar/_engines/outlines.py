@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import outlines_core
 
-from .._errors import Budget, GrammarError
+from .._errors import GrammarError, WorkBudget
 from .._ir.automaton import Automaton
 from .._ir.expr import Expr, to_regex
-from .._runtime.matcher import MAX_FORCED_BYTES
-from .._tokenizer.token_index import Bitmask, Tokens
-from .cursor import Cursor
+from .._tokenizer.token_index import Bitmask, TokenIndex
+from .cursor import MAX_FORCED_BYTES, Cursor
 
 # outlines-core tries every token that it is given in every state, without the GIL, and can't be
 # stopped. These bounds hold that to a few milliseconds.
@@ -29,10 +28,10 @@ class TablePlan(NamedTuple):
     size: int  # an estimate in bytes, with every mask built
 
 
-def plan_table(expr: Expr, tokens: Tokens) -> TablePlan | None:
+def plan_table(expr: Expr, tokens: TokenIndex) -> TablePlan | None:
     """None unless the table is certain to be small, and to have no state without a way out."""
     try:
-        automaton = Automaton(expr, {}, Budget(_MAX_PROOF_STEPS, "too large"), unroll=MAX_STATES)
+        automaton = Automaton(expr, {}, WorkBudget(_MAX_PROOF_STEPS, "too large"), unroll=MAX_STATES)
         if not automaton.exact or (states := automaton.count_states(MAX_STATES)) > MAX_STATES:
             return None
     except GrammarError:
@@ -47,13 +46,13 @@ def plan_table(expr: Expr, tokens: Tokens) -> TablePlan | None:
     return TablePlan(to_regex(expr), usable.tolist(), size)
 
 
-def build_table(plan: TablePlan, tokens: Tokens) -> Callable[[], Cursor]:
+def build_table(plan: TablePlan, tokens: TokenIndex) -> Callable[[], Cursor]:
     table = _Table(plan, tokens)
     return lambda: _TableCursor(table, [table.start])
 
 
 class _Table:
-    def __init__(self, plan: TablePlan, tokens: Tokens) -> None:
+    def __init__(self, plan: TablePlan, tokens: TokenIndex) -> None:
         self._tokens = tokens
         # outlines-core takes one EOS id, so it gets a made-up one, and masks get the real ones.
         self._eos, opener = len(tokens.text), len(tokens.text) + 1

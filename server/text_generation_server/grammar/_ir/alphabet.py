@@ -9,25 +9,25 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from .._errors import GrammarError
-from .._tokenizer.token_index import Tokens
+from .._tokenizer.token_index import TokenIndex
 from . import charsets as charsets
 from .charsets import Ranges
 from .expr import (
     NOTHING,
     Chars,
     Expr,
-    Meet,
+    Intersection,
     Ref,
     Rules,
     Text,
     chars,
     children,
-    meet,
+    intersection_of,
     rebuild,
     references,
     repeat,
 )
-from .grammar_ir import Layout
+from .grammar_ir import GrammarIR
 from .shortest_text import example_of
 
 _CONTINUATIONS = (1 << 0xC0) - (1 << 0x80)
@@ -46,33 +46,33 @@ class _Alphabet(NamedTuple):
     strands: bool  # whether a token can begin a character that no token finishes
 
 
-_ALPHABETS: WeakKeyDictionary[Tokens, _Alphabet] = WeakKeyDictionary()
+_ALPHABETS: WeakKeyDictionary[TokenIndex, _Alphabet] = WeakKeyDictionary()
 
 
-def writable(layout: Layout, tokens: Tokens) -> Layout:
-    """`layout` without the parts that need a character for which there is no token.
+def writable(ir: GrammarIR, tokens: TokenIndex) -> GrammarIR:
+    """`ir` without the parts that need a character for which there is no token.
 
     A class stays whole if some member can be written: masks hold only tokens that exist anyway.
     """
     if not _UTF8_BYTES & ~tokens.single_bytes:
-        return layout
+        return ir
     if tokens not in _ALPHABETS:
         _ALPHABETS[tokens] = _alphabet_of(tokens)
     alphabet = _ALPHABETS[tokens]
-    if not alphabet.strands and _has_substitutes(layout.terminals, alphabet.gaps):
-        return layout
+    if not alphabet.strands and _has_substitutes(ir.terminals, alphabet.gaps):
+        return ir
 
-    pruner = _Pruner(layout.terminals, alphabet, tokens)
-    terminals = {name: body for name in layout.terminals if (body := pruner.terminal(name)) is not NOTHING}
-    rules = _finishing(layout.rules, terminals)
-    if layout.start not in rules and layout.start not in terminals:
+    pruner = _Pruner(ir.terminals, alphabet, tokens)
+    terminals = {name: body for name in ir.terminals if (body := pruner.terminal(name)) is not NOTHING}
+    rules = _finishing(ir.rules, terminals)
+    if ir.start not in rules and ir.start not in terminals:
         needed = (
             f"{pruner.lacking[0]!r} (U+{ord(pruner.lacking[0]):04X})" if pruner.lacking else "a character"
         )
         raise GrammarError(f"the grammar needs {needed}, for which this model has no token; remove it")
-    if uniqueness := layout.uniqueness:
+    if uniqueness := ir.uniqueness:
         uniqueness = replace(uniqueness, arrays=uniqueness.arrays.intersection(terminals))
-    return replace(layout, rules=rules, terminals=terminals, uniqueness=uniqueness)
+    return replace(ir, rules=rules, terminals=terminals, uniqueness=uniqueness)
 
 
 def _has_substitutes(terminals: Rules, gaps: Ranges) -> bool:
@@ -108,7 +108,7 @@ def _edges_of_text(text: str) -> frozenset[int]:
 
 
 class _Pruner:
-    def __init__(self, terminals: Rules, alphabet: _Alphabet, tokens: Tokens) -> None:
+    def __init__(self, terminals: Rules, alphabet: _Alphabet, tokens: TokenIndex) -> None:
         self._terminals = terminals
         self._alphabet = alphabet
         self._tokens = tokens
@@ -142,8 +142,8 @@ class _Pruner:
             case Ref(name):
                 return NOTHING if self.terminal(name) is NOTHING else expr
         pruned = rebuild(expr, map(self._expr, children(expr)))
-        if isinstance(expr, Meet) and pruned is not NOTHING:
-            pruned = meet([pruned, self._any_text])
+        if isinstance(expr, Intersection) and pruned is not NOTHING:
+            pruned = intersection_of([pruned, self._any_text])
             with suppress(GrammarError):  # too complex to tell here; the engine finds out as it goes
                 if example_of(pruned, self._pruned) is None:
                     example = example_of(expr, self._terminals) or ""
@@ -178,7 +178,7 @@ def _finishing(rules: Rules, terminals: Rules) -> Rules:
     return {name: pruned(body) for name, body in rules.items() if name in alive}
 
 
-def _alphabet_of(tokens: Tokens) -> _Alphabet:
+def _alphabet_of(tokens: TokenIndex) -> _Alphabet:
     """The characters that are a token, or whose bytes all are."""
     singles = tokens.single_bytes
     short = (data for data in tokens.text if 0 < len(data) <= 4)

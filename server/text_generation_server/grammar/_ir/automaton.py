@@ -6,9 +6,9 @@ A set of byte values is an int with one bit for each.
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from .._errors import Budget
+from .._errors import WorkBudget
 from .charsets import Ranges
-from .expr import Alt, Chars, Expr, Meet, Ref, Repeat, Seq, Text
+from .expr import Alt, Chars, Expr, Intersection, Ref, Repeat, Seq, Text
 
 _CONTINUATION_BYTES = (1 << 0xC0) - (1 << 0x80)
 
@@ -26,7 +26,7 @@ class Automaton:
     stands for a class outside ASCII, and a count above `unroll` is taken for "many".
     """
 
-    def __init__(self, expr: Expr, rules: Mapping[str, Expr], budget: Budget, unroll: int) -> None:
+    def __init__(self, expr: Expr, rules: Mapping[str, Expr], budget: WorkBudget, unroll: int) -> None:
         self._rules = rules
         self._budget = budget
         self._unroll = unroll
@@ -102,7 +102,7 @@ class Automaton:
                 )
             case Repeat():
                 return self._repeat(expr)
-            case Meet(keep, _):
+            case Intersection(keep, _):
                 self.exact = False
                 return self._build(keep[0])
 

@@ -12,7 +12,7 @@ from os.path import commonprefix
 from typing import Any
 from weakref import WeakValueDictionary
 
-from .expr import Alt, Chars, Expr, Meet, Ref, Repeat, Seq, Text
+from .expr import Alt, Chars, Expr, Intersection, Ref, Repeat, Seq, Text
 
 # Transitions that one grammar remembers, about 500 bytes each with their states. Later ones are redone.
 MAX_REMEMBERED = 10_000
@@ -20,7 +20,7 @@ MAX_REMEMBERED = 10_000
 _MOST_TEXTS, _MOST_FORKS = 1000, 24
 
 
-class Kind(IntEnum):
+class StateKind(IntEnum):
     DONE = 0
     TEXT = 1  # parts: the text, and how much of it is read
     CHARS = 2  # the ranges
@@ -28,7 +28,7 @@ class Kind(IntEnum):
     THEN = 4  # two states
     EITHER = 5  # any number of states
     REPEAT = 6  # a state, least, most
-    MEET = 7  # states to match, states not to match
+    INTERSECTION = 7  # states to match, states not to match
 
 
 class State:
@@ -36,7 +36,7 @@ class State:
 
     __slots__ = ("__weakref__", "after", "firsts", "fork", "found", "kind", "least", "nullable", "parts")
 
-    def __init__(self, kind: Kind, parts: tuple[Any, ...], nullable: bool, least: float) -> None:
+    def __init__(self, kind: StateKind, parts: tuple[Any, ...], nullable: bool, least: float) -> None:
         self.kind = kind
         self.parts = parts
         self.nullable = nullable
@@ -47,8 +47,8 @@ class State:
         self.found: dict[Hashable, Any] = {}  # for searches to keep their results in
 
 
-DONE = State(Kind.DONE, (), True, 0)
-DEAD = State(Kind.EITHER, (), False, math.inf)
+DONE = State(StateKind.DONE, (), True, 0)
+DEAD = State(StateKind.EITHER, (), False, math.inf)
 
 
 class Derivatives:
@@ -87,13 +87,13 @@ class Derivatives:
                 if (node := pending.pop()) in seen:
                     continue
                 seen.add(node)
-                if node.kind in (Kind.TEXT, Kind.CHARS, Kind.SYMBOL):
+                if node.kind in (StateKind.TEXT, StateKind.CHARS, StateKind.SYMBOL):
                     found.append(node)
-                elif node.kind is Kind.EITHER:
+                elif node.kind is StateKind.EITHER:
                     pending += reversed(node.parts)
-                elif node.kind is Kind.MEET:
+                elif node.kind is StateKind.INTERSECTION:
                     pending += (*node.parts[0], *node.parts[1])
-                elif node.kind is Kind.THEN and node.parts[0].nullable:
+                elif node.kind is StateKind.THEN and node.parts[0].nullable:
                     pending += reversed(node.parts)
                 elif node.parts:
                     pending.append(node.parts[0])
@@ -102,29 +102,29 @@ class Derivatives:
 
     def _derive(self, state: State, symbol: str) -> State:
         kind, parts = state.kind, state.parts
-        if kind is Kind.TEXT:
+        if kind is StateKind.TEXT:
             return self._text(parts[0], parts[1] + 1) if parts[0][parts[1]] == symbol else DEAD
-        if kind is Kind.CHARS:
+        if kind is StateKind.CHARS:
             at = bisect_right(parts[0], (code := ord(symbol), math.inf))
             return DONE if at and code <= parts[0][at - 1][1] else DEAD
-        if kind is Kind.SYMBOL:
+        if kind is StateKind.SYMBOL:
             return DONE if parts[0] == symbol else DEAD
-        if kind is Kind.THEN:
+        if kind is StateKind.THEN:
             options = []
-            while state.kind is Kind.THEN:
+            while state.kind is StateKind.THEN:
                 head, state = state.parts
                 options.append(self._then(self.step(head, symbol), state))
                 if not head.nullable:
                     return self._either(options)
             return self._either([*options, self.step(state, symbol)])
-        if kind is Kind.REPEAT:
+        if kind is StateKind.REPEAT:
             item, least, most = parts
             if (begun := self.step(item, symbol)) is DEAD:
                 return DEAD
             return self._then(begun, self._repeat(item, max(least - 1, 0), most and most - 1))
-        if kind is Kind.MEET:
+        if kind is StateKind.INTERSECTION:
             keep, drop = ([self.step(part, symbol) for part in side] for side in parts)
-            return self._meet(keep, drop)
+            return self._intersection(keep, drop)
         return self._either([self.step(option, symbol) for option in parts])
 
     def _convert(self, expr: Expr, expand: bool) -> State:
@@ -133,10 +133,12 @@ class Derivatives:
             case Text(value):
                 return self._text(value, 0)
             case Chars(ranges):
-                return self._state(Kind.CHARS, (ranges,), False, 1)
+                return self._state(StateKind.CHARS, (ranges,), False, 1)
             case Ref(name):
                 return (
-                    convert(self._terminals[name]) if expand else self._state(Kind.SYMBOL, (name,), False, 1)
+                    convert(self._terminals[name])
+                    if expand
+                    else self._state(StateKind.SYMBOL, (name,), False, 1)
                 )
             case Seq(items):
                 state = DONE
@@ -151,8 +153,8 @@ class Derivatives:
                 return self._either([self._trie(texts, 0, _MOST_FORKS), *others])
             case Repeat(item, least, most):
                 return self._repeat(convert(item), least, most)
-            case Meet(keep, drop):
-                return self._meet(list(map(convert, keep)), list(map(convert, drop)))
+            case Intersection(keep, drop):
+                return self._intersection(list(map(convert, keep)), list(map(convert, drop)))
 
     def _trie(self, texts: list[str], read: int, forks: int) -> State:
         """What is left of texts whose first `read` characters are the same."""
@@ -165,38 +167,42 @@ class Derivatives:
         options = [DONE] if branches.pop("", None) else []
         for char, branch in branches.items():
             options.append(self._then(self._text(char, 0), self._trie(branch, len(shared) + 1, forks - 1)))
-        if (fork := self._either(options)).kind is Kind.EITHER:
+        if (fork := self._either(options)).kind is StateKind.EITHER:
             fork.fork = True
         return self._then(self._text(shared, read), fork)
 
-    def _state(self, kind: Kind, parts: tuple[Any, ...], nullable: bool, least: float) -> State:
+    def _state(self, kind: StateKind, parts: tuple[Any, ...], nullable: bool, least: float) -> State:
         return self._states.get(key := (kind, parts)) or self._states.setdefault(
             key, State(kind, parts, nullable, least)
         )
 
     def _text(self, text: str, read: int) -> State:
-        return DONE if read == len(text) else self._state(Kind.TEXT, (text, read), False, len(text) - read)
+        return (
+            DONE if read == len(text) else self._state(StateKind.TEXT, (text, read), False, len(text) - read)
+        )
 
     def _then(self, head: State, tail: State) -> State:
         if head is DEAD or tail is DEAD:
             return DEAD
         if head is DONE or tail is DONE:
             return tail if head is DONE else head
-        return self._state(Kind.THEN, (head, tail), head.nullable and tail.nullable, head.least + tail.least)
+        return self._state(
+            StateKind.THEN, (head, tail), head.nullable and tail.nullable, head.least + tail.least
+        )
 
     def _either(self, options: Iterable[State]) -> State:
         flat = tuple({each: None for option in options for each in _options(option)})
         if len(flat) < 2:
             return flat[0] if flat else DEAD
-        return self._state(Kind.EITHER, flat, any(o.nullable for o in flat), min(o.least for o in flat))
+        return self._state(StateKind.EITHER, flat, any(o.nullable for o in flat), min(o.least for o in flat))
 
     def _repeat(self, item: State, least: int, most: int | None) -> State:
         if most == 0 or item is DONE or item is DEAD:
             return DEAD if item is DEAD and least else DONE
         least = 0 if item.nullable else least
-        return self._state(Kind.REPEAT, (item, least, most), not least, item.least * least)
+        return self._state(StateKind.REPEAT, (item, least, most), not least, item.least * least)
 
-    def _meet(self, keep: list[State], drop: list[State]) -> State:
+    def _intersection(self, keep: list[State], drop: list[State]) -> State:
         kept = tuple(dict.fromkeys(keep))
         dropped = tuple(dict.fromkeys(part for part in drop if part is not DEAD))
         if DEAD in kept or any(part in dropped for part in kept):
@@ -204,8 +210,10 @@ class Derivatives:
         if len(kept) == 1 and not dropped:
             return kept[0]
         nullable = all(part.nullable for part in kept) and not any(part.nullable for part in dropped)
-        return self._state(Kind.MEET, (kept, dropped), nullable, max(not nullable, *(p.least for p in kept)))
+        return self._state(
+            StateKind.INTERSECTION, (kept, dropped), nullable, max(not nullable, *(p.least for p in kept))
+        )
 
 
 def _options(state: State) -> tuple[State, ...]:
-    return state.parts if state.kind is Kind.EITHER else (state,)
+    return state.parts if state.kind is StateKind.EITHER else (state,)

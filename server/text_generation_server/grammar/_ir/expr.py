@@ -53,7 +53,7 @@ class Ref:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Meet:
+class Intersection:
     """The texts that match all of `keep`, which is never empty, and none of `drop`.
 
     Its parts must be regular. It may turn out to match nothing: `_search.example_of` tells.
@@ -63,7 +63,7 @@ class Meet:
     drop: tuple["Expr", ...]
 
 
-Expr = Text | Chars | Seq | Alt | Repeat | Ref | Meet
+Expr = Text | Chars | Seq | Alt | Repeat | Ref | Intersection
 Rules = dict[str, Expr]
 
 EMPTY = Seq(())
@@ -104,11 +104,11 @@ def repeat(item: Expr, least: int, most: int | None) -> Expr:
     return item if least == most == 1 else Repeat(item, least, most)
 
 
-def meet(keep: Iterable[Expr], drop: Iterable[Expr] = ()) -> Expr:
+def intersection_of(keep: Iterable[Expr], drop: Iterable[Expr] = ()) -> Expr:
     kept, dropped = tuple(keep), tuple(part for part in drop if part is not NOTHING)
     if NOTHING in kept:
         return NOTHING
-    return kept[0] if len(kept) == 1 and not dropped else Meet(kept, dropped)
+    return kept[0] if len(kept) == 1 and not dropped else Intersection(kept, dropped)
 
 
 def count(digits: str) -> int:
@@ -119,7 +119,7 @@ def count(digits: str) -> int:
 def children(expr: Expr) -> tuple[Expr, ...]:
     if isinstance(expr, Seq | Alt):
         return expr.items
-    if isinstance(expr, Meet):
+    if isinstance(expr, Intersection):
         return expr.keep + expr.drop
     return (expr.item,) if isinstance(expr, Repeat) else ()
 
@@ -133,9 +133,9 @@ def rebuild(expr: Expr, parts: Iterable[Expr]) -> Expr:
             return alt(parts)
         case Repeat(_, least, most):
             return repeat(seq(parts), least, most)
-        case Meet(keep, _):
+        case Intersection(keep, _):
             both = list(parts)
-            return meet(both[: len(keep)], both[len(keep) :])
+            return intersection_of(both[: len(keep)], both[len(keep) :])
     return expr
 
 
@@ -152,7 +152,7 @@ def is_plain(expr: Expr) -> bool:
     """Whether `to_regex` can write it."""
     pending = [expr]
     while pending:
-        if isinstance(node := pending.pop(), Ref | Meet):
+        if isinstance(node := pending.pop(), Ref | Intersection):
             return False
         pending += children(node)
     return True
@@ -174,7 +174,7 @@ def shortest(expr: Expr, rules: Mapping[str, float]) -> float:
         case Repeat(item, least, _):
             once = shortest(item, rules)
             length = once * least if least else 0
-        case Meet(keep, _):  # a lower bound
+        case Intersection(keep, _):  # a lower bound
             length = max([shortest(item, rules) for item in keep])
     if MAX_REQUIRED_LENGTH < length < math.inf:
         raise GrammarError(f"one part demands more than {MAX_REQUIRED_LENGTH} characters; lower its minimum")
@@ -204,7 +204,7 @@ def shortest_of_each(rules: Rules, error_in: Callable[[str, str], GrammarError])
 
 
 def to_regex(expr: Expr) -> str:
-    """An expression without Ref or Meet in the engines' regex syntax, all punctuation escaped."""
+    """An expression without Ref or Intersection in the engines' regex syntax, all punctuation escaped."""
     match expr:
         case Text(value):
             return "".join(map(_escape, map(ord, value)))
@@ -218,7 +218,7 @@ def to_regex(expr: Expr) -> str:
         case Repeat(item):
             inner = to_regex(item)
             return (inner if isinstance(item, Chars | Alt) else f"(?:{inner})") + quantifier(expr)
-        case Ref() | Meet():
+        case Ref() | Intersection():
             raise AssertionError(f"no regex can say {expr}")
 
 

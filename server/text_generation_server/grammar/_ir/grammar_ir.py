@@ -22,7 +22,7 @@ class Uniqueness:
 
 
 @dataclass
-class Layout:
+class GrammarIR:
     """`rules` hold only references, to each other and to `terminals`, which use only other terminals.
 
     The language is the plain context-free one, so no terminal may be able to swallow what follows it in
@@ -35,10 +35,10 @@ class Layout:
     uniqueness: Uniqueness | None = None  # None if the grammar can repeat no key and has no uniqueItems
 
     @classmethod
-    def regular(cls, expr: Expr) -> "Layout":
+    def regular(cls, expr: Expr) -> "GrammarIR":
         return cls("start", {}, {"start": expr})
 
-    def after(self, lead: str) -> "Layout":
+    def after(self, lead: str) -> "GrammarIR":
         """The same texts, each with `lead` in front."""
         if self.start in self.terminals:
             whole = seq([Text(lead), self.terminals[self.start]])

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import count, pairwise
 
-from .._errors import Budget
-from .derivatives import DEAD, Derivatives, Kind, State
+from .._errors import WorkBudget
+from .derivatives import DEAD, Derivatives, State, StateKind
 from .expr import Expr
 
 MAX_SEARCH_STEPS = 100_000  # about 20 µs each
@@ -33,7 +33,7 @@ def matches(expr: Expr, text: str, terminals: Mapping[str, Expr] | None = None) 
 
 def shortest_match(derivatives: Derivatives, start: State, steps: int) -> str | None:
     """A* over states. Successors are made one at a time, as the first often leads to the end."""
-    budget = Budget(steps, "a combination of patterns and lengths is too complex; simplify one of them")
+    budget = WorkBudget(steps, "a combination of patterns and lengths is too complex; simplify one of them")
     order = count()
     reached: dict[State, tuple[int, State, str]] = {start: (0, start, "")}  # length, from where, by what
     heap: list[tuple[float, int, int, State, Iterator[str] | None]] = [
@@ -65,8 +65,8 @@ def shortest_match(derivatives: Derivatives, start: State, steps: int) -> str | 
 def representatives(derivatives: Derivatives, state: State, low: int = 0, high: int = 0x10FFFF) -> list[str]:
     """One character for each group of code points in [low, high] that the state can't tell apart."""
     firsts = derivatives.firsts(state)
-    letters = frozenset(first.parts[0][first.parts[1]] for first in firsts if first.kind is Kind.TEXT)
-    return _representatives(letters, frozenset(f for f in firsts if f.kind is Kind.CHARS), low, high)
+    letters = frozenset(first.parts[0][first.parts[1]] for first in firsts if first.kind is StateKind.TEXT)
+    return _representatives(letters, frozenset(f for f in firsts if f.kind is StateKind.CHARS), low, high)
 
 
 @lru_cache(256)

@@ -1,6 +1,6 @@
-"""JSON Schema: read into formulas, solved into shapes, and written out as a layout."""
+"""JSON Schema: read into formulas, solved into shapes, and written out as the IR."""
 
-from .builder import Builder
+from .builder import IRBuilder
 from .lowering import lower_schema
 
-__all__ = ["Builder", "lower_schema"]
+__all__ = ["IRBuilder", "lower_schema"]

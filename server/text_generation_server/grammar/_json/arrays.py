@@ -6,7 +6,7 @@ from itertools import product
 
 from .._ir.expr import EMPTY, NOTHING, Expr, alt, repeat, seq
 from .algebra import Algebra
-from .builder import Builder
+from .builder import IRBuilder
 from .formulas import Node
 from .shapes import Array, Count
 
@@ -18,7 +18,7 @@ class Items:
     """Positions that differ get a rule each. The rest is one counted repeat."""
 
     def __init__(
-        self, shape: Array, algebra: Algebra, builder: Builder, value: Callable[[Node], Expr]
+        self, shape: Array, algebra: Algebra, builder: IRBuilder, value: Callable[[Node], Expr]
     ) -> None:
         self._shape = shape
         self._algebra = algebra

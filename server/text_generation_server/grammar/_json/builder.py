@@ -1,4 +1,4 @@
-"""Collects the rules and terminals of a layout, and removes those that turn out to match nothing."""
+"""Collects the rules and terminals of the IR, and removes those that turn out to match nothing."""
 
 from collections import defaultdict
 from copy import copy
@@ -11,7 +11,7 @@ MAX_WHITESPACE = 64
 _SPACE = Repeat(Chars(((9, 10), (13, 13), (32, 32))), 0, MAX_WHITESPACE)
 
 
-class Builder:
+class IRBuilder:
     """Each terminal is one whole JSON token, so that a greedy lexer cuts every alternative alike."""
 
     def __init__(self, whitespace: str) -> None:
@@ -31,7 +31,7 @@ class Builder:
             for mark in "]}"
         }
 
-    def sibling(self, prefix: str) -> "Builder":
+    def sibling(self, prefix: str) -> "IRBuilder":
         """One that adds to the same terminals, and has rules of its own whose names start with `prefix`."""
         other = copy(self)
         other.rules, other._prefix = {}, prefix

@@ -3,17 +3,32 @@
 import math
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from .formulas import FALSE, TRUE, Node
+from .formulas import FALSE, TRUE, Formulas, Node
 from .shapes import Array, Clause, Count, Members, Number, Object, Shape, String, Word
+from .strings import Strings
 
-if TYPE_CHECKING:
-    from .algebra import Algebra
+
+class Solver(Protocol):
+    """What a complement asks of the algebra about the values inside a shape."""
+
+    formulas: Formulas
+    strings: Strings
+
+    def is_empty(self, node: Node) -> bool: ...
+
+    def value(self, shape: Object, name: str, surely: bool) -> Node: ...
+
+    def key_shapes(self, node: Node) -> list[String]: ...
+
+    def both(self, a: Shape, b: Shape) -> list[Shape]: ...
+
+    def spend(self, steps: int) -> None: ...
 
 
 class Complement:
-    def __init__(self, algebra: "Algebra") -> None:
+    def __init__(self, algebra: Solver) -> None:
         self._algebra = algebra
         self._logic = algebra.formulas
 

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from .._ir.expr import Expr, meet
+from .._ir.expr import Expr, intersection_of
 from .._regex.lowering import range_budget, whole_match
 from .patterns import Pattern
 
@@ -107,7 +107,7 @@ def _pattern(name: str) -> Pattern:
     sure = _read(strict)
     if strict is _HOSTNAME:  # a label such as xn--a would have to be valid Punycode
         reserved = "[^.]{2}" if name == "idn-hostname" else "[xX][nN]"  # IDNA refuses ab--c too
-        sure = meet([sure, _read(".{1,253}")], [_read(rf"(.*\.)?{reserved}--.*")])
+        sure = intersection_of([sure, _read(".{1,253}")], [_read(rf"(.*\.)?{reserved}--.*")])
     return Pattern(sure, lambda: _read(loose), is_format=True)
 
 

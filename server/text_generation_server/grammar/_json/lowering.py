@@ -4,20 +4,21 @@ from functools import cache
 
 from .._errors import GrammarError
 from .._ir.expr import MAX_REQUIRED_LENGTH, NOTHING, Expr, Ref, Repeat, Seq, Text, alt
-from .._ir.grammar_ir import Layout, Uniqueness
-from .._size_limits import Sizes
+from .._ir.grammar_ir import GrammarIR, Uniqueness
+from .._size_limits import SizeLimits
 from .algebra import Algebra, OutOfSteps
 from .arrays import Items
-from .builder import Builder
+from .builder import IRBuilder
 from .document import Document
 from .formulas import FALSE, TRUE, Formulas, Node, Op
 from .numbers import Numbers
 from .objects import ObjectWriter
 from .patterns import Pattern
-from .reader import Reader
+from .reader import SchemaReader
 from .shapes import NUMBER, OBJECT, STRING, WORD, Array, Number, Object, Shape, String, Word
 from .strings import ANY_CHARACTER, Strings, is_scarce, quoted, spelling
-from .unique_items import Variety
+from .unique_items import DistinctItems
+from .value_writer import ValueWriter
 
 MAX_STEPS = 1_000_000  # intersections and states in one schema, 5 to 10 µs each
 
@@ -27,10 +28,10 @@ _FEW_OPTIONS = 8
 
 
 def lower_schema(
-    text: str, builder: Builder, extra_keys: bool, sizes: Sizes, only_objects: bool = False
-) -> Layout:
+    text: str, builder: IRBuilder, extra_keys: bool, sizes: SizeLimits, only_objects: bool = False
+) -> GrammarIR:
     formulas = Formulas()
-    reader = Reader(Document(text), formulas, sizes, mark_open=not extra_keys)
+    reader = SchemaReader(Document(text), formulas, sizes, mark_open=not extra_keys)
     root = reader.read()
     if only_objects:
         root = formulas.all([root, formulas.node(Op.SHAPES, (OBJECT,))])
@@ -42,20 +43,24 @@ def lower_schema(
         raise
 
 
-def _lower(root: Node, formulas: Formulas, builder: Builder, extra_keys: bool) -> Layout:
+def _lower(root: Node, formulas: Formulas, builder: IRBuilder, extra_keys: bool) -> GrammarIR:
     strings = Strings()
     try:
-        return Lowering(Algebra(formulas, strings, _STEPS_FOR_ALL_VALUES), builder, extra_keys).layout(root)
+        return SchemaLowering(Algebra(formulas, strings, _STEPS_FOR_ALL_VALUES), builder, extra_keys).lower(
+            root
+        )
     except OutOfSteps:
         builder.rules.clear()
-        return Lowering(Algebra(formulas, strings, MAX_STEPS), builder, extra_keys, tagged=True).layout(root)
+        return SchemaLowering(Algebra(formulas, strings, MAX_STEPS), builder, extra_keys, tagged=True).lower(
+            root
+        )
 
 
-class Lowering:
-    def __init__(self, algebra: Algebra, builder: Builder, extra_keys: bool, tagged: bool = False) -> None:
+class SchemaLowering(ValueWriter):
+    def __init__(self, algebra: Algebra, builder: IRBuilder, extra_keys: bool, tagged: bool = False) -> None:
         self._extra_keys = extra_keys
-        self.tagged = tagged  # whether to require the optional constants that tell a union's options apart
-        self.left_out = ""  # why some valid values will never be generated
+        self.tagged = tagged
+        self.left_out = ""
         self.algebra = algebra
         self.builder = builder
         self.numbers = Numbers(builder)
@@ -69,7 +74,7 @@ class Lowering:
         self._unique_arrays: set[str] = set()
         self._other_keys = self._scarce_keys = False
 
-    def layout(self, root: Node) -> Layout:
+    def lower(self, root: Node) -> GrammarIR:
         start = self.value(root)
         while self._put_off:
             self._define(self._put_off.pop())
@@ -80,7 +85,7 @@ class Lowering:
             raise GrammarError(self._unsatisfiable(endless=start is not NOTHING))
         guarded = self._other_keys or self._unique_arrays
         uniqueness = Uniqueness(frozenset(self._unique_arrays), self._scarce_keys) if guarded else None
-        return Layout(start.name, rules, terminals, uniqueness)
+        return GrammarIR(start.name, rules, terminals, uniqueness)
 
     def value(self, node: Node) -> Expr:
         """A reference, or NOTHING. One to a recursive rule may still turn out to match nothing."""
@@ -178,9 +183,9 @@ class Lowering:
                 return _quoted_format(shape.patterns[0])
             return quoted(self.algebra.strings.language(shape), self._character)
         except GrammarError as error:
-            raise GrammarError(f"{self._place_of(shape)}: {error}") from None
+            raise GrammarError(f"{self._origin_of(shape)}: {error}") from None
 
-    def _place_of(self, shape: Number | String) -> str:
+    def _origin_of(self, shape: Number | String) -> str:
         """A keyword that may have made a shape too hard to write."""
         for node, origin in self.algebra.formulas.origins.items():
             if node.op is Op.SHAPES and any(_is_made_from(shape, part) for part in node.parts):
@@ -193,7 +198,7 @@ class Lowering:
             return NOTHING
         opening = self.builder.openings["["]
         if shape.unique and shape.most > 1:
-            if not Variety(self).suffices(shape):
+            if not DistinctItems(self).suffices(shape):
                 return NOTHING
             opening = self.builder.opening("[")
             self._unique_arrays.add(opening.name)

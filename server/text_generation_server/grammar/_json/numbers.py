@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from .._errors import GrammarError
 from .._ir import charsets as charsets
-from .._ir.expr import EMPTY, NOTHING, Chars, Expr, Text, alt, chars, meet, repeat, seq
+from .._ir.expr import EMPTY, NOTHING, Chars, Expr, Text, alt, chars, intersection_of, repeat, seq
 from .._ir.shortest_text import example_of, matches
-from .builder import Builder
+from .builder import IRBuilder
 from .ranges import DIGIT, FRACTION, MINUS, POINT, decimals, integers, lowest, lowest_integer
 from .shapes import NUMBER, Number, common_multiple, disputed, exact, is_rounded
 
@@ -39,7 +39,7 @@ class Language(NamedTuple):
 
 
 class Numbers:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: IRBuilder) -> None:
         self._builder = builder
         self._languages = {NUMBER: Language(_ANY_NUMBER, math.inf)}
         self._multiples: dict[tuple[Fraction, int, bool], _Multiples] = {}
@@ -88,7 +88,7 @@ class Numbers:
             and (shape.low, shape.high) == (NUMBER.low, NUMBER.high)
         ):
             return Language(keep[1], math.inf if self._is_whole(step, digits, shape.integer) else size)
-        expr = meet(keep, drop)
+        expr = intersection_of(keep, drop)
         if expr is NOTHING or not self._has_match(expr, shape, step):
             if step and (largest >= 10**limit or not self._is_whole(step, digits, shape.integer)):
                 raise GrammarError('"multipleOf" has too many digits for numbers of this size')
@@ -116,7 +116,7 @@ class Numbers:
 class _Multiples:
     """Those with up to `digits` digits before the point, or as many as MAX_REMAINDERS allows."""
 
-    def __init__(self, builder: Builder, step: Fraction, digits: int, integer: bool) -> None:
+    def __init__(self, builder: IRBuilder, step: Fraction, digits: int, integer: bool) -> None:
         self._builder = builder
         self._places = _places(step)
         if self._places > MAX_MULTIPLE_DIGITS:

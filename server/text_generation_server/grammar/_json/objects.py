@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .._ir.expr import EMPTY, NOTHING, Expr, Repeat, Seq, alt, children, repeat, seq
 from .algebra import Algebra
@@ -10,12 +10,10 @@ from .formulas import FALSE, TRUE, Node
 from .patterns import Pattern
 from .shapes import STRING, Clause, Object, String, intersect_strings
 from .strings import is_scarce, is_writable, spelling
-
-if TYPE_CHECKING:
-    from .lowering import Lowering
+from .value_writer import ValueWriter
 
 
-class State(NamedTuple):
+class ObjectState(NamedTuple):
     """What is still asked of the keys to come. Required ones are counted from the start."""
 
     need: int
@@ -30,13 +28,13 @@ class _Region(NamedTuple):
     value: Node
 
 
-_FREE = State(0, math.inf, frozenset())
+_FREE = ObjectState(0, math.inf, frozenset())
 _LONG_RULE = 64  # symbols
 _FEW_KEYS = 12  # that can meet a clause are each given a place, so that none is used up in vain
 
 
 class ObjectWriter:
-    def __init__(self, shape: Object, lowering: "Lowering") -> None:
+    def __init__(self, shape: Object, lowering: ValueWriter) -> None:
         self._shape = shape = _with_tag(shape, lowering.algebra) if lowering.tagged else shape
         self._lowering = lowering
         self._algebra = lowering.algebra
@@ -52,7 +50,7 @@ class ObjectWriter:
                 self._present.setdefault(name, []).append((number, node))
         self._names = self._find_names()
         self._regions = self._find_regions()
-        self._tails: dict[State, Expr] = {}
+        self._tails: dict[ObjectState, Expr] = {}
         # Once no required key is left, an undeclared one needn't shut out the optional ones that are.
         self._mingling = bool(self._regions) and not any(clause.keyed for clause in shape.clauses)
         self._others: Expr = EMPTY
@@ -63,7 +61,9 @@ class ObjectWriter:
         shape, count = self._shape, len(self._required)
         if max(count, shape.least) > shape.most:
             return NOTHING, False
-        start = State(max(shape.least - count, 0), shape.most - count, frozenset(range(len(shape.clauses))))
+        start = ObjectState(
+            max(shape.least - count, 0), shape.most - count, frozenset(range(len(shape.clauses)))
+        )
         self._mingling &= (
             bool(self._names) and start.room == math.inf and not self._required.issuperset(self._names)
         )
@@ -100,11 +100,11 @@ class ObjectWriter:
                 rest = alt([self._then(member, rest, may_end, mingled=may_end), rest])
         return self._builder.rule(rest), may_end
 
-    def _counted(self, names: list[str], start: State) -> tuple[Expr, bool]:
+    def _counted(self, names: list[str], start: ObjectState) -> tuple[Expr, bool]:
         """One rule for each key and each state that it can be reached in."""
         position = {name: index for index, name in enumerate(names)}
         last_chance = [_last_chance(clause, position) for clause in self._shape.clauses]
-        levels: list[dict[State, list[tuple[Expr | None, State]]]] = []
+        levels: list[dict[ObjectState, list[tuple[Expr | None, ObjectState]]]] = []
         reached = [start]
         for index, name in enumerate(names):
             left = math.inf if self._regions else len(names) - index - 1
@@ -137,11 +137,11 @@ class ObjectWriter:
             following = current
         return following[start]
 
-    def _moves(self, name: str, value: Node, state: State) -> Iterator[tuple[Expr | None, State]]:
+    def _moves(self, name: str, value: Node, state: ObjectState) -> Iterator[tuple[Expr | None, ObjectState]]:
         """The ways to leave a key out (None) or to write it."""
         need, room, unmet = state
         if name not in self._required:
-            yield None, State(need, room, unmet.difference(self._absent.get(name, ())))
+            yield None, ObjectState(need, room, unmet.difference(self._absent.get(name, ())))
             if not room:
                 return
             need, room = max(need - 1, 0), room - 1
@@ -152,7 +152,7 @@ class ObjectWriter:
                     chances.append((number, node))
         for node, met in self._choices(value, chances):
             if (member := self._member(name, node)) is not NOTHING:
-                yield member, State(need, room, unmet - met)
+                yield member, ObjectState(need, room, unmet - met)
 
     def _choices(self, value: Node, chances: list[tuple[int, Node]]) -> list[tuple[Node, set[int]]]:
         """Narrower schemas for a value, and the clauses that each meets."""
@@ -193,7 +193,7 @@ class ObjectWriter:
             )
         return Seq((*children(member), *more))
 
-    def _tail(self, state: State) -> Expr:
+    def _tail(self, state: ObjectState) -> Expr:
         """One undeclared member or more."""
         if not self._regions or not state.room:
             return NOTHING
@@ -202,7 +202,7 @@ class ObjectWriter:
             self._tails[state] = self._builder.rule(self._meeting(state) if state.unmet else self._run(state))
         return self._tails[state]
 
-    def _run(self, state: State) -> Expr:
+    def _run(self, state: ObjectState) -> Expr:
         members = {region: self._other(region.keys, region.value) for region in self._regions}
         if state.need > 1:
             # One more for each clause, as a key that met one can't be used again.
@@ -220,7 +220,7 @@ class ObjectWriter:
         most = None if state.room == math.inf else int(state.room) - 1
         return seq([member, repeat(seq([self._builder.comma, member]), max(state.need - 1, 0), most)])
 
-    def _meeting(self, state: State) -> Expr:
+    def _meeting(self, state: ObjectState) -> Expr:
         options, scarce = [], False
         # Keys that may have gone into meeting clauses already. The next must be able to differ from them.
         used = sum(bool(c.keyed) and n not in state.unmet for n, c in enumerate(self._shape.clauses))
@@ -229,7 +229,7 @@ class ObjectWriter:
         ]
         for region in self._regions:
             for keys, met, node in self._narrowed(region.keys, offers):
-                after = State(max(state.need - 1, 0), state.room - 1, state.unmet - met)
+                after = ObjectState(max(state.need - 1, 0), state.room - 1, state.unmet - met)
                 scarce |= self._is_scarce(keys)
                 if used and self._algebra.strings.count([keys], used + 1) <= used:
                     self._lowering.left_out = f"{self._algebra.blamed} asks for several keys of one small set"

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import cached_property
 
-from .._errors import Budget
+from .._errors import WorkBudget
 from .._ir import charsets as charsets
-from .._ir.expr import Chars, Expr, Meet, chars, children, meet, rebuild
+from .._ir.expr import Chars, Expr, Intersection, chars, children, intersection_of, rebuild
 from .._regex.lowering import search_expr
 from .._regex.reader import Reading
 
@@ -28,7 +28,7 @@ class Pattern:
         return self._possible()
 
 
-def read_pattern(source: str, budget: Budget) -> Pattern:
+def read_pattern(source: str, budget: WorkBudget) -> Pattern:
     return Pattern(
         search_expr(source, Reading.PORTABLE, budget),
         lambda: _rounded(search_expr(source, Reading.PYTHON, budget), up=True),
@@ -41,8 +41,8 @@ def _rounded(expr: Expr, up: bool) -> Expr:
         if sum(high >= 0x80 for _, high in expr.ranges) < _UNICODE_CLASS:
             return expr
         return chars((charsets.union if up else charsets.difference)(expr.ranges, _DISPUTED))
-    if isinstance(expr, Meet):
-        return meet(
+    if isinstance(expr, Intersection):
+        return intersection_of(
             [_rounded(part, up) for part in expr.keep], [_rounded(part, not up) for part in expr.drop]
         )
     return rebuild(expr, [_rounded(part, up) for part in children(expr)])

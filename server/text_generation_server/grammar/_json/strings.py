@@ -13,15 +13,15 @@ from .._ir.expr import (
     Alt,
     Chars,
     Expr,
-    Meet,
+    Intersection,
     Repeat,
     Seq,
     Text,
     alt,
     chars,
     children,
+    intersection_of,
     is_plain,
-    meet,
     rebuild,
     repeat,
     seq,
@@ -74,7 +74,7 @@ class Strings:
     def overlap(self, a: Pattern, b: Pattern) -> bool:
         """Whether some string may match both."""
         if (key := frozenset((a, b))) not in self._overlapping:
-            self._overlapping[key] = self._example(meet([a.possible, b.possible])) is not None
+            self._overlapping[key] = self._example(intersection_of([a.possible, b.possible])) is not None
         return self._overlapping[key]
 
     def count(self, shapes: list[String], enough: int) -> int:
@@ -96,7 +96,7 @@ class Strings:
 
     def _collect(self, expr: Expr, found: set[str], enough: int) -> None:
         while len(found) < enough:
-            if (another := self._example(meet([expr], [alt(map(text, sorted(found)))]))) is None:
+            if (another := self._example(intersection_of([expr], [alt(map(text, sorted(found)))]))) is None:
                 return
             if len(found) >= MAX_COUNTED:
                 raise GrammarError(f"at most {MAX_COUNTED} different strings of this kind may be demanded")
@@ -112,7 +112,7 @@ class Strings:
             return alt(map(text, self.listed(shape)))
         if not shape.patterns and not shape.misses and shape.most == math.inf:
             names = sorted(filter(is_writable, shape.other_than))
-            return meet([Repeat(_CHARACTER, shape.least, None)], [alt(map(text, names))])
+            return intersection_of([Repeat(_CHARACTER, shape.least, None)], [alt(map(text, names))])
         keep = _sized([pattern.sure for pattern in shape.patterns], shape.least, shape.most)
         drop = [pattern.possible for pattern in shape.misses]
         names = [
@@ -120,7 +120,7 @@ class Strings:
             for name in sorted(filter(is_writable, shape.other_than))
             if all(self._matches(pattern.sure, name) for pattern in shape.patterns)
         ]
-        expr = meet(keep, [*drop, alt(map(text, names))])
+        expr = intersection_of(keep, [*drop, alt(map(text, names))])
         if expr is NOTHING or (len(keep) == 1 and not drop and is_plain(keep[0]) and _is_endless(keep[0])):
             return expr
         return expr if is_plain(expr) or self._has_match(expr, shape) else NOTHING
@@ -172,8 +172,10 @@ def quoted(expr: Expr, character: Expr) -> Expr:
 
     It skips most of a mask's work only if an intersection is outermost, so that is where one stays.
     """
-    if isinstance(expr, Meet):
-        return meet(*([quoted(part, character) for part in side] for side in (expr.keep, expr.drop)))
+    if isinstance(expr, Intersection):
+        return intersection_of(
+            *([quoted(part, character) for part in side] for side in (expr.keep, expr.drop))
+        )
     if isinstance(expr, Repeat) and expr.item is _CHARACTER:
         return Seq((_QUOTE, Repeat(character, expr.least, expr.most), _QUOTE))
     if isinstance(expr, Text):
@@ -185,7 +187,7 @@ def quoted(expr: Expr, character: Expr) -> Expr:
 
 def is_scarce(expr: Expr) -> bool:
     """False only if every beginning of a match has endlessly many endings."""
-    if isinstance(expr, Meet):
+    if isinstance(expr, Intersection):
         return len(expr.keep) > 1 or is_scarce(expr.keep[0]) or any(map(_is_endless, expr.drop))
     if isinstance(expr, Seq):
         return not expr.items or is_scarce(expr.items[-1]) or not is_plain(expr)
@@ -205,7 +207,7 @@ def _fewest_matches(expr: Expr) -> float:
     """A lower bound on the different strings that match."""
     if isinstance(expr, Text | Chars):
         return 1 if isinstance(expr, Text) else sum(high - low + 1 for low, high in expr.ranges)
-    if isinstance(expr, Meet):
+    if isinstance(expr, Intersection):
         return 0
     counts = [_fewest_matches(part) for part in children(expr)]
     if isinstance(expr, Repeat) and isinstance(expr.item, Chars):
@@ -220,13 +222,13 @@ def _is_endless(expr: Expr) -> bool:
 
 
 def _longest(expr: Expr) -> float:
-    """An upper bound, which is exact without a Meet."""
+    """An upper bound, which is exact without an Intersection."""
     if isinstance(expr, Text | Chars):
         return len(expr.text) if isinstance(expr, Text) else 1
     if isinstance(expr, Repeat):
         once = _longest(expr.item)
         return once and once * (math.inf if expr.most is None else expr.most)
-    if isinstance(expr, Meet):
+    if isinstance(expr, Intersection):
         return min(map(_longest, expr.keep))
     lengths = map(_longest, children(expr))
     return sum(lengths) if isinstance(expr, Seq) else max(lengths, default=0)

@@ -1,22 +1,22 @@
-"""The layout for calls of tools: each names one tool, and has arguments that fit that tool's schema."""
+"""The IR for calls of tools: each names one tool, and has arguments that fit that tool's schema."""
 
 import json
 
 from .._errors import GrammarError, brief
 from .._ir.expr import EMPTY, Expr, Ref, Rules, alt, repeat, seq
-from .._ir.grammar_ir import Layout, Uniqueness
-from .._size_limits import Sizes
-from . import Builder, lower_schema
+from .._ir.grammar_ir import GrammarIR, Uniqueness
+from .._size_limits import SizeLimits
+from . import IRBuilder, lower_schema
 
 
-def lower_calls(text: str, sizes: Sizes) -> Layout:
+def lower_calls(text: str, sizes: SizeLimits) -> GrammarIR:
     """`text` is a JSON object with the fixed texts of a format, and `tools`: a schema for each name.
 
     The guard reads the fixed texts and the names as if they were JSON, so their quotes and brackets must
     be balanced.
     """
     asked = json.loads(text)
-    builder = Builder("spaced")
+    builder = IRBuilder("spaced")
 
     def fixed(text: str) -> Expr:
         return builder.text(text) if text else EMPTY
@@ -45,4 +45,4 @@ def lower_calls(text: str, sizes: Sizes) -> Layout:
     uniqueness = Uniqueness(
         frozenset(name for each in guarded for name in each.arrays), any(each.scarce_keys for each in guarded)
     )
-    return Layout("calls", rules, builder.terminals, uniqueness if guarded else None)
+    return GrammarIR("calls", rules, builder.terminals, uniqueness if guarded else None)

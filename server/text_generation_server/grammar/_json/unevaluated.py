@@ -5,16 +5,14 @@ unevaluated, so a value is valid if, for some choice of subschemas that it passe
 """
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from .._errors import Budget, GrammarError
-from .document import REFERENCES, Place
+from .._errors import GrammarError, WorkBudget
+from .document import REFERENCES, SchemaLocation
 from .formulas import TRUE, Node
 from .patterns import Pattern
 from .shapes import Array, Object, String
-
-if TYPE_CHECKING:
-    from .reader import Reader
+from .subschemas import Subschemas
 
 MAX_CASES = 5000  # combinations of subschemas that one keyword may look at
 
@@ -33,23 +31,23 @@ _NO_CASE = _Case()
 
 
 class Unevaluated:
-    def __init__(self, reader: "Reader", place: Place, keyword: str) -> None:
+    def __init__(self, reader: Subschemas, location: SchemaLocation, keyword: str) -> None:
         self._reader = reader
         self._logic = reader.formulas
-        self._place = place
+        self._location = location
         self._keyword = keyword
         self._open: set[str] = set()
-        self._budget = Budget(
-            MAX_CASES, f"{place.where(keyword)}: it depends on too many subschemas; list what is allowed"
+        self._budget = WorkBudget(
+            MAX_CASES, f"{location.where(keyword)}: it depends on too many subschemas; list what is allowed"
         )
 
     def formula(self) -> Node:
-        rest = self._reader.child(self._place, self._keyword)
+        rest = self._reader.child(self._location, self._keyword)
         if rest is TRUE:
             return TRUE
-        cases = self._cases(self._place)
+        cases = self._cases(self._location)
         node = self._logic.any(self._logic.all([case.condition, self._others(case, rest)]) for case in cases)
-        self._logic.origins.setdefault(node, self._place.where(self._keyword))
+        self._logic.origins.setdefault(node, self._location.where(self._keyword))
         return node
 
     def _others(self, case: _Case, rest: Node) -> Node:
@@ -61,73 +59,77 @@ class Unevaluated:
             )
         return self._reader.only(Object(rules=((String(other_than=case.names, misses=case.patterns), rest),)))
 
-    def _cases(self, place: Place) -> list[_Case]:
-        """For a value that passes the schema at `place`."""
-        if not isinstance(place.value, dict):
+    def _cases(self, location: SchemaLocation) -> list[_Case]:
+        """For a value that passes the schema at `location`."""
+        if not isinstance(location.value, dict):
             return [_NO_CASE]
-        place = self._reader.visible(place)
-        schema, reader = place.value, self._reader
-        if place.pointer in self._open:
-            raise GrammarError(f'the "$ref" recursion through {place.where()} never ends')
+        location = self._reader.visible(location)
+        schema, reader = location.value, self._reader
+        if location.pointer in self._open:
+            raise GrammarError(f'the "$ref" recursion through {location.where()} never ends')
         self._budget.spend(1)
-        if (own := self._own(place)).first == math.inf:
+        if (own := self._own(location)).first == math.inf:
             return [own]
-        self._open.add(place.pointer)
-        factors = [self._cases(reader.target(place, keyword)) for keyword in REFERENCES if keyword in schema]
+        self._open.add(location.pointer)
+        factors = [
+            self._cases(reader.target(location, keyword)) for keyword in REFERENCES if keyword in schema
+        ]
         if "allOf" in schema:
-            factors += map(self._cases, reader.places(place, "allOf", list))
+            factors += map(self._cases, reader.locations(location, "allOf", list))
         if "anyOf" in schema:
-            factors += ([_NO_CASE, *self._passing(part)] for part in reader.places(place, "anyOf", list))
+            factors += (
+                [_NO_CASE, *self._passing(part)] for part in reader.locations(location, "anyOf", list)
+            )
         if "oneOf" in schema:
             factors.append(
-                [case for part in reader.places(place, "oneOf", list) for case in self._passing(part)]
+                [case for part in reader.locations(location, "oneOf", list) for case in self._passing(part)]
             )
         if "if" in schema:
-            factors.append(self._branches(place))
+            factors.append(self._branches(location))
         if "dependentSchemas" in schema:  # but not "dependencies", which the drafts with this keyword dropped
-            parts = reader.places(place, "dependentSchemas", dict)
+            parts = reader.locations(location, "dependentSchemas", dict)
             for part, key in zip(parts, schema["dependentSchemas"], strict=True):
                 factors.append([_NO_CASE, *self._product([[_Case(reader.having(key))], self._cases(part)])])
-        self._open.remove(place.pointer)
+        self._open.remove(location.pointer)
         return self._product([[own], *factors])
 
-    def _own(self, place: Place) -> _Case:
-        schema, reader = place.value, self._reader
-        nested = self._keyword in schema and place.pointer != self._place.pointer
+    def _own(self, location: SchemaLocation) -> _Case:
+        schema, reader = location.value, self._reader
+        nested = self._keyword in schema and location.pointer != self._location.pointer
         if self._keyword == "unevaluatedItems":
-            first, others = reader.positions(place)
+            first, others = reader.positions(location)
             if nested or others in schema:
                 return _Case(first=math.inf)
-            counted = "contains" in schema and place.draft >= 2020
+            counted = "contains" in schema and location.draft >= 2020
             return _Case(
-                contained=(reader.child(place, "contains"),) if counted else (),
-                first=len(self._entries(place, first, list)),
+                contained=(reader.child(location, "contains"),) if counted else (),
+                first=len(self._entries(location, first, list)),
             )
         if nested or "additionalProperties" in schema:
             return _Case(first=math.inf)
-        sources = self._entries(place, "patternProperties", dict)
+        sources = self._entries(location, "patternProperties", dict)
         return _Case(
-            names=frozenset(self._entries(place, "properties", dict)),
-            patterns=tuple(reader.pattern(source, place, "patternProperties") for source in sources),
+            names=frozenset(self._entries(location, "properties", dict)),
+            patterns=tuple(reader.pattern(source, location, "patternProperties") for source in sources),
         )
 
-    def _entries(self, place: Place, keyword: str, kind: type) -> list[str]:
+    def _entries(self, location: SchemaLocation, keyword: str, kind: type) -> list[str]:
         """A malformed value is refused when its own schema is read."""
-        return list(place.value[keyword]) if isinstance(place.value.get(keyword), kind) else []
+        return list(location.value[keyword]) if isinstance(location.value.get(keyword), kind) else []
 
-    def _branches(self, place: Place) -> list[_Case]:
+    def _branches(self, location: SchemaLocation) -> list[_Case]:
         child = self._reader.document.child
         then, otherwise = (
-            self._cases(child(place, keyword)) if keyword in place.value else [_NO_CASE]
+            self._cases(child(location, keyword)) if keyword in location.value else [_NO_CASE]
             for keyword in ("then", "else")
         )
-        failing = _Case(self._logic.negation(self._reader.child(place, "if")))
-        return self._product([self._passing(child(place, "if")), then]) + self._product(
+        failing = _Case(self._logic.negation(self._reader.child(location, "if")))
+        return self._product([self._passing(child(location, "if")), then]) + self._product(
             [[failing], otherwise]
         )
 
-    def _passing(self, place: Place) -> list[_Case]:
-        return self._product([[_Case(self._reader.schema(place))], self._cases(place)])
+    def _passing(self, location: SchemaLocation) -> list[_Case]:
+        return self._product([[_Case(self._reader.schema(location))], self._cases(location)])
 
     def _product(self, factors: list[list[_Case]]) -> list[_Case]:
         cases = factors[0]

@@ -1,22 +1,19 @@
 """Whether an array with `uniqueItems` can always be finished with items that it doesn't hold yet."""
 
 import math
-from typing import TYPE_CHECKING
 
 from .._errors import GrammarError
 from .._ir.expr import NOTHING
 from .formulas import TRUE, Node
 from .shapes import Array, Number, Object, Shape, String, Word
 from .strings import is_scarce
-
-if TYPE_CHECKING:
-    from .lowering import Lowering
+from .value_writer import ValueWriter
 
 _LOOK_DOWN = 4  # levels of an item in which variety is looked for
 
 
-class Variety:
-    def __init__(self, lowering: "Lowering") -> None:
+class DistinctItems:
+    def __init__(self, lowering: ValueWriter) -> None:
         self._lowering = lowering
         self._algebra = lowering.algebra
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .._errors import Budget, GrammarError
+from .._errors import GrammarError, WorkBudget
 from .._ir import charsets as charsets
 from .._ir.charsets import Ranges
 from .._ir.expr import (
@@ -19,7 +19,7 @@ from .._ir.expr import (
     Alt,
     Chars,
     Expr,
-    Meet,
+    Intersection,
     Ref,
     Repeat,
     Seq,
@@ -27,7 +27,7 @@ from .._ir.expr import (
     alt,
     chars,
     children,
-    meet,
+    intersection_of,
     rebuild,
     repeat,
     seq,
@@ -78,7 +78,7 @@ class _Shape(NamedTuple):
     reach: tuple[float, float] = (0, 0)
 
 
-def resolve(expr: Expr, around: Expr | None, ranges: Budget) -> Expr:
+def resolve(expr: Expr, around: Expr | None, ranges: WorkBudget) -> Expr:
     """`expr` with `around` on both sides, and no look left. None stands for text that is not known."""
     shapes = _Shapes()
     original = shapes[expr]
@@ -102,7 +102,7 @@ def _escaping(expr: Expr, ahead: bool, shapes: "_Shapes") -> Look | None:
 
 class _Shapes(dict[Expr, _Shape]):
     def __init__(self) -> None:
-        self.budget = Budget(MAX_STEPS, _TOO_COMPLEX)
+        self.budget = WorkBudget(MAX_STEPS, _TOO_COMPLEX)
 
     def __missing__(self, expr: Expr) -> _Shape:
         self[expr] = shape = self._measure(expr)
@@ -126,7 +126,7 @@ class _Shapes(dict[Expr, _Shape]):
             least = parts[0].least * expr.least
             most = parts[0].most and parts[0].most * (expr.most or math.inf)
         else:
-            options = parts[:1] if isinstance(expr, Meet) else parts
+            options = parts[:1] if isinstance(expr, Intersection) else parts
             least = min((part.least for part in options), default=0)
             most = max((part.most for part in options), default=0)
         size, depth = 1 + sum(part.size for part in parts), 1 + max((p.depth for p in parts), default=0)
@@ -205,10 +205,10 @@ class _Pass:
     def _narrowed(self, expr: Expr, condition: Expr, negative: bool) -> Expr:
         if expr is EMPTY:
             return EMPTY if (self._empty(condition) is NOTHING) == negative else NOTHING
-        keep, drop = (expr.keep, expr.drop) if isinstance(expr, Meet) else ((expr,), ())
+        keep, drop = (expr.keep, expr.drop) if isinstance(expr, Intersection) else ((expr,), ())
         if negative:
-            return meet(keep, (*drop, condition))
-        return meet((*(part for part in keep if part is not ANYTHING), condition), drop)
+            return intersection_of(keep, (*drop, condition))
+        return intersection_of((*(part for part in keep if part is not ANYTHING), condition), drop)
 
     def _within(self, outer: Expr, look: Look) -> Expr:
         """A look-ahead that holds looks behind: one copy of it for each kind of character before it."""
@@ -271,9 +271,9 @@ class _Pass:
     def _tempered(self, outer: Expr, loop: Repeat) -> Expr:
         """`((?!abc).)*` beside a text of fixed length: no character before that text may fail its turn."""
         in_loop = repeat(ANY_CHARACTER, int(self._shapes[outer].least) + 1, None)
-        failing = meet([in_loop], [self.beside(ANYTHING, loop.item)])
+        failing = intersection_of([in_loop], [self.beside(ANYTHING, loop.item)])
         unchecked = repeat(self._erased(loop.item, looks=True), loop.least, loop.most)
-        return meet([self._join(outer, unchecked)], [self._join(failing, ANYTHING)])
+        return intersection_of([self._join(outer, unchecked)], [self._join(failing, ANYTHING)])
 
     def _empty(self, expr: Expr) -> Expr:
         """The ways in which `expr` matches no characters: only looks are left in them."""
@@ -283,7 +283,7 @@ class _Pass:
         if isinstance(expr, Repeat):
             return self._empty(expr.item) if expr.least else EMPTY
         parts = [self._empty(child) for child in children(expr)]
-        if isinstance(expr, Meet):
+        if isinstance(expr, Intersection):
             kept = len(expr.keep)
             return NOTHING if NOTHING in parts[:kept] or EMPTY in parts[kept:] else EMPTY
         return EMPTY if isinstance(expr, Alt) and EMPTY in parts else rebuild(expr, parts)

@@ -1,6 +1,6 @@
 """The texts that a regex accepts: matched whole, or searched as JSON Schema does."""
 
-from .._errors import Budget, GrammarError, brief
+from .._errors import GrammarError, WorkBudget, brief
 from .._ir.expr import EMPTY, NOTHING, Expr, is_plain, shortest
 from .._ir.shortest_text import example_of
 from .look_around import ANYTHING, resolve
@@ -10,31 +10,31 @@ from .reader import Reading, RegexReader
 MAX_CHARACTER_RANGES = 500_000
 
 
-def range_budget() -> Budget:
-    return Budget(
+def range_budget() -> WorkBudget:
+    return WorkBudget(
         MAX_CHARACTER_RANGES,
         f"character classes may hold {MAX_CHARACTER_RANGES} ranges in all; "
         r"use a count, as in \w{20}, or ASCII classes",
     )
 
 
-def whole_match(pattern: str, budget: Budget) -> Expr:
+def whole_match(pattern: str, budget: WorkBudget) -> Expr:
     """NOTHING if no text matches."""
     expr = _read(pattern, Reading.PLAIN, budget, EMPTY)
     return expr if is_plain(expr) or example_of(expr) is not None else NOTHING
 
 
-def terminal(pattern: str, flags: str, budget: Budget) -> Expr:
-    """A regex inside a larger grammar. A Meet in it may match nothing."""
+def terminal(pattern: str, flags: str, budget: WorkBudget) -> Expr:
+    """A regex inside a larger grammar. An Intersection in it may match nothing."""
     return _read(pattern, Reading.TERMINAL, budget, None, flags)
 
 
-def search_expr(pattern: str, reading: Reading, budget: Budget) -> Expr:
-    """The strings in which `pattern` finds a match. It holds no Ref, and may hold a Meet."""
+def search_expr(pattern: str, reading: Reading, budget: WorkBudget) -> Expr:
+    """The strings in which `pattern` finds a match. It holds no Ref, and may hold an Intersection."""
     return _read(pattern, reading, budget, ANYTHING)
 
 
-def _read(pattern: str, reading: Reading, budget: Budget, around: Expr | None, flags: str = "") -> Expr:
+def _read(pattern: str, reading: Reading, budget: WorkBudget, around: Expr | None, flags: str = "") -> Expr:
     expr = RegexReader(pattern, reading, budget, flags).read()
     try:
         expr = resolve(expr, around, budget)

@@ -9,7 +9,7 @@ import unicodedata
 from enum import Enum, auto
 from typing import NamedTuple
 
-from .._errors import Budget, GrammarError, brief
+from .._errors import GrammarError, WorkBudget, brief
 from .._ir import charsets as charsets
 from .._ir.charsets import Ranges
 from .._ir.expr import MAX_NESTING, Expr, Text, alt, chars, count, repeat, seq
@@ -45,7 +45,7 @@ _PLAIN_TEXT = re.compile(r"[^\\.^$*+?{\[()|\ud800-\udfff]+(?![*+?{]|\(\?#)")
 _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
 _GROUP_NAME = re.compile(r"\?P?<[^\W\d]\w*>")
 _COMMENT = re.compile(r"\(\?#(?:[^)\\]|\\.)*\)", re.DOTALL)
-_LAYOUT = re.compile(r"[ \t\n\r\f\v]+|#(?:[^\n\\]|\\.)*", re.DOTALL)
+_VERBOSE_IGNORED = re.compile(r"[ \t\n\r\f\v]+|#(?:[^\n\\]|\\.)*", re.DOTALL)
 _POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
 _CATEGORY = re.compile(r"L[ultmo]?|M[nce]?|N[dlo]?|P[cdseifo]?|S[mcko]?|Z[slp]?|C[cf]")
 _PROPERTY = re.compile(r"([pP])(?:\{([A-Za-z][\w =-]{0,60})\}|([LMNPSZ]))", re.ASCII)
@@ -76,7 +76,7 @@ _REFUSED_GROUPS = {
 class RegexReader:
     """Anchors and look-around are left in the expression as `Look`s."""
 
-    def __init__(self, pattern: str, reading: Reading, budget: Budget, flags: str = "") -> None:
+    def __init__(self, pattern: str, reading: Reading, budget: WorkBudget, flags: str = "") -> None:
         self._pattern = pattern
         self._reading = reading
         self._budget = budget
@@ -114,19 +114,19 @@ class RegexReader:
 
     def _sequence(self, depth: int) -> Expr:
         items = []
-        self._skip_layout()
+        self._skip_ignored()
         while self._at < len(self._pattern) and not self._peek("|", ")"):
             plain = self._flags.isdisjoint("ix") and self._match(_PLAIN_TEXT)
             items.append(Text(plain[0]) if plain else self._quantified(self._atom(depth)))
-            self._skip_layout()
+            self._skip_ignored()
         return seq(items)
 
-    def _skip_layout(self) -> None:
-        while self._match(_COMMENT) or ("x" in self._flags and self._match(_LAYOUT)):
+    def _skip_ignored(self) -> None:
+        while self._match(_COMMENT) or ("x" in self._flags and self._match(_VERBOSE_IGNORED)):
             pass
 
     def _quantified(self, item: Expr) -> Expr:
-        self._skip_layout()
+        self._skip_ignored()
         if not (found := self._match(_QUANTIFIER)):
             return item
         if self._take("+"):

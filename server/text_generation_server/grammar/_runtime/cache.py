@@ -13,7 +13,7 @@ from .matcher import Grammar
 MAX_REFUSALS = 1024  # each is a digest and a message
 
 
-class Account:
+class MemoryAccount:
     """The estimated bytes that one grammar holds. They grow as it is used."""
 
     def __init__(self, cache: "GrammarCache", key: bytes) -> None:
@@ -25,10 +25,10 @@ class Account:
         self._cache._charge(self, size)
 
 
-class Job:
+class CompileJob:
     """One compile, shared by all who wait for it. It should stop once it is `abandoned`."""
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: MemoryAccount) -> None:
         self.account = account
         self.abandoned = False
         self.waiters = 0
@@ -43,11 +43,13 @@ class GrammarCache:
         self._refusal_seconds = refusal_seconds
         self._lock = threading.Lock()
         self._size = 0
-        self._ready: OrderedDict[bytes, tuple[Grammar, Account]] = OrderedDict()
-        self._running: dict[bytes, Job] = {}
+        self._ready: OrderedDict[bytes, tuple[Grammar, MemoryAccount]] = OrderedDict()
+        self._running: dict[bytes, CompileJob] = {}
         self._refused: OrderedDict[bytes, tuple[str, float]] = OrderedDict()  # why, and until when
 
-    def get(self, text: str, build: Callable[[Job], Grammar], gone: Future[None] | None = None) -> Grammar:
+    def get(
+        self, text: str, build: Callable[[CompileJob], Grammar], gone: Future[None] | None = None
+    ) -> Grammar:
         """The grammar that `text` stands for, from `build` unless it is known or already being built.
 
         With `gone`, `build` gets a thread of its own, and CancelledError is raised once `gone` is done.
@@ -57,7 +59,7 @@ class GrammarCache:
             if known := self._look_up(key):
                 return known
             if key not in self._running:
-                self._running[key] = Job(Account(self, key))
+                self._running[key] = CompileJob(MemoryAccount(self, key))
             job = self._running[key]
             job.waiters += 1
             first = job.waiters == 1
@@ -86,7 +88,7 @@ class GrammarCache:
             del self._refused[key]
         return None
 
-    def _run(self, job: Job, build: Callable[[Job], Grammar]) -> None:
+    def _run(self, job: CompileJob, build: Callable[[CompileJob], Grammar]) -> None:
         try:
             grammar = build(job)
         except BaseException as error:
@@ -103,26 +105,26 @@ class GrammarCache:
                 self._grow(job.account, job.account.size)
         job.outcome.set_result(grammar)
 
-    def _leave(self, job: Job) -> None:
+    def _leave(self, job: CompileJob) -> None:
         with self._lock:
             job.waiters -= 1
             if not job.waiters:
                 job.abandoned = self._retire(job)
 
-    def _retire(self, job: Job) -> bool:
+    def _retire(self, job: CompileJob) -> bool:
         """Lets nobody else join the job. False if it has ended or been abandoned before."""
         if self._running.get(job.account.key) is not job:
             return False
         del self._running[job.account.key]
         return True
 
-    def _charge(self, account: Account, size: int) -> None:
+    def _charge(self, account: MemoryAccount, size: int) -> None:
         with self._lock:
             account.size += size
             if account.key in self._ready and self._ready[account.key][1] is account:
                 self._grow(account, size)
 
-    def _grow(self, account: Account, size: int) -> None:
+    def _grow(self, account: MemoryAccount, size: int) -> None:
         self._size += size
         if account.size > self._max_bytes:  # it would push all the others out, and then have to go too
             self._ready.move_to_end(account.key, last=False)

@@ -9,11 +9,11 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from .._errors import Budget, GrammarError
-from .cost_search import Measure
+from .._errors import GrammarError, WorkBudget
+from .cost_search import CostMeasure
 from .earley_parser import Position
 from .matcher import Matcher
-from .uniqueness_guard import Guard
+from .uniqueness_guard import UniquenessGuard
 
 # For finding ways around repeats, in units of about a microsecond, as the whole batch waits meanwhile.
 # Each token adds to what a request may spend; its first ending, which has no other to build on, needs most.
@@ -31,9 +31,9 @@ class Closer:
         self._matcher = matcher
         self._tokens = matcher._grammar._tokens
         self._parser = matcher._grammar._parser()
-        self._guard = matcher._cursor if isinstance(matcher._cursor, Guard) else None
+        self._guard = matcher._cursor if isinstance(matcher._cursor, UniquenessGuard) else None
         self._left = budget
-        self._work = Budget(_MAX_WORK, "no ending was found")
+        self._work = WorkBudget(_MAX_WORK, "no ending was found")
         self._position: Position | None = self._parser.start  # None once the parser has given up
         self._plan: list[int] | None = None  # an ending that the matcher has checked
         self._tried: dict[int, tuple[Position | None, list[int] | None]] = {}
@@ -69,7 +69,7 @@ class Closer:
 
     def fitting(self, tokens: Iterable[int]) -> list[int]:
         """Those that are found to fit with work of their own, which later tokens won't miss."""
-        work, self._work = self._work, Budget(_WORK_PER_TOKEN, "no ending was found")
+        work, self._work = self._work, WorkBudget(_WORK_PER_TOKEN, "no ending was found")
         try:
             return [token for token in tokens if self.fits(token)]
         finally:
@@ -79,7 +79,7 @@ class Closer:
         """An independent closer for a copy of the matcher."""
         twin = copy.copy(self)
         twin._matcher, twin._tried, twin._work = matcher, self._tried.copy(), copy.copy(self._work)
-        twin._guard = matcher._cursor if isinstance(matcher._cursor, Guard) else None
+        twin._guard = matcher._cursor if isinstance(matcher._cursor, UniquenessGuard) else None
         return twin
 
     def way_out(self) -> int | None:
@@ -103,7 +103,9 @@ class Closer:
         self._left -= 1
         if self._work.left < 0 and self._plan is None:
             self._position = None
-        self._work = Budget(min(max(self._work.left, 0) + _WORK_PER_TOKEN, _MAX_WORK), "no ending was found")
+        self._work = WorkBudget(
+            min(max(self._work.left, 0) + _WORK_PER_TOKEN, _MAX_WORK), "no ending was found"
+        )
 
     def skip(self) -> None:
         """A token that adds no text has used up some of the budget."""
@@ -141,14 +143,14 @@ class Closer:
         if self._plan is not None:  # inside a string or a list, the last one usually still holds
             yield self._plan
         tried = []
-        for measure in Measure:
+        for measure in CostMeasure:
             with suppress(GrammarError):
                 if (text := self._ending(first, position, measure)) not in tried:
                     tried.append(text)
                     if (plan := self._tokens.fewest(text)) is not None:
                         yield plan
 
-    def _ending(self, first: list[int], position: Position, measure: Measure) -> bytes:
+    def _ending(self, first: list[int], position: Position, measure: CostMeasure) -> bytes:
         text = self._parser.ending(position, measure)
         if self._guard is None:
             return text
@@ -165,7 +167,7 @@ class Closer:
             position, done = self._parser.feed(position, detour), done + detour
             text = self._parser.ending(position, measure)
 
-    def _with_known_tail(self, text: bytes, guard: Guard) -> bytes:
+    def _with_known_tail(self, text: bytes, guard: UniquenessGuard) -> bytes:
         """`text` with the later members of the last plan, where they fit: those already differ."""
         head, *later = text.split(b",")
         known = b"".join(self._tokens.text[token] for token in self._plan or ()).split(b",")[1:]

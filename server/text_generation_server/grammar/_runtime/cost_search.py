@@ -7,9 +7,9 @@ from enum import Enum
 
 from .._errors import GrammarError
 from .._ir.charsets import Ranges
-from .._ir.derivatives import DONE, Derivatives, Kind, State
+from .._ir.derivatives import DONE, Derivatives, State, StateKind
 from .._ir.shortest_text import preferred, rank, shortest_match
-from .._tokenizer.token_index import Tokens
+from .._tokenizer.token_index import TokenIndex
 
 # A cost is this many times the count that matters, plus the other count to break ties.
 UNIT = 2**24
@@ -19,14 +19,14 @@ _PRINTABLE = (1 << 0x7F) - (1 << 0x20)
 _LONE_SPACE = 2**8
 
 
-class Measure(Enum):
+class CostMeasure(Enum):
     """Parts are priced one by one, though a token may span two. So each can miss what the other finds."""
 
     TOKENS = 0
     CHARACTERS = 1
 
 
-class Pricer:
+class CostSearch:
     """`symbols` has the cost of each reference. While it still changes, don't `remember`.
 
     Methods raise GrammarError if the search for the end of an intersection gives up.
@@ -34,9 +34,9 @@ class Pricer:
 
     def __init__(
         self,
-        measure: Measure,
+        measure: CostMeasure,
         derivatives: Derivatives,
-        tokens: Tokens,
+        tokens: TokenIndex,
         symbols: Mapping[str, float],
         search_steps: int,
         remember: bool = True,
@@ -50,7 +50,7 @@ class Pricer:
 
     def cost(self, state: State) -> float:
         chain, key = [], self._measure
-        while state.kind is Kind.THEN and not state.nullable and key not in state.found:
+        while state.kind is StateKind.THEN and not state.nullable and key not in state.found:
             chain.append(state)
             state = state.parts[1]
         total: float | None = 0 if state.nullable else state.found.get(key)
@@ -71,11 +71,11 @@ class Pricer:
         while pending:
             if (state := pending.pop()).nullable:
                 continue
-            if state.kind is Kind.THEN:
+            if state.kind is StateKind.THEN:
                 pending += reversed(state.parts)
-            elif state.kind is Kind.EITHER:
+            elif state.kind is StateKind.EITHER:
                 pending.append(min(_candidates(state), key=self.cost, default=DONE))
-            elif state.kind is Kind.REPEAT:
+            elif state.kind is StateKind.REPEAT:
                 pieces += self._filler(state) or self.spell(state.parts[0]) * state.parts[1]
             else:
                 pieces.append(self._text_of(state))
@@ -89,12 +89,12 @@ class Pricer:
                 continue
             seen.add(state)
             options: tuple[State, ...] = ()
-            if state.kind is Kind.REPEAT:
+            if state.kind is StateKind.REPEAT:
                 item, least, most = state.parts
                 options = () if least == most else (item, DONE)
                 pending.append(item)
-            elif state.kind in (Kind.THEN, Kind.EITHER):
-                options = state.parts if state.kind is Kind.EITHER else ()
+            elif state.kind in (StateKind.THEN, StateKind.EITHER):
+                options = state.parts if state.kind is StateKind.EITHER else ()
                 pending += state.parts
             with suppress(GrammarError):
                 if costs := [cost for cost in map(self.cost, options) if cost < math.inf]:
@@ -102,11 +102,11 @@ class Pricer:
         return dearest
 
     def _cost_of_one(self, state: State) -> float:
-        if state.kind is Kind.SYMBOL:
+        if state.kind is StateKind.SYMBOL:
             return self._symbols.get(state.parts[0], math.inf)
-        if state.kind is Kind.EITHER:
+        if state.kind is StateKind.EITHER:
             return min(map(self.cost, _candidates(state)), default=math.inf)
-        if state.kind is Kind.REPEAT:
+        if state.kind is StateKind.REPEAT:
             if filler := self._filler(state):
                 return self._price(len(filler), state.parts[1])
             return self.cost(state.parts[0]) * int(state.parts[1])
@@ -115,21 +115,25 @@ class Pricer:
             count = self._count(text)
             state.found["tokens"] = count, count == 1 and self._count(" " + text) > 1
         count, lone = state.found["tokens"]
-        return self._price(count, len(text)) + _LONE_SPACE * bool(lone and self._measure is Measure.TOKENS)
+        return self._price(count, len(text)) + _LONE_SPACE * bool(
+            lone and self._measure is CostMeasure.TOKENS
+        )
 
     def _count(self, text: str) -> float:
         spelling = self._tokens.fewest(text.encode())
         return math.inf if spelling is None else len(spelling)
 
     def _price(self, tokens: float, characters: float) -> float:
-        return tokens * UNIT + characters if self._measure is Measure.TOKENS else characters * UNIT + tokens
+        return (
+            tokens * UNIT + characters if self._measure is CostMeasure.TOKENS else characters * UNIT + tokens
+        )
 
     def _text_of(self, state: State) -> str:
-        if state.kind is Kind.TEXT:
+        if state.kind is StateKind.TEXT:
             return str(state.parts[0][state.parts[1] :])
-        if state.kind is Kind.CHARS:
+        if state.kind is StateKind.CHARS:
             return min((preferred(*span) for span in state.parts[0][:16]), key=rank)
-        if state.kind is Kind.SYMBOL:
+        if state.kind is StateKind.SYMBOL:
             return str(state.parts[0])
         if "text" not in state.found:
             try:
@@ -146,7 +150,9 @@ class Pricer:
         if least < 2:
             return []
         classes = [
-            part for part in (item.parts if item.kind is Kind.EITHER else (item,)) if part.kind is Kind.CHARS
+            part
+            for part in (item.parts if item.kind is StateKind.EITHER else (item,))
+            if part.kind is StateKind.CHARS
         ]
         return self._tokens.filler(_printable(classes[0].parts[0]), least) if classes else []
 

@@ -1,4 +1,4 @@
-"""Follows one text through a layout, and finds the cheapest way to finish it.
+"""Follows one text through the IR, and finds the cheapest way to finish it.
 
 llguidance says what may come next but not how far the end is, so this small Earley parser runs beside
 it. Nothing rests on its word alone: the matcher checks every ending that it proposes.
@@ -11,13 +11,13 @@ from functools import cached_property
 from itertools import count, islice
 from typing import NamedTuple
 
-from .._errors import Budget, GrammarError
+from .._errors import GrammarError, WorkBudget
 from .._ir.derivatives import DEAD, DONE, Derivatives, State
 from .._ir.expr import Ref, Seq
 from .._ir.shortest_text import representatives
-from .._tokenizer.token_index import Tokens
-from .cost_search import UNIT, Measure, Pricer
-from .ending_costs import Outline
+from .._tokenizer.token_index import TokenIndex
+from .cost_search import UNIT, CostMeasure, CostSearch
+from .ending_costs import EndingCosts
 
 # These run between two steps of the model, so they are bounded to some tens of milliseconds.
 _MAX_ITEMS = 30_000  # for one token
@@ -51,7 +51,7 @@ class _Column:
         self.waiting: dict[str, list[Item]] = {}  # by the symbol that may come next in them
         self.terminals: list[Item] = []
         self.opened_by: dict[str, list[Item]] = {}  # those, after their first character
-        self.exits: dict[tuple[str, Measure], _Exit] = {}
+        self.exits: dict[tuple[str, CostMeasure], _Exit] = {}
         self.later: dict[tuple[tuple[str, _Column], ...], _Column] = {}
 
 
@@ -60,23 +60,23 @@ class Position(NamedTuple):
     unfinished: bytes = b""  # the start of the next character
 
 
-class Parser:
+class EarleyParser:
     """One for each grammar; threads may share it. Its methods raise GrammarError past a work limit."""
 
-    def __init__(self, outline: Outline, tokens: Tokens) -> None:
-        self._outline = outline
-        self._layout = layout = outline.layout
-        self._derivatives = Derivatives(layout.terminals)
-        self._pricers = {
-            measure: Pricer(measure, self._derivatives, tokens, cheapest.costs, _MAX_SEARCH_STEPS)
-            for measure, cheapest in outline.cheapest.items()
+    def __init__(self, ending_costs: EndingCosts, tokens: TokenIndex) -> None:
+        self._ending_costs = ending_costs
+        self._ir = ir = ending_costs.ir
+        self._derivatives = Derivatives(ir.terminals)
+        self._cost_searches = {
+            measure: CostSearch(measure, self._derivatives, tokens, cheapest.costs, _MAX_SEARCH_STEPS)
+            for measure, cheapest in ending_costs.cheapest.items()
         }
         self._bodies: dict[str, State] = {}
         self._room = _MAX_REMEMBERED
 
         outside, before = _Column(), _Column()
-        outside.exits = {(_WHOLE, measure): _Exit(0, DONE, None) for measure in Measure}
-        whole = self._derivatives.rule(Seq((Ref(_BEGIN), Ref(layout.start))))
+        outside.exits = {(_WHOLE, measure): _Exit(0, DONE, None) for measure in CostMeasure}
+        whole = self._derivatives.rule(Seq((Ref(_BEGIN), Ref(ir.start))))
         before.waiting[_BEGIN] = [(whole, _WHOLE, outside)]
         self.start = Position(((DONE, _BEGIN, before),))
 
@@ -96,38 +96,38 @@ class Parser:
 
     def distance(self, position: Position) -> float:
         """Tokens that suffice to finish, unless a guard objects. Tokens that span parts may save some."""
-        cost = self._best(position, Measure.TOKENS)[0]
+        cost = self._best(position, CostMeasure.TOKENS)[0]
         return cost // UNIT if cost < math.inf else cost
 
     @cached_property
     def dearest_choice(self) -> float:
         """The most tokens by which one choice in the grammar can put the end further away."""
-        bodies = map(self._body, self._outline.cheapest[Measure.TOKENS].costs)
-        return self._pricers[Measure.TOKENS].dearest_choice(bodies) // UNIT
+        bodies = map(self._body, self._ending_costs.cheapest[CostMeasure.TOKENS].costs)
+        return self._cost_searches[CostMeasure.TOKENS].dearest_choice(bodies) // UNIT
 
-    def ending(self, position: Position, measure: Measure) -> bytes:
+    def ending(self, position: Position, measure: CostMeasure) -> bytes:
         cost, first, item = self._best(position, measure)
         if item is None or cost == math.inf:
             raise GrammarError("no ending was found")
-        pricer, pieces = self._pricers[measure], self._outline.cheapest[measure].pieces
-        text = pricer.spell(item[0])
+        cost_search, pieces = self._cost_searches[measure], self._ending_costs.cheapest[measure].pieces
+        text = cost_search.spell(item[0])
         way = self._exit(item[2], item[1], measure)
         while way.then:
-            pending = pricer.spell(way.rest)[::-1]
+            pending = cost_search.spell(way.rest)[::-1]
             while pending:
                 if (name := pending.pop()) not in pieces:
                     raise GrammarError("no ending was found")
-                if name in self._layout.rules:
+                if name in self._ir.rules:
                     pending += reversed(pieces[name])
                 else:
                     text += pieces[name]
             way = way.then
         return first + "".join(text).encode()
 
-    def _best(self, position: Position, measure: Measure) -> tuple[float, bytes, Item | None]:
+    def _best(self, position: Position, measure: CostMeasure) -> tuple[float, bytes, Item | None]:
         """The cost of finishing, the bytes that complete a split character, and the terminal to finish."""
         best: tuple[float, bytes, Item | None] = math.inf, b"", None
-        price = self._pricers[measure].cost
+        price = self._cost_searches[measure].cost
         for first, terminals in (
             self._completions(position) if position.unfinished else [(b"", position.terminals)]
         ):
@@ -163,7 +163,7 @@ class Parser:
                 column.opened_by[char] = items
         return items
 
-    def _column_after(self, terminals: tuple[Item, ...], budget: Budget) -> _Column | None:
+    def _column_after(self, terminals: tuple[Item, ...], budget: WorkBudget) -> _Column | None:
         complete = tuple([(name, origin) for state, name, origin in terminals if state.nullable])
         if not complete:
             return None
@@ -175,7 +175,7 @@ class Parser:
                 known[complete] = column
         return column
 
-    def _new_column(self, complete: tuple[tuple[str, _Column], ...], budget: Budget) -> _Column:
+    def _new_column(self, complete: tuple[tuple[str, _Column], ...], budget: WorkBudget) -> _Column:
         derivatives, column = self._derivatives, _Column()
         pending = [item for name, origin in complete for item in self._past(name, origin)]
         seen: set[Item] = set()
@@ -195,7 +195,7 @@ class Parser:
                 if name not in column.waiting:
                     column.waiting[name] = []
                     body = self._body(name)
-                    (pending if name in self._layout.rules else column.terminals).append((body, name, column))
+                    (pending if name in self._ir.rules else column.terminals).append((body, name, column))
                     if body.nullable:
                         empty.add(name)
                 column.waiting[name].append(item)
@@ -210,13 +210,13 @@ class Parser:
         ]
 
     def _body(self, name: str) -> State:
-        if name not in self._layout.rules:
-            return self._derivatives.terminal(self._layout.terminals[name])
+        if name not in self._ir.rules:
+            return self._derivatives.terminal(self._ir.terminals[name])
         if name not in self._bodies:
-            self._bodies[name] = self._derivatives.rule(self._layout.rules[name])
+            self._bodies[name] = self._derivatives.rule(self._ir.rules[name])
         return self._bodies[name]
 
-    def _exit(self, column: _Column, name: str, measure: Measure) -> _Exit:
+    def _exit(self, column: _Column, name: str, measure: CostMeasure) -> _Exit:
         if found := column.exits.get((name, measure)):
             return found
         pending, budget = [(column, name)], _budget()
@@ -228,7 +228,7 @@ class Parser:
         return column.exits[name, measure]
 
     def _find_exit(
-        self, column: _Column, name: str, measure: Measure, budget: Budget
+        self, column: _Column, name: str, measure: CostMeasure, budget: WorkBudget
     ) -> list[tuple[_Column, str]]:
         """Settles `name` and all that it leads to in the column, or returns the earlier exits needed first.
 
@@ -240,7 +240,7 @@ class Parser:
         missing: list[tuple[_Column, str]] = []
         heap: list[tuple[float, int, str, _Exit]] = []
         inside: dict[str, list[tuple[str, State]]] = {name: []}  # by rule: a symbol in it, and the rest
-        reached, order, price = [name], count(), self._pricers[measure].cost
+        reached, order, price = [name], count(), self._cost_searches[measure].cost
 
         def offer(symbol: str, rest: State, then: _Exit) -> None:
             cost = price(rest) + then.cost
@@ -269,8 +269,8 @@ class Parser:
         return []
 
 
-def _budget() -> Budget:
-    return Budget(_MAX_ITEMS, "the grammar is too ambiguous to follow")
+def _budget() -> WorkBudget:
+    return WorkBudget(_MAX_ITEMS, "the grammar is too ambiguous to follow")
 
 
 def _code_points(start: bytes) -> tuple[int, int]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from .._errors import GrammarError
 from .._ir.derivatives import Derivatives
 from .._ir.expr import references
-from .._ir.grammar_ir import Layout
-from .._tokenizer.token_index import Tokens
-from .cost_search import UNIT, Measure, Pricer
+from .._ir.grammar_ir import GrammarIR
+from .._tokenizer.token_index import TokenIndex
+from .cost_search import UNIT, CostMeasure, CostSearch
 
 _MAX_SEARCH_STEPS = 10_000  # for the text of one terminal
 _GUESS = 64  # what a terminal is taken to cost, beyond its least length, when that search gives up
@@ -24,45 +24,45 @@ class Cheapest:
 
 
 @dataclass(frozen=True)
-class Outline:
+class EndingCosts:
     """Plain data, which can be pickled."""
 
-    layout: Layout
-    cheapest: dict[Measure, Cheapest]
+    ir: GrammarIR
+    cheapest: dict[CostMeasure, Cheapest]
 
 
-def outline_of(layout: Layout, tokens: Tokens) -> Outline:
-    derivatives = Derivatives(layout.terminals)
-    bodies = {name: derivatives.rule(body) for name, body in layout.rules.items()}
-    users: dict[str, list[str]] = {layout.start: []}
-    reached = [layout.start]
+def ending_costs_of(ir: GrammarIR, tokens: TokenIndex) -> EndingCosts:
+    derivatives = Derivatives(ir.terminals)
+    bodies = {name: derivatives.rule(body) for name, body in ir.rules.items()}
+    users: dict[str, list[str]] = {ir.start: []}
+    reached = [ir.start]
     for name in reached:
-        for used in dict.fromkeys(references(layout.rules[name])) if name in bodies else ():
+        for used in dict.fromkeys(references(ir.rules[name])) if name in bodies else ():
             if used not in users:
                 reached.append(used)
             users.setdefault(used, []).append(name)
 
-    def cheapest(measure: Measure) -> Cheapest:
+    def cheapest(measure: CostMeasure) -> Cheapest:
         found = Cheapest({}, {})
-        pricer = Pricer(measure, derivatives, tokens, {}, _MAX_SEARCH_STEPS)
+        cost_search = CostSearch(measure, derivatives, tokens, {}, _MAX_SEARCH_STEPS)
         for name in reached:
             if name not in bodies:
-                state = derivatives.terminal(layout.terminals[name])
+                state = derivatives.terminal(ir.terminals[name])
                 try:
-                    found.costs[name], found.pieces[name] = pricer.cost(state), pricer.spell(state)
+                    found.costs[name], found.pieces[name] = cost_search.cost(state), cost_search.spell(state)
                 except GrammarError:
                     found.costs[name] = (state.least + _GUESS) * UNIT
 
         # A rule's pieces change only for a lower cost, so following them can't go round in a circle.
-        pricer = Pricer(measure, derivatives, tokens, found.costs, _MAX_SEARCH_STEPS, remember=False)
+        cost_search = CostSearch(measure, derivatives, tokens, found.costs, _MAX_SEARCH_STEPS, remember=False)
         pending = deque(name for name in reversed(reached) if name in bodies)
         queued = set(pending)
         while pending:
             queued.remove(name := pending.popleft())
-            if (cost := pricer.cost(bodies[name])) < found.costs.get(name, math.inf):
-                found.costs[name], found.pieces[name] = cost, pricer.spell(bodies[name])
+            if (cost := cost_search.cost(bodies[name])) < found.costs.get(name, math.inf):
+                found.costs[name], found.pieces[name] = cost, cost_search.spell(bodies[name])
                 pending += (user for user in users[name] if user not in queued)
                 queued.update(users[name])
         return found
 
-    return Outline(layout, {measure: cheapest(measure) for measure in Measure})
+    return EndingCosts(ir, {measure: cheapest(measure) for measure in CostMeasure})

@@ -38,12 +38,12 @@ class Frame(NamedTuple):
     parent: "Frame | None"
     is_object: bool
     seen: frozenset[bytes] = frozenset()  # keys as written, or items in canonical form
-    start: int = -1  # in a unique array, where the current item starts in `Scan.record`
+    start: int = -1  # in a unique array, where the current item starts in `JsonScanner.record`
     parts: tuple[frozenset[bytes], ...] = ()  # of each of its items
     only_while: Any = None  # in a union, the mark of the options that make it unique
 
 
-class Scan(NamedTuple):
+class JsonScanner(NamedTuple):
     frame: Frame | None = None
     in_string: bool = False
     escaped: bool = False
@@ -57,7 +57,7 @@ class Scan(NamedTuple):
     unmarked: bytes = b""  # the text since then, if there is a mark
 
 
-def feed(scan: Scan, data: bytes, arrays: Arrays) -> Scan | None:
+def feed(scan: JsonScanner, data: bytes, arrays: Arrays) -> JsonScanner | None:
     """None if `data` completes a repeat."""
     frame, in_string, escaped, wants_key, key, record, number, mark, unmarked = scan
     at = marked = followed = 0
@@ -124,7 +124,7 @@ def feed(scan: Scan, data: bytes, arrays: Arrays) -> Scan | None:
         frame = _follow(frame, data[followed:], arrays)
     if mark is not None:
         unmarked += data[marked:]
-    return Scan(frame, in_string, escaped, wants_key, key, record, number, mark, unmarked)
+    return JsonScanner(frame, in_string, escaped, wants_key, key, record, number, mark, unmarked)
 
 
 def _follow(frame: Frame | None, data: bytes, arrays: Arrays) -> Frame | None:
@@ -145,12 +145,12 @@ def _follow(frame: Frame | None, data: bytes, arrays: Arrays) -> Frame | None:
     return frame
 
 
-def risk_cost(scan: Scan) -> int:
+def risk_cost(scan: JsonScanner) -> int:
     """About the microseconds that `feed` and `at_risk` take for a token."""
     return 10 + sum(len(frame.parts) for frame in _unique_frames(scan.frame))
 
 
-def key_risks(scan: Scan) -> list[bytes]:
+def key_risks(scan: JsonScanner) -> list[bytes]:
     """The rest of each earlier key that the current or next key could still turn out to be."""
     if scan.frame is None or (scan.key is None and not scan.wants_key):
         return []
@@ -158,7 +158,7 @@ def key_risks(scan: Scan) -> list[bytes]:
     return [key[len(begun) :] for key in scan.frame.seen if key.startswith(begun)]
 
 
-def item_risks(scan: Scan) -> Iterator[bytes]:
+def item_risks(scan: JsonScanner) -> Iterator[bytes]:
     """For each earlier item that an open one could still equal, how its current member would go on.
 
     Members may come in any order, so an item is at risk while all of its own occur in the earlier one.
@@ -174,7 +174,7 @@ def item_risks(scan: Scan) -> Iterator[bytes]:
                 yield from (rest for rest in rests if not digits or _significant(rest).startswith(digits))
 
 
-def at_risk(scan: Scan) -> bool:
+def at_risk(scan: JsonScanner) -> bool:
     return bool(key_risks(scan)) or next(item_risks(scan), None) is not None
 
 

@@ -6,50 +6,47 @@ from typing import Self
 
 import numpy as np
 
-from .._engines.cursor import Cursor
+from .._engines.cursor import MAX_FORCED_BYTES, Cursor
 from .._ir.grammar_ir import Uniqueness
-from .._tokenizer.token_index import Bitmask, Tokens, allowed_among
-from .earley_parser import Parser
-from .ending_costs import Outline
-from .uniqueness_guard import Guard
-
-# The most text that one `forced_tokens` call tokenizes; the next call goes on from there.
-MAX_FORCED_BYTES = 1024
+from .._tokenizer.token_index import Bitmask, TokenIndex, allowed_among
+from .earley_parser import EarleyParser
+from .ending_costs import EndingCosts
+from .uniqueness_guard import UniquenessGuard
 
 
 class Grammar:
     """What `compile_grammar` returns. Any number of requests and threads may share it."""
 
-    __slots__ = ("_building", "_built", "_lists_forced", "_outline", "_start", "_tokens", "_uniqueness")
+    __slots__ = ("_building", "_built", "_ending_costs", "_lists_forced", "_start", "_tokens", "_uniqueness")
 
     def __init__(
         self,
-        tokens: Tokens,
+        tokens: TokenIndex,
         start: Callable[[], Cursor],
         uniqueness: Uniqueness | None,
-        outline: Callable[[], Outline],
+        ending_costs: Callable[[], EndingCosts],
         lists_forced: bool,
     ) -> None:
         self._tokens = tokens
         self._start = start
         self._uniqueness = uniqueness
-        self._outline = outline
+        self._ending_costs = ending_costs
         self._lists_forced = lists_forced
-        self._built: Parser | None = None
+        self._built: EarleyParser | None = None
         self._building = threading.Lock()
 
     def matcher(self) -> "Matcher":
         """A new matcher at the start of the text."""
         cursor = self._start()
         if self._uniqueness:
-            cursor = Guard(cursor, self._tokens, self._uniqueness, self._parser)
+            cursor = UniquenessGuard(cursor, self._tokens, self._uniqueness, self._parser)
         return Matcher(self, cursor)
 
-    def _parser(self) -> Parser:
+    def _parser(self) -> EarleyParser:
         """Built on first use: masks alone seldom need it."""
         if self._built is None:
             with self._building:
-                self._built = self._built or Parser(self._outline(), self._tokens)
+                self._built = self._built or EarleyParser(self._ending_costs(), self._tokens)
         return self._built
 
 

@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from .._engines.cursor import Cursor
-from .._errors import Budget, GrammarError
+from .._errors import GrammarError, WorkBudget
 from .._ir.grammar_ir import Uniqueness
-from .._tokenizer.token_index import Bitmask, Tokens, allowed_among
-from .earley_parser import Parser, Position
-from .json_scanner import Scan, at_risk, feed, item_risks, key_risks, risk_cost
+from .._tokenizer.token_index import Bitmask, TokenIndex, allowed_among
+from .earley_parser import EarleyParser, Position
+from .json_scanner import JsonScanner, at_risk, feed, item_risks, key_risks, risk_cost
 from .json_tokens import JsonTokens
 
 # Masks that one search for a way past a repeat may compute. A token whose search runs out is refused.
@@ -25,14 +25,14 @@ _MAX_SEARCH_MASKS = 2000
 _MAX_NUMBER_LENGTH = 24  # in such a search; 1.000... never stops being 1
 
 
-_INDEXES: WeakKeyDictionary[Tokens, JsonTokens] = WeakKeyDictionary()
+_INDEXES: WeakKeyDictionary[TokenIndex, JsonTokens] = WeakKeyDictionary()
 
 
 class _Arrays(NamedTuple):
     """`_scan.Arrays`, with the parser's positions as marks."""
 
     openers: frozenset[str]
-    parser: Callable[[], Parser]
+    parser: Callable[[], EarleyParser]
 
     def open(self, mark: Position, data: bytes) -> tuple[Position, bool, Position | None]:
         position = self.parser().feed(mark, data)
@@ -44,19 +44,19 @@ class _Arrays(NamedTuple):
         return position if position.terminals else None
 
 
-class Guard:
+class UniquenessGuard:
     """A cursor."""
 
     def __init__(
-        self, inner: Cursor, tokens: Tokens, rules: Uniqueness, parser: Callable[[], Parser]
+        self, inner: Cursor, tokens: TokenIndex, rules: Uniqueness, parser: Callable[[], EarleyParser]
     ) -> None:
         self._inner = inner
         self._tokens = tokens
         self._index = index = _INDEXES.get(tokens) or _INDEXES.setdefault(tokens, JsonTokens(tokens.text))
         self._arrays = _Arrays(rules.arrays, parser)
         self.looks_ahead = bool(rules.arrays or rules.scarce_keys)
-        self._scans = [Scan(mark=parser().start if rules.arrays else None)]  # after each token
-        self._tried: tuple[Scan, list[int], list[Scan]] | None = None
+        self._scans = [JsonScanner(mark=parser().start if rules.arrays else None)]  # after each token
+        self._tried: tuple[JsonScanner, list[int], list[JsonScanner]] | None = None
         self._ways: deque[list[int]] = deque(maxlen=4)  # that have led past a repeat lately
         self._whole_keys: list[int] = index.holding_two_keys  # tokens that could write an earlier key whole
 
@@ -103,7 +103,7 @@ class Guard:
     def forced_bytes(self) -> bytes:
         return self._inner.forced_bytes()
 
-    def copy(self) -> "Guard":
+    def copy(self) -> "UniquenessGuard":
         twin = copy(self)
         twin._inner, twin._scans, twin._ways = self._inner.copy(), self._scans.copy(), self._ways.copy()
         return twin
@@ -112,7 +112,7 @@ class Guard:
         """Whether they may follow if repeats are overlooked."""
         return self._inner.count_valid(tokens) == len(tokens)
 
-    def detour(self, text: bytes, work: Budget) -> bytes | None:
+    def detour(self, text: bytes, work: WorkBudget) -> bytes | None:
         """None if `text` repeats nothing. Else its start, and then another way that is sure not to."""
         scan = self._scans[-1]
         start, risky = 0, scan
@@ -130,14 +130,14 @@ class Guard:
             scan = following
         return None
 
-    def _feed(self, scan: Scan, token: int) -> Scan | None:
+    def _feed(self, scan: JsonScanner, token: int) -> JsonScanner | None:
         data = self._tokens.text[token]
         in_value = scan.in_string and not scan.escaped and scan.key is None and scan.mark is None
         if in_value and 0x22 not in data and 0x5C not in data:  # no quote or backslash: most tokens
             return scan
         return feed(scan, data, self._arrays)
 
-    def _follow(self, tokens: list[int]) -> list[Scan]:
+    def _follow(self, tokens: list[int]) -> list[JsonScanner]:
         """The scans after each token, up to a repeat. The last answer is kept, for `advance` to use."""
         scan = self._scans[-1]
         if self._tried is None or self._tried[0] is not scan or self._tried[1] != tokens:
@@ -148,7 +148,7 @@ class Guard:
                 self._tried[2].append(scan := following)
         return self._tried[2]
 
-    def _note_keys(self, scan: Scan) -> None:
+    def _note_keys(self, scan: JsonScanner) -> None:
         frame, holding = scan.frame, self._index.holding_string
         while frame:
             if frame.is_object and not holding.keys().isdisjoint(frame.seen):
@@ -156,7 +156,7 @@ class Guard:
                 self._whole_keys = list({*self._whole_keys, *odd})
             frame = frame.parent
 
-    def _suspects(self, scan: Scan, row: Bitmask) -> list[int]:
+    def _suspects(self, scan: JsonScanner, row: Bitmask) -> list[int]:
         """The allowed tokens that might complete a repeat, or lead to where one can't be avoided."""
         index = self._index
         rests = {*key_risks(scan), *item_risks(scan)}
@@ -169,7 +169,7 @@ class Guard:
             candidates = np.arange(len(self._tokens.text), dtype=np.int32)
         return [token for token in allowed_among(row, candidates) if self._tokens.text[token]]
 
-    def _permits(self, tokens: list[int], scan: Scan | None) -> bool:
+    def _permits(self, tokens: list[int], scan: JsonScanner | None) -> bool:
         """`scan` is the one after `tokens`, which the engine allows."""
         if scan is None or not self.looks_ahead or not at_risk(scan):
             return scan is not None
@@ -182,12 +182,14 @@ class Guard:
             self._ways.appendleft(found)
         return found is not None
 
-    def _search(self, tokens: list[int], start: Scan, work: Budget | None = None) -> list[int] | None:
+    def _search(
+        self, tokens: list[int], start: JsonScanner, work: WorkBudget | None = None
+    ) -> list[int] | None:
         """Tokens that lead from `start`, the scan after `tokens`, to where no repeat is in sight."""
         cursor = self._inner.copy()
         cursor.advance(tokens)
         row = np.empty(self._tokens.words, np.int32)
-        pending: list[tuple[list[int], Scan]] = [([], start)]
+        pending: list[tuple[list[int], JsonScanner]] = [([], start)]
         here: list[int] = []
         for _ in range(_MAX_SEARCH_MASKS):
             if not pending:

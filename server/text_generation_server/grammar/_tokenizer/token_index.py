@@ -11,7 +11,7 @@ Bitmask = NDArray[np.int32]
 Encoder = Callable[[str], Sequence[int]]
 
 
-class Tokens:
+class TokenIndex:
     def __init__(
         self,
         token_bytes: Sequence[bytes],

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ._envelopes import call, cancel, confirm
-from ._jobs import Failure, Job, Piece, outcome, refuse_parameters, setting
+from ._jobs import Chunk, Failure, Job, outcome, refuse_parameters, setting
 
 
 class TritonPythonModel:
@@ -18,9 +18,9 @@ class TritonPythonModel:
         for job in map(Job, requests):
             job.end(outcome(self._answer, job))
 
-    def _answer(self, job: Job) -> Piece:
+    def _answer(self, job: Job) -> Chunk:
         refuse_parameters(job.parameters)
-        last: Piece | Failure = Failure(f"{self._model} ended without an answer", "INTERNAL")
+        last: Chunk | Failure = Failure(f"{self._model} ended without an answer", "INTERNAL")
         for envelope in call(self._model, job.request.inputs()):
             if envelope.is_last:
                 last = envelope.content
@@ -29,7 +29,7 @@ class TritonPythonModel:
                 job.on_cancel(partial(cancel, self._model, envelope.handle))
             else:
                 job.poll()
-            if isinstance(envelope.content, Piece) and envelope.content.text:
+            if isinstance(envelope.content, Chunk) and envelope.content.text:
                 job.send(envelope.content.text)
             confirm(self._model, envelope)
         if isinstance(last, Failure):

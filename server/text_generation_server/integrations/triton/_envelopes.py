@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import triton_python_backend_utils as triton
 
-from ._jobs import Failure, Job, Piece, text_tensor
+from ._jobs import Chunk, Failure, Job, text_tensor
 from ._tensors import ENVELOPE
 
 CANCEL, CONFIRM = "text_generation_cancel", "text_generation_confirm"  # request parameters that hold a handle
@@ -33,7 +33,7 @@ _finished_calls: deque[tuple[float, Any]] = deque()
 class Envelope(NamedTuple):
     handle: str
     number: int  # from 1
-    content: Piece | Failure
+    content: Chunk | Failure
 
     @property
     def is_last(self) -> bool:
@@ -54,7 +54,7 @@ class EnvelopeJob(Job):
             if self._sent < self._allowed:
                 self._flush()
 
-    def end(self, last: Piece | Failure | None) -> None:
+    def end(self, last: Chunk | Failure | None) -> None:
         with self._lock:
             if self._held:
                 self._flush()
@@ -76,7 +76,7 @@ class EnvelopeJob(Job):
         text, self._held = self._held, ""
         super().send(text)
 
-    def _response(self, content: Piece | Failure) -> Any:
+    def _response(self, content: Chunk | Failure) -> Any:
         self._sent += 1
         self._last_sent = time.monotonic()
         envelope: dict[str, Any] = {"handle": self.handle, "number": self._sent}
@@ -89,7 +89,7 @@ class EnvelopeJob(Job):
 
 def unpack(tensor: Any) -> Envelope:
     envelope = json.loads(tensor.as_numpy()[0])
-    content = Failure(*envelope["failure"]) if "failure" in envelope else Piece(*envelope["piece"])
+    content = Failure(*envelope["failure"]) if "failure" in envelope else Chunk(*envelope["piece"])
     return Envelope(envelope["handle"], envelope["number"], content)
 
 

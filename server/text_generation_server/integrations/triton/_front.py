@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 
 from ._body import read_inputs, to_body
 from ._envelopes import CANCEL, CONFIRM, EnvelopeJob
-from ._jobs import Failure, Job, Jobs, Piece, refuse_parameters, setting
+from ._jobs import Chunk, Failure, Job, Jobs, refuse_parameters, setting
 from ._tensors import ENVELOPE
 from ._upstream import Upstream
 
@@ -28,7 +28,7 @@ class TritonPythonModel:
                     other.cancel()
                 if other := self._by_handle.get(job.parameters.get(CONFIRM, "")):
                     other.confirm()
-                job.end(Piece(""))
+                job.end(Chunk(""))
                 continue
             if isinstance(job, EnvelopeJob):
                 self._by_handle[job.handle] = job
@@ -38,7 +38,7 @@ class TritonPythonModel:
     def finalize(self) -> None:
         self._jobs.close()
 
-    def _answer(self, job: Job) -> Piece:
+    def _answer(self, job: Job) -> Chunk:
         refuse_parameters(job.parameters)
         given = read_inputs(job.request)
         stream = given.get("stream", False)
@@ -46,7 +46,7 @@ class TritonPythonModel:
         for event in self._upstream.events(to_body(given), stream, job):
             text = _token_text(event) if stream else event["generated_text"]
             if event["details"]:
-                last = Piece(text, _details(event, stream))
+                last = Chunk(text, _details(event, stream))
             elif text:
                 job.send(text)
         if last is None:

@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.1
 Code = Literal["INVALID_ARG", "UNAVAILABLE", "INTERNAL", "CANCELLED"]
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     text: str
     details: dict[str, Any] | None = None  # only in the last
 
@@ -59,9 +59,9 @@ class Job:
 
     def send(self, text: str) -> None:
         with self._lock:
-            self._deliver(Piece(text), flags=0)
+            self._deliver(Chunk(text), flags=0)
 
-    def end(self, last: Piece | Failure | None) -> None:
+    def end(self, last: Chunk | Failure | None) -> None:
         with self._lock:
             self._ended = True
             self._deliver(last, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
@@ -85,13 +85,13 @@ class Job:
             if not (self.cancelled or self._ended) and self._sender.is_cancelled():
                 self.cancel()
 
-    def _deliver(self, content: Piece | Failure | None, flags: int) -> None:
+    def _deliver(self, content: Chunk | Failure | None, flags: int) -> None:
         response = None if content is None else self._response(content)
         # `send` drops unrequested outputs without the GIL, so its reference must not be their last.
         _outputs = response.output_tensors() if response else None
         self._sender.send(response, flags=flags)
 
-    def _response(self, content: Piece | Failure) -> Any:
+    def _response(self, content: Chunk | Failure) -> Any:
         if isinstance(content, Failure):
             code = getattr(triton.TritonError, content.code)
             return triton.InferenceResponse(error=triton.TritonError(str(content), code))
@@ -100,9 +100,9 @@ class Job:
         return triton.InferenceResponse([text_tensor("text_output", content.text), details])
 
 
-def outcome(work: Callable[[Job], Piece], job: Job) -> Piece | Failure:
+def outcome(work: Callable[[Job], Chunk], job: Job) -> Chunk | Failure:
     """`work` sends every piece but the last, which it returns."""
-    last: Piece | Failure
+    last: Chunk | Failure
     try:
         last = work(job)
     except Failure as failure:
@@ -116,7 +116,7 @@ def outcome(work: Callable[[Job], Piece], job: Job) -> Piece | Failure:
 class Jobs:
     """Gives each request a thread, in which it gets its `outcome`."""
 
-    def __init__(self, work: Callable[[Job], Piece], limit: int) -> None:
+    def __init__(self, work: Callable[[Job], Chunk], limit: int) -> None:
         self._work = work
         self._limit = limit
         self._slots = threading.BoundedSemaphore(limit)

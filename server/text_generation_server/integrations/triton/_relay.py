@@ -6,7 +6,7 @@ Triton tells only the steps that have yet to start that their ensemble is cancel
 from typing import Any
 
 from ._envelopes import cancel, confirm, unpack
-from ._jobs import Job, Piece, setting
+from ._jobs import Chunk, Job, setting
 
 
 class TritonPythonModel:
@@ -17,7 +17,7 @@ class TritonPythonModel:
         """In this one thread, which keeps the pieces in order."""
         for request in requests:
             envelope = unpack(*request.inputs())
-            is_heartbeat = envelope.content == Piece("")
+            is_heartbeat = envelope.content == Chunk("")
             cancelled = request.is_cancelled()
             Job(request).end(None if is_heartbeat else envelope.content)
             if cancelled:

@@ -17,7 +17,8 @@ from vllm.config import VllmConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from text_generation_server.grammar import GrammarError, Vocabulary
-from text_generation_server.integrations._answer_state import Place, Scores, Trail
+from text_generation_server.grammar.internal import token_index
+from text_generation_server.integrations._answer_state import AnswerState, Scores, StateCache
 from text_generation_server.integrations._constraint import read_constraint
 
 from ._model import model_vocabulary
@@ -55,22 +56,26 @@ class Requests:
         if (grammar := grammar_of(params)) is None:
             return None
         room = self._model.max_model_len - prompt_length
-        trail = self._compiler.submit(self._start, grammar, min(params.max_tokens or room, room))
-        return Request(params, trail, self._vocabulary, self._failures)
+        cache = self._compiler.submit(self._start, grammar, min(params.max_tokens or room, room))
+        return Request(params, cache, self._vocabulary, self._failures)
 
-    def _start(self, grammar: object, budget: int) -> Trail:
-        return Trail(Place.start(read_constraint(grammar), self._vocabulary, budget), capacity=2)
+    def _start(self, grammar: object, budget: int) -> StateCache:
+        return StateCache(AnswerState.start(read_constraint(grammar), self._vocabulary, budget), capacity=2)
 
 
 class Request:
     """One sequence, from when it enters the batch. After preemption it enters as a new one, with tokens."""
 
     def __init__(
-        self, params: SamplingParams, trail: Future[Trail], vocabulary: Vocabulary, failures: deque[_Failure]
+        self,
+        params: SamplingParams,
+        cache: Future[StateCache],
+        vocabulary: Vocabulary,
+        failures: deque[_Failure],
     ) -> None:
         self._params = params
-        self._trail = trail
-        self._tokens = vocabulary._tokens
+        self._cache = cache
+        self._tokens = token_index(vocabulary)
         self._stops = sorted(set(params.stop_token_ids or ()) - set(vocabulary.eos_token_ids))
         self._failures = failures
         self._failure: _Failure | None = None
@@ -95,15 +100,15 @@ class Request:
             return _force(self._tokens.eos[0], scores)
         if output and output[-1] < 0:
             raise GrammarError("vLLM gave a placeholder for the last token")
-        place = self._trail.result().at(output)
-        if place.lost:
+        state = self._cache.result().at(output)
+        if state.lost:
             raise GrammarError("vLLM chose a token that the grammar forbids")
         if not self._stops:
-            return place.restrict(scores)
+            return state.restrict(scores)
         # A stop token ends the text, so it may come exactly where EOS may.
-        ending = scores[self._stops] if place.complete else -np.inf
+        ending = scores[self._stops] if state.complete else -np.inf
         scores[self._stops] = -np.inf
-        place.restrict(scores)
+        state.restrict(scores)
         scores[self._stops] = ending
         if not scores.max() > -np.inf:
             raise GrammarError("only stop_token_ids can continue the answer")

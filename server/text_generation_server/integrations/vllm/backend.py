@@ -12,7 +12,8 @@ from vllm.v1.structured_output.backend_types import (
     StructuredOutputOptions,
 )
 
-from text_generation_server.grammar import GrammarError, Matcher, Vocabulary, compile_grammar
+from text_generation_server.grammar import Grammar, GrammarError, Vocabulary, compile_grammar
+from text_generation_server.grammar.internal import token_index
 
 from ._model import model_vocabulary
 
@@ -32,10 +33,10 @@ class GrammarBackend(StructuredOutputBackend):  # type: ignore[misc]
         self, request_type: StructuredOutputOptions, grammar_spec: str, stop_token_ids: set[int] | None = None
     ) -> StructuredOutputGrammar:
         grammar = compile_grammar(self._form(request_type, grammar_spec), self._vocabulary)
-        return _RequestGrammar(grammar.matcher(), self._vocabulary, stop_token_ids or ())
+        return _RequestGrammar(grammar, self._vocabulary, stop_token_ids or ())
 
     def allocate_token_bitmask(self, max_num_seqs: int) -> torch.Tensor:
-        return torch.full((max_num_seqs, self._vocabulary._tokens.words), -1, dtype=torch.int32)
+        return torch.full((max_num_seqs, token_index(self._vocabulary).words), -1, dtype=torch.int32)
 
     def destroy(self) -> None:
         """It holds nothing but memory."""
@@ -62,9 +63,9 @@ class _RequestGrammar(StructuredOutputGrammar):  # type: ignore[misc]
     tokens, and vLLM ends its request with an error.
     """
 
-    def __init__(self, matcher: Matcher, vocabulary: Vocabulary, stops: Collection[int]) -> None:
-        self._matcher = matcher
-        self._tokens = vocabulary._tokens
+    def __init__(self, grammar: Grammar, vocabulary: Vocabulary, stops: Collection[int]) -> None:
+        self._grammar, self._matcher = grammar, grammar.matcher()
+        self._tokens = token_index(vocabulary)
         # The request's own stop tokens stand for EOS, even those that the grammar could take as text.
         self._stops = {token for token in stops if 0 <= token < vocabulary.size} - set(self._tokens.eos)
         self._stop_mask = self._tokens.mask_of(list(self._stops))
@@ -109,7 +110,7 @@ class _RequestGrammar(StructuredOutputGrammar):  # type: ignore[misc]
         return self._matcher.is_terminated()
 
     def reset(self) -> None:
-        self._matcher = self._matcher._grammar.matcher()
+        self._matcher = self._grammar.matcher()
         self._failed = False
 
     def _with_eos(self, tokens: list[int]) -> list[int]:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels import Program, Runtime, head_words
 from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.decoder import Embedded, Span
 from text_generation_server.models.fused.architecture import Architecture
-from text_generation_server.models.fused.sharding import Share, share_of
+from text_generation_server.models.fused.sharding import Partition, partition_of
 from text_generation_server.models.fused.weights import Weights, load_weights
 from text_generation_server.models.kv_cache import KVCache, count_host_blocks
 from text_generation_server.models.weights.packed import activation_type, padded
@@ -30,15 +30,15 @@ class FusedDecoder:
         folder: Path,
         model: Architecture,
         runtime: Runtime,
-        group: Group,
+        group: RankGroup,
         *,
         step_tokens: int,
         cache_tokens: int | None,
         quantized: bool = False,
     ) -> None:
-        share = share_of(model, group.rank, group.size)
-        weights = load_weights(folder, model, share, runtime, quantized)
-        layer_bytes = [len(share.kv_heads) * head_words(model.head_dim) * 4] * model.layers
+        partition = partition_of(model, group.rank, group.size)
+        weights = load_weights(folder, model, partition, runtime, quantized)
+        layer_bytes = [len(partition.kv_heads) * head_words(model.head_dim) * 4] * model.layers
         self.blocks = count_host_blocks(layer_bytes, group, cache_tokens)
         self.cache = KVCache(self.blocks, layer_bytes)
         self.max_positions = model.max_positions
@@ -52,7 +52,7 @@ class FusedDecoder:
         # Added to the embeddings. It is zero, except in the rows of an image during a step.
         self._given = Arena().zeros((step_tokens, padded(model.hidden_size)), np.float32)
         self._program = _record(
-            model, share, weights, self.cache, self._given, logits, self.needed, runtime, group
+            model, partition, weights, self.cache, self._given, logits, self.needed, runtime, group
         )
 
     def forward(
@@ -86,14 +86,14 @@ def _without_tokens(spans: Sequence[Span], rows: set[int]) -> list[Span]:
 
 def _record(
     model: Architecture,
-    share: Share,
+    partition: Partition,
     weights: Weights,
     cache: KVCache,
     given: NDArray[np.float32],
     logits: NDArray[np.float32],
     needed: NDArray[np.bool_],
     runtime: Runtime,
-    group: Group,
+    group: RankGroup,
 ) -> Program:
     """The forward pass. Each call adds a kernel to the program, which every step then replays."""
     arena, rows, epsilon = Arena(), len(logits), model.norm_epsilon
@@ -103,10 +103,10 @@ def _record(
 
     residual = buffer(model.hidden_size, np.float32)
     angles = buffer(model.head_dim, np.float32)
-    qkv = buffer((len(share.query_heads) + 2 * len(share.kv_heads)) * model.head_dim, np.float32)
+    qkv = buffer((len(partition.query_heads) + 2 * len(partition.kv_heads)) * model.head_dim, np.float32)
     normed = buffer(model.hidden_size, activation_type(runtime))
-    attended = buffer(len(share.query_heads) * model.head_dim, activation_type(runtime))
-    gated = buffer(len(share.intermediate), activation_type(runtime))
+    attended = buffer(len(partition.query_heads) * model.head_dim, activation_type(runtime))
+    gated = buffer(len(partition.intermediate), activation_type(runtime))
     # Each rank writes its partial sums where all can read them. The two sets take turns, so a rank
     # that runs ahead never overwrites what a slower one is still adding up.
     from_attention, from_mlp = group.shared_zeros(
@@ -127,7 +127,7 @@ def _record(
             residual, [*parts, given] if fresh else list(parts), weight, epsilon, normed, fresh=fresh
         )
 
-    words = share.vocabulary
+    words = partition.vocabulary
     program.angles(model.rope_frequencies, model.rope_scale, angles)
     program.embed(weights.embedding, words.start, words.stop, model.hidden_size, from_mlp[group.rank])
     for index, layer in enumerate(weights.layers):
@@ -138,7 +138,7 @@ def _record(
             angles,
             cache.layer(index),
             attended,
-            group_sizes=share.group_sizes,
+            group_sizes=partition.group_sizes,
             head_dim=model.head_dim,
             window=model.windows[index],
             query_norm=layer.query_norm,

@@ -8,7 +8,7 @@ from text_generation_server.models.weights.packed import padded
 
 
 @dataclass(frozen=True)
-class Share:
+class Partition:
     query_heads: range
     kv_heads: range  # overlaps a neighbour's where one KV head's queries are split between ranks
     group_sizes: tuple[int, ...]  # for each of those KV heads, how many of its query heads are here
@@ -16,7 +16,7 @@ class Share:
     vocabulary: range
 
 
-def share_of(model: Architecture, rank: int, ranks: int) -> Share:
+def partition_of(model: Architecture, rank: int, ranks: int) -> Partition:
     if ranks > model.query_heads:
         raise StartupError(
             f"cannot split this model over {ranks} shards: it has {model.query_heads} attention heads; "
@@ -25,7 +25,7 @@ def share_of(model: Architecture, rank: int, ranks: int) -> Share:
     queries = _split(model.query_heads, rank, ranks)
     owners = [head // (model.query_heads // model.kv_heads) for head in queries]
     kv_heads = range(owners[0], owners[-1] + 1)
-    return Share(
+    return Partition(
         query_heads=queries,
         kv_heads=kv_heads,
         group_sizes=tuple(owners.count(head) for head in kv_heads),

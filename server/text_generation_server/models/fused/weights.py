@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from text_generation_server.kernels import Runtime
 from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.fused.architecture import Architecture
-from text_generation_server.models.fused.sharding import Share
+from text_generation_server.models.fused.sharding import Partition
 from text_generation_server.models.weights.checkpoint import Checkpoint
 from text_generation_server.models.weights.packed import Packed, interleave, pack, pad_outputs
 
@@ -50,12 +50,12 @@ class Weights:
 
 
 def load_weights(
-    folder: Path, model: Architecture, share: Share, runtime: Runtime, quantized: bool
+    folder: Path, model: Architecture, partition: Partition, runtime: Runtime, quantized: bool
 ) -> Weights:
     checkpoint = Checkpoint(folder, model.shapes, optional={_HEAD} if model.tied_embeddings else set())
     arena = Arena()
-    queries = range(share.query_heads.start * model.head_dim, share.query_heads.stop * model.head_dim)
-    keys = range(share.kv_heads.start * model.head_dim, share.kv_heads.stop * model.head_dim)
+    queries = range(partition.query_heads.start * model.head_dim, partition.query_heads.stop * model.head_dim)
+    keys = range(partition.kv_heads.start * model.head_dim, partition.kv_heads.stop * model.head_dim)
 
     def packed(weights: NDArray[np.uint16]) -> Packed:
         return pack(runtime, arena, weights, quantized)
@@ -72,13 +72,15 @@ def load_weights(
         return packed(weights), pad_outputs(np.concatenate(biases)) if biases else None
 
     def gate_up(prefix: str) -> Linear:
-        names, rows = (f"{prefix}.gate_proj", f"{prefix}.up_proj"), share.intermediate
+        names, rows = (f"{prefix}.gate_proj", f"{prefix}.up_proj"), partition.intermediate
         weights = interleave(runtime, *(checkpoint.matrix(f"{name}.weight", rows) for name in names))
         biases = [checkpoint.vector(f"{name}.bias", rows) for name in names if f"{name}.bias" in checkpoint]
         return packed(weights), interleave(runtime, *biases) if biases else None
 
     def partial_sum(name: str, columns: range) -> Linear:
-        bias = optional(f"{name}.bias") if share.query_heads.start == 0 else None  # added once, not per rank
+        bias = (
+            optional(f"{name}.bias") if partition.query_heads.start == 0 else None
+        )  # added once, not per rank
         weights = checkpoint.matrix(f"{name}.weight", columns=columns)
         return packed(weights), None if bias is None else pad_outputs(bias)
 
@@ -91,16 +93,16 @@ def load_weights(
             attention_out=partial_sum(f"{prefix}.self_attn.o_proj", queries),
             mlp_norm=checkpoint.vector(f"{prefix}.post_attention_layernorm.weight"),
             gate_up=gate_up(f"{prefix}.mlp"),
-            down=partial_sum(f"{prefix}.mlp.down_proj", share.intermediate),
+            down=partial_sum(f"{prefix}.mlp.down_proj", partition.intermediate),
         )
 
     def table(name: str) -> Packed:
-        return packed(checkpoint.matrix(name, share.vocabulary))
+        return packed(checkpoint.matrix(name, partition.vocabulary))
 
     embedding = table(_EMBEDDING)
     # As in transformers, a head that was saved with other values counts, whatever the config says.
     tied = _HEAD not in checkpoint or np.array_equal(
-        checkpoint.matrix(_HEAD, share.vocabulary), checkpoint.matrix(_EMBEDDING, share.vocabulary)
+        checkpoint.matrix(_HEAD, partition.vocabulary), checkpoint.matrix(_EMBEDDING, partition.vocabulary)
     )
     return Weights(
         embedding=embedding,

@@ -11,11 +11,11 @@ import torch
 from transformers import AttentionInterface
 
 from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.hf.attention_metadata import Layout
+from text_generation_server.models.hf.attention_metadata import AttentionMetadata
 from text_generation_server.models.hf.paged import Heads, paged_attention
 
 # Stores the keys and values, and attends. The tensors are [rows, heads, size].
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Layout], torch.Tensor]
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AttentionMetadata], torch.Tensor]
 
 _NAME = "text_generation_paged"
 
@@ -26,19 +26,19 @@ class PagedAttention:
     def __init__(self, model: Any, layers: Sequence[Attend]) -> None:
         self.layers = layers
         self._next = 0
-        self._layout: Layout
+        self._metadata: AttentionMetadata
         for module in model.modules():
             module._paged_attention = self
         AttentionInterface.register(_NAME, _attend)  # with no mask function, so that no mask is built
         model.set_attn_implementation(_NAME)
 
-    def begin(self, layout: Layout) -> None:
-        self._layout, self._next = layout, 0
+    def begin(self, metadata: AttentionMetadata) -> None:
+        self._metadata, self._next = metadata, 0
 
     def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         self._next += 1
         query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-        return self.layers[self._next - 1](query, key, value, self._layout)[None]
+        return self.layers[self._next - 1](query, key, value, self._metadata)[None]
 
 
 def _attend(
@@ -59,10 +59,12 @@ def tensor_layer(heads: Heads, memory: torch.Tensor, kernel: Any = paged_attenti
         for part in memory.tensor_split([BLOCK_TOKENS * heads.keys * heads.key_size], 1)
     )
 
-    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout) -> torch.Tensor:
-        keys[layout.places] = key.to(keys.dtype)
-        values[layout.places] = value.to(values.dtype)
-        result: torch.Tensor = kernel(query, keys, values, layout, heads)
+    def attend(
+        query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, metadata: AttentionMetadata
+    ) -> torch.Tensor:
+        keys[metadata.places] = key.to(keys.dtype)
+        values[metadata.places] = value.to(values.dtype)
+        result: torch.Tensor = kernel(query, keys, values, metadata, heads)
         return result
 
     return attend

@@ -12,7 +12,7 @@ from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 
 
 @dataclass(frozen=True)
-class Layout:
+class AttentionMetadata:
     """The tensors are int64, on the model's device."""
 
     spans: Sequence[Span]
@@ -30,7 +30,7 @@ class Layout:
         return self.slots // BLOCK_TOKENS, self.slots % BLOCK_TOKENS
 
 
-def lay_out(spans: Sequence[Span], wanted: Sequence[int], device: torch.device) -> Layout:
+def build_metadata(spans: Sequence[Span], wanted: Sequence[int], device: torch.device) -> AttentionMetadata:
     places = [(table, range(start, start + len(tokens))) for start, tokens, table in spans]
     width = max(len(table) for table, _ in places)
     parts = [
@@ -44,4 +44,6 @@ def lay_out(spans: Sequence[Span], wanted: Sequence[int], device: torch.device) 
     together = indices(list(chain(*parts)), device)  # one copy to the device
     tokens, positions, slots, starts, tables, rows = together.split([len(part) for part in parts])
     longest = max(len(positions) for _, positions in places)
-    return Layout(spans, longest, tokens, positions, slots, starts, tables.view(len(spans), width), rows)
+    return AttentionMetadata(
+        spans, longest, tokens, positions, slots, starts, tables.view(len(spans), width), rows
+    )

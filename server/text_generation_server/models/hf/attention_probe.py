@@ -14,7 +14,7 @@ from transformers.masking_utils import eager_mask
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.hf.paged import Heads
 
-_NAME = "text_generation_survey"
+_NAME = "text_generation_probe"
 _TOKENS = 5
 _MOST_POSITIONS = 1 << 21  # over which a mask is examined
 # Tensors that reach the attention function and that we either use or can do without.
@@ -22,16 +22,16 @@ _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position", "token_type_ids"}
 
 
 @dataclass
-class Survey:
+class AttentionProbe:
     layers: list[Heads] = field(default_factory=list)
     # Linear layers whose weights the model also uses in other ways, so that they must stay as they are.
     spared: set[nn.Module] = field(default_factory=set)
     width: int = 0  # of the logits
 
 
-def survey_model(model: Any, positions: int) -> Survey:
+def probe_attention(model: Any, positions: int) -> AttentionProbe:
     """Refuses a model that needs more than causal attention with a window, a soft cap and sinks."""
-    survey = Survey()
+    probe = AttentionProbe()
     masks: list[tuple[torch.Tensor, Callable[[], int]]] = []  # each with a way to find its window
 
     def mask(**arguments: Any) -> torch.Tensor:
@@ -62,7 +62,7 @@ def survey_model(model: Any, positions: int) -> Survey:
         for name, option in options.items():
             if isinstance(option, torch.Tensor) and name not in _KNOWN_TENSORS:
                 raise StartupError(f"its attention takes `{name}`, which paged attention does not compute")
-        survey.layers.append(
+        probe.layers.append(
             Heads(
                 queries=query.shape[1],
                 keys=key.shape[1],
@@ -81,13 +81,13 @@ def survey_model(model: Any, positions: int) -> Survey:
     model.set_attn_implementation(_NAME)
     # At the last positions, so that a table that is too short for them shows now.
     places = torch.arange(positions - _TOKENS, positions, device=model.device)[None]
-    with _Uses(model, survey.spared):
+    with _Uses(model, probe.spared):
         logits = model(input_ids=torch.ones_like(places), position_ids=places, use_cache=False).logits
     model.set_attn_implementation("eager")
-    if not survey.layers:
+    if not probe.layers:
         raise StartupError("it does not attend through transformers' attention interface")
-    survey.width = logits.shape[-1]
-    return survey
+    probe.width = logits.shape[-1]
+    return probe
 
 
 def _window(sees: Callable[..., torch.Tensor], positions: int) -> int:

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from text_generation_proto.launch import StartupError
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.decoder import BLOCK_TOKENS, Embedded, Span
 from text_generation_server.models.gpu import Gpu
-from text_generation_server.models.hf import paged
-from text_generation_server.models.hf import warmup_check as check
+from text_generation_server.models.hf import paged, warmup_check
 from text_generation_server.models.hf.attention import Attend, layer_width, tensor_layer
-from text_generation_server.models.hf.decoder import StockDecoder
+from text_generation_server.models.hf.decoder import HfDecoder
 from text_generation_server.models.hf.graphs import Graphs
 from text_generation_server.models.hf.paged import Heads
 from text_generation_server.models.kv_cache import count_blocks
@@ -26,12 +25,12 @@ _POOL_SHARE = 0.95  # of the memory that is left; the rest is for fragments, and
 _TOWER_BYTES = 1 << 30  # for the few tiles of an image that a vision tower works on beside a step
 
 
-class CudaDecoder(StockDecoder):
+class CudaDecoder(HfDecoder):
     def __init__(
         self,
         config: ModelConfig,
         gpu: Gpu,
-        group: Group,
+        group: RankGroup,
         *,
         dtype: torch.dtype,
         step_tokens: int,
@@ -40,7 +39,7 @@ class CudaDecoder(StockDecoder):
     ) -> None:
         self._gpu = gpu
         self._graph_sizes = {min(size, step_tokens) for size in graph_sizes}
-        self._least_blocks = max([check.BLOCKS, *self._graph_sizes])  # that the warm-up fills
+        self._least_blocks = max([warmup_check.BLOCKS, *self._graph_sizes])  # that the warm-up fills
         self._set_aside = WORKING_BYTES + (_TOWER_BYTES if config.takes_images else 0)
         self.graphs = Graphs(self.run, gpu, group)
         super().__init__(
@@ -83,7 +82,7 @@ class CudaDecoder(StockDecoder):
         self._heads = layers
         self._block_bytes = sum(map(layer_width, layers)) * self._dtype.itemsize
         self.kernels, self._kernel = self._choose_kernel()
-        return self._pool(check.BLOCKS)
+        return self._pool(warmup_check.BLOCKS)
 
     def _choose_kernel(self) -> tuple[str, Callable[..., torch.Tensor]]:
         # Layers that differ only in the values of their sinks are one kind.

@@ -10,15 +10,15 @@ import torch
 from numpy.typing import NDArray
 
 from text_generation_proto.launch import StartupError
-from text_generation_server.distributed import tensor_parallel as parallel
-from text_generation_server.distributed.collectives import Exchange, SharedExchange
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed import tensor_parallel
+from text_generation_server.distributed.collectives import Collectives, SharedMemoryCollectives
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.decoder import Embedded, Span
-from text_generation_server.models.hf import warmup_check as check
+from text_generation_server.models.hf import warmup_check
 from text_generation_server.models.hf.attention import Attend, PagedAttention, layer_width, tensor_layer
-from text_generation_server.models.hf.attention_metadata import Layout, lay_out
-from text_generation_server.models.hf.attention_probe import survey_model
+from text_generation_server.models.hf.attention_metadata import AttentionMetadata, build_metadata
+from text_generation_server.models.hf.attention_probe import probe_attention
 from text_generation_server.models.hf.loading import load_model
 from text_generation_server.models.hf.paged import Heads
 from text_generation_server.models.hf.rope import fix_frequencies
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class StockDecoder:
+class HfDecoder:
     """With a `runtime`, the C++ kernels compute the linear layers and, where they can, attention."""
 
     needed: NDArray[np.bool_] | None = None
@@ -40,7 +40,7 @@ class StockDecoder:
         self,
         config: ModelConfig,
         runtime: "Runtime | None",
-        group: Group,
+        group: RankGroup,
         *,
         device: torch.device,
         dtype: torch.dtype,
@@ -54,7 +54,9 @@ class StockDecoder:
         try:
             self._model = load_model(config, group, device, dtype)
             with torch.no_grad():
-                self._set_up(config, max(step_tokens, check.LEAST_STEP_TOKENS), cache_tokens, quantized)
+                self._set_up(
+                    config, max(step_tokens, warmup_check.LEAST_STEP_TOKENS), cache_tokens, quantized
+                )
         except Exception as error:  # a model's code can fail in any way where we bend it
             logger.debug("The model could not be set up", exc_info=True)
             reason = error if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
@@ -67,18 +69,18 @@ class StockDecoder:
             return torch.empty(0, self._width, device=self._device)
         self._embedded = embedded
         # Not every head copes with no rows at all.
-        return self.run(lay_out(spans, wanted or [0], self._device))[: len(wanted)]
+        return self.run(build_metadata(spans, wanted or [0], self._device))[: len(wanted)]
 
     @torch.no_grad()
-    def run(self, layout: Layout) -> torch.Tensor:
+    def run(self, metadata: AttentionMetadata) -> torch.Tensor:
         """The logits of the wanted rows."""
-        self._attention.begin(layout)
-        keep = {"logits_to_keep": layout.wanted} if self._selects_rows else {}
+        self._attention.begin(metadata)
+        keep = {"logits_to_keep": metadata.wanted} if self._selects_rows else {}
         # The whole model is called, as some adjust their logits after the head.
         logits: torch.Tensor = self._model(
-            input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, **keep
+            input_ids=metadata.tokens[None], position_ids=metadata.positions[None], use_cache=False, **keep
         ).logits[0]
-        return (logits if keep else logits[layout.wanted]).float()
+        return (logits if keep else logits[metadata.wanted]).float()
 
     def discard_from(self, block: int) -> None:
         self._cache.discard_from(block)
@@ -86,27 +88,27 @@ class StockDecoder:
     def _set_up(self, config: ModelConfig, rows: int, cache_tokens: int | None, quantized: bool) -> None:
         model, group = self._model, self._group
         fix_frequencies(model, config.longest)
-        survey = survey_model(model, config.longest)
-        self._width = survey.width
-        if survey.width != config.text.vocab_size:
-            raise StartupError(f"it gives {survey.width} logits for its {config.text.vocab_size} tokens")
+        probe = probe_attention(model, config.longest)
+        self._width = probe.width
+        if probe.width != config.text.vocab_size:
+            raise StartupError(f"it gives {probe.width} logits for its {config.text.vocab_size} tokens")
         self._selects_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
 
         if group.size > 1:
-            parallel.unwrap(model, group.rank)
+            tensor_parallel.unwrap(model, group.rank)
         weight_bytes = sum(weights.nbytes for weights in model.parameters())
-        self._pack(survey.spared, quantized)
+        self._pack(probe.spared, quantized)
         if group.size > 1:
-            parallel.connect(
+            tensor_parallel.connect(
                 model,
-                SharedExchange(group, self._runtime)
+                SharedMemoryCollectives(group, self._runtime)
                 if self._runtime and group.on_one_host
-                else Exchange(group),
+                else Collectives(group),
             )
         model.get_input_embeddings().register_forward_hook(self._replace_embeddings)
 
-        self._check = check.Check(model, survey.width, config.longest)
-        self._attention = PagedAttention(model, self._allocate(survey.layers, rows, cache_tokens))
+        self._check = warmup_check.WarmupCheck(model, probe.width, config.longest)
+        self._attention = PagedAttention(model, self._allocate(probe.layers, rows, cache_tokens))
         self.weight_blocks = weight_bytes // self._block_bytes
         dtype = torch.float32 if self._runtime else self._dtype
         in_bfloat16 = self._runtime and self._runtime.activation_size == 2
@@ -137,7 +139,7 @@ class StockDecoder:
 
     def _map_cache(self, layer_bytes: list[int], tokens: int | None) -> None:
         self.blocks = count_host_blocks(layer_bytes, self._group, tokens)
-        self._cache = KVCache(max(self.blocks, check.BLOCKS), layer_bytes)
+        self._cache = KVCache(max(self.blocks, warmup_check.BLOCKS), layer_bytes)
         self._block_bytes = self._cache.block_bytes
 
     def _replace_embeddings(self, _module: Any, _inputs: Any, output: torch.Tensor) -> None:

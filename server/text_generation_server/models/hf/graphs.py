@@ -10,58 +10,58 @@ from dataclasses import replace
 
 import torch
 
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.decoder import Span
 from text_generation_server.models.gpu import Gpu, Step
-from text_generation_server.models.hf.attention_metadata import Layout, lay_out
-from text_generation_server.models.hf.warmup_check import Check, agree
+from text_generation_server.models.hf.attention_metadata import AttentionMetadata, build_metadata
+from text_generation_server.models.hf.warmup_check import WarmupCheck, agree
 
 logger = logging.getLogger(__name__)
 
 
-class PaddedLayout:
-    """A layout whose tensors keep their shapes and addresses from step to step."""
+class PaddedMetadata:
+    """Metadata whose tensors keep their shapes and addresses from step to step."""
 
     def __init__(self, rows: int, table_width: int, spare_block: int, device: torch.device) -> None:
         # Each spare row is the first token of a sequence of its own, in a block that no request ever gets.
         self._padding: Span = (0, [0], [spare_block])
         self.rows, self._device = rows, device
-        blank = lay_out([self._padding] * rows, range(rows), device)
-        self._layout = replace(blank, tables=blank.tables.repeat(1, table_width))
+        blank = build_metadata([self._padding] * rows, range(rows), device)
+        self._metadata = replace(blank, tables=blank.tables.repeat(1, table_width))
 
-    def get(self) -> Layout:
-        """A new object each time, so that what a layout caches is computed inside the graph."""
-        return replace(self._layout)
+    def get(self) -> AttentionMetadata:
+        """A new object each time, so that what the metadata caches is computed inside the graph."""
+        return replace(self._metadata)
 
     def fill(self, spans: Sequence[Span], wanted: Sequence[int]) -> None:
         padded = [*spans, *[self._padding] * (self.rows - sum(len(tokens) for _, tokens, _ in spans))]
         padded += [(0, [], [])] * (self.rows - len(padded))
-        step = lay_out(padded, [*wanted, *[0] * (self.rows - len(wanted))], self._device)
+        step = build_metadata(padded, [*wanted, *[0] * (self.rows - len(wanted))], self._device)
         for name in ("tokens", "positions", "slots", "starts", "wanted"):
-            getattr(self._layout, name).copy_(getattr(step, name))
+            getattr(self._metadata, name).copy_(getattr(step, name))
         # What is left beyond a sequence's last block is never read.
-        width = min(step.tables.shape[1], self._layout.tables.shape[1])
-        self._layout.tables[:, :width] = step.tables[:, :width]
+        width = min(step.tables.shape[1], self._metadata.tables.shape[1])
+        self._metadata.tables[:, :width] = step.tables[:, :width]
 
 
 class Graphs:
-    """`run` must read nothing of a layout but its tensors. Every rank must make the same calls."""
+    """`run` must read nothing of the metadata but its tensors. Every rank must make the same calls."""
 
-    def __init__(self, run: Callable[[Layout], torch.Tensor], gpu: Gpu, group: Group) -> None:
+    def __init__(self, run: Callable[[AttentionMetadata], torch.Tensor], gpu: Gpu, group: RankGroup) -> None:
         self._run, self._gpu, self._group = run, gpu, group
-        self._graphs: dict[int, tuple[PaddedLayout, Step]] = {}
+        self._graphs: dict[int, tuple[PaddedMetadata, Step]] = {}
 
     @property
     def sizes(self) -> list[int]:
         return sorted(self._graphs)
 
     def capture(
-        self, sizes: Iterable[int], table_width: int, spare_block: int, check: Check, dtype: torch.dtype
+        self, sizes: Iterable[int], table_width: int, spare_block: int, check: WarmupCheck, dtype: torch.dtype
     ) -> None:
         """Overwrites as many of the first blocks as the largest size, which must lie before `spare_block`."""
         dropped: dict[str, list[int]] = {}
         for rows in sorted(sizes, reverse=True):
-            padded = PaddedLayout(rows, table_width, spare_block, self._gpu.device)
+            padded = PaddedMetadata(rows, table_width, spare_block, self._gpu.device)
             if reason := self._add(padded, check.tokens(2 * rows), dtype):
                 dropped.setdefault(reason, []).insert(0, rows)
         for reason, failed in dropped.items():
@@ -79,7 +79,7 @@ class Graphs:
         padded.fill(spans, wanted)
         return replay()[: len(wanted)]
 
-    def _add(self, padded: PaddedLayout, tokens: list[int], dtype: torch.dtype) -> str | None:
+    def _add(self, padded: PaddedMetadata, tokens: list[int], dtype: torch.dtype) -> str | None:
         """The ranks vote after each stage, since the next one has collectives that all must enter."""
 
         def step() -> torch.Tensor:
@@ -100,17 +100,19 @@ class Graphs:
         return None
 
     def _equals_eager(
-        self, padded: PaddedLayout, replay: Step, tokens: Iterator[int], dtype: torch.dtype
+        self, padded: PaddedMetadata, replay: Step, tokens: Iterator[int], dtype: torch.dtype
     ) -> bool:
         """On a step that differs from the captured one in every tensor."""
         rows, device = padded.rows, self._gpu.device
         lengths = [2, *[1] * (rows - 3)] if rows > 2 else [1] * rows  # from three rows on, one is spare
-        self._run(lay_out([(0, [next(tokens)], [block]) for block in range(len(lengths))], [0], device))
+        self._run(
+            build_metadata([(0, [next(tokens)], [block]) for block in range(len(lengths))], [0], device)
+        )
         spans = [(1, [next(tokens) for _ in range(n)], [block]) for block, n in enumerate(lengths)]
         wanted = range(sum(lengths))[::-1]
         padded.fill(spans, wanted)
         logits = replay()[: len(wanted)].clone()  # first, so that it can't read the eager step's keys
-        return agree(logits, self._run(lay_out(spans, wanted, device)), dtype)
+        return agree(logits, self._run(build_metadata(spans, wanted, device)), dtype)
 
     def _all(self, here: bool) -> bool:
         return bool(self._group.minimum(int(here)))

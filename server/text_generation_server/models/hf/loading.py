@@ -12,7 +12,7 @@ from transformers.distributed.configuration_utils import DistributedConfig
 from transformers.utils import logging as transformers_logging
 
 from text_generation_proto.launch import StartupError
-from text_generation_server.distributed.group import Group
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.distributed.tensor_parallel import check_plan
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.multimodal import LANGUAGE_NAMES, has_vision, loading_half, why_no_images
@@ -20,7 +20,7 @@ from text_generation_server.models.multimodal import LANGUAGE_NAMES, has_vision,
 _STATEFUL_LAYERS = ("conv", "mamba", "linear_attention", "recurrent", "hybrid")
 
 
-def load_model(config: ModelConfig, group: Group, device: torch.device, dtype: torch.dtype) -> Any:
+def load_model(config: ModelConfig, group: RankGroup, device: torch.device, dtype: torch.dtype) -> Any:
     if not (config.remote_code or type(config.decoder) in MODEL_FOR_CAUSAL_LM_MAPPING):
         reason = why_no_images(config.whole) if has_vision(config.whole) else None
         raise StartupError(reason or "it is not a causal language model")

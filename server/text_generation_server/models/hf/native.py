@@ -13,7 +13,7 @@ from torch import nn
 from text_generation_server.kernels import Runtime, head_words
 from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.hf.attention import Attend
-from text_generation_server.models.hf.attention_metadata import Layout
+from text_generation_server.models.hf.attention_metadata import AttentionMetadata
 from text_generation_server.models.hf.paged import Heads
 from text_generation_server.models.kv_cache import KVCache
 from text_generation_server.models.weights.onednn import Packer, Product
@@ -98,7 +98,9 @@ def native_layers(runtime: Runtime, layers: Sequence[Heads], cache: KVCache, row
             results = results.view(torch.bfloat16)
         rescale = heads.scale * size**0.5  # the kernel divides by the root of the size
 
-        def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, step: Layout) -> torch.Tensor:
+        def attend(
+            query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, step: AttentionMetadata
+        ) -> torch.Tensor:
             query = query if abs(rescale - 1) < 1e-9 else query * rescale
             torch.cat([query, key, value], 1, out=inputs[: len(query)])
             program.run(step.spans, [])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.hf.attention_metadata import Layout
+from text_generation_server.models.hf.attention_metadata import AttentionMetadata
 
 _MOST_SCORES = 1 << 26  # at once; a whole step's would take tens of GB at the end of a long context
 
@@ -26,7 +26,7 @@ class Heads:
 
 
 def paged_attention(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layout: Layout, heads: Heads
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, metadata: AttentionMetadata, heads: Heads
 ) -> torch.Tensor:
     """From `query` [rows, queries, key_size] to [rows, queries, value_size].
 
@@ -34,7 +34,7 @@ def paged_attention(
     Their blocks need not be adjacent, and places that no token of the sequence has filled may hold NaN.
     """
     outputs, row = [], 0
-    for table, start, end in _runs(layout, heads.queries):
+    for table, start, end in _runs(metadata, heads.queries):
         count = end - start
         first = max(start - heads.window + 1, 0) // BLOCK_TOKENS if heads.window else 0
         blocks, offset = table[first : -(-end // BLOCK_TOKENS)], first * BLOCK_TOKENS
@@ -47,7 +47,7 @@ def paged_attention(
         if heads.softcap:
             scores = (scores / heads.softcap).tanh_().mul_(heads.softcap)
         if count > 1 or heads.window:
-            ago = layout.positions[row : row + count, None] - torch.arange(offset, end, device=query.device)
+            ago = metadata.positions[row : row + count, None] - torch.arange(offset, end, device=query.device)
             scores.masked_fill_((ago < 0) | (ago >= (heads.window or end)), -torch.inf)
         if heads.sinks is None:
             weights = scores.softmax(-1)
@@ -60,9 +60,9 @@ def paged_attention(
     return torch.cat(outputs).to(query.dtype)
 
 
-def _runs(layout: Layout, query_heads: int) -> Iterator[tuple[torch.Tensor, int, int]]:
+def _runs(metadata: AttentionMetadata, query_heads: int) -> Iterator[tuple[torch.Tensor, int, int]]:
     """The spans in pieces, each with its block table, its first position and the one after its last."""
-    for table, (start, tokens, _) in zip(layout.tables, layout.spans, strict=True):
+    for table, (start, tokens, _) in zip(metadata.tables, metadata.spans, strict=True):
         end = start + len(tokens)
         size = max(_MOST_SCORES // (query_heads * end), 1)
         for first in range(start, end, size):

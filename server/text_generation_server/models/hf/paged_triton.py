@@ -7,7 +7,7 @@ import torch
 from text_generation_server.kernels.triton_attention import attend, merge
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.hf import paged
-from text_generation_server.models.hf.attention_metadata import Layout, lay_out
+from text_generation_server.models.hf.attention_metadata import AttentionMetadata, build_metadata
 from text_generation_server.models.hf.paged import Heads
 
 _LEAST_TILE = 16  # of each side of a product on the tensor cores
@@ -25,16 +25,16 @@ def paged_attention(
     query: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
-    layout: Layout,
+    metadata: AttentionMetadata,
     heads: Heads,
     plan: Plan | None = None,
 ) -> torch.Tensor:
     """As `paged.paged_attention`, for a cache whose last dimension is contiguous. Spans may be empty.
 
-    Of the layout it needs only the tensors to be true. The rest, and the plan, affect nothing but speed.
+    Of the metadata it needs only the tensors to be true. The rest, and the plan, affect nothing but speed.
     """
-    rows, spans, group = len(query), len(layout.tables), heads.queries // heads.keys
-    large_tiles, splits = plan or _plan(rows * group, spans, layout.longest_span * group, heads.keys)
+    rows, spans, group = len(query), len(metadata.tables), heads.queries // heads.keys
+    large_tiles, splits = plan or _plan(rows * group, spans, metadata.longest_span * group, heads.keys)
     key_width, value_width = _width(heads.key_size), _width(heads.value_size)
     tile_queries, tile_keys, stages = _tiles(large_tiles, max(key_width, value_width) * keys.itemsize)
 
@@ -51,10 +51,10 @@ def paged_attention(
         keys,
         values,
         heads.sinks,
-        layout.positions,
-        layout.starts,
-        layout.tables,
-        layout.tables.stride(0),
+        metadata.positions,
+        metadata.starts,
+        metadata.tables,
+        metadata.tables.stride(0),
         spans,
         query.stride()[:2],
         keys.stride()[:3],
@@ -83,19 +83,19 @@ def paged_attention(
 def agrees_with_reference(heads: Heads, device: torch.device, dtype: torch.dtype) -> bool:
     """Tries every kind of plan, which also compiles them before the first request."""
     spans = [(70, [0], [8, 2, 6, 0, 4]), (0, [0] * 19, [7, 1]), (14, [0] * 3, [5, 3])]
-    layout, generator = lay_out(spans, [], device), torch.Generator().manual_seed(0)
+    metadata, generator = build_metadata(spans, [], device), torch.Generator().manual_seed(0)
     query, keys, values = (
         torch.randn(shape, generator=generator).to(device, dtype)
         for shape in (
-            (len(layout.tokens), heads.queries, heads.key_size),
+            (len(metadata.tokens), heads.queries, heads.key_size),
             (9, BLOCK_TOKENS, heads.keys, heads.key_size),
             (9, BLOCK_TOKENS, heads.keys, heads.value_size),
         )
     )
     query *= heads.key_size**-0.5 / heads.scale  # for scores of about 1, whatever the model's scale
-    expected = paged.paged_attention(query, keys, values, layout, heads)
+    expected = paged.paged_attention(query, keys, values, metadata, heads)
     plans = [Plan(large_tiles, splits) for large_tiles in (False, True) for splits in (1, 2)]
-    results = (paged_attention(query, keys, values, layout, heads, plan) for plan in plans)
+    results = (paged_attention(query, keys, values, metadata, heads, plan) for plan in plans)
     return all(result.allclose(expected, _TOLERANCES[dtype], _TOLERANCES[dtype]) for result in results)
 
 

@@ -22,7 +22,7 @@ _TOLERANCES = {torch.float32: 0.03, torch.float16: 0.06, torch.bfloat16: 0.15}
 Forward = Callable[[Sequence[Span], Sequence[int]], torch.Tensor]
 
 
-class Check:
+class WarmupCheck:
     def __init__(self, model: Any, vocabulary: int, positions: int) -> None:
         """Runs the model, which must still have its own attention, on two sequences."""
         rng = random.Random(0)

@@ -9,7 +9,7 @@ from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.vision.families import family_of
-from text_generation_server.models.vision.image_file import ImageError, Picture
+from text_generation_server.models.vision.image_file import ImageError, ImageFile
 from text_generation_server.models.vision.loading import load_tower
 
 _T = TypeVar("_T")
@@ -51,7 +51,7 @@ class ImageEncoder:
         return _unless_gone(self._encoding.submit(self._encode, image, gone), gone)
 
     def _measure(self, request: pb.MeasureRequest) -> pb.MeasureResponse:
-        picture = Picture(request.image.file)
+        picture = ImageFile(request.image.file)
         if picture.pixels > request.most_pixels:
             return pb.MeasureResponse(pixels=picture.pixels)
         text = self._family.text(*picture.size(), request.image.low_detail)
@@ -59,7 +59,7 @@ class ImageEncoder:
 
     @torch.inference_mode()
     def _encode(self, given: pb.Image, gone: Future[None]) -> bytes:
-        image = Picture(given.file).decode()
+        image = ImageFile(given.file).decode()
         pieces = []
         for piece in self._family.rows(image, given.low_detail):
             if gone.done():

@@ -33,7 +33,7 @@ class ImageError(Exception):
     """The image is at fault. The message is for its client."""
 
 
-class Picture:
+class ImageFile:
     """Opening one reads only the header, so that `pixels` can be checked before anything else is asked."""
 
     def __init__(self, file: bytes) -> None:

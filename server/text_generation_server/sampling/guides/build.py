@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from text_generation_proto.generate_pb2 import Structure
 from text_generation_server.grammar import Grammar, Vocabulary
-from text_generation_server.grammar._source import CALLS
+from text_generation_server.grammar.internal import CALLS, token_index
 from text_generation_server.sampling.guides.fork import Fork
-from text_generation_server.sampling.guides.free_text import Literal, Preamble, Thoughts
-from text_generation_server.sampling.guides.guide import Constrained, Guide, Sequel
+from text_generation_server.sampling.guides.free_text import FixedText, TextUntilTrigger, ThinkingGuide
+from text_generation_server.sampling.guides.guide import GrammarGuide, Guide, GuideFactory
 
 
 def build_guide(
@@ -25,16 +25,18 @@ def _free(left: int) -> Guide:
     return Guide()
 
 
-def _constrained(grammar: Grammar, close: bool) -> Sequel:
-    return lambda left: Constrained(grammar.matcher(), left if close else None)
+def _constrained(grammar: Grammar, close: bool) -> GuideFactory:
+    return lambda left: GrammarGuide(grammar.matcher(), left if close else None)
 
 
-def _with_calls(answer: Sequel, asked: Structure.Calls, grammar: Grammar, vocabulary: Vocabulary) -> Sequel:
+def _with_calls(
+    answer: GuideFactory, asked: Structure.Calls, grammar: Grammar, vocabulary: Vocabulary
+) -> GuideFactory:
     calls = _constrained(grammar, asked.close)
     openers = [opener.encode() for opener in asked.openers]
 
     def preamble(left: int) -> Guide:
-        return Preamble(vocabulary, asked.trigger.encode(), grammar, calls, left)
+        return TextUntilTrigger(vocabulary, asked.trigger.encode(), grammar, calls, left)
 
     if not openers:
         return preamble if asked.trigger else calls
@@ -42,18 +44,20 @@ def _with_calls(answer: Sequel, asked: Structure.Calls, grammar: Grammar, vocabu
     return lambda left: Fork(vocabulary, openers, calls, plain(left), left)
 
 
-def _after_thinking(reply: Sequel, asked: Structure.Thinking, vocabulary: Vocabulary, left: int) -> Guide:
-    tokens = vocabulary._tokens
+def _after_thinking(
+    reply: GuideFactory, asked: Structure.Thinking, vocabulary: Vocabulary, left: int
+) -> Guide:
+    tokens = token_index(vocabulary)
     opening, closing, gap = asked.opening.encode(), asked.closing.encode(), asked.gap.encode()
     budget = asked.budget if asked.HasField("budget") else None
     at_once = reply(left)
     reserve = at_once.reserve()
 
     def think(left: int) -> Guide:
-        return Thoughts(vocabulary, closing, gap, reply, left, budget, reserve).unless_over()
+        return ThinkingGuide(vocabulary, closing, gap, reply, left, budget, reserve).unless_over()
 
     def open_block(left: int) -> Guide:
-        return Literal(tokens, opening, think, left, canonical=False)
+        return FixedText(tokens, opening, think, left, canonical=False)
 
     if asked.opened:
         return think(left)

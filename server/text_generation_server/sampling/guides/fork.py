@@ -3,8 +3,8 @@
 import numpy as np
 
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.grammar._tokenizer.token_index import Bitmask
-from text_generation_server.sampling.guides.guide import Guide, Sequel, forbid, is_garbage
+from text_generation_server.grammar.internal import Bitmask, token_index
+from text_generation_server.sampling.guides.guide import Guide, GuideFactory, forbid, is_garbage
 
 
 class Fork(Guide):
@@ -14,9 +14,9 @@ class Fork(Guide):
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, openers: list[bytes], marked: Sequel, plain: Guide, left: int
+        self, vocabulary: Vocabulary, openers: list[bytes], marked: GuideFactory, plain: Guide, left: int
     ) -> None:
-        self._vocabulary, self._tokens = vocabulary, vocabulary._tokens
+        self._vocabulary, self._tokens = vocabulary, token_index(vocabulary)
         self._rests = openers  # what the text still lacks of each
         self._start_marked, self._left = marked, left
         self._marked = marked(left)

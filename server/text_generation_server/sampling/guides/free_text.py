@@ -4,15 +4,15 @@ from collections.abc import Callable
 from functools import cache
 
 from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
-from text_generation_server.grammar._tokenizer.token_index import Bitmask, Tokens
-from text_generation_server.sampling.guides.guide import Guide, Sequel, forbid, is_garbage
+from text_generation_server.grammar.internal import Bitmask, TokenIndex, token_index
+from text_generation_server.sampling.guides.guide import Guide, GuideFactory, forbid, is_garbage
 
 
 class _Lookout:
     """Finds a marker in a text, however the two are cut into tokens."""
 
     def __init__(self, vocabulary: Vocabulary, marker: bytes, may_follow: Callable[[bytes], bool]) -> None:
-        self._vocabulary, self._tokens = vocabulary, vocabulary._tokens
+        self._vocabulary, self._tokens = vocabulary, token_index(vocabulary)
         self._marker = marker
         self._may_follow = cache(may_follow)  # what one token may add after the marker
         self._tail = b""
@@ -37,13 +37,13 @@ class _Lookout:
         self._tail = seen[1 - len(self._marker) :]
 
 
-class Preamble(Guide):
+class TextUntilTrigger(Guide):
     """Any text, up to a trigger. From the trigger's start on, it must be a text of `calls`."""
 
     def __init__(
-        self, vocabulary: Vocabulary, trigger: bytes, calls: Grammar, then: Sequel, left: int
+        self, vocabulary: Vocabulary, trigger: bytes, calls: Grammar, then: GuideFactory, left: int
     ) -> None:
-        tokens = vocabulary._tokens
+        tokens = token_index(vocabulary)
         self._tokens, self._trigger, self._then, self._left = tokens, trigger, then, left
         start = calls.matcher()
 
@@ -75,10 +75,12 @@ class Preamble(Guide):
         return guide
 
 
-class Literal(Guide):
+class FixedText(Guide):
     """A fixed text. A `canonical` one comes in the tokenizer's own split, and any other in any split."""
 
-    def __init__(self, tokens: Tokens, text: bytes, then: Sequel, left: int, canonical: bool) -> None:
+    def __init__(
+        self, tokens: TokenIndex, text: bytes, then: GuideFactory, left: int, canonical: bool
+    ) -> None:
         self._tokens, self._text, self._then, self._left = tokens, text, then, left
         self._canonical = canonical
 
@@ -112,7 +114,7 @@ class Literal(Guide):
         return options
 
 
-class Thoughts(Guide):
+class ThinkingGuide(Guide):
     """Any text but EOS, up to `closing` and then `gap`.
 
     They are written for the model after `budget` tokens, or when only `reserve` tokens would be left.
@@ -123,12 +125,12 @@ class Thoughts(Guide):
         vocabulary: Vocabulary,
         closing: bytes,
         gap: bytes,
-        then: Sequel,
+        then: GuideFactory,
         left: int,
         budget: int | None,
         reserve: int | None,
     ) -> None:
-        tokens = vocabulary._tokens
+        tokens = token_index(vocabulary)
         self._tokens, self._closing, self._gap, self._then, self._left = tokens, closing, gap, then, left
         self._lookout = _Lookout(vocabulary, closing, gap.startswith)
         self._spent_at = -1 if budget is None else left - budget
@@ -156,11 +158,11 @@ class Thoughts(Guide):
         """Itself while the model may think on."""
         if self._left > max(self._spent_at, self._hurry_at):
             return self
-        ending = Literal(
+        ending = FixedText(
             self._tokens, self._closing, lambda left: self._after(self._gap, left), self._left, canonical=True
         )
         ending.hurried = self._left > self._spent_at
         return ending
 
     def _after(self, gap: bytes, left: int) -> Guide:
-        return Literal(self._tokens, gap, self._then, left, canonical=True) if gap else self._then(left)
+        return FixedText(self._tokens, gap, self._then, left, canonical=True) if gap else self._then(left)

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from text_generation_server.grammar import GrammarError, Matcher, Vocabulary
-from text_generation_server.grammar._runtime.closing import Closer
-from text_generation_server.grammar._tokenizer.token_index import Bitmask
+from text_generation_server.grammar.internal import Bitmask, Closer, forced_bytes, forced_split, token_index
 
 
 class Guide:
@@ -57,12 +56,13 @@ class Guide:
 
 
 # Makes the guide for a later part, given the tokens that are left when it starts.
-Sequel = Callable[[int], Guide]
+GuideFactory = Callable[[int], Guide]
 
 
-class Constrained(Guide):
+class GrammarGuide(Guide):
     def __init__(self, matcher: Matcher, close_within: int | None = None) -> None:
         self._matcher = matcher
+        self._text = token_index(matcher).text
         self._closer = None if close_within is None else Closer(matcher, close_within)
         self.steers = self._closer is not None
 
@@ -84,14 +84,14 @@ class Constrained(Guide):
         return self._matcher.is_complete()
 
     def forced(self) -> tuple[list[int], list[int]]:
-        tokens, certain = self._matcher._forced()
+        tokens, certain = forced_split(self._matcher)
         rest = tokens[certain:]
         # A last space nearly always goes into the word after it.
-        return tokens[:certain], rest[:-1] if rest and self._matcher._tokens.text[rest[-1]] == b" " else rest
+        return tokens[:certain], rest[:-1] if rest and self._text[rest[-1]] == b" " else rest
 
     def demands(self, token: int) -> bool:
-        text = self._matcher._tokens.text[token]
-        return bool(text) and self._matcher._forced_bytes().startswith(text)
+        text = self._text[token]
+        return bool(text) and forced_bytes(self._matcher).startswith(text)
 
     def count_allowed(self, tokens: list[int]) -> int:
         return self._matcher.validate_tokens(tokens)
@@ -112,7 +112,7 @@ class Constrained(Guide):
 def is_garbage(vocabulary: Vocabulary, token: int) -> bool:
     """Whether grammars see no text in this token although the router does: its bytes are in no UTF-8."""
     hidden = token in vocabulary.special_token_ids
-    return not hidden and vocabulary._tokens.text[token] != vocabulary.token_bytes[token]
+    return not hidden and token_index(vocabulary).text[token] != vocabulary.token_bytes[token]
 
 
 def forbid(row: Bitmask, tokens: list[int]) -> None:

@@ -1,0 +1,26 @@
+"""What the rules for an object or array need in order to write the values inside it."""
+
+from typing import Protocol
+
+from .._ir.expr import Expr
+from .algebra import Algebra
+from .builder import IRBuilder
+from .formulas import Node
+from .numbers import Numbers
+from .shapes import Object, Shape, String
+
+
+class ValueWriter(Protocol):
+    algebra: Algebra
+    builder: IRBuilder
+    numbers: Numbers
+    tagged: bool  # whether to require the optional constants that tell a union's options apart
+    left_out: str  # why some valid values will never be generated
+
+    def value(self, node: Node) -> Expr: ...
+
+    def shape(self, shape: Shape) -> Expr: ...
+
+    def key(self, shape: String) -> Expr: ...
+
+    def keeps_to_listed_keys(self, shape: Object) -> bool: ...

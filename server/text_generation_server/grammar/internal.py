@@ -1,0 +1,55 @@
+"""What the rest of the server may use beyond the public names. It can change in any release."""
+
+from ._compile import compile_source, refusing_deep_nesting
+from ._compiler_pool.pool import CompilerPool, PoolLimits
+from ._engines.llguidance_syntax import write as llguidance_syntax
+from ._errors import brief
+from ._json.document import MAP_KEYWORDS, SCHEMA_KEYWORDS
+from ._json.reader import KEYWORDS
+from ._runtime.closing import Closer
+from ._runtime.matcher import Matcher
+from ._runtime.random_walk import allowed_tokens, least_budget, walk
+from ._size_limits import SizeLimits
+from ._source import CALLS, Source, check_keys, lower, read_on_length, read_request, read_source
+from ._tokenizer.token_bytes import read_tokens
+from ._tokenizer.token_index import Bitmask, TokenIndex, tokens_in
+from ._vocabulary import Vocabulary
+
+__all__ = [
+    "CALLS",
+    "KEYWORDS",
+    "MAP_KEYWORDS",
+    "SCHEMA_KEYWORDS",
+    "Bitmask",
+    "Closer",
+    "CompilerPool",
+    "PoolLimits",
+    "SizeLimits",
+    "Source",
+    "TokenIndex",
+    "allowed_tokens",
+    "brief",
+    "check_keys",
+    "compile_source",
+    "forced_bytes",
+    "forced_split",
+    "least_budget",
+    "llguidance_syntax",
+    "lower",
+    "read_on_length",
+    "read_request",
+    "read_source",
+    "read_tokens",
+    "refusing_deep_nesting",
+    "token_index",
+    "tokens_in",
+    "walk",
+]
+
+
+def token_index(owner: Vocabulary | Matcher) -> TokenIndex:
+    return owner._tokens
+
+
+forced_bytes = Matcher._forced_bytes
+forced_split = Matcher._forced
