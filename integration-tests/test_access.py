@@ -2,12 +2,12 @@
 
 import json
 import os
-from types import SimpleNamespace
 
 import pytest
 from serving import Server
 from tiny_models import save_tiny_model
 
+from text_generation_proto.flags import AccessFlags
 from text_generation_router.http.access import with_access_control
 
 KEY = "Open-Sesame-7"
@@ -126,7 +126,7 @@ def test_a_page_can_read_timings_streams_and_refusals(guarded):
 
 
 def test_a_star_allows_any_origin():
-    settings = SimpleNamespace(api_key=None, cors_origins=["*"])
+    settings = AccessFlags(cors_allow_origin=["*"])
     assert with_access_control(object(), settings, set()).is_allowed_origin(ORIGIN)
 
 

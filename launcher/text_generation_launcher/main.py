@@ -1,6 +1,5 @@
 """The launcher's life: check, download, start, supervise, stop."""
 
-import argparse
 import itertools
 import logging
 import os
@@ -14,12 +13,15 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from text_generation_launcher.cluster import network
-from text_generation_launcher.cluster.watchdog import Rank, end_with_torchrun
+from text_generation_launcher.cluster.settings import under_torchrun, with_remote_shards
+from text_generation_launcher.cluster.watchdog import ShardWatchdog, end_with_torchrun
 from text_generation_launcher.flags.parser import log_ignored, parse_flags
+from text_generation_launcher.flags.resolve import Flags
+from text_generation_launcher.flags.torchrun import TorchrunEnv
 from text_generation_launcher.machine import host
 from text_generation_launcher.model.chat_template import ChatTemplates, read_chat_templates
 from text_generation_launcher.processes.child import Child
-from text_generation_launcher.processes.settings import rank_settings, router_settings, shard_settings
+from text_generation_launcher.processes.settings import router_settings, shard_settings
 from text_generation_launcher.processes.supervisor import Supervisor
 from text_generation_proto.launch import StartupError
 from text_generation_proto.logs import configure_logging
@@ -38,8 +40,8 @@ def main() -> NoReturn:
     status = 0
     try:
         flags = parse_flags(sys.argv[1:], os.environ)
-        configure_logging(flags.log_level, bool(flags.json_output))
-        status = 1 if flags.place else 0  # torchrun would take 0 for a finished job, and restart nothing
+        configure_logging(flags.log_level, flags.json_output)
+        status = 1 if flags.torchrun else 0  # torchrun would take 0 for a finished job, and restart nothing
         with ExitStack() as cleanup:
             _run(flags, cleanup)
     except StartupError as error:
@@ -55,14 +57,14 @@ def _terminate(*_: object) -> NoReturn:
     raise _Terminated
 
 
-def _run(flags: argparse.Namespace, cleanup: ExitStack) -> None:
+def _run(flags: Flags, cleanup: ExitStack) -> None:
     log_ignored(flags, os.environ)
     if flags.env:
         packages = ("text-generation-server", "torch", "transformers", "llguidance", "outlines-core")
         versions = ", ".join(f"{name} {version(name)}" for name in packages)
         logger.info("Python %s on %s; %s", platform.python_version(), platform.platform(), versions)
-    if flags.place:
-        return _run_rank(flags, cleanup)
+    if flags.torchrun:
+        return _run_one_shard(flags, flags.torchrun, cleanup)
     with host.bind(flags.hostname, flags.port) as listener:
         url = host.url_of(listener)
         supervisor = _start(flags, listener, cleanup)
@@ -80,26 +82,28 @@ def _run(flags: argparse.Namespace, cleanup: ExitStack) -> None:
     supervisor.drain(flags.graceful_termination_timeout)
 
 
-def _run_rank(flags: argparse.Namespace, cleanup: ExitStack) -> None:
+def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> None:
     end_with_torchrun()
-    place = flags.place
-    address = network.address_towards(place.master, place.master_port)
-    host.bind(address, flags.shard_port + place.rank, "--shard-port").close()  # before a long load
+    rank = torchrun.rank
+    address = network.address_towards(torchrun.master_addr, torchrun.master_port)
+    host.bind(address, flags.shard_port + rank, "--shard-port").close()  # before a long load
     model_folder, model_sha = _get_model(flags)
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
-    settings = rank_settings(flags, private, address, model_folder, model_sha)
-    rank = Rank(Child(f"shard {place.rank}", "text_generation_server", settings), settings.ping_seconds)
-    cleanup.callback(rank.stop)
-    rank.wait_until_ready(flags.start_timeout)
+    settings = shard_settings(flags, private, rank, "", model_folder)
+    settings = under_torchrun(settings, flags, torchrun, address, model_sha)
+    shard = Child(f"shard {rank}", "text_generation_server", settings)
+    watchdog = ShardWatchdog(shard, settings.ping_seconds)
+    cleanup.callback(watchdog.stop)
+    watchdog.wait_until_ready(flags.start_timeout)
     try:
-        print(f"Ready: shard {place.rank} of {flags.model_id} at {settings.address}", flush=True)
-        rank.serve()
+        print(f"Ready: shard {rank} of {flags.model_id} at {settings.address}", flush=True)
+        watchdog.serve()
     except _Terminated:
         logger.info("Stopping when the router has left")
-        rank.drain(flags.graceful_termination_timeout)
+        watchdog.drain(flags.graceful_termination_timeout)
 
 
-def _start(flags: argparse.Namespace, listener: socket.socket, cleanup: ExitStack) -> Supervisor:
+def _start(flags: Flags, listener: socket.socket, cleanup: ExitStack) -> Supervisor:
     path = flags.tokenizer_config_path
     templates = read_chat_templates(path) if path else ChatTemplates()
     model_folder, model_sha = ("", None) if flags.shard_host else _get_model(flags)
@@ -116,19 +120,19 @@ def _start(flags: argparse.Namespace, listener: socket.socket, cleanup: ExitStac
     cleanup.callback(supervisor.stop)
     supervisor.start_shards()
     settings = router_settings(flags, private, listener.fileno(), model_sha, templates)
+    if flags.shard_host:
+        settings = with_remote_shards(settings, flags, flags.shard_host)
     supervisor.router = Child("the router", "text_generation_router", settings, [listener.fileno()])
     return supervisor
 
 
-def _get_model(flags: argparse.Namespace) -> tuple[str, str | None]:
+def _get_model(flags: Flags) -> tuple[str, str | None]:
     # Imported late, so that --help and mistakes in the flags are answered at once.
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     from text_generation_launcher.model.download import ModelSource
 
-    source = ModelSource(
-        flags.model_id, flags.revision, flags.huggingface_hub_cache, bool(flags.trust_remote_code)
-    )
+    source = ModelSource(flags.model_id, flags.revision, flags.huggingface_hub_cache, flags.trust_remote_code)
     with disable_progress_bars():
         heads = source.config().get("num_attention_heads")
     if isinstance(heads, int) and flags.num_shard > heads:

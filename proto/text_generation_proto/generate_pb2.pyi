@@ -40,7 +40,7 @@ class Greeting(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class TermsEntry(_message.Message):
+    class SharedSettingsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -60,24 +60,24 @@ class Greeting(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     ADDRESSES_FIELD_NUMBER: _builtins.int
-    TERMS_FIELD_NUMBER: _builtins.int
+    SHARED_SETTINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Of all the shards, by rank."""
 
     @_builtins.property
-    def terms(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+    def shared_settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The settings that the ranks have agreed on, in JSON, by the names that operators know."""
 
     def __init__(
         self,
         *,
         addresses: _abc.Iterable[_builtins.str] | None = ...,
-        terms: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        shared_settings: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "terms", b"terms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "shared_settings", b"shared_settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

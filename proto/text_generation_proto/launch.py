@@ -21,6 +21,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
+from text_generation_proto import flags
 from text_generation_proto.logs import configure_logging
 from text_generation_proto.remote import PING_SECONDS
 
@@ -35,16 +36,31 @@ class StartupError(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class CommonFlags(
+    flags.ModelFlags,
+    flags.ShardingFlags,
+    flags.BudgetFlags,
+    flags.ShortcutFlags,
+    flags.GrammarFlags,
+    flags.WarperFlags,
+):
+    """The sections that both the router and the shards read."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterFlags(
+    flags.AccessFlags, flags.RequestFlags, flags.ConnectionFlags, flags.ImageFlags, flags.RunningFlags
+):
+    """The sections that no shard gets."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(CommonFlags):
     private_folder: str  # readable by this user alone; holds the sockets and the rendezvous file
-    shards: int
-    step_tokens: int
-    cache_tokens: int | None
-    max_total_tokens: int | None
     log_level: str
     json_logs: bool
     secret: str | None = field(default=None, repr=False)  # of calls over TCP
-    terms: dict[str, str] = field(default_factory=dict)  # to compare with other launchers' children
+    shared_settings: dict[str, str] = field(default_factory=dict)  # to compare with other launchers' children
 
     def shard_address(self, rank: int) -> str:
         return f"unix:{Path(self.private_folder) / f'shard-{rank}'}"
@@ -54,7 +70,7 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShardSettings(Settings):
+class ShardSettings(Settings, flags.GpuFlags):
     rank: int
     local_rank: int  # among the shards of this host
     local_shards: int
@@ -63,80 +79,14 @@ class ShardSettings(Settings):
     interface: str = "lo"  # over which the ranks exchange tensors
     ping_seconds: float = PING_SECONDS  # of silence, after which the router counts as cut off
     model_folder: str
-    trust_remote_code: bool
-    backend: str | None  # None for the fastest that applies
     device: str  # "cpu", or "cuda" for the visible GPU whose number is the local rank
-    cuda_graphs: list[int]  # the rows of the steps to capture
-    cuda_memory_fraction: float
-    dtype: str | None  # None to go by the model and the device
-    rope_scaling: str | None  # None to follow the model's config
-    rope_factor: float
-    quantized: bool
-    threads: int
-    kernels: str | None  # an instruction set; None for the best one
-    jump_forward: bool
-    speculate: int
-    watermark_gamma: float
-    watermark_delta: float
-    extra_warpers: list[tuple[str, str]]  # name and "module:attribute"
-    enabled_warpers: list[str] | None  # None for all that are installed
-    default_warpers: list[tuple[str, str]]  # name and a JSON object of parameters
-    grammar_workers: int  # 0 if the router lets no grammar through
-    grammar_compile_timeout: float
-    grammar_compile_memory: int
-    grammar_cache_size: int
-    grammar_refusal_seconds: float
-    grammar_sizes: dict[str, int]  # the fields of the grammar package's `Sizes`
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterSettings(Settings):
+class RouterSettings(Settings, RouterFlags):
     listener: int  # the descriptor of a socket that is bound but not yet listening
     first_shard: str | None = None  # the address of rank 0, if torchrun starts the shards
-    model_id: str
     model_sha: str | None
-    max_concurrent_requests: int
-    max_batch_size: int | None
-    prefix_cache_tokens: int | None  # None to go by the size of the weights
-    max_input_tokens: int | None
-    max_stop_sequences: int
-    max_best_of: int
-    max_top_n_tokens: int
-    max_client_batch_size: int
-    payload_limit: int
-    max_stop_length: int
-    max_stop_token_ids: int
-    max_messages: int
-    max_tools: int
-    max_tool_name_length: int
-    max_warpers: int
-    max_warper_bytes: int
-    template_timeout: float
-    max_template_characters: int
-    max_body_values: int
-    max_buffered_bytes: int
-    max_connections: int
-    max_headers: int
-    max_header_bytes: int
-    max_unsent_bytes: int
-    header_timeout: float
-    body_timeout: float
-    write_timeout: float
-    keep_alive_timeout: float
-    image_timeout: float
-    max_images: int
-    max_image_bytes: int
-    max_image_pixels: int
-    image_hosts: list[str]
-    validation_workers: int
-    grammar_support: bool
-    drain_seconds: float
-    step_timeout: float
-    queue_timeout: float
-    api_key: str | None = field(repr=False)
-    cors_origins: list[str]
-    otlp_endpoint: str | None
-    otlp_service_name: str
     compute_type: str | None  # for the x-compute-type header
     chat_templates: dict[str, str]  # by name; empty to use the model's own
     template_tokens: dict[str, str]  # bos_token and the like, from the same file as those templates

@@ -7,7 +7,7 @@ PING_SECONDS = 30  # a shard answers between two bytecodes of a step, so this ma
 
 
 def disagreement(ours: Mapping[str, str], theirs: Mapping[str, str], us: str, them: str) -> str | None:
-    """Terms are settings in JSON, under the names that the operator knows them by. Only ours count."""
+    """Shared settings are JSON, under the names that the operator knows them by. Only ours count."""
     for name, value in ours.items():
         if theirs.get(name) != value:
             here, there = (

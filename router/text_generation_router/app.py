@@ -122,12 +122,12 @@ def _describe(context: AppContext) -> dict[str, Any]:
         "sha": None,
         "docker_label": None,
         # TGI's fields end here.
-        "num_shard": settings.shards,
+        "num_shard": settings.num_shard,
         "backend": model.backend,
         "kernels": model.kernels,
         "model_dtype": model.dtype,
         "model_device_type": model.device,
         "tool_format": context.chat.tool_format.name,
-        "max_batch_prefill_tokens": settings.step_tokens,
+        "max_batch_prefill_tokens": settings.max_batch_prefill_tokens,
         "max_batch_total_tokens": model.blocks * model.block_tokens,
     }

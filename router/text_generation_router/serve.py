@@ -60,7 +60,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
         loop.call_later(after, close_port)
         loop.call_later(after + 1, setattr, server, "force_exit", True)  # for clients that have stalled
 
-    loop.add_signal_handler(signal.SIGTERM, stop, settings.drain_seconds)
+    loop.add_signal_handler(signal.SIGTERM, stop, settings.graceful_termination_timeout)
     loop.add_signal_handler(signal.SIGINT, stop, 0)
     steps = asyncio.create_task(engine.run(partial(_on_restart, context, announce_ready), report_hang))
     steps.add_done_callback(lambda _: stop(0))
@@ -85,7 +85,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
 async def _connect(settings: RouterSettings, tracer: Tracer | None) -> AppContext:
     remote = RemoteShards(settings) if settings.first_shard else None
     shards = remote or ShardClient(
-        [settings.shard_address(rank) for rank in range(settings.shards)], settings.step_timeout
+        [settings.shard_address(rank) for rank in range(settings.num_shard)], settings.step_timeout
     )
     model = await shards.connect()
     settings = remote.settings() if remote else settings
@@ -113,12 +113,12 @@ async def _connect(settings: RouterSettings, tracer: Tracer | None) -> AppContex
 
 
 def _scheduler(settings: RouterSettings, model: InfoResponse) -> Scheduler:
-    kept = settings.prefix_cache_tokens
+    kept = settings.prefix_cache_tokens if settings.prefix_caching else 0
     most_idle = (
         max(model.weight_blocks, _LEAST_IDLE_BLOCKS) if kept is None else -(-kept // model.block_tokens)
     )
     cache = PrefixCache(model.blocks, model.block_tokens, most_idle)
-    return Scheduler(cache, settings.step_tokens, settings.max_batch_size)
+    return Scheduler(cache, settings.max_batch_prefill_tokens, settings.max_batch_size)
 
 
 def _on_restart(context: AppContext, announce_ready: Callable[[], None], model: InfoResponse) -> Scheduler:

@@ -3,16 +3,17 @@
 import pytest
 
 from text_generation_launcher.cluster import network
-from text_generation_launcher.cluster.settings import router_terms
+from text_generation_launcher.cluster.settings import under_torchrun, with_remote_shards
 from text_generation_launcher.flags.parser import log_ignored, parse_flags
-from text_generation_launcher.processes.settings import rank_settings
+from text_generation_launcher.model.chat_template import ChatTemplates
+from text_generation_launcher.processes.settings import router_settings, shard_settings
 from text_generation_proto.launch import StartupError
 from text_generation_proto.remote import disagreement
 
 SECRET = {"SHARD_SECRET": "sixteen or more characters\n"}
-PLACE = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+RANKS = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
 TORCHRUN = (
-    SECRET | PLACE | {"TORCHELASTIC_RUN_ID": "none", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    SECRET | RANKS | {"TORCHELASTIC_RUN_ID": "none", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 )
 
 
@@ -24,12 +25,14 @@ def start(line, environment):
 
 
 def shard(line="", **variables):
-    return rank_settings(start(line, TORCHRUN | variables), "private", "127.0.0.1", "folder", None)
+    flags = start(line, TORCHRUN | variables)
+    settings = shard_settings(flags, "private", flags.torchrun.rank, "", "folder")
+    return under_torchrun(settings, flags, flags.torchrun, "127.0.0.1", None)
 
 
-def test_a_shard_takes_its_place_from_the_variables(caplog):
+def test_a_shard_takes_its_rank_from_the_variables(caplog):
     settings = shard(CUDA_VISIBLE_DEVICES="0,1")
-    assert (settings.rank, settings.shards, settings.local_rank, settings.local_shards) == (3, 4, 1, 2)
+    assert (settings.rank, settings.num_shard, settings.local_rank, settings.local_shards) == (3, 4, 1, 2)
     assert (settings.address, settings.interface, settings.device) == ("127.0.0.1:29603", "lo", "cuda")
     assert settings.secret == SECRET["SHARD_SECRET"].strip() and not caplog.messages
     assert settings.secret not in repr(settings) + repr(start("", TORCHRUN))
@@ -38,8 +41,8 @@ def test_a_shard_takes_its_place_from_the_variables(caplog):
 
 
 def test_one_host_ignores_them(caplog):
-    flags = start("--shard-port 5", PLACE | SECRET)
-    assert (flags.place, flags.num_shard, flags.shard_secret) == (None, 1, None)
+    flags = start("--shard-port 5", RANKS | SECRET)
+    assert (flags.torchrun, flags.num_shard, flags.shard_secret) == (None, 1, None)
     assert [message.split()[0] for message in caplog.messages] == ["--shard-port", "SHARD_SECRET"]
 
 
@@ -78,6 +81,8 @@ def test_refusals(line, environment, named):
     ],
 )
 def test_the_router_insists_on_what_it_was_given(router, shards, named):
-    terms = router_terms(start(f"--shard-host [::1] {router}", SECRET))
-    reason = disagreement(terms, shard(shards).terms, "the router", "the shards")
-    assert "the version" in terms and (named in reason if named else reason is None)
+    flags = start(f"--shard-host [::1] {router}", SECRET)
+    settings = router_settings(flags, "private", 3, None, ChatTemplates())
+    ours = with_remote_shards(settings, flags, flags.shard_host).shared_settings
+    reason = disagreement(ours, shard(shards).shared_settings, "the router", "the shards")
+    assert "the version" in ours and (named in reason if named else reason is None)

@@ -1,36 +1,50 @@
-"""The settings that the launchers of one server compare, as nothing else keeps them alike."""
+"""What the children of different launchers need to find each other, and to check that they are alike."""
 
-import argparse
 import hashlib
 import json
+from dataclasses import replace
 from importlib.metadata import version
 
-# The flags that shards read, less those that may suit each host.
-_SHARED = """
-    model_id revision backend dtype quantize trust_remote_code rope_scaling rope_factor num_shard cuda_graphs
-    max_total_tokens max_batch_prefill_tokens max_batch_total_tokens speculate disable_jump_forward
-    disable_grammar_support grammar_compile_timeout grammar_compile_memory grammar_workers grammar_cache_size
-    grammar_refusal_seconds warper enable_warpers default_warper watermark_gamma watermark_delta step_timeout
-"""
+from text_generation_launcher.cluster import network
+from text_generation_launcher.flags.resolve import Flags
+from text_generation_launcher.flags.torchrun import TorchrunEnv
+from text_generation_proto.flags import FLAGS, Flag
+from text_generation_proto.launch import RouterSettings, ShardSettings
+from text_generation_proto.remote import PING_SECONDS
+
+_SHARED = [flag for flag in FLAGS if flag.shared]
 
 
-def shard_terms(flags: argparse.Namespace, model_sha: str | None, step_timeout: float) -> dict[str, str]:
-    values = vars(flags) | {"step_timeout": step_timeout}
+def under_torchrun(
+    shard: ShardSettings, flags: Flags, torchrun: TorchrunEnv, address: str, model_sha: str | None
+) -> ShardSettings:
     found = {"the model's commit": json.dumps(model_sha), "the device": json.dumps(flags.device)}
-    return _terms({key: values[key] for key in _SHARED.split()}) | found
+    return replace(
+        shard,
+        address=network.join_address(address, flags.shard_port + torchrun.rank),
+        interface=(torchrun.interface or network.interface_of(address)) if torchrun.spans_hosts else "lo",
+        ping_seconds=min(flags.step_timeout, PING_SECONDS),
+        shared_settings=_shared_settings(flags, _SHARED) | found,
+    )
 
 
-def router_terms(flags: argparse.Namespace) -> dict[str, str]:
-    """Only what the router was given. It takes the rest from the shards."""
-    return _terms({key: getattr(flags, key) for key in _SHARED.split() if key in flags.given})
+def with_remote_shards(router: RouterSettings, flags: Flags, shard_host: str) -> RouterSettings:
+    """The router insists only on the flags that it was given. It takes the rest from the shards."""
+    return replace(
+        router,
+        first_shard=network.join_address(shard_host, flags.shard_port),
+        shared_settings=_shared_settings(flags, [flag for flag in _SHARED if flag.key in flags.given]),
+    )
 
 
-def _terms(values: dict[str, object]) -> dict[str, str]:
+def _shared_settings(flags: Flags, chosen: list[Flag]) -> dict[str, str]:
     from text_generation_proto.generate_pb2 import DESCRIPTOR  # late, as one host has no use for it
 
     protocol = hashlib.sha256(DESCRIPTOR.serialized_pb).hexdigest()[:8]
-    terms = {"the version": json.dumps(f"{version('text-generation-server')}, protocol {protocol}")}
-    for key, value in values.items():
+    shared = {"the version": json.dumps(f"{version('text-generation-server')}, protocol {protocol}")}
+    for flag in chosen:
+        value = getattr(flags, flag.key)
         plain = int(value) if isinstance(value, float) and value.is_integer() else value
-        terms[f"--{key.replace('_', '-')}"] = json.dumps(None if plain is False else plain)
-    return terms
+        is_unset = value is False or (flag.repeats and not value)
+        shared[flag.name] = json.dumps(None if is_unset else plain)
+    return shared

@@ -24,19 +24,19 @@ def end_with_torchrun() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-class Rank:
+class ShardWatchdog:
     def __init__(self, shard: Child, ping_seconds: float) -> None:
         self._shard = shard
         self._ping_seconds = ping_seconds
         self._serving = False
 
     def wait_until_ready(self, seconds: float) -> None:
-        self._hear(seconds, f"was not ready within {seconds:g} s (--start-timeout)")
+        self._wait_for_answer(seconds, f"was not ready within {seconds:g} s (--start-timeout)")
 
     def serve(self) -> NoReturn:
         """The router can't kill a frozen shard on another host, so the shard reports here every second."""
         while True:
-            self._hear_beat()
+            self._wait_for_heartbeat()
 
     def drain(self, seconds: float) -> None:
         """Keeps the shard for as long as its router, which may be finishing requests, keeps the stream."""
@@ -44,7 +44,7 @@ class Rank:
         self._shard.send(signal.SIGTERM)
         try:
             while time.monotonic() < deadline:
-                self._hear_beat()
+                self._wait_for_heartbeat()
         except ChildFailed:
             return
 
@@ -55,10 +55,10 @@ class Rank:
         finally:
             self._shard.close(EXIT_SECONDS)
 
-    def _hear_beat(self) -> None:
-        self._hear(self._ping_seconds + 1, f"has not answered for {self._ping_seconds:g} s")
+    def _wait_for_heartbeat(self) -> None:
+        self._wait_for_answer(self._ping_seconds + 1, f"has not answered for {self._ping_seconds:g} s")
 
-    def _hear(self, seconds: float, complaint: str) -> None:
+    def _wait_for_answer(self, seconds: float, complaint: str) -> None:
         if select.select([self._shard.answers], [], [], seconds)[0]:
             self._serving = False
             self._shard.read_answer()  # raises if it has failed

@@ -4,13 +4,14 @@ import argparse
 import ipaddress
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from text_generation_launcher.flags import values
-from text_generation_launcher.flags.resolve import settle
-from text_generation_launcher.flags.table import GROUPS, IGNORED, IGNORED_VARIABLES, REFUSED, Flag
+from text_generation_launcher.flags.resolve import Flags, resolve
+from text_generation_launcher.flags.tgi import IGNORED, IGNORED_VARIABLES, REFUSED
+from text_generation_proto.flag_values import boolean
+from text_generation_proto.flags import FLAGS, SECTIONS, Flag
 from text_generation_proto.launch import StartupError
 
 logger = logging.getLogger(__name__)
@@ -31,39 +32,40 @@ class _Parser(argparse.ArgumentParser):
         raise StartupError(f"{message} (see --help)")
 
 
-def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> argparse.Namespace:
-    flags, strays = _parser().parse_known_args(arguments)
+def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> Flags:
+    parsed, strays = _parser().parse_known_args(arguments)
     if strays:
         _refuse_strays(strays)
-    flags.given = {
-        key for key, value in vars(flags).items() if value is not None or environment.get(key.upper())
-    }
-    for flag in (*(flag for group in GROUPS.values() for flag in group), *IGNORED, *REFUSED):
-        if getattr(flags, flag.key) is None:
-            setattr(flags, flag.key, _from_environment(flag, environment))
-    for flag in REFUSED:
-        if getattr(flags, flag.key):
-            raise StartupError(f"{flag.name} ({flag.key.upper()}) is not supported; {flag.help}")
-    levels = [_LOG_LEVELS[part] for part in _log_directives(environment) if part in _LOG_LEVELS]
-    flags.log_level = levels[-1] if levels else "INFO"
-    flags.cors_allow_origin = [origin for origins in flags.cors_allow_origin or [] for origin in origins]
-    if flags.rope_scaling or flags.rope_factor:
-        flags.rope_scaling, flags.rope_factor = flags.rope_scaling or "linear", flags.rope_factor or 1.0
-    flags.compute_type = environment.get("COMPUTE_TYPE") or None
-    if not flags.model_id:
+
+    def read(flag: Flag) -> Any:
+        value = getattr(parsed, flag.key)
+        return _from_environment(flag, environment) if value is None else value
+
+    given = {flag.key: value for flag in FLAGS if (value := read(flag)) is not None}
+    ignored = tuple(filter(read, IGNORED))
+    if refused := list(filter(read, REFUSED)):
+        raise StartupError(f"{refused[0].name} ({refused[0].variable}) is not supported; {refused[0].help}")
+    if not given.get("model_id"):
         raise StartupError("name a model, as in --model-id HuggingFaceTB/SmolLM2-360M-Instruct")
-    settle(flags, environment)
-    return flags
+    levels = [_LOG_LEVELS[part] for part in _log_directives(environment) if part in _LOG_LEVELS]
+    flags = Flags(
+        **given,
+        given=frozenset(given),
+        ignored=ignored,
+        env=parsed.env,
+        log_level=levels[-1] if levels else "INFO",
+        compute_type=environment.get("COMPUTE_TYPE") or None,
+    )
+    return resolve(flags, environment)
 
 
-def log_ignored(flags: argparse.Namespace, environment: Mapping[str, str]) -> None:
-    for flag in IGNORED:
-        if getattr(flags, flag.key):
-            logger.warning("%s is ignored: %s", flag.name, flag.help)
+def log_ignored(flags: Flags, environment: Mapping[str, str]) -> None:
+    for flag in flags.ignored:
+        logger.warning("%s is ignored: %s", flag.name, flag.help)
     for name, reason in IGNORED_VARIABLES.items():
         if environment.get(name):
             logger.warning("%s is ignored: %s", name, reason)
-    if not (flags.place or flags.shard_host):
+    if not (flags.torchrun or flags.shard_host):
         unused = {
             "--shard-port": "shard_port" in flags.given,
             "SHARD_SECRET": environment.get("SHARD_SECRET"),
@@ -74,11 +76,10 @@ def log_ignored(flags: argparse.Namespace, environment: Mapping[str, str]) -> No
         for key in sorted(flags.given & {"cpu_kernels", "cuda_memory_fraction", "shard_threads"}):
             logger.warning("--%s is ignored: give it to the shards", key.replace("_", "-"))
     elif flags.device == "cpu":
-        for name in ("cuda_graphs", "cuda_memory_fraction"):
-            if getattr(flags, name) is not None:
-                logger.warning("--%s is ignored: the model runs on the CPU", name.replace("_", "-"))
-        if reason := "--backend fused does not use GPUs" if flags.gpus.count else flags.gpus.trouble:
-            logger.warning("The model runs on the CPU: %s", reason)
+        for key in sorted(flags.given & {"cuda_graphs", "cuda_memory_fraction"}):
+            logger.warning("--%s is ignored: the model runs on the CPU", key.replace("_", "-"))
+        if trouble := "--backend fused does not use GPUs" if flags.gpus.count else flags.gpus.trouble:
+            logger.warning("The model runs on the CPU: %s", trouble)
     for part in _log_directives(environment):
         if part not in _LOG_LEVELS:
             logger.warning("%r in LOG_LEVEL is ignored: give one of debug, info, warn and error", part)
@@ -117,30 +118,34 @@ def _parser() -> _Parser:
     def add(group: Any, flag: Flag, text: str) -> None:
         kind: dict[str, Any] = {"action": "store_true"}
         if flag.parse:
-            kind = {"action": "append" if flag.repeats else "store", "type": flag.parse, "metavar": "VALUE"}
+            kind = {"action": "extend" if flag.repeats else "store", "type": flag.parse, "metavar": "VALUE"}
         group.add_argument(*filter(None, (flag.short, flag.name)), default=None, help=text, **kind)
 
-    for title, group in GROUPS.items():
-        section = parser.add_argument_group(title)
-        for flag in group:
-            shown = str(flag.default).lower() if isinstance(flag.default, bool) else flag.default
-            default = "" if shown is None else f" (default: {shown})"
-            add(section, flag, f"{flag.help}{default} [{flag.key.upper()}]".replace("%", "%%"))
+    defaults = Flags()
+    for title, section in SECTIONS.items():
+        group = parser.add_argument_group(title)
+        for flag in section:
+            default = getattr(defaults, flag.key)
+            shown = "true" if default is True else default
+            ending = f" (default: {shown})" if default and "(default: " not in flag.help else ""
+            add(group, flag, f"{flag.help}{ending} [{flag.variable}]".replace("%", "%%"))
     for flag in (*IGNORED, *REFUSED):
         add(parser, flag, argparse.SUPPRESS)
     return parser
 
 
 def _from_environment(flag: Flag, environment: Mapping[str, str]) -> Any:
-    text = environment.get(flag.key.upper())
+    text = environment.get(flag.variable)
     # Shells and containers set HOSTNAME to the machine's name, which is no wish to be reachable.
     if not text or (flag.name == "--hostname" and not _is_ip_address(text)):
-        return flag.default
+        return None
     try:
-        parse = flag.parse or values.boolean
-        return [parse(line) for line in text.splitlines() if line.strip()] if flag.repeats else parse(text)
+        parse: Callable[[str], Any] = flag.parse or boolean
+        if flag.repeats:
+            return [value for line in text.splitlines() if line.strip() for value in parse(line)]
+        return parse(text)
     except argparse.ArgumentTypeError as error:
-        raise StartupError(f"the environment variable {flag.key.upper()}: {error}") from None
+        raise StartupError(f"the environment variable {flag.variable}: {error}") from None
 
 
 def _is_ip_address(text: str) -> bool:

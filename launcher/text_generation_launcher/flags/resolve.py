@@ -1,102 +1,122 @@
 """Fills in the flags that depend on others or on the machine, and refuses those that contradict."""
 
-import argparse
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from text_generation_launcher.flags import values
-from text_generation_launcher.flags.torchrun import find_place
+from text_generation_launcher.flags.torchrun import TorchrunEnv, read_torchrun_env
 from text_generation_launcher.machine.gpus import Gpus, find_gpus
-from text_generation_proto.launch import StartupError
+from text_generation_proto.flags import AddressFlags, ClusterFlags, Flag, GpuFlags
+from text_generation_proto.launch import CommonFlags, RouterFlags, StartupError
 
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32)
 # A step of this many tokens keeps the device busy, and holds up the running requests only briefly.
 _STEP_TOKENS = {"cpu": 512, "cuda": 2048}
+_STEP_SECONDS = {"cpu": 600.0, "cuda": 120.0}
 _LEAST_SECRET = 16  # characters; a shard does not slow down those who guess
 
 
-def settle(flags: argparse.Namespace, environment: Mapping[str, str]) -> None:
-    flags.gpus = Gpus() if flags.shard_host else find_gpus(environment)
-    _settle_device(flags)
-    _settle_hosts(flags, environment)
-    _settle_shards(flags)
-    _settle_budgets(flags)
+@dataclass(frozen=True, kw_only=True)
+class Flags(CommonFlags, RouterFlags, GpuFlags, AddressFlags, ClusterFlags):
+    """Every flag, and what the launcher has found beside them."""
+
+    env: bool = False
+    log_level: str = "INFO"
+    compute_type: str | None = None
+    given: frozenset[str] = frozenset()  # the keys of those on the command line or in the environment
+    ignored: tuple[Flag, ...] = ()  # those of TGI's that are set, and change nothing
+    gpus: Gpus = field(default_factory=Gpus)
+    torchrun: TorchrunEnv | None = None
+    shard_secret: str | None = field(default=None, repr=False)
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus.count and self.backend != "fused" else "cpu"
 
 
-def _settle_device(flags: argparse.Namespace) -> None:
-    flags.device = "cuda" if flags.gpus.count and flags.backend != "fused" else "cpu"
+def resolve(flags: Flags, environment: Mapping[str, str]) -> Flags:
+    if flags.rope_scaling or flags.rope_factor:
+        flags = replace(
+            flags, rope_scaling=flags.rope_scaling or "linear", rope_factor=flags.rope_factor or 1.0
+        )
+    if not flags.shard_host:
+        flags = _with_gpus(replace(flags, gpus=find_gpus(environment)))
+    return _with_budgets(_with_shards(_with_hosts(flags, environment)))
+
+
+def _with_gpus(flags: Flags) -> Flags:
     if flags.device == "cpu":
-        return
+        return flags
     for name, value in (("--quantize", flags.quantize), ("--cpu-kernels", flags.cpu_kernels)):
         if value:
             raise StartupError(
                 f"{name} works only on the CPU, and a GPU is visible; "
                 "drop it, or set CUDA_VISIBLE_DEVICES to the empty string"
             )
-    if flags.cuda_graphs is None:
-        flags.cuda_graphs = list(_GRAPH_SIZES)
+    return replace(flags, cuda_graphs=list(_GRAPH_SIZES)) if flags.cuda_graphs is None else flags
 
 
-def _settle_hosts(flags: argparse.Namespace, environment: Mapping[str, str]) -> None:
-    place = flags.place = find_place(environment)
-    flags.shard_secret = None
-    if not (place or flags.shard_host):
-        return
+def _with_hosts(flags: Flags, environment: Mapping[str, str]) -> Flags:
+    torchrun = read_torchrun_env(environment)
+    if not (torchrun or flags.shard_host):
+        return flags
     secret = environment.get("SHARD_SECRET", "").strip()
     if len(secret) < _LEAST_SECRET or not (secret.isascii() and secret.isprintable()):
         raise StartupError(
             f"shards on TCP need a secret: set SHARD_SECRET to the same {_LEAST_SECRET} or more printable "
             "ASCII characters for the router and for torchrun, such as those of `openssl rand -hex 32`"
         )
-    flags.shard_secret = values.Secret(secret)
-    if not place:
-        return
+    if not torchrun:
+        return replace(flags, shard_secret=secret)
+    shards = torchrun.world_size
     if flags.shard_host:
         raise StartupError("--shard-host is for the router; drop it, or start the router outside torchrun")
-    if flags.num_shard not in (None, place.shards):
-        raise StartupError(f"--num-shard {flags.num_shard} contradicts torchrun's {place.shards}; drop it")
-    if flags.backend == "fused" and place.local_shards < place.shards:
+    if flags.num_shard and flags.num_shard != shards:
+        raise StartupError(f"--num-shard {flags.num_shard} contradicts torchrun's {shards}; drop it")
+    if flags.backend == "fused" and torchrun.spans_hosts:
         raise StartupError("--backend fused needs all the shards on one host; drop it")
-    if flags.shard_port + place.shards > 65536:
-        raise StartupError(
-            f"--shard-port {flags.shard_port} leaves no room for {place.shards} shards; lower it"
-        )
-    flags.num_shard = place.shards
-    flags.master_addr = flags.master_port = None  # they are torchrun's variables, which are not ignored
+    if flags.shard_port + shards > 65536:
+        raise StartupError(f"--shard-port {flags.shard_port} leaves no room for {shards} shards; lower it")
+    ignored = tuple(flag for flag in flags.ignored if flag.variable not in ("MASTER_ADDR", "MASTER_PORT"))
+    return replace(flags, shard_secret=secret, torchrun=torchrun, num_shard=shards, ignored=ignored)
 
 
-def _settle_shards(flags: argparse.Namespace) -> None:
+def _with_shards(flags: Flags) -> Flags:
     gpus = flags.gpus.count if flags.device == "cuda" else 0
     takes_all = flags.gpus.declared if flags.sharded is None else flags.sharded
-    flags.num_shard = flags.num_shard or (gpus if takes_all else 1) or 1
-    if flags.sharded is True and flags.num_shard == 1 and not flags.shard_host:
+    shards = flags.num_shard or (gpus if takes_all else 1) or 1
+    if flags.sharded is True and shards == 1 and not flags.shard_host:
         raise StartupError("--sharded true needs two or more GPUs, or --num-shard 2 or more")
-    if flags.place and 0 < gpus <= flags.place.local_rank:
+    if flags.torchrun and 0 < gpus <= flags.torchrun.local_rank:
         raise StartupError(
             f"each shard needs a GPU, but this host has {gpus}; lower torchrun's --nproc-per-node"
         )
-    if not flags.place and 0 < gpus < flags.num_shard:
+    if not flags.torchrun and 0 < gpus < shards:
         raise StartupError(
-            f"--num-shard {flags.num_shard} needs a GPU for each shard, but there are {gpus}; "
+            f"--num-shard {shards} needs a GPU for each shard, but there are {gpus}; "
             "lower it, or change CUDA_VISIBLE_DEVICES"
         )
-    if gpus and flags.gpus.name:
-        flags.compute_type = flags.compute_type or f"{flags.num_shard}-{flags.gpus.name}"
-    if flags.sharded is False and flags.num_shard > 1:
-        raise StartupError(f"--sharded false contradicts --num-shard {flags.num_shard}; drop one of them")
+    if flags.sharded is False and shards > 1:
+        raise StartupError(f"--sharded false contradicts --num-shard {shards}; drop one of them")
+    found_type = f"{shards}-{flags.gpus.name}" if gpus and flags.gpus.name else None
+    return replace(flags, num_shard=shards, compute_type=flags.compute_type or found_type)
 
 
-def _settle_budgets(flags: argparse.Namespace) -> None:
-    flags.max_buffered_bytes = flags.max_buffered_bytes or max(256 << 20, flags.payload_limit)
-    if flags.max_buffered_bytes < flags.payload_limit:
-        raise StartupError(
-            f"--max-buffered-bytes {flags.max_buffered_bytes} is below --payload-limit {flags.payload_limit}"
-        )
-    flags.max_batch_prefill_tokens = flags.max_batch_prefill_tokens or _STEP_TOKENS[flags.device]
+def _with_budgets(flags: Flags) -> Flags:
+    buffered = flags.max_buffered_bytes or max(256 << 20, flags.payload_limit)
+    if buffered < flags.payload_limit:
+        raise StartupError(f"--max-buffered-bytes {buffered} is below --payload-limit {flags.payload_limit}")
     if flags.max_input_length and flags.max_input_tokens:
         raise StartupError("--max-input-length is the old name of --max-input-tokens; give only one")
-    flags.max_input_tokens = flags.max_input_tokens or flags.max_input_length
-    prompt, total, cache = flags.max_input_tokens, flags.max_total_tokens, flags.max_batch_total_tokens
+    prompt = flags.max_input_tokens or flags.max_input_length
+    total, cache = flags.max_total_tokens, flags.max_batch_total_tokens
     if prompt and total and prompt >= total:
         raise StartupError(f"--max-input-tokens {prompt} must be below --max-total-tokens {total}")
     if total and cache and total > cache:
         raise StartupError(f"--max-total-tokens {total} must not exceed --max-batch-total-tokens {cache}")
+    return replace(
+        flags,
+        max_buffered_bytes=buffered,
+        max_input_tokens=prompt,
+        max_batch_prefill_tokens=flags.max_batch_prefill_tokens or _STEP_TOKENS[flags.device],
+        step_timeout=flags.step_timeout or _STEP_SECONDS[flags.device],
+    )

@@ -1,27 +1,31 @@
-"""A launcher's place in a group of shards, as torchrun's variables give it."""
+"""The variables that torchrun gives each launcher that it starts."""
 
 import argparse
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from text_generation_launcher.flags import values
+from text_generation_proto.flag_values import whole_number
 from text_generation_proto.launch import StartupError
 
 _LEAST = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "MASTER_PORT": 1}
 
 
 @dataclass(frozen=True)
-class Place:
+class TorchrunEnv:
     rank: int
-    shards: int
+    world_size: int
     local_rank: int
-    local_shards: int
+    local_world_size: int
     master_port: int
-    master: str
+    master_addr: str
     interface: str | None  # the operator's choice for torch.distributed
 
+    @property
+    def spans_hosts(self) -> bool:
+        return self.local_world_size < self.world_size
 
-def find_place(environment: Mapping[str, str]) -> Place | None:
+
+def read_torchrun_env(environment: Mapping[str, str]) -> TorchrunEnv | None:
     # Other tools set RANK and WORLD_SIZE too, with no wish for a shard without a router.
     if "TORCHELASTIC_RUN_ID" not in environment:
         return None
@@ -29,12 +33,11 @@ def find_place(environment: Mapping[str, str]) -> Place | None:
         raise StartupError(
             f"torchrun's TORCHELASTIC_RUN_ID is set, but not {missing[0]}; set both or neither"
         )
-    numbers = []
+    numbers = {}
     for name, least in _LEAST.items():
         try:
-            numbers.append(values.whole_number(least, 65535)(environment[name]))
+            numbers[name.lower()] = whole_number(least, 65535)(environment[name])
         except argparse.ArgumentTypeError as error:
             raise StartupError(f"torchrun's variable {name}: {error}") from None
-    rank, shards, local_rank, local_shards, port = numbers
     master, interface = environment["MASTER_ADDR"].strip("[]"), environment.get("GLOO_SOCKET_IFNAME")
-    return Place(rank, shards, local_rank, local_shards, port, master, interface)
+    return TorchrunEnv(**numbers, master_addr=master, interface=interface)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from text_generation_proto.flags import FLAGS
 from text_generation_proto.launch import HUNG, READY, Settings, StartupError
 
 _ENVIRONMENT = {
@@ -16,7 +17,8 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "GRPC_VERBOSITY": "ERROR",
 }
-_SECRETS = ("API_KEY", "SHARD_SECRET")  # the children that need them get them in their settings
+# The children that need these get them in their settings.
+_SECRETS = ("SHARD_SECRET", *(flag.variable for flag in FLAGS if flag.secret))
 
 
 class ChildFailed(StartupError):

@@ -99,7 +99,7 @@ class Supervisor:
         if None in ready:
             os.read(self._woken, 1)
         elif ready:
-            self._hear(min(ready, key=children.index))
+            self._handle_answer(min(ready, key=children.index))
         elif time.monotonic() >= overdue_at:
             reason = f"the shards were not ready within {self._start_seconds:g} s (--start-timeout)"
             if not self._ranks:
@@ -107,7 +107,7 @@ class Supervisor:
             self._log_stacks()
             self._restart(reason)
 
-    def _hear(self, child: Child) -> None:
+    def _handle_answer(self, child: Child) -> None:
         try:
             line = child.read_answer()
         except ChildFailed as failure:

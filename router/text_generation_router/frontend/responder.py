@@ -72,7 +72,7 @@ class Responder(Response):
         self, requests: Sequence[GenerateRequest], characters: int
     ) -> AsyncIterator[GenerationGroup]:
         context = self.context
-        compute_type = context.settings.compute_type or f"{context.settings.shards}-{context.model.device}"
+        compute_type = context.settings.compute_type or f"{context.settings.num_shard}-{context.model.device}"
         self._extra_headers |= {"x-compute-type": compute_type, "x-compute-characters": str(characters)}
         with context.engine.admit(len(requests) - 1):
             async with context.engine.generate(requests) as self._group:

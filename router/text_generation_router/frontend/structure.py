@@ -53,7 +53,7 @@ def read_output_spec(options: CommonOptions, context: AppContext, default_choice
     tools, choice = (
         _tools(options, default_choice, context) if isinstance(options, ToolOptions) else ([], "none")
     )
-    if (grammar is not None or tools) and not context.settings.grammar_support:
+    if (grammar is not None or tools) and context.settings.disable_grammar_support:
         name = "tools" if tools else "response_format" if options.grammar is None else "grammar"
         raise InvalidRequest(f"`{name}` is turned off on this server (--disable-grammar-support)", name)
     if options.thinking_budget and not context.chat.thinking:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from text_generation_proto.flags import BudgetFlags
 from text_generation_proto.generate_pb2 import InfoResponse
-from text_generation_proto.launch import RouterSettings, StartupError
+from text_generation_proto.launch import StartupError
 from text_generation_router.errors import InvalidRequest
 
 # TGI checks only this much of `max_new_tokens` against the context, so its clients send huge values
@@ -17,8 +18,8 @@ class TokenLimits:
     max_total_tokens: int
 
     @classmethod
-    def resolve(cls, settings: RouterSettings, info: InfoResponse) -> "TokenLimits":
-        capacity = min(info.blocks * info.block_tokens, settings.cache_tokens or info.max_positions)
+    def resolve(cls, settings: BudgetFlags, info: InfoResponse) -> "TokenLimits":
+        capacity = min(info.blocks * info.block_tokens, settings.max_batch_total_tokens or info.max_positions)
         total = settings.max_total_tokens or min(info.max_positions, capacity)
         if total > info.max_positions:
             raise StartupError(

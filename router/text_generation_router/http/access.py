@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from text_generation_proto.errors import is_openai
-from text_generation_proto.launch import RouterSettings
+from text_generation_proto.flags import AccessFlags
 
 OPEN_PATHS = frozenset({"/", "/health", "/ping", "/metrics"})  # to GET and HEAD, since POST / generates
 _EXPOSED_HEADERS = (
@@ -29,15 +29,15 @@ _EXPOSED_HEADERS = (
 )
 
 
-def with_access_control(app: ASGIApp, settings: RouterSettings, static_paths: Set[str]) -> ASGIApp:
+def with_access_control(app: ASGIApp, settings: AccessFlags, static_paths: Set[str]) -> ASGIApp:
     """Beside the probes, `static_paths` may be read without the key."""
     if settings.api_key is not None:
         app = _RequireKey(app, settings.api_key, OPEN_PATHS | static_paths)
-    if settings.cors_origins:
+    if settings.cors_allow_origin:
         # Outermost, because a preflight carries no key and a page must be able to read its 401.
         app = CORSMiddleware(
             app,
-            allow_origins=settings.cors_origins,
+            allow_origins=settings.cors_allow_origin,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),  # echoes what is asked for; clients add headers with each release
             expose_headers=_EXPOSED_HEADERS,

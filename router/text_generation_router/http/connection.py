@@ -13,7 +13,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from text_generation_proto.bodies import stalled
 from text_generation_proto.errors import error_response, is_openai
-from text_generation_proto.launch import RouterSettings
+from text_generation_proto.flags import ConnectionFlags
 from text_generation_router.errors import HeadersTooLarge, MalformedBody, Overloaded, RequestError, TimedOut
 from text_generation_router.http.access import OPEN_PATHS
 
@@ -36,7 +36,7 @@ class _Awaiting(Enum):
 class HttpConnection(HttpToolsProtocol):
     """It sets no timer, and adds nothing to a write: the server calls `check` a few times a second."""
 
-    def __init__(self, settings: RouterSettings, spares: dict["HttpConnection", None], **given: Any) -> None:
+    def __init__(self, settings: ConnectionFlags, spares: dict["HttpConnection", None], **given: Any) -> None:
         """`spares` is shared by all connections, and has the oldest first."""
         super().__init__(**given)
         self._settings = settings

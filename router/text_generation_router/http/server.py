@@ -11,7 +11,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from text_generation_proto.launch import RouterSettings
+from text_generation_proto.flags import ConnectionFlags
 from text_generation_router.http.connection import SPARE_CONNECTIONS, HttpConnection
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _TICKS_PER_CHECK = 5  # of 0.1 s each
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: RouterSettings) -> None:
+    def __init__(self, app: ASGIApp, settings: ConnectionFlags) -> None:
         _allow_files(settings.max_connections)
         connection: Any = partial(HttpConnection, settings, {})
         config = uvicorn.Config(

@@ -27,21 +27,21 @@ class RemoteShards(ShardClient):
         assert settings.first_shard
         self._first = settings.first_shard
         self._settings = settings
-        self._agreed: dict[str, str] = {}  # the terms of the first group, which the later ones must keep
+        self._agreed: dict[str, str] = {}  # the first group's shared settings, which the later ones must keep
         self._trouble = ""
 
     def settings(self) -> RouterSettings:
         """The router's own, completed by those of the shards."""
-        terms = {name: json.loads(value) for name, value in self._agreed.items()}
+        shared = {name: json.loads(value) for name, value in self._agreed.items()}
         return replace(
             self._settings,
-            shards=terms["--num-shard"],
-            step_tokens=terms["--max-batch-prefill-tokens"],
-            cache_tokens=terms["--max-batch-total-tokens"],
-            max_total_tokens=terms["--max-total-tokens"],
-            step_timeout=terms["--step-timeout"],
-            grammar_support=not terms["--disable-grammar-support"],
-            model_sha=terms["the model's commit"],
+            num_shard=shared["--num-shard"],
+            max_batch_prefill_tokens=shared["--max-batch-prefill-tokens"],
+            max_batch_total_tokens=shared["--max-batch-total-tokens"],
+            max_total_tokens=shared["--max-total-tokens"],
+            step_timeout=shared["--step-timeout"],
+            disable_grammar_support=bool(shared["--disable-grammar-support"]),
+            model_sha=shared["the model's commit"],
         )
 
     async def disconnect(self) -> None:
@@ -51,13 +51,13 @@ class RemoteShards(ShardClient):
     async def _open(self) -> pb.InfoResponse:
         try:
             greeting = await self._greet()
-            terms = dict(greeting.terms)
+            shared = dict(greeting.shared_settings)
             if reason := disagreement(
-                self._agreed or self._settings.terms, terms, "the router", "the shards"
+                self._agreed or self._settings.shared_settings, shared, "the router", "the shards"
             ):
                 raise StartupError(reason)
             self.channels = ShardChannels(
-                greeting.addresses, json.loads(terms["--step-timeout"]), self._settings.secret
+                greeting.addresses, json.loads(shared["--step-timeout"]), self._settings.secret
             )
             info = await self.channels.open()
         except ShardLost as trouble:
@@ -66,7 +66,7 @@ class RemoteShards(ShardClient):
             self._trouble = str(trouble)
             await asyncio.sleep(_RETRY_SECONDS)
             raise
-        self._agreed, self._trouble = self._agreed or terms, ""
+        self._agreed, self._trouble = self._agreed or shared, ""
         return info
 
     async def _greet(self) -> pb.Greeting:

@@ -15,9 +15,9 @@ def join():
     store = dist.HashStore()
     with ThreadPoolExecutor(2) as pool:
 
-        def run(rank, host="10.0.0.1", terms=None, secret="secret", on_break=lambda reason: None):
+        def run(rank, host="10.0.0.1", settings=None, secret="secret", on_break=lambda reason: None):
             return pool.submit(
-                join_group, store, rank, 2, f"{host}:{rank}", terms or {"a": "1"}, secret, on_break
+                join_group, store, rank, 2, f"{host}:{rank}", settings or {"a": "1"}, secret, on_break
             )
 
         yield run
@@ -42,7 +42,7 @@ def test_a_new_process_ends_the_old_group_and_waits_for_new_partners(join):
     ("other", "named"),
     [
         ({"secret": "another"}, "another SHARD_SECRET"),
-        ({"terms": {"a": "2"}}, "a is . for shard ., but . for shard ."),
+        ({"settings": {"a": "2"}}, "a is . for shard ., but . for shard ."),
         ({"host": "127.0.0.1"}, "--master-addr"),
     ],
 )

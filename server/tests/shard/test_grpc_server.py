@@ -18,7 +18,7 @@ SECRET = "Sixteen characters"
 
 class Greeter:
     def Greet(self, request, context):
-        return pb.Greeting(terms={"the version": "1"})
+        return pb.Greeting(shared_settings={"the version": "1"})
 
     def __getattr__(self, name):
         return lambda request, context: context.abort(grpc.StatusCode.UNIMPLEMENTED, "it got through")
@@ -60,7 +60,7 @@ def test_a_port_is_never_shared(settings):
 )
 def test_the_router_says_why_it_does_not_fit(settings, secret, named):
     router = SimpleNamespace(
-        first_shard=settings.address, secret=secret, step_timeout=5, terms={"the version": "2"}
+        first_shard=settings.address, secret=secret, step_timeout=5, shared_settings={"the version": "2"}
     )
     with pytest.raises(StartupError, match=named):
         asyncio.run(asyncio.wait_for(RemoteShards(router).connect(), 20))

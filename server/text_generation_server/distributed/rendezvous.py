@@ -37,14 +37,16 @@ def join_group(
     rank: int,
     size: int,
     address: str,
-    terms: Mapping[str, str],
+    shared_settings: Mapping[str, str],
     secret: str,
     on_break: Callable[[str], object],
 ) -> Rendezvous:
     """Waits for all the ranks. Later, a thread calls `on_break` if one is replaced or the store is lost."""
     # A connection serves one thread at a time.
     board = PrefixStore(_PREFIX, store.clone())  # type: ignore[attr-defined]
-    text = json.dumps({"address": address, "terms": dict(terms), "process": secrets.token_hex(16)}).encode()
+    text = json.dumps(
+        {"address": address, "settings": dict(shared_settings), "process": secrets.token_hex(16)}
+    ).encode()
     board.set(f"card/{rank}", (_signature(text, secret) + text).decode())
     card_keys, seen_keys = ([f"{kind}/{each}" for each in range(size)] for kind in ("card", "seen"))
     while True:
@@ -57,7 +59,7 @@ def join_group(
 
     members = [_read(card, each, secret) for each, card in enumerate(cards)]
     for other, member in enumerate(members):
-        if reason := disagreement(terms, member["terms"], f"shard {rank}", f"shard {other}"):
+        if reason := disagreement(shared_settings, member["settings"], f"shard {rank}", f"shard {other}"):
             raise StartupError(reason)
     addresses = [member["address"] for member in members]
     if len(set(map(_is_loopback, addresses))) > 1:

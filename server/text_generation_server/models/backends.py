@@ -32,7 +32,7 @@ def start_runtime(settings: ShardSettings) -> "Runtime | None":
     if settings.device == "cuda":
         return None
     if not kernels.BUILT:
-        if settings.kernels:
+        if settings.cpu_kernels:
             raise StartupError("--cpu-kernels needs the C++ kernels; install again with a C++17 compiler")
         if settings.rank == 0:
             logger.warning(
@@ -41,11 +41,11 @@ def start_runtime(settings: ShardSettings) -> "Runtime | None":
             )
         return None
     isas = kernels.available_isas()
-    if settings.kernels and settings.kernels not in isas:
+    if settings.cpu_kernels and settings.cpu_kernels not in isas:
         raise StartupError(
-            f"this processor can't run the {settings.kernels} kernels; it runs {', '.join(isas)}"
+            f"this processor can't run the {settings.cpu_kernels} kernels; it runs {', '.join(isas)}"
         )
-    return kernels.Runtime(settings.kernels or isas[0], settings.threads)
+    return kernels.Runtime(settings.cpu_kernels or isas[0], settings.shard_threads)
 
 
 def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runtime | None") -> Backend:
@@ -62,9 +62,9 @@ def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runti
         no_kernels = f"the C++ kernels don't compute in --dtype {dtype}"
     else:
         no_kernels = None
-    if no_kernels and settings.quantized:
+    if no_kernels and settings.quantize:
         raise StartupError(f"--quantize can't be used: {no_kernels}")
-    spread = settings.local_shards < settings.shards
+    spread = settings.local_shards < settings.num_shard
     obstacle = no_kernels or why_not_fused(config) or (_NO_SHARED_MEMORY if spread else None)
     if obstacle and settings.backend == "fused":
         raise StartupError(f"--backend fused can't be used: {obstacle}")
@@ -76,7 +76,7 @@ def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runti
 
 def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings, group: RankGroup) -> Decoder:
     # Where the kernels or a GPU do the work, torch's threads would only spin.
-    torch.set_num_threads(1 if backend.runtime or backend.gpu else settings.threads)
+    torch.set_num_threads(1 if backend.runtime or backend.gpu else settings.shard_threads)
     # Each backend is imported only when it is used: one needs the kernels, and the other takes a while.
     if backend.name == "fused":
         from text_generation_server.models.fused.decoder import FusedDecoder
@@ -87,9 +87,9 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
             read_architecture(config),
             backend.runtime,
             group,
-            step_tokens=settings.step_tokens,
-            cache_tokens=settings.cache_tokens,
-            quantized=settings.quantized,
+            step_tokens=settings.max_batch_prefill_tokens,
+            cache_tokens=settings.max_batch_total_tokens,
+            quantized=bool(settings.quantize),
         )
         group.close()
         return decoder
@@ -102,9 +102,9 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
             backend.gpu,
             group,
             dtype=getattr(torch, backend.dtype),
-            step_tokens=settings.step_tokens,
-            cache_tokens=settings.cache_tokens,
-            graph_sizes=settings.cuda_graphs,
+            step_tokens=settings.max_batch_prefill_tokens,
+            cache_tokens=settings.max_batch_total_tokens,
+            graph_sizes=settings.cuda_graphs or [],
         )
 
     from text_generation_server.models.hf.decoder import HfDecoder
@@ -115,7 +115,7 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
         group,
         device=torch.device("cpu"),
         dtype=getattr(torch, backend.dtype),
-        step_tokens=settings.step_tokens,
-        cache_tokens=settings.cache_tokens,
-        quantized=settings.quantized,
+        step_tokens=settings.max_batch_prefill_tokens,
+        cache_tokens=settings.max_batch_total_tokens,
+        quantized=bool(settings.quantize),
     )

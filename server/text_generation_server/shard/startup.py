@@ -11,6 +11,7 @@ from torch.distributed import DistError
 from torch.distributed.rendezvous import rendezvous
 
 from text_generation_proto import generate_pb2 as pb
+from text_generation_proto.flags import GrammarFlags
 from text_generation_proto.launch import ShardSettings, StartupError, abandon
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.distributed.rendezvous import Rendezvous, join_group
@@ -43,7 +44,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
         folder,
         trust_remote_code=settings.trust_remote_code,
         rope_scaling=settings.rope_scaling,
-        rope_factor=settings.rope_factor,
+        rope_factor=settings.rope_factor or 1.0,
         max_total_tokens=settings.max_total_tokens,
     )
     backend = choose_backend(config, settings, runtime)
@@ -59,7 +60,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
     joined = _join_group(settings, backend) if settings.address else None
     group = RankGroup(
         settings.rank,
-        settings.shards,
+        settings.num_shard,
         joined.store if joined else Path(settings.rendezvous),
         bool(backend.gpu),
         local_size=settings.local_shards,
@@ -72,7 +73,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
         max_positions=decoder.max_positions,
         backend=backend.name,
         kernels=backend.runtime.isa if backend.runtime else getattr(decoder, "kernels", "torch"),
-        dtype="int8" if settings.quantized else backend.dtype,
+        dtype=settings.quantize or backend.dtype,
         device=settings.device,
         tokenizer=tokens,
         weight_blocks=decoder.weight_blocks,
@@ -80,21 +81,21 @@ def load_shard(settings: ShardSettings) -> ShardService:
     )
     logger.info(
         "Shard %d is loaded: %s backend, %s, %s kernels, %d thread(s)",
-        *(settings.rank, info.backend, info.dtype, info.kernels, settings.threads),
+        *(settings.rank, info.backend, info.dtype, info.kernels, settings.shard_threads),
     )
     service = ShardService(info, ModelRunner(decoder), sampler, images)
     if joined:
-        service.greeting = pb.Greeting(addresses=joined.addresses, terms=settings.terms)
+        service.greeting = pb.Greeting(addresses=joined.addresses, shared_settings=settings.shared_settings)
     return service
 
 
 def _sampler(settings: ShardSettings, tokenizer: Any, vocabulary: Vocabulary, ops: LogitOps) -> Sampler:
     compilers = CompilerPool(vocabulary, _grammar_limits(settings))
-    warpers = Registry(tokenizer, settings.extra_warpers, settings.enabled_warpers, settings.default_warpers)
+    warpers = Registry(tokenizer, settings.warper, settings.enable_warpers, settings.default_warper)
     chooser = HeterogeneousNextTokenChooser(
         ops, vocabulary, settings.watermark_gamma, settings.watermark_delta
     )
-    lookahead = Lookahead(chooser, settings.jump_forward, settings.speculate)
+    lookahead = Lookahead(chooser, not settings.disable_jump_forward, settings.speculate)
     return Sampler(ops, compilers, chooser, lookahead, warpers)
 
 
@@ -103,7 +104,9 @@ def _vision(
 ) -> tuple[ImageEncoder | None, pb.Vision | None]:
     if config.takes_images:
         device = backend.gpu.device if backend.gpu else torch.device("cpu")
-        images = ImageEncoder(config, tokenizer, device, getattr(torch, backend.dtype), settings.threads)
+        images = ImageEncoder(
+            config, tokenizer, device, getattr(torch, backend.dtype), settings.shard_threads
+        )
         return images, images.described
     if not has_vision(config.whole):
         return None, None
@@ -116,21 +119,31 @@ def _join_group(settings: ShardSettings, backend: Backend) -> Rendezvous:
     assert settings.address and settings.secret
     # Every rank computes the layers that are not split, and all must get the same bits.
     chosen = {"--dtype": backend.dtype, "--cpu-kernels": backend.runtime.isa if backend.runtime else None}
-    terms = settings.terms | {f"the choice for {name}": json.dumps(value) for name, value in chosen.items()}
-    logger.info("Shard %d of %d is waiting for the others", settings.rank, settings.shards)
+    shared = settings.shared_settings | {
+        f"the choice for {name}": json.dumps(value) for name, value in chosen.items()
+    }
+    logger.info("Shard %d of %d is waiting for the others", settings.rank, settings.num_shard)
     try:
         store, rank, size = next(rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
-        return join_group(store, rank, size, settings.address, terms, settings.secret, abandon)
+        return join_group(store, rank, size, settings.address, shared, settings.secret, abandon)
     except DistError as error:
         raise StartupError(f"shard {settings.rank} has lost torchrun's store: {error}") from error
 
 
-def _grammar_limits(settings: ShardSettings) -> PoolLimits:
+def _grammar_limits(settings: GrammarFlags) -> PoolLimits:
     return PoolLimits(
         seconds=settings.grammar_compile_timeout,
         memory=settings.grammar_compile_memory,
-        workers=settings.grammar_workers,
+        workers=0 if settings.disable_grammar_support else settings.grammar_workers,
         cache_bytes=settings.grammar_cache_size,
         refusal_seconds=settings.grammar_refusal_seconds,
-        sizes=SizeLimits(**settings.grammar_sizes),
+        sizes=SizeLimits(
+            schema_bytes=settings.max_schema_bytes,
+            regex_bytes=settings.max_regex_bytes,
+            ebnf_bytes=settings.max_ebnf_bytes,
+            choice_bytes=settings.max_choice_bytes,
+            schema_depth=settings.max_schema_depth,
+            schema_properties=settings.max_schema_properties,
+            enum_values=settings.max_enum_values,
+        ),
     )

@@ -10,11 +10,6 @@ from importlib.metadata import PackageNotFoundError, version
 _NAME = r"[\w.-]+"
 
 
-class Secret(str):
-    def __repr__(self) -> str:
-        return "<secret>"
-
-
 def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (text.isdecimal() and least <= int(text) <= most):
@@ -39,13 +34,16 @@ def one_of(*allowed: str) -> Callable[[str], str]:
     return parse
 
 
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan  # which lies in no range
+
+
 def number_between(low: float, high: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not low < value < high:
+        if not low < (value := _number(text)) < high:
             raise argparse.ArgumentTypeError(f"{text!r} is not a number between {low} and {high}")
         return value
 
@@ -53,11 +51,7 @@ def number_between(low: float, high: float) -> Callable[[str], float]:
 
 
 def fraction(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 < value <= 1:
+    if not 0 < (value := _number(text)) <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1")
     return value
 
@@ -67,20 +61,16 @@ def graph_sizes(text: str) -> list[int]:
 
 
 def rope_factor(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 1 <= value <= 1024:
+    if not 1 <= (value := _number(text)) <= 1024:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 1024")
     return value
 
 
-def api_key(text: str) -> Secret:
+def api_key(text: str) -> str:
     key = text.strip()  # a secret made from a file often ends in a line break
     if not (key and key.isascii() and key.isprintable()):
         raise argparse.ArgumentTypeError("the key must be printable ASCII, and not empty")
-    return Secret(key)
+    return key
 
 
 def otlp_endpoint(text: str) -> str:
@@ -118,13 +108,13 @@ def names(text: str) -> list[str]:
     return [] if text == "none" else text.replace(",", " ").split()
 
 
-def named_import(text: str) -> tuple[str, str]:
+def named_import(text: str) -> list[tuple[str, str]]:
     if not (found := re.fullmatch(rf"({_NAME})\s*=\s*([\w.]+:[\w.]+)", text.strip())):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=module:Class")
-    return found[1], found[2]
+    return [(found[1], found[2])]
 
 
-def named_json(text: str) -> tuple[str, str]:
+def named_json(text: str) -> list[tuple[str, str]]:
     name, _, params = (part.strip() for part in text.partition("="))
     try:
         is_object = isinstance(json.loads(params or "{}"), dict)
@@ -132,4 +122,4 @@ def named_json(text: str) -> tuple[str, str]:
         is_object = False
     if not (is_object and re.fullmatch(_NAME, name)):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME or NAME={{a JSON object}}")
-    return name, params or "{}"
+    return [(name, params or "{}")]
