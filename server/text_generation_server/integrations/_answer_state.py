@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from text_generation_server.grammar import Matcher, Vocabulary
 from text_generation_server.grammar.internal import Closer, token_index, tokens_in
 from text_generation_server.integrations._constraint import Constraint
+from text_generation_server.sampling.steering import Scores, keep_fitting
 
 _logger = logging.getLogger(__name__)
-
-Scores = NDArray[np.float32]
 
 # A host draws after we have masked, so near the end of the budget every token that stays is checked first.
 _CHECKED = 64  # of the best; more than the usual top_k
@@ -123,25 +122,17 @@ class AnswerState:
 
 def _steer(closer: Closer, scores: Scores, best: int) -> None:
     """Leaves only tokens after which the text can end in time, if any is known."""
-    if closer.fits(best):
-        if closer.has_room():
-            return
-        kept = [best]
-    elif (way_out := closer.way_out()) is not None:
-        kept = [way_out] if way_out < len(scores) else []
-    else:
+    sure = best if closer.fits(best) else closer.way_out()
+    if sure is None or (sure == best and closer.has_room()):
         return
-    others = np.flatnonzero(scores > -np.inf)
-    if len(others) > _CHECKED:
-        others = others[np.argpartition(scores[others], -_CHECKED)[-_CHECKED:]]
-    ranked = others[np.argsort(-scores[others], kind="stable")].tolist()
-    kept += closer.fitting(token for token in ranked if token != best and token not in kept)
-    if kept:
-        values = scores[kept]
-        if not np.any(values > -np.inf):  # an earlier processor has forbidden the way out
-            values[0] = scores[best]
+
+    def fitting(ranked: list[int]) -> list[int]:
+        return closer.fitting(token for token in ranked if token not in (best, sure))
+
+    if not keep_fitting(scores, sure, fitting, _CHECKED) and sure < len(scores):
+        score = scores[best]  # an earlier processor has forbidden the way out
         scores[:] = -np.inf
-        scores[kept] = values
+        scores[sure] = score
 
 
 class StateCache:

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.integrations._answer_state import AnswerState, Scores, StateCache
+from text_generation_server.integrations._answer_state import AnswerState, StateCache
 from text_generation_server.integrations._constraint import read_constraint
 from text_generation_server.integrations._prompt_tracker import PromptTracker
+from text_generation_server.sampling.steering import Scores
 
 __all__ = ["GrammarLogitsProcessor"]
 

@@ -7,14 +7,15 @@ from typing import NamedTuple
 import torch
 
 from text_generation_server.grammar import Vocabulary
-from text_generation_server.host_to_device import indices
+from text_generation_server.host_to_device import upload
 from text_generation_server.sampling.guides.guide import Guide
 from text_generation_server.sampling.ops import GREEDY, LogitOps
 from text_generation_server.sampling.state import SamplingState
+from text_generation_server.sampling.steering import keep_fitting
 from text_generation_server.sampling.user_warpers import HeterogeneousProcessorWrapper
 from text_generation_server.utils import logits_process as stages
 
-_STAND_INS = 12  # of the best tokens, tried when the chosen one leaves no room to finish
+_TRIED = 12  # of the best tokens, when the chosen one leaves no room to finish
 _ROUNDING = 0.1  # what other neighbours may change in a logprob, in 16 bits
 
 
@@ -96,13 +97,12 @@ class HeterogeneousNextTokenChooser:
         """Picks again among tokens after which the text can end in time. None if there is no such token."""
         if (way_out := guide.way_out()) is None:
             return None
-        ((_, _, best, _),) = self._ops.pick(logits[None], [0], [GREEDY], [_STAND_INS])
-        fitting = filter(guide.fits, best)
-        kept = [way_out, *(fitting if state.sampling.sample else islice(fitting, 1))]
-        narrowed, index = torch.full_like(logits, -torch.inf), indices(kept, logits.device)
-        narrowed[index] = logits[index]
-        (chosen,) = self._pick(narrowed[None], [state])
-        # A warper or `min_new_tokens` may have forbidden them all, and that outranks closing.
+        row, most = logits.cpu(), None if state.sampling.sample else 1
+        if not keep_fitting(
+            row.numpy(), way_out, lambda best: islice(filter(guide.fits, best), most), _TRIED
+        ):
+            return None  # a warper or `min_new_tokens` has forbidden them all, and that outranks closing
+        (chosen,) = self._pick(upload(row, logits.device)[None], [state])
         return chosen._replace(steered=True) if chosen.token >= 0 else None
 
 

@@ -18,8 +18,9 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from text_generation_server.grammar import GrammarError, Vocabulary
 from text_generation_server.grammar.internal import token_index
-from text_generation_server.integrations._answer_state import AnswerState, Scores, StateCache
+from text_generation_server.integrations._answer_state import AnswerState, StateCache
 from text_generation_server.integrations._constraint import read_constraint
+from text_generation_server.sampling.steering import Scores
 
 from ._model import model_vocabulary
 from ._params import grammar_of
