@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from text_generation_proto.formats import ToolFormat
 from text_generation_proto.generate_pb2 import Structure
-from text_generation_router.text.detokenize import open_end
+from text_generation_proto.markers import find_marker
 
 _JSON_MARK = re.compile(r'[{}"\\]')
 
@@ -66,14 +66,13 @@ class ReplyReader:
 
     def _emit_until(self, kind: PartKind, marker: str) -> bool:
         """Passes on all that comes before `marker`, except white space just before it. True at the marker."""
-        found = self._unread.find(marker)
-        end = found if found >= 0 else open_end(self._unread, marker)
+        end, found = find_marker(self._unread, marker)
         text, self._unread = self._unread[:end], self._unread[end:]
         if solid := text.rstrip():
             self._parts.append(ReplyPart(kind, self._space + solid))
             self._space = ""
         self._space += text[len(solid) :]
-        return found >= 0
+        return found
 
     def _opening(self) -> bool:
         opening = self._thinking.opening

@@ -3,22 +3,14 @@
 import codecs
 from collections.abc import Sequence
 
+from text_generation_proto.markers import find_marker
+
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 def utf8_decoder() -> codecs.IncrementalDecoder:
     """A character that is split over tokens comes with the token that completes it, or becomes U+FFFD."""
     return _Utf8Decoder(errors="replace")
-
-
-def open_end(text: str, marker: str) -> int:
-    """Where the longest end of `text` starts that `marker` could go on from; `len(text)` if there is none."""
-    start = max(len(text) - len(marker) + 1, 0)
-    while (start := text.find(marker[0], start)) >= 0:
-        if marker.startswith(text[start:]):
-            return start
-        start += 1
-    return len(text)
 
 
 class StopFinder:
@@ -38,13 +30,13 @@ class StopFinder:
         window = self._tail + text
         pending = self._held if hidden else self._held + text
         offset = len(self._tail) - len(self._held)  # of `pending` in the window
-        found = [(start + len(stop), start) for stop in self._stop if (start := window.find(stop)) >= 0]
-        if found:
+        matches = [(*find_marker(window, stop), len(stop)) for stop in self._stop]
+        if found := [(start + length, start) for start, whole, length in matches if whole]:
             end, start = min(found)
             self.stopped, self.dropped, self._held = True, len(window) - end, ""
             self.stripped = window[start:end] if self._strip else ""
             return pending[: max((start if self._strip else end) - offset, 0)]
-        start = min(open_end(window, stop) for stop in self._stop)
+        start = min(start for start, _, _ in matches)
         split = max(start - offset, 0) if self._strip and not hidden else len(pending)
         self._tail, self._held = window[start:], pending[split:]
         return pending[:split]

@@ -3,38 +3,39 @@
 from collections.abc import Callable
 from functools import cache
 
+from text_generation_proto.markers import find_marker, partial_matches
 from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
 from text_generation_server.grammar.internal import Bitmask, TokenIndex, token_index
 from text_generation_server.sampling.guides.guide import Guide, GuideFactory, forbid, is_garbage
 
 
-class _Lookout:
-    """Finds a marker in a text, however the two are cut into tokens."""
+class _MarkerWatch:
+    """Knows which tokens complete a marker, however it is cut into tokens."""
 
     def __init__(self, vocabulary: Vocabulary, marker: bytes, may_follow: Callable[[bytes], bool]) -> None:
         self._vocabulary, self._tokens = vocabulary, token_index(vocabulary)
         self._marker = marker
         self._may_follow = cache(may_follow)  # what one token may add after the marker
-        self._tail = b""
+        self._tail = b""  # the end of the text, as far as it begins the marker
 
     def beyond(self, token: int) -> bytes | None:
         """What the token adds after the marker; None if it doesn't complete it."""
-        _, found, rest = (self._tail + self._tokens.text[token]).partition(self._marker)
-        return rest if found else None
+        seen = self._tail + self._tokens.text[token]
+        start, found = find_marker(seen, self._marker)
+        return seen[start + len(self._marker) :] if found else None
 
     def allows(self, token: int) -> bool:
         return not (rest := self.beyond(token)) or self._may_follow(rest)
 
     def forbidden(self) -> list[int]:
         suspects = list(self._tokens.holding(self._marker))
-        for start in range(len(self._tail)):
-            if self._marker.startswith(self._tail[start:]):
-                suspects += self._tokens.extending(self._marker[len(self._tail) - start :]).tolist()
+        for start in partial_matches(self._tail, self._marker):
+            suspects += self._tokens.extending(self._marker[len(self._tail) - start :]).tolist()
         return [token for token in suspects if not self.allows(token)]
 
     def advance(self, token: int) -> None:
         seen = b"" if is_garbage(self._vocabulary, token) else self._tail + self._tokens.text[token]
-        self._tail = seen[1 - len(self._marker) :]
+        self._tail = seen[find_marker(seen, self._marker)[0] :]
 
 
 class TextUntilTrigger(Guide):
@@ -51,21 +52,21 @@ class TextUntilTrigger(Guide):
             spelling = tokens.fewest(trigger + rest)
             return spelling is not None and start.validate_tokens(spelling) == len(spelling)
 
-        self._lookout = _Lookout(vocabulary, trigger, may_follow)
+        self._watch = _MarkerWatch(vocabulary, trigger, may_follow)
 
     def fill(self, row: Bitmask) -> bool:
-        if forbidden := self._lookout.forbidden():
+        if forbidden := self._watch.forbidden():
             row[:] = -1
             forbid(row, forbidden)
         return bool(forbidden)
 
     def allows(self, token: int) -> bool:
-        return self._lookout.allows(token)
+        return self._watch.allows(token)
 
     def advance(self, token: int) -> Guide:
         self._left -= 1
-        if (rest := self._lookout.beyond(token)) is None:
-            self._lookout.advance(token)
+        if (rest := self._watch.beyond(token)) is None:
+            self._watch.advance(token)
             return self
         # Grammars match bytes, so any spelling of what the model wrote leads to the same place.
         spelling = self._tokens.fewest(self._trigger + rest) or []
@@ -132,23 +133,23 @@ class ThinkingGuide(Guide):
     ) -> None:
         tokens = token_index(vocabulary)
         self._tokens, self._closing, self._gap, self._then, self._left = tokens, closing, gap, then, left
-        self._lookout = _Lookout(vocabulary, closing, gap.startswith)
+        self._watch = _MarkerWatch(vocabulary, closing, gap.startswith)
         self._spent_at = -1 if budget is None else left - budget
         self._hurry_at = -1 if reserve is None else reserve + len(tokens.spell(closing) + tokens.spell(gap))
 
     def fill(self, row: Bitmask) -> bool:
         row[:] = ~self._tokens.eos_mask
-        forbid(row, self._lookout.forbidden())
+        forbid(row, self._watch.forbidden())
         return True
 
     def allows(self, token: int) -> bool:
-        return token not in self._tokens.eos and self._lookout.allows(token)
+        return token not in self._tokens.eos and self._watch.allows(token)
 
     def advance(self, token: int) -> Guide:
         self._left -= 1
-        if (rest := self._lookout.beyond(token)) is not None:
+        if (rest := self._watch.beyond(token)) is not None:
             return self._after(self._gap[len(rest) :], self._left)
-        self._lookout.advance(token)
+        self._watch.advance(token)
         return self.unless_over()
 
     def is_complete(self) -> bool:
