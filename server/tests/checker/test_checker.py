@@ -44,12 +44,17 @@ def run(tmp_path, capsys):
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-def test_files_are_read_as_any_editor_saves_them(run, tmp_path, name, line_end):
+def test_files_are_read_as_editors_save_them_or_refused_for_their_encoding(run, tmp_path, name, line_end):
     source, text = FILES[name]
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+    (tmp_path / "text").write_bytes((text + line_end).encode("utf-8-sig"))
+    wide = ["utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+    readable = ["utf-8", "utf-8-sig", *{"a.json": wide, "a.YML": ["utf-16"]}.get(name, [])]
+    for encoding in ("utf-8", "utf-8-sig", "cp1252", *wide):
         saved = source.replace("\n", line_end).encode(encoding)
-        (tmp_path / "text").write_bytes((text + line_end).encode(encoding))
         status, output = run("test", name, saved, "--text-file", tmp_path / "text")
+        if encoding not in readable:
+            assert status == 2 and f"{name}: " in output and "save the file as UTF-8" in output, encoding
+            continue
         assert (status, output) == (0, "matches, without the last line break\n")
         assert run("test", name, saved, "--text", text.replace("7", "x"))[0] == 1
 
@@ -111,6 +116,7 @@ def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
         ("a.yaml", "just words", "neither a schema"),
         ("a.gbnf", 'root ::= "a"\nx ::= (', "line 2"),
         ("a.regex", "größe".encode("cp1252"), "line 1 is not valid utf-8"),
+        ("a.regex", "a+".encode("utf-16-le"), "NUL byte, as UTF-16"),
         ("a.regex", "\n", "empty"),
         ("a.txt", "a+", "add --type"),
         ("a.json", '{"required": ["a"], "required": ["b"]}', "'required' comes twice"),
@@ -122,7 +128,7 @@ def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
         ("a.yaml", "type: [string, null]", '"null" needs its quotes'),
         ("a.json", '{"type": "json", "value": "{"}', "not valid JSON"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_a_refusal_names_the_file_and_the_cause(run, name, content, reason):
     status, output = run("check", name, content)

@@ -1,7 +1,9 @@
-"""Reads a grammar from a file, as any editor may have saved it."""
+"""Reads a grammar from a file, or from standard input for the path "-"."""
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode
+from ruamel.yaml.reader import ReaderError
 
 from text_generation_server.grammar import GrammarError
 
@@ -32,15 +35,8 @@ _JsonValues.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construct
 
 
 def read_text(path: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a BOM. The path "-" is standard input."""
-    try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise GrammarError(f"can't read it: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise GrammarError(f"line {line} is not valid {error.encoding}; save the file as UTF-8") from None
+    with _naming_the_cause():
+        return _read_bytes(path).decode("utf-8-sig")
 
 
 def with_plain_line_ends(text: str) -> str:
@@ -52,14 +48,35 @@ def read_grammar(path: str, kind: str | None) -> dict[str, Any]:
     kind = kind or _SUFFIXES.get(Path(path).suffix.lower())
     if kind is None:
         raise GrammarError(f"its name doesn't tell what it holds; add --type with one of {', '.join(KINDS)}")
+    if kind in ("json", "yaml"):
+        with _naming_the_cause():
+            return _as_field((_parse_json if kind == "json" else _parse_yaml)(_read_bytes(path)))
     text = with_plain_line_ends(read_text(path))
     if not text.strip("\n"):
         raise GrammarError("it is empty")
+    if "\0" in text:
+        raise GrammarError("it holds a NUL byte, as UTF-16 does; save the file as UTF-8, and escape any NUL")
     if kind == "regex":
         return {"type": "regex", "value": text.rstrip("\n")}
-    if kind not in ("json", "yaml"):
-        return {"type": "ebnf", "value": text, "syntax": None if kind == "ebnf" else kind}
-    value = _parse_json(text) if kind == "json" else _parse_yaml(text)
+    return {"type": "ebnf", "value": text, "syntax": None if kind == "ebnf" else kind}
+
+
+def _read_bytes(path: str) -> bytes:
+    return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+
+
+@contextmanager
+def _naming_the_cause() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GrammarError(f"can't read it: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise GrammarError(f"line {line} is not valid {error.encoding}; save the file as UTF-8") from None
+
+
+def _as_field(value: Any) -> dict[str, Any]:
     if isinstance(value, list):
         return {"type": "tools" if value and isinstance(value[0], dict) else "choice", "value": value}
     if isinstance(value, dict) and {"type", "value"} <= value.keys():
@@ -69,11 +86,13 @@ def read_grammar(path: str, kind: str | None) -> dict[str, Any]:
     return {"type": "json", "value": value}
 
 
-def _parse_json(text: str) -> Any:
+def _parse_json(data: bytes) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(data, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         raise GrammarError(f"line {error.lineno}, column {error.colno}: not JSON: {error.msg}") from None
+    except UnicodeDecodeError:
+        raise
     except ValueError as error:
         raise GrammarError(f"not JSON: {error}") from None
 
@@ -87,12 +106,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _parse_yaml(text: str) -> Any:
+def _parse_yaml(data: bytes) -> Any:
     """By YAML 1.2, where `no` and `12:30` are strings."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _JsonValues
     try:
-        return yaml.load(text)
+        return yaml.load(data)
+    except ReaderError as error:
+        raise GrammarError(
+            f"not YAML: {error.reason} at position {error.position}; "
+            "save the file as UTF-8, without control characters"
+        ) from None
     except (YAMLError, ValueError, KeyError, AssertionError) as error:  # the last for a bad tag or version
         mark = getattr(error, "problem_mark", None)
         problem = ", ".join(filter(None, (getattr(error, part, None) for part in ("context", "problem"))))
