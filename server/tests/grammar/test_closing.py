@@ -125,6 +125,7 @@ def test_the_ending_is_a_shortest_one_in_random_context_free_grammars(seed):
     ]
     grammar = build("ebnf", "\n".join(rules))
     language = [text for text in texts("xy", 9) if grammar.matcher().accept_tokens([*text.encode(), 256])]
+    assert language
     for prefix in texts("xy", 4):
         if not (lengths := [len(text) for text in language if text.startswith(prefix)]):
             continue

@@ -57,6 +57,7 @@ def test_searches_find_what_re_finds():
 
 def test_masks_allow_what_re_matches_and_have_no_dead_end():
     rng, candidates = random.Random(1), list(texts("ab-", 3))
+    matching = 0
     for pattern in (random_pattern(rng) for _ in range(300)):
         expected = set(filter(re.compile(pattern).fullmatch, candidates))
         try:
@@ -65,9 +66,11 @@ def test_masks_allow_what_re_matches_and_have_no_dead_end():
             assert not expected or "matches no text" not in str(error), pattern
             continue
         assert {text for text in candidates if accepts(grammar, text)} == expected, pattern
+        matching += bool(expected)
         for text in candidates:
             matcher = grammar.matcher()
             assert not matcher.accept_tokens(list(text.encode())) or allowed(matcher), (pattern, text)
+    assert matching > 100
 
 
 @pytest.mark.parametrize(
@@ -115,9 +118,19 @@ def test_a_look_inside_each_turn_of_a_repeat():
 
 
 @pytest.mark.parametrize(
-    "pattern", [r"(?!\d).", r"(?!\s).", "(?i)(?!k).", r"(?!a$)a\s?", r"(?!(?!\D)).", r"a\b."]
+    ("pattern", "fitting", "forbidden"),
+    [
+        (r"(?!\d).", "x", "٣"),
+        (r"(?!\s).", "x", "\u3000"),
+        ("(?i)(?!k).", "x", "\u212a"),
+        (r"(?!a$)a\s?", "a ", "a\n"),
+        (r"(?!(?!\D)).", "x", "٣"),
+        (r"a\b.", "a-", "aé"),
+    ],
 )
-def test_a_negative_look_forbids_all_that_re_would_find(pattern):
+def test_a_negative_look_forbids_all_that_re_would_find(pattern, fitting, forbidden):
     grammar = build("regex", pattern)
+    assert re.fullmatch(pattern, fitting) and accepts(grammar, fitting)
+    assert not re.fullmatch(pattern, forbidden)
     for text in ["٣", "\u3000", "\u212a", "a\n", "aé", "x"]:
         assert not accepts(grammar, text) or re.fullmatch(pattern, text), text

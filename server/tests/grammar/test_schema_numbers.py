@@ -27,8 +27,8 @@ def test_ranges_agree_with_jsonschema(kind):
         valid = {text for text in texts if validator(schema).is_valid(parse(text))}
         try:
             grammar = build("json", schema)
-        except GrammarError:
-            assert not valid, schema
+        except GrammarError as error:
+            assert not valid and "unsatisfiable" in str(error), schema
             continue
         for text in texts:
             if not (text.startswith("-") and parse(text) == 0):

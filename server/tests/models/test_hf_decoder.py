@@ -21,7 +21,7 @@ FAMILIES = ["gpt2", "opt", "diffllama", "phimoe", *PLANNED]
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    root = tmp_path_factory.mktemp("stock")
+    root = tmp_path_factory.mktemp("hf")
     return lambda name: root / name if (root / name).exists() else save_tiny(root / name, name)
 
 
@@ -163,7 +163,7 @@ def test_a_model_whose_logits_overflow_is_refused(tmp_path):
     path = save_tiny(tmp_path, "gpt2") / "model.safetensors"
     save_file({name: value * 1000 for name, value in load_file(path).items()}, path)
     with pytest.raises(StartupError, match="--dtype"):
-        load(tmp_path, dtype=torch.float16, native=False)
+        assert errors_of(load(tmp_path, dtype=torch.float16, native=False), tmp_path).isfinite().all()
 
 
 def test_attention_scores_beyond_the_range_of_float16_are_no_reason_to_refuse(tmp_path):
@@ -171,7 +171,7 @@ def test_attention_scores_beyond_the_range_of_float16_are_no_reason_to_refuse(tm
     weights = load_file(path)
     weights["transformer.h.0.attn.c_attn.bias"][:128] = 200  # of the queries and keys
     save_file(weights, path)
-    load(tmp_path, dtype=torch.float16, native=False)
+    assert errors_of(load(tmp_path, dtype=torch.float16, native=False), tmp_path).isfinite().all()
 
 
 def test_the_last_rounding_of_logits_far_from_zero_is_no_disagreement():

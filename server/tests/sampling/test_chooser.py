@@ -7,36 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from choosing import DELTA, EOS, GAMMA, chooser_for, vocabulary_of
+from choosing import DELTA, EOS, GAMMA, chooser_for, random_state, vocabulary_of
 from decoding import make_runtime
 
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_server.grammar import compile_grammar
 from text_generation_server.sampling.guides.guide import GrammarGuide
 from text_generation_server.sampling.state import SamplingState
-
-
-def random_state(rng, size):
-    options = {
-        "temperature": rng.uniform(0.2, 3),
-        "top_k": rng.choice([1, 5, 50, size - 1, size + 5]),
-        "top_p": rng.choice([0.01, 0.5, 0.9, 0.99]),
-        "min_p": rng.choice([0.001, 0.1, 1]),
-        "typical_p": rng.choice([0.01, 0.5, 0.95]),
-        "repetition_penalty": rng.uniform(0.5, 2),
-        "frequency_penalty": rng.uniform(-2, 2),
-        "presence_penalty": rng.uniform(-2, 2),
-        "logit_bias": {rng.randrange(size): rng.uniform(-5, 5) for _ in range(4)},
-        "min_new_tokens": rng.randint(1, 12),
-        "watermark": True,
-        "top_n_tokens": rng.choice([1, 5, 64]),
-    }
-    chosen = {name: value for name, value in options.items() if rng.random() < 0.35}
-    sampling = Sampling(sample=rng.random() < 0.7, seed=rng.getrandbits(64), **chosen)
-    state = SamplingState(rng.states(range(size), k=rng.randint(1, 30)), sampling)
-    for token in rng.states(range(7), k=rng.randint(0, 10)):
-        state.append(token)
-    return state
 
 
 @functools.cache
@@ -174,3 +151,12 @@ def test_a_row_without_a_distribution_fails_alone(isa, poison):
     chosen = chooser_for(isa, 50)(scores, states)
     assert [pick and pick.token for pick in chosen] == [49, None, 49]
     assert [state.error is None for state in states] == [True, False, True]
+
+
+def test_the_chooser_keeps_its_promises_on_torch():
+    test_each_row_equals_transformers("torch", 300)
+    test_a_row_is_the_same_to_the_bit_in_any_batch("torch")
+    test_ties_for_the_last_top_token_are_listed_up_to_a_bound("torch")
+    test_the_grammar_comes_before_truncation_and_outranks_min_new_tokens("torch")
+    for poison in (torch.nan, torch.inf, -torch.inf):
+        test_a_row_without_a_distribution_fails_alone("torch", poison)

@@ -7,9 +7,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 import transformers
-from choosing import chooser_for, ops_for, vocabulary_of
+from choosing import chooser_for, ops_for, random_state, vocabulary_of
 from fake_device import DEVICE, FakeDevice, Remote
-from test_chooser import random_state
 
 from text_generation_proto.generate_pb2 import PrepareRequest, Sampling, Slice, Step
 from text_generation_server.grammar import compile_grammar

@@ -4,7 +4,6 @@ import random
 
 import numpy as np
 import pytest
-import test_chooser
 import torch
 from choosing import ops_for
 
@@ -36,7 +35,7 @@ def awkward_scores(size):
 def test_a_warp_equals_the_kernel(kind, size):
     rng = random.Random(size)
     for rows in (range(18), [0, 2, 3, 7, 8, 13, 17], range(3, 15)):
-        values = rng.states(VALUES[kind], k=len(rows))
+        values = rng.choices(VALUES[kind], k=len(rows))
         ours, theirs = awkward_scores(size), awkward_scores(size)
         TORCH.warp(kind, ours, rows, values)
         NATIVE.warp(kind, theirs, rows, values)
@@ -58,12 +57,12 @@ def test_masks_picks_and_logprobs_equal_the_kernels(size):
     ours[1, 3], ours[2, 3], ours[17] = torch.nan, torch.inf, -torch.inf
     for _ in range(4):
         uniforms = [rng.choice([GREEDY, rng.random()]) for _ in rows]
-        top_n = rng.states([0, 0, 1, 5, 64], k=len(rows))
+        top_n = rng.choices([0, 0, 1, 5, 64], k=len(rows))
         picks = (ops.pick(ours, rows, uniforms, top_n) for ops in (TORCH, NATIVE))
         for pick, expected in zip(*picks, strict=True):
             assert pick[::2] == expected[::2]
             assert [pick[1], *pick[3]] == pytest.approx([expected[1], *expected[3]], abs=1e-5)
-    tokens = rng.states(range(size), k=len(rows))
+    tokens = rng.choices(range(size), k=len(rows))
     expected = NATIVE.logprobs(theirs, rows, tokens)
     assert TORCH.logprobs(theirs, rows, tokens) == pytest.approx(expected, abs=1e-5)
 
@@ -72,15 +71,6 @@ def test_the_extreme_quantiles_pick_tokens_that_are_allowed():
     scores = torch.full((2, 1000), -torch.inf)
     scores[:, 300:700] = 0.1
     assert [token for token, *_ in TORCH.pick(scores, [0, 1], [0, 1 - 2**-53], [0, 0])] == [300, 699]
-
-
-def test_the_chooser_keeps_its_promises_on_torch():
-    test_chooser.test_each_row_equals_transformers("torch", 300)
-    test_chooser.test_a_row_is_the_same_to_the_bit_in_any_batch("torch")
-    test_chooser.test_ties_for_the_last_top_token_are_listed_up_to_a_bound("torch")
-    test_chooser.test_the_grammar_comes_before_truncation_and_outranks_min_new_tokens("torch")
-    for poison in (torch.nan, torch.inf, -torch.inf):
-        test_chooser.test_a_row_without_a_distribution_fails_alone("torch", poison)
 
 
 def test_a_peaked_row_is_not_sorted_on_the_cpu():
