@@ -78,9 +78,8 @@ def load_weights(
         return packed(weights), interleave(runtime, *biases) if biases else None
 
     def partial_sum(name: str, columns: range) -> Linear:
-        bias = (
-            optional(f"{name}.bias") if partition.query_heads.start == 0 else None
-        )  # added once, not per rank
+        # It is added once, not on each rank.
+        bias = optional(f"{name}.bias") if partition.query_heads.start == 0 else None
         weights = checkpoint.matrix(f"{name}.weight", columns=columns)
         return packed(weights), None if bias is None else pad_outputs(bias)
 
