@@ -40,6 +40,7 @@ run: install
 	exec $(BIN)/text-generation-launcher --model-id $(MODEL) $(ARGS)
 
 test: install
+	$(BIN)/python integration-tests/get_browser.py
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --dist=loadgroup --no-loadscope-reorder $(or $(ARGS),-n 2 -m 'not slow')
 
 test-gpu: install
@@ -70,6 +71,7 @@ test-install: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 bench: install

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections import Counter
 
 import pytest
 
@@ -45,6 +46,16 @@ def _is_slow(item):
 def _uses_a_session_server(item):
     """A file may have its own fixture of the same name."""
     return any(name in _SESSION_SERVERS and not hasattr(item.module, name) for name in item.fixturenames)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A line for each reason to leave tests out, such as the lack of a browser."""
+    skipped = Counter(
+        (report.nodeid.partition("::")[0], report.longrepr[2].removeprefix("Skipped: "))
+        for report in terminalreporter.getreports("skipped")
+    )
+    for (path, reason), count in skipped.items():
+        terminalreporter.write_line(f"Left out {count} test(s) of {path}: {reason}", yellow=True)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,12 +1,14 @@
 """Headless Chromium, and a proxy that puts a running server behind a path prefix and an API key."""
 
-import shutil
+import os
 import socket
 import threading
 from contextlib import contextmanager
 
 import httpx
+import pytest
 import uvicorn
+from get_browser import HOW_TO_GET, launch
 from playwright.sync_api import sync_playwright
 from starlette.requests import Request
 from starlette.responses import Response
@@ -15,15 +17,13 @@ from text_generation_proto.flags import AccessFlags
 from text_generation_router.http.access import with_access_control
 from text_generation_router.playground.page import PATHS
 
-_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
 
 @contextmanager
 def chromium():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert path, "the playground's tests need `chromium` on PATH; on Debian, `apt-get install chromium`"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        if (browser := launch(playwright)) is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no browser starts; {HOW_TO_GET}")
+        yield browser
 
 
 @contextmanager
