@@ -40,19 +40,11 @@ SECTIONS: dict[str, list[Flag]] = {}  # by their titles in --help
 AUTO: Final = 0
 
 
-def flag(
-    default: T | Callable[[], T],
-    parse: Callable[[str], T] | None,
-    help: str,
-    *,
-    short: str | None = None,
-    repeats: bool = False,
-    shared: bool = False,
-    secret: bool = False,
-) -> T:
-    named = partial(Flag, help=help, parse=parse, short=short, repeats=repeats, shared=shared, secret=secret)
+def flag(default: T | Callable[[], T], parse: Callable[[str], T] | None, help: str, **options: Any) -> T:
+    """`options` are the other fields of `Flag`."""
+    named = partial(Flag, help=help, parse=parse, **options)
     factory = default if callable(default) else lambda: default
-    return field(default_factory=factory, repr=not secret, metadata={"flag": named})
+    return field(default_factory=factory, repr=not options.get("secret"), metadata={"flag": named})
 
 
 def switch(help: str, *, shared: bool = False) -> bool:
@@ -60,13 +52,13 @@ def switch(help: str, *, shared: bool = False) -> bool:
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
-def section(title: str) -> Callable[[type[T]], type[T]]:
-    def declare(kind: Any) -> Any:
-        dataclass(kind, frozen=True, kw_only=True)
-        SECTIONS[title] = [each.metadata["flag"](each.name) for each in fields(kind)]
-        return kind
+class Section:
+    """Each subclass is a frozen dataclass. One with a title declares flags; the others gather sections."""
 
-    return declare
+    def __init_subclass__(cls: type[Any], title: str = "") -> None:
+        dataclass(cls, frozen=True, kw_only=True)
+        if title:
+            SECTIONS[title] = [each.metadata["flag"](each.name) for each in fields(cls)]
 
 
 _POSITIVE, _NATURAL = values.whole_number(1), values.whole_number(0)
@@ -74,143 +66,86 @@ _BYTES = values.whole_number(2**20, 2**50)  # at least 1 MiB, to catch a value m
 _SECONDS = values.number_between(0, 10**6)
 
 
-@section("model")
-class ModelFlags:
+# fmt: off
+class ModelFlags(Section, title="model"):
     model_id: str = flag("", str, "a model on the Hugging Face Hub, or a folder (required)", shared=True)
     revision: str | None = flag(None, str, "its branch, tag or commit (default: main)", shared=True)
-    backend: str | None = flag(
-        None,
-        values.one_of("fused", "transformers"),
-        "fused or transformers (default: fused, where it applies)",
-        shared=True,
-    )
-    dtype: str | None = flag(
-        None,
-        values.one_of("bfloat16", "float16", "float32"),
-        "bfloat16, float16 or float32 (default: by model and device)",
-        shared=True,
-    )
-    quantize: str | None = flag(
-        None, values.one_of("int8"), "int8: round the weights to 8 bits as they load", shared=True
-    )
+    backend: str | None = flag(None, values.one_of("fused", "transformers"), shared=True,
+        help="fused or transformers (default: fused, where it applies)")
+    dtype: str | None = flag(None, values.one_of("bfloat16", "float16", "float32"), shared=True,
+        help="bfloat16, float16 or float32 (default: by model and device)")
+    quantize: str | None = flag(None, values.one_of("int8"), shared=True,
+        help="int8: round the weights to 8 bits as they load")
     trust_remote_code: bool = switch("let the model and its tokenizer run their own code", shared=True)
-    tokenizer_config_path: str | None = flag(
-        None, str, "a tokenizer_config.json or .jinja file with another chat template"
-    )
-    rope_scaling: str | None = flag(
-        None,
-        values.one_of("linear", "dynamic"),
-        "linear or dynamic: how --rope-factor stretches the context",
-        shared=True,
-    )
-    rope_factor: float | None = flag(
-        None, values.rope_factor, "how many times longer the context becomes", shared=True
-    )
+    tokenizer_config_path: str | None = flag(None, str,
+        help="a tokenizer_config.json or .jinja file with another chat template")
+    rope_scaling: str | None = flag(None, values.one_of("linear", "dynamic"), shared=True,
+        help="linear or dynamic: how --rope-factor stretches the context")
+    rope_factor: float | None = flag(None, values.rope_factor, shared=True,
+        help="how many times longer the context becomes")
     huggingface_hub_cache: str | None = flag(None, str, "where downloads are kept")
 
 
-@section("sharding")
-class ShardingFlags:
-    num_shard: int = flag(
-        AUTO,
-        _POSITIVE,
-        "processes that the model is split over (default: the GPUs in CUDA_VISIBLE_DEVICES, or 1)",
-        shared=True,
-    )
+class ShardingFlags(Section, title="sharding"):
+    num_shard: int = flag(AUTO, _POSITIVE, shared=True,
+        help="processes that the model is split over (default: the GPUs in CUDA_VISIBLE_DEVICES, or 1)")
     sharded: bool | None = flag(None, values.boolean, "true or false; must agree with --num-shard")
-    shard_threads: int = flag(
-        AUTO, values.whole_number(1, 1024), "threads in each shard (default: the cores, shared out)"
-    )
-    cpu_kernels: str | None = flag(
-        None, str, "avx512_bf16, avx512, avx2 or portable (default: the best that runs)"
-    )
-    shard_uds_path: str = flag(
-        lambda: str(Path(tempfile.gettempdir()) / "text-generation-server"),
-        str,
-        "how the name of the sockets' private folder starts",
-    )
+    shard_threads: int = flag(AUTO, values.whole_number(1, 1024),
+        help="threads in each shard (default: the cores, shared out)")
+    cpu_kernels: str | None = flag(None, str,
+        help="avx512_bf16, avx512, avx2 or portable (default: the best that runs)")
+    shard_uds_path: str = flag(lambda: str(Path(tempfile.gettempdir()) / "text-generation-server"), str,
+        help="how the name of the sockets' private folder starts")
 
 
-@section("several machines")
-class ClusterFlags:
-    shard_host: str | None = flag(
-        None, values.host_name, "run only the router, for shards whose torchrun has this master"
-    )
-    shard_port: int = flag(
-        29600, values.whole_number(1, 65535), "under torchrun, a shard listens on this port plus its rank"
-    )
+class ClusterFlags(Section, title="several machines"):
+    shard_host: str | None = flag(None, values.host_name,
+        help="run only the router, for shards whose torchrun has this master")
+    shard_port: int = flag(29600, values.whole_number(1, 65535),
+        help="under torchrun, a shard listens on this port plus its rank")
 
 
-@section("GPUs")
-class GpuFlags:
-    cuda_memory_fraction: float = flag(
-        1.0, values.fraction, "of each GPU's memory that its shard may use (default: 1)"
-    )
-    cuda_graphs: list[int] | None = flag(
-        None,
-        values.graph_sizes,
-        "the rows of steps to capture; 0 for none (default: 1,2,4,8,16,32)",
-        shared=True,
-    )
+class GpuFlags(Section, title="GPUs"):
+    cuda_memory_fraction: float = flag(1.0, values.fraction,
+        help="of each GPU's memory that its shard may use (default: 1)")
+    cuda_graphs: list[int] | None = flag(None, values.graph_sizes, shared=True,
+        help="the rows of steps to capture; 0 for none (default: 1,2,4,8,16,32)")
 
 
-@section("address")
-class AddressFlags:
+class AddressFlags(Section, title="address"):
     hostname: str = flag("127.0.0.1", str, "where to listen; the variable counts only if it is an IP address")
     port: int = flag(3000, values.whole_number(0, 65535), "0 takes any free port", short="-p")
 
 
-@section("access")
-class AccessFlags:
-    api_key: str | None = flag(
-        None,
-        values.api_key,
-        "the bearer token for all but health, metrics and the playground's files",
-        secret=True,
-    )
-    cors_allow_origin: list[str] = flag(
-        list, values.origins, "an origin that browsers may call from, or *", repeats=True
-    )
+class AccessFlags(Section, title="access"):
+    api_key: str | None = flag(None, values.api_key, secret=True,
+        help="the bearer token for all but health, metrics and the playground's files")
+    cors_allow_origin: list[str] = flag(list, values.origins, repeats=True,
+        help="an origin that browsers may call from, or *")
 
 
-@section("token budgets")
-class BudgetFlags:
+class BudgetFlags(Section, title="token budgets"):
     max_input_tokens: int | None = flag(None, _POSITIVE, "in a prompt (default: the total, less one)")
     max_input_length: int | None = flag(None, _POSITIVE, "the old name of --max-input-tokens")
-    max_total_tokens: int | None = flag(
-        None, _POSITIVE, "in a prompt and its output (default: the model's limit)", shared=True
-    )
-    max_batch_prefill_tokens: int = flag(
-        AUTO,
-        values.whole_number(1, 2**20),
-        "computed in one step (default: 512, or 2048 on a GPU)",
-        shared=True,
-    )
-    max_batch_total_tokens: int | None = flag(
-        None,
-        _POSITIVE,
-        "in the KV cache (default: half of the free memory, or what is left on a GPU)",
-        shared=True,
-    )
+    max_total_tokens: int | None = flag(None, _POSITIVE, shared=True,
+        help="in a prompt and its output (default: the model's limit)")
+    max_batch_prefill_tokens: int = flag(AUTO, values.whole_number(1, 2**20), shared=True,
+        help="computed in one step (default: 512, or 2048 on a GPU)")
+    max_batch_total_tokens: int | None = flag(None, _POSITIVE, shared=True,
+        help="in the KV cache (default: half of the free memory, or what is left on a GPU)")
     max_batch_size: int | None = flag(None, _POSITIVE, "requests in one step (default: as many as fit)")
 
 
-@section("shortcuts")
-class ShortcutFlags:
+class ShortcutFlags(Section, title="shortcuts"):
     speculate: int = flag(8, values.whole_number(0, 64), "tokens to guess ahead; 0 for none", shared=True)
-    disable_jump_forward: bool = switch(
-        "choose even the tokens that a grammar forces one by one", shared=True
-    )
+    disable_jump_forward: bool = switch(shared=True,
+        help="choose even the tokens that a grammar forces one by one")
     prefix_caching: bool = flag(True, values.boolean, "true or false: share common starts of prompts")
-    prefix_cache_tokens: int | None = flag(
-        None,
-        _POSITIVE,
-        "kept after their requests end (default: as much memory as the weights take; all on a GPU)",
-    )
+    prefix_cache_tokens: int | None = flag(None, _POSITIVE,
+        help="kept after their requests end (default: as much memory as the weights take; all on a GPU)")
 
 
-@section("requests")
-class RequestFlags:
+class RequestFlags(Section, title="requests"):
     max_concurrent_requests: int = flag(1024, _POSITIVE, "queued and running; the next gets a 429")
     queue_timeout: float = flag(600, _SECONDS, "seconds that a request may wait for its first step")
     max_stop_sequences: int = flag(64, _NATURAL, "in one request")
@@ -228,17 +163,13 @@ class RequestFlags:
     validation_workers: int = flag(2, _POSITIVE, "threads that tokenize long prompts")
 
 
-@section("connections")
-class ConnectionFlags:
+class ConnectionFlags(Section, title="connections"):
     max_connections: int = flag(4096, _POSITIVE, "open at once; the next gets a 429")
     max_headers: int = flag(256, _POSITIVE, "in one request")
     max_header_bytes: int = flag(64 << 10, _POSITIVE, "in a request's URL and headers")
     max_body_values: int = flag(1 << 19, _POSITIVE, "JSON values in a request's body")
-    max_buffered_bytes: int = flag(
-        AUTO,
-        values.whole_number(1, 2**50),
-        "in the bodies of all open requests (default: 256 MiB, or --payload-limit if that is more)",
-    )
+    max_buffered_bytes: int = flag(AUTO, values.whole_number(1, 2**50),
+        help="in the bodies of all open requests (default: 256 MiB, or --payload-limit if that is more)")
     max_unsent_bytes: int = flag(8 << 20, _POSITIVE, "that a client may fall behind its stream")
     header_timeout: float = flag(30, _SECONDS, "seconds for a request's headers to arrive")
     body_timeout: float = flag(60, _SECONDS, "seconds that a request's body may stall")
@@ -247,8 +178,7 @@ class ConnectionFlags:
     keep_alive_timeout: float = flag(75, _SECONDS, "seconds that a connection may idle between requests")
 
 
-@section("images")
-class ImageFlags:
+class ImageFlags(Section, title="images"):
     max_images: int = flag(16, _NATURAL, "in one request; 0 refuses all")
     max_image_bytes: int = flag(32 << 20, _POSITIVE, "in one image's file")
     max_image_pixels: int = flag(64_000_000, _POSITIVE, "in the images of one request")
@@ -256,8 +186,7 @@ class ImageFlags:
     image_hosts: list[str] = flag(list, values.names, "HOST,HOST that image URLs may name (default: none)")
 
 
-@section("grammars")
-class GrammarFlags:
+class GrammarFlags(Section, title="grammars"):
     disable_grammar_support: bool = switch("refuse requests that have a grammar", shared=True)
     max_schema_bytes: int = flag(4 << 20, _POSITIVE, "in a JSON Schema, or in all of a request's tools")
     max_schema_depth: int = flag(128, _POSITIVE, "subschemas inside each other")
@@ -266,51 +195,41 @@ class GrammarFlags:
     max_regex_bytes: int = flag(256 << 10, _POSITIVE, "in a regex")
     max_ebnf_bytes: int = flag(1 << 20, _POSITIVE, "in an EBNF grammar")
     max_choice_bytes: int = flag(8 << 20, _POSITIVE, "in a list of choices")
-    grammar_compile_timeout: float = flag(
-        20, values.number_between(0, 86400), "seconds for one compile", shared=True
-    )
+    grammar_compile_timeout: float = flag(20, values.number_between(0, 86400), shared=True,
+        help="seconds for one compile")
     grammar_compile_memory: int = flag(2 << 30, _BYTES, "bytes for one compile", shared=True)
-    grammar_workers: int = flag(
-        4, values.whole_number(1, 64), "processes that may compile at once", shared=True
-    )
+    grammar_workers: int = flag(4, values.whole_number(1, 64), shared=True,
+        help="processes that may compile at once")
     grammar_cache_size: int = flag(512 << 20, _BYTES, "bytes of compiled grammars to keep", shared=True)
     grammar_refusal_seconds: int = flag(60, _NATURAL, "how long a refused grammar is remembered", shared=True)
 
 
-@section("warpers")
-class WarperFlags:
-    warper: list[tuple[str, str]] = flag(
-        list, values.named_import, "NAME=module:Class adds one without a package", repeats=True, shared=True
-    )
-    enable_warpers: list[str] | None = flag(
-        None, values.names, "NAME,NAME or none: installed ones to load (default: all)", shared=True
-    )
-    default_warper: list[tuple[str, str]] = flag(
-        list, values.named_json, "NAME or NAME={JSON}: one for every request", repeats=True, shared=True
-    )
+class WarperFlags(Section, title="warpers"):
+    warper: list[tuple[str, str]] = flag(list, values.named_import, repeats=True, shared=True,
+        help="NAME=module:Class adds one without a package")
+    enable_warpers: list[str] | None = flag(None, values.names, shared=True,
+        help="NAME,NAME or none: installed ones to load (default: all)")
+    default_warper: list[tuple[str, str]] = flag(list, values.named_json, repeats=True, shared=True,
+        help="NAME or NAME={JSON}: one for every request")
     max_warpers: int = flag(16, _NATURAL, "in one request")
     max_warper_bytes: int = flag(64 << 10, _POSITIVE, "of JSON in one warper's parameters")
-    watermark_gamma: float = flag(
-        0.5, values.number_between(0, 1), "the green share of the vocabulary", shared=True
-    )
-    watermark_delta: float = flag(
-        2.0, values.number_between(-1000, 1000), "what green tokens gain", shared=True
-    )
+    watermark_gamma: float = flag(0.5, values.number_between(0, 1), shared=True,
+        help="the green share of the vocabulary")
+    watermark_delta: float = flag(2.0, values.number_between(-1000, 1000), shared=True,
+        help="what green tokens gain")
 
 
-@section("running")
-class RunningFlags:
-    graceful_termination_timeout: int = flag(
-        90, _NATURAL, "seconds that open requests get after SIGTERM", short="-g"
-    )
+class RunningFlags(Section, title="running"):
+    graceful_termination_timeout: int = flag(90, _NATURAL, short="-g",
+        help="seconds that open requests get after SIGTERM")
     max_restarts: int = flag(10, _NATURAL, "of the shards, until they stay up for 10 minutes")
-    step_timeout: float = flag(
-        AUTO, _SECONDS, "seconds until a step counts as hung (default: 600; 120 on a GPU)", shared=True
-    )
+    step_timeout: float = flag(AUTO, _SECONDS, shared=True,
+        help="seconds until a step counts as hung (default: 600; 120 on a GPU)")
     start_timeout: float = flag(1800, _SECONDS, "seconds that the shards get to load")
     json_output: bool = switch("write logs as JSON")
     otlp_endpoint: str | None = flag(None, values.otlp_endpoint, "an OTLP/gRPC collector to send traces to")
     otlp_service_name: str = flag("text-generation-inference.router", str, "their service")
+# fmt: on
 
 
 FLAGS = [each for flags in SECTIONS.values() for each in flags]

@@ -17,7 +17,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -35,7 +35,6 @@ class StartupError(Exception):
     """The server can't start. The message is for the user, and says what to change."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class CommonFlags(
     flags.ModelFlags,
     flags.ShardingFlags,
@@ -47,14 +46,12 @@ class CommonFlags(
     """The sections that both the router and the shards read."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class RouterFlags(
     flags.AccessFlags, flags.RequestFlags, flags.ConnectionFlags, flags.ImageFlags, flags.RunningFlags
 ):
     """The sections that no shard gets."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings(CommonFlags):
     private_folder: str  # readable by this user alone; holds the sockets and the rendezvous file
     log_level: str
@@ -69,7 +66,6 @@ class Settings(CommonFlags):
         return json.dumps(asdict(self)).encode() + b"\n"
 
 
-@dataclass(frozen=True, kw_only=True)
 class ShardSettings(Settings, flags.GpuFlags):
     rank: int
     local_rank: int  # among the shards of this host
@@ -82,7 +78,6 @@ class ShardSettings(Settings, flags.GpuFlags):
     device: str  # "cpu", or "cuda" for the visible GPU whose number is the local rank
 
 
-@dataclass(frozen=True, kw_only=True)
 class RouterSettings(Settings, RouterFlags):
     listener: int  # the descriptor of a socket that is bound but not yet listening
     first_shard: str | None = None  # the address of rank 0, if torchrun starts the shards

@@ -1,7 +1,7 @@
 """Fills in the flags that depend on others or on the machine, and refuses those that contradict."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from text_generation_launcher.flags.torchrun import TorchrunEnv, read_torchrun_env
 from text_generation_launcher.machine.gpus import Gpus, find_gpus
@@ -15,7 +15,6 @@ _STEP_SECONDS = {"cpu": 600.0, "cuda": 120.0}
 _LEAST_SECRET = 16  # characters; a shard does not slow down those who guess
 
 
-@dataclass(frozen=True, kw_only=True)
 class Flags(CommonFlags, RouterFlags, GpuFlags, AddressFlags, ClusterFlags):
     """Every flag, and what the launcher has found beside them."""
 
