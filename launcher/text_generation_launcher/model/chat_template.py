@@ -7,6 +7,8 @@ from pathlib import Path
 
 from text_generation_proto.launch import StartupError
 
+_NOT_UTF8 = "it is not UTF-8 text; save it again as UTF-8"
+
 
 @dataclass(frozen=True)
 class ChatTemplates:
@@ -17,25 +19,29 @@ class ChatTemplates:
 def read_chat_templates(path: str) -> ChatTemplates:
     """From a tokenizer_config.json, or from a bare template if the name ends in .jinja."""
     try:
-        text = _decode(Path(path).expanduser().read_bytes())
-        config = {"chat_template": text} if path.lower().endswith(".jinja") else _json_object(text)
+        file = Path(path).expanduser()
+        config = _read_jinja(file) if path.lower().endswith(".jinja") else _read_json(file)
         return ChatTemplates(_templates(config.get("chat_template")), _tokens(config))
     except (OSError, ValueError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise StartupError(f"cannot use --tokenizer-config-path {path!r}: {reason}") from error
 
 
-def _decode(data: bytes) -> str:
+def _read_jinja(file: Path) -> dict[str, object]:
     try:
-        text = data.decode(json.detect_encoding(data))  # by the BOM, or else by where the zero bytes are
+        text = file.read_text("utf-8-sig")
     except UnicodeError:
-        raise ValueError("it is not text in UTF-8 or UTF-16") from None
-    return text.replace("\r\n", "\n")
+        raise ValueError(_NOT_UTF8) from None
+    if "\0" in text:  # UTF-16 without a BOM may pass for UTF-8, and would end up in every prompt
+        raise ValueError(f"it holds zero bytes, so {_NOT_UTF8}")
+    return {"chat_template": text}
 
 
-def _json_object(text: str) -> dict[str, object]:
+def _read_json(file: Path) -> dict[str, object]:
     try:
-        config = json.loads(text)
+        config = json.loads(file.read_bytes())
+    except UnicodeError:
+        raise ValueError(_NOT_UTF8) from None
     except ValueError as error:
         raise ValueError(f"it is not JSON ({error}); a bare template's name must end in .jinja") from None
     if not isinstance(config, dict):
