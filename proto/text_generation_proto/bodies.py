@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from starlette.types import Message, Receive, Scope
-
+from text_generation_proto.asgi import Message, Receive, Scope
 from text_generation_proto.errors import BodyTooLarge, Overloaded, TimedOut
 
 _FREE_BYTES = 2**16  # of each body, so that stalled uploads can't shut out the usual request

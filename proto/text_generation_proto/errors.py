@@ -1,8 +1,9 @@
 """The errors that both the router and Ray's ingress give, with TGI's status codes and error types."""
 
+import json
 from typing import Any, ClassVar
 
-from starlette.responses import JSONResponse, Response
+from text_generation_proto.asgi import Send
 
 
 class RequestError(Exception):
@@ -44,9 +45,23 @@ def is_openai(path: str) -> bool:
     return path == "/v1" or path.startswith("/v1/")
 
 
-def error_response(error: RequestError, openai: bool) -> Response:
-    status = 400 if openai and error.status == InvalidRequest.status else error.status
-    return JSONResponse(error_body(error, openai), status, {"retry-after": "1"} if error.retry_soon else None)
+class ErrorResponse:
+    """An error as HTTP. Headers may be added until it is sent."""
+
+    def __init__(self, error: RequestError, openai: bool) -> None:
+        self.status = 400 if openai and error.status == InvalidRequest.status else error.status
+        self.body = json.dumps(error_body(error, openai), ensure_ascii=False, separators=(",", ":")).encode()
+        self.headers = {"content-length": str(len(self.body)), "content-type": "application/json"}
+        if error.retry_soon:
+            self.headers["retry-after"] = "1"
+
+    @property
+    def raw_headers(self) -> list[tuple[bytes, bytes]]:
+        return [(name.encode(), value.encode()) for name, value in self.headers.items()]
+
+    async def send_to(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body})
 
 
 def error_body(error: RequestError, openai: bool) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from text_generation_proto.errors import error_response, is_openai
+from text_generation_proto.errors import ErrorResponse, is_openai
 from text_generation_proto.generate_pb2 import WarpersResponse
 from text_generation_router.api.openai import chat, completions
 from text_generation_router.api.openapi.spec import METRICS_TYPE, docs_routes
@@ -80,13 +80,14 @@ def create_app(context: AppContext) -> FastAPI:
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
-        return error_response(error, is_openai(request.scope["path"]))
+        response = ErrorResponse(error, is_openai(request.scope["path"]))
+        return Response(response.body, response.status, response.headers)
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         wrong_method = error.status_code == WrongMethod.status
         kind, what = (WrongMethod, "method for this route") if wrong_method else (NotFound, "route")
-        response = error_response(kind(f"no such {what}; see /docs"), is_openai(request.scope["path"]))
+        response = await refuse(request, kind(f"no such {what}; see /docs"))
         response.headers.update(error.headers or {})
         return response
 

@@ -19,12 +19,12 @@ from text_generation_launcher.ray_serve._metrics import join_pages
 from text_generation_launcher.ray_serve._prompts import prompt_of
 from text_generation_proto.bodies import BodyBudget, read_body, stalled
 from text_generation_proto.errors import (
+    ErrorResponse,
     GenerationFailed,
     Overloaded,
     RequestError,
     Unhealthy,
     error_body,
-    error_response,
     is_openai,
 )
 
@@ -66,7 +66,7 @@ class Ingress:
                     proxied = ProxiedRequest(request.method, target, headers, body, prompt_of(body))
                     await _Relay(self._answer, proxied, seconds, send).run(openai)
         except RequestError as error:
-            await error_response(error, openai)(scope, request.receive, send)
+            await ErrorResponse(error, openai).send_to(send)
 
     async def _in_time(self, receive: Receive) -> Message:
         try:

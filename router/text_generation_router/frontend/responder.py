@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from text_generation_proto.bodies import read_body
-from text_generation_proto.errors import error_body, error_response
+from text_generation_proto.errors import ErrorResponse, error_body
 from text_generation_router.errors import RequestError
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.generation.request import GenerateRequest
@@ -56,9 +56,9 @@ class Responder(Response):
             if self._streaming:
                 await self.send_events([error_body(error, self.openai)], last=True)
             else:
-                response = error_response(error, self.openai)
-                response.headers["x-request-id"], stats.status = stats.id, response.status_code
-                await response(scope, receive, send)
+                response = ErrorResponse(error, self.openai)
+                response.headers["x-request-id"], stats.status = stats.id, response.status
+                await response.send_to(send)
             stats.fail(error)
         except Exception:
             stats.status, stats.failure = 500, "incomplete"

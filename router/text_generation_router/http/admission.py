@@ -5,7 +5,7 @@ import asyncio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from text_generation_proto.bodies import BodyBudget
-from text_generation_proto.errors import error_response
+from text_generation_proto.errors import ErrorResponse
 from text_generation_proto.launch import RouterSettings
 from text_generation_router.errors import Draining, Unhealthy
 
@@ -35,7 +35,7 @@ class Admission:
                 self._app(scope, _refuse_late, send) if self._draining else self._run(scope, receive, send)
             )
         elif self._draining and scope["path"] in _HEALTH_PATHS:
-            await error_response(Unhealthy("the server is shutting down"), openai=False)(scope, receive, send)
+            await ErrorResponse(Unhealthy("the server is shutting down"), openai=False).send_to(send)
         else:
             await self._app(scope, receive, send)
 

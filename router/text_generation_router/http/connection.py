@@ -12,7 +12,7 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from text_generation_proto.bodies import stalled
-from text_generation_proto.errors import error_response, is_openai
+from text_generation_proto.errors import ErrorResponse, is_openai
 from text_generation_proto.flags import ConnectionFlags
 from text_generation_router.errors import HeadersTooLarge, MalformedBody, Overloaded, RequestError, TimedOut
 from text_generation_router.http.access import OPEN_PATHS
@@ -194,9 +194,9 @@ class HttpConnection(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         if not answered:
-            response = error_response(error, is_openai(getattr(self, "url", b"").decode("latin-1")))
+            response = ErrorResponse(error, is_openai(getattr(self, "url", b"").decode("latin-1")))
             headers = [*self.server_state.default_headers, *response.raw_headers, (b"connection", b"close")]
-            head = STATUS_LINE[response.status_code] + b"".join(b"%s: %s\r\n" % each for each in headers)
+            head = STATUS_LINE[response.status] + b"".join(b"%s: %s\r\n" % each for each in headers)
             self.transport.write(head + b"\r\n" + response.body)
         self.transport.write_eof()
         self.flow.resume_reading()
