@@ -6,6 +6,14 @@ from typing import NamedTuple
 from text_generation_router.errors import InvalidRequest
 
 
+class FetchError(Exception):
+    """The message is for the client."""
+
+
+class FileTooLarge(Exception):
+    pass
+
+
 class ImageSource(NamedTuple):
     """An image as a client names it."""
 

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import RouterSettings
-from text_generation_router.images.fetch import FetchError, FileTooLarge, ImageFetcher
-from text_generation_router.images.image import Image, ImageSource
+from text_generation_router.images.image import FetchError, FileTooLarge, Image, ImageSource
 from text_generation_router.shards.client import ShardClient
 
 _DATA_URI = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)  # the file itself says what it is
@@ -22,7 +21,11 @@ class ImageReader:
         self._settings = settings
         self._refusal = model.vision.refusal if model.HasField("vision") else "this model reads only text"
         self._shards = shards
-        self._fetcher = ImageFetcher(settings.image_hosts, settings.image_timeout)
+        self._fetcher = None
+        if settings.image_hosts:
+            from text_generation_router.images.fetch import ImageFetcher  # only now, as httpx is slow to load
+
+            self._fetcher = ImageFetcher(settings.image_hosts, settings.image_timeout)
 
     async def read(self, sources: Sequence[ImageSource]) -> list[Image]:
         settings = self._settings
@@ -68,9 +71,12 @@ class ImageReader:
         try:
             if header := _DATA_URI.match(source.url):
                 return await asyncio.to_thread(_from_base64, source.url, header.end(), most)
-            if _WEB_URL.match(source.url):
+            if not _WEB_URL.match(source.url):
+                reason = "its URL must be a data URI, as in data:image/png;base64,..., or http or https"
+            elif self._fetcher is None:
+                reason = "this server fetches no URLs (--image-hosts); send the image as a data URI"
+            else:
                 return await self._fetcher.get(source.url, min(most, room))
-            reason = "its URL must be a data URI, as in data:image/png;base64,..., or http or https"
         except FetchError as error:
             reason = str(error)
         except FileTooLarge:
