@@ -53,17 +53,10 @@ def nested(depth):
 
 @pytest.mark.parametrize("route", ROUTES + OTHER_ROUTES)
 def test_bodies_that_are_no_json_object(server, route):
-    for content in (
-        b"",
-        b"{",
-        b'{"a": 1,}',
-        b"{'a': 1}",
-        b'{"a": 1} x',
-        b'{"a": "\xff"}',
-        b"\xff\xfe{",
-        b"a=1",
-    ):
+    for content in (b"", b"{", b'{"a": 1,}', b"{'a': 1}", b'{"a": 1} x', b"a=1"):
         assert "line 1" in error_of(server.http.post(route, content=content), route, 400)
+    for content, cause in [(b'{"a": "\xff"}', "byte 0xff in position 7"), (b"\xff\xfe{", "truncated data")]:
+        assert cause in error_of(server.http.post(route, content=content), route, 400)
     for content in (b"[]", b"null", b'"Hi"', b"7"):
         assert "object" in error_of(server.http.post(route, content=content), route)
     missing = error_of(server.http.post(route, content=b"{}"), route)
@@ -200,7 +193,7 @@ def test_openai_errors_give_the_param(server, route, body, param):
     assert server.http.post(route, json=body).json()["error"]["param"] == param
 
 
-def test_cloud_routes_blame_the_kind_of_body_that_was_meant(server):
+def test_vertex_and_sagemaker_name_a_field_of_the_kind_of_body_that_was_meant(server):
     for instance, field in [
         ({"inputs": "Hi", "parameters": {"top_p": 2}}, "instances.0.parameters.top_p"),
         ({"inputs": 7}, "instances.0.inputs"),

@@ -1,0 +1,110 @@
+"""Reads a body's JSON, within limits on the number of its values, their depth and their digits."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from text_generation_router.errors import BodyTooLarge, MalformedBody
+
+_MAX_DEPTH = 200  # so that no later recursion over a value, here or in a shard, runs out of stack
+_MAX_DIGITS = 4300  # Python's own limit, as reading an integer takes quadratic time
+_SLICE_CHARACTERS = 2**17  # counted in one go, with the GIL
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LONG_NUMBER = object()  # stands in for one, until its field has been found
+
+FieldPath = tuple[str | int, ...]
+
+
+def load_json(body: bytes, max_values: int) -> Any:
+    try:
+        value = json.loads(body, cls=_BoundedDecoder, max_values=max_values)
+    except UnicodeDecodeError as error:
+        raise MalformedBody(f"the body is not text: {error}; send it in UTF-8") from None
+    except ValueError as error:
+        raise MalformedBody(f"Invalid JSON: {error}") from None
+    except RecursionError:
+        raise _too_deep() from None
+    _check_values(value)
+    return value
+
+
+def field_name(path: FieldPath) -> str:
+    return ".".join(map(str, path))[:200] or "body"
+
+
+class _BoundedDecoder(json.JSONDecoder):
+    """`json.loads` hands it the text. Values are counted first, since time and memory go by their number."""
+
+    def __init__(self, max_values: int) -> None:
+        super().__init__(parse_int=_read_integer)
+        self._max_values = max_values
+
+    def decode(self, s: str, *args: Any) -> Any:
+        if len(s) > (limit := self._max_values) and _exceeds_values(s, limit):
+            raise BodyTooLarge(f"the body holds more than {limit} JSON values (--max-body-values)")
+        return super().decode(s, *args)
+
+
+def _read_integer(digits: str) -> object:
+    return int(digits) if len(digits.lstrip("-")) <= _MAX_DIGITS else _LONG_NUMBER
+
+
+def _exceeds_values(text: str, limit: int) -> bool:
+    """Each value but the outermost follows a comma or an opening bracket. An empty bracket counts too."""
+    count, in_string, escape = 1, False, ""
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        window = escape + text[start : start + _SLICE_CHARACTERS]
+        if "\\" in window:
+            window = window.replace("\\\\", "").replace('\\"', "")
+        escape = "\\" if window.endswith("\\") else ""
+        pieces = window.split('"')
+        count += sum(map("".join(pieces[in_string::2]).count, ",[{"))
+        if count > limit:
+            return True
+        in_string ^= len(pieces) % 2 == 0
+    return False
+
+
+def _check_values(root: Any) -> None:
+    """Level by level and without paths, which is several times faster than `_faults`."""
+    level, faulty = [root], False
+    for _ in range(_MAX_DEPTH + 1):
+        inner: list[Any] = []
+        for value in level:
+            if (kind := type(value)) is str:
+                faulty = faulty or _has_surrogate(value)
+            elif kind is list:
+                inner += value
+            elif kind is dict:
+                inner += value
+                inner += value.values()
+            elif value is _LONG_NUMBER:
+                faulty = True
+        if not (level := inner):
+            break
+    else:
+        raise _too_deep()
+    if faulty:
+        path, fault = next(_faults(root, ()))
+        raise MalformedBody(f"`{field_name(path)}` {fault}", field_name(path))
+
+
+def _has_surrogate(text: str) -> bool:
+    return not text.isascii() and _SURROGATE.search(text) is not None
+
+
+def _faults(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, str]]:
+    """A key comes before its value, so the first path holds no surrogate itself."""
+    if value is _LONG_NUMBER:
+        yield path, f"is a number of more than {_MAX_DIGITS} digits"
+    elif isinstance(value, str) and _has_surrogate(value):
+        yield path, "holds a lone surrogate, which is not text"
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _faults(key, path)
+            yield from _faults(item, (*path, key))
+
+
+def _too_deep() -> MalformedBody:
+    return MalformedBody(f"the body is nested more than {_MAX_DEPTH} levels deep")
