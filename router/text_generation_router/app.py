@@ -16,6 +16,7 @@ from text_generation_router.api.tgi import generate, sagemaker, tokenize, vertex
 from text_generation_router.errors import NotFound, RequestError, Unhealthy, WrongMethod
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.responder import Handler, Responder
+from text_generation_router.http.access import HEALTH_PATHS
 from text_generation_router.playground import page, routes
 
 _POST_ROUTES: dict[str, Handler] = {
@@ -52,7 +53,7 @@ def create_app(context: AppContext) -> FastAPI:
             raise Unhealthy("unhealthy")
         return Response()
 
-    for path in ("/health", "/ping", "/"):
+    for path in HEALTH_PATHS:
         app.add_route(path, health, methods=["GET", "HEAD"])  # probes such as `wget --spider` send HEAD
 
     @app.get("/metrics")

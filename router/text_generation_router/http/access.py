@@ -11,7 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from text_generation_proto.errors import is_openai
 from text_generation_proto.flags import AccessFlags
 
-OPEN_PATHS = frozenset({"/", "/health", "/ping", "/metrics"})  # to GET and HEAD, since POST / generates
+HEALTH_PATHS = ("/health", "/ping", "/")
+OPEN_PATHS = frozenset({*HEALTH_PATHS, "/metrics"})  # to GET and HEAD, since POST / generates
 _EXPOSED_HEADERS = (
     "retry-after",
     "www-authenticate",

@@ -8,8 +8,7 @@ from text_generation_proto.bodies import BodyBudget
 from text_generation_proto.errors import ErrorResponse
 from text_generation_proto.launch import RouterSettings
 from text_generation_router.errors import Draining, Unhealthy
-
-_HEALTH_PATHS = frozenset({"/", "/health", "/ping"})
+from text_generation_router.http.access import HEALTH_PATHS
 
 
 class Admission:
@@ -34,7 +33,7 @@ class Admission:
             await (
                 self._app(scope, _refuse_late, send) if self._draining else self._run(scope, receive, send)
             )
-        elif self._draining and scope["path"] in _HEALTH_PATHS:
+        elif self._draining and scope["path"] in HEALTH_PATHS:
             await ErrorResponse(Unhealthy("the server is shutting down"), openai=False).send_to(send)
         else:
             await self._app(scope, receive, send)

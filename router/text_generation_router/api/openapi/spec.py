@@ -17,6 +17,7 @@ from text_generation_router.api.openapi import responses
 from text_generation_router.api.tgi.generate import GenerateBody
 from text_generation_router.api.tgi.vertex import VertexBody
 from text_generation_router.errors import NotFound
+from text_generation_router.http.access import HEALTH_PATHS
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32.png")
@@ -97,7 +98,7 @@ _OPERATIONS = (
     _Operation("/info", "Describe the model and the limits", answer=responses.Info),
     _Operation("/warpers", "List the warpers that requests may name", answer=responses.Warpers),
     _Operation("/metrics", "Prometheus metrics"),
-    *(_Operation(path, "Whether the server can generate") for path in ("/health", "/ping", "/")),
+    *(_Operation(path, "Whether the server can generate") for path in HEALTH_PATHS),
 )
 
 
