@@ -101,7 +101,8 @@ def test_only_the_exact_key_opens(guarded, header, status):
 
 
 def test_the_key_is_kept_from_logs_and_children(guarded):
-    assert KEY not in guarded.log + guarded.http.get("/info", headers=BEARER).text
+    assert KEY not in guarded.log + guarded.http.get("/info", headers=BEARER).raise_for_status().text
+    assert len(guarded.children) >= 2  # the router and a shard
     for child in guarded.children:
         assert KEY not in json.dumps([child.cmdline(), child.environ()])
 

@@ -136,8 +136,9 @@ def test_openai_accumulates_choices_and_their_logprobs(client):
     whole = client.chat.completions.create(**options)
     with client.chat.completions.stream(**options) as stream:
         streamed = stream.until_done().current_completion_snapshot
+    assert len(whole.choices) == 2
     for one, other in zip(whole.choices, streamed.choices, strict=True):
-        assert one.message.content == other.message.content
+        assert one.message.content == other.message.content != ""
         assert "".join(entry.token for entry in other.logprobs.content) == one.message.content
 
 

@@ -143,7 +143,7 @@ def test_a_client_that_falls_behind_holds_nobody_up_and_is_dropped(tiny_model):
         events = server.stream("b", ignore_eos=True)
         with connect(server, request("/generate_stream", **WORDY), receive_buffer=4096):
             while "100000 bytes behind its stream (--max-unsent-bytes)" not in server.log:
-                assert all("token" in event for event in islice(events, 100))
+                assert sum("token" in event for event in islice(events, 100)) == 100
         assert "token" in next(events)
         events.close()
         whole = server.generate("a", max_new_tokens=100, **WORDY)  # one answer may be larger

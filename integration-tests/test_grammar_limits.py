@@ -83,7 +83,7 @@ def test_others_go_on_beside_a_long_compile_and_after_its_worker_is_killed(serve
             worker.kill()
     assert_refused(slow.result(), "SIGKILL")
     assert_serves(server, "after")
-    assert all("token" in event for event in islice(events, 50))
+    assert sum("token" in event for event in islice(events, 50)) == 50
     events.close()
 
 
@@ -106,7 +106,7 @@ def test_warpers_are_closed_whenever_the_client_leaves(server, folder):
 
     def balanced():
         events = (folder / "events").read_text().split()
-        return events.count("opened") == events.count("closed")
+        return events.count("opened") == events.count("closed") > 0
 
     eventually(balanced)
 

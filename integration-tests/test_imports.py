@@ -40,7 +40,8 @@ def test_each_part_imports_only_what_lies_below_it(folder, allowed):
     [
         ("text_generation_server.grammar", {"torch", "grpc", "transformers"}),
         ("text_generation_server.integrations._answer_state", {"torch", "grpc", "transformers", "google"}),
-        ("text_generation_router.serve", {"torch", "transformers"}),
+        ("text_generation_router.serve", {"torch", "transformers", "httpx"}),
+        ("text_generation_proto.bodies", {"starlette", "fastapi"}),
         ("text_generation_launcher.main", {"torch", "grpc", "huggingface_hub"}),
     ],
 )

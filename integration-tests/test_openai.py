@@ -199,8 +199,9 @@ def test_usage_ends_a_stream_if_asked_for(server, route, body):
     ask(server, route, **body, max_tokens=1)  # so that both find the prompt in the cache
     *chunks, last = ask(server, route, **body, n=2, stream=True, stream_options={"include_usage": True})
     assert (last["choices"], last["usage"]) == ([], ask(server, route, **body, n=2)["usage"])
-    assert [chunk["usage"] for chunk in chunks] == [None] * len(chunks)
-    assert not any("usage" in chunk for chunk in ask(server, route, **body, stream=True, stream_options=None))
+    assert {chunk["usage"] for chunk in chunks} == {None}
+    plain = ask(server, route, **body, stream=True, stream_options=None)
+    assert {"usage" in chunk for chunk in plain} == {False}
 
 
 @BOTH_ROUTES

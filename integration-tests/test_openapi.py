@@ -21,16 +21,18 @@ REQUESTS = [
         },
     ),
     ("/generate_stream", {"inputs": "Hi", "parameters": RICH}),
-    ("/generate", {"inputs": ""}),
     (
         "/v1/chat/completions",
         CHAT | {"tools": TOOLS, "tool_choice": "wait", "logprobs": True, "top_logprobs": 2},
     ),
     ("/v1/chat/completions", CHAT | USAGE | {"tools": TOOLS, "tool_choice": "wait", "logprobs": True}),
-    ("/v1/chat/completions", {"messages": []}),
     ("/v1/completions", {"prompt": "Hi there", "max_tokens": 2, "echo": True, "logprobs": 1} | USAGE),
     ("/invocations", CHAT | {"max_tokens": 2}),
-    ("/invocations", CHAT | {"n": 0}),
+]
+REFUSED = [
+    ("/generate", {"inputs": ""}, 422),
+    ("/v1/chat/completions", {"messages": []}, 400),
+    ("/invocations", CHAT | {"n": 0}, 400),
 ]
 
 
@@ -61,6 +63,7 @@ def check(spec, operation, response):
 
 
 def test_every_operation_answers_its_example_as_described(server, spec):
+    assert {"/generate", "/v1/chat/completions", "/health"} <= spec["paths"].keys()
     for path, methods in spec["paths"].items():
         for method, operation in methods.items():
             body = (
@@ -73,9 +76,11 @@ def test_every_operation_answers_its_example_as_described(server, spec):
             check(spec, operation, response)
 
 
-@pytest.mark.parametrize(("path", "body"), REQUESTS)
-def test_optional_fields_and_errors_are_as_described(server, spec, path, body):
-    check(spec, spec["paths"][path]["post"], server.http.post(path, json=body))
+@pytest.mark.parametrize(("path", "body", "status"), [(*each, 200) for each in REQUESTS] + REFUSED)
+def test_optional_fields_and_errors_are_as_described(server, spec, path, body, status):
+    response = server.http.post(path, json=body)
+    assert response.status_code == status, response.text
+    check(spec, spec["paths"][path]["post"], response)
 
 
 def test_the_page_needs_nothing_but_this_server(server):

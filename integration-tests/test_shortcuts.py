@@ -80,7 +80,7 @@ def test_details_streams_and_stop_strings_leave_a_jumped_text_as_it_is(server):
     text = server.post(**JSON).json()["generated_text"]
     detailed = server.generate(**JSON, top_n_tokens=3, decoder_input_details=True)
     assert detailed["generated_text"] == text
-    assert all(token["logprob"] < 0 for token in detailed["details"]["prefill"][1:])
+    assert max(token["logprob"] for token in detailed["details"]["prefill"][1:]) < 0
     events = list(server.stream(**JSON))
     assert [event["index"] for event in events] == list(range(1, len(token_ids(detailed)) + 1))
     assert "".join(event["token"]["text"] for event in events[:-1]) == text

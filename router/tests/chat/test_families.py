@@ -13,7 +13,7 @@ import ssl
 import subprocess
 import sys
 import tarfile
-from datetime import datetime
+from functools import partial
 from pathlib import PurePosixPath
 from urllib.parse import urljoin
 from urllib.request import urlopen
@@ -151,12 +151,9 @@ def test_prompts_equal_those_of_transformers(sources, name):
         cases.append((ASKING + later, []))
     for messages, tools in cases:
         for variables in ({}, {"enable_thinking": False}):
-            day = datetime.now().date()
-            made, expected = (
-                ours(chat, messages, tools, **variables),
-                theirs(sources[name], messages, tools, **variables),
-            )
-            assert made == expected or datetime.now().date() != day  # some templates write the date
+            expected = partial(theirs, sources[name], messages, tools, **variables)
+            before, made, after = expected(), ours(chat, messages, tools, **variables), expected()
+            assert made in (before, after)  # some templates write the date, and midnight may come between
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -181,8 +178,8 @@ def test_the_calls_that_a_template_writes_are_accepted_and_read_back(sources, na
 
     request = request_for(chat.tool_format, chat.thinking, tools=TOOLS, must_call=must_call)
     guide, data = guide_for(request, BYTES, 1000), written.encode()
-    for place, token in enumerate([*data, EOS]):
-        assert guide.allows(token), data[: place + 1]
+    for position, token in enumerate([*data, EOS]):
+        assert guide.allows(token), data[: position + 1]
         guide = guide.advance(token)
     expected = [(each, json.dumps(arguments, ensure_ascii=False), True) for each, arguments in calls]
     assert read(request, written) == (messages[-1].get("reasoning_content", ""), "", expected)

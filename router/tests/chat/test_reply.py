@@ -76,12 +76,13 @@ def test_every_split_gives_the_same_parts(case):
 def test_a_text_cut_off_anywhere_reads_the_same_and_completes_no_call_early(case):
     request, examples = case
     text, (_, _, whole) = max(examples, key=lambda example: len(example[0]))
-    for end in range(len(text)):
+    for end in range(len(text) + 1):
         *_, calls = at_once = read(request, [text[:end]])
         assert read(request, [text[:end][:-3], *text[:end][-3:]]) == at_once
-        for (name, arguments, complete), (full_name, full, _) in zip(calls, whole, strict=False):
+        for (name, arguments, complete), (full_name, full, _) in zip(calls, whole[: len(calls)], strict=True):
             assert (name, complete) == (full_name, arguments == full)
             assert full.startswith(arguments)
+    assert calls == whole
 
 
 def test_arguments_are_passed_on_as_they_come():

@@ -18,10 +18,10 @@ def make(blocks, step_tokens, max_running=None, most_idle=0):
 def step(scheduler, sequences):
     """Runs one step, and returns (id, start, length) for each slice."""
     slices = scheduler.schedule()
-    for piece in slices:
-        if piece.choose:
-            sequences[piece.id].tokens.append(0)
-    return [(piece.id, piece.start, len(piece.tokens)) for piece in slices]
+    for step_slice in slices:
+        if step_slice.choose:
+            sequences[step_slice.id].tokens.append(0)
+    return [(step_slice.id, step_slice.start, len(step_slice.tokens)) for step_slice in slices]
 
 
 def queued(scheduler, *lengths):
@@ -111,32 +111,36 @@ def test_random_traffic_sees_its_own_tokens_finishes_and_frees_every_block(seed)
 
         slices = scheduler.schedule()
         assert bool(slices) == bool(live)
-        assert sum(len(piece.tokens) for piece in slices) <= budget
+        assert sum(len(step_slice.tokens) for step_slice in slices) <= budget
         texts, written = {}, []
-        for piece in slices:
-            table = tables.setdefault(piece.id, [])
-            table[piece.kept_blocks :] = piece.new_blocks
-            assert len(piece.tokens) > piece.drafted
+        for step_slice in slices:
+            table = tables.setdefault(step_slice.id, [])
+            table[step_slice.kept_blocks :] = step_slice.new_blocks
+            assert len(step_slice.tokens) > step_slice.drafted
             assert max(table) < cache.allocator.unused_from <= blocks
-            text = texts[piece.id] = live[piece.id][0].tokens[: piece.start] + piece.tokens
-            for at in range(piece.start, len(text)):
+            text = texts[step_slice.id] = (
+                live[step_slice.id][0].tokens[: step_slice.start] + step_slice.tokens
+            )
+            for at in range(step_slice.start, len(text)):
                 written.append((table[at // BLOCK], at % BLOCK))
                 slots[written[-1]] = text[: at + 1]
         assert len(set(written)) == len(written)
-        for piece in slices:
-            (sequence, total), text = live[piece.id], texts[piece.id]
+        for step_slice in slices:
+            (sequence, total), text = live[step_slice.id], texts[step_slice.id]
             assert all(
-                slots[tables[piece.id][i // BLOCK], i % BLOCK] == text[: i + 1] for i in range(len(text))
+                slots[tables[step_slice.id][i // BLOCK], i % BLOCK] == text[: i + 1] for i in range(len(text))
             )
-            known = len(text) - piece.drafted
-            assert text[:known] == sequence.tokens[:known] and piece.choose == (known == len(sequence.tokens))
-            if piece.choose:
-                accepted = rng.randint(0, piece.drafted)
+            known = len(text) - step_slice.drafted
+            assert text[:known] == sequence.tokens[:known] and step_slice.choose == (
+                known == len(sequence.tokens)
+            )
+            if step_slice.choose:
+                accepted = rng.randint(0, step_slice.drafted)
                 sequence.tokens += text[known : known + accepted] + some(rng.choice([1, 1, 6]))
                 sequence.computed += accepted
                 sequence.draft = some(min(rng.choice([0, 5]), total - len(sequence.tokens) - 1))
                 if len(sequence.tokens) >= total:
-                    scheduler.remove(live.pop(piece.id)[0])
+                    scheduler.remove(live.pop(step_slice.id)[0])
         if not arrivals and not live:
             break
 
@@ -152,10 +156,10 @@ def test_prompts_are_scored_in_bounded_steps_with_no_token_missed():
     for sequence in sequences:
         scheduler.add(sequence)
     while slices := scheduler.schedule():
-        assert sum(len(piece.scored) for piece in slices) <= 128
-        for piece in slices:
-            assert piece.scored == [token + 1 for token in piece.tokens[: len(piece.scored)]]
-            scored[piece.id] += piece.scored
-            if piece.choose:
-                scheduler.remove(sequences[piece.id])
+        assert sum(len(step_slice.scored) for step_slice in slices) <= 128
+        for step_slice in slices:
+            assert step_slice.scored == [token + 1 for token in step_slice.tokens[: len(step_slice.scored)]]
+            scored[step_slice.id] += step_slice.scored
+            if step_slice.choose:
+                scheduler.remove(sequences[step_slice.id])
     assert list(scored.values()) == [sequence.tokens[1:] for sequence in sequences]
