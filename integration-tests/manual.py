@@ -27,24 +27,33 @@ def snippets(*languages, page=None):
 
 
 def commands(*programs, page=None):
-    """Each command of the shell snippets, as (page, variables, words)."""
-    found = []
-    for snippet in snippets("sh", page=page):
-        pending = ""
-        for line in snippet.text.replace("\\\n", "").splitlines(keepends=True):
-            try:
-                words = shlex.split(pending + line, comments=True)
-            except ValueError:  # a quotation goes on in the next line
-                pending += line
-                continue
-            words = [word for word in words if word != "&"]
-            pending, variables = "", {}
-            while words and re.match(r"[A-Z_]+=", words[0]):
-                variables.update([words.pop(0).split("=", 1)])
-            if words and (words[0] in programs or not programs):
-                found.append((snippet.page, variables, words))
-        assert not pending, pending
-    return found
+    """Each command of the shell snippets that runs one of the programs."""
+    found = [command for snippet in snippets("sh", page=page) for command in commands_in(snippet)]
+    return [(page, variables, words) for page, variables, words in found if words[0] in programs]
+
+
+def commands_in(snippet):
+    """Yields a shell snippet's commands, as (page, variables, words)."""
+    pending = ""
+    for line in snippet.text.replace("\\\n", "").splitlines(keepends=True):
+        try:
+            words = shlex.split(pending + line, comments=True)
+        except ValueError:  # a quotation goes on in the next line
+            pending += line
+            continue
+        words = [word for word in words if word != "&"]
+        pending, variables = "", {}
+        while words and re.match(r"[A-Z_]+=", words[0]):
+            variables.update([words.pop(0).split("=", 1)])
+        if words:
+            yield snippet.page, variables, words
+    assert not pending, pending
+
+
+def anchors(page):
+    """What GitHub makes of the page's headings."""
+    titles = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), re.M)
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 def aimed_at(url, text):

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from manual import PAGES, ROOT, aimed_at, commands, curl, snippets
-from serving import LAUNCHER, SMOLLM
+from manual import PAGES, ROOT, aimed_at, anchors, commands, commands_in, curl, snippets
+from serving import LAUNCHER, SMOLLM, Server
 
 from text_generation_launcher.flags.parser import parse_flags
 from text_generation_server.grammar import compile_grammar
@@ -21,6 +21,17 @@ ELSEWHERE = {
     "vllm.md": "host-tests/test_vllm.py",
     "triton.md": "host-tests/test_triton.py",
 }
+# Pages whose opening example is not run in this file, and why.
+OPENS_OTHERWISE = ELSEWHERE | {
+    "README.md": "it installs the project",
+    "architecture.md": "it describes the code",
+    "cluster.md": "it needs two machines",
+    "cuda.md": "it needs a GPU",
+    "images.md": "integration-tests/test_images.py",
+    "performance.md": "it is a benchmark",
+    "ray.md": "cluster-tests starts the same application",
+}
+OPENINGS = [snippets(page=page.name)[0] for page in PAGES if page.name not in OPENS_OTHERWISE]
 OTHER_HOSTS = re.compile(r"^from (llama_cpp|tensorrt_llm) ", re.M)
 
 
@@ -33,13 +44,36 @@ def here(cases):
     return each([case for case in cases if case[0] not in ELSEWHERE])
 
 
+@each(OPENINGS)
+def test_a_page_opens_with_an_example_that_is_run_here(case):
+    lead = (ROOT / "docs" / case.page).read_text().partition("```")[0]
+    assert len(lead.split()) < 60
+    if case.language == "python":
+        assert not OTHER_HOSTS.search(case.text)
+    else:
+        assert case.language == "sh"
+        assert {words[0] for *_, words in commands_in(case)} <= {"curl", LAUNCHER.name}
+
+
+@each([opening for opening in OPENINGS if opening.text.startswith(LAUNCHER.name)])
+def test_an_opening_command_starts_a_server(case):
+    (_, flag, model, *flags), *requests = (words for *_, words in commands_in(case))
+    assert flag == "--model-id"
+    with Server(model, *flags) as started:
+        assert started.generate("The capital of France is", max_new_tokens=1)["generated_text"]
+        for words in requests:
+            assert json.loads(curl(started.url, words))["model_id"] == model
+
+
 @here(commands("curl"))
 def test_a_request_is_answered(server, case):
-    page, _, words = case
-    answer = curl(server.url, words)
+    answer = curl(server.url, case[2])
     assert answer and '"error"' not in answer
-    if page == "README.md":
-        assert answer == snippets("json", page=page)[0].text.strip()
+
+
+@each([each for each in snippets("json") if each.text.startswith('{"generated_text"')])
+def test_a_pages_first_request_gets_the_answer_that_is_shown(server, case):
+    assert curl(server.url, commands("curl", page=case.page)[0][2]) == case.text.strip()
 
 
 @here([each for each in snippets("python") if not OTHER_HOSTS.search(each.text)])
@@ -84,13 +118,10 @@ def test_make_has_the_targets_that_are_named():
     assert {"run", "test"} <= named <= set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M))
 
 
-@each(snippets("gbnf", "lark", "ebnf") + [s for s in snippets("json") if s.text.startswith('{"type"')])
+@each(snippets("gbnf", "lark", "ebnf"))
 def test_a_grammar_compiles(case):
-    fields = [{"type": "ebnf", "value": case.text}]
-    if case.language == "json":
-        fields = map(json.loads, re.split(r"\n(?=\{)", case.text))
-    for field in fields:
-        assert not compile_grammar(field, byte_vocabulary()).matcher().is_complete()
+    grammar = compile_grammar({"type": "ebnf", "value": case.text}, byte_vocabulary())
+    assert not grammar.matcher().is_complete()
 
 
 def test_each_flag_is_in_the_manual():
@@ -106,16 +137,26 @@ def test_both_commands_give_the_same_version():
     assert first == second and re.fullmatch(r"\d+\.\d+\.\d+", first)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "code", page.read_text(), flags=re.S)
+    broken = []
     for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
-        assert target.exists(), link
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
-                link
-            )
-    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
+
+
+def test_the_readmes_table_of_contents_has_every_page():
+    contents = PAGES[0].read_text().partition("## Documentation")[2]
+    assert set(re.findall(r"\(docs/([\w-]+\.md)\)", contents)) == {page.name for page in PAGES[1:]}
+
+
+def test_the_pages_that_the_code_mentions_exist():
+    folders = ("benchmarks", "deploy", "examples", "launcher", "proto", "router", "server")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*")]
+    texts = [path.read_text() for path in files if path.suffix in (".py", ".toml", ".yaml")]
+    mentioned = {name for text in texts for name in re.findall(r"\bdocs/([\w-]+\.md)", text)}
+    assert mentioned and mentioned <= {page.name for page in PAGES}

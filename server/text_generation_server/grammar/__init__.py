@@ -1,6 +1,6 @@
 """Token masks that keep a model's output inside a regex, a JSON Schema or a context-free grammar.
 
-Usable alone: it needs neither torch nor the rest of the server. See docs/grammars.md.
+Usable alone: it needs neither torch nor the rest of the server. See docs/integrations.md.
 """
 
 from ._compile import compile_grammar
