@@ -9,6 +9,9 @@ import pytest
 from serving import Server
 from worker_helpers import eventually, freeze_when_busy, is_running, long_grammar, workers_below
 
+from text_generation_proto.flags import GrammarFlags
+from text_generation_server.grammar.internal import SizeLimits
+
 WITNESS = """
 class Witness:
     def __init__(self):
@@ -134,3 +137,8 @@ def test_no_worker_outlives_a_killed_launcher(tiny_model):
             workers = workers_below(server.process.pid)
             server.process.kill()
             eventually(lambda: not any(map(is_running, workers)))
+
+
+def test_the_library_has_the_launchers_default_limits():
+    """The grammar package imports nothing else of ours, so it can't take them from the flags."""
+    assert tuple(SizeLimits()) == tuple(getattr(GrammarFlags(), f"max_{name}") for name in SizeLimits._fields)
