@@ -24,7 +24,7 @@ def main() -> None:
     groups = [
         (file.relative_to(folder), group)
         for file in sorted(folder.rglob("*.json"))
-        for group in json.loads(file.read_text())
+        for group in json.loads(file.read_bytes())
     ]
     if arguments.sample:
         groups = random.Random(0).sample(groups, min(arguments.sample, len(groups)))

@@ -51,7 +51,7 @@ class Config:
 def read_configs(path: Path) -> tuple[str, list[Config]]:
     """The model, and the servers that run it."""
     try:
-        given = tomllib.loads(path.read_text())
+        given = tomllib.loads(path.read_text("utf-8-sig"))
         model, configs = given["model"], [Config(**entry) for entry in given["server"]]
     except KeyError as missing:
         sys.exit(f"{path}: {missing} is missing")
