@@ -21,12 +21,12 @@ def _ip(line):
     subprocess.run(["ip", *line.split()], check=True, timeout=30)
 
 
-def wait_for(condition, explain, seconds=300):
+def wait_for(condition, seconds=180, explain=lambda: "it never happened"):
     """Returns how long it took."""
     start = time.monotonic()
     while not condition():
         assert time.monotonic() < start + seconds, explain()
-        time.sleep(0.05)
+        time.sleep(0.1)
     return time.monotonic() - start
 
 
@@ -61,7 +61,7 @@ class Program:
         return [each for each in self.family if is_alive(each) and "text_generation_server" in each.cmdline()]
 
     def wait_for_log(self, text):
-        wait_for(lambda: text in self.log or not is_alive(self.process), lambda: self.log)
+        wait_for(lambda: text in self.log or not is_alive(self.process), 300, lambda: self.log)
         assert text in self.log
 
     def kill(self):

@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 import yaml
 from namespaces import Client, Network, is_alive, wait_for
-from serving import SMOLLM, token_ids
-from tiny_models import save_tiny_model
+from serving import token_ids
+from tiny_server_model import save_server_model
 from traffic import mixed_requests, wait_for_health
-from transformers import AutoTokenizer
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 ENTRYPOINT = json.loads(re.search(r"^ENTRYPOINT (.*)", (DEPLOY / "Dockerfile").read_text(), re.M)[1])
@@ -66,9 +65,7 @@ def client_of(program, container):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
-    return save_tiny_model(folder, "llama2", vocab_size=49200, max_position_embeddings=4096, eos_token_id=2)
+    return save_server_model(tmp_path_factory.mktemp("tiny"), positions=4096)
 
 
 @pytest.fixture
@@ -130,10 +127,9 @@ class TestOneGroup:
         secret = SECRET["shard-secret"]
         for program in (group.router, *group.torchruns):
             assert secret not in program.log
-            for process in program.family:
-                assert secret not in " ".join(process.cmdline())
-                if "-P" in process.cmdline():  # the launchers' children
-                    assert secret not in str(process.environ())
+            assert not [each for each in program.family if secret in " ".join(each.cmdline())]
+            children = [each for each in program.family if "-P" in each.cmdline()]  # those of the launchers
+            assert children and not [each for each in children if secret in str(each.environ())]
 
     @pytest.mark.parametrize(
         ("changes", "message"),
@@ -164,7 +160,7 @@ class TestOneGroup:
             shards = [torchrun.shards[0] for torchrun in group.torchruns]
             group.network.cut(1)
             noticed = notice()
-            ended = wait_for(lambda: not any(map(is_alive, shards)), lambda: group.torchruns[1].log, 20)
+            ended = wait_for(lambda: not any(map(is_alive, shards)), 20, lambda: group.torchruns[1].log)
             print(f"\n/health showed the cut after {noticed:.1f} s; the shards ended {ended:.1f} s later.")
             group.network.plug(1)
 
@@ -178,9 +174,10 @@ class TestOneGroup:
         """Its torchrun counts restarts from 0, and the leader's does not."""
         with self.outage(group, "A replaced worker") as notice:
             family = group.torchruns[1].family
+            assert len(family) >= 3  # torchrun, the launcher and the shard
             group.torchruns[1].process.kill()
             notice()
-            wait_for(lambda: not any(map(is_alive, family)), lambda: "orphans are left", 15)
+            wait_for(lambda: not any(map(is_alive, family)), 15, lambda: "orphans are left")
             group.torchruns[1] = group.start(1, WORKER)
 
     def test_a_replaced_router(self, group):
@@ -193,11 +190,12 @@ class TestOneGroup:
     def test_sigterm_to_all_at_once_drains(self, group):
         programs = [*group.torchruns, group.router]
         everyone = [process for program in programs for process in program.family]
+        assert len(everyone) >= 3 + 3 + 2
         with open_streams(group.client):
             for program in programs:
                 program.process.send_signal(signal.SIGTERM)
         assert group.router.process.wait(30) == 0
-        wait_for(lambda: not any(map(is_alive, everyone)), lambda: group.torchruns[0].log, 20)
+        wait_for(lambda: not any(map(is_alive, everyone)), 20, lambda: group.torchruns[0].log)
         assert all("Stopping when the router has left" in torchrun.log for torchrun in group.torchruns)
 
 

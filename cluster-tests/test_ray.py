@@ -23,6 +23,7 @@ import httpx
 import psutil
 import pytest
 import yaml
+from namespaces import is_alive, wait_for
 
 MODEL = os.environ.get("RAY_TEST_MODEL")  # set only inside the namespaces
 KEY = "key-of-the-ray-test"
@@ -36,14 +37,10 @@ class TestOutside:
     __test__ = not MODEL
 
     def test_two_replicas_on_ray(self, tmp_path):
-        from serving import SMOLLM
-        from tiny_models import save_tiny_model
-        from transformers import AutoTokenizer
+        from tiny_server_model import save_server_model
 
         assert find_spec("ray"), "run `make install-ray` first"
-        AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
-        save_tiny_model(tmp_path, "llama2", vocab_size=49200, max_position_embeddings=200_000, eos_token_id=2)
-        assert run_inside(tmp_path) == 0
+        assert run_inside(save_server_model(tmp_path)) == 0
 
 
 def run_inside(model, *options):
@@ -105,15 +102,6 @@ def http(folder):
     ray.shutdown()
 
 
-def wait_for(condition, seconds=180):
-    """Returns how long it took."""
-    start = time.monotonic()
-    while not condition():
-        assert time.monotonic() < start + seconds
-        time.sleep(0.2)
-    return time.monotonic() - start
-
-
 def processes(word):
     found = psutil.process_iter(["cmdline"])
     return [each for each in found if any(part.startswith(word) for part in each.info["cmdline"] or ())]
@@ -147,12 +135,7 @@ def listeners(launcher):
 
 
 def gone(family):
-    def has_ended(process):
-        with suppress(psutil.NoSuchProcess):
-            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    return all(map(has_ended, family))
+    return not any(map(is_alive, family))
 
 
 def busy(launcher):
@@ -307,6 +290,7 @@ class TestInside:
 
     @pytest.mark.parametrize("route", ["/generate", "/generate_stream"])
     def test_hanging_up_stops_the_work(self, http, route):
+        before = launchers()
         with ThreadPoolExecutor(1) as pool, ExitStack() as client:
             if route == "/generate":
                 waiting = pool.submit(http.post, route, json=body(2, ENDLESS), timeout=5)
@@ -315,6 +299,7 @@ class TestInside:
                 client.enter_context(http.stream("POST", route, json=body(2, ENDLESS)))
             wait_for(lambda: any(map(busy, launchers())), 5)
         wait_for(lambda: not any(map(busy, launchers())), 15)
+        assert launchers() == before  # the work has stopped, and not the replica
 
     def test_a_crowd_with_one_prompt_fills_both_replicas_and_then_gets_429(self, http):
         shards = [child_of(launcher, "text_generation_server") for launcher in launchers()]
@@ -424,6 +409,7 @@ class TestInside:
         expected = generate(http, body(5, 300))
         family = [each for launcher in launchers() for each in (launcher, *launcher.children(recursive=True))]
         shards = [child_of(launcher, "text_generation_server") for launcher in launchers()]
+        assert len(shards) == 2 and processes("ray::PrefixTreeActor")
         with http.stream("POST", "/generate_stream", json=body(5, 300)) as response:
             for shard in shards:
                 shard.suspend()

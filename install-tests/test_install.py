@@ -45,7 +45,8 @@ def serve_a_grammar(environment, shards):
         grammar = {"type": "json", "value": SCHEMA}
         answer = server.generate("Ada was born in 1815. As JSON:", grammar=grammar, max_new_tokens=12)
         jsonschema.validate(json.loads(answer["generated_text"]), SCHEMA)
-        server.generate("One", grammar={"type": "ebnf", "value": 'root ::= ", two" | ", three"'})
+        answer = server.generate("One", grammar={"type": "ebnf", "value": 'root ::= ", two" | ", three"'})
+        assert answer["generated_text"] in (", two", ", three")
         assert server.http.get("/playground", follow_redirects=True).status_code == 200
         assert len(server.children) == shards + 1
         return server.log

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from serving import SMOLLM, Server
-from tiny_models import save_tiny_model
+from tiny_server_model import save_server_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
@@ -25,13 +25,8 @@ def sharded():
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory, tokenizer):
-    """Random weights, with logits wider than the tokenizer and a context that takes minutes to fill."""
-    folder = tmp_path_factory.mktemp("tiny")
-    tokenizer.save_pretrained(folder)
-    return save_tiny_model(
-        folder, "llama2", vocab_size=49200, max_position_embeddings=200_000, eos_token_id=2
-    )
+def tiny_model(tmp_path_factory):
+    return save_server_model(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")

@@ -4,19 +4,13 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from serving import SMOLLM
-from tiny_models import save_tiny_model
-from transformers import AutoTokenizer
+from tiny_server_model import save_server_model
 from wire import answer, connect
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
-    return save_tiny_model(
-        folder, "llama2", vocab_size=49200, max_position_embeddings=200_000, eos_token_id=2
-    )
+    return save_server_model(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -79,7 +79,7 @@ def test_mistakes_are_named(line, environment, named):
 )
 def test_a_mistake_does_not_repeat_the_key(arguments):
     with pytest.raises(StartupError) as refusal:
-        parse_flags(arguments, {})
+        parse_flags(arguments, {"MODEL_ID": "some/model"})
     assert "hunter2" not in str(refusal.value)
 
 
