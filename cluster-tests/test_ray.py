@@ -28,7 +28,7 @@ from namespaces import is_alive, wait_for
 MODEL = os.environ.get("RAY_TEST_MODEL")  # set only inside the namespaces
 KEY = "key-of-the-ray-test"
 APP = "text-generation"
-PLACES = 32
+SLOTS = 32
 PAYLOAD = 400_000  # bytes
 ENDLESS = 150_000  # tokens
 
@@ -73,7 +73,7 @@ def http(folder):
     assert list(psutil.net_if_addrs()) == ["lo"]
     config = yaml.safe_load((Path(__file__).parents[1] / "deploy/ray-serve.yaml").read_text())
     config["applications"][0]["args"]["flags"] = (
-        f"--model-id {MODEL} --max-concurrent-requests {PLACES} --payload-limit {PAYLOAD} "
+        f"--model-id {MODEL} --max-concurrent-requests {SLOTS} --payload-limit {PAYLOAD} "
         f"--max-buffered-bytes {PAYLOAD} --body-timeout 5 "
         f"--max-batch-total-tokens 200000 --speculate 0 --shard-uds-path {folder}/sockets"
     )
@@ -305,19 +305,19 @@ class TestInside:
         shards = [child_of(launcher, "text_generation_server") for launcher in launchers()]
         for shard in shards:
             shard.suspend()  # so that no request ends before the last has come
-        with ThreadPoolExecutor(3 * PLACES) as pool:
+        with ThreadPoolExecutor(3 * SLOTS) as pool:
             try:
-                sent = [pool.submit(http.post, "/generate", json=body(3, 4)) for _ in range(3 * PLACES)]
-                wait_for(lambda: sum(each.done() for each in sent) >= PLACES, 30)
+                sent = [pool.submit(http.post, "/generate", json=body(3, 4)) for _ in range(3 * SLOTS)]
+                wait_for(lambda: sum(each.done() for each in sent) >= SLOTS, 30)
                 assert http.get("/health").status_code == 200
             finally:
                 for shard in shards:
                     shard.resume()
         responses = [each.result() for each in sent]
         refused = [each for each in responses if each.status_code != 200]
-        print(f"\n{len(responses) - len(refused)} of {len(responses)} served in {2 * PLACES} places")
+        print(f"\n{len(responses) - len(refused)} of {len(responses)} served in {2 * SLOTS} slots")
         assert {(each.status_code, each.headers["retry-after"]) for each in refused} == {(429, "1")}
-        assert len(refused) < 1.5 * PLACES
+        assert len(refused) < 1.5 * SLOTS
 
     def test_a_restart_of_the_shards_costs_neither_the_stream_nor_the_replica(self, http):
         before = launchers()

@@ -70,11 +70,11 @@ def _run(flags: Flags, cleanup: ExitStack) -> None:
         supervisor = _start(flags, listener, cleanup)
     supervisor.wait_until_ready()
 
-    def leave(*_: object) -> None:
+    def request_stop(*_: object) -> None:
         signal.signal(signal.SIGTERM, _terminate)  # a second signal ends the wait
-        supervisor.leave()
+        supervisor.request_stop()
 
-    signal.signal(signal.SIGTERM, leave)
+    signal.signal(signal.SIGTERM, request_stop)
     logger.info("The playground is at %s/playground", url)
     print(f"Ready: {flags.model_id} at {url}", flush=True)
     supervisor.serve()

@@ -9,8 +9,8 @@ from huggingface_hub import errors, hf_hub_download, snapshot_download
 
 from text_generation_proto.launch import StartupError
 
-_WANTED = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja"]
-_UNWANTED = ["*/*", "consolidated*"]  # other formats of the same weights
+_ALLOW_PATTERNS = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja"]
+_IGNORE_PATTERNS = ["*/*", "consolidated*"]  # other formats of the same weights
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,15 @@ class ModelSource:
                     name, "config.json", revision=self.revision, cache_dir=self.cache, token=token
                 )
                 return Path(path).parent
-            wanted = [*_WANTED, "*.py"] if self.with_code else _WANTED
+            allowed = [*_ALLOW_PATTERNS, "*.py"] if self.with_code else _ALLOW_PATTERNS
             return Path(
                 snapshot_download(
                     name,
                     revision=self.revision,
                     cache_dir=self.cache,
                     token=token,
-                    allow_patterns=wanted,
-                    ignore_patterns=_UNWANTED,
+                    allow_patterns=allowed,
+                    ignore_patterns=_IGNORE_PATTERNS,
                 )
             )
         except errors.HFValidationError as error:

@@ -39,7 +39,7 @@ class Supervisor:
         self._restarts = 0
         self._serving = False
         self._stop_at = math.inf
-        self._leaving = False
+        self._stop_requested = False
         self._woken, self._wake = os.pipe()
 
     def start_shards(self) -> None:
@@ -55,13 +55,13 @@ class Supervisor:
         self._serving = True
 
     def serve(self) -> None:
-        """Returns after `leave`. Raises StartupError when the router ends or the restarts run out."""
-        while not self._leaving:
+        """Returns after `request_stop`. Raises StartupError when the router ends or the restarts run out."""
+        while not self._stop_requested:
             self._watch()
 
-    def leave(self) -> None:
+    def request_stop(self) -> None:
         """For a signal handler. An exception from there could leave a restart half done."""
-        self._leaving = True
+        self._stop_requested = True
         os.write(self._wake, b".")
 
     def drain(self, seconds: float) -> None:

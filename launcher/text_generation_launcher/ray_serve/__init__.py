@@ -22,7 +22,7 @@ __all__ = ["build_app"]
 
 _MOST_WAITING = 4096  # requests that one ingress holds while no replica takes them
 _MOST_RELAYED = 65536  # by one ingress; the replicas' own limits come first
-_SPARE_PLACES = 64  # in a full replica, for its health and its 429s, which Ray would otherwise queue
+_SPARE_SLOTS = 64  # in a full replica, for its health and its 429s, which Ray would otherwise queue
 _MOST_IMBALANCE = 8  # open requests that a replica may be ahead by, and still be chosen for its cache
 _STOP_SECONDS = 10  # for the launcher, after the last request
 
@@ -41,7 +41,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
     drain_seconds = flags.graceful_termination_timeout + _STOP_SECONDS
     model = serve.deployment(
         Model,
-        max_ongoing_requests=flags.max_concurrent_requests + _SPARE_PLACES,
+        max_ongoing_requests=flags.max_concurrent_requests + _SPARE_SLOTS,
         max_queued_requests=_MOST_WAITING,
         graceful_shutdown_timeout_s=drain_seconds,
         logging_config={"enable_access_log": False},  # the launcher's line says more

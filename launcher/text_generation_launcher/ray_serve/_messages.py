@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 Headers = list[tuple[bytes, bytes]]
 
-_OF_ONE_HOP = frozenset({b"connection", b"date", b"expect", b"keep-alive", b"transfer-encoding", b"upgrade"})
+_HOP_BY_HOP = frozenset({b"connection", b"date", b"expect", b"keep-alive", b"transfer-encoding", b"upgrade"})
 
 
 @dataclass(frozen=True)
@@ -27,4 +27,4 @@ class ResponseChunk:
 
 def end_to_end(headers: Headers, *dropped: bytes) -> Headers:
     lowered = ((name.lower(), value) for name, value in headers)
-    return [(name, value) for name, value in lowered if name not in _OF_ONE_HOP and name not in dropped]
+    return [(name, value) for name, value in lowered if name not in _HOP_BY_HOP and name not in dropped]
