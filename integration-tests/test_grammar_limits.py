@@ -142,3 +142,11 @@ def test_no_worker_outlives_a_killed_launcher(tiny_model):
 def test_the_library_has_the_launchers_default_limits():
     """The grammar package imports nothing else of ours, so it can't take them from the flags."""
     assert tuple(SizeLimits()) == tuple(getattr(GrammarFlags(), f"max_{name}") for name in SizeLimits._fields)
+
+
+def test_without_grammar_support_a_grammar_is_refused_and_no_compiler_runs(tiny_model):
+    with Server(tiny_model, "--disable-grammar-support") as server:
+        refused = server.post("a", grammar={"type": "regex", "value": "b"})
+        assert refused.status_code == 422 and "--disable-grammar-support" in refused.text
+        assert server.generate("a", max_new_tokens=1)["details"]["generated_tokens"] == 1
+        assert not workers_below(server.process.pid)
