@@ -689,7 +689,7 @@ class PrepareRequest(_message.Message):
     STRUCTURE_FIELD_NUMBER: _builtins.int
     WARPERS_FIELD_NUMBER: _builtins.int
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
-    SCRIPT_FIELD_NUMBER: _builtins.int
+    REPLAY_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     max_new_tokens: _builtins.int
     @_builtins.property
@@ -701,7 +701,7 @@ class PrepareRequest(_message.Message):
     @_builtins.property
     def warpers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WarperCall]: ...
     @_builtins.property
-    def script(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
+    def replay(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """What earlier shards have generated for it. These are chosen again, as drafts, to rebuild its state."""
 
     def __init__(
@@ -713,11 +713,11 @@ class PrepareRequest(_message.Message):
         structure: Global___Structure | None = ...,
         warpers: _abc.Iterable[Global___WarperCall] | None = ...,
         max_new_tokens: _builtins.int = ...,
-        script: _abc.Iterable[Global___Token] | None = ...,
+        replay: _abc.Iterable[Global___Token] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "structure", b"structure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_new_tokens", b"max_new_tokens", "prompt", b"prompt", "sampling", b"sampling", "script", b"script", "structure", b"structure", "warpers", b"warpers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_new_tokens", b"max_new_tokens", "prompt", b"prompt", "replay", b"replay", "sampling", b"sampling", "structure", b"structure", "warpers", b"warpers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -133,7 +133,7 @@ class EngineCore:
             structure=request.structure if request.guided else None,
             warpers=request.warpers,
             max_new_tokens=request.max_new_tokens,
-            script=[pb.Token(id=token.id, logprob=token.logprob) for token in generation.tokens],
+            replay=[pb.Token(id=token.id, logprob=token.logprob) for token in generation.tokens],
         )
         slow = _has_slow_prepare(request)
         try:

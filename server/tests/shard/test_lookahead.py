@@ -168,10 +168,10 @@ def test_a_replay_keeps_the_clients_tokens_even_where_the_model_now_prefers_othe
     """As on a backend whose rounding depends on the batch. Another seed stands in for that."""
     first = make_state(GRAMMARS[1], 40, sample=True, seed=seed)
     (earlier,), _ = generate([first], jump_forward=False, speculate=0)
-    script = [Token(id=each.token, logprob=each.logprob) for each in earlier[: len(earlier) * 2 // 3]]
+    replay = [Token(id=each.token, logprob=each.logprob) for each in earlier[: len(earlier) * 2 // 3]]
     again = make_state(GRAMMARS[1], 40, sample=True, seed=seed + 100)
-    again.script = script
+    again.replay = replay
     (replayed,), _ = generate([again], jump_forward, speculate=4)
-    assert [each.token for each in replayed[: len(script)]] == [token.id for token in script]
+    assert [each.token for each in replayed[: len(replay)]] == [token.id for token in replay]
     text = "".join(PIECES[each.token] for each in replayed if each.token != EOS)
     jsonschema.validate(json.loads(text), SCHEMA)

@@ -43,7 +43,7 @@ class SamplingState:
         self.bitmask: NDArray[np.int32] | None = None  # of the tokens allowed there; None for all
         self.drafter: Drafter | None = None
         self.likely: list[int] = []  # the usual split of forced text that the model may also end otherwise
-        self.script: Sequence[Token] = ()  # what earlier shards have generated for this request
+        self.replay: Sequence[Token] = ()  # what earlier shards have generated for this request
         self.error: str | None = None
         self._ids = np.array(prompt, np.int64)
 
@@ -57,9 +57,9 @@ class SamplingState:
         return self._length - self.prompt_length
 
     @property
-    def scripted(self) -> Token | None:
+    def replayed(self) -> Token | None:
         """The next token, if the client has it already."""
-        return self.script[self.generated] if self.script and self.generated < len(self.script) else None
+        return self.replay[self.generated] if self.replay and self.generated < len(self.replay) else None
 
     def start_drafting(self) -> None:
         self.drafter = Drafter(self._ids[: self._length].tolist())

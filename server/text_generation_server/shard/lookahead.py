@@ -118,7 +118,7 @@ class Lookahead:
             for token in certain:
                 if not state.left or guide.effort() > most_effort:
                     return jumped
-                if state.script and (earlier := state.scripted) and earlier.id != token:
+                if state.replay and (earlier := state.replayed) and earlier.id != token:
                     return jumped
                 # The usual split may take more tokens than are left. Then steering finds a shorter one.
                 if not (guide.fits(token) or guide.way_out() is None):

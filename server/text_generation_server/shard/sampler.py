@@ -53,7 +53,7 @@ class Sampler:
         seconds = time.perf_counter() - start if guide else 0
         warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
         state = SamplingState(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
-        state.script = list(request.script)
+        state.replay = list(request.replay)
         self._lookahead.start(state)
         self._states.add(request.id, state, gone)
         return seconds

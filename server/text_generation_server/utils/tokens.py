@@ -78,8 +78,8 @@ class HeterogeneousNextTokenChooser:
                 if state.guide and state.sampling.mark_forced and not state.error:
                     forced = self.must_end(state) or state.guide.demands(chosen.token)
                     chosen = chosen._replace(forced=forced)
-                if state.script and not state.error:
-                    chosen = _as_scripted(state, chosen)
+                if state.replay and not state.error:
+                    chosen = _as_replayed(state, chosen)
                 results.append(None if state.error else advance(state, chosen))
             except Exception as error:
                 state.fail_in_grammar(error)
@@ -106,9 +106,9 @@ class HeterogeneousNextTokenChooser:
         return chosen._replace(steered=True) if chosen.token >= 0 else None
 
 
-def _as_scripted(state: SamplingState, chosen: Chosen) -> Chosen:
+def _as_replayed(state: SamplingState, chosen: Chosen) -> Chosen:
     """A replay takes the same turns as the first run, unless rounding differs or a warper has changed."""
-    if (earlier := state.scripted) is None:
+    if (earlier := state.replayed) is None:
         return chosen
     if state.warpers and (chosen.token != earlier.id or abs(chosen.logprob - earlier.logprob) > _ROUNDING):
         names = ", ".join(repr(warper.name) for warper in state.warpers)
