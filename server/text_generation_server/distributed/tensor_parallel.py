@@ -102,7 +102,8 @@ def check_plan(skeleton: Any, text: Any, ranks: int) -> None:
     for what, count in counts.items():
         if count % ranks:
             raise StartupError(
-                f"its {count} {what} can't be shared evenly by {ranks} shards; change --num-shard"
+                f"its {count} {what} can't be shared evenly by {ranks} shards; "
+                "change --num-shard, or the number of processes under torchrun"
             )
 
 
