@@ -6,11 +6,11 @@ import gzip
 import logging
 import socket
 import ssl
-import subprocess
 from contextlib import suppress
 from typing import NamedTuple
 
 import pytest
+import trustme
 import uvloop
 
 from text_generation_router.images.fetch import ImageFetcher
@@ -143,21 +143,13 @@ def host():
     return Host()
 
 
-@pytest.fixture(scope="module")
-def certificate(tmp_path_factory):
-    """For NAME, signed by itself, in one file with its key."""
-    file = tmp_path_factory.mktemp("tls") / "host.pem"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout - -out -"
-    names = ["-subj", f"/CN={NAME}", "-addext", f"subjectAltName=DNS:{NAME}"]
-    file.write_bytes(subprocess.run(command.split() + names, capture_output=True, check=True).stdout)
-    return file
-
-
 @pytest.fixture
-def secure_host(host, certificate, monkeypatch):
-    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+def secure_host(host, tmp_path, monkeypatch):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
     host.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    host.tls.load_cert_chain(certificate)
+    authority.issue_cert(NAME).configure_cert(host.tls)
     return host
 
 
