@@ -33,8 +33,8 @@ setup(
     ext_modules=[
         Pybind11Extension(
             "text_generation_server.kernels._native",
-            sorted(glob(f"{SOURCES}/*.cpp")),
-            depends=sorted(glob(f"{SOURCES}/*.h")),
+            sorted(glob(f"{SOURCES}/**/*.cpp", recursive=True)),
+            depends=sorted(glob(f"{SOURCES}/**/*.h", recursive=True)),
             cxx_std=17,
             optional=True,  # without a compiler, the transformers backend serves
             # No -march: each instruction set names its own target, and one is chosen at run time.
