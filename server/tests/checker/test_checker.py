@@ -116,6 +116,7 @@ def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
         ("a.yaml", "just words", "neither a schema"),
         ("a.gbnf", 'root ::= "a"\nx ::= (', "line 2"),
         ("a.regex", "größe".encode("cp1252"), "line 1 is not valid utf-8"),
+        ("a.yaml", "type: string\nconst: größe".encode("cp1252"), "line 2 is not valid utf-8"),
         ("a.regex", "a+".encode("utf-16-le"), "NUL byte, as UTF-16"),
         ("a.regex", "\n", "empty"),
         ("a.txt", "a+", "add --type"),
@@ -128,7 +129,7 @@ def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
         ("a.yaml", "type: [string, null]", '"null" needs its quotes'),
         ("a.json", '{"type": "json", "value": "{"}', "not valid JSON"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_refusal_names_the_file_and_the_cause(run, name, content, reason):
     status, output = run("check", name, content)

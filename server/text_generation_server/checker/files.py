@@ -113,6 +113,8 @@ def _parse_yaml(data: bytes) -> Any:
     try:
         return yaml.load(data)
     except ReaderError as error:
+        if isinstance(cause := error.__context__, UnicodeDecodeError):
+            raise cause from None
         raise GrammarError(
             f"not YAML: {error.reason} at position {error.position}; "
             "save the file as UTF-8, without control characters"
