@@ -93,5 +93,5 @@ def test_only_the_pages_own_files_are_served(server):
     policy = server.http.get("/playground").headers["content-security-policy"]
     assert policy.startswith("default-src 'none'") and "unsafe" not in policy
     assert server.http.get("/playground/main.js").headers["content-type"].startswith("text/javascript")
-    for path in ("/playground/calls.py", "/playground/..%2Fpage.py"):
+    for path in ("/playground/routes.py", "/playground/..%2Fpage.py"):
         assert server.http.get(path).status_code == 404

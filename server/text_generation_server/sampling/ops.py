@@ -26,7 +26,7 @@ class LogitOps(Protocol):
         """Removes the tokens whose bits are clear."""
 
     def warp(self, kind: Warp, scores: torch.Tensor, rows: Sequence[int], values: Sequence[float]) -> None:
-        """Applies one setting in place, with a value for each row. csrc/sampling.h defines them."""
+        """Applies one setting in place, with a value for each row. csrc/ops/sampling.h defines them."""
 
     def pick(
         self, scores: torch.Tensor, rows: Sequence[int], uniforms: Sequence[float], top_n: Sequence[int]

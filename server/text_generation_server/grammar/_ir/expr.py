@@ -56,7 +56,7 @@ class Ref:
 class Intersection:
     """The texts that match all of `keep`, which is never empty, and none of `drop`.
 
-    Its parts must be regular. It may turn out to match nothing: `_search.example_of` tells.
+    Its parts must be regular. It may turn out to match nothing: `shortest_text.example_of` tells.
     """
 
     keep: tuple["Expr", ...]

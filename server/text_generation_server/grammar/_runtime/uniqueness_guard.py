@@ -29,7 +29,7 @@ _INDEXES: WeakKeyDictionary[TokenIndex, JsonTokens] = WeakKeyDictionary()
 
 
 class _Arrays(NamedTuple):
-    """`_scan.Arrays`, with the parser's positions as marks."""
+    """`json_scanner.Arrays`, with the parser's positions as marks."""
 
     openers: frozenset[str]
     parser: Callable[[], EarleyParser]
