@@ -119,6 +119,7 @@ def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
         ("a.yaml", "type: string\nconst: größe".encode("cp1252"), "line 2 is not valid utf-8"),
         ("a.regex", "a+".encode("utf-16-le"), "NUL byte, as UTF-16"),
         ("a.regex", "\n", "empty"),
+        ("a.yaml", "\n", "empty"),
         ("a.txt", "a+", "add --type"),
         ("a.json", '{"required": ["a"], "required": ["b"]}', "'required' comes twice"),
         ("a.json", "1" * 5000, "not JSON"),
@@ -129,7 +130,7 @@ def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
         ("a.yaml", "type: [string, null]", '"null" needs its quotes'),
         ("a.json", '{"type": "json", "value": "{"}', "not valid JSON"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_a_refusal_names_the_file_and_the_cause(run, name, content, reason):
     status, output = run("check", name, content)

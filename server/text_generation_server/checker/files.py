@@ -50,7 +50,9 @@ def read_grammar(path: str, kind: str | None) -> dict[str, Any]:
         raise GrammarError(f"its name doesn't tell what it holds; add --type with one of {', '.join(KINDS)}")
     if kind in ("json", "yaml"):
         with _naming_the_cause():
-            return _as_field((_parse_json if kind == "json" else _parse_yaml)(_read_bytes(path)))
+            if not (data := _read_bytes(path)).strip():
+                raise GrammarError("it is empty")
+            return _as_field(_parse_json(data) if kind == "json" else _parse_yaml(data))
     text = with_plain_line_ends(read_text(path))
     if not text.strip("\n"):
         raise GrammarError("it is empty")

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float32]
 _Activations: TypeAlias = NDArray[Any]  # float32, or bfloat16 held as uint16: see Runtime.activation_size
 _Words: TypeAlias = NDArray[np.uint32]
-_Packed: TypeAlias = tuple[NDArray[np.uint8], int, bool]  # see packing.Packed
+_Packed: TypeAlias = tuple[NDArray[np.uint8], int, bool]  # see models/weights/packed.py
 
 def head_words(head_dim: int, /) -> int:
     """The 32-bit words that one KV head of one layer takes in a block."""

@@ -48,13 +48,22 @@ class Lookahead:
         if self._speculate and not state.warpers:
             state.start_drafting()
 
-    def run(self, logits: torch.Tensor, turns: Sequence[RequestStep]) -> None:
+    def run(self, logits: torch.Tensor, requests: Sequence[RequestStep]) -> None:
         """Fills in `chosen` and `accepted`. Round n takes the requests whose drafts have held so far."""
-        while turns:
-            ahead = [(turn, [turn.state, *([] if logits.is_cpu else _futures(turn))]) for turn in turns]
-            rows = [turn.row + turn.accepted + n for turn, states in ahead for n in range(len(states))]
+        while requests:
+            ahead = [
+                (request, [request.state, *([] if logits.is_cpu else _futures(request))])
+                for request in requests
+            ]
+            rows = [
+                request.row + request.accepted + n for request, states in ahead for n in range(len(states))
+            ]
             picks = iter(self._chooser(take_rows(logits, rows), [c for _, states in ahead for c in states]))
-            turns = [turn for turn, states in ahead if self._take(turn, [(c, next(picks)) for c in states])]
+            requests = [
+                request
+                for request, states in ahead
+                if self._take(request, [(c, next(picks)) for c in states])
+            ]
 
     def draft(self, state: SamplingState, rows: int) -> list[int]:
         """Guesses for a step with about this many requests."""
@@ -71,23 +80,23 @@ class Lookahead:
                 state.fail_in_grammar(error)
         return draft
 
-    def _take(self, turn: RequestStep, picks: Sequence[tuple[SamplingState, Chosen | None]]) -> bool:
+    def _take(self, request: RequestStep, picks: Sequence[tuple[SamplingState, Chosen | None]]) -> bool:
         """The pick for the request's own state, then those for its futures as far as they come true."""
         for state, chosen in picks:
-            if state is not turn.state:
-                turn.state.error = state.error
-                chosen = chosen and advance(turn.state, chosen)
-            if not self._goes_on(turn, chosen):
+            if state is not request.state:
+                request.state.error = state.error
+                chosen = chosen and advance(request.state, chosen)
+            if not self._goes_on(request, chosen):
                 return False
         return True
 
-    def _goes_on(self, turn: RequestStep, chosen: Chosen | None) -> bool:
+    def _goes_on(self, request: RequestStep, chosen: Chosen | None) -> bool:
         if chosen is None:
             return False
-        state, new = turn.state, [chosen]
+        state, new = request.state, [chosen]
         if state.guide:
             if chosen.token in self._chooser.eos:
-                turn.chosen += new
+                request.chosen += new
                 return False
             try:
                 new += self._jump(state)
@@ -95,14 +104,14 @@ class Lookahead:
                     new.append(_force(state, self._chooser.eos[0]))
             except Exception as error:
                 state.fail_in_grammar(error)
-                turn.chosen += new  # which may complete a stop string
+                request.chosen += new  # which may complete a stop string
                 return False
-        turn.chosen += new
+        request.chosen += new
         self.forced_tokens += len(new) - 1
         for each in new:
-            if turn.draft[turn.accepted : turn.accepted + 1] != [each.token]:
+            if request.draft[request.accepted : request.accepted + 1] != [each.token]:
                 return False
-            turn.accepted += 1
+            request.accepted += 1
         return state.left > 0
 
     def _jumps(self, state: SamplingState) -> bool:
@@ -128,12 +137,16 @@ class Lookahead:
         return jumped
 
 
-def _futures(turn: RequestStep) -> list[SamplingState]:
+def _futures(request: RequestStep) -> list[SamplingState]:
     """The state after each token of its draft. Each round waits for a GPU, and with these one is enough.
 
     Under a grammar the next mask is known only once a token has been taken.
     """
-    return [] if turn.state.guide else [turn.state.after(turn.draft[: n + 1]) for n in range(len(turn.draft))]
+    return (
+        []
+        if request.state.guide
+        else [request.state.after(request.draft[: n + 1]) for n in range(len(request.draft))]
+    )
 
 
 def _force(state: SamplingState, token: int) -> Chosen:

@@ -77,7 +77,7 @@ class Sampler:
 
     def _choose(self, step: pb.Step, logits: torch.Tensor) -> pb.StepResult:
         result = pb.StepResult()
-        turns: list[RequestStep] = []
+        requests: list[RequestStep] = []
         outputs: list[pb.Generation] = []
         row = 0
         for piece in step.slices:
@@ -87,20 +87,22 @@ class Sampler:
                 output.prompt_position = piece.start + 1
             if piece.choose:
                 draft = piece.tokens[-piece.drafted :] if piece.drafted else []
-                turns.append(RequestStep(self._states[piece.id], row, draft))
+                requests.append(RequestStep(self._states[piece.id], row, draft))
                 outputs.append(output)
                 row += 1 + len(draft)
 
         self._states.release(step.released)
-        self._lookahead.run(logits, turns)
-        for turn, output in zip(turns, outputs, strict=True):
-            output.tokens.extend(map(_token, turn.chosen))
-            output.accepted = turn.accepted
-            if draft := self._lookahead.draft(turn.state, len(turns)):
+        self._lookahead.run(logits, requests)
+        for request, output in zip(requests, outputs, strict=True):
+            output.tokens.extend(map(_token, request.chosen))
+            output.accepted = request.accepted
+            if draft := self._lookahead.draft(request.state, len(requests)):
                 output.draft.extend(draft)
-            if turn.state.error:
-                output.error = turn.state.error
-        self._going_on = [turn.state for turn in turns if turn.state.left and not turn.state.error]
+            if request.state.error:
+                output.error = request.state.error
+        self._going_on = [
+            request.state for request in requests if request.state.left and not request.state.error
+        ]
         totals, grammar = result.totals, self._chooser.grammar
         totals.masks, totals.mask_seconds = grammar.masks, grammar.seconds
         totals.forced_tokens = self._lookahead.forced_tokens

@@ -2,10 +2,10 @@
 
 Triton 2.51 passes a cancellation on neither to a BLS call nor to an ensemble's running step, and a BLS call
 that gets an error after its first response hangs. So those callers ask for one output, of JSON: an envelope.
-It holds a piece or a failure, and a handle with which a second request can cancel the first.
+It holds a chunk or a failure, and a handle with which a second request can cancel the first.
 
 Nor does Triton bound the responses that wait for such a caller. So the caller confirms what it has read, and
-while it is behind, pieces are joined instead of queued.
+while it is behind, chunks are joined instead of queued.
 """
 
 import json
@@ -83,13 +83,13 @@ class EnvelopeJob(Job):
         if isinstance(content, Failure):
             envelope["failure"] = str(content), content.code
         else:
-            envelope["piece"] = content
+            envelope["chunk"] = content
         return triton.InferenceResponse([text_tensor(ENVELOPE, json.dumps(envelope))])
 
 
 def unpack(tensor: Any) -> Envelope:
     envelope = json.loads(tensor.as_numpy()[0])
-    content = Failure(*envelope["failure"]) if "failure" in envelope else Chunk(*envelope["piece"])
+    content = Failure(*envelope["failure"]) if "failure" in envelope else Chunk(*envelope["chunk"])
     return Envelope(envelope["handle"], envelope["number"], content)
 
 

@@ -101,7 +101,7 @@ class Job:
 
 
 def outcome(work: Callable[[Job], Chunk], job: Job) -> Chunk | Failure:
-    """`work` sends every piece but the last, which it returns."""
+    """`work` sends every chunk but the last, which it returns."""
     last: Chunk | Failure
     try:
         last = work(job)

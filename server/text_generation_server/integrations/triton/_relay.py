@@ -14,7 +14,7 @@ class TritonPythonModel:
         self._model = setting(arguments, "model")
 
     def execute(self, requests: list[Any]) -> None:
-        """In this one thread, which keeps the pieces in order."""
+        """In this one thread, which keeps the chunks in order."""
         for request in requests:
             envelope = unpack(*request.inputs())
             is_heartbeat = envelope.content == Chunk("")

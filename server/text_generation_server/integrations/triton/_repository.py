@@ -50,7 +50,7 @@ def _python(instances: int | None, **parameters: str) -> list[str]:
     remark = (
         "each takes one request at a time"
         if instances
-        else "more would miss cancellations and reorder pieces"
+        else "more would miss cancellations and reorder chunks"
     )
     return [
         'backend: "python"',
