@@ -264,7 +264,7 @@ def test_thousands_of_bls_calls_leave_the_process_whole(triton):
 def test_a_caller_that_confirms_nothing_gets_joined_pieces_and_loses_none(server, triton):
     inputs = {"max_new_tokens": 30, "ignore_eos": True}
     responses = triton.grpc("text_generation", PROMPT, stream=True, outputs=["internal"], **inputs)
-    texts = [json.loads(response["internal"])["piece"][0] for response in responses]
+    texts = [json.loads(response["internal"])["chunk"][0] for response in responses]
     assert "".join(texts) == server.generate(PROMPT, **inputs)["generated_text"] and len(texts) <= 10
 
 
