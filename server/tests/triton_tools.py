@@ -56,7 +56,7 @@ def make_step(heads, dtype, shapes=RAGGED, device="cpu"):
 def interpreting():
     """What TRITON_INTERPRET does, but in a process that has imported Triton already."""
     interpreted = functools.cache(interpreter.InterpretedFunction)
-    plain_dot = interpreter.InterpreterBuilder.create_dot
+    plain_dot, plain_patch_tensor = interpreter.InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
 
     def dot(builder, a, b, *rest):  # the interpreter would multiply the bits of bfloat16 as integers
         if a.dtype == tl.bfloat16:
@@ -66,7 +66,12 @@ def interpreting():
             )
         return plain_dot(builder, a, b, *rest)
 
+    def patch_tensor(tensor, scope):  # Triton 3.6 calls int() on an array of one number, which NumPy refuses
+        plain_patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
     with (
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
         mock.patch.object(JITFunction, "run", lambda self, *a, **k: interpreted(self.fn).run(*a, **k)),
         mock.patch.object(JITFunction, "__call__", lambda self, *a, **k: interpreted(self.fn)(*a, **k)),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),

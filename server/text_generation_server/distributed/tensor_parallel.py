@@ -78,6 +78,11 @@ _STYLES: dict[str, _Forward | None] = {
 }
 
 
+def expert_plan(model: Any) -> dict[str, str]:
+    """Empty in transformers 5.17, which splits experts in a style that `check_plan` refuses."""
+    return getattr(model, "ep_plan", {})
+
+
 def check_plan(skeleton: Any, text: Any, ranks: int) -> None:
     plan = _plan(skeleton)
     if not any(style.startswith(("rowwise", "ep_")) for style in plan.values()):
@@ -133,6 +138,6 @@ def connect(model: Any, collectives: Collectives) -> None:
 
 def _plan(model: Any) -> dict[str, str]:
     """The style of each module that has one, by its name."""
-    rules = model.tp_plan | model.ep_plan
+    rules = model.tp_plan | expert_plan(model)
     general = {name: re.sub(r"\.\d+(?=\.|$)", ".*", name) for name, _ in model.named_modules()}
     return {name: style for name, rule in general.items() if (style := rules.get(name, rules.get(rule)))}

@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
-from text_generation_server.distributed.tensor_parallel import check_plan
+from text_generation_server.distributed.tensor_parallel import check_plan, expert_plan
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.multimodal import LANGUAGE_NAMES, has_vision, loading_half, why_no_images
 
@@ -32,10 +32,11 @@ def load_model(config: ModelConfig, group: RankGroup, device: torch.device, dtyp
             skeleton = AutoModelForCausalLM.from_config(config.decoder, **options)
         check_plan(skeleton, config.text, group.size)
         os.environ["LOCAL_RANK"] = str(device.index or 0)  # where transformers looks for the device
+        experts: dict[str, Any] = {"ep_size": group.size} if expert_plan(skeleton) else {}
         split = DistributedConfig(
             tp_size=group.size,
             tp_plan=None if skeleton.tp_plan else {},  # some models split only their experts
-            ep_size=group.size if skeleton.ep_plan else 1,
+            **experts,
         )
         placement = {"distributed_config": split}
 

@@ -40,7 +40,7 @@ def pack_linears(model: nn.Module, pack: Packer, dtype: torch.dtype, spared: set
             continue
         if type(module) in (nn.Linear, Conv1D):
             _pack_layer(module, pack, dtype)
-        elif hasattr(module, "has_post_expert_norm") and not module.has_post_expert_norm:
+        elif hasattr(module, "has_gate") and not getattr(module, "has_post_expert_norm", False):
             _pack_experts(module, pack)
 
 
