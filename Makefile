@@ -9,7 +9,7 @@ LIST_DEPENDENCIES := import tomllib; project = tomllib.load(open("pyproject.toml
 LIST_RAY := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["ray"], sep="\n")
 
-.PHONY: install run test test-gpu test-stress test-cluster test-integrations test-install lint
+.PHONY: install run test gpu-kit test-gpu test-stress test-cluster test-integrations test-install lint
 .PHONY: bench bench-compare bench-accuracy bench-sampling proto clean
 
 install: $(INSTALLED)
@@ -43,9 +43,13 @@ test: install
 	$(BIN)/python integration-tests/get_browser.py
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --dist=loadgroup --no-loadscope-reorder $(or $(ARGS),-n 2 -m 'not slow')
 
-test-gpu: install
-	$(BIN)/pytest gpu-tests $(ARGS)
-	$(BIN)/python -m benchmarks.throughput --baselines bfloat16 --baseline-device cuda --num-shard 1
+gpu-kit: install
+	$(BIN)/python gpu-tests/kit.py $(ARGS)
+
+# It does not install, since an offline machine runs it from the kit, with its own Python.
+test-gpu: PYTHON = $(if $(wildcard $(INSTALLED)),$(BIN)/python,python3)
+test-gpu:
+	$(PYTHON) gpu-tests/run.py $(ARGS)
 
 test-stress: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -s stress-tests $(ARGS)
@@ -90,4 +94,4 @@ proto: install
 	$(BIN)/python proto/make_stubs.py
 
 clean:
-	rm -rf .venv .hosts build *.egg-info server/text_generation_server/kernels/*.so
+	rm -rf .venv .hosts .gpu-kit build *.egg-info server/text_generation_server/kernels/*.so

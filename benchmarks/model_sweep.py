@@ -63,7 +63,7 @@ def errors_of(decoder, folder, **loading):
         for i, row in zip(owners, decoder.forward(spans, range(len(owners))), strict=True):
             rows[i].append(row.clone())
 
-    return _errors(torch.stack([row for each in rows for row in each]), folder, **loading)
+    return _errors(torch.stack([row for each in rows for row in each]).cpu(), folder, **loading)
 
 
 def kernel_error(folder, group=None):

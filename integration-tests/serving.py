@@ -20,9 +20,8 @@ class Server:
     def __init__(self, model, *flags, **process_options):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [LAUNCHER, "--model-id", model, "--hostname", "127.0.0.1", "--port", 0, *flags]
-        self.process = subprocess.Popen(
-            list(map(str, command)), stdout=subprocess.PIPE, stderr=self._log, text=True, **process_options
-        )
+        options = {"stdout": subprocess.PIPE, "stderr": self._log, "text": True} | process_options
+        self.process = subprocess.Popen(list(map(str, command)), **options)
         ready = re.search(r"http://\S+", self.process.stdout.readline())
         assert ready, self.log
         self.url = ready[0]

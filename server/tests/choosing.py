@@ -2,8 +2,6 @@
 
 import functools
 
-from decoding import make_runtime
-
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.sampling.ops import NativeOps
@@ -21,7 +19,11 @@ def vocabulary_of(size):
 
 
 def ops_for(isa):
-    return TorchOps() if isa == "torch" else NativeOps(make_runtime(isa))
+    if isa == "torch":
+        return TorchOps()
+    from decoding import make_runtime  # it needs the C++ kernels, which a GPU machine may not have built
+
+    return NativeOps(make_runtime(isa))
 
 
 def chooser_for(isa, size):

@@ -66,3 +66,23 @@ class FakeDevice(TorchDispatchMode):
         if operation is aten._to_copy.default:
             result = result.clone()
         return tree_map_only(torch.Tensor, Remote, result) if there else result
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, it replays operations on the same tensors and runs no Python of the model's."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.calls.append((operation, arguments, options or {}, operation(*arguments, **options or {})))
+        return self.calls[-1][-1]
+
+    def replay(self):
+        for operation, arguments, options, kept in self.calls:
+            for old, new in zip(
+                tree_leaves(kept), tree_leaves(operation(*arguments, **options)), strict=True
+            ):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)

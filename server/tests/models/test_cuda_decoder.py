@@ -6,9 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from fake_device import reads_values
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from fake_device import Tape, reads_values
 from transformers import AutoModelForCausalLM
 
 from benchmarks.tiny_configs import save_tiny
@@ -23,26 +21,6 @@ from text_generation_server.sampling.torch_ops import WORKING_BYTES
 
 BLOCK_BYTES = 2 * 2 * BLOCK_TOKENS * 2 * 16 * 4  # layers, keys and values, tokens, heads, size, float32
 STEP_BYTES = 10 * BLOCK_BYTES
-
-
-class Tape(TorchDispatchMode):
-    """Like a CUDA graph, it replays operations on the same tensors and runs no Python of the model's."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        self.calls.append((operation, arguments, options or {}, operation(*arguments, **options or {})))
-        return self.calls[-1][-1]
-
-    def replay(self):
-        for operation, arguments, options, kept in self.calls:
-            for old, new in zip(
-                tree_leaves(kept), tree_leaves(operation(*arguments, **options)), strict=True
-            ):
-                if old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
 
 
 class FakeGpu:
@@ -130,7 +108,7 @@ def assert_equals_transformers(folder, decoder):
             rows += expected[n][start : done[n]]
         wanted = sorted(rng.sample(range(len(rows)), rng.randint(0, len(rows))))
         logits = decoder.forward(spans, wanted)
-        torch.testing.assert_close(logits.cpu(), torch.stack(rows)[wanted], rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(logits, torch.stack(rows)[wanted], rtol=1e-4, atol=1e-4)
         logits.fill_(torch.nan)  # as the chooser may
 
 

@@ -1,0 +1,25 @@
+"""Tiny models of families that attend in different ways, in float32, where rounding hides nothing."""
+
+import pytest
+import torch
+from harness import scaled
+from random_models import load_decoder
+
+from benchmarks.model_sweep import errors_of
+from benchmarks.tiny_configs import POSITIONS, save_tiny
+
+DENSE = ["llama", "gpt2", "gemma2", "phi3"]
+EXPERTS = ["mixtral", "gpt_oss", "deepseek_v3"]
+MIXED = ["gemma2", "gpt_oss"]  # layers with a window and without
+SIZES = scaled([1, 4, 8, 32], [1, 8])
+
+
+@pytest.mark.parametrize("family", DENSE + EXPERTS)
+def test_steps_with_graphs_equal_transformers(tmp_path, caplog, family):
+    one_layer = {"num_hidden_layers": 1} | ({"layer_types": ["sliding_attention"]} if family in MIXED else {})
+    save_tiny(tmp_path, family, **scaled({}, one_layer))
+    decoder = load_decoder(tmp_path, POSITIONS, torch.float32, SIZES)
+    assert errors_of(decoder, tmp_path).max() < 1e-4
+    assert decoder.kernels == "triton", caplog.text
+    excused = family in EXPERTS and "waits for the GPU" in caplog.text
+    assert decoder.graphs.sizes == ([] if excused else SIZES), caplog.text
