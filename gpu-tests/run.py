@@ -118,9 +118,10 @@ def _abort(pid):
 
     with suppress(psutil.NoSuchProcess):
         job = psutil.Process(pid)
-        for process in [*job.children(recursive=True), job]:
+        for process in [*reversed(job.children(recursive=True)), job]:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(signal.SIGABRT)
+            time.sleep(0.2)  # or their stacks would be mixed
 
 
 def job_variables(work, report, rehearse):
