@@ -34,9 +34,9 @@ class Collectives:
         return torch.cat(self._gather(part.contiguous()).unbind(), -1)[..., :width].contiguous()
 
     def _gather(self, part: torch.Tensor) -> torch.Tensor:
-        parts = part.new_empty(self.size * part.numel())
-        dist.all_gather_single(parts, part.view(-1))
-        return parts.view(self.size, *part.shape)
+        parts = part.new_empty(self.size, *part.shape)
+        dist.all_gather(list(parts), part)  # the form for one tensor has another name in torch 2.11
+        return parts
 
 
 class SharedMemoryCollectives(Collectives):
