@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.distributed.configuration_utils import DistributedConfig
-from transformers.utils import logging as transformers_logging
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.distributed.tensor_parallel import check_plan, expert_plan
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.multimodal import LANGUAGE_NAMES, has_vision, loading_half, why_no_images
+from text_generation_server.models.weights.pretrained import from_pretrained
 
 _STATEFUL_LAYERS = ("conv", "mamba", "linear_attention", "recurrent", "hybrid")
 
@@ -40,25 +39,16 @@ def load_model(config: ModelConfig, group: RankGroup, device: torch.device, dtyp
         )
         placement = {"distributed_config": split}
 
-    transformers_logging.disable_progress_bar()
-    try:
-        with loading_half() if config.takes_images else nullcontext():
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                config.folder,
-                config=config.decoder,
-                key_mapping=LANGUAGE_NAMES if config.takes_images else None,
-                dtype=dtype,
-                use_safetensors=True,
-                use_kernels=False,  # which would download code
-                ignore_mismatched_sizes=True,  # so that they are reported
-                output_loading_info=True,
-                **placement,
-                **options,
-            )
-    except (OSError, SafetensorError) as error:
-        raise StartupError(f"its weights can't be read: {error}") from error
-    model, report = loaded
-    # transformers fills in what is missing with random numbers.
+    with loading_half() if config.takes_images else nullcontext():
+        model, report = from_pretrained(
+            AutoModelForCausalLM,
+            config.folder,
+            config=config.decoder,
+            key_mapping=LANGUAGE_NAMES if config.takes_images else None,
+            dtype=dtype,
+            **placement,
+            **options,
+        )
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"the checkpoint lacks {len(missing)} of its tensors, such as {missing[0]}")
     for name, stored, expected in sorted(report["mismatched_keys"]):
