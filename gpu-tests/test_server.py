@@ -7,6 +7,7 @@ import json
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 from types import SimpleNamespace
 
 import jsonschema
@@ -78,19 +79,24 @@ def model(request):
 def served(model):
     """`answers` holds futures, so that requests that fail spoil only their own test."""
 
-    def send(rounds):
-        return [pair for each in rounds for pair in zip(each, server.generate_all(each), strict=True)]
+    accepted = {}  # drafted tokens, for each name, since a grammar makes drafts of its own
+
+    def send(name, rounds):
+        before = metric(server, "tgi_request_skipped_tokens_sum")
+        pairs = [pair for each in rounds for pair in zip(each, server.generate_all(each), strict=True)]
+        accepted[name] = metric(server, "tgi_request_skipped_tokens_sum") - before
+        return pairs
 
     with launched_on_one_gpu(model) as (server, log):
         with ThreadPoolExecutor(1) as pool:
             answers = {
-                name: pool.submit(send, each) for name, each in make_requests(folder_of(model)).items()
+                name: pool.submit(send, name, each) for name, each in make_requests(folder_of(model)).items()
             }
         counts = {
-            name: metric(server, f"tgi_{name}")
-            for name in ("request_skipped_tokens_sum", "prefix_cache_hit_tokens", "shard_restarts")
+            name: metric(server, f"tgi_{name}") for name in ("prefix_cache_hit_tokens", "shard_restarts")
         }
-        return SimpleNamespace(log=log, info=server.http.get("/info").json(), answers=answers, **counts)
+        info = server.http.get("/info").json()
+        return SimpleNamespace(log=log, info=info, answers=answers, accepted=accepted, **counts)
 
 
 class Judge:
@@ -100,24 +106,29 @@ class Judge:
 
     def check(self, pairs, bias=None, rank=1):
         """Each token is among the `rank` best for all that rounding can tell, and has the right logprob."""
-        shortfalls, errors, noise = [], [], 0.0
+        shortfalls, errors, row_noises, noise = [], [], [], 0.0
         for request, answer in pairs:
             prefill, new = answer["details"]["prefill"][1:], answer["details"]["tokens"]
             assert len(new) == request["max_new_tokens"]
             ids = self.tokenizer.encode(request["inputs"]).ids + token_ids(answer)
             exact, rounded = self._oracle.logits(ids[:-1], len(prefill + new))
             noise = max(noise, float((rounded - exact).abs().max()))
+            row_noises += (rounded - exact).square().mean(-1).sqrt().tolist()
             exact += bias(exact.shape[1]).to(DEVICE) if bias else 0
             judged = torch.tensor(ids[-len(exact) :], device=DEVICE)[:, None]
             shortfalls += (exact.topk(rank).values[:, -1:] - exact.gather(1, judged))[-len(new) :, 0].tolist()
             if rank == 1:  # otherwise the logprobs are those of a truncated distribution
                 logprobs = exact.log_softmax(-1).gather(1, judged)[:, 0].tolist()
                 errors += [abs(a["logprob"] - b) for a, b in zip(prefill + new, logprobs, strict=True)]
+        usual, usual_noise = max(median(shortfalls), median(errors or [0])), median(row_noises)
         print(
             f"At worst, of {len(shortfalls)} tokens: {max(shortfalls):.3f} short of the best, and a logprob "
-            f"{max(errors, default=0):.3f} off. A logit of transformers in bfloat16: {noise:.3f} off"
+            f"{max(errors, default=0):.3f} off. A logit of transformers in bfloat16: {noise:.3f} off. "
+            f"Usually: {usual:.3f} against {usual_noise:.3f}"
         )
         assert all(each <= 2 * noise for each in shortfalls + errors)  # each is a difference of two logits
+        # The worst of millions of logits is many times the usual one, and would hide a fault in every token.
+        assert usual <= 3 * usual_noise
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +165,7 @@ def test_drafts_change_no_token(served, judge):
         return torch.tensor([FAVOURED.get(token, 0.0) for token in range(width)])
 
     judge.check(served.answers["drafted"].result(), favour)
-    assert served.request_skipped_tokens_sum > 0
+    assert served.accepted["drafted"] > 0
 
 
 def test_a_seed_decides_a_draw_among_the_best(served, judge):
