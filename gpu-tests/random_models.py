@@ -1,5 +1,6 @@
 """Checkpoints of real shapes with random weights. As a program, it writes the one that it is given."""
 
+import gc
 import hashlib
 import json
 import shutil
@@ -82,6 +83,8 @@ def folder_of(name):
 
 
 def load_decoder(folder, cache_tokens, dtype=torch.bfloat16, graph_sizes=GRAPH_SIZES):
+    # Earlier models hold memory, and CUDA spoils a capture during which the collector destroys their graphs.
+    gc.collect()
     options = {"step_tokens": STEP_TOKENS, "cache_tokens": cache_tokens, "graph_sizes": graph_sizes}
     return CudaDecoder(read_config(folder), Gpu(0, 1), RankGroup(0, 1, folder), dtype=dtype, **options)
 

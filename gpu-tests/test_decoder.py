@@ -1,6 +1,5 @@
 """The logits of models of real shapes, in bfloat16: paged against transformers, and graphs against eager."""
 
-import gc
 import random
 from typing import NamedTuple
 
@@ -57,7 +56,6 @@ def exact_and_noise(model, sequences):
 
 @pytest.fixture(scope="module")
 def decoder(model, sequences):
-    gc.collect()  # the oracle's weights
     return load_decoder(folder_of(model), sum(len(each.table) for each in sequences) * BLOCK_TOKENS)
 
 
