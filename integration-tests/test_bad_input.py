@@ -73,14 +73,14 @@ def test_wrong_types_and_ranges(server, route):
         "max_new_tokens": [0, -1, 2**32, 10**400],
         "min_new_tokens": [2],
         "seed": [2**64, -(2**64), 0.5, "7"],
-        "stop": [7, [7], [""], ["a"] * 1000, ["a" * 5000], {}],
+        "stop": [7, [7], ["a"] * 1000, ["a" * 5000], {}],
         "logit_bias": [{"a": 1}, {"1": 101}, {"1": float("nan")}, {"99999999": 1}, {"9" * 5000: 1}, [1.0]],
         "best_of": [0, 2**32],
         "truncate": [0, 10**6],
         "ignore_eos": ["yes", 1],
         "on_length": ["trim"],
         "warpers": ["dry", [{}], [{"name": "dry", "parameters": {}}]],
-        "grammar": ["a+", {}, {"type": "regex"}, {"type": [], "value": 1}, {"type": "json", "value": 7}],
+        "grammar": ["a+", 7, {}, {"type": "regex"}, {"type": [], "value": 1}, {"type": "json", "value": 7}],
         "response_format": [
             "json",
             {},
@@ -92,7 +92,8 @@ def test_wrong_types_and_ranges(server, route):
             {"type": "json_object", "schema": {"const": float("nan")}},
         ],
         "adapter_id": ["mine"],
-        "guided_json": [{"type": "object"}],
+        "allowed_token_ids": [[1]],
+        "repeat_penalty": [0, "1"],
     }.items():
         for value in values:
             assert name in refusal(server, route, body_for(route, **{name: value})), value

@@ -67,7 +67,7 @@ def test_the_hub_client_works(server):
     assert (output.generated_text, output.details.finish_reason) == (" Paris", "eos_token")
     assert "".join(client.text_generation(PROMPT, stream=True, **options)) == " Paris<|im_end|>"
     with pytest.raises(ValidationError, match="top_k"):
-        client.text_generation(PROMPT, top_k=-1)
+        client.text_generation(PROMPT, top_k=-2)
 
 
 def test_eos_ends_an_answer_unless_it_is_ignored(server):
@@ -149,7 +149,7 @@ def test_a_reported_seed_repeats_the_answer(server):
         ("a", {"top_p": 1.5}, "top_p"),
         ("a", {"repetition_penalty": 0}, "repetition_penalty"),
         ("a", {"seed": 2**64}, "seed"),
-        ("a", {"stop": [""]}, "stop"),
+        ("a", {"stop": [None]}, "stop"),
         ("a", {"stop": ["x"] * 65}, "--max-stop-sequences"),
         ("a", {"truncate": 2048}, "truncate"),
         ("a", {"min_p": 2}, "min_p"),

@@ -38,7 +38,7 @@ def test_checking_stops_at_the_first_wrong_item(model, body):
         ([], "`body`: Input should be an object"),
         ({"inputs": "a", "parameters": 1}, "`parameters`: Input should be an object"),
         ({"inputs": "a", "parameters": {"grammar": []}}, "`parameters.grammar`: Input should be an object"),
-        ({"inputs": "a", "parameters": {"stop": "a"}}, "`parameters.stop`: Input should be a valid array"),
+        ({"inputs": "a", "parameters": {"stop": 1}}, "`parameters.stop`: Input should be a valid array"),
     ],
 )
 def test_a_wrong_type_is_named_as_json_names_it(body, message):

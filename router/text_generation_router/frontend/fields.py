@@ -1,12 +1,28 @@
-"""The fields that every generating route takes. Null means the default, and unknown fields are ignored."""
+"""The fields that every generating route takes. Null means the default."""
 
 import json
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from text_generation_proto.formats import TOOL_NAME
 from text_generation_router.errors import InvalidRequest
+from text_generation_router.frontend import unsupported
+from text_generation_router.frontend.near_misses import FieldNames
+from text_generation_router.frontend.spellings import SPELLINGS, Respelling
+from text_generation_router.frontend.unsupported import HARMLESS, Unsupported, is_empty
+from text_generation_router.http.validation import reason_of
 
 _T = TypeVar("_T")
 
@@ -14,24 +30,13 @@ _T = TypeVar("_T")
 Items = Annotated[list[_T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1, lt=2**32)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**32)]
-StopString = Annotated[str, Field(min_length=1)]
 _TokenKey = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 Biases = Annotated[dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
 _Factor = Annotated[float, Field(ge=1e-30, le=1e30)]  # well inside float32, in which it is applied
 _Probability = Annotated[float, Field(gt=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-
-# What other servers take and this one doesn't. Ignoring one would give an answer that was not asked for.
-_INSTEAD = {
-    **dict.fromkeys(("adapter_id", "merged_adapters"), "merge the adapter into the model"),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), "use `grammar`"),
-    **dict.fromkeys(("structured_outputs", "json_schema"), "use `grammar` or `response_format`"),
-    **dict.fromkeys(("functions", "function_call"), "use `tools` and `tool_choice`"),
-    **dict.fromkeys(("suffix", "audio", "web_search_options"), "leave it out"),
-    **dict.fromkeys(("apply_chat_template", "chat_template"), "chat routes use the model's own template"),
-    "ignore_eos_token": "use `ignore_eos`",
-    "return_k_alternatives": "use `top_n_tokens`",
-}
+_SCHEMA_KEYS = ("parameters", "arguments", "input_schema", "inputSchema", "parameters_json_schema", "schema")
+_RESULT_KEYS = ("return", "returns", "response", "output_schema", "outputSchema")
 
 
 def check_limit(name: str, what: str, value: int | None, limit: int, source: str) -> None:
@@ -55,6 +60,53 @@ class StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
+class CheckedModel(StrictModel):
+    """Ignores an unknown field only if it asks for nothing, or resembles nothing."""
+
+    refused: ClassVar[Mapping[str, Unsupported]] = {}
+    other_names: ClassVar[tuple[str, ...]] = ()  # that a misspelt one may stand for
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """The object in our spelling, and the caller's name for each field that this has renamed."""
+        return given, {}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _check_names(cls, given: Any, read: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
+        if not isinstance(given, dict):
+            return read(given)
+        given, origins = cls.respell(given)
+        try:
+            model = read(given)  # first, as the object may be meant for another option of a union
+        except ValidationError as invalid:
+            error = invalid.errors(include_input=False, include_url=False)[0]
+            if origin := origins.get(str(error["loc"][0])):
+                raise InvalidRequest(f"`{origin}`: {reason_of(error)}", origin) from None
+            raise
+        compared = set() if info.context is None else info.context
+        fields = cls.__pydantic_fields__
+        for name, value in given.items():
+            if name not in fields and not is_empty(value):
+                cls._check_unknown(name, value, origins.get(name, name), compared)
+        return model
+
+    @classmethod
+    def _check_unknown(cls, name: str, value: Any, shown: str, compared: set[str]) -> None:
+        if rule := cls.refused.get(name):
+            if rule.asks(value):
+                raise InvalidRequest(f"`{shown}` is not supported here; {rule.instead}", shown)
+        elif name in HARMLESS or name in cls.other_names:
+            pass
+        elif likely := _names_of(cls).likely(name, compared):
+            raise InvalidRequest(f"`{shown}` is not a field; did you mean `{likely}`?", shown)
+
+
+@cache
+def _names_of(model: type[CheckedModel]) -> FieldNames:
+    return FieldNames([*model.model_fields, *model.other_names, *model.refused])
+
+
 class WarperSpec(StrictModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -69,17 +121,42 @@ class WarperSpec(StrictModel):
         return given
 
 
-class ToolFunction(StrictModel):
+class ToolFunction(CheckedModel):
+    refused = unsupported.FUNCTION
+    other_names = _SCHEMA_KEYS
+
     name: Annotated[str, Field(pattern=TOOL_NAME)]
     description: str | None = None
-    parameters: _JsonObject | None = Field(
-        default=None, validation_alias=AliasChoices("parameters", "arguments"), description="A JSON Schema"
-    )
+    parameters: _JsonObject | None = Field(default=None, description="A JSON Schema")
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        keys = [key for key in _SCHEMA_KEYS if not is_empty(given.get(key))]
+        tool = str(given.get("name"))[:256]
+        if any(given[key] != given[keys[0]] for key in keys[1:]):
+            raise InvalidRequest(f"the tool {tool!r} has both `{keys[0]}` and `{keys[1]}`; give one", "tools")
+        if keys:
+            return given | {"parameters": given[keys[0]]}, {}
+        for key, value in given.items():
+            if isinstance(value, dict) and "properties" in value and key not in _RESULT_KEYS:
+                raise InvalidRequest(
+                    f"the tool {tool!r} has its schema under `{key[:50]}`; did you mean `parameters`?",
+                    "tools",
+                )
+        return given, {}
 
 
-class ToolSpec(StrictModel):
+class ToolSpec(CheckedModel):
+    refused = unsupported.TOOL
+
     type: Literal["function"] = "function"
     function: ToolFunction
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """Anthropic, MCP and OpenAI's Responses API have no `function` around the name."""
+        is_flat = "name" in given and "function" not in given
+        return {"type": given.get("type") or "function", "function": given} if is_flat else given, {}
 
 
 class ToolName(StrictModel):
@@ -91,8 +168,9 @@ class NamedChoice(StrictModel):
     function: ToolName
 
 
-class CommonOptions(StrictModel):
-    model_config = ConfigDict(extra="allow")
+class CommonOptions(CheckedModel):
+    refused = unsupported.OPTIONS
+    other_names = SPELLINGS
 
     best_of: Count | None = Field(default=None, description="Sample this many, and keep the likeliest")
     do_sample: bool | None = None
@@ -101,6 +179,7 @@ class CommonOptions(StrictModel):
         default=None, description='`{"type": "json" | "regex" | "choice" | "ebnf", "value": ...}`'
     )
     ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = Field(default=None, description="By default, only outside /v1")
     max_new_tokens: Count | None = Field(default=None, description="By default, the rest of the context")
     min_new_tokens: CountOrZero | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -116,7 +195,7 @@ class CommonOptions(StrictModel):
     stop_token_ids: Items[CountOrZero] | None = Field(default=None, description="Each ends the output")
     temperature: Annotated[float, Field(ge=0)] | None = Field(default=None, description="0 is greedy")
     thinking_budget: CountOrZero | None = Field(default=None, description="Tokens that a model may think for")
-    top_k: Count | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**32)] | None = Field(default=None, description="0 or -1 is off")
     top_p: _Probability | None = None
     truncate: Count | None = Field(
         default=None, description="Keep this many tokens from the end of the prompt"
@@ -125,14 +204,10 @@ class CommonOptions(StrictModel):
     warpers: Items[WarperSpec] | None = None
     watermark: bool | None = None
 
-    @model_validator(mode="after")
-    def _refuse_unsupported(self) -> "CommonOptions":
-        for name, value in (self.model_extra or {}).items():
-            if value and (instead := _INSTEAD.get(name)):
-                raise InvalidRequest(f"`{name}` is not supported by this server; {instead}", name)
-            if value and name == "tools":
-                raise InvalidRequest("this route takes no `tools`; use /v1/chat/completions", name)
-        return self
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        respelt = Respelling(given, cls.__pydantic_fields__)
+        return respelt.body, respelt.origins
 
 
 class ToolOptions(CommonOptions):

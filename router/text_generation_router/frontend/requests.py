@@ -180,7 +180,7 @@ def _shaping(options: CommonOptions) -> Sampling:
     """The settings that matter only to a random draw."""
     return Sampling(
         temperature=_unless_one(options.temperature),
-        top_k=options.top_k or 0,
+        top_k=max(options.top_k or 0, 0),
         top_p=_unless_one(options.top_p),
         min_p=options.min_p or 0,
         typical_p=_unless_one(options.typical_p),

@@ -129,6 +129,13 @@ def _from_response_format(given: dict[str, Any]) -> dict[str, Any] | None:
         fault = f"{unknown[0][:50]!r} is no field of it; put the schema into `json_schema.schema`"
     elif not isinstance(holder, dict):
         fault = '`json_schema` must be an object such as {"name": ..., "schema": ...}'
+    elif holder is not given and (
+        astray := [
+            key for key in (*_GRAMMAR_OPTIONS, "properties", "required") if holder.get(key) is not None
+        ]
+    ):
+        place = "beside `type`" if astray[0] in _GRAMMAR_OPTIONS else "into `json_schema.schema`"
+        fault = f"`json_schema.{astray[0]}` would have no effect; put it {place}"
     elif holder.get("schema") is not None:
         return {"type": "json", "value": holder["schema"]} | {
             k: given[k] for k in _GRAMMAR_OPTIONS if k in given

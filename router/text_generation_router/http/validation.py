@@ -23,15 +23,18 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 def validate(model: type[_Model], value: Any) -> _Model:
     try:
-        return model.model_validate(value)
+        return model.model_validate(value, context=set())  # for the unknown names that it meets
     except ValidationError as invalid:
         errors = invalid.errors(include_input=False, include_url=False)
     # For a union, the option that got furthest is the one that the client meant.
     field = tuple(takewhile(_is_field, errors[0]["loc"]))
     error = max((e for e in errors if _path(e)[: len(field)] == field), key=_closeness)
     name = field_name(_path(error))
-    reason = _IN_JSON_TERMS.get(error["type"], error["msg"].removeprefix("Value error, "))
-    raise InvalidRequest(f"`{name}`: {reason}", name)
+    raise InvalidRequest(f"`{name}`: {reason_of(error)}", name)
+
+
+def reason_of(error: ErrorDetails) -> str:
+    return _IN_JSON_TERMS.get(error["type"], error["msg"].removeprefix("Value error, "))
 
 
 def _is_field(step: str | int) -> bool:

@@ -8,7 +8,7 @@ from text_generation_router.api.openai.common import answer, finish_reason, logp
 from text_generation_router.api.openai.messages import ChatBody, image_sources, to_conversation
 from text_generation_router.chat.model import Prompt
 from text_generation_router.chat.reply import PartKind
-from text_generation_router.errors import TemplateError
+from text_generation_router.errors import InvalidRequest, TemplateError
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.fields import check_limit
 from text_generation_router.frontend.requests import RequestParams, check_limits, to_requests
@@ -34,7 +34,9 @@ async def read_chat(body: ChatBody, size: int, context: AppContext) -> tuple[Req
     output_spec = read_output_spec(body, context)
     if body.reasoning_effort == "none":
         output_spec = replace(output_spec, thinking_budget=0)
-    top_logprobs = "top_logprobs", body.top_logprobs if body.logprobs else 0
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
+    top_logprobs = "top_logprobs", body.top_logprobs
     limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
     params = body.to_params(output_spec, (limit, getattr(body, limit)), top_logprobs, is_chat=True)
     check_limits(params, context)

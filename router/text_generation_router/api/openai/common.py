@@ -10,14 +10,14 @@ from typing import Annotated, Any, Protocol
 from pydantic import Field
 
 from text_generation_router.errors import InvalidRequest
+from text_generation_router.frontend import unsupported
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.fields import (
     Biases,
+    CheckedModel,
     CommonOptions,
     Count,
     Items,
-    StopString,
-    StrictModel,
 )
 from text_generation_router.frontend.requests import RequestParams
 from text_generation_router.frontend.responder import Responder
@@ -29,7 +29,9 @@ _FINGERPRINT = f"{version('text-generation-server')}-native"
 _IMPOSSIBLE = -9999.0  # OpenAI's logprob for a token that can't be chosen
 
 
-class StreamOptions(StrictModel):
+class StreamOptions(CheckedModel):
+    refused = unsupported.STREAM_OPTIONS
+
     include_usage: bool | None = None
 
 
@@ -39,7 +41,7 @@ class OpenaiOptions(CommonOptions):
     logit_bias: Biases | Annotated[list[float], Field(max_length=0)] | None = None
     n: Count | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: StopString | Items[StopString] | None = Field(default=None, description="Left out of the output")
+    stop: str | Items[str] | None = Field(default=None, description="Left out of the output")
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = Field(default=None, description="0 is greedy")
@@ -67,8 +69,8 @@ class OpenaiOptions(CommonOptions):
             sample=self.do_sample is not False,
             seed=self.seed,
             copies=copies,
-            stop=[self.stop] if isinstance(self.stop, str) else self.stop or (),
-            strip_stop=True,
+            stop=self.stop or (),  # a single string has become a list
+            strip_stop=not self.include_stop_str_in_output,
             logit_bias=self.logit_bias if isinstance(self.logit_bias, dict) else {},
             top_n_tokens=top_logprobs[1] or 0,
             score_prompt=score_prompt,

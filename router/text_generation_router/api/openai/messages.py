@@ -13,7 +13,15 @@ from text_generation_router.chat.history import Message
 from text_generation_router.chat.model import Conversation
 from text_generation_router.chat.schema_sketch import sketch
 from text_generation_router.errors import InvalidRequest
-from text_generation_router.frontend.fields import Count, CountOrZero, Items, StrictModel, ToolOptions
+from text_generation_router.frontend import unsupported
+from text_generation_router.frontend.fields import (
+    CheckedModel,
+    Count,
+    CountOrZero,
+    Items,
+    StrictModel,
+    ToolOptions,
+)
 from text_generation_router.frontend.structure import OutputSpec
 from text_generation_router.images.image import ImageSource
 
@@ -43,7 +51,9 @@ class PastCall(StrictModel):
     function: PastFunction
 
 
-class ChatMessage(StrictModel):
+class ChatMessage(CheckedModel):
+    refused = unsupported.MESSAGE
+
     role: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
     content: str | Items[ContentPart] | None = None
     name: str | None = None

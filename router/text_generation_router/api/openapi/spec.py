@@ -59,7 +59,14 @@ _OPERATIONS = (
         responses.Completion,
         {"prompt": "Ada Lovelace was born in", "max_tokens": 8},
     ),
-    _Operation("/generate", "Continue a prompt", GenerateBody, responses.GenerateAnswer, example=_TEXT),
+    _Operation(
+        "/generate",
+        "Continue a prompt",
+        GenerateBody,
+        responses.GenerateAnswer,
+        responses.GenerateEvent,
+        _TEXT,
+    ),
     _Operation(
         "/generate_stream",
         "Continue a prompt, token by token",

@@ -13,15 +13,16 @@ from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.fields import (
     Biases,
+    CheckedModel,
     CountOrZero,
     Items,
-    StopString,
-    StrictModel,
     ToolOptions,
 )
 from text_generation_router.frontend.requests import RequestParams, check_limits, to_requests
 from text_generation_router.frontend.responder import Responder
+from text_generation_router.frontend.spellings import SPELLINGS
 from text_generation_router.frontend.structure import read_output_spec
+from text_generation_router.frontend.unsupported import HARMLESS, OPTIONS, Unsupported
 from text_generation_router.generation.output import ParsedCall
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import Generation, GenerationGroup, Token, likeliest
@@ -35,20 +36,44 @@ class GenerateParameters(ToolOptions):
     logit_bias: Biases | None = None
     return_full_text: bool | None = Field(default=None, description="By default false, but true on `/`")
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
-    stop: Items[StopString] | None = None
+    stop: Items[str] | None = None
+    stream: bool | None = Field(default=None, description="As beside `inputs`")
     top_n_tokens: CountOrZero | None = None
 
 
-class GenerateBody(StrictModel):
+_MISPLACED = "put it into `parameters`, not beside `inputs`"
+
+
+class GenerateBody(CheckedModel):
+    refused = OPTIONS | {
+        **dict.fromkeys((*GenerateParameters.model_fields, *SPELLINGS), Unsupported(_MISPLACED, ())),
+        **dict.fromkeys(
+            ("details", "decoder_input_details", "watermark", "ignore_eos"), Unsupported(_MISPLACED)
+        ),
+        "add_special_tokens": Unsupported("use /v1/completions with a `prompt` of token ids", (True,)),
+    }
+
     inputs: Annotated[str, Field(min_length=1)]
     # As in TGI, no parameters at all means sampling, and an empty object means greedy.
     parameters: GenerateParameters | None = None
-    stream: bool | None = Field(default=None, description="Only on `/` and `/invocations`")
+    stream: bool | None = Field(default=None, description="Answer with events, as /generate_stream does")
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.stream or (self.parameters and self.parameters.stream))
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """Hugging Face's clients put hints for its hosted service into `options`."""
+        options = given.get("options")
+        return given | {"options": None} if isinstance(
+            options, dict
+        ) and options.keys() <= HARMLESS else given, {}
 
 
 async def generate(raw: bytes, responder: Responder) -> None:
     body = await responder.context.bodies.parse(GenerateBody, raw)
-    await _generate(body, responder, stream=False, on_root=False)
+    await _generate(body, responder, stream=body.streams, on_root=False)
 
 
 async def generate_stream(raw: bytes, responder: Responder) -> None:
@@ -58,7 +83,7 @@ async def generate_stream(raw: bytes, responder: Responder) -> None:
 
 async def generate_or_stream(raw: bytes, responder: Responder) -> None:
     body = await responder.context.bodies.parse(GenerateBody, raw)
-    await _generate(body, responder, stream=bool(body.stream), on_root=True)
+    await _generate(body, responder, stream=body.streams, on_root=True)
 
 
 async def generate_requests(body: GenerateBody, context: AppContext, stream: bool) -> list[GenerateRequest]:
@@ -71,7 +96,7 @@ async def generate_requests(body: GenerateBody, context: AppContext, stream: boo
         seed=given.seed,
         copies=given.best_of or 1,
         stop=given.stop or (),
-        strip_stop=False,
+        strip_stop=given.include_stop_str_in_output is False,
         logit_bias=given.logit_bias or {},
         top_n_tokens=given.top_n_tokens or 0,
         score_prompt=bool(given.decoder_input_details),
@@ -124,7 +149,7 @@ async def _generate(body: GenerateBody, responder: Responder, stream: bool, on_r
     given = body.parameters or GenerateParameters()
     full_text = on_root if given.return_full_text is None else given.return_full_text
     prefix = body.inputs if full_text else ""
-    details = bool(given.details or given.decoder_input_details)
+    details = bool(given.details or given.decoder_input_details or (given.top_n_tokens and not stream))
     requests = await generate_requests(body, responder.context, stream)
     async with responder.generate(requests, len(body.inputs)) as group:
         if stream:

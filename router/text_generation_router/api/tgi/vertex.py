@@ -12,14 +12,19 @@ from text_generation_router.api.tgi.generate import (
     generated_text,
 )
 from text_generation_router.errors import InvalidRequest
-from text_generation_router.frontend.fields import Items, StrictModel
+from text_generation_router.frontend.fields import CheckedModel, Items
 from text_generation_router.frontend.requests import to_requests
 from text_generation_router.frontend.responder import Responder
+from text_generation_router.frontend.unsupported import Unsupported
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import likeliest
 
 
-class VertexBody(StrictModel):
+class VertexBody(CheckedModel):
+    refused = dict.fromkeys(
+        GenerateBody.refused.keys() - {"stream"}, Unsupported("put it into each of the `instances`")
+    )
+
     instances: Annotated[Items[GenerateBody | ChatBody], Field(min_length=1)]
 
 
@@ -33,6 +38,8 @@ async def vertex(raw: bytes, responder: Responder) -> None:
         )
     batches: list[list[GenerateRequest]] = []
     for body in instances:
+        if body.streams if isinstance(body, GenerateBody) else body.stream:
+            raise InvalidRequest("`stream` is not supported here; use /generate_stream", "stream")
         if isinstance(body, GenerateBody):
             batches.append(await generate_requests(body, context, stream=False))
         else:

@@ -1,0 +1,180 @@
+"""Rewrites other servers' spellings of the features that we have as our own fields."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from text_generation_router.errors import InvalidRequest
+from text_generation_router.frontend.unsupported import Unsupported, is_empty
+
+_ANY_OBJECT = {"type": "object"}
+_GRAMMAR_TYPES = {
+    **dict.fromkeys(("json_schema", "guided_json"), "json"),
+    **dict.fromkeys(("regex", "guided_regex"), "regex"),
+    **dict.fromkeys(("choice", "guided_choice"), "choice"),
+    **dict.fromkeys(("ebnf", "guided_grammar"), "ebnf"),
+}
+_STRUCTURED_TYPES = {"json": "json", "regex": "regex", "choice": "choice", "grammar": "ebnf"}
+_BUDGETS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "num_predict")
+# For each spelling, our fields that mean the same, of which a route has at most one or takes the first.
+_SYNONYMS = {
+    **dict.fromkeys(_BUDGETS, ("max_tokens", "max_new_tokens")),
+    **dict.fromkeys(("stop_sequences", "stop_strings"), ("stop",)),
+    **dict.fromkeys(("thinking_token_budget", "reasoning_budget"), ("thinking_budget",)),
+    **dict.fromkeys(("n_cmpl", "num_return_sequences"), ("n",)),
+    **dict.fromkeys(("sampling_seed", "random_seed"), ("seed",)),
+    "echo": ("return_full_text",),
+    "return_full_text": ("echo",),
+    "ignore_eos_token": ("ignore_eos",),
+    "min_tokens": ("min_new_tokens",),
+    "no_stop_trim": ("include_stop_str_in_output",),
+    "repeat_penalty": ("repetition_penalty",),
+    "truncate_prompt_tokens": ("truncate",),
+    "typ_p": ("typical_p",),
+}
+_OFF = {
+    **dict.fromkeys(_BUDGETS, (-1, -2)),
+    **dict.fromkeys(("thinking_token_budget", "reasoning_budget", "truncate_prompt_tokens", "seed"), (-1,)),
+    **dict.fromkeys(("n_cmpl", "num_return_sequences"), (1,)),
+    **dict.fromkeys(("n_probs", "return_k_alternatives", "top_n_tokens", "min_tokens"), (0,)),
+    **dict.fromkeys(("echo", "return_full_text", "ignore_eos_token", "no_stop_trim"), (False,)),
+}
+_DRY = {
+    "dry_multiplier": "multiplier",
+    "dry_base": "base",
+    "dry_allowed_length": "allowed_length",
+    "dry_sequence_breakers": "sequence_breakers",
+    "dry_penalty_last_n": "window",
+}
+
+
+class Respelling:
+    """`body` becomes the given one in our spelling, and `origins` names each new field's source."""
+
+    def __init__(self, given: dict[str, Any], fields: Collection[str]) -> None:
+        self.body = dict(given)
+        self.origins: dict[str, str] = {}
+        self._fields = fields
+        self._is_chat = "messages" in fields
+        self._tidy()
+        for name, read in _READERS.items():
+            if name in self.body and name not in fields:
+                value = self.body.pop(name)
+                # An empty schema still asks for JSON.
+                asks = not is_empty(value) or (value == {} and _GRAMMAR_TYPES.get(name) == "json")
+                if asks and value not in _OFF.get(name, ()):
+                    read(self, name, value)
+        if isinstance(stop := self.body.get("stop"), str | list):
+            self.body["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
+
+    def _tidy(self) -> None:
+        """Our own fields, with values as other servers write them, and Ollama's `options`."""
+        body = self.body
+        if isinstance(body.get("options"), dict):
+            for name, value in body.pop("options").items():
+                self._set(name, value, f"options.{name[:50]}")
+        for name in _OFF.keys() & self._fields:
+            if type(body.get(name)) is int and body[name] < 0 and body[name] in _OFF[name]:
+                del body[name]
+        if isinstance(text := body.get("grammar"), str):
+            body["grammar"] = {"type": "ebnf", "value": text} if text else None
+
+    def _set(self, field: str, value: Any, origin: str) -> None:
+        if value is None:
+            return
+        if not is_empty(earlier := self.body.get(field)) and earlier != value:
+            raise InvalidRequest(f"give `{origin}` or `{self.origins.get(field, field)}`, not both", origin)
+        self.body[field], self.origins[field] = value, origin
+
+    def _synonym(self, name: str, value: Any) -> None:
+        if field := next((each for each in _SYNONYMS[name] if each in self._fields), None):
+            self._set(field, value, name)
+        else:
+            raise InvalidRequest(f"`{name}` is not supported on this route; leave it out", name)
+
+    def _grammar(self, name: str, value: Any, kind: str | None = None, **options: str) -> None:
+        if self.body.get("response_format") not in (None, {"type": "text"}):
+            raise InvalidRequest(f"give `{name}` or `response_format`, not both", name)
+        self._set("grammar", {"type": kind or _GRAMMAR_TYPES[name], "value": value, **options}, name)
+
+    def _format(self, name: str, value: Any) -> None:
+        if value != "json" and not isinstance(value, dict):
+            raise InvalidRequest(f'`{name}` must be "json" or a JSON Schema; or use `grammar`', name)
+        self._grammar(name, _ANY_OBJECT if value == "json" else value, "json")
+
+    def _structured_outputs(self, name: str, given: Any) -> None:
+        if not isinstance(given, dict):
+            raise InvalidRequest(f"`{name}`: Input should be an object", name)
+        spacing = {"whitespace": "compact"} if given.get("disable_any_whitespace") else {}
+        for key, value in given.items():
+            path = f"{name}.{key[:50]}"
+            if key == "json_object" and value is True:
+                key, value = "json", _ANY_OBJECT
+            if key in _STRUCTURED_TYPES and value is not None:
+                self._grammar(path, value, _STRUCTURED_TYPES[key], **(spacing if key == "json" else {}))
+            elif value and key not in ("disable_any_whitespace", "disable_additional_properties"):
+                raise InvalidRequest(f"`{path}` is not supported; use {', '.join(_STRUCTURED_TYPES)}", path)
+
+    def _alternatives(self, name: str, count: Any) -> None:
+        if self._is_chat:
+            self._set("logprobs", True, name)
+        field = next(each for each in ("top_n_tokens", "top_logprobs", "logprobs") if each in self._fields)
+        self._set(field, count, name)
+
+    def _warper(self, warper: str, params: dict[str, Any]) -> None:
+        if isinstance(others := self.body.get("warpers") or [], list):
+            self.body["warpers"] = [*others, {"name": warper, "params": params}]
+
+    def _bad_words(self, name: str, words: Any) -> None:
+        if not isinstance(words, list) or not all(isinstance(word, str) and word for word in words):
+            raise InvalidRequest(f"`{name}` must be an array of strings that are not empty", name)
+        self._warper("banned_phrases", {"phrases": words})
+
+    def _dry(self, name: str, multiplier: Any) -> None:
+        given = self.body | {name: multiplier}
+        params = {ours: given[key] for key, ours in _DRY.items() if given.get(key) not in (None, -1)}
+        if multiplier != 0 and params.get("window") != 0:
+            self._warper("dry", params)
+
+    def _think(self, name: str, value: Any) -> None:
+        if isinstance(value, dict) and value.get("type") in ("enabled", "disabled"):
+            self._set("thinking_budget", value.get("budget_tokens"), name)
+            value = value["type"] == "enabled"
+        if value is False:
+            self._set("thinking_budget", 0, name)
+        elif not self._is_chat or not isinstance(value, bool | str):
+            raise InvalidRequest(f"`{name}` is not supported in this form; use `thinking_budget`", name)
+        elif isinstance(value, str):
+            self._set("reasoning_effort", value, name)
+        elif isinstance(variables := self.body.get("chat_template_kwargs") or {}, dict):
+            self.body["chat_template_kwargs"] = {"enable_thinking": True} | variables
+
+    def _as_we_do(self, name: str, value: Any) -> None:
+        """These pass where they describe what the route does anyway."""
+        messages = self.body.get("messages")
+        last = messages[-1] if self._is_chat and isinstance(messages, list) and messages else None
+        continues = isinstance(last, dict) and last.get("role") == "assistant"
+        continuing = "the last message is continued if it is the assistant's, and otherwise answered"
+        rule = {
+            "add_generation_prompt": Unsupported(continuing, (True, not continues)),
+            "continue_final_message": Unsupported(continuing, (False, continues)),
+            "add_special_tokens": Unsupported("use a `prompt` of token ids", (not self._is_chat,)),
+            "raw": Unsupported("use /v1/completions", (False, not self._is_chat)),
+        }[name]
+        if rule.asks(value):
+            raise InvalidRequest(f"`{name}` is not supported with this value; {rule.instead}", name)
+
+
+_READERS: dict[str, Callable[[Respelling, str, Any], None]] = {
+    **dict.fromkeys(_SYNONYMS, Respelling._synonym),
+    **dict.fromkeys(_GRAMMAR_TYPES, Respelling._grammar),
+    **dict.fromkeys(("n_probs", "return_k_alternatives", "top_n_tokens"), Respelling._alternatives),
+    **dict.fromkeys(("think", "thinking", "enable_thinking"), Respelling._think),
+    **dict.fromkeys(
+        ("add_generation_prompt", "continue_final_message", "add_special_tokens", "raw"), Respelling._as_we_do
+    ),
+    "format": Respelling._format,
+    "structured_outputs": Respelling._structured_outputs,
+    "bad_words": Respelling._bad_words,
+    "dry_multiplier": Respelling._dry,
+}
+SPELLINGS = (*_READERS, *_DRY)
