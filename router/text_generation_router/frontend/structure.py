@@ -19,7 +19,7 @@ from text_generation_router.frontend.fields import (
 )
 
 _JSON_TYPES = ("json", "json_object", "json_schema")
-_GRAMMAR_OPTIONS = ("on_length", "whitespace", "extra_keys")
+_GRAMMAR_OPTIONS = ("on_length", "whitespace", "extra_keys", "check_keywords")
 
 
 @dataclass(frozen=True)

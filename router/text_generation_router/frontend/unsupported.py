@@ -44,7 +44,9 @@ OPTIONS = {
         "use `grammar` or `tools`",
     ),
     **_each("guided_whitespace_pattern whitespace_pattern", "use `whitespace` inside `grammar`"),
-    **_each("whitespace extra_keys key_order syntax", "put it inside `grammar`, beside `type`"),
+    **_each(
+        "whitespace extra_keys check_keywords key_order syntax", "put it inside `grammar`, beside `type`"
+    ),
     **_each("functions", "use `tools`"),
     **_each("function_call", "use `tool_choice`", "none"),
     # Choosing tokens

@@ -138,30 +138,32 @@ def test_a_refusal_names_the_file_and_the_cause(run, name, content, reason):
 
 
 def test_keys_that_have_no_effect_are_pointed_out(run):
-    slips = (
-        "title: A\nx-mine: 1\nproperties: {a: {anyOf: [{type:integer}]}, b: {const: {c: 1}}}\nrequird: [a]"
-    )
+    slips = "title: A\nx-mine: 1\nproperties: {a: {anyOf: [{type:integer}]}, b: {const: {c: 1}}}\nneeds: [a]"
     status, output = run("check", "a.yaml", slips)
     assert status == 0
     assert re.findall("warning: (.*) is no", output) == [
         "'type:integer' at #/properties/a/anyOf/0",
-        "'requird' at #",
+        "'needs' at #",
     ]
-    assert "'schema' at #" in run("check", "a.json", json.dumps({"schema": SCHEMA}))[1]
+    status, output = run("check", "a.json", json.dumps({"schema": SCHEMA}))
+    assert status == 2 and "wrapper" in output
     assert "warning" not in run("check", "a.json", json.dumps(TREE))[1]
 
 
 @pytest.mark.parametrize(
     "held",
     [
-        {"type": "json_schema", "value": {"name": "a", "schema": SCHEMA | {"requird": []}}},
-        {"type": "json", "value": json.dumps(SCHEMA | {"requird": []})},
-        [{"function": {"name": "f"}}, {"function": {"name": "g", "parameters": SCHEMA | {"requird": []}}}],
+        {"type": "json_schema", "value": {"name": "a", "schema": SCHEMA | {"maxPropertys": 1}}},
+        {"type": "json", "value": json.dumps(SCHEMA | {"maxPropertys": 1})},
+        [
+            {"function": {"name": "f"}},
+            {"function": {"name": "g", "parameters": SCHEMA | {"maxPropertys": 1}}},
+        ],
     ],
 )
-def test_a_misspelt_keyword_is_pointed_out_in_whatever_holds_the_schema(run, held):
+def test_a_misspelt_keyword_is_refused_in_whatever_holds_the_schema(run, held):
     status, output = run("check", "a.json", json.dumps(held))
-    assert (status, output.count("warning"), output.count("'requird' at # is no keyword")) == (0, 1, 1)
+    assert (status, output.count("warning"), output.count("'maxPropertys' at # is no keyword")) == (2, 0, 1)
 
 
 def test_the_keys_of_yaml_keep_their_spelling(run):

@@ -1,20 +1,14 @@
-"""Finds slips in a schema, above all keys that have no effect, as those let any value through."""
+"""Points out a schema's keys that have no effect. Compiling refuses those that resemble a keyword."""
 
 import json
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from text_generation_server.grammar.internal import KEYWORDS, MAP_KEYWORDS, SCHEMA_KEYWORDS
+from text_generation_server.grammar.internal import KNOWN_KEYS, MAP_KEYWORDS, SCHEMA_KEYWORDS, likely_keyword
+from text_generation_server.integrations._constraint import tool_schema
 
 SCHEMA_TYPES = ("json", "json_object", "json_schema")
-_ANNOTATIONS = (
-    *("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly"),
-    *("contentEncoding", "contentMediaType", "contentSchema", "discriminator", "id"),
-)
-_KNOWN = KEYWORDS.union(
-    MAP_KEYWORDS, SCHEMA_KEYWORDS, _ANNOTATIONS, ("minContains", "maxContains", "nullable")
-)
 
 
 def slips(field: dict[str, Any]) -> Iterator[str]:
@@ -22,7 +16,7 @@ def slips(field: dict[str, Any]) -> Iterator[str]:
     kind, value = field["type"], field["value"]
     if kind == "tools":
         for function in (tool["function"] for tool in value):
-            for slip in _slips(function.get("parameters", function.get("arguments")), "#"):
+            for slip in _slips(tool_schema(function), "#"):
                 yield f"in the tool {function['name']!r}, {slip}"
     elif kind in SCHEMA_TYPES:
         schema = value["schema"] if kind == "json_schema" else value
@@ -46,5 +40,5 @@ def _slips(schema: Any, pointer: str) -> Iterator[str]:
                     yield from _slips(each, f"{pointer}/{key}/{name}")
             elif key == "type" and None in (value if isinstance(value, list) else [value]):
                 yield f"'type' at {pointer} has a bare null or nothing; the type \"null\" needs its quotes"
-            elif key not in _KNOWN and not str(key).startswith(("$", "x-")):
+            elif not (key in KNOWN_KEYS or key.startswith(("$", "x-")) or likely_keyword(key, schema)):
                 yield f"{key!r} at {pointer} is no keyword, so it is ignored"

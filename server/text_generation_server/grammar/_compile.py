@@ -36,9 +36,11 @@ def compile_grammar(grammar: Mapping[str, Any], vocabulary: Vocabulary) -> Gramm
     """Compile `{"type": "json" | "regex" | "choice" | "ebnf", "value": ...}`, or find it in the cache.
 
     Safe to call from many threads. Raises GrammarError for anything that can't be enforced exactly.
+    By default a schema is read as the standard says: with extra keys, and unknown keywords as annotations.
     """
     with refusing_deep_nesting():
-        return compile_source(read_source(grammar), vocabulary)
+        source = read_source(grammar)
+        return compile_source(source._replace(check_keywords=bool(grammar.get("check_keywords"))), vocabulary)
 
 
 def compile_source(source: Source, vocabulary: Vocabulary) -> Grammar:

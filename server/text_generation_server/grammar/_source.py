@@ -19,7 +19,7 @@ CALLS = "calls "
 
 _WHITESPACE = ("spaced", "compact", "flexible")
 _COMMON_KEYS = ("type", "value", "on_length")
-_JSON_KEYS = (*_COMMON_KEYS, "whitespace", "extra_keys")
+_JSON_KEYS = (*_COMMON_KEYS, "whitespace", "extra_keys", "check_keywords")
 
 
 class Source(NamedTuple):
@@ -30,13 +30,20 @@ class Source(NamedTuple):
     whitespace: str = ""
     extra_keys: bool = True
     lead: str = ""  # text that comes first, and is no part of the answer
+    check_keywords: bool = True
 
 
 def lower(source: Source, sizes: SizeLimits = DEFAULT_SIZES) -> GrammarIR:
     if source.lead:
         return lower(source._replace(lead=""), sizes).after(source.lead)
     if source.syntax == "json":
-        return lower_schema(source.text, IRBuilder(source.whitespace), source.extra_keys, sizes)
+        return lower_schema(
+            source.text,
+            IRBuilder(source.whitespace),
+            source.extra_keys,
+            sizes,
+            check_keywords=source.check_keywords,
+        )
     if source.syntax == "calls":
         return lower_calls(source.text, sizes)
     if source.syntax == "choice":
@@ -120,8 +127,9 @@ def _choice_source(choices: object, sizes: SizeLimits) -> Source:
 
 def _schema_source(schema: object, options: Mapping[Any, Any], sizes: SizeLimits) -> Source:
     whitespace, extra_keys = options.get("whitespace"), options.get("extra_keys")
-    if not isinstance(extra_keys, bool | None):
-        raise GrammarError(f"extra_keys must be true or false, not {brief(extra_keys)}")
+    for name in ("extra_keys", "check_keywords"):
+        if not isinstance(options.get(name), bool | None):
+            raise GrammarError(f"{name} must be true or false, not {brief(options[name])}")
     if whitespace is not None and whitespace not in _WHITESPACE:
         raise GrammarError(f"unknown whitespace {brief(whitespace)}; use {', '.join(_WHITESPACE)}")
     if isinstance(schema, dict | bool):
@@ -132,7 +140,8 @@ def _schema_source(schema: object, options: Mapping[Any, Any], sizes: SizeLimits
     elif not isinstance(schema, str):
         raise GrammarError(f"a schema must be an object, a boolean or a string of JSON, not {brief(schema)}")
     text = _text(schema, "schema", sizes.schema_bytes, "--max-schema-bytes")
-    return Source("json", text, whitespace or "spaced", extra_keys is not False)
+    checked = options.get("check_keywords") is not False
+    return Source("json", text, whitespace or "spaced", extra_keys is not False, check_keywords=checked)
 
 
 def _text(value: object, noun: str, limit: int, flag: str) -> str:

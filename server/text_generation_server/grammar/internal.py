@@ -5,7 +5,7 @@ from ._compiler_pool.pool import CompilerPool, PoolLimits
 from ._engines.llguidance_syntax import write as llguidance_syntax
 from ._errors import brief
 from ._json.document import MAP_KEYWORDS, SCHEMA_KEYWORDS
-from ._json.reader import KEYWORDS
+from ._json.slips import KNOWN_KEYS, likely_keyword
 from ._runtime.closing import Closer
 from ._runtime.matcher import Matcher
 from ._runtime.random_walk import allowed_tokens, least_budget, walk
@@ -17,7 +17,7 @@ from ._vocabulary import Vocabulary
 
 __all__ = [
     "CALLS",
-    "KEYWORDS",
+    "KNOWN_KEYS",
     "MAP_KEYWORDS",
     "SCHEMA_KEYWORDS",
     "Bitmask",
@@ -34,6 +34,7 @@ __all__ = [
     "forced_bytes",
     "forced_split",
     "least_budget",
+    "likely_keyword",
     "llguidance_syntax",
     "lower",
     "read_on_length",

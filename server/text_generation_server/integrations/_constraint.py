@@ -22,6 +22,7 @@ from text_generation_server.grammar.internal import (
 from text_generation_server.integrations._vocabularies import with_markers
 
 _FORMATS = {each.name: each for each in (GENERIC_FORMAT, *TOOL_FORMATS)}
+_SCHEMA_KEYS = ("parameters", "arguments", "input_schema")
 _FORMS = 'give {"type": ..., "value": ...}, a pydantic model or a list of tools'
 
 
@@ -91,17 +92,27 @@ def _schemas(tools: object) -> dict[str, dict[str, Any]]:
         if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
             raise GrammarError(f'tool {index} must be {{"type": "function", "function": {{"name": ...}}}}')
         # `return` is what transformers' `get_json_schema` adds.
-        check_keys(function, "name", "description", "parameters", "arguments", "strict", "return")
+        check_keys(function, "name", "description", *_SCHEMA_KEYS, "strict", "return")
         name = function.get("name")
         if not isinstance(name, str) or not re.fullmatch(TOOL_NAME, name):
             raise GrammarError(f"tool {index} needs a name of letters, digits, spaces and _.:/@#+-")
         if name in schemas:
             raise GrammarError(f"two tools are named {brief(name)}")
-        given = function.get("parameters", function.get("arguments"))
-        if not isinstance(schema := _as_schema(given), dict | None):
+        if astray := [key for key in _SCHEMA_KEYS if tool.get(key)]:
+            raise GrammarError(f'tool {index} has "{astray[0]}" beside "function"; move it inside')
+        if not isinstance(schema := _as_schema(tool_schema(function)), dict | None):
             raise GrammarError(f"the `parameters` of the tool {brief(name)} must be a JSON Schema object")
         schemas[name] = schema or {"type": "object", "properties": {}}
     return schemas
+
+
+def tool_schema(function: Mapping[str, Any]) -> Any:
+    keys = [key for key in _SCHEMA_KEYS if function.get(key) not in (None, {})]
+    if len(keys) > 1:
+        raise GrammarError(
+            f'the tool {brief(function["name"])} has both "{keys[0]}" and "{keys[1]}"; give one'
+        )
+    return function[keys[0]] if keys else None
 
 
 def _is_pydantic(value: object) -> bool:

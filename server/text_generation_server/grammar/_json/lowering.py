@@ -28,10 +28,17 @@ _FEW_OPTIONS = 8
 
 
 def lower_schema(
-    text: str, builder: IRBuilder, extra_keys: bool, sizes: SizeLimits, only_objects: bool = False
+    text: str,
+    builder: IRBuilder,
+    extra_keys: bool,
+    sizes: SizeLimits,
+    only_objects: bool = False,
+    check_keywords: bool = True,
 ) -> GrammarIR:
     formulas = Formulas()
-    reader = SchemaReader(Document(text), formulas, sizes, mark_open=not extra_keys)
+    reader = SchemaReader(
+        Document(text), formulas, sizes, mark_open=not extra_keys, check_keywords=check_keywords
+    )
     root = reader.read()
     if only_objects:
         root = formulas.all([root, formulas.node(Op.SHAPES, (OBJECT,))])

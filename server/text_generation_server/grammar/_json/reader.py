@@ -1,4 +1,4 @@
-"""Checks a schema's keywords, and reads them into a formula. Unknown ones are annotations."""
+"""Checks a schema's keywords, and reads them into a formula. Unknown ones are annotations, or slips."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,6 +31,7 @@ from .shapes import (
     Word,
     check_comparable,
 )
+from .slips import KNOWN_KEYS, check_slips, check_unwrapped
 from .subschemas import Subschemas
 from .unevaluated import Unevaluated
 
@@ -48,7 +49,7 @@ _KINDS: dict[str, type] = {
 }
 KEYWORDS = frozenset({"type", *_KINDS, *_APPLICATORS, *_CONDITIONS, *_UNEVALUATED})
 _COMBINING = _APPLICATORS | _CONDITIONS | _UNEVALUATED
-_BESIDE_TYPE = KEYWORDS - {"type"} | {"nullable"}
+_BARE_KEYS = KNOWN_KEYS - KEYWORDS - {"nullable"} | {"type"}
 _COSTLY = ("multipleOf", "pattern", "patternProperties", "contains")  # may have to be named in a refusal
 # The first draft with each keyword that draft 4 lacks. Its exclusive bounds are flags, not numbers.
 _SINCE = {
@@ -61,10 +62,13 @@ _SINCE = {
 
 
 class SchemaReader(Subschemas):
-    def __init__(self, document: Document, formulas: Formulas, sizes: SizeLimits, mark_open: bool) -> None:
+    def __init__(
+        self, document: Document, formulas: Formulas, sizes: SizeLimits, mark_open: bool, check_keywords: bool
+    ) -> None:
         """With `mark_open`, `"additionalProperties": true` leaves a rule, which tells it from silence."""
         super().__init__(document, formulas)
         self._mark_open = mark_open
+        self._check_keywords = check_keywords
         self._sizes = sizes
         self._read: dict[str, Node] = {}
         self._links: dict[str, Node] = {}
@@ -78,6 +82,7 @@ class SchemaReader(Subschemas):
 
     def read(self) -> Node:
         """What is valid with every keyword, and also for a validator that knows only those of the draft."""
+        check_unwrapped(self.document.root)
         root = self._read_from([self.document.root])
         if not self._later_keyword:
             return root
@@ -127,6 +132,8 @@ class SchemaReader(Subschemas):
                 f"not {brief(location.value)}"
             )
         if (node := self._read.get(location.pointer)) is None:
+            if self._check_keywords and not KNOWN_KEYS.issuperset(location.value):
+                check_slips(location)
             self._descend(location)
             node = self._read[location.pointer] = self._keywords(self.visible(location))
             self._depth -= 1
@@ -134,7 +141,7 @@ class SchemaReader(Subschemas):
 
     def child(self, location: SchemaLocation, key: str | int) -> Node:
         schema = location.value[key]
-        if isinstance(schema, dict) and _BESIDE_TYPE.isdisjoint(schema):
+        if isinstance(schema, dict) and _BARE_KEYS.issuperset(schema):
             # Most subschemas are a bare type, for which no location needs working out.
             if isinstance(name := schema.get("type"), str) and name in self._bare_types:
                 return self._bare_types[name]
