@@ -71,6 +71,7 @@ def json_chat(system: str | None, user: str, properties: dict[str, Any], max_tok
         "messages": [*messages, {"role": "user", "content": user}],
         "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}},
         "max_tokens": max_tokens,
+        "on_length": "close",  # which other servers ignore
     }
 
 

@@ -36,7 +36,8 @@ def new_schema(rng):
 
 def ours(model, tokenizer, budget=_NEW_TOKENS):
     def compile_schema(schema):
-        return GrammarLogitsProcessor({"type": "json", "value": schema}, tokenizer, max_new_tokens=budget)
+        grammar = {"type": "json", "value": schema, "on_length": "close"}
+        return GrammarLogitsProcessor(grammar, tokenizer, max_new_tokens=budget)
 
     return compile_schema
 

@@ -27,7 +27,9 @@ CASES = {
         "frequency_penalty": 0.2,
         "presence_penalty": 0.2,
     },
-    "A regex that forces nothing, closed at the budget": {"grammar": {"type": "regex", "value": r"[\s\S]+!"}},
+    "A regex that forces nothing, closed at the budget": {
+        "grammar": {"type": "regex", "value": r"[\s\S]+!", "on_length": "close"}
+    },
     "Watermark": {"watermark": True},
     "The `dry` warper": {"warpers": [{"name": "dry"}]},
 }

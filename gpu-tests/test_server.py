@@ -47,7 +47,9 @@ def make_requests(folder):
         return {"inputs": prefix + words.text(rng, tokens)} | usual | parameters
 
     def constrained(kind, value, **parameters):
-        return request(9, grammar={"type": kind, "value": value}, max_new_tokens=24, **parameters)
+        return request(
+            9, grammar={"type": kind, "value": value, "on_length": "close"}, max_new_tokens=24, **parameters
+        )
 
     shared = words.text(rng, STEP_TOKENS * 3 // 2)
     drawn = request(9, top_k=5, temperature=2.0, seed=1)  # too short for the prefix cache to change its steps

@@ -56,8 +56,8 @@ def check_call(text):
 
 
 CASES = {
-    "regex": ({"type": "regex", "value": REGEX}, check_regex),
-    "schema": ({"type": "json", "value": TREE}, check_tree),
-    "ebnf": ({"type": "ebnf", "value": MENU}, _menu.parse),
+    "regex": ({"type": "regex", "value": REGEX, "on_length": "close"}, check_regex),
+    "schema": ({"type": "json", "value": TREE, "on_length": "close"}, check_tree),
+    "ebnf": ({"type": "ebnf", "value": MENU, "on_length": "close"}, _menu.parse),
     "tools": (TOOLS, check_call),
 }

@@ -138,15 +138,16 @@ def test_a_grammar_that_the_model_cannot_spell_ends_with_the_reason(crowd):
     assert "U+0004" in crowd["unspellable"]["text"]
 
 
-def test_max_tokens_closes_an_answer_unless_told_to_cut(client):
-    closed = answer(client, regex("[a-z ]+ END"), max_tokens=5)
-    cut = answer(client, regex("[a-z ]+ END", on_length="cut"), max_tokens=5)
+def test_max_tokens_cuts_an_answer_unless_told_to_close(client):
+    closed = answer(client, regex("[a-z ]+ END", on_length="close"), max_tokens=5)
+    cut = answer(client, regex("[a-z ]+ END"), max_tokens=5)
     assert re.fullmatch("[a-z ]+ END", closed["text"]) and re.fullmatch("[a-z ]+", cut["text"])
     assert closed["finish_reason"] == cut["finish_reason"] == "length"
 
 
 def test_the_end_of_the_context_closes_an_answer(client, token):
-    text = answer(client, regex("[a-z ]+ END"), prompt=[token("Ġthe")] * (CONTEXT - 4), max_tokens=None)
+    grammar = regex("[a-z ]+ END", on_length="close")
+    text = answer(client, grammar, prompt=[token("Ġthe")] * (CONTEXT - 4), max_tokens=None)
     assert re.fullmatch("[a-z ]+ END", text["text"])
 
 
@@ -180,6 +181,7 @@ def test_min_tokens_gives_way_to_the_grammar(client):
         (body([{"function": {}}]), "needs a name"),
         (body(vllm_xargs={"grammar": "yes|no"}), "must be JSON"),
         (body(vllm_xargs={"grammar": 7}), "invalid grammar"),
+        (body(regex("a,b"), stop=[","]), "stop"),
         (body(regex("a"), structured_outputs={"regex": "b"}), "structured_outputs"),
         (body(regex("a"), use_beam_search=True, n=2), "use_beam_search"),
         (body(regex("a"), use_beam_search="yes", n=2), "use_beam_search"),

@@ -42,7 +42,7 @@ def programs(tmp_path, monkeypatch):
 def serve_a_grammar(environment, shards):
     """Returns the log."""
     with serving.Server(serving.SMOLLM, "--num-shard", shards, env=environment) as server:
-        grammar = {"type": "json", "value": SCHEMA}
+        grammar = {"type": "json", "value": SCHEMA, "on_length": "close"}
         answer = server.generate("Ada was born in 1815. As JSON:", grammar=grammar, max_new_tokens=12)
         jsonschema.validate(json.loads(answer["generated_text"]), SCHEMA)
         answer = server.generate("One", grammar={"type": "ebnf", "value": 'root ::= ", two" | ", three"'})

@@ -55,7 +55,11 @@ def greedy(model, prompt, count, sign=1):
 def assert_serves_grammars(server):
     grammars = [("json", SCHEMA), ("regex", r"\d{3}-[a-z]{2,5}"), ("ebnf", SUMS)]
     requests = [
-        {"inputs": "Here it is:", "grammar": {"type": kind, "value": value}, "max_new_tokens": 40}
+        {
+            "inputs": "Here it is:",
+            "grammar": {"type": kind, "value": value, "on_length": "close"},
+            "max_new_tokens": 40,
+        }
         | {"seed": 1, "do_sample": True, "top_p": 0.9}
         for kind, value in grammars
     ]

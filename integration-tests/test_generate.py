@@ -88,8 +88,10 @@ def test_eos_ends_an_answer_unless_it_is_ignored(server):
 
 
 def test_a_stop_string_may_span_tokens_and_end_inside_one(server):
-    grammar = {"type": "regex", "value": " Paris, Lyon and Marseille"}
-    answer = server.generate(PROMPT, grammar=grammar, stop=["never", "is, Ly"])
+    answer = server.generate(
+        "Paris, Lyon and Marseille. " * 5 + "Paris, Lyon and Marseille.",
+        stop=["never", "is, Ly"],
+    )
     assert (answer["generated_text"], answer["details"]["finish_reason"]) == (" Paris, Ly", "stop_sequence")
     assert "".join(token["text"] for token in answer["details"]["tokens"]) == " Paris, Ly"
 
@@ -100,8 +102,12 @@ def test_characters_split_over_tokens(server):
     texts = [event["token"]["text"] for event in events[:-1]]
     assert "".join(texts) == events[-1]["generated_text"] == "ok🦔鱻"
     assert "" in texts
-    cut = server.generate("Say:", grammar=grammar, max_new_tokens=texts.index("") + 1, on_length="cut")
-    assert cut["generated_text"] == "ok\ufffd"
+    cut = server.generate("Say:", grammar=grammar, max_new_tokens=texts.index("") + 1)
+    assert cut["generated_text"] == "ok"
+    lead_byte = next(event["token"]["id"] for event in events if not event["token"]["text"])
+    assert (
+        server.generate("Say:", logit_bias={lead_byte: 100}, max_new_tokens=1)["generated_text"] == "\ufffd"
+    )
 
 
 def test_truncate_keeps_the_end_of_the_prompt(server):

@@ -71,7 +71,7 @@ def test_answers_close_under_every_kind_of_grammar(sharded):
                 {"temperature": 1.5, "top_k": 3, "seed": budget},
                 {"temperature": 3, "seed": 1},
             ):
-                grammar = {"type": kind, "value": value}
+                grammar = {"type": kind, "value": value, "on_length": "close"}
                 requests.append({"inputs": PROMPT, "grammar": grammar, "max_new_tokens": budget, **sampling})
                 oracles.append(oracle)
     for request, oracle, answer in zip(requests, oracles, sharded.generate_all(requests), strict=True):
@@ -84,20 +84,22 @@ def test_answers_close_under_every_kind_of_grammar(sharded):
 def test_closing_changes_only_the_end_and_streams_take_nothing_back(server, sampling):
     options = {"max_new_tokens": 48, "ignore_eos": True, "details": True, **sampling}
     grammar = {"type": "regex", "value": r"[a-zA-Z ,.]+ THE END"}
-    cut = server.generate("Once upon a time", grammar=grammar | {"on_length": "cut"}, **options)
+    cut = server.generate("Once upon a time", grammar=grammar, **options)
     assert (cut["details"]["finish_reason"], cut["details"]["complete"]) == ("length", False)
 
-    events = list(server.stream("Once upon a time", grammar=grammar, **options))
+    events = list(server.stream("Once upon a time", grammar=grammar, on_length="close", **options))
     details = events[-1]["details"]
     assert (details["finish_reason"], details["complete"]) == ("length", True)
+    assert events[-1]["steered"] is True and "complete" not in events[-1]
     assert [event["token"] for event in events[:46]] == cut["details"]["tokens"][:46]
     text = "".join(event["token"]["text"] for event in events if not event["token"]["special"])
     assert text == events[-1]["generated_text"]
     assert re.fullmatch(grammar["value"], text)
 
 
-def test_an_answer_that_fits_is_the_same_at_any_budget(server):
-    grammar = {"type": "json", "value": YEAR | {"additionalProperties": False}}
+@pytest.mark.parametrize("on_length", ["cut", "close"])
+def test_an_answer_that_fits_is_the_same_at_any_budget(server, on_length):
+    grammar = {"type": "json", "value": YEAR | {"additionalProperties": False}, "on_length": on_length}
     roomy = server.generate(PROMPT, grammar=grammar)
     assert (roomy["details"]["finish_reason"], roomy["details"]["complete"]) == ("eos_token", True)
     count = roomy["details"]["generated_tokens"]
@@ -107,10 +109,10 @@ def test_an_answer_that_fits_is_the_same_at_any_budget(server):
 
 
 def test_details_say_when_a_text_is_not_complete(server):
-    hopeless = server.generate(PROMPT, grammar={"type": "json", "value": STORY}, max_new_tokens=5)["details"]
+    hopeless = server.generate(
+        PROMPT, grammar={"type": "json", "value": STORY}, max_new_tokens=5, on_length="close"
+    )["details"]
     assert (hopeless["finish_reason"], hopeless["complete"]) == ("length", False)
-    stopped = server.generate(PROMPT, grammar={"type": "choice", "value": [" London"]}, stop=["Lon"])
-    assert (stopped["generated_text"], stopped["details"]["complete"]) == (" Lon", False)
 
 
 @pytest.mark.parametrize(

@@ -122,10 +122,10 @@ def test_stop_strings_are_stripped(server, stream, stop, text, reason):
 
 @BOTH_WAYS
 def test_stop_strings_on_chat(server, stream):
-    grammar = {"type": "choice", "value": ["naïve 🦔 END more"]}
-    choice = chat(server, HELLO, grammar=grammar, stop="🦔 E", max_tokens=20, stream=stream)
+    messages = [*user("Repeat it."), {"role": "assistant", "content": "naïve 🦔 END more, " * 5 + "na"}]
+    choice = chat(server, messages, stop="🦔 E", max_tokens=20, stream=stream)
     assert (choice["message"], choice["finish_reason"]) == (
-        {"role": "assistant", "content": "naïve "},
+        {"role": "assistant", "content": "ïve "},
         "stop",
     )
 
@@ -259,7 +259,12 @@ def test_every_spelling_of_a_schema(server, form):
 def test_formats_without_a_schema(server):
     assert chat(server, HELLO, response_format={"type": "text"}) == chat(server, HELLO)
     assert text_of(chat(server, HELLO, response_format={"type": "regex", "value": "a|b"})) in ("a", "b")
-    choice = chat(server, "Ada was born in 1815.", response_format={"type": "json_object"}, max_tokens=10)
+    choice = chat(
+        server,
+        "Ada was born in 1815.",
+        response_format={"type": "json_object", "on_length": "close"},
+        max_tokens=10,
+    )
     assert json.loads(text_of(choice)).keys()
     assert choice["finish_reason"] == "length"
 

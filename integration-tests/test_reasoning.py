@@ -96,8 +96,21 @@ def test_the_grammar_starts_after_the_block(thinker):
     jsonschema.validate(json.loads(message["content"]), SCHEMA)
 
 
-def test_endless_thinking_leaves_room_for_the_answer(thinker):
-    message, reason = chat(thinker, OPEN, response_format=FORMAT, max_tokens=30)
+def test_a_cut_reply_is_a_prefix_of_the_whole_one_in_thinking_too(thinker):
+    grammar = {"type": "json", "value": SCHEMA}
+    asked = {"grammar": grammar, "thinking_budget": 12, "do_sample": True, "seed": 4}
+    whole = thinker.generate("Cold?<think>", **asked, max_new_tokens=60)
+    assert "complete" not in whole and "steered" not in whole
+    for budget in range(1, len(token_ids(whole)) - 1):
+        cut = thinker.generate("Cold?<think>", **asked, max_new_tokens=budget)
+        assert token_ids(cut) == token_ids(whole)[:budget]
+        assert whole["generated_text"].startswith(cut["generated_text"])
+        assert whole["reasoning_content"].startswith(cut.get("reasoning_content", ""))
+        assert cut["complete"] is False and "steered" not in cut
+
+
+def test_closing_ends_endless_thinking_in_time_for_the_answer(thinker):
+    message, reason = chat(thinker, OPEN, response_format=FORMAT, max_tokens=30, on_length="close")
     assert message["reasoning_content"].startswith("<think>" * 10)
     assert reason == "length"
     jsonschema.validate(json.loads(message["content"]), SCHEMA)

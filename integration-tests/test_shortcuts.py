@@ -52,6 +52,7 @@ def test_jumps_drafts_and_sharing_survive_preemption_in_a_crowd(tiny_model, tigh
         "top_n_tokens": [2],
         "decoder_input_details": [True],
         "stop": [["alive"]],
+        "on_length": ["close"],
     }
     requests = [
         {"inputs": TEXT * rng.randint(1, 3), "max_new_tokens": rng.randint(60, 90), "seed": seed}

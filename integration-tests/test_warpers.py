@@ -103,7 +103,9 @@ def test_the_example_package_works_with_a_grammar_among_other_traffic_and_preemp
         },
         *(common | use("witness", label=f"crowd{i}") for i in range(3)),
         *(
-            common | {"grammar": {"type": "regex", "value": "[a-z ,]{200}"}} | use("cooldown", steps=n)
+            common
+            | {"grammar": {"type": "regex", "value": "[a-z ,]{200}", "on_length": "close"}}
+            | use("cooldown", steps=n)
             for n in (4, 9)
         ),
     ]

@@ -19,9 +19,13 @@ KINDS = [
     {"ignore_eos": True},
     {"ignore_eos": True, "temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.2, "top_n_tokens": 2},
     {"ignore_eos": True, "do_sample": True, "watermark": True, "frequency_penalty": 0.5},
-    {"do_sample": True, "grammar": {"type": "json", "value": SCHEMA}},
+    {"do_sample": True, "grammar": {"type": "json", "value": SCHEMA}, "on_length": "close"},
     {"grammar": {"type": "json", "value": SCHEMA}},
-    {"do_sample": True, "grammar": {"type": "regex", "value": r"([a-zé]{2,6}, and then ){25,}end"}},
+    {
+        "do_sample": True,
+        "grammar": {"type": "regex", "value": r"([a-zé]{2,6}, and then ){25,}end"},
+        "on_length": "close",
+    },
     {"do_sample": True, "grammar": {"type": "ebnf", "value": 'root ::= x{30}\nx ::= "(" x ")" | [0-9] ";"'}},
     {"ignore_eos": True, "do_sample": True, "warpers": [{"name": "dry"}]},
 ]

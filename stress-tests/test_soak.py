@@ -55,7 +55,11 @@ async def malformed(session, number, rng):
 
 
 async def never_seen(session, number, rng):
-    parameters = {"grammar": {"type": "json", "value": new_schema(number)}, "max_new_tokens": 40}
+    parameters = {
+        "grammar": {"type": "json", "value": new_schema(number)},
+        "max_new_tokens": 40,
+        "on_length": "close",
+    }
     async with session.post("/generate", json={"inputs": "a", "parameters": parameters}) as response:
         assert response.status == 200, await response.text()
         assert json.loads((await response.json())["generated_text"])[f"k{number}"] in (number, "none")

@@ -188,6 +188,8 @@ class ImageFlags(Section, title="images"):
 
 class GrammarFlags(Section, title="grammars"):
     disable_grammar_support: bool = switch("refuse requests that have a grammar", shared=True)
+    on_length: str = flag("cut", values.one_of("cut", "close"),
+        help="cut or close: an answer that overruns its budget, unless its request says")
     max_schema_bytes: int = flag(4 << 20, _POSITIVE, "in a JSON Schema, or in all of a request's tools")
     max_schema_depth: int = flag(128, _POSITIVE, "subschemas inside each other")
     max_schema_properties: int = flag(50_000, _POSITIVE, "of one object")

@@ -185,14 +185,14 @@ class CommonOptions(CheckedModel):
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     on_length: Literal["close", "cut"] | None = Field(
         default=None,
-        description="Whether to steer to a valid end. By default answers close, and calls are cut",
+        description="`cut`, the usual default, ends at the budget; `close` steers to a valid end within it",
     )
     presence_penalty: _Penalty | None = None
     repetition_penalty: _Factor | None = None
     response_format: _JsonObject | None = Field(
         default=None, description="In OpenAI's, TGI's or LoRAX's spelling"
     )
-    stop_token_ids: Items[CountOrZero] | None = Field(default=None, description="Each ends the output")
+    stop_token_ids: Items[CountOrZero] | None = Field(default=None, description="Each ends free text")
     temperature: Annotated[float, Field(ge=0)] | None = Field(default=None, description="0 is greedy")
     thinking_budget: CountOrZero | None = Field(default=None, description="Tokens that a model may think for")
     top_k: Annotated[int, Field(ge=-1, lt=2**32)] | None = Field(default=None, description="0 or -1 is off")

@@ -47,7 +47,7 @@ class OutputSpec:
 
 
 def read_output_spec(options: CommonOptions, context: AppContext, default_choice: str = "auto") -> OutputSpec:
-    grammar = _grammar(options)
+    grammar = _grammar(options, options.on_length or context.settings.on_length)
     if grammar is not None:
         default_choice = "auto"  # with an answer's format beside the tools, either may be given
     tools, choice = (
@@ -76,7 +76,7 @@ def to_structure(spec: OutputSpec, prompt: Prompt, context: AppContext, is_chat:
     structure = Structure()
     if spec.grammar is not None and not spec.must_call:
         structure.grammar = json.dumps(spec.grammar)
-        structure.close = spec.grammar.get("on_length") != "cut"
+        structure.close = spec.grammar.get("on_length") == "close"
     if spec.tools:
         structure.calls.CopyFrom(_calls(spec, context.chat.tool_format))
     if (markers := context.chat.thinking) and (opened := thinking_opened(markers, prompt)) is not None:
@@ -100,7 +100,7 @@ def thinking_opened(markers: ThinkingFormat | None, prompt: Prompt) -> bool | No
     return None if prompt.begun else False
 
 
-def _grammar(options: CommonOptions) -> dict[str, Any] | None:
+def _grammar(options: CommonOptions, on_length: str) -> dict[str, Any] | None:
     grammar = None if options.response_format is None else _from_response_format(options.response_format)
     if options.grammar is not None:
         if grammar is not None:
@@ -108,7 +108,7 @@ def _grammar(options: CommonOptions) -> dict[str, Any] | None:
         grammar = options.grammar
     if grammar is None:
         return None
-    defaults: dict[str, Any] = {"on_length": options.on_length}
+    defaults: dict[str, Any] = {"on_length": on_length}
     if grammar.get("type") in _JSON_TYPES:
         defaults["extra_keys"] = False  # as in TGI, whose users never had to forbid them
     return grammar | {name: value for name, value in defaults.items() if grammar.get(name) is None}

@@ -25,12 +25,14 @@ class ParsedCall:
 
 
 class GenerationOutput:
-    """Stop strings apply to the answer's text alone. In thinking or in a call, one would break the rest."""
+    """Stop strings apply to free text alone. One would break thinking, a call or an answer with a grammar."""
 
     def __init__(self, request: GenerateRequest) -> None:
         self.parts: list[ReplyPart] = []
         self.calls: list[ParsedCall] = []
-        self.stop = StopFinder(request.stop, request.strip_stop) if request.stop else None
+        self.stop = (
+            StopFinder(request.stop, request.strip_stop) if request.stop and request.stoppable else None
+        )
         self._stop_strings = request.stop
         self._reader = None
         if request.structure and (request.tool_format or request.structure.HasField("thinking")):
@@ -57,8 +59,9 @@ class GenerationOutput:
         if not self.stopped:
             self._add_text(self.stop.push(text, hidden=True))
 
-    def finish(self) -> None:
-        if self._reader:
+    def finish(self, cut: bool = False) -> None:
+        """In a reply that was `cut` off, what the reader holds back may be the start of a marker."""
+        if self._reader and not cut:
             self._add_all(self._reader.finish())
         if self.stop:
             self._add_text(self.stop.flush())

@@ -23,9 +23,20 @@ class GenerateRequest:
     score_prompt: bool = False
 
     @property
+    def constrained(self) -> bool:
+        """Whether it has a grammar or tools."""
+        structure = self.structure
+        return structure is not None and bool(structure.grammar or structure.HasField("calls"))
+
+    @property
     def guided(self) -> bool:
         """Whether the shards must enforce the structure. Thinking alone only has to be read."""
+        return self.constrained or (self.structure is not None and self.structure.thinking.HasField("budget"))
+
+    @property
+    def stoppable(self) -> bool:
+        """Whether the reply may be free text. `stop` and `stop_ids` would break any other."""
         structure = self.structure
-        return structure is not None and bool(
-            structure.grammar or structure.HasField("calls") or structure.thinking.HasField("budget")
+        return not (structure and self.constrained) or bool(
+            not structure.grammar and (structure.calls.openers or structure.calls.trigger)
         )

@@ -50,22 +50,28 @@ class Generation:
         self.sequence = self._new_sequence()
         self.output = GenerationOutput(request)
         self.finish_reason: FinishReason | None = None
-        self.complete = False  # whether the text satisfies the request's grammar
-        self._steered = False
+        self.complete = False  # whether the text is a whole answer under the request's grammar
+        self.steered = False
         self.error: RequestError | None = None
         self.queued_at = time.perf_counter()
         self.started_at: float | None = None
         self.first_token_at: float | None = None
         self._tokenizer = tokenizer
         self._hidden = tokenizer.special_ids if request.structure is None else tokenizer.never_text_ids
-        if request.stop_ids and request.strip_stop:
-            self._hidden |= request.stop_ids
-        self._ending = request.stop_ids if request.ignore_eos else request.stop_ids | tokenizer.eos_ids
+        stop_ids = request.stop_ids if request.stoppable else frozenset()
+        if stop_ids and request.strip_stop:
+            self._hidden |= stop_ids
+        self._ending = stop_ids if request.ignore_eos else stop_ids | tokenizer.eos_ids
         self._decoder = utf8_decoder()
 
     @property
     def ended(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether a grammar or tools ask for more than it holds."""
+        return self.request.constrained and not self.complete
 
     @property
     def cached(self) -> int | None:
@@ -127,26 +133,27 @@ class Generation:
     def _add(self, token: pb.Token) -> None:
         piece, output = self._tokenizer.token_bytes[token.id], self.output
         full = len(self.tokens) + 1 == self.request.max_new_tokens
-        if hidden := token.id in self._hidden:
+        if token.id in self._hidden:
             output.push(self._decoder.decode(b"", True))  # a character left unfinished
             output.push_special(text := piece.decode(errors="replace"))
         else:
-            output.push(text := self._decoder.decode(piece, full))
+            # A cut answer stays a prefix of the whole one, so its unfinished character is left out.
+            output.push(text := self._decoder.decode(piece, full and not self.request.constrained))
 
-        self._steered |= token.steered
+        self.steered |= token.steered
         self.complete = token.complete
         if token.id in self._ending:
             ended: FinishReason = "eos_token" if token.id in self._tokenizer.eos_ids else "stop_sequence"
-            self.finish_reason = "length" if self._steered else ended
+            self.finish_reason = "length" if self.steered else ended
         elif output.stop and output.stop.stopped:
             self.finish_reason = "stop_sequence"
-            self.complete &= hidden or not (output.stop.dropped or output.stop.stripped)
+            self.complete = True  # as free text is, even if the same token went on to open a call
             text = text[: max(len(text) - output.stop.dropped, 0)]
         elif full:
             self.finish_reason = "length"
         self.tokens.append(self._token(token, text))
         if self.finish_reason:
-            output.finish()
+            output.finish(cut=self.incomplete)
 
     def _token(self, token: pb.Token, text: str) -> Token:
         top = tuple(map(self._alone, token.top_ids, token.top_logprobs)) if token.top_ids else ()

@@ -166,6 +166,33 @@ def test_the_shortest_answer_needs_no_more_than_its_own_tokens():
     assert least_budget(build("json", TREE, smollm2())) <= len(smollm2_tokenizer().encode(shortest))
 
 
+@pytest.mark.parametrize(
+    ("items", "item", "tokens_each"),
+    [
+        ({"type": "integer"}, lambda n: 1000 + n, 4),
+        ({"type": "string"}, lambda n: f"the word number {n}", 3),
+        ({"type": "string", "pattern": "^[a-z]{3,9}$"}, lambda n: "xqzjxq" + chr(97 + n % 26), 5),
+    ],
+    ids=["integers", "strings", "words"],
+)
+def test_dozens_of_unique_items_close(items, item, tokens_each):
+    schema = {"type": "array", "items": items, "minItems": 45, "uniqueItems": True}
+    wanted = smollm2_tokenizer().encode(json.dumps([item(n) for n in range(200)]))
+    budget, vocabulary = 45 * tokens_each + 20, smollm2()
+    matcher = build("json", schema, vocabulary).matcher()
+    closer, tokens, steered = Closer(matcher, budget), [], False
+    while len(tokens) < budget and not matcher.is_complete():
+        token = wanted[len(tokens)]
+        if steered := steered or not closer.fits(token):
+            token = closer.way_out()
+        closer.advance(token)
+        assert matcher.accept_tokens([token])
+        tokens.append(token)
+    document = json.loads(smollm2_tokenizer().decode(tokens))
+    jsonschema.validate(document, schema)
+    assert document[:2] == [item(0), item(1)]
+
+
 def test_deep_nesting_closes():
     grammar = build("ebnf", 'root ::= "(" root ")" | "x"')
     tokens, untouched = steered_walk(grammar, BYTES, 1501, lambda matcher, _: allowed(matcher)[0])

@@ -57,7 +57,10 @@ SCHEMAS = {
 
 @pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
 def test_whatever_is_drawn_closes_within_a_tight_budget(schema):
-    constraint, rng = read_constraint({"type": "json", "value": schema}), np.random.default_rng(0)
+    constraint, rng = (
+        read_constraint({"type": "json", "value": schema, "on_length": "close"}),
+        np.random.default_rng(0),
+    )
     least = least_budget(constraint.compile(TOKENS))
     for budget in range(least, least + 40, 8):
         state, text = AnswerState.start(constraint, TOKENS, budget), b""
@@ -71,7 +74,7 @@ def test_whatever_is_drawn_closes_within_a_tight_budget(schema):
 
 
 def test_a_budget_that_no_answer_fits_is_told(caplog):
-    constraint = read_constraint({"type": "regex", "value": r"\d{9}"})
+    constraint = read_constraint({"type": "regex", "value": r"\d{9}", "on_length": "close"})
     AnswerState.start(constraint, TOKENS, 9)
     assert not caplog.text
     AnswerState.start(constraint, TOKENS, 8)
@@ -85,7 +88,9 @@ def test_in_a_host_that_never_repeats_a_step_only_the_next_one_carries_on():
 
 
 def test_an_ending_outranks_an_earlier_processor_that_forbids_it():
-    state = AnswerState.start(read_constraint({"type": "regex", "value": "a*b"}), TOKENS, 1)
+    state = AnswerState.start(
+        read_constraint({"type": "regex", "value": "a*b", "on_length": "close"}), TOKENS, 1
+    )
     scores = np.zeros(TOKENS.size, np.float32)
     scores[ord("b")] = -np.inf
     state.restrict(scores)

@@ -39,7 +39,7 @@ def matches(grammar, text):
 )
 def test_a_schema_allows_no_other_keys_as_on_the_server(grammar):
     assert matches(grammar, '{"x": 1}') and not matches(grammar, '{"x": 1, "y": 2}')
-    assert read_constraint(grammar).closes
+    assert not read_constraint(grammar).closes
 
 
 @pytest.mark.parametrize("form", [GENERIC_FORMAT, *TOOL_FORMATS], ids=lambda form: form.name)

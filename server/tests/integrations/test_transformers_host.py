@@ -140,17 +140,18 @@ def test_assisted_decoding_gives_the_plain_answer(model, tokenizer, case, drafts
 
 def test_an_answer_is_the_models_own_until_the_budget_binds(model, tokenizer):
     grammar = {"type": "json", "value": TREE}
-    (closed,) = answers(model, tokenizer, ["Hi"], **processor(grammar, tokenizer))
-    (cut,) = answers(model, tokenizer, ["Hi"], **processor(grammar | {"on_length": "cut"}, tokenizer))
+    (closed,) = answers(model, tokenizer, ["Hi"], **processor(grammar | {"on_length": "close"}, tokenizer))
+    (cut,) = answers(model, tokenizer, ["Hi"], **processor(grammar, tokenizer))
     check_tree(closed)
     with pytest.raises(json.JSONDecodeError):
         json.loads(cut)
     assert cut.startswith(closed[: len(closed) // 2])
+    assert cut.startswith(answers(model, tokenizer, ["Hi"], 9, **processor(grammar, tokenizer, 9))[0])
 
 
 def test_a_draw_never_starts_a_part_that_does_not_fit(model, tokenizer):
     pattern = "a+(b[0-9]{40})?c"
-    options = processor({"type": "regex", "value": pattern}, tokenizer, 30)
+    options = processor({"type": "regex", "value": pattern, "on_length": "close"}, tokenizer, 30)
     search = {"do_sample": True, "top_k": 0, "temperature": 100.0, "num_return_sequences": 24}
     for text in answers(model, tokenizer, ["Hi"], 30, **options, **search):
         assert re.fullmatch(pattern, text)
@@ -166,7 +167,7 @@ def test_the_grammar_outranks_earlier_processors(model, tokenizer, earlier):
 
 def test_an_answer_closes_without_the_tokens_that_the_model_lacks(tokenizer):
     pattern = "[a-z]{99,}|[a-z]+ description"
-    options = processor({"type": "regex", "value": pattern}, tokenizer, 12)
+    options = processor({"type": "regex", "value": pattern, "on_length": "close"}, tokenizer, 12)
     output = noise(0, width=600).generate(torch.tensor([[100]]), max_new_tokens=12, **options)
     assert re.fullmatch(pattern, tokenizer.decode(output[0, 1:], skip_special_tokens=True))
 
@@ -235,7 +236,7 @@ def test_an_encoder_decoder_model():
     grammar, check = CASES["regex"]
     for text in answers(model, tokenizer, reviews, 16, **processor(grammar, tokenizer, 16), do_sample=True):
         check(text)
-    spaced = {"type": "ebnf", "value": 'start: " Größe " start? "ü"'}
+    spaced = {"type": "ebnf", "value": 'start: " Größe " start? "ü"', "on_length": "close"}
     assert answers(model, tokenizer, reviews[:1], 6, **processor(spaced, tokenizer, 6)) == [" Größe ü"]
     numbers = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 3, "uniqueItems": True}
     (text,) = answers(

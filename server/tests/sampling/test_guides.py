@@ -158,7 +158,7 @@ def check_calls(calls):
 
 def answer_for(form):
     schema = ANSWERS["tool" if form.name == "generic" else "name"]
-    return schema, {"type": "json", "value": schema}
+    return schema, {"type": "json", "value": schema, "on_length": "close"}
 
 
 @pytest.mark.parametrize("whole_markers", [True, False])
@@ -206,7 +206,9 @@ def test_unique_items_hold_within_each_call_and_not_across_calls(form):
 @pytest.mark.parametrize("thinking", THINKING_FORMATS, ids=lambda each: each.opening)
 def test_an_answer_ends_validly_after_thinking_however_tight_the_budget(thinking, opened, whole_markers):
     words, rng = vocabulary(whole_markers), random.Random(1)
-    request = request_for(None, thinking, opened, grammar={"type": "json", "value": SCHEMAS["tags"]})
+    request = request_for(
+        None, thinking, opened, grammar={"type": "json", "value": SCHEMAS["tags"], "on_length": "close"}
+    )
     shortest = len(words._tokens.fewest(b'{"tags": [1, "a"]}'))
     least = shortest + opened * sum(len(words._tokens.spell(text.encode())) for text in thinking[1:])
     for budget in range(least, least + 30):

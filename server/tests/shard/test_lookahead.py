@@ -56,7 +56,7 @@ def random_states(seed):
     states = []
     for grammar in GRAMMARS * 2:
         some = {name: value for name, value in options.items() if rng.random() < 0.4}
-        budget = rng.randint(18, 60) + some.get("min_new_tokens", 0)  # which outranks closing
+        budget = rng.randint(18, 60) + some.get("min_new_tokens", 0) // 2
         top_n = rng.choice([0, 2])
         states.append(make_state(grammar, budget, seed=rng.getrandbits(60), top_n_tokens=top_n, **some))
     return states

@@ -63,7 +63,7 @@ def _read_grammar(grammar: dict[str, Any]) -> Constraint:
         grammar["value"] = _as_schema(grammar["value"])
         if grammar.get("extra_keys") is None:
             grammar["extra_keys"] = False  # as on the server
-    return Constraint(read_source(grammar), closes=read_on_length(grammar) != "cut")
+    return Constraint(read_source(grammar), closes=read_on_length(grammar) == "close")
 
 
 def _read_tools(grammar: Mapping[str, Any]) -> Constraint:

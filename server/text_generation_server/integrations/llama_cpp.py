@@ -28,7 +28,7 @@ class GrammarLogitsProcessor:
     Args:
         grammar: what `/generate` takes as `grammar`, a pydantic model, or a list of tools.
         llama: the `llama_cpp.Llama` that generates.
-        max_tokens: the number that the completion gets. Answers are then steered to end within it.
+        max_tokens: the number that the completion gets. Only `"on_length": "close"` needs it.
 
     Raises GrammarError if the grammar can't be enforced exactly with this model's tokens.
     """

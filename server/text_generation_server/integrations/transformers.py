@@ -25,7 +25,7 @@ class GrammarLogitsProcessor(LogitsProcessor):
     Args:
         grammar: what `/generate` takes as `grammar`, a pydantic model, or a list of tools.
         tokenizer: a fast tokenizer, or a multimodal processor that holds one.
-        max_new_tokens: the number that `generate` gets. Answers are then steered to end within it.
+        max_new_tokens: the number that `generate` gets. Only `"on_length": "close"` needs it.
         eos_token_ids: where `generate` stops, if not at the model's own end tokens.
 
     Raises GrammarError if the grammar can't be enforced exactly with this tokenizer.

@@ -102,6 +102,8 @@ class Lookahead:
                 new += self._jump(state)
                 if new[-1].complete and self._jumps(state) and state.left and self._chooser.must_end(state):
                     new.append(_force(state, self._chooser.eos[0]))
+                elif new[-1].complete and not state.left:
+                    new[-1] = self._at_the_budget(state, new[-1])
             except Exception as error:
                 state.fail_in_grammar(error)
                 request.chosen += new  # which may complete a stop string
@@ -113,6 +115,12 @@ class Lookahead:
                 return False
             request.accepted += 1
         return state.left > 0
+
+    def _at_the_budget(self, state: SamplingState, last: Chosen) -> Chosen:
+        """A valid text that could have gone on is no whole answer: 487 may be the start of 4870."""
+        if not (state.guide and state.guide.bound) or self._chooser.must_end(state):
+            return last
+        return last._replace(steered=True) if state.guide.steers else last._replace(complete=False)
 
     def _jumps(self, state: SamplingState) -> bool:
         return self._jump_forward and not state.warpers  # a warper must see every token

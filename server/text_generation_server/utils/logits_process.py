@@ -127,7 +127,7 @@ class HeterogeneousGrammarLogitProcessor:
         """Of the request's next token; None if any may come. It is worked out when first asked for."""
         if not state.masked:
             state.masked, state.bitmask = True, None
-            if state.guide or _too_early(state):
+            if state.guide or too_early(state):
                 bitmask, start = np.empty_like(self._all_but_eos), time.perf_counter()
                 state.bitmask = bitmask if self._fill(state, bitmask) else None
                 self.masks, self.seconds = self.masks + 1, self.seconds + time.perf_counter() - start
@@ -142,7 +142,7 @@ class HeterogeneousGrammarLogitProcessor:
         except Exception as error:
             state.fail_in_grammar(error)
             return False
-        if not _too_early(state):
+        if not too_early(state):
             return masked
         if not masked:
             bitmask[:] = self._all_but_eos
@@ -151,7 +151,7 @@ class HeterogeneousGrammarLogitProcessor:
         return True
 
 
-def _too_early(state: SamplingState) -> bool:
+def too_early(state: SamplingState) -> bool:
     return state.generated < state.sampling.min_new_tokens
 
 

@@ -101,7 +101,11 @@ class HeterogeneousNextTokenChooser:
         if not keep_fitting(
             row.numpy(), way_out, lambda best: islice(filter(guide.fits, best), most), _TRIED
         ):
-            return None  # a warper or `min_new_tokens` has forbidden them all, and that outranks closing
+            # Closing outranks `min_new_tokens`, as a grammar does. A warper outranks closing.
+            if way_out in self.eos and stages.too_early(state):
+                top = [way_out] if state.sampling.top_n_tokens else []
+                return Chosen(way_out, 0.0, top, [0.0] * len(top), steered=True)
+            return None
         (chosen,) = self._pick(upload(row, logits.device)[None], [state])
         return chosen._replace(steered=True) if chosen.token >= 0 else None
 

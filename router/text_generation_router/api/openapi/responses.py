@@ -1,7 +1,8 @@
 """The shapes of the answers, for the OpenAPI description. Routes write plain dicts; a test compares them."""
 
-from typing import Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
 _TgiReason = Literal["length", "eos_token", "stop_sequence"]
@@ -23,7 +24,12 @@ class Token(PrefillToken):
     special: bool
 
 
-class _Texts(TypedDict):
+class _Warnings(TypedDict):
+    complete: NotRequired[Annotated[bool, Field(description="False if the budget cut a constrained reply")]]
+    steered: NotRequired[Annotated[bool, Field(description="True if `on_length: close` changed the reply")]]
+
+
+class _Texts(_Warnings):
     generated_text: str
     reasoning_content: NotRequired[str]
 
@@ -57,7 +63,7 @@ class StreamDetails(_Summary):
     input_length: int
 
 
-class GenerateEvent(TypedDict):
+class GenerateEvent(_Warnings):
     index: int
     token: Token
     top_tokens: NotRequired[list[Token]]
@@ -80,8 +86,14 @@ class ChatPieces(TypedDict):
     templated_text: str
 
 
-class Predictions(TypedDict):
+class PredictionIndexes(TypedDict):
+    incomplete: list[int]
+    steered: list[int]
+
+
+class Predictions(_Warnings):
     predictions: list[str]
+    metadata: NotRequired[PredictionIndexes]
 
 
 class OpenaiFault(TypedDict):

@@ -132,7 +132,7 @@ async def read_inputs(inputs: str, context: AppContext) -> tuple[Prompt, list[sl
 
 
 def generated_text(generation: Generation, prefix: str = "") -> str:
-    """The answer, or the calls as a JSON array. If a call was cut off, so is the array: it doesn't parse."""
+    """The answer, or the calls as a JSON array. If they were cut off, so is the array: it doesn't parse."""
     if not (calls := generation.output.calls):
         return prefix + generation.text
     # Asking the last call would miss a further one that was cut off before the end of its name.
@@ -182,7 +182,11 @@ async def _stream(group: GenerationGroup, responder: Responder, prefix: str, det
 
 
 def _texts(generation: Generation, prefix: str) -> dict[str, Any]:
-    texts = {"generated_text": generated_text(generation, prefix)}
+    texts: dict[str, Any] = {"generated_text": generated_text(generation, prefix)}
+    if generation.incomplete:
+        texts["complete"] = False
+    if generation.steered:
+        texts["steered"] = True
     if thoughts := generation.output.joined(PartKind.THOUGHT):
         texts["reasoning_content"] = thoughts
     return texts

@@ -1,6 +1,6 @@
 """The route through which Vertex AI calls a model."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -17,7 +17,7 @@ from text_generation_router.frontend.requests import to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.unsupported import Unsupported
 from text_generation_router.generation.request import GenerateRequest
-from text_generation_router.generation.state import likeliest
+from text_generation_router.generation.state import Generation, likeliest
 
 
 class VertexBody(CheckedModel):
@@ -54,4 +54,16 @@ async def vertex(raw: bytes, responder: Responder) -> None:
         await group.finished()
     generations = iter(group.generations)
     best = [likeliest([next(generations) for _ in batch])[0] for batch in batches]
-    await responder.reply({"predictions": list(map(generated_text, best))})
+    await responder.reply({"predictions": list(map(generated_text, best))} | _warnings(best))
+
+
+def _warnings(generations: list[Generation]) -> dict[str, Any]:
+    """Predictions are bare strings, so `metadata` says which of them these are about."""
+    incomplete = [index for index, each in enumerate(generations) if each.incomplete]
+    steered = [index for index, each in enumerate(generations) if each.steered]
+    fields: dict[str, Any] = {}
+    if incomplete:
+        fields["complete"] = False
+    if steered:
+        fields["steered"] = True
+    return fields | {"metadata": {"incomplete": incomplete, "steered": steered}} if fields else {}

@@ -47,7 +47,7 @@ export const EXAMPLES = [
   },
   "required": ["city", "country", "sights"]
 }`,
-    sampling: { max_new_tokens: 71, temperature: 0 },
+    sampling: { max_new_tokens: 71, temperature: 0, on_length: "close" },
   },
   {
     title: "Call a tool",

@@ -17,7 +17,7 @@ const HINTS = {
   frequency_penalty: "For each use",
   presence_penalty: "For any use",
   min_new_tokens: "Before any end",
-  on_length: "Steer to an end, or cut off",
+  on_length: "Cut off, or steer to an end",
   thinking_budget: "For models that think",
   watermark: "Favour green lists",
   stop: "Texts that end the answer",

@@ -13,7 +13,7 @@ from .._errors import GrammarError, WorkBudget
 from .cost_search import CostMeasure
 from .earley_parser import Position
 from .matcher import Matcher
-from .uniqueness_guard import UniquenessGuard
+from .uniqueness_guard import UniquenessGuard, Untried
 
 # For finding ways around repeats, in units of about a microsecond, as the whole batch waits meanwhile.
 # Each token adds to what a request may spend; its first ending, which has no other to build on, needs most.
@@ -155,10 +155,11 @@ class Closer:
         if self._guard is None:
             return text
         guard, done = self._guard.copy(), b""
+        untried: Untried = {}
         guard.advance(first)
         while True:
             text = self._with_known_tail(text, guard)
-            if (detour := guard.detour(text, self._work)) is None:
+            if (detour := guard.detour(text, self._work, untried)) is None:
                 return done + text
             spelling = self._tokens.fewest(detour)
             if spelling is None or guard.count_valid(spelling) < len(spelling):

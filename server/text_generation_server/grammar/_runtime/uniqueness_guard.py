@@ -23,7 +23,11 @@ from .json_tokens import JsonTokens
 # Masks that one search for a way past a repeat may compute. A token whose search runs out is refused.
 _MAX_SEARCH_MASKS = 2000
 _MAX_NUMBER_LENGTH = 24  # in such a search; 1.000... never stops being 1
+_MAX_WAYS_TRIED = 200  # shortest first, for one item of an ending; then the search goes depth first
+_MASK_COST = 200  # microseconds
 
+# By the text that would be a repeat, the tokens that may still stand in for it.
+Untried = dict[bytes, deque[list[int]]]
 
 _INDEXES: WeakKeyDictionary[TokenIndex, JsonTokens] = WeakKeyDictionary()
 
@@ -112,8 +116,11 @@ class UniquenessGuard:
         """Whether they may follow if repeats are overlooked."""
         return self._inner.count_valid(tokens) == len(tokens)
 
-    def detour(self, text: bytes, work: WorkBudget) -> bytes | None:
-        """None if `text` repeats nothing. Else its start, and then another way that is sure not to."""
+    def detour(self, text: bytes, work: WorkBudget, untried: Untried) -> bytes | None:
+        """None if `text` repeats nothing. Else its start, and then another way that is sure not to.
+
+        `untried` starts empty, and is kept from one detour of an ending to the next.
+        """
         scan = self._scans[-1]
         start, risky = 0, scan
         for at in range(len(text)):
@@ -123,12 +130,45 @@ class UniquenessGuard:
             elif start < 0:
                 start, risky = at, scan
             if (following := feed(scan, text[at : at + 1], self._arrays)) is None:
-                before = self._tokens.fewest(text[:start])
-                if before is None or (way := self._search(before, risky, work)) is None:
+                way = None
+                if (before := self._tokens.fewest(text[:start])) is not None:
+                    queue = untried.setdefault(text[start:at], deque([[]]))
+                    way = self._next_way(before, risky, queue, work) or self._search(before, risky, work)
+                if way is None:
                     raise GrammarError("no ending was found")
                 return text[:start] + b"".join(self._tokens.text[token] for token in way)
             scan = following
         return None
+
+    def _next_way(
+        self, tokens: list[int], start: JsonScanner, queue: deque[list[int]], work: WorkBudget
+    ) -> list[int] | None:
+        """Like `_search`, but shortest first, and it goes on where the search for the last item stopped."""
+        row = np.empty(self._tokens.words, np.int32)
+        for _ in range(_MAX_WAYS_TRIED):
+            if not queue:
+                break
+            path = queue.popleft()
+            work.spend(risk_cost(start) + 20)
+            scan = feed(start, b"".join(self._tokens.text[token] for token in path), self._arrays)
+            if scan is None or not self.grammar_allows(tokens + path):
+                continue
+            if not at_risk(scan):
+                queue.append(path)  # to be made longer, once the others of its length are used up
+                return path
+            work.spend(_MASK_COST)
+            cursor = self._inner.copy()
+            cursor.advance(tokens + path)
+            cursor.fill(row)
+            queue.extend([*path, token] for token in self._letters(row, scan))
+        return None
+
+    def _letters(self, row: Bitmask, scan: JsonScanner) -> list[int]:
+        options = allowed_among(row, self._index.letters)
+        if scan.in_string:
+            return options
+        # Optional spaces lead nowhere new.
+        return [token for token in options if not self._tokens.text[token].isspace()] or options[:1]
 
     def _feed(self, scan: JsonScanner, token: int) -> JsonScanner | None:
         data = self._tokens.text[token]
@@ -201,13 +241,9 @@ class UniquenessGuard:
                 cursor.advance(path[-1:])
             here = path
             cursor.fill(row)
-            options = allowed_among(row, self._index.letters)
-            if not scan.in_string:  # optional spaces lead nowhere new
-                solid = [token for token in options if not self._tokens.text[token].isspace()]
-                options = solid or options[:1]
             risky = []
             cost = risk_cost(scan)
-            for token in options:
+            for token in self._letters(row, scan):
                 if work:
                     work.spend(cost)
                 if (after := self._feed(scan, token)) is None:

@@ -9,7 +9,7 @@ from ._jobs import Chunk, Failure, Job, Jobs, refuse_parameters, setting
 from ._tensors import ENVELOPE
 from ._upstream import Upstream
 
-_DETAILS = ("finish_reason", "generated_tokens", "seed", "complete")
+_DETAILS = ("finish_reason", "generated_tokens", "seed", "complete", "steered")
 
 
 class TritonPythonModel:

@@ -24,6 +24,8 @@ def check_params(params: SamplingParams) -> None:
     for name in _RIVALS:
         if getattr(params, name) is not None:
             raise ValueError(f"a grammar can't be combined with {name}; leave one of them out")
+    if params.stop:
+        raise ValueError("a stop string could end a grammar's answer early; leave `stop` out")
     try:
         read_constraint(grammar).compile(byte_vocabulary())  # the front end isn't told the model
     except GrammarError as error:

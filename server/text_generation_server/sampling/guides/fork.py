@@ -23,6 +23,7 @@ class Fork(Guide):
         self._plain = plain
         self._shared: tuple[int, ...] = ()  # the tokens that both have taken
         self.steers = self._marked.steers or plain.steers
+        self.bound = plain.bound
 
     def fill(self, row: Bitmask) -> bool:
         if not self._plain.fill(row):

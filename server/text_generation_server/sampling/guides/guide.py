@@ -10,6 +10,7 @@ class Guide:
     """One part of an output. This class itself is free text."""
 
     steers = False  # whether `fits` may ever say no
+    bound = False  # whether a grammar rules the text, if it ends here
     hurried = False  # whether this part stands here only because the tokens are running out
 
     def fill(self, row: Bitmask) -> bool:
@@ -60,6 +61,8 @@ GuideFactory = Callable[[int], Guide]
 
 
 class GrammarGuide(Guide):
+    bound = True
+
     def __init__(self, matcher: Matcher, close_within: int | None = None) -> None:
         self._matcher = matcher
         self._text = token_index(matcher).text
