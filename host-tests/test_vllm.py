@@ -16,6 +16,9 @@ import pydantic
 import pytest
 import torch
 from cases import CASES, MENU, REGEX, TREE
+from fastapi import Body, FastAPI
+from fastapi.middleware import Middleware
+from fastapi.testclient import TestClient
 from manual import commands, curl
 from vllm import SamplingParams
 from vllm.config import ModelConfig, StructuredOutputsConfig
@@ -26,6 +29,7 @@ from vllm_server import CONTEXT, ENVIRONMENT, MODEL, ROOT, serve
 
 from text_generation_server.grammar import GrammarError, Matcher
 from text_generation_server.integrations.vllm.backend import GrammarBackend
+from text_generation_server.integrations.vllm.middleware import RefuseBeamSearch
 from text_generation_server.integrations.vllm.v1 import GrammarLogitsProcessor
 
 # Nearly a block of the cache, so that each request soon needs a second.
@@ -185,6 +189,7 @@ def test_min_tokens_gives_way_to_the_grammar(client):
         (body(regex("a"), structured_outputs={"regex": "b"}), "structured_outputs"),
         (body(regex("a"), use_beam_search=True, n=2), "use_beam_search"),
         (body(regex("a"), use_beam_search="yes", n=2), "use_beam_search"),
+        (body(structured_outputs={"regex": "b"}, use_beam_search=True, n=2), "use_beam_search"),
     ],
 )
 def test_the_front_end_refuses(client, fields, reason):
@@ -195,10 +200,19 @@ def test_the_front_end_refuses(client, fields, reason):
 def test_beam_search_is_refused_only_beside_a_grammar(v1):
     assert len(choices(v1, body(use_beam_search=True, n=2, max_tokens=2, vllm_xargs={"other": 1}))) == 2
     assert answer(v1, regex("a"), use_beam_search="false")["text"] == "a"
-    chat = body(regex("a"), use_beam_search=True, messages=[{"role": "user", "content": "Go on. " * 50_000}])
+    chat = body(regex("a"), use_beam_search=True, messages=[{"role": "user", "content": "Go on."}])
     del chat["prompt"]
     refused = v1.post("/v1/chat/completions", json=chat)
     assert refused.status_code == 400 and "use_beam_search" in refused.json()["error"]["message"]
+
+
+def test_the_middleware_refuses_beam_search_by_itself():
+    app = FastAPI(middleware=[Middleware(RefuseBeamSearch)])
+    app.post("/")(lambda fields=Body(): "passed")  # noqa: B008
+    with TestClient(app) as web:
+        assert web.post("/", json=body(use_beam_search=True)).json() == "passed"
+        refused = web.post("/", json=body(regex("a"), use_beam_search="yes", prompt="Go on. " * 50_000))
+    assert refused.status_code == 400 and "use_beam_search" in refused.text
 
 
 def test_ignore_eos_fills_up_a_whole_answer_with_eos(v1):

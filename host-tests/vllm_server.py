@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import tomllib
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -30,8 +31,13 @@ _TIGHT = (
     f"--max-model-len {CONTEXT} --max-num-seqs 6 --max-num-batched-tokens 32 --block-size 32 "
     "--num-gpu-blocks-override 8 --kv-cache-memory-bytes 100000000"
 )
+# What installing registers. V2 goes without, as under a VLLM_PLUGINS that leaves it out.
+_PLUGINS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][
+    "vllm.general_plugins"
+]
 _ENTRY_POINTS = {
-    "v1": "[vllm.general_plugins]\ngrammars = vllm_server:swap_backend\n",
+    "v1": "[vllm.general_plugins]\ngrammars = vllm_server:swap_backend\n"
+    + "".join(f"{name} = {target}\n" for name, target in _PLUGINS.items()),
     # V2 is written in Triton, and starts on a CPU only if Triton lists a backend of that name. The
     # interpreter runs the kernels without using it.
     "v2": "[triton.backends]\ncpu = triton.backends.nvidia\n",
@@ -64,7 +70,6 @@ def serve(runner, folder):
         *(Path(sys.executable).with_name("vllm"), "serve", MODEL),
         *f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager {_TIGHT}".split(),
         *("--logits-processors", f"text_generation_server.integrations.vllm.{runner}:GrammarLogitsProcessor"),
-        *("--middleware", "text_generation_server.integrations.vllm.middleware.RefuseBeamSearch"),
         *("--structured-outputs-config", json.dumps({"backend": "guidance"})),
     ]
     log = folder / "vllm.log"

@@ -46,7 +46,7 @@ class GrammarBackend(StructuredOutputBackend):  # type: ignore[misc]
         as_json = {"type": "json", "whitespace": "compact" if compact else "spaced"}
         match request_type:
             case StructuredOutputOptions.JSON:
-                return {**as_json, "value": spec, "extra_keys": False}
+                return {**as_json, "value": spec, "extra_keys": False, "check_keywords": True}
             case StructuredOutputOptions.JSON_OBJECT:
                 return {**as_json, "value": {"type": "object"}}
             case StructuredOutputOptions.REGEX:
