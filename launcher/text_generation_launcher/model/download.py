@@ -10,7 +10,9 @@ from huggingface_hub import errors, hf_hub_download, snapshot_download
 from text_generation_proto.launch import StartupError
 
 _ALLOW_PATTERNS = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja"]
-_IGNORE_PATTERNS = ["*/*", "consolidated*"]  # other formats of the same weights
+# Other formats of the same weights. Of subfolders only templates are wanted: additional_chat_templates/.
+_IGNORE_PATTERNS = ["*/*.json", "*/*.safetensors", "*/*.model", "*/*.txt", "*/*.py", "consolidated*"]
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class ModelSource:
     def config(self) -> dict[str, object]:
         """Fetches config.json alone, so that a mistake is found before the weights are downloaded."""
         path = self._fetch(config_only=True) / "config.json"
+        self._refuse_adapter(path.parent)
         try:
             return dict(json.loads(path.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
@@ -35,7 +38,15 @@ class ModelSource:
     def download(self) -> tuple[Path, str | None]:
         """The model's folder, and its commit if it is from the Hub."""
         folder = self._fetch(config_only=False)
+        self._refuse_adapter(folder)
         return folder, None if self.is_folder else folder.name
+
+    def _refuse_adapter(self, folder: Path) -> None:
+        if found := [name for name in _ADAPTER_FILES if (folder / name).exists()]:
+            raise StartupError(
+                f"{self.model_id!r} holds a LoRA adapter ({found[0]}), and adapters are not served; "
+                "merge it with PEFT's merge_and_unload(), or serve a folder without the adapter_* files"
+            )
 
     def _fetch(self, config_only: bool) -> Path:
         name = self.model_id
