@@ -132,6 +132,26 @@ Global___PingResponse: _TypeAlias = PingResponse  # noqa: Y015
 class InfoResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class SamplingDefaultsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     MAX_POSITIONS_FIELD_NUMBER: _builtins.int
@@ -142,6 +162,7 @@ class InfoResponse(_message.Message):
     TOKENIZER_FIELD_NUMBER: _builtins.int
     WEIGHT_BLOCKS_FIELD_NUMBER: _builtins.int
     VISION_FIELD_NUMBER: _builtins.int
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     block_tokens: _builtins.int
     blocks: _builtins.int
     max_positions: _builtins.int
@@ -159,6 +180,10 @@ class InfoResponse(_message.Message):
     def vision(self) -> Global___Vision:
         """Rank 0 only. Absent if the model reads only text."""
 
+    @_builtins.property
+    def sampling_defaults(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """Rank 0 only. From the model's generation config, by the names of a request's fields."""
+
     def __init__(
         self,
         *,
@@ -172,10 +197,11 @@ class InfoResponse(_message.Message):
         tokenizer: Global___Tokenizer | None = ...,
         weight_blocks: _builtins.int = ...,
         vision: Global___Vision | None = ...,
+        sampling_defaults: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tokenizer", b"tokenizer", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "blocks", b"blocks", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "max_positions", b"max_positions", "tokenizer", b"tokenizer", "vision", b"vision", "weight_blocks", b"weight_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "blocks", b"blocks", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "max_positions", b"max_positions", "sampling_defaults", b"sampling_defaults", "tokenizer", b"tokenizer", "vision", b"vision", "weight_blocks", b"weight_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -94,6 +94,7 @@ async def to_requests(
     params: RequestParams, prompts: Sequence[Prompt | list[int]], context: AppContext
 ) -> list[GenerateRequest]:
     """One request for each copy of each prompt. They share their grammar and warpers, which may be large."""
+    params = _with_model_defaults(params, context.model.sampling_defaults)
     options = params.options
     structures: dict[bool | None, Structure | None] = {}
     warpers = tuple(_warper_call(spec, context.settings.max_warper_bytes) for spec in options.warpers or ())
@@ -133,6 +134,19 @@ async def to_requests(
                 request = replace(request, ignore_eos=False)
             requests.append(request)
     return requests
+
+
+def _with_model_defaults(params: RequestParams, defaults: Mapping[str, float]) -> RequestParams:
+    """They fill what a sampled request leaves out, and never turn sampling on."""
+    if not (defaults and params.samples):
+        return params
+    options = params.options
+    missing = {name: value for name, value in defaults.items() if getattr(options, name) is None}
+    if "top_k" in missing:
+        missing["top_k"] = int(missing["top_k"])
+    if missing.get("temperature") == 0 and (options.do_sample or _shaping(options).ListFields()):
+        del missing["temperature"]  # the model would be greedy, but the caller has asked for a draw
+    return replace(params, options=options.model_copy(update=missing))
 
 
 async def _encode(

@@ -11,6 +11,7 @@ from text_generation_proto.formats import marker_ids
 from text_generation_proto.launch import StartupError
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.grammar.internal import read_tokens
+from text_generation_server.models.generation_config import read_generation_config
 
 
 def load_tokenizer(
@@ -59,9 +60,6 @@ def _chat_templates(folder: Path, tokenizer: Any, takes_images: bool) -> dict[st
 
 def _eos_ids(folder: Path, tokenizer: Any) -> list[int]:
     """Chat models often name one end token in their generation config and another in their tokenizer."""
-    config = folder / "generation_config.json"
-    named = json.loads((config if config.exists() else folder / "config.json").read_bytes()).get(
-        "eos_token_id"
-    )
+    named = read_generation_config(folder).get("eos_token_id")
     ids = [*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id]
     return [token for token in dict.fromkeys(ids) if token is not None]

@@ -20,6 +20,7 @@ from text_generation_server.grammar.internal import CompilerPool, PoolLimits, Si
 from text_generation_server.models.backends import Backend, choose_backend, load_decoder, start_runtime
 from text_generation_server.models.config import ModelConfig, read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.generation_config import sampling_defaults
 from text_generation_server.models.multimodal import has_vision, why_no_images
 from text_generation_server.models.tokenizer import load_tokenizer
 from text_generation_server.models.vision.encoder import ImageEncoder
@@ -78,6 +79,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
         tokenizer=tokens,
         weight_blocks=decoder.weight_blocks,
         vision=vision,
+        sampling_defaults=sampling_defaults(folder) if sampler else None,
     )
     logger.info(
         "Shard %d is loaded: %s backend, %s, %s kernels, %d thread(s)",

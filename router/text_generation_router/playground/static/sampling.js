@@ -7,7 +7,7 @@ import { write } from "./json.js";
 
 const HINTS = {
   max_new_tokens: "The budget",
-  temperature: "0 is greedy; 1 if empty",
+  temperature: "0 is greedy; the model's own if empty",
   seed: "Random if empty",
   top_k: "Keep the k best",
   top_p: "Probability to keep",

@@ -1,0 +1,38 @@
+"""The settings that a model's authors want it sampled with."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+# What a request may give for each.
+_RANGES = {
+    "temperature": (0, 1e30),
+    "top_k": (-1, 2**32 - 1),
+    "top_p": (1e-30, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-30, 1e30),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+}
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    """Older models keep these settings in config.json."""
+    own = folder / "generation_config.json"
+    return dict(json.loads((own if own.exists() else folder / "config.json").read_bytes()))
+
+
+def sampling_defaults(folder: Path) -> dict[str, float]:
+    """Only those that the file states: transformers' own `top_k` of 50 is not the model's."""
+    config, defaults = read_generation_config(folder), {}
+    for name, (least, most) in _RANGES.items():
+        if type(value := config.get(name)) in (int, float) and least <= config[name] <= most:
+            defaults[name] = config[name]
+        elif value is not None:
+            logger.warning("The model's default `%s` of %r is not valid, and is not used", name, value)
+    if defaults:
+        logger.info("The model's defaults for sampled requests are %s", json.dumps(defaults))
+    return defaults
