@@ -8,7 +8,8 @@ from serving import Server, token_ids
 from tiny_server_model import save_server_model
 
 OWN = {"temperature": 0.6, "top_k": 3, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.5}
-WITH_TOOLS = """Tools: {{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}
+WITH_TOOLS = """Tools: {{ tools | tojson }}
+{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}
 <tool_call>
 {{ call.function | tojson }}
 </tool_call>{% endfor %}{% endfor %}"""

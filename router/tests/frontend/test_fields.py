@@ -125,6 +125,7 @@ def test_fields_of_another_route_or_level_are_refused():
         assert "put it into `parameters`" in refusal(beside_inputs, **fields)
     assert "`options`" in refusal(beside_inputs, options={"temperature": 0})
     assert "`parameters`" in refusal(chat, parameters={"top_k": 1})
+    assert "`repeat_last_n`" in refusal(native, repeat_last_n=8, repeat_penalty=1.1)
     assert "`n`" in refusal(native, n=2)
     assert "`echo`" in refusal(chat, echo=True)
     assert "`images`" in refusal(chat, messages=[USER | {"images": ["aGk="]}])
@@ -165,8 +166,9 @@ def test_harmless_extras_and_other_servers_defaults_pass(route):
     vllm = {"use_beam_search": False, "length_penalty": 1.0, "skip_special_tokens": True, "min_tokens": 0}
     vllm |= {"bad_words": [], "priority": 0, "spaces_between_special_tokens": True, "request_id": "a"}
     llama_cpp = {"n_predict": -1, "seed": -1, "mirostat": 0, "mirostat_tau": 5.0, "dry_multiplier": 0.0}
-    llama_cpp |= {"dry_base": 1.75, "repeat_last_n": 64, "n_probs": 0, "lora": [], "xtc_threshold": 0.1}
+    llama_cpp |= {"dry_base": 1.75, "repeat_last_n": 0, "n_probs": 0, "lora": [], "xtc_threshold": 0.1}
     others = {"no_stop_trim": False, "separate_reasoning": True, "format": "", "keep_alive": "5m"}
+    others |= {"logit_bias": [], "truncate": False}
     nulls = dict.fromkeys(OPTIONS.keys() - {"prompt", "messages"})
     assert route(**nulls | extras | vllm | llama_cpp | others) == route()
 
@@ -175,7 +177,7 @@ def test_settings_that_describe_what_happens_anyway_pass():
     chat(messages=[USER, ASSISTANT], continue_final_message=True, add_generation_prompt=False)
     chat(add_generation_prompt=True, add_special_tokens=False)
     completion(add_special_tokens=True, raw=True)
-    assert beside_inputs(options={"wait_for_model": True}, model="a", details=False) == beside_inputs()
+    assert beside_inputs(options={"wait_for_model": True}, n_predict=-1, details=False) == beside_inputs()
 
 
 def test_no_field_of_openai_is_taken_for_a_slip():

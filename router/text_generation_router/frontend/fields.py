@@ -19,7 +19,7 @@ from pydantic import (
 from text_generation_proto.formats import TOOL_NAME
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend import unsupported
-from text_generation_router.frontend.near_misses import FieldNames
+from text_generation_router.frontend.near_misses import Compared, FieldNames
 from text_generation_router.frontend.spellings import SPELLINGS, Respelling
 from text_generation_router.frontend.unsupported import HARMLESS, Unsupported, is_empty
 from text_generation_router.http.validation import reason_of
@@ -84,7 +84,7 @@ class CheckedModel(StrictModel):
             if origin := origins.get(str(error["loc"][0])):
                 raise InvalidRequest(f"`{origin}`: {reason_of(error)}", origin) from None
             raise
-        compared = set() if info.context is None else info.context
+        compared = {} if info.context is None else info.context
         fields = cls.__pydantic_fields__
         for name, value in given.items():
             if name not in fields and not is_empty(value):
@@ -92,7 +92,7 @@ class CheckedModel(StrictModel):
         return model
 
     @classmethod
-    def _check_unknown(cls, name: str, value: Any, shown: str, compared: set[str]) -> None:
+    def _check_unknown(cls, name: str, value: Any, shown: str, compared: Compared) -> None:
         if rule := cls.refused.get(name):
             if rule.asks(value):
                 raise InvalidRequest(f"`{shown}` is not supported here; {rule.instead}", shown)

@@ -9,6 +9,8 @@ _MAX_COMPARED = 2000  # different names in one body, up to 100 µs each
 _LONG, _SHORT = 10, 5  # letters from which a name may have two slips, and up to which it keeps its first
 _SEPARATORS = re.compile(r"[\W_]+")
 
+Compared = dict[tuple["FieldNames", str], str | None]
+
 
 class FieldNames:
     """Two names are near if dropping a letter from either or both makes them equal.
@@ -26,13 +28,17 @@ class FieldNames:
                     self._by_form = dict.fromkeys(_without(word, drops), name) | self._by_form
         self._longest = max(map(len, folded.values())) + 2
 
-    def likely(self, key: str, compared: set[str]) -> str | None:
-        """`compared` gathers the names that have cost time, over a whole body."""
+    def likely(self, key: str, compared: Compared) -> str | None:
+        """`compared` holds the results for one body, so that its cost is bounded."""
         if len(key) > 2 * self._longest or len(word := _fold(key)) > self._longest or not word.isalpha():
             return None
-        compared.add(key)
-        if len(compared) > _MAX_COMPARED:
-            raise InvalidRequest(f"the body has more than {_MAX_COMPARED} unknown fields; leave them out")
+        if (self, word) not in compared:
+            if len(compared) == _MAX_COMPARED:
+                raise InvalidRequest(f"the body has more than {_MAX_COMPARED} unknown fields; leave them out")
+            compared[self, word] = self._nearest(word)
+        return compared[self, word]
+
+    def _nearest(self, word: str) -> str | None:
         for drops in range(_slips(word) + 1):
             for form in sorted(self._by_form.keys() & _without(word, drops)):
                 meant = _fold(name := self._by_form[form])

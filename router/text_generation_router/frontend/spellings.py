@@ -31,7 +31,7 @@ _SYNONYMS = {
     "truncate_prompt_tokens": ("truncate",),
     "typ_p": ("typical_p",),
 }
-_OFF = {
+OFF_VALUES = {
     **dict.fromkeys(_BUDGETS, (-1, -2)),
     **dict.fromkeys(("thinking_token_budget", "reasoning_budget", "truncate_prompt_tokens", "seed"), (-1,)),
     **dict.fromkeys(("n_cmpl", "num_return_sequences"), (1,)),
@@ -61,7 +61,7 @@ class Respelling:
                 value = self.body.pop(name)
                 # An empty schema still asks for JSON.
                 asks = not is_empty(value) or (value == {} and _GRAMMAR_TYPES.get(name) == "json")
-                if asks and value not in _OFF.get(name, ()):
+                if asks and value not in OFF_VALUES.get(name, ()):
                     read(self, name, value)
         if isinstance(stop := self.body.get("stop"), str | list):
             self.body["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
@@ -72,9 +72,15 @@ class Respelling:
         if isinstance(body.get("options"), dict):
             for name, value in body.pop("options").items():
                 self._set(name, value, f"options.{name[:50]}")
-        for name in _OFF.keys() & self._fields:
-            if type(body.get(name)) is int and body[name] < 0 and body[name] in _OFF[name]:
+        for name in OFF_VALUES.keys() & self._fields:
+            if type(body.get(name)) is int and body[name] < 0 and body[name] in OFF_VALUES[name]:
                 del body[name]
+        if body.get("logit_bias") == []:
+            del body["logit_bias"]
+        if body.get("truncate") is False:
+            del body["truncate"]
+        if body.get("repeat_penalty") in (None, 1) and body.get("repetition_penalty") in (None, 1):
+            body.pop("repeat_last_n", None)  # the window of a penalty that is off
         if isinstance(text := body.get("grammar"), str):
             body["grammar"] = {"type": "ebnf", "value": text} if text else None
 

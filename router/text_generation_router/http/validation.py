@@ -23,7 +23,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 def validate(model: type[_Model], value: Any) -> _Model:
     try:
-        return model.model_validate(value, context=set())  # for the unknown names that it meets
+        return model.model_validate(value, context={})  # for the unknown names that it meets
     except ValidationError as invalid:
         errors = invalid.errors(include_input=False, include_url=False)
     # For a union, the option that got furthest is the one that the client meant.

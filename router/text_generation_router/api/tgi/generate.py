@@ -20,7 +20,7 @@ from text_generation_router.frontend.fields import (
 )
 from text_generation_router.frontend.requests import RequestParams, check_limits, to_requests
 from text_generation_router.frontend.responder import Responder
-from text_generation_router.frontend.spellings import SPELLINGS
+from text_generation_router.frontend.spellings import OFF_VALUES, SPELLINGS
 from text_generation_router.frontend.structure import read_output_spec
 from text_generation_router.frontend.unsupported import HARMLESS, OPTIONS, Unsupported
 from text_generation_router.generation.output import ParsedCall
@@ -46,7 +46,8 @@ _MISPLACED = "put it into `parameters`, not beside `inputs`"
 
 class GenerateBody(CheckedModel):
     refused = OPTIONS | {
-        **dict.fromkeys((*GenerateParameters.model_fields, *SPELLINGS), Unsupported(_MISPLACED, ())),
+        **dict.fromkeys(GenerateParameters.model_fields, Unsupported(_MISPLACED, ())),
+        **{name: Unsupported(_MISPLACED, OFF_VALUES.get(name, ())) for name in SPELLINGS},
         **dict.fromkeys(
             ("details", "decoder_input_details", "watermark", "ignore_eos"), Unsupported(_MISPLACED)
         ),
