@@ -19,6 +19,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+import callers
 import httpx
 import psutil
 import pytest
@@ -27,6 +28,7 @@ from namespaces import is_alive, wait_for
 
 MODEL = os.environ.get("RAY_TEST_MODEL")  # set only inside the namespaces
 KEY = "key-of-the-ray-test"
+URL = "http://127.0.0.1:3000"
 APP = "text-generation"
 SLOTS = 32
 PAYLOAD = 400_000  # bytes
@@ -42,8 +44,13 @@ class TestOutside:
         assert find_spec("ray"), "run `make install-ray` first"
         assert run_inside(save_server_model(tmp_path)) == 0
 
+    def test_two_replicas_without_a_key(self, tmp_path):
+        from tiny_server_model import save_server_model
 
-def run_inside(model, *options):
+        assert run_inside(save_server_model(tmp_path), key="") == 0
+
+
+def run_inside(model, *options, key=KEY):
     isolated = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
     # The shell stays as process 1, to collect the orphans.
     shell = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
@@ -54,7 +61,8 @@ def run_inside(model, *options):
         "RAY_TEST_MODEL": str(model),
         "RAY_USAGE_STATS_ENABLED": "0",
         "HOME": str(model),  # where Ray looks for that file, and leaves a token
-        "API_KEY": KEY,
+        "API_KEY": key,
+        "CORS_ALLOW_ORIGIN": "" if key else "https://app.example",
     }
     return subprocess.run(isolated + shell + tests, env=os.environ | environment, timeout=1200).returncode
 
@@ -91,7 +99,7 @@ def http(folder):
     subprocess.run([*command, "--address", cluster.address_info["gcs_address"]], check=True, timeout=300)
     wait_for(lambda: len(running()) == 2)
     with httpx.Client(
-        base_url="http://127.0.0.1:3000",
+        base_url=URL,
         headers={"authorization": f"Bearer {KEY}"},
         timeout=180,
         trust_env=False,
@@ -195,8 +203,41 @@ def prompt_routed_to(http, launcher, numbers):
     pytest.fail("one replica got every prompt")
 
 
+class TestInsideWithoutKey:
+    __test__ = bool(MODEL) and not os.environ.get("API_KEY")
+
+    def test_only_loopbacks_names_are_answered(self, http):
+        for base in (URL, url_of(launchers()[0])):
+            for path in ("/info", "/metrics"):
+                refused = http.get(base + path, headers={"host": "app.example"})
+                assert refused.status_code == 403 and "--allow-host" in refused.text
+                assert http.get(base + path, headers={"host": "localhost:3000"}).status_code == 200
+            assert http.get(f"{base}/health", headers={"host": "app.example"}).status_code == 200
+
+    def test_pages_of_other_sites_are_refused_and_our_own_is_not(self, http):
+        for method, path in (("POST", "/generate"), ("OPTIONS", "/generate"), ("GET", "/metrics")):
+            refused = http.request(method, path, headers={"origin": "https://other.example"})
+            assert refused.status_code == 403 and "--cors-allow-origin" in refused.text
+        own = {"host": "llm.localhost", "origin": "https://llm.localhost"}
+        assert http.post("/generate", json=body(1, 1), headers=own).status_code == 200
+        listed = http.post("/generate", json=body(1, 1), headers={"origin": "https://app.example"})
+        assert listed.headers["access-control-allow-origin"] == "https://app.example"
+        assert http.post("/generate/", json=body(1, 1), follow_redirects=True).url.port == 3000
+
+    def test_callers_are_kept_apart_whatever_they_claim(self, http):
+        chat = callers.fresh_chat()
+        assert callers.cached_tokens(URL, chat, "127.0.0.2") == 0
+        assert callers.cached_tokens(URL, chat, "127.0.0.2") >= 64
+        for url in (URL, *map(url_of, launchers())):
+            assert callers.cached_tokens(url, chat, "127.0.0.3") == 0
+            assert callers.cached_tokens(url, chat, "127.0.0.1", {"x-forwarded-for": "127.0.0.2"}) == 0
+        token = {"authorization": "Bearer the-long-secret-token-of-alice"}
+        assert callers.cached_tokens(URL, chat, "127.0.0.2", token) == 0
+        assert callers.cached_tokens(URL, chat, "127.0.0.3", token) >= 64
+
+
 class TestInside:
-    __test__ = bool(MODEL)
+    __test__ = bool(MODEL and os.environ.get("API_KEY"))
 
     @pytest.mark.parametrize(
         ("args", "reason"),
@@ -251,7 +292,7 @@ class TestInside:
         endless = http.post("/generate", content=iter([large, b" "]))
         assert endless.status_code == 413 and "--payload-limit" in endless.text
         with socket.create_connection(("127.0.0.1", 3000), timeout=30) as stalled:
-            head = f"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: {PAYLOAD}\r\n\r\n"
+            head = f"POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: {PAYLOAD}\r\n\r\n"
             stalled.sendall(head.encode() + large[:-1])
             time.sleep(1)
             refused = http.post("/generate", content=large)
@@ -264,6 +305,18 @@ class TestInside:
         hits = follow_ups_that_hit(http, range(100, 120))
         print(f"\nRay {version('ray')}: {hits} of 20 second turns found their first in the cache")
         assert hits == 20
+
+    def test_routing_does_not_follow_the_prompts_of_another_salt(self, http):
+        def counts():
+            pages = [http.get(f"{url_of(each)}/metrics").text for each in launchers()]
+            return [page.partition("\ntgi_request_count ")[2].split()[0] for page in pages]
+
+        # New prompts go to the replica that has had the least text, so these are long.
+        before, long = counts(), prompt(7, 15_000)
+        for salt in "abcdefgh":
+            parameters = {"truncate": 8, "max_new_tokens": 1, "cache_salt": salt}
+            generate(http, {"inputs": long, "parameters": parameters})
+        assert all(now != then for now, then in zip(counts(), before, strict=True))
 
     def test_one_scrape_has_the_metrics_of_each_replica(self, http):
         from prometheus_client.parser import text_string_to_metric_families as parse

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
+from callers import fresh_chat
 from cases import CASES
 from manual import commands, curl
 from serving import SMOLLM, Server
@@ -42,6 +43,7 @@ def triton(server, tmp_path_factory):
         assert main([folder, "--url", server.url]) == 0
         small = [folder, "--bls-instances", "2", "--name"]
         assert main([*small, "narrow", "--url", server.url, "--max-concurrent-requests", "1"]) == 0
+        assert main([*small, "trusting", "--url", server.url, "--share-cache"]) == 0
         assert main([*small, "lost", "--url", f"http://127.0.0.1:{deaf.getsockname()[1]}"]) == 0
         with Triton(folder, TEXT_GENERATION_API_KEY=KEY) as running:
             yield running
@@ -130,6 +132,37 @@ def test_a_parameter_does_what_it_does_on_the_server(server, triton, base, chang
             name: value for name, value in expected["details"].items() if name not in ("prefill", "tokens")
         }
         assert joined(triton.events(model, PROMPT, stream=True, **inputs)) == expected["generated_text"]
+
+
+def test_requests_reuse_work_only_under_one_salt_or_with_the_flag(server, triton, suffix):
+    def second_reuses(name, first, second):
+        prompt = fresh_chat()["messages"][0]["content"]
+        triton.generate(name + suffix, prompt, max_new_tokens=1, **first)
+        before = metric(server, "tgi_prefix_cache_hit_tokens")
+        triton.generate(name + suffix, prompt, max_new_tokens=1, **second)
+        return metric(server, "tgi_prefix_cache_hit_tokens") > before
+
+    red, green = {"cache_salt": "red"}, {"cache_salt": "green"}
+    assert not second_reuses("text_generation", {}, {})
+    assert second_reuses("text_generation", red, red)
+    assert not second_reuses("text_generation", red, green)
+    assert second_reuses("trusting", {}, {})
+    assert not second_reuses("trusting", red, {})
+
+
+def test_started_as_documented_it_refuses_what_a_web_page_can_send(server, tmp_path):
+    ((_, _, words),) = commands("tritonserver", page="triton.md")
+    (flag,) = (word for word in words if word.startswith("--http-restricted-api"))
+    name, value = flag.partition(":")[2].split("=")
+    assert main([str(tmp_path), "--url", server.url, "--bls-instances", "1"]) == 0
+    body = json.dumps({"text_input": PROMPT, "max_new_tokens": 1})
+    page = {"origin": "https://other.example", "content-type": "text/plain"}
+    with Triton(tmp_path, flag, TEXT_GENERATION_API_KEY=KEY) as guarded:
+        for suffix in SUFFIXES:
+            model = f"/v2/models/text_generation{suffix}"
+            for route in ("generate", "generate_stream", "infer"):
+                assert guarded.http.post(f"{model}/{route}", content=body, headers=page).status_code == 403
+            assert guarded.http.post(f"{model}/generate", content=body, headers={name: value}).is_success
 
 
 def test_best_of_reaches_the_server(server, triton, model):

@@ -32,10 +32,10 @@ def free_ports(count):
 
 
 class Triton:
-    def __init__(self, repository, **variables):
+    def __init__(self, repository, *flags, **variables):
         assert (BIN / "tritonserver").exists(), f"run host-tests/environments/triton.sh {BIN.parent}"
         ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
-        command = [BIN / "tritonserver", f"--model-repository={repository}"]
+        command = [BIN / "tritonserver", f"--model-repository={repository}", *flags]
         for name, port in ports.items():
             command += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
         # Without PYTHONPATH, the models can't reach this project's packages.

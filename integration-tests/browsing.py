@@ -13,6 +13,7 @@ from playwright.sync_api import sync_playwright
 from starlette.requests import Request
 from starlette.responses import Response
 
+from text_generation_proto.browser_guard import BrowserGuard
 from text_generation_proto.flags import AccessFlags
 from text_generation_router.http.access import with_access_control
 from text_generation_router.playground.page import PATHS
@@ -37,7 +38,9 @@ def behind_proxy(url, prefix, key):
         headers = {name: value for name, value in answer.headers.items() if name != "transfer-encoding"}
         await Response(answer.content, answer.status_code, headers)(scope, receive, send)
 
-    guarded = with_access_control(relay, AccessFlags(api_key=key), PATHS)
+    guarded = with_access_control(
+        relay, AccessFlags(api_key=key), BrowserGuard(frozenset(), frozenset()), PATHS
+    )
 
     async def app(scope, receive, send):
         inner = guarded if scope["path"].startswith(f"{prefix}/") else Response(status_code=404)

@@ -1,12 +1,19 @@
-"""The API key and CORS."""
+"""The API key, and which pages and host names may call the server."""
 
 import json
 import os
+from contextlib import nullcontext
 
 import pytest
 from serving import Server
+from starlette.responses import Response
+from starlette.testclient import TestClient
 from tiny_models import save_tiny_model
+from wire import answer as read_answer
+from wire import connect
 
+from text_generation_proto.browser_guard import BrowserGuard
+from text_generation_proto.errors import Forbidden
 from text_generation_proto.flags import AccessFlags
 from text_generation_router.http.access import with_access_control
 
@@ -112,7 +119,7 @@ def test_a_preflight_needs_no_key_but_a_listed_origin(guarded):
     assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, ORIGIN)
     assert response.headers["access-control-allow-headers"] == PREFLIGHT["access-control-request-headers"]
     response = guarded.http.options("/generate", headers=PREFLIGHT | {"origin": "https://other.example"})
-    assert "access-control-allow-origin" not in response.headers
+    assert response.status_code == 403 and "access-control-allow-origin" not in response.headers
 
 
 def test_a_page_can_read_timings_streams_and_refusals(guarded):
@@ -128,7 +135,102 @@ def test_a_page_can_read_timings_streams_and_refusals(guarded):
 
 def test_a_star_allows_any_origin():
     settings = AccessFlags(cors_allow_origin=["*"])
-    assert with_access_control(object(), settings, set()).is_allowed_origin(ORIGIN)
+    guard = BrowserGuard.of(settings, False, "127.0.0.1", "localhost")
+    client = TestClient(with_access_control(Response(), settings, guard, set()), "http://localhost")
+    response = client.post("/", headers={"origin": ORIGIN})
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, "*")
+
+
+def test_another_sites_page_is_refused_on_every_route(server):
+    paths = server.http.get("/api-doc/openapi.json").json()["paths"]
+    routes = [(method, path) for path in paths for method in paths[path]]
+    routes += [("post", "/playground/chat"), ("get", "/playground"), ("options", "/generate"), ("get", "/no")]
+    page = {"origin": ORIGIN, "content-type": "text/plain"}
+    for method, path in routes:
+        response = server.http.request(method, path, content=json.dumps(BODY), headers=page)
+        assert response.status_code == 403 and "--cors-allow-origin" in response.text, path
+        assert isinstance(response.json()["error"], dict) == path.startswith("/v1/")
+
+
+def test_the_playgrounds_scripts_load_through_a_proxy_that_rewrites_host(server):
+    assert server.http.get("/playground/main.js", headers={"origin": "http://intranet"}).status_code == 200
+
+
+def test_the_key_does_not_let_another_sites_page_in(guarded):
+    response = guarded.http.post("/generate", json=BODY, headers=BEARER | {"origin": "https://other.example"})
+    assert (response.status_code, response.json()["error_type"]) == (403, "forbidden")
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"content-type": "application/x-www-form-urlencoded"}, 200),  # as from `curl -d`
+        ({"host": "localhost:81", "origin": "http://localhost:81"}, 200),
+        ({"host": "localhost:81", "origin": "http://localhost:82"}, 403),
+        ({"host": "localhost:81", "origin": "http://localhost"}, 403),
+        ({"host": "localhost", "origin": "http://localhost.example"}, 403),
+        ({"host": "[::1]:81", "origin": "http://[::1]:81"}, 200),
+        ({"host": "localhost:443", "origin": "https://localhost"}, 200),
+        ({"host": "localhost", "origin": "http://localhost", "sec-fetch-site": "cross-site"}, 403),
+        ({"origin": "null"}, 403),
+        ({"origin": ""}, 403),
+        ({"origin": "null", "sec-fetch-site": "cross-site"}, 403),
+        ({"origin": "chrome-extension://abc", "sec-fetch-site": "none"}, 403),
+        # Through a proxy that rewrites Host.
+        ({"origin": ORIGIN, "sec-fetch-site": "same-origin"}, 200),
+        ({"origin": ORIGIN, "sec-fetch-site": "same-site", "x-playground": "1"}, 403),
+        ({"origin": "http://intranet", "x-playground": "1"}, 200),
+        # A page whose name now resolves to loopback.
+        ({"host": "app.example", "origin": ORIGIN, "sec-fetch-site": "same-origin"}, 403),
+    ],
+)
+def test_only_our_own_origin_may_post(server, headers, status):
+    assert server.http.post("/tokenize", content=json.dumps(BODY), headers=headers).status_code == status
+
+
+@pytest.mark.parametrize(
+    "host", ["localhost", "LocalHost.:80", "a.b.localhost:1", "127.8.9.1", "[::1]:3000", "0.0.0.0:3000", ""]
+)
+def test_loopbacks_names_are_answered(server, host):
+    assert server.http.get("/info", headers={"host": host}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        *("app.example", "localhost.example:3000", "notlocalhost", "127.0.0.1.example", "192.0.2.1"),
+        *("[2001:db8::1]", "localhost:80@app.example", "app.example/.localhost", b"\xff"),
+    ],
+)
+def test_other_names_are_refused_but_to_probes_and_with_a_key(server, guarded, host):
+    for method, path in (("GET", "/info"), ("GET", "/metrics"), ("GET", "/playground"), ("POST", "/")):
+        response = server.http.request(method, path, json=BODY, headers={"host": host})
+        assert response.status_code == 403 and "--allow-host" in response.json()["error"]
+    assert server.http.get("/health", headers={"host": host}).status_code == 200
+    assert guarded.http.get("/info", headers=BEARER | {"host": host}).status_code == 200
+
+
+def test_a_request_without_a_host_is_answered(server):
+    with connect(server, b"GET /info HTTP/1.0\r\n\r\n") as connection:
+        assert read_answer(connection).status == 200
+
+
+@pytest.mark.parametrize(
+    ("address", "hostname", "listed", "refused"),
+    [
+        ("::1", "::1", [], True),
+        ("::ffff:127.0.0.1", "::ffff:127.0.0.1", [], True),
+        ("127.0.1.1", "Box", [], False),
+        ("127.0.0.1", "localhost", ["*"], False),
+        ("0.0.0.0", "0.0.0.0", [], False),
+        ("0.0.0.0", "0.0.0.0", ["llm.example"], True),
+    ],
+)
+def test_the_address_and_the_flag_decide_whether_a_name_is_checked(address, hostname, listed, refused):
+    guard = BrowserGuard.of(AccessFlags(allow_host=listed), False, address, hostname)
+    with pytest.raises(Forbidden) if refused else nullcontext():
+        guard.check({"method": "POST", "headers": [(b"host", b"box:3000")]}, "/")
 
 
 def test_the_rope_factor_reaches_the_token_limits(guarded):

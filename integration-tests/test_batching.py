@@ -107,7 +107,7 @@ def open_endless_request(server, route):
     body = json.dumps({"inputs": "a", "parameters": {"ignore_eos": True}})
     connection = socket.create_connection((server.http.base_url.host, server.http.base_url.port))
     connection.sendall(
-        f"POST {route} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+        f"POST {route} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
     )
     return connection
 

@@ -11,7 +11,7 @@ from serving import Server
 from wire import answer, connect, head, refusal, request
 from worker_helpers import eventually
 
-PROBE = b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n"
+PROBE = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"
 WORDY = {"ignore_eos": True, "top_n_tokens": 64}  # 5 kB a token
 
 

@@ -212,8 +212,10 @@ def test_health_and_info(server, sharded):
 
 
 def test_no_key_is_checked_and_no_origin_allowed_by_default(server):
-    page = {"origin": "https://app.example", "authorization": "Bearer anything"}
+    key = {"authorization": "Bearer anything"}
+    assert server.http.post("/tokenize", json={"inputs": "a"}, headers=key).status_code == 200
+    page = key | {"origin": "https://app.example"}
     preflight = server.http.options("/tokenize", headers=page | {"access-control-request-method": "POST"})
     answer = server.http.post("/tokenize", json={"inputs": "a"}, headers=page)
-    assert (preflight.status_code, answer.status_code) == (405, 200)
+    assert (preflight.status_code, answer.status_code) == (403, 403)
     assert not [name for name in (*preflight.headers, *answer.headers) if name.startswith("access-control")]

@@ -49,7 +49,9 @@ def open_request(server, **parameters):
     """A connection that has sent its request. Closing it hangs up."""
     body = json.dumps({"inputs": "a", "parameters": parameters}).encode()
     connection = socket.create_connection(("127.0.0.1", server.http.base_url.port))
-    connection.sendall(b"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n" % len(body) + body)
+    connection.sendall(
+        b"POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % len(body) + body
+    )
     return connection
 
 

@@ -233,6 +233,15 @@ def test_a_chat_goes_on_after_a_call_from_the_cache_and_can_be_stopped(page):
     assert "--max-total-tokens" in page.inner_text("#outcome")
 
 
+def test_a_page_of_another_origin_cannot_post_plain_text(tab, server):
+    tab.goto(server.url.replace("127.0.0.1", "localhost") + "/info")
+    post = """url => fetch(url, {method: "POST", mode: "no-cors", body: '{"inputs": "a"}'}).then(() => 0)"""
+    for url, status in (("/tokenize", 200), (f"{server.url}/tokenize", 403)):
+        with tab.expect_response("**/tokenize") as sent:
+            tab.evaluate(post, url)
+        assert sent.value.status == status
+
+
 def test_behind_a_prefix_and_a_key_copied_requests_give_the_same_answer(blank, server):
     page, requested = blank, []
     page.on("request", lambda request: requested.append(request.url))

@@ -17,7 +17,7 @@ def connect(server, data=b"", receive_buffer=None):
 
 
 def head(length, route="/generate", more=""):
-    return f"POST {route} HTTP/1.1\r\nhost: a\r\n{more}content-length: {length}\r\n\r\n".encode()
+    return f"POST {route} HTTP/1.1\r\nhost: localhost\r\n{more}content-length: {length}\r\n\r\n".encode()
 
 
 def request(route="/generate", **parameters):

@@ -27,7 +27,7 @@ def probing():
         seen = []
         while not (pipe.poll(0.05) and seen):
             start = time.monotonic()
-            with connect(server, b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n") as connection:
+            with connect(server, b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n") as connection:
                 seen.append((answer(connection).status, time.monotonic() - start))
         pipe.send(seen)
 

@@ -28,6 +28,10 @@ class TimedOut(InvalidRequest):
     status, error_type = 408, "timeout"
 
 
+class Forbidden(RequestError):
+    status, error_type = 403, "forbidden"
+
+
 class Overloaded(RequestError):
     status, error_type, retry_soon = 429, "overloaded", True
 

@@ -88,6 +88,11 @@ def host_name(text: str) -> str:
     return name
 
 
+def host_names(text: str) -> list[str]:
+    items = text.replace(",", " ").split() or [text]
+    return [item if item == "*" else host_name(item).lower().removesuffix(".") for item in items]
+
+
 def origins(text: str) -> list[str]:
     """Spelled as browsers send them, since they are compared as strings."""
     return [_origin(item) for item in text.replace(",", " ").split() or [text]]

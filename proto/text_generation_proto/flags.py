@@ -122,6 +122,9 @@ class AccessFlags(Section, title="access"):
         help="the bearer token for all but health, metrics and the playground's files")
     cors_allow_origin: list[str] = flag(list, values.origins, repeats=True,
         help="an origin that browsers may call from, or *")
+    allow_host: list[str] = flag(list, values.host_names, repeats=True,
+        help="a name that the Host header may have beside loopback's, or *")
+    share_cache: bool = switch("let callers who trust each other reuse each other's cached work")
 
 
 class BudgetFlags(Section, title="token budgets"):

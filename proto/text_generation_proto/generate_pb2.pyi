@@ -716,8 +716,11 @@ class PrepareRequest(_message.Message):
     WARPERS_FIELD_NUMBER: _builtins.int
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     REPLAY_FIELD_NUMBER: _builtins.int
+    CACHE_SCOPE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     max_new_tokens: _builtins.int
+    cache_scope: _builtins.bytes
+    """Only requests with the same one may reuse what is cached from its content, such as its grammar."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -740,10 +743,11 @@ class PrepareRequest(_message.Message):
         warpers: _abc.Iterable[Global___WarperCall] | None = ...,
         max_new_tokens: _builtins.int = ...,
         replay: _abc.Iterable[Global___Token] | None = ...,
+        cache_scope: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "structure", b"structure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_new_tokens", b"max_new_tokens", "prompt", b"prompt", "replay", b"replay", "sampling", b"sampling", "structure", b"structure", "warpers", b"warpers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "id", b"id", "max_new_tokens", b"max_new_tokens", "prompt", b"prompt", "replay", b"replay", "sampling", b"sampling", "structure", b"structure", "warpers", b"warpers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -78,7 +78,7 @@ class ShardSettings(Settings, flags.GpuFlags):
     device: str  # "cpu", or "cuda" for the visible GPU whose number is the local rank
 
 
-class RouterSettings(Settings, RouterFlags):
+class RouterSettings(Settings, RouterFlags, flags.AddressFlags):
     listener: int  # the descriptor of a socket that is bound but not yet listening
     first_shard: str | None = None  # the address of rank 0, if torchrun starts the shards
     model_sha: str | None

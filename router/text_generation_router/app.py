@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from text_generation_proto.browser_guard import HEALTH_PATHS
 from text_generation_proto.errors import ErrorResponse, is_openai
 from text_generation_proto.generate_pb2 import WarpersResponse
 from text_generation_router.api.openai import chat, completions
@@ -16,7 +17,6 @@ from text_generation_router.api.tgi import generate, sagemaker, tokenize, vertex
 from text_generation_router.errors import NotFound, RequestError, Unhealthy, WrongMethod
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.responder import Handler, Responder
-from text_generation_router.http.access import HEALTH_PATHS
 from text_generation_router.playground import page, routes
 
 _POST_ROUTES: dict[str, Handler] = {

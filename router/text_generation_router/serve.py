@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
+from text_generation_proto.browser_guard import BrowserGuard
 from text_generation_proto.generate_pb2 import InfoResponse
 from text_generation_proto.launch import RouterSettings, StartupError, report_hang
 from text_generation_router.app import create_app
@@ -46,7 +47,9 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
     context = await _connect(settings, tracer)
     engine = context.engine
     admission = Admission(create_app(context), settings)
-    server = HttpServer(with_access_control(admission, settings, page.PATHS), settings)
+    listener = socket.socket(fileno=settings.listener)
+    guard = BrowserGuard.of(settings, bool(settings.api_key), listener.getsockname()[0], settings.hostname)
+    server = HttpServer(with_access_control(admission, settings, guard, page.PATHS), settings)
     loop = asyncio.get_running_loop()
     drains: list[asyncio.Task[None]] = []
 
@@ -65,7 +68,6 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
     steps = asyncio.create_task(engine.run(partial(_on_restart, context, announce_ready), report_hang))
     steps.add_done_callback(lambda _: stop(0))
 
-    listener = socket.socket(fileno=settings.listener)
     try:
         listener.listen(BACKLOG)
     except OSError as error:  # another server bound it while neither of us was listening

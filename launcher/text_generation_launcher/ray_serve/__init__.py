@@ -7,6 +7,7 @@ from typing import Any
 
 from text_generation_launcher.flags.parser import parse_flags
 from text_generation_proto.bodies import BodyBudget
+from text_generation_proto.flags import AccessFlags
 from text_generation_proto.launch import StartupError
 
 try:
@@ -60,9 +61,13 @@ def build_app(args: Mapping[str, Any]) -> Any:
         graceful_shutdown_timeout_s=drain_seconds + _STOP_SECONDS,  # it outlasts the replicas, to say so
         ray_actor_options={"num_cpus": 0},
     )
-    replicas = model.bind(arguments, flags.api_key is not None)
+    has_key = flags.api_key is not None
+    replicas = model.bind(arguments, has_key)
     bodies = BodyBudget(flags.payload_limit, flags.max_buffered_bytes)
-    return ingress.bind(replicas, bodies, flags.body_timeout, flags.queue_timeout)
+    access = AccessFlags(  # without the key, which Ray would store
+        cors_allow_origin=flags.cors_allow_origin, allow_host=flags.allow_host, share_cache=flags.share_cache
+    )
+    return ingress.bind(replicas, bodies, flags.body_timeout, flags.queue_timeout, access, has_key)
 
 
 def _arguments(args: Mapping[str, Any]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ray.exceptions import RayActorError
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,8 +17,10 @@ from starlette.types import Message, Receive, Scope, Send
 
 from text_generation_launcher.ray_serve._messages import ProxiedRequest, end_to_end
 from text_generation_launcher.ray_serve._metrics import join_pages
-from text_generation_launcher.ray_serve._prompts import prompt_of
+from text_generation_launcher.ray_serve._prompts import prompt_of, routing_scope
 from text_generation_proto.bodies import BodyBudget, read_body, stalled
+from text_generation_proto.browser_guard import BrowserGuard
+from text_generation_proto.callers import FORWARDED_FOR, caller_of, forwarded_for
 from text_generation_proto.errors import (
     ErrorResponse,
     GenerationFailed,
@@ -27,6 +30,7 @@ from text_generation_proto.errors import (
     error_body,
     is_openai,
 )
+from text_generation_proto.flags import AccessFlags
 
 logger = logging.getLogger("ray.serve")
 
@@ -39,7 +43,19 @@ class _NoReplica(Unhealthy):
 
 
 class Ingress:
-    def __init__(self, model: Any, bodies: BodyBudget, stall_seconds: float, queue_seconds: float) -> None:
+    def __init__(
+        self,
+        model: Any,
+        bodies: BodyBudget,
+        stall_seconds: float,
+        queue_seconds: float,
+        access: AccessFlags,
+        has_key: bool,
+    ) -> None:
+        host = _get_global_client().http_config.host  # where Ray's proxy listens
+        self._guard = BrowserGuard.of(access, has_key, host, host)
+        self._share_cache = access.share_cache
+        self._has_key = has_key
         self._model = model
         self._answer = model.options(method_name="answer", stream=True)
         self._bodies = bodies
@@ -54,19 +70,39 @@ class Ingress:
         target = quote(scope["path"].removeprefix(scope["root_path"]) or "/")
         openai = is_openai(target)
         try:
+            self._guard.check(scope, target)
             if (request.method, target) == ("GET", "/metrics"):
                 return await (await self._metrics())(scope, request.receive, send)
             if query := scope["query_string"]:
                 target += "?" + quote(query, safe="%&=+")
-            headers = end_to_end(scope["headers"], b"content-length")
+            # A replica guards its own port, under its own name. It needs only the origins that get CORS.
+            own = () if self._guard.lists(request.headers.get("origin", "")) else (b"origin",)
+            headers = end_to_end(scope["headers"], b"content-length", b"host", FORWARDED_FOR, *own)
+            caller = self._caller(scope)
             seconds = self._queue_seconds if request.method == "POST" else _PROBE_SECONDS
             # The body is held until its answer ends, to try it again.
             with self._bodies.counting(scope, partial(self._in_time, request.receive)) as receive:
                 if (body := await read_body(receive)) is not None:
-                    proxied = ProxiedRequest(request.method, target, headers, body, prompt_of(body))
+                    proxied = ProxiedRequest(
+                        request.method,
+                        target,
+                        headers,
+                        body,
+                        prompt_of(body),
+                        caller,
+                        routing_scope(caller, body),
+                    )
                     await _Relay(self._answer, proxied, seconds, send).run(openai)
         except RequestError as error:
             await ErrorResponse(error, openai).send_to(send)
+
+    def _caller(self, scope: Scope) -> bytes:
+        if self._share_cache:
+            return b""
+        peer = scope["client"][0]
+        # Ray's proxy takes a local program's X-Forwarded-For for the peer, so that one may be a mere claim.
+        claimed = peer.encode() in forwarded_for(scope)
+        return caller_of(scope, f"claimed {peer}" if claimed else peer, self._has_key)
 
     async def _in_time(self, receive: Receive) -> Message:
         try:

@@ -14,6 +14,8 @@ class ProxiedRequest:
     headers: Headers
     body: bytes
     prompt: str  # Ray's router looks for this name
+    caller: bytes
+    routing_scope: str  # a prompt is matched only against those with the same
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,24 @@
-"""The text that a request is routed by."""
+"""The text that a request is routed by, and whose texts it is compared with."""
 
+import hashlib
 import json
+import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 _CHARACTERS = 65536  # that routing looks at
 _MOST_PARSED_BYTES = 2**18  # the parser holds up every stream, and runs before any check of the key
 _KEYS = ("instances", "inputs", "prompt", "messages", "content", "text")
+# Inside a string, quotes are escaped, so a prompt's text can't match.
+_SALT = re.compile(rb'"(?:cache_salt|extra_key)"\s*:\s*("(?:[^"\\]|\\.){0,8192}")')
+_MOST_SALTS = 16  # /vertex has one for each instance
+
+
+def routing_scope(caller: bytes, body: bytes) -> str:
+    """Which replica a prompt goes to can be told by its speed, so routing is kept apart as the caches are."""
+    salts = [found[1] for found in islice(_SALT.finditer(body), _MOST_SALTS)]
+    return hashlib.sha256(b"".join([caller, *salts])).hexdigest()[:32]
 
 
 def prompt_of(body: bytes) -> str:

@@ -1,9 +1,12 @@
 """One replica: a launcher on a loopback port. Each of the two ends when the other does."""
 
 import asyncio
+import hmac
 import json
 import logging
 import os
+import re
+import secrets
 import subprocess
 import sys
 import threading
@@ -16,6 +19,7 @@ from yarl import URL
 
 from text_generation_launcher.flags.parser import parse_flags
 from text_generation_launcher.ray_serve._messages import Headers, ProxiedRequest, ResponseChunk, end_to_end
+from text_generation_proto.callers import FORWARDED_FOR
 from text_generation_proto.launch import StartupError
 
 logger = logging.getLogger("ray.serve")
@@ -29,6 +33,7 @@ _EXIT_SECONDS = 10  # that a launcher takes at most to follow its router
 class Model:
     def __init__(self, arguments: list[str], needs_key: bool) -> None:
         self._stopping = False
+        self._secret = secrets.token_bytes(32)
         self._session: aiohttp.ClientSession | None = None
         if needs_key and not os.environ.get("API_KEY"):
             raise StartupError("API_KEY was set where the application was built, but is not on this node")
@@ -55,13 +60,14 @@ class Model:
     async def answer(self, request: ProxiedRequest) -> AsyncIterator[ResponseChunk | None]:
         """Yields None at once, to say that the request has stopped waiting for a replica."""
         yield None
+        # The router sees one peer, and divides it by this. Others on this machine can't work the name out.
+        caller = hmac.new(self._secret, request.caller, "sha256").hexdigest().encode()
+        headers = [*request.headers, (FORWARDED_FOR, caller)]
         try:
             async with self._http().request(
                 request.method,
                 URL(self._url + request.target, encoded=True),
-                headers=[
-                    (name.decode("latin-1"), value.decode("latin-1")) for name, value in request.headers
-                ],
+                headers=[(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers],
                 data=request.body or None,
                 allow_redirects=False,
             ) as response:
@@ -133,7 +139,10 @@ def _environment(arguments: list[str]) -> dict[str, str]:
 
 
 async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[ResponseChunk]:
-    head: tuple[int, Headers] | None = (response.status, end_to_end(list(response.raw_headers)))
+    headers = end_to_end(list(response.raw_headers), b"location")
+    if location := response.headers.get("location"):  # the client can't reach the router's own port
+        headers.append((b"location", re.sub(r"^https?://[^/]*", "", location).encode()))
+    head: tuple[int, Headers] | None = (response.status, headers)
     if response.content_type != "text/event-stream":
         yield ResponseChunk(await response.read(), True, head)
         return

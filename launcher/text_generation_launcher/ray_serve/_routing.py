@@ -1,4 +1,4 @@
-"""Ray's prefix-aware router, made to survive the loss of the actor that holds its tree."""
+"""Ray's prefix-aware router, made to keep callers apart and to survive the loss of its tree's actor."""
 
 import logging
 import time
@@ -34,6 +34,9 @@ class PrefixRouter(PrefixCacheAffinityRouter):  # type: ignore[misc]
             if tree is self._tree:
                 self._replace_tree()
             return []  # Ray asks again
+
+    def _prefix_tree_key_prefix(self, pending_request: Any) -> str:
+        return f"\0{pending_request.args[0].routing_scope}\0"
 
     def _replace_tree(self) -> None:
         logger.warning("The prefix tree is lost; routing starts over with an empty one")

@@ -134,6 +134,7 @@ class EngineCore:
             warpers=request.warpers,
             max_new_tokens=request.max_new_tokens,
             replay=[pb.Token(id=token.id, logprob=token.logprob) for token in generation.tokens],
+            cache_scope=request.cache_scope.to_bytes(32),
         )
         slow = _has_slow_prepare(request)
         try:

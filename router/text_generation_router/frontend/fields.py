@@ -173,6 +173,11 @@ class CommonOptions(CheckedModel):
     other_names = SPELLINGS
 
     best_of: Count | None = Field(default=None, description="Sample this many, and keep the likeliest")
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = Field(
+        default=None,
+        repr=False,
+        description="Only this caller's requests with the same salt share cached work",
+    )
     do_sample: bool | None = None
     frequency_penalty: _Penalty | None = None
     grammar: _JsonObject | None = Field(

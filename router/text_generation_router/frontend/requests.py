@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from text_generation_proto.generate_pb2 import Sampling, Structure, WarperCall
 from text_generation_router.chat.model import Prompt
 from text_generation_router.errors import InvalidRequest
+from text_generation_router.frontend.cache_scope import salted
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.fields import CommonOptions, WarperSpec, check_limit
 from text_generation_router.frontend.structure import OutputSpec, thinking_opened, to_structure
@@ -127,6 +128,7 @@ async def to_requests(
                 strip_stop=params.strip_stop,
                 ignore_eos=bool(options.ignore_eos),
                 score_prompt=params.score_prompt,
+                cache_scope=salted(options.cache_salt),
             )
             if request.ignore_eos and request.guided:
                 # No text can follow EOS under a grammar, so it is put off for as long as the grammar allows.

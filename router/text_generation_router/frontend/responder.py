@@ -12,11 +12,14 @@ from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from text_generation_proto.bodies import read_body
+from text_generation_proto.callers import caller_of
 from text_generation_proto.errors import ErrorResponse, error_body
 from text_generation_router.errors import RequestError
+from text_generation_router.frontend.cache_scope import for_caller
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import GenerationGroup
+from text_generation_router.http.connection import PEER
 
 _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _KEEP_ALIVE_SECONDS = 15  # as in TGI; proxies drop a stream that is silent while it waits in the queue
@@ -75,7 +78,10 @@ class Responder(Response):
         compute_type = context.settings.compute_type or f"{context.settings.num_shard}-{context.model.device}"
         self._extra_headers |= {"x-compute-type": compute_type, "x-compute-characters": str(characters)}
         with context.engine.admit(len(requests) - 1):
-            async with context.engine.generate(requests) as self._group:
+            caller = self._caller()
+            async with context.engine.generate(
+                [for_caller(each, caller) for each in requests]
+            ) as self._group:
                 yield self._group
 
     async def reply(self, content: Any, usage: tuple[int, int] | None = None) -> None:
@@ -101,6 +107,12 @@ class Responder(Response):
     async def _send_text(self, text: str, last: bool) -> None:
         self._streaming, self._written = not last, True
         await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+
+    def _caller(self) -> bytes:
+        settings = self.context.settings
+        return (
+            b"" if settings.share_cache else caller_of(self._scope, self._scope[PEER], bool(settings.api_key))
+        )
 
     def _timing(self, prompt_tokens: int, generated_tokens: int) -> dict[str, str]:
         now, first = time.perf_counter(), self._group.generations[0]

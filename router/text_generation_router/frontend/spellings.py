@@ -24,6 +24,7 @@ _SYNONYMS = {
     **dict.fromkeys(("sampling_seed", "random_seed"), ("seed",)),
     "echo": ("return_full_text",),
     "return_full_text": ("echo",),
+    "extra_key": ("cache_salt",),
     "ignore_eos_token": ("ignore_eos",),
     "min_tokens": ("min_new_tokens",),
     "no_stop_trim": ("include_stop_str_in_output",),

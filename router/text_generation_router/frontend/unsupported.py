@@ -135,6 +135,6 @@ HARMLESS = frozenset(
         *("user", "store", "metadata", "service_tier", "prediction", "prompt_cache_key", "safety_identifier"),
         *("model", "models", "mode", "stream", "stream_options", "parallel_tool_calls", "cache_prompt"),
         *("keep_alive", "use_cache", "wait_for_model", "num_ctx", "mirostat_tau", "mirostat_eta"),
-        *("adapter_source", "extra_key", "guided_decoding_backend", "content", "type", "step", "speed"),
+        *("adapter_source", "guided_decoding_backend", "content", "type", "step", "speed"),
     }
 )

@@ -21,6 +21,7 @@ class GenerateRequest:
     strip_stop: bool = False
     ignore_eos: bool = False
     score_prompt: bool = False
+    cache_scope: int = 0  # of 256 bits; only requests with the same one reuse each other's work
 
     @property
     def constrained(self) -> bool:

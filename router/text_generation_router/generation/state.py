@@ -124,7 +124,8 @@ class Generation:
     def _new_sequence(self) -> SequenceState:
         prompt, scoring = self.request.prompt, self.request.score_prompt and not self.tokens
         known = cache_tokens(prompt, self.request.images)
-        return SequenceState(self.id, known, len(prompt) * scoring, self._to_repeat(len(self.tokens)))
+        draft = self._to_repeat(len(self.tokens))
+        return SequenceState(self.id, known, len(prompt) * scoring, draft, scope=self.request.cache_scope)
 
     def _to_repeat(self, left: int) -> list[int]:
         """The next of its last `left` tokens."""

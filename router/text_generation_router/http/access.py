@@ -1,4 +1,4 @@
-"""Who may call the server: the API key, and the origins that browsers are told to trust."""
+"""Who may call the server: the API key, and the pages that browsers may call it from."""
 
 import hashlib
 import hmac
@@ -8,10 +8,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from text_generation_proto.errors import is_openai
+from text_generation_proto.browser_guard import HEALTH_PATHS, BrowserGuard
+from text_generation_proto.callers import bearer_token
+from text_generation_proto.errors import ErrorResponse, Forbidden, is_openai
 from text_generation_proto.flags import AccessFlags
 
-HEALTH_PATHS = ("/health", "/ping", "/")
 OPEN_PATHS = frozenset({*HEALTH_PATHS, "/metrics"})  # to GET and HEAD, since POST / generates
 _EXPOSED_HEADERS = (
     "retry-after",
@@ -30,12 +31,14 @@ _EXPOSED_HEADERS = (
 )
 
 
-def with_access_control(app: ASGIApp, settings: AccessFlags, static_paths: Set[str]) -> ASGIApp:
+def with_access_control(
+    app: ASGIApp, settings: AccessFlags, guard: BrowserGuard, static_paths: Set[str]
+) -> ASGIApp:
     """Beside the probes, `static_paths` may be read without the key."""
     if settings.api_key is not None:
         app = _RequireKey(app, settings.api_key, OPEN_PATHS | static_paths)
     if settings.cors_allow_origin:
-        # Outermost, because a preflight carries no key and a page must be able to read its 401.
+        # Before the key, because a preflight carries no key and a page must be able to read its 401.
         app = CORSMiddleware(
             app,
             allow_origins=settings.cors_allow_origin,
@@ -43,7 +46,21 @@ def with_access_control(app: ASGIApp, settings: AccessFlags, static_paths: Set[s
             allow_headers=("*",),  # echoes what is asked for; clients add headers with each release
             expose_headers=_EXPOSED_HEADERS,
         )
-    return app
+    return _GuardBrowsers(app, guard)
+
+
+class _GuardBrowsers:
+    def __init__(self, app: ASGIApp, guard: BrowserGuard) -> None:
+        self._app = app
+        self._guard = guard
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._guard.check(scope, scope["path"])
+        except Forbidden as error:
+            await ErrorResponse(error, is_openai(scope["path"])).send_to(send)
+        else:
+            await self._app(scope, receive, send)
 
 
 class _RequireKey:
@@ -54,7 +71,7 @@ class _RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in self._open_paths
-        token = _bearer_token(scope)
+        token = bearer_token(scope)
         if is_open or hmac.compare_digest(_digest(token), self._digest):
             await self._app(scope, receive, send)
         else:
@@ -64,12 +81,6 @@ class _RequireKey:
 def _digest(key: bytes) -> bytes:
     """Digests are all of one length, so the time of a comparison doesn't tell the key's."""
     return hashlib.sha256(key).digest()
-
-
-def _bearer_token(scope: Scope) -> bytes:
-    header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
-    scheme, _, token = header.partition(b" ")
-    return token.strip(b" \t") if scheme.lower() == b"bearer" else b""
 
 
 def _refusal(path: str, token_sent: bool) -> JSONResponse:

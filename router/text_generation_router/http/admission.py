@@ -5,10 +5,10 @@ import asyncio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from text_generation_proto.bodies import BodyBudget
+from text_generation_proto.browser_guard import HEALTH_PATHS
 from text_generation_proto.errors import ErrorResponse
 from text_generation_proto.launch import RouterSettings
 from text_generation_router.errors import Draining, Unhealthy
-from text_generation_router.http.access import HEALTH_PATHS
 
 
 class Admission:

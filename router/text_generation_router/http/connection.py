@@ -7,10 +7,11 @@ import socket
 import struct
 import time
 from enum import Enum, auto
-from typing import Any
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from text_generation_proto.asgi import Scope
 from text_generation_proto.bodies import stalled
 from text_generation_proto.errors import ErrorResponse, is_openai
 from text_generation_proto.flags import ConnectionFlags
@@ -18,6 +19,8 @@ from text_generation_router.errors import HeadersTooLarge, MalformedBody, Overlo
 from text_generation_router.http.access import OPEN_PATHS
 
 logger = logging.getLogger(__name__)
+
+PEER = "peer"  # the key, in a request's scope, of the address that its connection comes from
 
 # Connections beyond --max-connections that may wait to show whether they are probes. The oldest makes way.
 SPARE_CONNECTIONS = 1024
@@ -91,6 +94,8 @@ class HttpConnection(HttpToolsProtocol):
             self._refuse(self._crowded())
         if self._ignores_input:
             return
+        # uvicorn replaces `client` with whatever a local program puts into X-Forwarded-For.
+        cast(Scope, self.scope)[PEER] = self.client[0] if self.client else ""
         super().on_headers_complete()
         # If it is refused before its body has come, the connection must stay open to drop that.
         self._reusable, self.cycle.keep_alive = self.cycle.keep_alive and self not in self._spares, True

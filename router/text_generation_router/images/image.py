@@ -30,7 +30,7 @@ class ImageSource(NamedTuple):
 class Image:
     source: ImageSource
     file: bytes
-    digest: int  # SHA-256 of the file and the detail
+    digest: int  # SHA-256 of the file and the detail; the engine gets it mixed with the cache scope
     text: str  # what stands for it in a prompt: image tokens, and whatever the model has round them
     rows: int  # the number of those image tokens, each of which takes a row of the vision tower's output
 

@@ -2,6 +2,7 @@
 
 A full block is known by its tokens and by the serial number of the block before it, so equal keys mean equal
 prefixes: there is no hash to collide. The kernels give a token the same bits whoever computes it.
+Before a first block stands the sequence's scope, made negative so as to be no block's number.
 """
 
 from collections import OrderedDict
@@ -11,7 +12,7 @@ from itertools import count
 
 from text_generation_router.scheduling.blocks import BlockAllocator
 
-_Key = tuple[int, tuple[int, ...]]  # the serial number of the block before, or 0, and the tokens
+_Key = tuple[int, tuple[int, ...]]  # the serial number of the block before, and the tokens
 
 
 @dataclass(eq=False, slots=True)
@@ -49,10 +50,10 @@ class PrefixCache:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
 
-    def find(self, tokens: Sequence[int]) -> list[CachedBlock]:
+    def find(self, tokens: Sequence[int], scope: int) -> list[CachedBlock]:
         """The cached start of `tokens`. The last token is left out, as its logits are needed."""
         found: list[CachedBlock] = []
-        serial = 0
+        serial = ~scope
         for start in range(0, len(tokens) - self.block_tokens, self.block_tokens):
             if (
                 cached := self._by_key.get((serial, tuple(tokens[start : start + self.block_tokens])))
@@ -62,12 +63,12 @@ class PrefixCache:
             serial = cached.serial
         return found
 
-    def share(self, prefix: list[CachedBlock]) -> BlockTable:
+    def share(self, prefix: list[CachedBlock], scope: int) -> BlockTable:
         for cached in prefix:
             cached.users += 1
             self._idle.pop(cached.block, None)
         return BlockTable(
-            [cached.block for cached in prefix], len(prefix), prefix[-1].serial if prefix else 0
+            [cached.block for cached in prefix], len(prefix), prefix[-1].serial if prefix else ~scope
         )
 
     def grow(self, table: BlockTable, tokens: int) -> bool:

@@ -23,6 +23,7 @@ class SequenceState:
     # A guess at the next tokens, which is computed too if there is room. The owner adds those that
     # turn out right to `computed`.
     draft: list[int] = field(default_factory=list)
+    scope: int = 0  # it shares blocks only with sequences that have the same
     computed: int = 0
     cached: int | None = None  # the tokens that it found in the prefix cache, when first admitted
     table: BlockTable = field(default_factory=BlockTable)
@@ -84,12 +85,13 @@ class Scheduler:
         if not self._waiting or len(self._running) == self._max_running:
             return False
         sequence, cache = self._waiting[0], self.cache
-        found = [] if sequence.score_until else cache.find(sequence.tokens)
+        found = [] if sequence.score_until else cache.find(sequence.tokens, sequence.scope)
         needed = cache.blocks_for(len(sequence.tokens)) - sum(cached.users > 0 for cached in found)
         # A spare block for each running sequence, or the newcomer would soon be preempted again.
         if needed + len(self._running) > cache.available:
             return False
-        sequence.table, sequence.computed = cache.share(found), len(found) * cache.block_tokens
+        sequence.table = cache.share(found, sequence.scope)
+        sequence.computed = len(found) * cache.block_tokens
         if sequence.cached is None:
             sequence.cached = sequence.computed
         self._running.append(self._waiting.popleft())

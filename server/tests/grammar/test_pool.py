@@ -56,6 +56,22 @@ def start():
     eventually(lambda: not workers_below())
 
 
+def test_scopes_share_neither_a_grammar_nor_a_refusal(start):
+    clients, worker = start()
+
+    def compile(pattern, scope):
+        return clients.pool.compile(json.dumps({"type": "regex", "value": pattern}), Future(), scope)
+
+    assert compile("a", b"1") is compile("a", b"1") is not compile("a", b"2")
+    with pytest.raises(GrammarError):
+        compile("(", b"1")
+    for scope, asks_the_worker in ((b"1", False), (b"2", True)):
+        before = worker.io_counters().read_chars
+        with pytest.raises(GrammarError):
+            compile("(", scope)
+        assert (worker.io_counters().read_chars > before) == asks_the_worker
+
+
 def test_a_worker_gives_what_this_process_would(start):
     clients, worker = start()
     for grammar in [

@@ -44,6 +44,7 @@ class SamplingState:
         self.drafter: Drafter | None = None
         self.likely: list[int] = []  # the usual split of forced text that the model may also end otherwise
         self.replay: Sequence[Token] = ()  # what earlier shards have generated for this request
+        self.cache_scope = b""
         self.error: str | None = None
         self._ids = np.array(prompt, np.int64)
 

@@ -48,12 +48,13 @@ class Sampler:
                 request.structure,
                 request.max_new_tokens,
                 self._compilers.vocabulary,
-                lambda source: self._compilers.compile(source, gone),
+                lambda source: self._compilers.compile(source, gone, request.cache_scope),
             )
         seconds = time.perf_counter() - start if guide else 0
         warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
         state = SamplingState(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
         state.replay = list(request.replay)
+        state.cache_scope = request.cache_scope
         self._lookahead.start(state)
         self._states.add(request.id, state, gone)
         return seconds

@@ -54,10 +54,12 @@ class HeterogeneousWatermarkLogitsProcessor:
 
     def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
         for row in _rows_using("watermark", states)[0]:
-            green = np.unpackbits(self._green_bits(int(states[row].input_ids[-1])), count=self._width)
+            bits = self._green_bits(int(states[row].input_ids[-1]), states[row].cache_scope)
+            green = np.unpackbits(bits, count=self._width)
             scores[row].add_(upload(torch.from_numpy(green), scores.device).float(), alpha=self._delta)
 
-    def _draw_green_bits(self, previous: int) -> NDArray[np.uint8]:
+    def _draw_green_bits(self, previous: int, cache_scope: bytes) -> NDArray[np.uint8]:
+        """The scope is only part of the cache's key: a quick answer would give away another's tokens."""
         order = torch.randperm(
             self._width, generator=torch.Generator().manual_seed(self._HASH_KEY * previous)
         )

@@ -10,6 +10,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 from pydantic import TypeAdapter
 
+from text_generation_proto.browser_guard import HEALTH_PATHS
 from text_generation_proto.errors import is_openai
 from text_generation_router.api.openai.completions import CompletionBody
 from text_generation_router.api.openai.messages import ChatBody
@@ -17,7 +18,6 @@ from text_generation_router.api.openapi import responses
 from text_generation_router.api.tgi.generate import GenerateBody
 from text_generation_router.api.tgi.vertex import VertexBody
 from text_generation_router.errors import NotFound
-from text_generation_router.http.access import HEALTH_PATHS
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32.png")
@@ -191,6 +191,7 @@ def _describe() -> dict[str, Any]:
             operation["parameters"] = [
                 {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
             ]
+        refusals[403] = "The Origin or the Host is not allowed (--cors-allow-origin, --allow-host)"
         failures = {
             str(code): {"description": refusals[code], "content": as_json(error)} for code in sorted(refusals)
         }

@@ -24,9 +24,9 @@ export function useKey(given) {
 
 async function call(path, body, signal) {
   const headers = hasKey() ? { authorization: `Bearer ${key}` } : {};
-  const request = body
-    ? { method: "POST", body: write(body), headers: { ...headers, "content-type": "application/json" } }
-    : { headers };
+  // The second shows that this page is the server's own, even where a proxy rewrites Host.
+  const posted = { "content-type": "application/json", "x-playground": "1" };
+  const request = body ? { method: "POST", body: write(body), headers: { ...headers, ...posted } } : { headers };
   const response = await reaching(fetch(new URL(path, root), { ...request, signal }), "can't be reached");
   if (response.ok) return response;
   if (response.status === 401) access.dispatchEvent(new Event("unauthorized"));

@@ -46,12 +46,13 @@ class CompilerPool:
         tokens = pack((vocabulary._tokens.text, vocabulary._tokens.eos, limits.sizes))
         self._workers = Workers(lambda: WorkerProcess(tokens, limits.memory), limits.workers)
 
-    def compile(self, request: str, gone: Future[None]) -> Grammar:
+    def compile(self, request: str, gone: Future[None], scope: bytes = b"") -> Grammar:
         """`request` is for `read_request`. Even parsing that is left to the other process.
 
+        Only calls with the same `scope` share a grammar, a compile or a refusal.
         Raises GrammarError, or CancelledError once `gone` is done.
         """
-        return self._cache.get(request, lambda job: self._build(request, job), gone)
+        return self._cache.get(request, lambda job: self._build(request, job), gone, scope)
 
     def close(self) -> None:
         self._workers.close()

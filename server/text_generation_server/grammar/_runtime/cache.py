@@ -48,13 +48,18 @@ class GrammarCache:
         self._refused: OrderedDict[bytes, tuple[str, float]] = OrderedDict()  # why, and until when
 
     def get(
-        self, text: str, build: Callable[[CompileJob], Grammar], gone: Future[None] | None = None
+        self,
+        text: str,
+        build: Callable[[CompileJob], Grammar],
+        gone: Future[None] | None = None,
+        scope: bytes = b"",
     ) -> Grammar:
         """The grammar that `text` stands for, from `build` unless it is known or already being built.
 
         With `gone`, `build` gets a thread of its own, and CancelledError is raised once `gone` is done.
+        Calls with different values of `scope` share nothing, as speed would tell one what the other has sent.
         """
-        key = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+        key = hashlib.sha256(text.encode(errors="surrogatepass")).digest() + scope
         with self._lock:
             if known := self._look_up(key):
                 return known

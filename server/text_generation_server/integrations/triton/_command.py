@@ -44,14 +44,22 @@ def main(arguments: list[str]) -> int:
         metavar="N",
         help="requests that NAME_bls runs at once, each in a process; others wait (default: %(default)s)",
     )
+    parser.add_argument(
+        "--share-cache",
+        action="store_true",
+        help="let requests without a `cache_salt` reuse each other's work, if all callers trust each other",
+    )
     given = parser.parse_args(arguments)
-    written = models(given.name, given.url, given.max_concurrent_requests, given.bls_instances)
+    written = models(
+        given.name, given.url, given.max_concurrent_requests, given.bls_instances, given.share_cache
+    )
     try:
         write_models(given.folder, written)
     except OSError as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 1
     print(f"Wrote {', '.join(written)} to {given.folder}")
+    print("Start Triton with --http-restricted-api=inference:key=SECRET, or any web page can call them")
     return 0
 
 

@@ -1,5 +1,6 @@
 """The model that fronts the server. Each request is its own HTTP request, and the server batches them."""
 
+import secrets
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,6 +16,7 @@ _DETAILS = ("finish_reason", "generated_tokens", "seed", "complete", "steered")
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         self._upstream = Upstream(setting(arguments, "url"))
+        self._share_cache = setting(arguments, "share_cache") == "true"
         self._by_handle: WeakValueDictionary[str, EnvelopeJob] = WeakValueDictionary()
         self._jobs = Jobs(self._answer, int(setting(arguments, "max_concurrent_requests")))
 
@@ -41,6 +43,8 @@ class TritonPythonModel:
     def _answer(self, job: Job) -> Chunk:
         refuse_parameters(job.parameters)
         given = read_inputs(job.request)
+        if not self._share_cache:  # Triton doesn't say who is calling, and the server sees only Triton
+            given.setdefault("cache_salt", secrets.token_hex(16))
         stream = given.get("stream", False)
         last = None
         for event in self._upstream.events(to_body(given), stream, job):

@@ -12,16 +12,19 @@ _ENVELOPES = {ENVELOPE: Tensor("TYPE_STRING")}
 
 
 def models(
-    name: str, url: str, max_concurrent_requests: int, bls_instances: int
+    name: str, url: str, max_concurrent_requests: int, bls_instances: int, share_cache: bool
 ) -> dict[str, dict[str, str]]:
     """The text of each file of each model."""
     bls, ensemble, relay = (name + suffix for suffix in SUFFIXES)
-    limit = {"max_concurrent_requests": str(max_concurrent_requests)}
+    settings = {
+        "max_concurrent_requests": str(max_concurrent_requests),
+        "share_cache": json.dumps(share_cache),
+    }
     steps = [*_step(name, INPUTS, _ENVELOPES), *_step(relay, _ENVELOPES, OUTPUTS)]
     return {
         name: {
             **_sources("_front.py", "_body.py", "_upstream.py"),
-            "config.pbtxt": _config(name, _python(None, url=url, **limit), INPUTS, OUTPUTS | _ENVELOPES),
+            "config.pbtxt": _config(name, _python(None, url=url, **settings), INPUTS, OUTPUTS | _ENVELOPES),
         },
         bls: {
             **_sources("_bls.py"),

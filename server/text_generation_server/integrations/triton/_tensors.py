@@ -42,6 +42,7 @@ PARAMETERS = {
     "presence_penalty": _REAL,
     "logit_bias": _JSON,
     "watermark": _FLAG,
+    "cache_salt": _TEXT,
 }
 INPUTS = {"text_input": _TEXT, "stream": _FLAG, **PARAMETERS}
 OUTPUTS = {"text_output": _TEXT, "details": _JSON}
