@@ -206,6 +206,22 @@ def test_generate_gives_an_array_of_calls(server, tokenizer):
     assert all(isinstance(call["function"]["arguments"], dict) for call in whole)
 
 
+@pytest.mark.parametrize("which", ["server", "sharded"])
+def test_generate_does_not_loop_on_a_call(request, which):
+    """The model ends the line after its call, and wants no other."""
+    adopt = tool("adopt", fields(animal={"enum": ["cat", "dog"]}))
+    answer = request.getfixturevalue(which).generate("Adopt a cat.", tools=[adopt], max_new_tokens=100)
+    assert answer["details"]["finish_reason"] == "eos_token" and "complete" not in answer
+    assert checked_names(json.loads(answer["generated_text"]), [adopt]) == ["adopt"]
+
+
+def test_a_repeat_that_the_model_wants_stands_until_it_is_a_loop(server):
+    call, options = '{"tool": "roll", "arguments": {}}\n', {"tools": [tool("roll")], "max_new_tokens": 200}
+    twice = server.generate(f"Roll twice:\n{call * 2}Done.\n\n" * 4 + "Roll twice:\n", **options)
+    assert len(json.loads(twice["generated_text"])) == 2
+    assert len(json.loads(server.generate(call * 12, **options)["generated_text"])) == 5
+
+
 def test_generate_takes_every_tool_choice(server):
     plain = server.generate(ASK, max_new_tokens=3)["generated_text"]
     for choice in ("none", "auto"):

@@ -15,6 +15,7 @@ from text_generation_server.sampling.ops import GREEDY, LogitOps
 from text_generation_server.sampling.state import SamplingState
 from text_generation_server.shard.lookahead import Lookahead, RequestStep
 from text_generation_server.shard.request_states import RequestStates
+from text_generation_server.utils.logits_process import heeding_guide
 from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenChooser
 from text_generation_server.warpers.registry import Registry
 
@@ -66,7 +67,8 @@ class Sampler:
             for piece in step.slices:
                 rows = len(piece.scored) + (piece.drafted + 1 if piece.choose else 0)
                 needed[row : row + rows] = True
-                if piece.choose and (bitmask := self._chooser.mask(self._states[piece.id])) is not None:
+                state = self._states[piece.id] if piece.choose else None
+                if state and (bitmask := self._chooser.mask(state)) is not None and not heeding_guide(state):
                     groups = len(bitmask) // 2
                     needed[row + len(piece.scored), :groups] = bitmask[: 2 * groups].view(np.int64) != 0
                 row += rows

@@ -2,8 +2,8 @@
 
 Each is called with the step's sampling states and their scores, float32 [rows, vocabulary], and edits the
 scores in place. A stage keeps nothing between steps and leaves rows that don't use it untouched, so
-a row's result never depends on its neighbours. The scores may be on any device, and no stage waits for it:
-what depends on a request's tokens is worked out on the CPU.
+a row's result never depends on its neighbours. The scores may be on any device, and no stage waits for it
+except between two calls of tools: what depends on a request's tokens is worked out on the CPU.
 """
 
 import functools
@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.host_to_device import upload
-from text_generation_server.sampling.ops import LogitOps, Warp
+from text_generation_server.sampling.guides.guide import Guide
+from text_generation_server.sampling.ops import GREEDY, LogitOps, Warp
 from text_generation_server.sampling.state import SamplingState
 
 Stage = Callable[[Sequence[SamplingState], torch.Tensor], None]
@@ -122,6 +123,10 @@ class HeterogeneousGrammarLogitProcessor:
 
     def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
         bitmasks = {row: bits for row, state in enumerate(states) if (bits := self.mask(state)) is not None}
+        if heeding := {row: guide for row in bitmasks if (guide := heeding_guide(states[row]))}:
+            picks = self._ops.pick(scores, list(heeding), [GREEDY] * len(heeding), [0] * len(heeding))
+            for (row, guide), (best, *_) in zip(heeding.items(), picks, strict=True):
+                guide.heed(best, bitmasks[row])
         if bitmasks:
             self._ops.mask(scores, list(bitmasks), np.array(list(bitmasks.values())))
 
@@ -151,6 +156,11 @@ class HeterogeneousGrammarLogitProcessor:
         elif (bitmask & self._all_but_eos).any():
             bitmask &= self._all_but_eos
         return True
+
+
+def heeding_guide(state: SamplingState) -> Guide | None:
+    """The guide, if it must see the best of all logits. `min_new_tokens` asks for more whatever that is."""
+    return state.guide if state.guide and state.guide.heeds() and not too_early(state) else None
 
 
 def too_early(state: SamplingState) -> bool:

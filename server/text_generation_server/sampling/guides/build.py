@@ -1,10 +1,12 @@
 """From a request's structure to the guide for its first token."""
 
+import json
 from collections.abc import Callable
 
 from text_generation_proto.generate_pb2 import Structure
 from text_generation_server.grammar import Grammar, Vocabulary
 from text_generation_server.grammar.internal import CALLS, token_index
+from text_generation_server.sampling.guides.calls import CallsGuide
 from text_generation_server.sampling.guides.fork import Fork
 from text_generation_server.sampling.guides.free_text import FixedText, TextUntilTrigger, ThinkingGuide
 from text_generation_server.sampling.guides.guide import GrammarGuide, Guide, GuideFactory
@@ -29,10 +31,18 @@ def _constrained(grammar: Grammar, close: bool) -> GuideFactory:
     return lambda left: GrammarGuide(grammar.matcher(), left if close else None)
 
 
+def _calls(grammar: Grammar, asked: Structure.Calls) -> GuideFactory:
+    form = json.loads(asked.grammar)
+    if form["between"] is None:
+        return _constrained(grammar, asked.close)
+    texts = [form[name] for name in ("before", "middle", "after", "between")]
+    return lambda left: CallsGuide(grammar.matcher(), left if asked.close else None, *texts)
+
+
 def _with_calls(
     answer: GuideFactory, asked: Structure.Calls, grammar: Grammar, vocabulary: Vocabulary
 ) -> GuideFactory:
-    calls = _constrained(grammar, asked.close)
+    calls = _calls(grammar, asked)
     openers = [opener.encode() for opener in asked.openers]
 
     def preamble(left: int) -> Guide:

@@ -35,6 +35,13 @@ class Guide:
         """Whether this allowed token's text must come next, in this split or another."""
         return False
 
+    def heeds(self) -> bool:
+        """Whether what may come next depends on the token that the model likes best of all."""
+        return False
+
+    def heed(self, best: int, row: Bitmask) -> None:
+        """Takes tokens out of what `fill` wrote, but never all. `allows` and `advance` still take them."""
+
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of them are worth trying. Too many does no harm."""
         return len(tokens)

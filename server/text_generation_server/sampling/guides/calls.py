@@ -1,0 +1,116 @@
+"""Calls of tools, of which each further one must be the model's own wish.
+
+A model ends a line after a call whether or not it wants another, and the grammar would then force one.
+So the reply may end anywhere in the text between two calls, which the router never shows.
+"""
+
+from collections import Counter
+
+from text_generation_server.grammar import Matcher
+from text_generation_server.grammar.internal import Bitmask, token_index, tokens_in
+from text_generation_server.sampling.guides.guide import GrammarGuide, Guide, forbid
+
+_MOST_REPEATS = 4  # of one call, with no new call in between
+
+
+class _CallWatch:
+    """Finds where calls end in a text that their grammar has checked."""
+
+    def __init__(self, before: bytes, middle: bytes, after: bytes) -> None:
+        self.since: bytes | None = None  # the text after the last call; None until then, and in arguments
+        self.looping = False
+        self._before, self._middle, self._after = before, middle, after
+        self._text = bytearray()  # after the last call
+        self._depth: int | None = None  # in the arguments; None before them
+        self._in_string = self._escaped = False
+        self._end: int | None = None  # of the call, once its arguments are whole
+        self._repeats: Counter[bytes] = Counter()
+        self._seen: set[bytes] = set()
+
+    def push(self, data: bytes) -> None:
+        for byte in data:
+            self._text.append(byte)
+            if self._depth is None:
+                if self._text.endswith(self._middle):
+                    self._depth, self.since = 0, None
+                elif self.since is not None:
+                    self.since = bytes(self._text)
+            elif self._end is None and self._closes_arguments(chr(byte), self._depth):
+                self._end = len(self._text) + len(self._after)
+            if self._end == len(self._text):
+                self._count(bytes(self._text).partition(self._before)[2])
+                self.since, self._text, self._depth, self._end = b"", bytearray(), None, None
+
+    def _closes_arguments(self, character: str, depth: int) -> bool:
+        if self._escaped:
+            self._escaped = False
+        elif character == '"':
+            self._in_string = not self._in_string
+        elif self._in_string:
+            self._escaped = character == "\\"
+        elif character in "{}":
+            self._depth = depth + (1 if character == "{" else -1)
+            return not self._depth
+        return False
+
+    def _count(self, call: bytes) -> None:
+        if call in self._seen:
+            self._repeats[call] += 1
+        else:
+            self._seen.add(call)
+            self._repeats.clear()
+        self.looping = self._repeats[call] >= _MOST_REPEATS
+
+
+class CallsGuide(GrammarGuide):
+    """The texts are those of a `ToolFormat` that allows several calls."""
+
+    def __init__(
+        self, matcher: Matcher, close_within: int | None, before: str, middle: str, after: str, between: str
+    ) -> None:
+        super().__init__(matcher, close_within)
+        self._tokens = token_index(matcher)
+        self._watch = _CallWatch(before.encode(), middle.encode(), after.encode())
+        self._between = between.encode()
+
+    def fill(self, row: Bitmask) -> bool:
+        super().fill(row)
+        if self._within_gap():
+            row |= self._tokens.eos_mask
+        return True
+
+    def allows(self, token: int) -> bool:
+        return (token in self._tokens.eos and self._within_gap()) or super().allows(token)
+
+    def advance(self, token: int) -> Guide:
+        if not (token in self._tokens.eos and self._within_gap()):
+            super().advance(token)
+            self._watch.push(self._text[token])
+        return self
+
+    def is_complete(self) -> bool:
+        return self._within_gap() or super().is_complete()
+
+    def forced(self) -> tuple[list[int], list[int]]:
+        return ([], []) if self.heeds() else super().forced()
+
+    def demands(self, token: int) -> bool:
+        return not self.heeds() and super().demands(token)
+
+    def heeds(self) -> bool:
+        since = self._watch.since
+        return since is not None and self._between.startswith(since)
+
+    def heed(self, best: int, row: Bitmask) -> None:
+        rest = self._between[len(self._watch.since or b"") :]
+        opening = [
+            token
+            for token in tokens_in(row).tolist()
+            if self._text[token].startswith(rest) and self._text[token] != rest
+        ]
+        if self._watch.looping or best not in opening:
+            forbid(row, opening)
+
+    def _within_gap(self) -> bool:
+        """Whether the text that separates calls has begun. Until then, the grammar has its own ending."""
+        return bool(self._watch.since) and self.heeds()
