@@ -170,10 +170,11 @@ def test_the_shortest_answer_needs_no_more_than_its_own_tokens():
     ("items", "item", "tokens_each"),
     [
         ({"type": "integer"}, lambda n: 1000 + n, 4),
+        ({"type": "number"}, lambda n: n + 0.25, 4),
         ({"type": "string"}, lambda n: f"the word number {n}", 3),
         ({"type": "string", "pattern": "^[a-z]{3,9}$"}, lambda n: "xqzjxq" + chr(97 + n % 26), 5),
     ],
-    ids=["integers", "strings", "words"],
+    ids=["integers", "numbers", "strings", "words"],
 )
 def test_dozens_of_unique_items_close(items, item, tokens_each):
     schema = {"type": "array", "items": items, "minItems": 45, "uniqueItems": True}

@@ -193,3 +193,11 @@ def test_uniqueness_binds_only_its_own_option_of_a_union(other, text, valid):
     matcher = grammar.matcher()
     masked = [byte in allowed(matcher) and matcher.accept_tokens([byte]) for byte in text.encode()]
     assert all(masked) == valid
+
+
+def test_a_list_of_numbers_goes_on_once_every_digit_begins_an_earlier_one():
+    schema = {"type": "array", "items": {"type": "number"}, "uniqueItems": True}
+    matcher = build("json", schema).matcher()
+    for byte in json.dumps([n + 0.25 for n in range(12)]).encode():
+        assert matcher.accept_tokens([byte])
+    assert matcher.is_complete()

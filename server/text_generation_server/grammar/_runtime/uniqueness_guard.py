@@ -23,7 +23,7 @@ from .json_tokens import JsonTokens
 # Masks that one search for a way past a repeat may compute. A token whose search runs out is refused.
 _MAX_SEARCH_MASKS = 2000
 _MAX_NUMBER_LENGTH = 24  # in such a search; 1.000... never stops being 1
-_MAX_WAYS_TRIED = 200  # shortest first, for one item of an ending; then the search goes depth first
+_MAX_WAYS_TRIED = 200  # shortest first, for one item; then the search goes depth first
 _MASK_COST = 200  # microseconds
 
 # By the text that would be a repeat, the tokens that may still stand in for it.
@@ -141,7 +141,7 @@ class UniquenessGuard:
         return None
 
     def _next_way(
-        self, tokens: list[int], start: JsonScanner, queue: deque[list[int]], work: WorkBudget
+        self, tokens: list[int], start: JsonScanner, queue: deque[list[int]], work: WorkBudget | None = None
     ) -> list[int] | None:
         """Like `_search`, but shortest first, and it goes on where the search for the last item stopped."""
         row = np.empty(self._tokens.words, np.int32)
@@ -149,14 +149,16 @@ class UniquenessGuard:
             if not queue:
                 break
             path = queue.popleft()
-            work.spend(risk_cost(start) + 20)
+            if work:
+                work.spend(risk_cost(start) + 20)
             scan = feed(start, b"".join(self._tokens.text[token] for token in path), self._arrays)
             if scan is None or not self.grammar_allows(tokens + path):
                 continue
             if not at_risk(scan):
                 queue.append(path)  # to be made longer, once the others of its length are used up
                 return path
-            work.spend(_MASK_COST)
+            if work:
+                work.spend(_MASK_COST)
             cursor = self._inner.copy()
             cursor.advance(tokens + path)
             cursor.fill(row)
@@ -218,7 +220,11 @@ class UniquenessGuard:
                 after = feed(scan, b"".join(self._tokens.text[token] for token in way), self._arrays)
                 if after and not at_risk(after):
                     return True
-        if (found := self._search(tokens, scan)) is not None:
+        queue: deque[list[int]] = deque([[]])
+        found = self._next_way(tokens, scan, queue)
+        if found is None and queue:
+            found = self._search(tokens, scan)
+        if found is not None:
             self._ways.appendleft(found)
         return found is not None
 
