@@ -145,8 +145,13 @@ def test_a_call_follows_the_thinking(thinker, choice):
 
 
 def test_calls_that_run_out_of_tokens_are_reported_as_length(thinker):
-    message, reason = chat(thinker, CALLS, ARGS, tools=TOOLS)
+    message, reason = chat(thinker, CALLS, ARGS, tools=TOOLS, max_tokens=25)
     assert len(message["tool_calls"]) > 1 and reason == "length"
+
+
+def test_a_loop_ends_with_whole_calls(thinker):
+    message, reason = chat(thinker, CALLS, ARGS, tools=TOOLS, max_tokens=200)
+    assert (len(message["tool_calls"]), reason) == (5, "tool_calls")
 
 
 def test_generate_calls_through_the_special_tokens(thinker):

@@ -85,10 +85,8 @@ def test_details_streams_and_stop_strings_leave_a_jumped_text_as_it_is(server):
     events = list(server.stream(**JSON))
     assert [event["index"] for event in events] == list(range(1, len(token_ids(detailed)) + 1))
     assert "".join(event["token"]["text"] for event in events[:-1]) == text
-    for stop in ("full", "is al"):
-        stopped = server.generate(**JSON, stop=[stop])
-        assert stopped["generated_text"] == text[: text.index(stop) + len(stop)]
-        assert stopped["details"]["finish_reason"] == "stop_sequence" and not stopped["details"]["complete"]
+    stopped = server.generate(**JSON, stop=["full", "is al"])
+    assert (stopped["generated_text"], stopped["details"]["finish_reason"]) == (text, "eos_token")
 
 
 @pytest.mark.slow
