@@ -9,7 +9,7 @@ import pytest
 from text_generation_router import errors
 from text_generation_router.api.tgi.generate import GenerateParameters
 from text_generation_server.integrations.triton._command import main
-from text_generation_server.integrations.triton._tensors import PARAMETERS
+from text_generation_server.integrations.triton._tensors import INPUTS
 
 
 def contents(folder):
@@ -45,7 +45,7 @@ def test_the_models_import_only_the_standard_library_numpy_and_their_own_files(t
 
 def test_every_parameter_that_shapes_an_answer_has_a_tensor():
     only_about_the_report = {"details", "decoder_input_details", "return_full_text", "top_n_tokens"}
-    assert set(PARAMETERS) == set(GenerateParameters.model_fields) - only_about_the_report
+    assert set(INPUTS) - {"text_input"} == set(GenerateParameters.model_fields) - only_about_the_report
 
 
 def test_a_server_that_cannot_take_a_request_now_is_unavailable():

@@ -28,6 +28,7 @@ PARAMETERS = {
     "truncate": _INTEGER,
     "stop": Tensor("TYPE_STRING", length=-1),
     "stop_token_ids": Tensor("TYPE_INT64", length=-1),
+    "include_stop_str_in_output": _FLAG,
     "ignore_eos": _FLAG,
     "do_sample": _FLAG,
     "seed": Tensor("TYPE_UINT64"),
