@@ -1,6 +1,6 @@
 """The route through which Vertex AI calls a model."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Any
 
 from pydantic import Field
 
@@ -12,7 +12,7 @@ from text_generation_router.api.tgi.generate import (
     generated_text,
 )
 from text_generation_router.errors import InvalidRequest
-from text_generation_router.frontend.fields import CheckedModel, Items
+from text_generation_router.frontend.fields import CheckedModel, Items, StrictModel
 from text_generation_router.frontend.requests import to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.unsupported import Unsupported
@@ -28,14 +28,19 @@ class VertexBody(CheckedModel):
     instances: Annotated[Items[GenerateBody | ChatBody], Field(min_length=1)]
 
 
+class _Unchecked(StrictModel):
+    instances: list[Any]
+
+
 async def vertex(raw: bytes, responder: Responder) -> None:
     context = responder.context
-    instances = (await context.bodies.parse(VertexBody, raw)).instances
+    count = len((await context.bodies.parse(_Unchecked, raw)).instances)  # checking very many takes seconds
     limit = min(context.settings.max_client_batch_size, context.settings.max_concurrent_requests)
-    if len(instances) > limit:
+    if count > limit:
         raise InvalidRequest(
-            f"there are {len(instances)} `instances`, and the limit is {limit} (--max-client-batch-size)"
+            f"there are {count} `instances`, and the limit is {limit} (--max-client-batch-size)"
         )
+    instances = (await context.bodies.parse(VertexBody, raw)).instances
     batches: list[list[GenerateRequest]] = []
     for body in instances:
         if body.streams if isinstance(body, GenerateBody) else body.stream:
