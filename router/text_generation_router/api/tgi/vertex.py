@@ -1,6 +1,6 @@
 """The route through which Vertex AI calls a model."""
 
-from typing import Annotated, Any, Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
