@@ -64,6 +64,15 @@ def test_a_model_that_wants_words_gets_no_further_call(form, shortcuts):
     assert generate(form, then_words(form, '}}"{', "b"), shortcuts)[0] == ['}}\\"{', "b"]
 
 
+def test_the_model_decides_after_the_blank_line_that_it_wants(form, shortcuts):
+    first, second = (form.head("say") + f'{{"text": "{text}"}}' + form.after + form.between for text in "ab")
+    for rest, made in (("\n" + second, ["a", "b"]), ("\n", ["a"]), ("\n" * 9 + second, ["a"])):
+        script = form.starts[0] + first + rest + "Done."
+        texts, tokens = generate(form, script, shortcuts)
+        assert texts == made
+        assert generate(form, then_words(form, "a"), shortcuts, replay=tokens[:-1])[1] == tokens
+
+
 @pytest.mark.parametrize(
     ("wanted", "made"), [("a" * 9, "aaaaa"), ("ab" * 6, "ababababa"), ("abacadaeafa", "abacadaeafa")]
 )

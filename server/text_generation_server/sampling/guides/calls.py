@@ -11,6 +11,7 @@ from text_generation_server.grammar.internal import Bitmask, token_index, tokens
 from text_generation_server.sampling.guides.guide import GrammarGuide, Guide, forbid
 
 _MOST_REPEATS = 4  # of one call, with no new call in between
+_MOST_BLANKS = 3  # tokens of further white space between two calls
 
 
 class _CallWatch:
@@ -72,6 +73,7 @@ class CallsGuide(GrammarGuide):
         self._tokens = token_index(matcher)
         self._watch = _CallWatch(before.encode(), middle.encode(), after.encode())
         self._between = between.encode()
+        self._blanks = 0
 
     def fill(self, row: Bitmask) -> bool:
         super().fill(row)
@@ -83,9 +85,14 @@ class CallsGuide(GrammarGuide):
         return (token in self._tokens.eos and self._within_gap()) or super().allows(token)
 
     def advance(self, token: int) -> Guide:
-        if not (token in self._tokens.eos and self._within_gap()):
+        if self._is_blank(token):
+            self._blanks += 1
+            if self._closer:
+                self._closer.skip()
+        elif not (token in self._tokens.eos and self._within_gap()):
             super().advance(token)
             self._watch.push(self._text[token])
+            self._blanks = 0
         return self
 
     def is_complete(self) -> bool:
@@ -96,6 +103,12 @@ class CallsGuide(GrammarGuide):
 
     def demands(self, token: int) -> bool:
         return not self.heeds() and super().demands(token)
+
+    def fits(self, token: int) -> bool:
+        return self._is_blank(token) or super().fits(token)
+
+    def way_out(self) -> int | None:
+        return self._tokens.eos[0] if self._closer and self._within_gap() else super().way_out()
 
     def heeds(self) -> bool:
         since = self._watch.since
@@ -110,6 +123,14 @@ class CallsGuide(GrammarGuide):
         ]
         if self._watch.looping or best not in opening:
             forbid(row, opening)
+        # White space says nothing yet about what the model wants, so it may write some before it decides.
+        if self._is_blank(best) and self._blanks < _MOST_BLANKS and not self._watch.looping:
+            row |= self._tokens.mask_of([best])
+
+    def _is_blank(self, token: int) -> bool:
+        """Whether it is white space after the separator, which the grammar doesn't see."""
+        after_separator = self._watch.since == self._between
+        return after_separator and 0 <= token < len(self._text) and self._text[token].isspace()
 
     def _within_gap(self) -> bool:
         """Whether the text that separates calls has begun. Until then, the grammar has its own ending."""

@@ -40,7 +40,7 @@ class Guide:
         return False
 
     def heed(self, best: int, row: Bitmask) -> None:
-        """Takes tokens out of what `fill` wrote, but never all. `allows` and `advance` still take them."""
+        """Edits what `fill` wrote. `advance` takes any token that some `best` would leave, for a replay."""
 
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of them are worth trying. Too many does no harm."""
