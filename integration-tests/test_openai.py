@@ -205,6 +205,16 @@ def test_usage_ends_a_stream_if_asked_for(server, route, body):
 
 
 @BOTH_ROUTES
+def test_every_chunk_has_the_usage_so_far_if_asked_for(server, route, body):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = ask(server, route, **body, stream=True, stream_options=options)
+    counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
+    assert counts == sorted(counts)
+    assert counts[-1] == ask(server, route, **body)["usage"]["completion_tokens"]
+    assert (last["choices"], last["usage"]) == ([], chunks[-1]["usage"])
+
+
+@BOTH_ROUTES
 def test_eos_is_never_text_and_can_be_ignored(server, tokenizer, route, body):
     body = body | {"logit_bias": {tokenizer.eos_token_id: 100}}
     for stream in (False, True):

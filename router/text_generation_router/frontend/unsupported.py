@@ -24,6 +24,7 @@ def _each(names: str, instead: str, *off: Any) -> dict[str, Unsupported]:
 
 _LEAVE = "leave it out"
 _SAMPLERS = "use `top_k`, `top_p`, `min_p`, `typical_p` or a warper"
+_INSIDE = "put it inside `grammar`, beside `type`"
 _CHAT = "use /v1/chat/completions"
 
 OPTIONS = {
@@ -44,9 +45,8 @@ OPTIONS = {
         "use `grammar` or `tools`",
     ),
     **_each("guided_whitespace_pattern whitespace_pattern", "use `whitespace` inside `grammar`"),
-    **_each(
-        "whitespace extra_keys check_keywords key_order syntax", "put it inside `grammar`, beside `type`"
-    ),
+    **_each("whitespace extra_keys key_order syntax", _INSIDE),
+    **_each("check_keywords", _INSIDE, True),
     **_each("functions", "use `tools`"),
     **_each("function_call", "use `tool_choice`", "none"),
     # Choosing tokens
@@ -125,7 +125,6 @@ MESSAGE = {
     **_each("tools", "put `tools` beside `messages`"),
     **_each("audio", _LEAVE),
 }
-STREAM_OPTIONS = _each("continuous_usage_stats", "`include_usage` gives the usage at the end")
 FUNCTION = _each("properties required", "put it into the schema under `parameters`")
 TOOL = _each("parameters input_schema properties required", "put the schema under `function.parameters`")
 

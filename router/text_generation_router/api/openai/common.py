@@ -10,7 +10,6 @@ from typing import Annotated, Any, Protocol
 from pydantic import Field
 
 from text_generation_router.errors import InvalidRequest
-from text_generation_router.frontend import unsupported
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.fields import (
     Biases,
@@ -30,9 +29,8 @@ _IMPOSSIBLE = -9999.0  # OpenAI's logprob for a token that can't be chosen
 
 
 class StreamOptions(CheckedModel):
-    refused = unsupported.STREAM_OPTIONS
-
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = Field(default=None, description="Every chunk has the usage so far")
 
 
 class OpenaiOptions(CommonOptions):
@@ -116,12 +114,14 @@ async def answer(
     }
     async with responder.generate(requests, characters) as group:
         if body.stream:
-            with_usage = bool(body.stream_options and body.stream_options.include_usage)
-            frame |= {"usage": None} if with_usage else {}
+            options = body.stream_options or StreamOptions()
+            frame |= {"usage": None} if options.include_usage else {}
             await responder.open_events()
             async for updates in group.updates():
+                if options.continuous_usage_stats:
+                    frame["usage"] = _usage(group.generations, copies, writer.generated)
                 events = [{**frame, "choices": [chunk]} for each in updates for chunk in writer.chunks(each)]
-                if (last := group.ended) and with_usage:
+                if (last := group.ended) and options.include_usage:
                     usage = _usage(group.generations, copies, writer.generated)
                     events.append({**frame, "choices": [], "usage": usage})
                 if events or last:
