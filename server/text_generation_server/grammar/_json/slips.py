@@ -1,6 +1,7 @@
 """Tells a key that was meant as a keyword, and would let any value through, from an annotation."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from .._errors import GrammarError, brief
@@ -69,12 +70,19 @@ def likely_keyword(key: str, schema: dict[str, Any]) -> str | None:
     """The keyword that an unknown key resembles, if the schema lacks it and the value would suit it."""
     if len(key) > 40 or _MEANT.match(key) or key in _WORDS:
         return None
-    word, kind = _SEPARATORS.sub("", key).lower().removeprefix("inclusive"), type(schema[key])
+    kind: type = type(schema[key])
+    keyword = _nearest(key, kind)
+    return None if keyword in schema else keyword
+
+
+@lru_cache(1024)  # a schema repeats its few annotations on every property
+def _nearest(key: str, kind: type) -> str | None:
+    word = _SEPARATORS.sub("", key).lower().removeprefix("inclusive")
     for slips in range(3):
         for keyword, meant in _FOLDED.items():
             most = 2 if len(meant) >= _LONG else 1 if len(meant) > 3 and word[:1] == meant[0] else 0
             if slips <= most and kind in _VALUE_TYPES[keyword] and _within(word, meant, slips):
-                return None if keyword in schema else keyword
+                return keyword
     return None
 
 
