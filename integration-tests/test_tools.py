@@ -250,3 +250,14 @@ def test_generate_leaves_a_cut_call_unparsable(server, favour, budget):
     assert (answer["details"]["finish_reason"], answer["details"]["complete"]) == ("length", False)
     with pytest.raises(json.JSONDecodeError):
         json.loads(answer["generated_text"])
+
+
+@pytest.mark.parametrize("as_tool", [False, True])
+def test_a_request_may_have_misspelt_keywords_read_as_annotations(server, as_tool):
+    schema = {"type": "object", "properties": {"n": {"enum": [7], "maximun": 3}}, "required": ["n"]}
+    tools = [{"type": "function", "function": {"name": "count", "parameters": schema}}]
+    asked = {"tools": tools} if as_tool else {"grammar": {"type": "json", "value": schema}}
+    asked |= {"max_new_tokens": 40, "parallel_tool_calls": False}
+    refusal = server.post("Count.", **asked)
+    assert refusal.status_code == 422 and "maximum" in refusal.text
+    assert '{"n": 7}' in server.generate("Count.", **asked, check_keywords=False)["generated_text"]

@@ -37,14 +37,14 @@ class ToolFormat(NamedTuple):
         )
         return self.starts[0] + (self.between or "").join(texts) + self.end
 
-    def grammar(self, schemas: Mapping[str, dict[str, Any]], one_call: bool) -> str:
+    def grammar(self, schemas: Mapping[str, dict[str, Any]], one_call: bool, check_keywords: bool) -> str:
         """What the grammar of calls is compiled from, given the parameters of each tool."""
         tools = {
             name: schema | {"additionalProperties": False} if has_no_parameters(schema) else schema
             for name, schema in schemas.items()
         }
-        described = self._asdict() | {"tools": tools} | ({"between": None} if one_call else {})
-        return json.dumps(described, ensure_ascii=False)
+        described = self._asdict() | {"tools": tools, "check_keywords": check_keywords}
+        return json.dumps(described | ({"between": None} if one_call else {}), ensure_ascii=False)
 
 
 class ThinkingFormat(NamedTuple):

@@ -101,7 +101,6 @@ def test_a_spelling_becomes_the_routes_own_field():
         {"lora": [{"id": 0, "scale": 1}]},
         {"mirostat": 2},
         {"skip_special_tokens": False},
-        {"check_keywords": False},
         {"length_penalty": 0},
         {"continue_final_message": True},
         {"add_generation_prompt": False},

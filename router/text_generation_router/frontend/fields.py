@@ -178,6 +178,9 @@ class CommonOptions(CheckedModel):
         repr=False,
         description="Only this caller's requests with the same salt share cached work",
     )
+    check_keywords: bool | None = Field(
+        default=None, description="False reads misspelt keywords as annotations, in schemas and in tools"
+    )
     do_sample: bool | None = None
     frequency_penalty: _Penalty | None = None
     grammar: _JsonObject | None = Field(

@@ -31,6 +31,7 @@ class OutputSpec:
     must_call: bool = False
     one_call: bool = False
     close_calls: bool = False
+    check_keywords: bool = True  # of the tools' schemas
     thinking_budget: int | None = None
 
     @property
@@ -67,6 +68,7 @@ def read_output_spec(options: CommonOptions, context: AppContext, default_choice
         must_call=choice in ("required", "named"),
         one_call=choice == "named" or getattr(options, "parallel_tool_calls", None) is False,
         close_calls=options.on_length == "close",
+        check_keywords=options.check_keywords is not False,
         thinking_budget=options.thinking_budget,
     )
 
@@ -111,6 +113,8 @@ def _grammar(options: CommonOptions, on_length: str) -> dict[str, Any] | None:
     defaults: dict[str, Any] = {"on_length": on_length}
     if grammar.get("type") in _JSON_TYPES:
         defaults["extra_keys"] = False  # as in TGI, whose users never had to forbid them
+        if options.check_keywords is False:
+            defaults["check_keywords"] = False
     return grammar | {name: value for name, value in defaults.items() if grammar.get(name) is None}
 
 
@@ -181,7 +185,9 @@ def _tool(function: ToolFunction) -> Tool:
 
 def _calls(spec: OutputSpec, form: ToolFormat) -> Structure.Calls:
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in spec.tools}
-    calls = Structure.Calls(grammar=form.grammar(schemas, spec.one_call), close=spec.close_calls)
+    calls = Structure.Calls(
+        grammar=form.grammar(schemas, spec.one_call, spec.check_keywords), close=spec.close_calls
+    )
     if spec.must_call:
         return calls
     if spec.grammar is not None:  # an answer may look like a call, up to a tool's name and what follows it

@@ -46,7 +46,6 @@ OPTIONS = {
     ),
     **_each("guided_whitespace_pattern whitespace_pattern", "use `whitespace` inside `grammar`"),
     **_each("whitespace extra_keys key_order syntax", _INSIDE),
-    **_each("check_keywords", _INSIDE, True),
     **_each("functions", "use `tools`"),
     **_each("function_call", "use `tool_choice`", "none"),
     # Choosing tokens
@@ -134,6 +133,6 @@ HARMLESS = frozenset(
         *("user", "store", "metadata", "service_tier", "prediction", "prompt_cache_key", "safety_identifier"),
         *("model", "models", "mode", "stream", "stream_options", "parallel_tool_calls", "cache_prompt"),
         *("keep_alive", "use_cache", "wait_for_model", "num_ctx", "mirostat_tau", "mirostat_eta"),
-        *("adapter_source", "guided_decoding_backend", "content", "type", "step", "speed"),
+        *("adapter_source", "guided_decoding_backend", "content", "type", "step", "speed", "dont_load_model"),
     }
 )

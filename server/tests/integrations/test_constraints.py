@@ -93,3 +93,12 @@ def test_a_tools_parameters_may_be_a_pydantic_model_or_missing():
 def test_a_fault_of_form_is_named(grammar, reason):
     with pytest.raises(GrammarError, match=reason):
         read_constraint(grammar)
+
+
+def test_a_tool_with_a_slip_is_taken_only_if_keywords_are_not_checked():
+    schema = {"type": "object", "properties": {"n": {"type": "integer", "maximun": 3}}, "required": ["n"]}
+    grammar = {"type": "tools", "value": [{"function": {"name": "count", "parameters": schema}}]}
+    call = GENERIC_FORMAT.write([("count", {"n": 7})])
+    with pytest.raises(GrammarError, match="maximum"):
+        matches(grammar, call)
+    assert matches(grammar | {"check_keywords": False}, call)

@@ -67,15 +67,18 @@ def _read_grammar(grammar: dict[str, Any]) -> Constraint:
 
 
 def _read_tools(grammar: Mapping[str, Any]) -> Constraint:
-    check_keys(grammar, "type", "value", "format", "parallel_tool_calls", "on_length")
+    check_keys(grammar, "type", "value", "format", "parallel_tool_calls", "on_length", "check_keywords")
     name, parallel = grammar.get("format"), grammar.get("parallel_tool_calls")
     if name not in (None, *_FORMATS):
         raise GrammarError(f"unknown format {brief(name)}; use {', '.join(_FORMATS)}")
-    if not isinstance(parallel, bool | None):
-        raise GrammarError(f"parallel_tool_calls must be true or false, not {brief(parallel)}")
+    for option in ("parallel_tool_calls", "check_keywords"):
+        if not isinstance(grammar.get(option), bool | None):
+            raise GrammarError(f"{option} must be true or false, not {brief(grammar[option])}")
     form, schemas = _FORMATS[name or GENERIC_FORMAT.name], _schemas(grammar["value"])
     try:
-        described = form.grammar(schemas, one_call=not parallel)
+        described = form.grammar(
+            schemas, one_call=not parallel, check_keywords=grammar.get("check_keywords") is not False
+        )
     except (TypeError, ValueError) as error:
         raise GrammarError(f"the tools are not JSON: {error}") from None
     closes = read_on_length(grammar) == "close"

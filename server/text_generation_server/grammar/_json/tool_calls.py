@@ -10,7 +10,7 @@ from . import IRBuilder, lower_schema
 
 
 def lower_calls(text: str, sizes: SizeLimits) -> GrammarIR:
-    """`text` is a JSON object with the fixed texts of a format, and `tools`: a schema for each name.
+    """`text` is a JSON object with the fixed texts of a format, `check_keywords`, and each tool's schema.
 
     The guard reads the fixed texts and the names as if they were JSON, so their quotes and brackets must
     be balanced.
@@ -31,6 +31,7 @@ def lower_calls(text: str, sizes: SizeLimits) -> GrammarIR:
                 extra_keys=False,
                 sizes=sizes,
                 only_objects=True,
+                check_keywords=asked["check_keywords"],
             )
         except GrammarError as error:
             raise GrammarError(f"the `parameters` of the tool {brief(name)}: {error}") from None

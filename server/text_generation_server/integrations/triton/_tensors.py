@@ -30,6 +30,7 @@ PARAMETERS = {
     "stop_token_ids": Tensor("TYPE_INT64", length=-1),
     "include_stop_str_in_output": _FLAG,
     "ignore_eos": _FLAG,
+    "check_keywords": _FLAG,
     "do_sample": _FLAG,
     "seed": Tensor("TYPE_UINT64"),
     "best_of": _INTEGER,
