@@ -31,7 +31,8 @@ def start(tiny_model, tmp_path):
 
 def test_a_step_that_never_ends_fails_its_request_alone_while_the_others_are_kept_alive(start):
     with start("--step-timeout", 8) as server:
-        body = {"inputs": LONG["inputs"], "parameters": LONG}
+        parameters = dict(LONG)
+        body = {"inputs": parameters.pop("inputs"), "parameters": parameters}
         with server.http.stream("POST", "/generate_stream", json=body) as response:
             lines = response.iter_lines()
             first = next(lines)

@@ -40,7 +40,13 @@ async def usual(session, number, rng):
     route = rng.choice(["/generate", "/generate_stream", "/v1/chat/completions", "/v1/completions"])
     body = {"inputs": text, "parameters": parameters}
     if route.startswith("/v1"):
-        body = parameters | {"prompt": text, "messages": [{"role": "user", "content": text}]}
+        del parameters["details"]
+        top_n = parameters.pop("top_n_tokens", None)
+        if "chat" in route:
+            messages = [{"role": "user", "content": text}]
+            body = parameters | {"messages": messages, "logprobs": bool(top_n), "top_logprobs": top_n}
+        else:
+            body = parameters | {"prompt": text, "logprobs": top_n}
         body["stream"] = rng.random() < 0.5
     async with session.post(route, json=body) as response:
         content = await response.text()
