@@ -1,7 +1,9 @@
 """From a request's `grammar` field to a compiled grammar, in two halves that may run in two processes."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ._engines.cursor import Cursor
@@ -9,7 +11,7 @@ from ._engines.llguidance_syntax import write
 from ._engines.outlines import TablePlan, build_table, plan_table
 from ._errors import GrammarError
 from ._ir.alphabet import writable
-from ._ir.expr import is_plain, shortest_of_each
+from ._ir.expr import Expr, Repeat, Text, is_plain, shortest, shortest_of_each
 from ._ir.grammar_ir import GrammarIR, Uniqueness
 from ._runtime.cache import MemoryAccount
 from ._runtime.ending_costs import EndingCosts, ending_costs_of
@@ -70,10 +72,18 @@ def lower_for_engine(
 def _demands_little(ir: GrammarIR) -> bool:
     """A short schema can force gigabytes of text, which llguidance would list whole, with the GIL."""
     try:
-        shortest_of_each(ir.terminals | ir.rules, lambda _, why: GrammarError(why))
+        terminals = {name: t if isinstance(t, Text) else _as_short(t) for name, t in ir.terminals.items()}
+        shortest_of_each(terminals | ir.rules, lambda _, why: GrammarError(why))
     except GrammarError:
         return False
     return True
+
+
+@lru_cache(64)  # most schemas share their terminals for numbers and strings
+def _as_short(expr: Expr) -> Expr:
+    """An expression that is quicker to measure, and whose shortest match is as long."""
+    length = shortest(expr, {}) if is_plain(expr) else math.inf
+    return Repeat(Text(" "), int(length), None) if length < math.inf else expr
 
 
 def build_grammar(

@@ -5,6 +5,7 @@ from functools import cache
 from .._ir.expr import Expr, intersection_of
 from .._regex.lowering import range_budget, whole_match
 from .patterns import Pattern
+from .ranges import MAX_WHOLE_DIGITS
 
 _HEX = "[0-9a-fA-F]"
 
@@ -95,6 +96,13 @@ _FORMATS = {
     "json-pointer": (_POINTER, "(/.*)?"),
     "relative-json-pointer": (_RELATIVE_POINTER, r"([0-9]|[^\x00-\x7f]).*"),
 }
+# The formats in which a number could go on for ever, and the digits that stand for the + of its `[0-9]+`.
+_MAX_DIGITS = {
+    "time": 9,
+    "date-time": 9,
+    "duration": MAX_WHOLE_DIGITS,
+    "relative-json-pointer": MAX_WHOLE_DIGITS - 1,  # and a 0
+}
 
 
 def format_pattern(name: str) -> Pattern | None:
@@ -108,7 +116,10 @@ def _pattern(name: str) -> Pattern:
     if strict is _HOSTNAME:  # a label such as xn--a would have to be valid Punycode
         reserved = "[^.]{2}" if name == "idn-hostname" else "[xX][nN]"  # IDNA refuses ab--c too
         sure = intersection_of([sure, _read(".{1,253}")], [_read(rf"(.*\.)?{reserved}--.*")])
-    return Pattern(sure, lambda: _read(loose), is_format=True)
+    bounded = None
+    if most := _MAX_DIGITS.get(name):
+        bounded = _read(strict.replace("-9]+", f"-9]{{1,{most}}}"))
+    return Pattern(sure, lambda: _read(loose), is_format=True, bounded=bounded)
 
 
 def _read(pattern: str) -> Expr:

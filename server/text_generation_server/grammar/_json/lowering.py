@@ -242,7 +242,7 @@ class SchemaLowering(ValueWriter):
 
 @cache
 def _quoted_format(pattern: Pattern) -> Expr:
-    return quoted(pattern.sure, ANY_CHARACTER)
+    return quoted(pattern.bounded, ANY_CHARACTER)
 
 
 def _is_made_from(shape: Shape, part: Shape) -> bool:

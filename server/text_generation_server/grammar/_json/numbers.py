@@ -12,7 +12,19 @@ from .._ir import charsets as charsets
 from .._ir.expr import EMPTY, NOTHING, Chars, Expr, Text, alt, chars, intersection_of, repeat, seq
 from .._ir.shortest_text import example_of, matches
 from .builder import IRBuilder
-from .ranges import DIGIT, FRACTION, MINUS, POINT, decimals, integers, lowest, lowest_integer
+from .ranges import (
+    DIGIT,
+    EXPONENT_MARK,
+    FRACTION,
+    MINUS,
+    POINT,
+    decimals,
+    integers,
+    lowest,
+    lowest_integer,
+    scientific,
+    zeros_after,
+)
 from .shapes import NUMBER, Number, common_multiple, disputed, exact, is_rounded
 
 # A multiple is recognised by its remainder after each digit, which takes a terminal for each of both.
@@ -21,16 +33,14 @@ MAX_MULTIPLE_DIGITS = 18  # of an integer
 _DOUBLE_DIGITS = 15  # no parser rounds a number of so few to another
 _FEW_MULTIPLES = 128  # are listed instead
 
-_ZEROS = repeat(Text("0"), 0, None)
-_NO_FRACTION = repeat(seq([POINT, Text("0"), _ZEROS]), 0, 1)
+_NO_FRACTION = repeat(seq([POINT, Text("0"), zeros_after(1)]), 0, 1)
 _SIGN = repeat(MINUS, 0, 1)
 _SHORT = seq([_SIGN, repeat(Chars(charsets.of(".0123456789")), 1, _DOUBLE_DIGITS)])
 _INTEGER = integers(-math.inf, math.inf)
-_BELOW_300 = seq([repeat(Chars(charsets.of("012")), 0, 1), repeat(DIGIT, 1, 2)])
-_EXPONENT = seq([Chars(charsets.of("eE")), repeat(Chars(charsets.of("+-")), 0, 1), _BELOW_300])
-_ANY_NUMBER = seq([_SIGN, integers(0, math.inf), FRACTION, repeat(_EXPONENT, 0, 1)])
-# How Python writes the numbers below 0.0001.
-_TINY = seq([integers(1, 9), FRACTION, Text("e-"), alt([seq([Text("0"), integers(5, 9)]), integers(10, 99)])])
+_BELOW_200 = seq([repeat(Chars(charsets.of("01")), 0, 1), repeat(DIGIT, 1, 2)])
+# Whatever digits precede it, the number becomes neither infinite nor zero.
+_SAFE_EXPONENT = seq([EXPONENT_MARK, repeat(Chars(charsets.of("+-")), 0, 1), _BELOW_200])
+_ANY_DECIMAL = seq([_SIGN, integers(0, math.inf), FRACTION, repeat(_SAFE_EXPONENT, 0, 1)])
 
 
 class Language(NamedTuple):
@@ -41,7 +51,8 @@ class Language(NamedTuple):
 class Numbers:
     def __init__(self, builder: IRBuilder) -> None:
         self._builder = builder
-        self._languages = {NUMBER: Language(_ANY_NUMBER, math.inf)}
+        self._languages: dict[Number, Language] = {}
+        self._named: dict[Expr, Expr] = {NOTHING: NOTHING}
         self._multiples: dict[tuple[Fraction, int, bool], _Multiples] = {}
 
     def language(self, shape: Number) -> Language:
@@ -55,7 +66,9 @@ class Numbers:
             return Language(alt(map(Text, spellings)), len(shape.among))
         step = common_multiple(shape.step or Fraction(1), Fraction(1)) if shape.integer else shape.step
         if step is None or (step == 1 and shape.integer and not shape.off_steps):
-            span = _span(shape)
+            if shape == NUMBER:
+                return Language(alt([_ANY_DECIMAL, self._scientific(shape.low, shape.high)]), math.inf)
+            span = self._span(shape)
             if not shape.off_steps or span.expr is NOTHING:
                 return span
             if shape.low[0] == shape.high[0]:
@@ -68,7 +81,42 @@ class Numbers:
         if first is not None and last is not None and last - first < _FEW_MULTIPLES:
             texts = [text for n in range(first, last + 1) if (text := _decimal(n * step, shape))]
             return Language(alt(_with_zeros(text, shape.integer) for text in texts), len(texts))
-        return self._restricted(shape, _span(shape).expr, step, _FEW_MULTIPLES // 8)
+        return self._restricted(shape, self._span(shape).expr, step, _FEW_MULTIPLES // 8)
+
+    def _span(self, shape: Number) -> Language:
+        """The range, cut at the numbers that are left out."""
+        holes = sorted(value for value in shape.other_than if shape.low[0] <= value <= shape.high[0])
+        edges = [shape.low, *((hole, True) for hole in holes), (shape.high[0], not shape.high[1])]
+        options: list[Expr] = []
+        size = 0.0
+        for (low, above), (high, below) in pairwise(edges):
+            first, last = lowest_integer(low, above), -lowest_integer(-high, below)
+            whole = max(min(last, 10**300) - max(first, -(10**300)) + 1, 0)
+            if shape.integer:
+                options.append(_INTEGER if -first == last == math.inf else integers(first, last))
+                size += whole
+                continue
+            roomy = high - low > 1e-9
+            floor, ceiling = lowest(low, above, roomy), lowest(-high, below, roomy).copy_negate()
+            options.append(decimals(floor, ceiling))
+            size += (
+                math.inf if high - low > 1e-6 * max(min(abs(low), abs(high), 1e300), 1) else floor <= ceiling
+            )
+            if floor > first or ceiling < last:  # integers are compared exactly, however long
+                options.append(integers(first, last))
+            if not shape.step and not shape.off_steps:
+                options.append(self._scientific((low, above), (high, not below)))
+        return Language(alt(options), size)
+
+    def _scientific(self, low: tuple[float, bool], high: tuple[float, bool]) -> Expr:
+        """The bounds are as in a shape. Such an expression is long, so a schema's numbers share it."""
+        floor, negated_ceiling = lowest(*low, False), lowest(-high[0], not high[1], False)
+        positive = scientific(floor, negated_ceiling.copy_negate())
+        negative = scientific(negated_ceiling, floor.copy_negate())
+        for expr in (positive, negative):
+            if expr not in self._named:
+                self._named[expr] = self._builder.terminal(expr)
+        return alt([self._named[positive], seq([MINUS, self._named[negative]])])
 
     def _restricted(self, shape: Number, span: Expr, step: Fraction | None, size: float) -> Language:
         largest = max(abs(shape.low[0]), abs(shape.high[0]))
@@ -77,7 +125,7 @@ class Numbers:
         keep, drop = [span], []
         if step:
             keep.append(self._multiples_of(step, digits, shape.integer).expr)
-        for off_step in shape.off_steps:
+        for off_step in shape.off_steps:  # what is kept is too short for more zeros than these multiples have
             multiples = self._multiples_of(off_step, digits, False)
             drop.append(alt([multiples.expr, seq([MINUS, Text("0"), _NO_FRACTION])]))
             keep += [_SHORT, seq([_SIGN, repeat(DIGIT, 1, multiples.digits), FRACTION])]
@@ -148,7 +196,7 @@ class _Multiples:
         if remainder >= 10**count:
             return NOTHING
         if not count:
-            return _ZEROS if self._places else self._end
+            return zeros_after(self._places) if self._places else self._end
         if (count, remainder) not in self._rests:
             if len(self._rests) >= MAX_REMAINDERS:
                 raise OverflowError
@@ -159,30 +207,6 @@ class _Multiples:
                 expr = repeat(expr, 0, 1)
             self._rests[count, remainder] = expr if expr is NOTHING else self._builder.terminal(expr)
         return self._rests[count, remainder]
-
-
-def _span(shape: Number) -> Language:
-    """The range, cut at the numbers that are left out."""
-    holes = sorted(value for value in shape.other_than if shape.low[0] <= value <= shape.high[0])
-    edges = [shape.low, *((hole, True) for hole in holes), (shape.high[0], not shape.high[1])]
-    options: list[Expr] = []
-    size = 0.0
-    for (low, above), (high, below) in pairwise(edges):
-        first, last = lowest_integer(low, above), -lowest_integer(-high, below)
-        whole = max(min(last, 10**300) - max(first, -(10**300)) + 1, 0)
-        if shape.integer:
-            options.append(_INTEGER if -first == last == math.inf else integers(first, last))
-            size += whole
-            continue
-        roomy = high - low > 1e-9
-        floor, ceiling = lowest(low, above, roomy), lowest(-high, below, roomy).copy_negate()
-        options.append(decimals(floor, ceiling))
-        size += math.inf if high - low > 1e-6 * max(min(abs(low), abs(high), 1e300), 1) else floor <= ceiling
-        if floor > first or ceiling < last:  # integers are compared exactly, however long
-            options.append(integers(first, last))
-        if low <= 0 and high > 1e-4 and not shape.off_steps:
-            options.append(_TINY)
-    return Language(alt(options), size)
 
 
 def _spellings(value: float, integer: bool) -> list[str]:
@@ -209,7 +233,7 @@ def _decimal(value: Fraction, shape: Number) -> str:
 def _with_zeros(text: str, integer: bool) -> Expr:
     if integer or abs(float(text)) >= 2**53:
         return Text(text)
-    return seq([Text(text), _ZEROS if "." in text else _NO_FRACTION])
+    return seq([Text(text), zeros_after(len(text.partition(".")[2])) if "." in text else _NO_FRACTION])
 
 
 @cache

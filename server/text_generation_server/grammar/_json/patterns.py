@@ -16,11 +16,17 @@ _UNICODE_CLASS = 8
 
 
 class Pattern:
-    """Every validator finds a match in the strings of `sure`, and none does outside `possible`."""
+    """Every validator finds a match in the strings of `sure`, and none does outside `possible`.
 
-    def __init__(self, sure: Expr, possible: Callable[[], Expr], is_format: bool = False) -> None:
+    `bounded` is the part of `sure` that is generated, unless the schema leaves none of it.
+    """
+
+    def __init__(
+        self, sure: Expr, possible: Callable[[], Expr], is_format: bool = False, bounded: Expr | None = None
+    ) -> None:
         self.is_format = is_format  # and so shared by all schemas
         self.sure = sure
+        self.bounded = bounded or sure
         self._possible = possible
 
     @cached_property

@@ -113,7 +113,12 @@ class Strings:
         if not shape.patterns and not shape.misses and shape.most == math.inf:
             names = sorted(filter(is_writable, shape.other_than))
             return intersection_of([Repeat(_CHARACTER, shape.least, None)], [alt(map(text, names))])
-        keep = _sized([pattern.sure for pattern in shape.patterns], shape.least, shape.most)
+        bounded, sure = [p.bounded for p in shape.patterns], [p.sure for p in shape.patterns]
+        expr = self._matching(bounded, shape)
+        return self._matching(sure, shape) if expr is NOTHING and bounded != sure else expr
+
+    def _matching(self, patterns: list[Expr], shape: String) -> Expr:
+        keep = _sized(patterns, shape.least, shape.most)
         drop = [pattern.possible for pattern in shape.misses]
         names = [
             name

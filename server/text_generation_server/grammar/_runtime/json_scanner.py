@@ -27,6 +27,7 @@ _IN_STRING = re.compile(rb'(?:[^"\\]+|\\.)*', re.DOTALL)
 _OUTSIDE = re.compile(rb"([-+.0-9][-+.0-9eE]*)|[^ \t\r\n]")
 _NUMBER_REST = re.compile(rb"[-+.0-9eE]*")
 _MANTISSA = re.compile(rb"[-.0-9]*")
+_SURE_DIGITS = 14  # later ones may be lost when a number is parsed
 # Between the members and brackets of a recorded item. It can't stand in JSON itself.
 _CUT = b"\0"
 _BRACKET = 3  # the bytes that a bracket or comma takes there, with a cut on each side
@@ -166,12 +167,14 @@ def item_risks(scan: JsonScanner) -> Iterator[bytes]:
     if scan.record is None:
         return
     digits = _significant(scan.number)
+    # More digits may round a long number up: 1.99999999999999999 is 2.
+    starts = (digits, _significant(b"%d" % (int(digits) + 1))) if len(digits) == _SURE_DIGITS else digits
     for frame in _unique_frames(scan.frame):
         *whole, begun = scan.record[frame.start :].split(_CUT)
         for parts in frame.parts:
             if parts.issuperset(whole):
                 rests = (part[len(begun) :] for part in parts if part.startswith(begun))
-                yield from (rest for rest in rests if not digits or _significant(rest).startswith(digits))
+                yield from (rest for rest in rests if not digits or _significant(rest).startswith(starts))
 
 
 def at_risk(scan: JsonScanner) -> bool:
@@ -194,7 +197,7 @@ def _canonical_number(written: bytes) -> bytes:
 
 
 def _significant(number: bytes) -> bytes:
-    return _MANTISSA.match(number)[0].translate(None, b"-.").strip(b"0")[:14]  # type: ignore[index]
+    return _MANTISSA.match(number)[0].translate(None, b"-.").lstrip(b"0")[:_SURE_DIGITS].rstrip(b"0")  # type: ignore[index]
 
 
 def _canonical(item: bytes) -> bytes:
