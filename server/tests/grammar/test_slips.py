@@ -32,7 +32,7 @@ def compiled(schema, **options):
     ],
 )
 def test_a_near_miss_is_refused_with_its_place_and_the_likely_word(key, value, keyword):
-    slipped = {"type": "integer", key: value}
+    slipped = {"type": ["integer", "string", "array", "object"], key: value}
     for schema, place in [
         (slipped, "#"),
         ({"properties": {"a": slipped}}, "#/properties/a"),
@@ -42,7 +42,7 @@ def test_a_near_miss_is_refused_with_its_place_and_the_likely_word(key, value, k
             compiled(schema)
         assert str(raised.value) == f'{key!r} at {place} is no keyword; did you mean "{keyword}"?'
     with pytest.raises(GrammarError, match=r"tool 'f'.*did you mean"):
-        tools = [{"function": {"name": "f", "input_schema": {"properties": {"a": slipped}}}}]
+        tools = [{"function": {"name": "f", "inputSchema": {"properties": {"a": slipped}}}}]
         read_constraint(tools).compile(byte_vocabulary())
 
 
@@ -64,6 +64,40 @@ def test_annotations_names_and_data_are_no_slips():
     }
     text = b'{"maximun": {"requried": []}}'
     assert compiled(schema | annotations).matcher().validate_tokens(text) == len(text)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "maximun": 5, "requried": ["a"], "item": {}},
+        {"type": ["array", "null"], "min_length": 1, "items": {}, "additionalitems": False},
+    ],
+)
+def test_a_key_is_no_slip_where_its_keyword_would_restrict_nothing(schema):
+    compiled(schema)
+
+
+def test_a_misspelt_ban_on_other_keys_passes_only_where_none_is_written():
+    schema = INNER | {"additonalProperties": False}
+    text = b'{"a": 1, "b": 2}'
+    assert compiled(schema).matcher().validate_tokens(text) == text.index(b",")
+    for more, options in [({}, {"extra_keys": True}), ({"required": ["b"]}, {}), ({"minProperties": 2}, {})]:
+        with pytest.raises(GrammarError, match="additonalProperties"):
+            compiled(schema | more, **options)
+
+
+def test_a_format_with_other_case_or_separators_is_refused():
+    for name, meant in [("datetime", "date-time"), ("date_time", "date-time"), ("UUID", "uuid")]:
+        with pytest.raises(GrammarError, match=f'at #/items is unknown; did you mean "{meant}"'):
+            compiled({"items": {"type": "string", "format": name}})
+        compiled({"type": "string", "format": name}, check_keywords=False)
+    for name in ("url", "int32", "host-name"):
+        assert compiled({"type": "string", "format": name}).matcher().validate_tokens(b'"!"') == 3
+
+
+def test_a_slip_is_found_after_very_many_annotations():
+    with pytest.raises(GrammarError, match="maximun"):
+        compiled({f"note{number}": 1 for number in range(100_000)} | {"maximun": 5})
 
 
 def test_the_standards_reading_can_be_asked_for_and_is_compile_grammars():

@@ -104,6 +104,8 @@ _MAX_DIGITS = {
     "relative-json-pointer": MAX_WHOLE_DIGITS - 1,  # and a 0
 }
 
+FORMAT_NAMES = tuple(_FORMATS)
+
 
 def format_pattern(name: str) -> Pattern | None:
     return _pattern(name) if name in _FORMATS else None

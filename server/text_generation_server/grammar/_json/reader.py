@@ -31,7 +31,7 @@ from .shapes import (
     Word,
     check_comparable,
 )
-from .slips import KNOWN_KEYS, check_slips, check_unwrapped
+from .slips import KNOWN_KEYS, check_format, check_slips, check_unwrapped
 from .subschemas import Subschemas
 from .unevaluated import Unevaluated
 
@@ -133,7 +133,7 @@ class SchemaReader(Subschemas):
             )
         if (node := self._read.get(location.pointer)) is None:
             if self._check_keywords and not KNOWN_KEYS.issuperset(location.value):
-                check_slips(location)
+                check_slips(location, extra_keys=not self._mark_open)
             self._descend(location)
             node = self._read[location.pointer] = self._keywords(self.visible(location))
             self._depth -= 1
@@ -295,8 +295,11 @@ class SchemaReader(Subschemas):
 
     def _string(self, location: SchemaLocation) -> Shape:
         patterns = []
-        if "format" in location.value and (known := format_pattern(expect(location, "format", str))):
-            patterns.append(known)
+        if "format" in location.value:
+            if known := format_pattern(name := expect(location, "format", str)):
+                patterns.append(known)
+            elif self._check_keywords:
+                check_format(name, location)
         if "pattern" in location.value:
             patterns.append(self.pattern(expect(location, "pattern", str), location, "pattern"))
         least, most = read_sizes(location, "minLength", "maxLength")

@@ -1,11 +1,12 @@
 """Tells a key that was meant as a keyword, and would let any value through, from an annotation."""
 
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from .._errors import GrammarError, brief
 from .document import SchemaLocation
+from .formats import FORMAT_NAMES
 
 _NUMBER, _SCHEMA = (int, float), (dict, bool)
 # The keywords that restrict values, and the types of their own.
@@ -26,6 +27,17 @@ _VALUE_TYPES: dict[str, tuple[type, ...]] = {
     "items": (dict, list),
     "const": (*_NUMBER, str, bool),
 }
+# The types of the values that a keyword restricts, unless it restricts all.
+_RESTRICTS: dict[str, tuple[str, ...]] = {
+    keyword: types
+    for word, types in [
+        ("imum|multiple", ("number", "integer")),
+        ("Length|pattern$|format", ("string",)),
+        ("[iI]tems|[cC]ontains", ("array",)),
+        ("[pP]ropert|depend|required", ("object",)),
+    ]
+    for keyword in filter(re.compile(word).search, _VALUE_TYPES)
+}
 _ANNOTATIONS = (
     *("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly"),
     *("contentEncoding", "contentMediaType", "contentSchema", "discriminator", "id", "definitions"),
@@ -36,22 +48,33 @@ _WRAPPING = ("schema", "json_schema", "parameters", "input_schema")
 _WORDS = frozenset({"cost", "formal", "formats", "them"})  # near a keyword, but words of their own
 _MEANT = re.compile(r"[_@/]|x-")  # how authors mark their own keys, and keywords that they have turned off
 _SEPARATORS = re.compile(r"[\W_]+")
-_FOLDED = {keyword: _SEPARATORS.sub("", keyword).lower() for keyword in _VALUE_TYPES}
 _LONG = 13  # letters from which a keyword may have two slips
 
 
-def check_slips(location: SchemaLocation) -> None:
+def check_slips(location: SchemaLocation, extra_keys: bool) -> None:
     check_unwrapped(location)
     schema = location.value
+    lacks_keywords = location.pointer == "#" and not _is_schema(schema)
     for key, value in schema.items():
         if key in KNOWN_KEYS:
             continue
         if keyword := likely_keyword(key, schema):
+            if keyword == "additionalProperties" and value is False and not extra_keys and _is_plain(schema):
+                continue  # no other keys are written anyway
             raise GrammarError(f'{brief(key)} at {location.where()} is no keyword; did you mean "{keyword}"?')
-        if location.pointer == "#" and _is_schema(value) and not _is_schema(schema) and not _MEANT.match(key):
+        if lacks_keywords and _is_schema(value) and not _MEANT.match(key):
             raise GrammarError(
                 f'{brief(key)} at # is no keyword; if it is a property, put it in "properties"'
             )
+
+
+def check_format(name: str, location: SchemaLocation) -> None:
+    """For a format that is not known."""
+    word = None if name == "host-name" else _fold(name)  # draft 3 spelt it so
+    if meant := next((known for known in FORMAT_NAMES if known.replace("-", "") == word), None):
+        raise GrammarError(
+            f'the format {brief(name)} at {location.where()} is unknown; did you mean "{meant}"?'
+        )
 
 
 def check_unwrapped(location: SchemaLocation) -> None:
@@ -67,23 +90,59 @@ def check_unwrapped(location: SchemaLocation) -> None:
 
 
 def likely_keyword(key: str, schema: dict[str, Any]) -> str | None:
-    """The keyword that an unknown key resembles, if the schema lacks it and the value would suit it."""
+    """The keyword that an unknown key resembles, if the schema lacks it, and it would restrict something."""
     if len(key) > 40 or _MEANT.match(key) or key in _WORDS:
         return None
     kind: type = type(schema[key])
-    keyword = _nearest(key, kind)
-    return None if keyword in schema else keyword
+    if (keyword := _nearest(key, kind)) is None or keyword in schema:
+        return None
+    declared, types = schema.get("type"), _RESTRICTS.get(keyword)
+    listed = declared if isinstance(declared, list) else [declared]
+    if declared and types and not any(each in types for each in listed):
+        return None
+    if keyword == "additionalItems" and not isinstance(schema.get("items"), list):
+        return None
+    return keyword
 
 
 @lru_cache(1024)  # a schema repeats its few annotations on every property
 def _nearest(key: str, kind: type) -> str | None:
-    word = _SEPARATORS.sub("", key).lower().removeprefix("inclusive")
-    for slips in range(3):
-        for keyword, meant in _FOLDED.items():
-            most = 2 if len(meant) >= _LONG else 1 if len(meant) > 3 and word[:1] == meant[0] else 0
-            if slips <= most and kind in _VALUE_TYPES[keyword] and _within(word, meant, slips):
-                return keyword
-    return None
+    word = _fold(key).removeprefix("inclusive")
+    letters, near = set(word), []
+    for keyword, meant, its_letters, most in _candidates(kind, len(word)):
+        # A slip adds at most one letter and takes one away, which rules out most keys cheaply.
+        is_possible = len(letters ^ its_letters) <= 2 * most and (most > 1 or word[0] == meant[0])
+        if is_possible and _within(word, meant, most):
+            near.append((next(n for n in range(most + 1) if _within(word, meant, n)), keyword))
+    return min(near, key=lambda pair: pair[0])[1] if near else None
+
+
+@cache
+def _candidates(kind: type, length: int) -> list[tuple[str, str, set[str], int]]:
+    """Each keyword that such a key may be: as spelt and as folded, its letters, and the most slips."""
+    found = []
+    for keyword, kinds in _VALUE_TYPES.items():
+        meant = _fold(keyword)
+        most = 2 if len(meant) >= _LONG else int(len(meant) > 3)
+        if kind in kinds and abs(len(meant) - length) <= most:
+            found.append((keyword, meant, set(meant), most))
+    return found
+
+
+def _fold(name: str) -> str:
+    return _SEPARATORS.sub("", name).lower()
+
+
+def _is_plain(schema: dict[str, Any]) -> bool:
+    """Whether it lists properties, and nothing in it asks for others."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    return (
+        isinstance(listed, dict)
+        and bool(listed)
+        and _VALUE_TYPES.keys() & schema.keys() <= {"type", "properties", "required"}
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in listed for name in required)
+    )
 
 
 def _is_schema(value: Any) -> bool:
