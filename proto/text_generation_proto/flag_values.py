@@ -99,8 +99,13 @@ def origins(text: str) -> list[str]:
 
 
 def _origin(text: str) -> str:
-    if text in ("*", "null"):
-        return text
+    if text == "null":
+        raise argparse.ArgumentTypeError(
+            "any site can send the origin null, from a sandboxed frame; "
+            "serve your page from localhost and list that, or allow all sites with *"
+        )
+    if text.lower() in ("*", "file://"):  # only an application's own pages send the latter, as in Electron
+        return text.lower()
     found = re.fullmatch(r"([a-z][a-z\d+.-]*)://([a-z\d_.-]+|\[[a-f\d:]+\])(:\d+)?/?", text.lower())
     if not found:
         raise argparse.ArgumentTypeError(f"{text!r} is neither * nor an origin like https://example.com:8443")

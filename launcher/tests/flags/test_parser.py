@@ -92,11 +92,13 @@ def test_the_key_is_trimmed_and_has_no_repr():
 def test_origins_are_spelled_as_browsers_send_them():
     assert parse().cors_allow_origin == []
     flags = parse(
-        "--cors-allow-origin HTTPS://A.example:443/ --cors-allow-origin *", CORS_ALLOW_ORIGIN="null"
+        "--cors-allow-origin HTTPS://A.example:443/ --cors-allow-origin *", CORS_ALLOW_ORIGIN="file://"
     )
     assert flags.cors_allow_origin == ["https://a.example", "*"]
-    flags = parse(CORS_ALLOW_ORIGIN="http://localhost:5173, http://[::1]:81\nnull")
-    assert flags.cors_allow_origin == ["http://localhost:5173", "http://[::1]:81", "null"]
+    flags = parse(CORS_ALLOW_ORIGIN="http://localhost:5173, http://[::1]:81\nFile://")
+    assert flags.cors_allow_origin == ["http://localhost:5173", "http://[::1]:81", "file://"]
+    with pytest.raises(StartupError, match="any site can send the origin null"):
+        parse("--cors-allow-origin null")
 
 
 def test_either_rope_flag_implies_the_other():
