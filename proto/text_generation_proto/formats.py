@@ -8,6 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 TOOL_NAME = r"^[\w .:/@#+-]+$"  # nothing that a format would have to escape
+# Where the APIs that have tools put a tool's schema.
+TOOL_SCHEMA_KEYS = (
+    "parameters",
+    "arguments",
+    "input_schema",
+    "inputSchema",
+    "parameters_json_schema",
+    "schema",
+)
 
 _SAYING_NOTHING = frozenset({"type", "properties", "required", "title", "description", "$schema"})
 

@@ -108,7 +108,15 @@ async def _connect(settings: RouterSettings, tracer: Tracer | None) -> AppContex
         settings.queue_timeout,
     )
     chat = _chat_model(settings, model, tokenizer)
-    bodies, reporter = BodyParser(settings.max_body_values), StatsReporter(metrics, tracer)
+    lengths = {
+        "messages": (settings.max_messages, "--max-messages"),
+        "tools": (settings.max_tools, "--max-tools"),
+        "instances": min(
+            (settings.max_client_batch_size, "--max-client-batch-size"),
+            (settings.max_concurrent_requests, "--max-concurrent-requests"),
+        ),
+    }
+    bodies, reporter = BodyParser(settings.max_body_values, lengths), StatsReporter(metrics, tracer)
     return AppContext(
         settings, model, limits, bodies, tokenizer, chat, engine, shards, reader, metrics, reporter
     )

@@ -89,6 +89,48 @@ def test_a_spelling_becomes_the_routes_own_field():
     assert chat(thinking={"type": "enabled", "budget_tokens": 9}).thinking_budget == 9
 
 
+def test_the_reasoning_object():
+    assert chat(reasoning={"effort": "none", "summary": "auto"}) == chat(reasoning_effort="none") != chat()
+    assert chat(reasoning={"max_tokens": 9, "exclude": False, "effort": None}) == chat(thinking_budget=9)
+    assert native(reasoning={"enabled": False}).thinking_budget == 0
+    for key, value in [("effort", "some"), ("effort", 1), ("exclude", True), ("efort", "low")]:
+        assert f"`reasoning.{key}`" in refusal(chat, reasoning={key: value})
+    assert "not both" in refusal(chat, reasoning={"effort": "low"}, reasoning_effort="high")
+
+
+def test_an_empty_list_of_choices_is_no_free_text():
+    assert chat(guided_choice=[]) == chat(**grammar("choice", []))
+
+
+def test_template_variables_that_the_server_would_replace_are_refused():
+    for name, value in [("documents", [{"text": "a"}]), ("tools", [{}]), ("add_generation_prompt", False)]:
+        assert f"{name}`" in refusal(chat, chat_template_kwargs={name: value})
+    chat(chat_template_kwargs={"add_generation_prompt": True, "documents": None, "enable_thinking": False})
+
+
+def test_an_instance_is_read_as_its_own_kind_only():
+    instances = [
+        {"inputs": "Hi", "add_special_tokens": True, "parameters": {"top_k": 1}},
+        {"messages": [USER], "add_special_tokens": False, "top_k": 1},
+    ]
+    read = validate(VertexBody, {"instances": instances}).instances
+    assert read == [beside_inputs(parameters={"top_k": 1}), chat(top_k=1)]
+
+
+@pytest.mark.parametrize(
+    ("model", "body", "name"),
+    [
+        (ChatBody, {"messages": [7] * 3}, "messages"),
+        (GenerateBody, {"inputs": "Hi", "parameters": {"tools": [7] * 3}}, "tools"),
+        (VertexBody, {"instances": [{"messages": [USER], "options": {"tools": [7] * 3}}]}, "tools"),
+        (VertexBody, {"instances": [7] * 3}, "instances"),
+    ],
+)
+def test_a_list_is_counted_before_its_items_are_read(model, body, name):
+    with pytest.raises(InvalidRequest, match=rf"`{name}` is 3, and the limit is 2 \(--flag\)"):
+        validate(model, body, {name: (2, "--flag")})
+
+
 @EVERY_ROUTE
 @pytest.mark.parametrize(
     "fields",

@@ -16,13 +16,13 @@ from pydantic import (
     model_validator,
 )
 
-from text_generation_proto.formats import TOOL_NAME
+from text_generation_proto.formats import TOOL_NAME, TOOL_SCHEMA_KEYS
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend import unsupported
 from text_generation_router.frontend.near_misses import Compared, FieldNames
 from text_generation_router.frontend.spellings import SPELLINGS, Respelling
 from text_generation_router.frontend.unsupported import HARMLESS, Unsupported, is_empty
-from text_generation_router.http.validation import reason_of
+from text_generation_router.http.validation import BodyState, reason_of
 
 _T = TypeVar("_T")
 
@@ -35,7 +35,6 @@ Biases = Annotated[dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], Fi
 _Factor = Annotated[float, Field(ge=1e-30, le=1e30)]  # well inside float32, in which it is applied
 _Probability = Annotated[float, Field(gt=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_SCHEMA_KEYS = ("parameters", "arguments", "input_schema", "inputSchema", "parameters_json_schema", "schema")
 _RESULT_KEYS = ("return", "returns", "response", "output_schema", "outputSchema")
 
 
@@ -77,15 +76,18 @@ class CheckedModel(StrictModel):
         if not isinstance(given, dict):
             return read(given)
         given, origins = cls.respell(given)
+        lengths, compared = info.context or BodyState({}, {})
+        fields = cls.__pydantic_fields__
+        for name in lengths:  # before the items, since checking very many takes seconds
+            if name in fields and isinstance(items := given.get(name), list):
+                check_limit(name, "the length of ", len(items), *lengths[name])
         try:
-            model = read(given)  # first, as the object may be meant for another option of a union
+            model = read(given)
         except ValidationError as invalid:
             error = invalid.errors(include_input=False, include_url=False)[0]
             if origin := origins.get(str(error["loc"][0])):
                 raise InvalidRequest(f"`{origin}`: {reason_of(error)}", origin) from None
             raise
-        compared = {} if info.context is None else info.context
-        fields = cls.__pydantic_fields__
         for name, value in given.items():
             if name not in fields and not is_empty(value):
                 cls._check_unknown(name, value, origins.get(name, name), compared)
@@ -123,7 +125,7 @@ class WarperSpec(StrictModel):
 
 class ToolFunction(CheckedModel):
     refused = unsupported.FUNCTION
-    other_names = _SCHEMA_KEYS
+    other_names = TOOL_SCHEMA_KEYS
 
     name: Annotated[str, Field(pattern=TOOL_NAME)]
     description: str | None = None
@@ -131,7 +133,7 @@ class ToolFunction(CheckedModel):
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        keys = [key for key in _SCHEMA_KEYS if not is_empty(given.get(key))]
+        keys = [key for key in TOOL_SCHEMA_KEYS if key in given and not is_empty(given[key])]
         tool = str(given.get("name"))[:256]
         if any(given[key] != given[keys[0]] for key in keys[1:]):
             raise InvalidRequest(f"the tool {tool!r} has both `{keys[0]}` and `{keys[1]}`; give one", "tools")

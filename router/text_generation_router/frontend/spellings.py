@@ -46,6 +46,11 @@ _DRY = {
     "dry_sequence_breakers": "sequence_breakers",
     "dry_penalty_last_n": "window",
 }
+_OWN_VARIABLES = {
+    **dict.fromkeys(("messages", "tools"), "make it a field of the body"),
+    **dict.fromkeys(("chat_template", "bos_token", "eos_token"), "see --tokenizer-config-path"),
+    "documents": "put the text into a message",
+}
 
 
 class Respelling:
@@ -60,10 +65,15 @@ class Respelling:
         for name, read in _READERS.items():
             if name in self.body and name not in fields:
                 value = self.body.pop(name)
-                # An empty schema still asks for JSON.
-                asks = not is_empty(value) or (value == {} and _GRAMMAR_TYPES.get(name) == "json")
+                # An empty schema still asks for JSON, and free text is none of an empty list's choices.
+                asks = not is_empty(value) or (_GRAMMAR_TYPES.get(name), value) in (
+                    ("json", {}),
+                    ("choice", []),
+                )
                 if asks and value not in OFF_VALUES.get(name, ()):
                     read(self, name, value)
+        if self._is_chat and isinstance(variables := self.body.get("chat_template_kwargs"), dict):
+            self._check_variables(variables)
         if isinstance(stop := self.body.get("stop"), str | list):
             self.body["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
 
@@ -84,6 +94,15 @@ class Respelling:
             body.pop("repeat_last_n", None)  # the window of a penalty that is off
         if isinstance(text := body.get("grammar"), str):
             body["grammar"] = {"type": "ebnf", "value": text} if text else None
+
+    def _check_variables(self, variables: dict[str, Any]) -> None:
+        """The server's own variables would replace these."""
+        for name in ("add_generation_prompt", "continue_final_message"):
+            self._as_we_do(name, variables.get(name))
+        for name, instead in _OWN_VARIABLES.items():
+            if not is_empty(variables.get(name)):
+                path = f"chat_template_kwargs.{name}"
+                raise InvalidRequest(f"`{path}` is not supported; {instead}", path)
 
     def _set(self, field: str, value: Any, origin: str) -> None:
         if value is None:
@@ -155,6 +174,25 @@ class Respelling:
         elif isinstance(variables := self.body.get("chat_template_kwargs") or {}, dict):
             self.body["chat_template_kwargs"] = {"enable_thinking": True} | variables
 
+    def _reasoning(self, name: str, given: Any) -> None:
+        """The object of OpenAI's Responses API and of OpenRouter."""
+        if not isinstance(given, dict):
+            return self._think(name, given)
+        for key, value in given.items():
+            path = f"{name}.{key[:50]}"
+            if value is None or (key, value) in (("exclude", False), ("summary", "auto")):
+                continue
+            if key == "max_tokens":
+                self._set("thinking_budget", value, path)
+            elif isinstance(value, {"effort": str, "enabled": bool}.get(key, ())):
+                self._think(path, value)
+            else:
+                raise InvalidRequest(
+                    f"`{path}` is not supported with this value; `{name}` takes a string as `effort`, "
+                    "a boolean as `enabled`, and `max_tokens`",
+                    path,
+                )
+
     def _as_we_do(self, name: str, value: Any) -> None:
         """These pass where they describe what the route does anyway."""
         messages = self.body.get("messages")
@@ -180,6 +218,7 @@ _READERS: dict[str, Callable[[Respelling, str, Any], None]] = {
         ("add_generation_prompt", "continue_final_message", "add_special_tokens", "raw"), Respelling._as_we_do
     ),
     "format": Respelling._format,
+    "reasoning": Respelling._reasoning,
     "structured_outputs": Respelling._structured_outputs,
     "bad_words": Respelling._bad_words,
     "dry_multiplier": Respelling._dry,

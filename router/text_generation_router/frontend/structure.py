@@ -152,9 +152,8 @@ def _from_response_format(given: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _tools(options: ToolOptions, default_choice: str, context: AppContext) -> tuple[list[Tool], str]:
-    settings, names = context.settings, [len(tool.function.name) for tool in options.tools or ()]
-    check_limit("tools", "the length of ", len(names), settings.max_tools, "--max-tools")
-    longest = max(names, default=0)
+    settings = context.settings
+    longest = max((len(tool.function.name) for tool in options.tools or ()), default=0)
     check_limit(
         "tools", "the length of a name in ", longest, settings.max_tool_name_length, "--max-tool-name-length"
     )

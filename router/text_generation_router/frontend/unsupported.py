@@ -108,7 +108,6 @@ OPTIONS = {
     ),
     **_each("reasoning_format", "thinking is in `reasoning_content`", "auto", "deepseek"),
     **_each("parse_tool_calls detokenize", _LEAVE, True),
-    **_each("reasoning", "use `reasoning_effort` or `thinking_budget`"),
     # Those of our other routes
     **_each("inputs prompt messages", "this route takes its text in another field"),
     **_each("tools tool_prompt chat_template_kwargs reasoning_effort show_schema", _CHAT),

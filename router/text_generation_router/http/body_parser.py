@@ -13,7 +13,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from text_generation_router.http.json_body import load_json
-from text_generation_router.http.validation import validate
+from text_generation_router.http.validation import Lengths, validate
 
 _INLINE_BYTES = 2**16  # a few milliseconds at worst
 
@@ -21,7 +21,8 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class BodyParser:
-    def __init__(self, max_values: int) -> None:
+    def __init__(self, max_values: int, lengths: Lengths) -> None:
+        self._lengths = lengths
         self._max_values = max_values
         self._thread = ThreadPoolExecutor(1, "bodies")
         self._rested_at = 0.0
@@ -42,4 +43,4 @@ class BodyParser:
             self._rested_at = time.monotonic() + time.thread_time() - start
 
     def _parse(self, model: type[_Model], body: bytes) -> _Model:
-        return validate(model, load_json(body, self._max_values))
+        return validate(model, load_json(body, self._max_values), self._lengths)

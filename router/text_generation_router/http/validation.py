@@ -1,8 +1,9 @@
 """Checks a body against a route's fields, and says which of them is wrong."""
 
 import re
+from collections.abc import Mapping
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -19,11 +20,19 @@ _IN_JSON_TERMS = {
 }
 
 _Model = TypeVar("_Model", bound=BaseModel)
+Lengths = Mapping[str, tuple[int, str]]  # for the name of a list: the most items, and the flag that says so
 
 
-def validate(model: type[_Model], value: Any) -> _Model:
+class BodyState(NamedTuple):
+    """What the validators of one body share."""
+
+    lengths: Lengths
+    compared: dict[Any, str | None]  # the unknown names that they have met
+
+
+def validate(model: type[_Model], value: Any, lengths: Lengths | None = None) -> _Model:
     try:
-        return model.model_validate(value, context={})  # for the unknown names that it meets
+        return model.model_validate(value, context=BodyState(lengths or {}, {}))
     except ValidationError as invalid:
         errors = invalid.errors(include_input=False, include_url=False)
     # For a union, the option that got furthest is the one that the client meant.

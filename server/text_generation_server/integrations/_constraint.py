@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from text_generation_proto.formats import GENERIC_FORMAT, TOOL_FORMATS, TOOL_NAME
+from text_generation_proto.formats import GENERIC_FORMAT, TOOL_FORMATS, TOOL_NAME, TOOL_SCHEMA_KEYS
 from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
 from text_generation_server.grammar.internal import (
     CALLS,
@@ -22,7 +22,6 @@ from text_generation_server.grammar.internal import (
 from text_generation_server.integrations._vocabularies import with_markers
 
 _FORMATS = {each.name: each for each in (GENERIC_FORMAT, *TOOL_FORMATS)}
-_SCHEMA_KEYS = ("parameters", "arguments", "input_schema")
 _FORMS = 'give {"type": ..., "value": ...}, a pydantic model or a list of tools'
 
 
@@ -95,13 +94,13 @@ def _schemas(tools: object) -> dict[str, dict[str, Any]]:
         if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
             raise GrammarError(f'tool {index} must be {{"type": "function", "function": {{"name": ...}}}}')
         # `return` is what transformers' `get_json_schema` adds.
-        check_keys(function, "name", "description", *_SCHEMA_KEYS, "strict", "return")
+        check_keys(function, "name", "description", *TOOL_SCHEMA_KEYS, "strict", "return")
         name = function.get("name")
         if not isinstance(name, str) or not re.fullmatch(TOOL_NAME, name):
             raise GrammarError(f"tool {index} needs a name of letters, digits, spaces and _.:/@#+-")
         if name in schemas:
             raise GrammarError(f"two tools are named {brief(name)}")
-        if astray := [key for key in _SCHEMA_KEYS if tool.get(key)]:
+        if astray := [key for key in TOOL_SCHEMA_KEYS if tool.get(key)]:
             raise GrammarError(f'tool {index} has "{astray[0]}" beside "function"; move it inside')
         if not isinstance(schema := _as_schema(tool_schema(function)), dict | None):
             raise GrammarError(f"the `parameters` of the tool {brief(name)} must be a JSON Schema object")
@@ -110,7 +109,7 @@ def _schemas(tools: object) -> dict[str, dict[str, Any]]:
 
 
 def tool_schema(function: Mapping[str, Any]) -> Any:
-    keys = [key for key in _SCHEMA_KEYS if function.get(key) not in (None, {})]
+    keys = [key for key in TOOL_SCHEMA_KEYS if function.get(key) not in (None, {})]
     if len(keys) > 1:
         raise GrammarError(
             f'the tool {brief(function["name"])} has both "{keys[0]}" and "{keys[1]}"; give one'

@@ -10,7 +10,6 @@ from text_generation_router.chat.model import Prompt
 from text_generation_router.chat.reply import PartKind
 from text_generation_router.errors import InvalidRequest, TemplateError
 from text_generation_router.frontend.context import AppContext
-from text_generation_router.frontend.fields import check_limit
 from text_generation_router.frontend.requests import RequestParams, check_limits, to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.structure import read_output_spec
@@ -28,9 +27,6 @@ async def chat_completions(raw: bytes, responder: Responder) -> None:
 
 
 async def read_chat(body: ChatBody, size: int, context: AppContext) -> tuple[RequestParams, Prompt]:
-    check_limit(
-        "messages", "the length of ", len(body.messages), context.settings.max_messages, "--max-messages"
-    )
     output_spec = read_output_spec(body, context)
     if body.reasoning_effort == "none":
         output_spec = replace(output_spec, thinking_budget=0)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from text_generation_router.api.openai.chat import read_chat
 from text_generation_router.api.openai.messages import ChatBody
@@ -12,7 +12,7 @@ from text_generation_router.api.tgi.generate import (
     generated_text,
 )
 from text_generation_router.errors import InvalidRequest
-from text_generation_router.frontend.fields import CheckedModel, Items, StrictModel
+from text_generation_router.frontend.fields import CheckedModel, Items
 from text_generation_router.frontend.requests import to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.unsupported import Unsupported
@@ -20,26 +20,28 @@ from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import Generation, likeliest
 
 
+def _kind_of(instance: Any) -> str:
+    is_chat = isinstance(instance, dict) and instance.get("inputs") is None and "messages" in instance
+    return "ChatBody" if is_chat else "GenerateBody"
+
+
+# Each is read as one kind only, since the other would refuse its fields.
+_Instance = Annotated[
+    Annotated[GenerateBody, Tag("GenerateBody")] | Annotated[ChatBody, Tag("ChatBody")],
+    Discriminator(_kind_of),
+]
+
+
 class VertexBody(CheckedModel):
     refused = dict.fromkeys(
         GenerateBody.refused.keys() - {"stream"}, Unsupported("put it into each of the `instances`")
     )
 
-    instances: Annotated[Items[GenerateBody | ChatBody], Field(min_length=1)]
-
-
-class _Unchecked(StrictModel):
-    instances: list[Any]
+    instances: Annotated[Items[_Instance], Field(min_length=1)]
 
 
 async def vertex(raw: bytes, responder: Responder) -> None:
     context = responder.context
-    count = len((await context.bodies.parse(_Unchecked, raw)).instances)  # checking very many takes seconds
-    limit = min(context.settings.max_client_batch_size, context.settings.max_concurrent_requests)
-    if count > limit:
-        raise InvalidRequest(
-            f"there are {count} `instances`, and the limit is {limit} (--max-client-batch-size)"
-        )
     instances = (await context.bodies.parse(VertexBody, raw)).instances
     batches: list[list[GenerateRequest]] = []
     for body in instances:
