@@ -143,6 +143,8 @@ def test_forced_text_that_looks_like_a_special_token_is_spelt_out():
         ("regex", "a[xy]"),
         ("regex", "a(?![b-w])[b-x]"),
         ("choice", ["ax", "bx"]),
+        ("choice", ["a", "b", "x"]),
+        ("choice", ["a", "ab", "abxa"]),
         ("ebnf", 'root ::= "a" root "b" | "x"'),
     ],
 )
@@ -174,7 +176,8 @@ def all_texts(grammar, vocabulary: Vocabulary, steps: int) -> set[str]:
         ("regex", "aü|b[ü-ÿ]|c[é-ü]", {"cé"}),
         ("regex", "(?!ab)[ac][bx]", {"cb"}),
         ("regex", "a<think>|b<thin", {"a<think>"}),
-        ("choice", ["añ", "bé", "c"], {"bé", "c"}),
+        ("regex", "añ|bé|c", {"bé", "c"}),
+        ("choice", ["a<think>", "bé", "c"], {"a<think>", "bé", "c"}),
         ("ebnf", 'root ::= "a" root "b" | "c" | "b" x\nx ::= "c" x "a" | "ñ"', {"c", "acb"}),
     ],
 )

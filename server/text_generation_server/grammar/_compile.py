@@ -45,9 +45,11 @@ def compile_grammar(grammar: Mapping[str, Any], vocabulary: Vocabulary) -> Gramm
         return compile_source(source._replace(check_keywords=bool(grammar.get("check_keywords"))), vocabulary)
 
 
-def compile_source(source: Source, vocabulary: Vocabulary) -> Grammar:
+def compile_source(source: Source, vocabulary: Vocabulary, salt: str = "") -> Grammar:
     with refusing_deep_nesting():
-        return vocabulary._cache.get(repr(source), lambda job: _build(source, vocabulary, job.account))
+        return vocabulary._cache.get(
+            repr((source, salt)), lambda job: _build(source, vocabulary, job.account)
+        )
 
 
 @contextmanager
@@ -62,7 +64,8 @@ def lower_for_engine(
     source: Source, tokens: TokenIndex, sizes: SizeLimits = DEFAULT_SIZES
 ) -> tuple[EngineSpec, GrammarIR]:
     """The first half, which holds the GIL throughout."""
-    ir = writable(lower(source, sizes), tokens)
+    # Without one of its choices, another would be given where that one is right.
+    ir = writable(lower(source, sizes), tokens, whole=source.syntax == "choice")
     table = None
     if source.syntax in ("regex", "choice") and is_plain(expr := ir.terminals[ir.start]):
         table = plan_table(expr, tokens)

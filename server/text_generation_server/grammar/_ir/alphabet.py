@@ -49,8 +49,8 @@ class _Alphabet(NamedTuple):
 _ALPHABETS: WeakKeyDictionary[TokenIndex, _Alphabet] = WeakKeyDictionary()
 
 
-def writable(ir: GrammarIR, tokens: TokenIndex) -> GrammarIR:
-    """`ir` without the parts that need a character for which there is no token.
+def writable(ir: GrammarIR, tokens: TokenIndex, whole: bool = False) -> GrammarIR:
+    """`ir` without the parts that need a character for which there is no token; with `whole`, a refusal.
 
     A class stays whole if some member can be written: masks hold only tokens that exist anyway.
     """
@@ -65,7 +65,7 @@ def writable(ir: GrammarIR, tokens: TokenIndex) -> GrammarIR:
     pruner = _Pruner(ir.terminals, alphabet, tokens)
     terminals = {name: body for name in ir.terminals if (body := pruner.terminal(name)) is not NOTHING}
     rules = _finishing(ir.rules, terminals)
-    if ir.start not in rules and ir.start not in terminals:
+    if (whole and pruner.lacking) or (ir.start not in rules and ir.start not in terminals):
         needed = (
             f"{pruner.lacking[0]!r} (U+{ord(pruner.lacking[0]):04X})" if pruner.lacking else "a character"
         )
