@@ -20,14 +20,16 @@ from fastapi import Body, FastAPI
 from fastapi.middleware import Middleware
 from fastapi.testclient import TestClient
 from manual import commands, curl
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 from vllm.config import ModelConfig, StructuredOutputsConfig
+from vllm.exceptions import VLLMValidationError
 from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.sample.logits_processor import BatchUpdate, MoveDirectionality
 from vllm.v1.structured_output.backend_types import StructuredOutputOptions
 from vllm_server import CONTEXT, ENVIRONMENT, MODEL, ROOT, serve
 
-from text_generation_server.grammar import GrammarError, Matcher
+from text_generation_server.grammar import GrammarError, Matcher, _compile
 from text_generation_server.integrations.vllm.backend import GrammarBackend
 from text_generation_server.integrations.vllm.middleware import RefuseBeamSearch
 from text_generation_server.integrations.vllm.v1 import GrammarLogitsProcessor
@@ -376,6 +378,43 @@ def test_pydantic_models_travel_as_json():
 def test_parameters_that_overrule_the_mask_are_refused(rival):
     with pytest.raises(ValueError, match=next(iter(rival))):
         GrammarLogitsProcessor.validate_params(SamplingParams(extra_args={"grammar": regex("a")}, **rival))
+
+
+def test_v1_does_not_start_without_the_plugin(config, monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "another")
+    with pytest.raises(ValueError, match="add text_generation_server to VLLM_PLUGINS"):
+        GrammarLogitsProcessor(config, torch.device("cpu"), False)
+
+
+def front_end(*processors):
+    """Returns what vLLM's own input processor makes of a grammar and a salt."""
+    arguments = EngineArgs(MODEL, max_model_len=CONTEXT, logits_processors=list(processors))
+    process = InputProcessor(arguments.create_engine_config()).process_inputs
+
+    def admitted(grammar, salt=None):
+        prompt = {"type": "token", "prompt_token_ids": [5, 6], "cache_salt": salt}
+        return process("id", prompt, SamplingParams(extra_args={"grammar": grammar}), ("generate",))
+
+    return admitted
+
+
+def test_a_grammar_is_refused_where_no_processor_would_enforce_it():
+    admitted = front_end()
+    assert admitted(None).prompt_token_ids == [5, 6]
+    with pytest.raises(VLLMValidationError, match="--logits-processors"):
+        admitted(regex("a"))
+
+
+def test_a_salt_keeps_compiled_grammars_apart(processor, tokenizer, monkeypatch):
+    builds, build = [], _compile._build
+    monkeypatch.setattr(_compile, "_build", lambda *given: builds.append(given) or build(*given))
+    admitted, counts = front_end(GrammarLogitsProcessor), []
+    for salt in ("mine", "mine", "yours", None):
+        params = admitted(regex("a secret"), salt).sampling_params
+        processor.update_state(BatchUpdate(1, [], [(0, params, [5, 6], [])], []))
+        processor.apply(torch.zeros(1, len(tokenizer)))
+        counts.append(len(builds))
+    assert counts == [2, 2, 4, 6]  # in the front end and in the worker
 
 
 def test_speculative_decoding_is_refused(config):

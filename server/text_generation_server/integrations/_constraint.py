@@ -32,9 +32,15 @@ class Constraint:
     source: Source
     closes: bool  # whether the answer is steered to an end within its budget
     markers: bool = False  # whether special tokens such as [TOOL_CALLS] stand for their own characters
+    salt: str = ""  # only constraints with the same one share a compiled grammar
 
     def compile(self, vocabulary: Vocabulary) -> Grammar:
-        return compile_source(self.source, with_markers(vocabulary) if self.markers else vocabulary)
+        return compile_source(
+            self.source, with_markers(vocabulary) if self.markers else vocabulary, self.salt
+        )
+
+    def salted(self, salt: str) -> "Constraint":
+        return replace(self, salt=salt)
 
     def after_a_space(self) -> "Constraint":
         return replace(self, source=self.source._replace(lead=" "))

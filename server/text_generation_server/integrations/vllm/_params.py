@@ -8,26 +8,26 @@ from text_generation_server.grammar import GrammarError
 from text_generation_server.integrations._constraint import read_constraint
 from text_generation_server.integrations._vocabularies import byte_vocabulary
 
+from ._admission import ADMISSION, Admission, grammar_of
+
 # Each of these chooses or forbids tokens, and would contradict the grammar.
 _RIVALS = ("structured_outputs", "thinking_token_budget", "trace_decode_token_ids")
-
-
-def grammar_of(params: SamplingParams) -> object:
-    """None for a plain request."""
-    return (params.extra_args or {}).get("grammar")
 
 
 def check_params(params: SamplingParams) -> None:
     """Raises ValueError, or leaves the grammar as a string, since a class can't travel to the engine."""
     if (grammar := grammar_of(params)) is None:
         return
+    admission = ADMISSION.get() or Admission("")
+    admission.is_checked = True
     for name in _RIVALS:
         if getattr(params, name) is not None:
             raise ValueError(f"a grammar can't be combined with {name}; leave one of them out")
     if params.stop:
         raise ValueError("a stop string could end a grammar's answer early; leave `stop` out")
     try:
-        read_constraint(grammar).compile(byte_vocabulary())  # the front end isn't told the model
+        # The front end isn't told the model.
+        read_constraint(grammar).salted(admission.salt).compile(byte_vocabulary())
     except GrammarError as error:
         raise ValueError(f"invalid grammar: {error}") from None
     if not isinstance(grammar, str):

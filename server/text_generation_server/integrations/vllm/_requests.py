@@ -22,8 +22,8 @@ from text_generation_server.integrations._answer_state import AnswerState, State
 from text_generation_server.integrations._constraint import read_constraint
 from text_generation_server.sampling.steering import Scores
 
+from ._admission import SALT_KEY, grammar_of
 from ._model import model_vocabulary
-from ._params import grammar_of
 
 logger = logging.getLogger(__name__)
 
@@ -57,11 +57,13 @@ class Requests:
         if (grammar := grammar_of(params)) is None:
             return None
         room = self._model.max_model_len - prompt_length
-        cache = self._compiler.submit(self._start, grammar, min(params.max_tokens or room, room))
+        salt = str(params.extra_args.get(SALT_KEY, ""))
+        cache = self._compiler.submit(self._start, grammar, salt, min(params.max_tokens or room, room))
         return Request(params, cache, self._vocabulary, self._failures)
 
-    def _start(self, grammar: object, budget: int) -> StateCache:
-        return StateCache(AnswerState.start(read_constraint(grammar), self._vocabulary, budget), capacity=2)
+    def _start(self, grammar: object, salt: str, budget: int) -> StateCache:
+        constraint = read_constraint(grammar).salted(salt)
+        return StateCache(AnswerState.start(constraint, self._vocabulary, budget), capacity=2)
 
 
 class Request:

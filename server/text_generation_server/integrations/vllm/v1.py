@@ -5,19 +5,20 @@ from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.v1.sample.logits_processor import BatchUpdate, LogitsProcessor, MoveDirectionality
 
-from ._beam_search import guard_beam_search
 from ._params import check_params
+from ._plugin import install_guards, require_plugin
 from ._requests import Request, Requests, mask_rows
 
 __all__ = ["GrammarLogitsProcessor"]
 
-guard_beam_search()
+install_guards()
 
 
 class GrammarLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
     """Holds each request to the grammar in its `extra_args["grammar"]`, if it has one."""
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device, is_pin_memory: bool) -> None:
+        require_plugin()
         self._requests = Requests(vllm_config)
         self._rows: dict[int, tuple[Request, list[int]]] = {}  # vLLM keeps each list of tokens up to date
 

@@ -5,13 +5,13 @@ from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 
-from ._beam_search import guard_beam_search
 from ._params import check_params
+from ._plugin import install_guards
 from ._requests import Request, Requests, mask_rows
 
 __all__ = ["GrammarLogitsProcessor"]
 
-guard_beam_search()
+install_guards()
 
 
 class GrammarLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
