@@ -136,6 +136,7 @@ class TestOneGroup:
         [
             ({"SHARD_SECRET": "not the same as the shards'"}, "has another SHARD_SECRET"),
             ({"MAX_BATCH_PREFILL_TOKENS": "64"}, "--max-batch-prefill-tokens is 64 for the router, but 512"),
+            ({"CPU_KERNELS": "portable"}, "--cpu-kernels (CPU_KERNELS) is set only for the router"),
         ],
     )
     def test_a_router_that_does_not_fit_is_refused_and_does_no_harm(self, group, changes, message):

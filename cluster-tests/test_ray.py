@@ -247,6 +247,7 @@ class TestInside:
             ({"flags": "--model-id m --shards 2"}, "there is no flag --shards"),
             ({"flags": "--model-id m --api-key=k"}, "set API_KEY"),
             ({"flags": ["--model-id", "m", "--port", 80]}, "http_options"),
+            ({"flags": "--model-id m --write-timeout 5"}, "drop --write-timeout"),
         ],
     )
     def test_mistakes_are_refused_before_anything_starts(self, args, reason):

@@ -193,13 +193,14 @@ class GrammarFlags(Section, title="grammars"):
     disable_grammar_support: bool = switch("refuse requests that have a grammar", shared=True)
     on_length: str = flag("cut", values.one_of("cut", "close"),
         help="cut or close: an answer that overruns its budget, unless its request says")
-    max_schema_bytes: int = flag(4 << 20, _POSITIVE, "in a JSON Schema, or in all of a request's tools")
-    max_schema_depth: int = flag(128, _POSITIVE, "subschemas inside each other")
-    max_schema_properties: int = flag(50_000, _POSITIVE, "of one object")
-    max_enum_values: int = flag(100_000, _POSITIVE, "in one enum")
-    max_regex_bytes: int = flag(256 << 10, _POSITIVE, "in a regex")
-    max_ebnf_bytes: int = flag(1 << 20, _POSITIVE, "in an EBNF grammar")
-    max_choice_bytes: int = flag(8 << 20, _POSITIVE, "in a list of choices")
+    max_schema_bytes: int = flag(4 << 20, _POSITIVE, shared=True,
+        help="in a JSON Schema, or in all of a request's tools")
+    max_schema_depth: int = flag(128, _POSITIVE, "subschemas inside each other", shared=True)
+    max_schema_properties: int = flag(50_000, _POSITIVE, "of one object", shared=True)
+    max_enum_values: int = flag(100_000, _POSITIVE, "in one enum", shared=True)
+    max_regex_bytes: int = flag(256 << 10, _POSITIVE, "in a regex", shared=True)
+    max_ebnf_bytes: int = flag(1 << 20, _POSITIVE, "in an EBNF grammar", shared=True)
+    max_choice_bytes: int = flag(8 << 20, _POSITIVE, "in a list of choices", shared=True)
     grammar_compile_timeout: float = flag(20, values.number_between(0, 86400), shared=True,
         help="seconds for one compile")
     grammar_compile_memory: int = flag(2 << 30, _BYTES, "bytes for one compile", shared=True)

@@ -61,6 +61,7 @@ class Greeting(_message.Message):
 
     ADDRESSES_FIELD_NUMBER: _builtins.int
     SHARED_SETTINGS_FIELD_NUMBER: _builtins.int
+    GIVEN_FLAGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Of all the shards, by rank."""
@@ -69,15 +70,20 @@ class Greeting(_message.Message):
     def shared_settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The settings that the ranks have agreed on, in JSON, by the names that operators know."""
 
+    @_builtins.property
+    def given_flags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The keys of the flags that some rank was given."""
+
     def __init__(
         self,
         *,
         addresses: _abc.Iterable[_builtins.str] | None = ...,
         shared_settings: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        given_flags: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "shared_settings", b"shared_settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "given_flags", b"given_flags", "shared_settings", b"shared_settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -58,6 +58,7 @@ class Settings(CommonFlags):
     json_logs: bool
     secret: str | None = field(default=None, repr=False)  # of calls over TCP
     shared_settings: dict[str, str] = field(default_factory=dict)  # to compare with other launchers' children
+    given_flags: list[str] = field(default_factory=list)  # their keys, for the same purpose
 
     def shard_address(self, rank: int) -> str:
         return f"unix:{Path(self.private_folder) / f'shard-{rank}'}"

@@ -8,7 +8,7 @@ from text_generation_launcher.flags.parser import log_ignored, parse_flags
 from text_generation_launcher.model.chat_template import ChatTemplates
 from text_generation_launcher.processes.settings import router_settings, shard_settings
 from text_generation_proto.launch import StartupError
-from text_generation_proto.remote import disagreement
+from text_generation_proto.remote import disagreement, misplaced
 
 SECRET = {"SHARD_SECRET": "sixteen or more characters\n"}
 RANKS = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
@@ -77,6 +77,7 @@ def test_refusals(line, environment, named):
         ("--step-timeout 600 --num-shard 4 --grammar-compile-timeout 20", "", None),
         ("--max-batch-prefill-tokens 512", "--max-batch-prefill-tokens 64", "512 for the router, but 64"),
         ("--warper a=b:C", "", "but not set for the shards"),
+        ("--max-schema-bytes 900", "", "900 for the router"),
         ("--model-id other/model", "", "--model-id"),
     ],
 )
@@ -86,3 +87,21 @@ def test_the_router_insists_on_what_it_was_given(router, shards, named):
     ours = with_remote_shards(settings, flags, flags.shard_host).shared_settings
     reason = disagreement(ours, shard(shards).shared_settings, "the router", "the shards")
     assert "the version" in ours and (named in reason if named else reason is None)
+
+
+@pytest.mark.parametrize(
+    ("router", "shards", "named"),
+    [
+        ("", "--api-key hunter2", "--api-key (API_KEY) is set only for the shards"),
+        ("--max-tools 5", "--max-tools 5 --on-length close", "give it to the router"),
+        ("--cpu-kernels avx2", "", "give it to the shards"),
+        ("--api-key hunter2 --shard-threads 1", "--api-key hunter2 --shard-threads 1", None),
+        ("--max-tools 5 --port 1", "--shard-threads 1 --speculate 2 --json-output", None),
+    ],
+)
+def test_a_flag_that_only_the_other_side_acts_on_is_refused(router, shards, named):
+    flags = start(f"--shard-host a {router}", SECRET)
+    settings = with_remote_shards(router_settings(flags, "private", 3, None, ChatTemplates()), flags, "a")
+    theirs = shard(shards).given_flags
+    reason = misplaced(settings.given_flags, theirs)
+    assert "hunter2" not in str(theirs) and (named in reason if named else reason is None)

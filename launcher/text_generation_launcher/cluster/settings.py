@@ -25,6 +25,7 @@ def under_torchrun(
         interface=(torchrun.interface or network.interface_of(address)) if torchrun.spans_hosts else "lo",
         ping_seconds=min(flags.step_timeout, PING_SECONDS),
         shared_settings=_shared_settings(flags, _SHARED) | found,
+        given_flags=sorted(flags.given),
     )
 
 
@@ -34,6 +35,7 @@ def with_remote_shards(router: RouterSettings, flags: Flags, shard_host: str) ->
         router,
         first_shard=network.join_address(shard_host, flags.shard_port),
         shared_settings=_shared_settings(flags, [flag for flag in _SHARED if flag.key in flags.given]),
+        given_flags=sorted(flags.given),
     )
 
 

@@ -72,10 +72,10 @@ def log_ignored(flags: Flags, environment: Mapping[str, str]) -> None:
         }
         for name in filter(unused.get, unused):
             logger.warning("%s is ignored: without torchrun or --shard-host, shards use Unix sockets", name)
-    if flags.shard_host:
-        for key in sorted(flags.given & {"cpu_kernels", "cuda_memory_fraction", "shard_threads"}):
-            logger.warning("--%s is ignored: give it to the shards", key.replace("_", "-"))
-    elif flags.device == "cpu":
+    if flags.torchrun:  # no refusal, as other programs set these variables too
+        for key in sorted(flags.given & {"hostname", "port"}):
+            logger.warning("--%s is ignored: only the router serves HTTP", key)
+    if not flags.shard_host and flags.device == "cpu":
         for key in sorted(flags.given & {"cuda_graphs", "cuda_memory_fraction"}):
             logger.warning("--%s is ignored: the model runs on the CPU", key.replace("_", "-"))
         if trouble := "--backend fused does not use GPUs" if flags.gpus.count else flags.gpus.trouble:

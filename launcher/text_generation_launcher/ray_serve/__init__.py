@@ -26,6 +26,7 @@ _MOST_RELAYED = 65536  # by one ingress; the replicas' own limits come first
 _SPARE_SLOTS = 64  # in a full replica, for its health and its 429s, which Ray would otherwise queue
 _MOST_IMBALANCE = 8  # open requests that a replica may be ahead by, and still be chosen for its cache
 _STOP_SECONDS = 10  # for the launcher, after the last request
+_PROXYS_OWN = {"header_timeout", "keep_alive_timeout", "max_unsent_bytes", "write_timeout"}
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
@@ -39,6 +40,8 @@ def build_app(args: Mapping[str, Any]) -> Any:
         raise StartupError(
             "Ray logs an application's arguments; in place of --api-key, set API_KEY on each node"
         )
+    if unused := sorted(flags.given & _PROXYS_OWN):
+        raise StartupError(f"Ray's proxy has the clients' connections; drop --{unused[0].replace('_', '-')}")
     drain_seconds = flags.graceful_termination_timeout + _STOP_SECONDS
     model = serve.deployment(
         Model,

@@ -9,7 +9,7 @@ import grpc
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import RouterSettings, StartupError, report_hang
-from text_generation_proto.remote import disagreement
+from text_generation_proto.remote import disagreement, misplaced
 from text_generation_router.shards.channels import ShardChannels, ShardLost
 from text_generation_router.shards.client import ShardClient
 
@@ -54,7 +54,7 @@ class RemoteShards(ShardClient):
             shared = dict(greeting.shared_settings)
             if reason := disagreement(
                 self._agreed or self._settings.shared_settings, shared, "the router", "the shards"
-            ):
+            ) or misplaced(self._settings.given_flags, greeting.given_flags):
                 raise StartupError(reason)
             self.channels = ShardChannels(
                 greeting.addresses, json.loads(shared["--step-timeout"]), self._settings.secret

@@ -30,6 +30,7 @@ _WATCH_SECONDS = 1
 class Rendezvous:
     store: Store  # no earlier group has used it
     addresses: list[str]  # of the shards, by rank
+    given_flags: list[str]  # that some rank was given
 
 
 def join_group(
@@ -38,6 +39,7 @@ def join_group(
     size: int,
     address: str,
     shared_settings: Mapping[str, str],
+    given_flags: list[str],
     secret: str,
     on_break: Callable[[str], object],
 ) -> Rendezvous:
@@ -45,7 +47,12 @@ def join_group(
     # A connection serves one thread at a time.
     board = PrefixStore(_PREFIX, store.clone())  # type: ignore[attr-defined]
     text = json.dumps(
-        {"address": address, "settings": dict(shared_settings), "process": secrets.token_hex(16)}
+        {
+            "address": address,
+            "settings": dict(shared_settings),
+            "given": given_flags,
+            "process": secrets.token_hex(16),
+        }
     ).encode()
     board.set(f"card/{rank}", (_signature(text, secret) + text).decode())
     card_keys, seen_keys = ([f"{kind}/{each}" for each in range(size)] for kind in ("card", "seen"))
@@ -68,7 +75,8 @@ def join_group(
             "give torchrun a --master-addr that means the same on every host"
         )
     threading.Thread(target=lambda: on_break(_watch(board, card_keys, cards)), daemon=True).start()
-    return Rendezvous(PrefixStore(f"{_PREFIX}/{name}", store), addresses)
+    given = sorted({key for member in members for key in member["given"]})
+    return Rendezvous(PrefixStore(f"{_PREFIX}/{name}", store), addresses, given)
 
 
 def _watch(board: Store, keys: list[str], cards: list[bytes]) -> str:

@@ -87,7 +87,11 @@ def load_shard(settings: ShardSettings) -> ShardService:
     )
     service = ShardService(info, ModelRunner(decoder), sampler, images)
     if joined:
-        service.greeting = pb.Greeting(addresses=joined.addresses, shared_settings=settings.shared_settings)
+        service.greeting = pb.Greeting(
+            addresses=joined.addresses,
+            shared_settings=settings.shared_settings,
+            given_flags=joined.given_flags,
+        )
     return service
 
 
@@ -127,7 +131,9 @@ def _join_group(settings: ShardSettings, backend: Backend) -> Rendezvous:
     logger.info("Shard %d of %d is waiting for the others", settings.rank, settings.num_shard)
     try:
         store, rank, size = next(rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
-        return join_group(store, rank, size, settings.address, shared, settings.secret, abandon)
+        return join_group(
+            store, rank, size, settings.address, shared, settings.given_flags, settings.secret, abandon
+        )
     except DistError as error:
         raise StartupError(f"shard {settings.rank} has lost torchrun's store: {error}") from error
 
