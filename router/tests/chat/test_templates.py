@@ -185,6 +185,23 @@ def test_variables_cannot_replace_the_conversation(plain):
     assert made.text == "<s>user\na</s>\n<s>assistant\n"
 
 
+def test_no_message_is_dropped_for_its_role(plain):
+    picky = TURNS.replace(
+        "in messages", "in messages if m.role in ('user', 'assistant') or m is sameas first"
+    )
+    picky = "{% set first = messages[0] if messages[0].role == 'system' %}" + picky
+    first, later = ({"role": "system", "content": text} for text in "bc")
+    made = prompt(plain, picky, [first, user("a"), later])
+    assert made == prompt(plain, TURNS, [first, user("a"), user("c")])
+    assert prompt(plain, TURNS, [user("a"), later]).text.count("<s>system") == 1
+    human = {"role": "human", "content": "a"}
+    with pytest.raises(TemplateError, match="drop a message with the role 'human'"):
+        prompt(plain, picky, [human])
+    assert "<s>human\na" in prompt(plain, TURNS, [human]).text
+    with pytest.raises(TemplateError, match="64 different roles"):
+        prompt(plain, TURNS, [human | {"role": f"r{number}"} for number in range(65)])
+
+
 def test_a_last_message_of_the_assistant_is_continued(plain):
     made = prompt(plain, TURNS, [user("a"), {"role": "assistant", "content": "Well, "}])
     assert (made.text, made.begun) == ("<s>user\na</s>\n<s>assistant\nWell,", "Well,")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from text_generation_proto.formats import GENERIC_FORMAT, THINKING_FORMATS, TOOL_FORMATS, ToolFormat
 from text_generation_router.chat import content_parts, history
 from text_generation_router.chat.history import Message, Tool
+from text_generation_router.chat.roles import Roles
 from text_generation_router.chat.template import DEFAULT_LIMITS, ChatTemplate, RenderLimits, RenderTimeout
 from text_generation_router.errors import TemplateError
 from text_generation_router.images.image import Image
@@ -55,6 +56,7 @@ class ChatModel:
         self._end = secrets.token_hex(12)
         self._image_token = image_token
         self._takes_parts = bool(image_token) and self._writes_images()
+        self._roles = Roles(lambda messages: self._render(messages, [], {}, True, limits))
         self.tool_format = self._find_tool_format()
         self.thinking = next(
             (
@@ -90,6 +92,7 @@ class ChatModel:
             messages = history.with_short_ids(messages)
             if self.tool_format.between is None:
                 messages = history.one_call_a_turn(messages)
+        messages = self._roles.kept(messages)
 
         variables = self._as_text(dict(conversation.variables))
         last, given = messages[-1], conversation.messages[-1]
