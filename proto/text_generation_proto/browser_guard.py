@@ -47,9 +47,10 @@ class BrowserGuard:
         if b"origin" in headers and not is_script:
             origin = headers[b"origin"].decode("latin-1")
             if not (self.lists(origin) or _is_own(origin, host, headers)):
+                which = "the origin of a web server that holds them" if origin == "null" else "that origin"
                 raise Forbidden(
                     f"pages of the origin {origin[:_SHOWN]!r} may not call this server; "
-                    "to let them, start it with --cors-allow-origin and that origin"
+                    f"to let them, start it with --cors-allow-origin and {which}"
                 )
 
     def lists(self, origin: str) -> bool:
