@@ -219,7 +219,11 @@ def test_a_repeat_that_the_model_wants_stands_until_it_is_a_loop(server):
     call, options = '{"tool": "roll", "arguments": {}}\n', {"tools": [tool("roll")], "max_new_tokens": 200}
     twice = server.generate(f"Roll twice:\n{call * 2}Done.\n\n" * 4 + "Roll twice:\n", **options)
     assert len(json.loads(twice["generated_text"])) == 2
-    assert len(json.loads(server.generate(call * 12, **options)["generated_text"])) == 5
+    assert "steered" not in twice
+    for budget, counts in ((100, range(5, 10)), (400, [20])):
+        loop = server.generate(call * 12, **options | {"max_new_tokens": budget})
+        assert len(json.loads(loop["generated_text"])) in counts
+        assert loop["steered"] and loop["details"]["finish_reason"] == "length" and "complete" not in loop
 
 
 def test_generate_takes_every_tool_choice(server):

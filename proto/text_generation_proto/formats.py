@@ -46,13 +46,22 @@ class ToolFormat(NamedTuple):
         )
         return self.starts[0] + (self.between or "").join(texts) + self.end
 
-    def grammar(self, schemas: Mapping[str, dict[str, Any]], one_call: bool, check_keywords: bool) -> str:
-        """What the grammar of calls is compiled from, given the parameters of each tool."""
+    def grammar(
+        self,
+        schemas: Mapping[str, dict[str, Any]],
+        one_call: bool,
+        check_keywords: bool,
+        padded: bool = False,
+    ) -> str:
+        """What the grammar of calls is compiled from, given the parameters of each tool.
+
+        If `padded`, a `between` that is white space may be longer, and may follow the last call too.
+        """
         tools = {
             name: schema | {"additionalProperties": False} if has_no_parameters(schema) else schema
             for name, schema in schemas.items()
         }
-        described = self._asdict() | {"tools": tools, "check_keywords": check_keywords}
+        described = self._asdict() | {"tools": tools, "check_keywords": check_keywords, "padded": padded}
         return json.dumps(described | ({"between": None} if one_call else {}), ensure_ascii=False)
 
 

@@ -891,7 +891,7 @@ class Token(_message.Message):
     id: _builtins.int
     logprob: _builtins.float
     steered: _builtins.bool
-    """It stands in for a token after which the text could not have ended in time."""
+    """It stands in for a token after which the text could not have ended in time, or that went on with a loop of calls."""
     complete: _builtins.bool
     """With it, the text is a whole answer under the grammar."""
     forced: _builtins.bool

@@ -1,10 +1,14 @@
-"""Finds a marker, such as `</think>` or a stop string, in a text that arrives in pieces.
+"""Finds a marker, such as `</think>` or a stop string, or the end of a JSON object, in a text that
+arrives in pieces.
 
 The shards' guides search bytes and the router searches characters, and both must find the same place.
 """
 
+import re
 from collections.abc import Iterator
 from typing import AnyStr
+
+_JSON_MARK = re.compile(r'[{}"\\]')
 
 
 def find_marker(text: AnyStr, marker: AnyStr) -> tuple[int, bool]:
@@ -24,3 +28,28 @@ def partial_matches(text: AnyStr, marker: AnyStr) -> Iterator[int]:
         if marker.startswith(text[start:]):
             yield start
         start += 1
+
+
+class ObjectScanner:
+    """Reads valid JSON objects, one after another."""
+
+    def __init__(self) -> None:
+        self._depth, self._in_string, self._escaped = 0, False, False
+
+    def find_end(self, text: str) -> int | None:
+        """The index just past the object, if it ends in this next piece. What follows is not read."""
+        at = 0
+        if self._escaped and text:
+            at, self._escaped = 1, False
+        while mark := _JSON_MARK.search(text, at):
+            at = mark.end()
+            if mark[0] == "\\":
+                self._escaped = at == len(text)
+                at += 1
+            elif mark[0] == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += 1 if mark[0] == "{" else -1
+                if not self._depth:
+                    return at
+        return None

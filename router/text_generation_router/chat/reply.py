@@ -4,16 +4,13 @@ The guides in the shard have made sure of the text's form, so nothing is checked
 is cut into pieces, the parts join to the same result, in linear time.
 """
 
-import re
 from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple
 
 from text_generation_proto.formats import ToolFormat
 from text_generation_proto.generate_pb2 import Structure
-from text_generation_proto.markers import find_marker
-
-_JSON_MARK = re.compile(r'[{}"\\]')
+from text_generation_proto.markers import ObjectScanner, find_marker
 
 
 class PartKind(Enum):
@@ -38,7 +35,7 @@ class ReplyReader:
         self._unread = ""
         self._held: PartKind | None = PartKind.TEXT  # what `_unread` is if the text ends here
         self._space = ""  # held too: it is dropped if a marker follows
-        self._depth, self._in_string, self._escaped = 0, False, False
+        self._scanner = ObjectScanner()
         # Reads what it can of `_unread`, and says whether another state has taken over.
         self._state: Callable[[], bool] = self._reply
         if structure.HasField("thinking"):
@@ -120,21 +117,9 @@ class ReplyReader:
         return bool(found)
 
     def _arguments(self) -> bool:
-        at = 0
-        if self._escaped and self._unread:
-            at, self._escaped = 1, False
-        while mark := _JSON_MARK.search(self._unread, at):
-            at = mark.end()
-            if mark[0] == "\\":
-                self._escaped = at == len(self._unread)
-                at += 1
-            elif mark[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += 1 if mark[0] == "{" else -1
-                if not self._depth:
-                    self._emit(PartKind.ARGUMENTS, at)
-                    self._parts.append(ReplyPart(PartKind.CALLED, ""))
-                    return self._go(self._head, None)
-        self._emit(PartKind.ARGUMENTS, len(self._unread))
-        return False
+        end = self._scanner.find_end(self._unread)
+        self._emit(PartKind.ARGUMENTS, end or len(self._unread))
+        if end is None:
+            return False
+        self._parts.append(ReplyPart(PartKind.CALLED, ""))
+        return self._go(self._head, None)

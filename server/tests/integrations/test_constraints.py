@@ -2,12 +2,14 @@
 
 import json
 
+import numpy as np
 import pydantic
 import pytest
 from cases import TOOLS
 
 from text_generation_proto.formats import GENERIC_FORMAT, TOOL_FORMATS
 from text_generation_server.grammar import GrammarError, Vocabulary
+from text_generation_server.integrations._answer_state import AnswerState
 from text_generation_server.integrations._constraint import read_constraint
 
 MARKERS = [b"[TOOL_CALLS]", b"[ARGS]"]
@@ -49,6 +51,36 @@ def test_tools_are_called_in_the_format_asked_for(form):
     assert not matches(grammar, form.write([("get_time", {"city": "Paris"})]))
     assert not matches(grammar, form.write(CALLS))
     assert matches(grammar | {"parallel_tool_calls": True}, form.write(CALLS)) == (form.between is not None)
+
+
+def follow(form, script):
+    """What comes of a model that wants `script`, and would rather write anything else than end."""
+    grammar = {"type": "tools", "value": TOOLS, "format": form.name, "parallel_tool_calls": True}
+    state, text = AnswerState.start(read_constraint(grammar), BYTES), b""
+    for wanted in script.encode().ljust(400, b"."):
+        scores = np.zeros(259, np.float32)
+        scores[[wanted, 256]] = 1, -1
+        state.restrict(scores)
+        state = state.after(token := int(scores.argmax()))
+        if token == 256:
+            assert state.complete
+            return text.decode()
+        text += bytes([token])
+    pytest.fail(f"it never ends: {text}")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [form for form in (GENERIC_FORMAT, *TOOL_FORMATS) if form.between is not None],
+    ids=lambda f: f.name,
+)
+def test_a_further_call_begins_only_if_the_model_wants_it(form):
+    for count in (1, 2):
+        calls = form.write(CALLS[1:] * count)
+        assert follow(form, calls.removesuffix(form.end) + "\nDone.") == calls + "\n" * form.between.isspace()
+    if form.between.isspace():
+        calls = form._replace(between="\n\n").write(CALLS)
+        assert follow(form, calls + "\n" * 9).rstrip() == calls
 
 
 def test_a_call_is_cut_off_unless_closing_is_asked_for():

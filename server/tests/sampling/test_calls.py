@@ -7,6 +7,7 @@ from replies import FORMATS, guide_for, read, request_for, tool
 
 from text_generation_proto.generate_pb2 import Sampling, Token
 from text_generation_server.grammar import Vocabulary
+from text_generation_server.sampling.guides import calls as calls_guide
 from text_generation_server.sampling.state import SamplingState
 from text_generation_server.shard.lookahead import Lookahead, RequestStep
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
@@ -36,11 +37,13 @@ def logits(script, tokens):
     return scores
 
 
-def generate(form, script, shortcuts, replay=(), **sampling):
+def generate(form, script, shortcuts, replay=(), budget=999, steered=False, **sampling):
     request = request_for(form, tools=TOOLS, must_call=True)
-    state = SamplingState([1], Sampling(**sampling), guide_for(request, VOCABULARY, 999), max_new_tokens=999)
+    state = SamplingState(
+        [1], Sampling(**sampling), guide_for(request, VOCABULARY, budget), max_new_tokens=budget
+    )
     state.replay = [Token(id=token) for token in replay]
-    lookahead, tokens = Lookahead(CHOOSER, shortcuts, 8 * shortcuts), []
+    lookahead, tokens, marked = Lookahead(CHOOSER, shortcuts, 8 * shortcuts), [], False
     lookahead.start(state)
     while EOS not in tokens:
         assert state.left and not state.error
@@ -48,7 +51,8 @@ def generate(form, script, shortcuts, replay=(), **sampling):
         rows = [logits(script, tokens + draft[:count]) for count in range(len(draft) + 1)]
         lookahead.run(torch.stack(rows), [turn := RequestStep(state, 0, draft)])
         tokens += [each.token for each in turn.chosen]
-    assert turn.chosen[-1].complete
+        marked |= any(each.steered for each in turn.chosen)
+    assert turn.chosen[-1].complete and marked == steered
     *_, made = read(request, b"".join(PIECES[token] for token in tokens).decode())
     assert all(complete for *_, complete in made)
     return [arguments[len('{"text": "') : -2] for _, arguments, _ in made], tokens
@@ -73,17 +77,27 @@ def test_the_model_decides_after_the_blank_line_that_it_wants(form, shortcuts):
         assert generate(form, then_words(form, "a"), shortcuts, replay=tokens[:-1])[1] == tokens
 
 
-@pytest.mark.parametrize(
-    ("wanted", "made"), [("a" * 9, "aaaaa"), ("ab" * 6, "ababababa"), ("abacadaeafa", "abacadaeafa")]
-)
-def test_only_a_loop_is_ended(form, shortcuts, wanted, made):
-    assert generate(form, then_words(form, *wanted), shortcuts)[0] == list(made)
+@pytest.mark.parametrize(("wanted", "count"), [("aaa", 3), ("aaaa", 3), ("ababab", 5), ("aabaca", 6)])
+def test_only_a_loop_is_ended_and_then_it_is_marked(form, shortcuts, wanted, count, monkeypatch):
+    monkeypatch.setattr(calls_guide, "_MOST_REPEATS", 2)
+    made, _ = generate(form, then_words(form, *wanted), shortcuts, steered=count < len(wanted))
+    assert made == list(wanted[:count])
 
 
-def test_min_new_tokens_asks_for_more_repeats(form, shortcuts):
-    script = then_words(form, *"a" * 7)
-    _, tokens = generate(form, then_words(form, *"abcdefg"), shortcuts)
-    assert len(generate(form, script, shortcuts, min_new_tokens=len(tokens) - 8)[0]) == 7
+@pytest.mark.parametrize("blank", ["", "\n"])
+def test_a_loop_ends_with_whole_calls_within_any_budget(form, shortcuts, blank):
+    script = form._replace(between=form.between + blank).write(calls(*"a" * 9))
+    three = len(generate(form, then_words(form, *"aaa"), shortcuts)[1])
+    for budget in (three - 3, three, three + 2, three + 4, three + 20):
+        made, _ = generate(form, script, shortcuts, budget=budget, steered=True)
+        assert made == ["a"] * (2 if budget < three else 3 if budget > three + 6 else len(made))
+
+
+def test_min_new_tokens_asks_for_more_repeats(form, shortcuts, monkeypatch):
+    monkeypatch.setattr(calls_guide, "_MOST_REPEATS", 2)
+    script = then_words(form, *"a" * 4)
+    _, tokens = generate(form, then_words(form, *"abcd"), shortcuts)
+    assert len(generate(form, script, shortcuts, min_new_tokens=len(tokens) - 8)[0]) == 4
 
 
 def test_a_replay_keeps_a_call_that_the_model_no_longer_wants(form, shortcuts):

@@ -3,6 +3,7 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Sequence
+from copy import deepcopy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from text_generation_server.grammar import Matcher, Vocabulary
 from text_generation_server.grammar.internal import Closer, token_index, tokens_in
 from text_generation_server.integrations._constraint import Constraint
+from text_generation_server.sampling.guides.calls import CallWatch
+from text_generation_server.sampling.guides.guide import forbid
 from text_generation_server.sampling.steering import Scores, keep_fitting
 
 _logger = logging.getLogger(__name__)
@@ -25,12 +28,20 @@ _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.in
 class AnswerState:
     """It never moves, so beams and drafts can share it. Methods raise GrammarError past a work limit."""
 
-    __slots__ = ("_closer", "_matcher", "_tokens", "at_start", "lost")
+    __slots__ = ("_calls", "_closer", "_matcher", "_tokens", "at_start", "lost")
 
-    def __init__(self, matcher: Matcher, closer: Closer | None, at_start: bool, lost: bool = False) -> None:
+    def __init__(
+        self,
+        matcher: Matcher,
+        closer: Closer | None,
+        calls: CallWatch | None,
+        at_start: bool,
+        lost: bool = False,
+    ) -> None:
         self._matcher = matcher
         self._tokens = token_index(matcher)
         self._closer = closer
+        self._calls = calls
         self.at_start = at_start
         self.lost = lost  # a token that the grammar forbids was taken all the same
 
@@ -45,7 +56,9 @@ class AnswerState:
         closer = Closer(matcher, budget) if budget and constraint.closes else None
         if closer and not closer.has_room() and closer.fork(matcher).way_out() is None:
             _logger.warning("No answer was found that fits in %d new tokens, so it may be cut off", budget)
-        return cls(matcher, closer, at_start=True)
+        form = constraint.calls
+        calls = CallWatch(form.before, form.middle, form.after) if form else None
+        return cls(matcher, closer, calls, at_start=True)
 
     @property
     def over(self) -> bool:
@@ -65,13 +78,15 @@ class AnswerState:
         if self.at_start and self._is_control(token):
             if closer:
                 closer.skip()
-            return AnswerState(matcher, closer, at_start=True)
+            return AnswerState(matcher, closer, self._calls, at_start=True)
         if not matcher.validate_tokens([token]):
-            return AnswerState(matcher, None, at_start=False, lost=True)
+            return AnswerState(matcher, None, None, at_start=False, lost=True)
         if closer and token not in self._tokens.eos:
             closer.advance(token)
         matcher.accept_tokens([token])
-        return AnswerState(matcher, closer, at_start=False)
+        if calls := deepcopy(self._calls):
+            calls.push(self._tokens.text[token])
+        return AnswerState(matcher, closer, calls, at_start=False)
 
     def restrict(self, scores: Scores) -> None:
         """Sets what may not come next to -inf, and leaves at least one score finite.
@@ -80,7 +95,10 @@ class AnswerState:
         """
         if self.at_start and self._forces_a_control_token(scores):
             return
-        ceilings = _CEILINGS.take(self._bitmask().view(np.uint8), axis=0).ravel()[: len(scores)]
+        row = self._bitmask()
+        if self._calls and self._calls.since is not None and not self._calls.since.strip():
+            self._heed(int(scores.argmax()), row)
+        ceilings = _CEILINGS.take(row.view(np.uint8), axis=0).ravel()[: len(scores)]
         known = scores[: len(ceilings)]
         np.minimum(known, ceilings, out=known)
         scores[len(ceilings) :] = -np.inf
@@ -110,6 +128,15 @@ class AnswerState:
         row = np.empty(self._tokens.words, dtype=np.int32)
         self._matcher.fill_bitmask(row)
         return row
+
+    def _heed(self, best: int, row: NDArray[np.int32]) -> None:
+        """After a call, another begins only if the model prefers that to all else, as on the server."""
+        text = self._tokens.text
+        tokens = tokens_in(row).tolist()
+        opening = [token for token in tokens if text[token].strip() and not self.after(token).complete]
+        if best not in opening and len(opening) < len(tokens):
+            wants_words = self.complete and best < len(text) and text[best].strip()
+            forbid(row, [token for token in tokens if text[token]] if wants_words else opening)
 
     def _is_control(self, token: int) -> bool:
         text = self._tokens.text

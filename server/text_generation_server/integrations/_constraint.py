@@ -6,7 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from text_generation_proto.formats import GENERIC_FORMAT, TOOL_FORMATS, TOOL_NAME, TOOL_SCHEMA_KEYS
+from text_generation_proto.formats import (
+    GENERIC_FORMAT,
+    TOOL_FORMATS,
+    TOOL_NAME,
+    TOOL_SCHEMA_KEYS,
+    ToolFormat,
+)
 from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
 from text_generation_server.grammar.internal import (
     CALLS,
@@ -33,6 +39,7 @@ class Constraint:
     closes: bool  # whether the answer is steered to an end within its budget
     markers: bool = False  # whether special tokens such as [TOOL_CALLS] stand for their own characters
     salt: str = ""  # only constraints with the same one share a compiled grammar
+    calls: ToolFormat | None = None  # if the answer may hold several
 
     def compile(self, vocabulary: Vocabulary) -> Grammar:
         return compile_source(
@@ -82,12 +89,18 @@ def _read_tools(grammar: Mapping[str, Any]) -> Constraint:
     form, schemas = _FORMATS[name or GENERIC_FORMAT.name], _schemas(grammar["value"])
     try:
         described = form.grammar(
-            schemas, one_call=not parallel, check_keywords=grammar.get("check_keywords") is not False
+            schemas,
+            one_call=not parallel,
+            check_keywords=grammar.get("check_keywords") is not False,
+            padded=True,
         )
     except (TypeError, ValueError) as error:
         raise GrammarError(f"the tools are not JSON: {error}") from None
     closes = read_on_length(grammar) == "close"
-    return Constraint(read_request(CALLS + described), closes, markers=form is not GENERIC_FORMAT)
+    calls = form if parallel and form.between is not None else None
+    return Constraint(
+        read_request(CALLS + described), closes, markers=form is not GENERIC_FORMAT, calls=calls
+    )
 
 
 def _schemas(tools: object) -> dict[str, dict[str, Any]]:

@@ -24,7 +24,7 @@ class Chosen(NamedTuple):
     logprob: float  # under the distribution that all stages leave
     top_ids: list[int]
     top_logprobs: list[float]
-    steered: bool = False  # the model's own token left no room to finish
+    steered: bool = False  # the model's own token left no room to finish, or went on with a loop of calls
     complete: bool = False  # the text now satisfies the grammar
     forced: bool = False  # no other text was allowed; worked out only for `Sampling.mark_forced`
 
@@ -130,7 +130,7 @@ def _as_replayed(state: SamplingState, chosen: Chosen) -> Chosen:
 def advance(state: SamplingState, chosen: Chosen, forced: bool = False) -> Chosen:
     if guide := state.guide:
         state.guide = guide.advance(chosen.token)
-        if (complete := state.guide.is_complete()) or guide.hurried:
-            chosen = chosen._replace(steered=chosen.steered or guide.hurried, complete=complete)
+        if (complete := state.guide.is_complete()) or guide.overruled:
+            chosen = chosen._replace(steered=chosen.steered or guide.overruled, complete=complete)
     state.append(chosen.token, forced)
     return chosen

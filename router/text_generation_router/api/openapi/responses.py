@@ -26,7 +26,7 @@ class Token(PrefillToken):
 
 class _Warnings(TypedDict):
     complete: NotRequired[Annotated[bool, Field(description="False if the budget cut a constrained reply")]]
-    steered: NotRequired[Annotated[bool, Field(description="True if `on_length: close` changed the reply")]]
+    steered: NotRequired[Annotated[bool, Field(description="True if we closed the reply or ended its loop")]]
 
 
 class _Texts(_Warnings):

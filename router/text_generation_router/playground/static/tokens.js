@@ -7,7 +7,7 @@ const FOLLOWED = 40; // pixels from the end, within which the view follows new t
 const ORIGINS = {
   sampled: ["Sampled", "The model's own choice, among what the grammar and the settings left."],
   forced: ["Forced by the grammar", "No other text could come here."],
-  steered: ["Steered to close", "The model's own choice left no room to finish within the budget."],
+  steered: ["Steered to close", "The model's own choice left no room to finish within the budget, or went on with a loop of calls."],
 };
 const MOVES = {
   ArrowLeft: (span) => span.previousElementSibling,

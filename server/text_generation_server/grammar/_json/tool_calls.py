@@ -3,14 +3,16 @@
 import json
 
 from .._errors import GrammarError, brief
-from .._ir.expr import EMPTY, Expr, Ref, Rules, alt, repeat, seq
+from .._ir.expr import EMPTY, Chars, Expr, Ref, Rules, Text, alt, repeat, seq
 from .._ir.grammar_ir import GrammarIR, Uniqueness
 from .._size_limits import SizeLimits
 from . import IRBuilder, lower_schema
 
+_PADDING = repeat(Chars(((9, 10), (32, 32))), 0, 4)
+
 
 def lower_calls(text: str, sizes: SizeLimits) -> GrammarIR:
-    """`text` is a JSON object with the fixed texts of a format, `check_keywords`, and each tool's schema.
+    """`text` is a JSON object from `ToolFormat.grammar`.
 
     The guard reads the fixed texts and the names as if they were JSON, so their quotes and brackets must
     be balanced.
@@ -41,7 +43,13 @@ def lower_calls(text: str, sizes: SizeLimits) -> GrammarIR:
 
     rules["tool"] = alt(options)
     rules["call"] = seq([fixed(asked["before"]), Ref("tool"), fixed(asked["after"])])
-    more = EMPTY if asked["between"] is None else repeat(seq([fixed(asked["between"]), Ref("call")]), 0, None)
+    if (between := asked["between"]) is None:
+        more: Expr = EMPTY
+    elif asked["padded"] and between.isspace():
+        gap = builder.terminal(seq([Text(between), _PADDING]))
+        more = seq([repeat(seq([gap, Ref("call")]), 0, None), repeat(gap, 0, 1)])
+    else:
+        more = repeat(seq([fixed(between), Ref("call")]), 0, None)
     rules["calls"] = seq([alt(map(fixed, asked["starts"])), Ref("call"), more, fixed(asked["end"])])
     uniqueness = Uniqueness(
         frozenset(name for each in guarded for name in each.arrays), any(each.scarce_keys for each in guarded)

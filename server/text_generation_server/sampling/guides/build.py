@@ -36,7 +36,7 @@ def _calls(grammar: Grammar, asked: Structure.Calls) -> GuideFactory:
     if form["between"] is None:
         return _constrained(grammar, asked.close)
     texts = [form[name] for name in ("before", "middle", "after", "between")]
-    return lambda left: CallsGuide(grammar.matcher(), left if asked.close else None, *texts)
+    return lambda left: CallsGuide(grammar.matcher(), left, asked.close, *texts)
 
 
 def _with_calls(

@@ -2,76 +2,79 @@
 
 A model ends a line after a call whether or not it wants another, and the grammar would then force one.
 So the reply may end anywhere in the text between two calls, which the router never shows.
+A loop that the model does wish for is ended there too, and the reply is marked as steered.
 """
 
 from collections import Counter
 
+from text_generation_proto.markers import ObjectScanner
 from text_generation_server.grammar import Matcher
 from text_generation_server.grammar.internal import Bitmask, token_index, tokens_in
 from text_generation_server.sampling.guides.guide import GrammarGuide, Guide, forbid
 
-_MOST_REPEATS = 4  # of one call, with no new call in between
+_MOST_REPEATS = 19  # of one call, with no new call in between
 _MOST_BLANKS = 3  # tokens of further white space between two calls
+_TOKENS_TO_END = 3  # after a call: the separator, and EOS
 
 
-class _CallWatch:
+class CallWatch:
     """Finds where calls end in a text that their grammar has checked."""
 
-    def __init__(self, before: bytes, middle: bytes, after: bytes) -> None:
+    def __init__(self, before: str, middle: str, after: str) -> None:
         self.since: bytes | None = None  # the text after the last call; None until then, and in arguments
-        self.looping = False
-        self._before, self._middle, self._after = before, middle, after
+        self._before, self._middle, self._after = before.encode(), middle.encode(), after.encode()
         self._text = bytearray()  # after the last call
-        self._depth: int | None = None  # in the arguments; None before them
-        self._in_string = self._escaped = False
+        self._arguments: ObjectScanner | None = None  # None before them
         self._end: int | None = None  # of the call, once its arguments are whole
-        self._repeats: Counter[bytes] = Counter()
-        self._seen: set[bytes] = set()
 
-    def push(self, data: bytes) -> None:
+    def push(self, data: bytes) -> list[bytes]:
+        """Returns the calls that `data` completes."""
+        calls = []
         for byte in data:
             self._text.append(byte)
-            if self._depth is None:
+            if self._arguments is None:
                 if self._text.endswith(self._middle):
-                    self._depth, self.since = 0, None
+                    self._arguments, self.since = ObjectScanner(), None
                 elif self.since is not None:
                     self.since = bytes(self._text)
-            elif self._end is None and self._closes_arguments(chr(byte), self._depth):
+            elif self._end is None and self._arguments.find_end(chr(byte)):
                 self._end = len(self._text) + len(self._after)
             if self._end == len(self._text):
-                self._count(bytes(self._text).partition(self._before)[2])
-                self.since, self._text, self._depth, self._end = b"", bytearray(), None, None
+                calls.append(bytes(self._text).partition(self._before)[2])
+                self.since, self._text, self._arguments, self._end = b"", bytearray(), None, None
+        return calls
 
-    def _closes_arguments(self, character: str, depth: int) -> bool:
-        if self._escaped:
-            self._escaped = False
-        elif character == '"':
-            self._in_string = not self._in_string
-        elif self._in_string:
-            self._escaped = character == "\\"
-        elif character in "{}":
-            self._depth = depth + (1 if character == "{" else -1)
-            return not self._depth
-        return False
 
-    def _count(self, call: bytes) -> None:
+class _LoopWatch:
+    """A reply loops if it repeats a call too often, or repeats one and may have no room for another."""
+
+    def __init__(self, left: int) -> None:
+        self.looping = False
+        self._seen: set[bytes] = set()
+        self._repeats: Counter[bytes] = Counter()
+        self._left = left  # tokens, after the last call
+        self._longest = 0  # of the calls, in tokens and with the gap before it
+
+    def count(self, call: bytes, left: int) -> None:
+        self._longest, self._left = max(self._longest, self._left - left), left
         if call in self._seen:
             self._repeats[call] += 1
         else:
             self._seen.add(call)
             self._repeats.clear()
-        self.looping = self._repeats[call] >= _MOST_REPEATS
+        self.looping = self._repeats[call] >= (_MOST_REPEATS if left >= self._longest + _TOKENS_TO_END else 1)
 
 
 class CallsGuide(GrammarGuide):
     """The texts are those of a `ToolFormat` that allows several calls."""
 
     def __init__(
-        self, matcher: Matcher, close_within: int | None, before: str, middle: str, after: str, between: str
+        self, matcher: Matcher, left: int, close: bool, before: str, middle: str, after: str, between: str
     ) -> None:
-        super().__init__(matcher, close_within)
+        super().__init__(matcher, left if close else None)
         self._tokens = token_index(matcher)
-        self._watch = _CallWatch(before.encode(), middle.encode(), after.encode())
+        self._watch = CallWatch(before, middle, after)
+        self._loop, self._left = _LoopWatch(left), left
         self._between = between.encode()
         self._blanks = 0
 
@@ -85,13 +88,15 @@ class CallsGuide(GrammarGuide):
         return (token in self._tokens.eos and self._within_gap()) or super().allows(token)
 
     def advance(self, token: int) -> Guide:
+        self._left -= 1
         if self._is_blank(token):
             self._blanks += 1
             if self._closer:
                 self._closer.skip()
         elif not (token in self._tokens.eos and self._within_gap()):
             super().advance(token)
-            self._watch.push(self._text[token])
+            for call in self._watch.push(self._text[token]):
+                self._loop.count(call, self._left)
             self._blanks = 0
         return self
 
@@ -121,11 +126,15 @@ class CallsGuide(GrammarGuide):
             for token in tokens_in(row).tolist()
             if self._text[token].startswith(rest) and self._text[token] != rest
         ]
-        if self._watch.looping or best not in opening:
+        looping = self._loop.looping
+        if looping or best not in opening:
             forbid(row, opening)
         # White space says nothing yet about what the model wants, so it may write some before it decides.
-        if self._is_blank(best) and self._blanks < _MOST_BLANKS and not self._watch.looping:
+        undecided = self._is_blank(best) and self._blanks < _MOST_BLANKS
+        if undecided and not (looping and self._left <= 1):
             row |= self._tokens.mask_of([best])
+        elif looping and (undecided or best in opening):
+            self.overruled = True
 
     def _is_blank(self, token: int) -> bool:
         """Whether it is white space after the separator, which the grammar doesn't see."""

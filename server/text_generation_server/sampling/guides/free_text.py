@@ -162,7 +162,7 @@ class ThinkingGuide(Guide):
         ending = FixedText(
             self._tokens, self._closing, lambda left: self._after(self._gap, left), self._left, canonical=True
         )
-        ending.hurried = self._left > self._spent_at
+        ending.overruled = self._left > self._spent_at
         return ending
 
     def _after(self, gap: bytes, left: int) -> Guide:

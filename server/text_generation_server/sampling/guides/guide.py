@@ -11,7 +11,7 @@ class Guide:
 
     steers = False  # whether `fits` may ever say no
     bound = False  # whether a grammar rules the text, if it ends here
-    hurried = False  # whether this part stands here only because the tokens are running out
+    overruled = False  # whether its tokens stand in for what the model wanted, so that the reply can end
 
     def fill(self, row: Bitmask) -> bool:
         """Writes the allowed tokens. False, with `row` undefined, if all are."""
