@@ -18,6 +18,7 @@ import numpy as np
 
 from benchmarks.schema_engines import Engines, Run
 from text_generation_server.grammar import GrammarError
+from text_generation_server.grammar.internal import KEY_ORDERS
 
 OUTCOMES = ("pass", "refused", "valid stopped", "invalid let through", "crash")
 
@@ -95,13 +96,14 @@ def main() -> None:
     parser.add_argument("--sample", type=int, help="run this many schemas, drawn with a fixed seed")
     parser.add_argument("--no-masks", action="store_true", help="only pass or fail, which is much faster")
     parser.add_argument("--failures", action="store_true", help="list the schemas that our engine fails")
+    parser.add_argument("--key-order", choices=KEY_ORDERS, help="of our engine (default: required)")
     arguments = parser.parse_args()
 
     with (lzma.open if arguments.path.suffix == ".xz" else open)(arguments.path, "rb") as file:
         lines = file.readlines()
     if arguments.sample:
         lines = random.Random(0).sample(lines, min(arguments.sample, len(lines)))
-    engines = Engines()
+    engines = Engines(arguments.key_order)
     results: dict[str, list[Result]] = {engine: [] for engine in engines.compilers}
     for number, case in enumerate(map(json.loads, lines)):
         tests = [(test["valid"], engines.tokens(test["data"])) for test in case["tests"]]

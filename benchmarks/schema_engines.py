@@ -22,7 +22,8 @@ class Run(NamedTuple):
 
 
 class Engines:
-    def __init__(self) -> None:
+    def __init__(self, key_order: str | None = None) -> None:
+        self._key_order = key_order
         self._tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
         self._vocabulary = Vocabulary.from_tokenizer(self._tokenizer)
         self._bare_tokenizer = llguidance.hf.from_tokenizer(self._tokenizer)
@@ -37,7 +38,9 @@ class Engines:
         return [*ids["input_ids"], self._tokenizer.eos_token_id]
 
     def _ours(self, schema: Any) -> Callable[[], Run]:
-        grammar = compile_grammar({"type": "json", "value": schema}, self._vocabulary)
+        grammar = compile_grammar(
+            {"type": "json", "value": schema, "key_order": self._key_order}, self._vocabulary
+        )
 
         def start() -> Run:
             matcher, row = grammar.matcher(), self.row

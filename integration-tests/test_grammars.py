@@ -121,3 +121,42 @@ def test_details_say_when_a_text_is_not_complete(server):
 def test_whitespace(server, whitespace, expected):
     grammar = {"type": "json", "value": {"const": {"a": [1, 2]}}, "whitespace": whitespace}
     assert server.generate(PROMPT, grammar=grammar)["generated_text"] == expected
+
+
+@pytest.mark.parametrize(
+    ("required", "options", "kept"),
+    [
+        ([], {}, True),
+        (["pages"], {}, True),
+        (["pages", "year"], {"key_order": "any"}, True),
+        (["pages", "year"], {}, False),
+        ([], {"key_order": "declared"}, False),
+    ],
+)
+@pytest.mark.parametrize("inside", [False, True])
+def test_keys_come_in_the_order_that_the_model_wants(server, required, options, kept, inside):
+    shown = [(1851, 635), (1925, 180), (1949, 328), (1965, 412)]
+    prompt = "\n\n".join(f'Book: from {y}, {n} pages\nJSON:\n{{"year": {y}, "pages": {n}}}' for y, n in shown)
+    prompt, _, wanted = prompt.rpartition("\n")
+    properties = {"pages": {"type": "integer"}, "year": {"type": "integer"}}
+    grammar = {"type": "json", "value": {"type": "object", "properties": properties, "required": required}}
+    asked = {"grammar": grammar | options} if inside else {"grammar": grammar, **options}
+    text = server.generate(prompt + "\n", max_new_tokens=40, **asked)["generated_text"]
+    assert (text == wanted) == kept, text
+    jsonschema.validate(json.loads(text), grammar["value"])
+
+
+@pytest.mark.parametrize(("key_order", "first"), [(None, "zebra"), ("declared", "apple")])
+def test_the_order_of_keys_covers_tools(server, key_order, first):
+    schema = {"properties": {"apple": {"const": 1}, "zebra": {"const": 1}}, "minProperties": 2}
+    tools = [
+        {
+            "type": "function",
+            "function": {"name": "f", "parameters": schema | {"additionalProperties": False}},
+        }
+    ]
+    letter = server.generate("Go.", grammar={"type": "choice", "value": ["z"]}, max_new_tokens=1)
+    bias = {str(token_ids(letter)[0]): 30}
+    asked = {"tools": tools, "parallel_tool_calls": False, "logit_bias": bias, "key_order": key_order}
+    text = server.generate("Go.", max_new_tokens=40, **asked)["generated_text"]
+    assert f'{{"{first}": 1, ' in text

@@ -51,6 +51,7 @@ class ToolFormat(NamedTuple):
         schemas: Mapping[str, dict[str, Any]],
         one_call: bool,
         check_keywords: bool,
+        key_order: str | None,
         padded: bool = False,
     ) -> str:
         """What the grammar of calls is compiled from, given the parameters of each tool.
@@ -61,7 +62,12 @@ class ToolFormat(NamedTuple):
             name: schema | {"additionalProperties": False} if has_no_parameters(schema) else schema
             for name, schema in schemas.items()
         }
-        described = self._asdict() | {"tools": tools, "check_keywords": check_keywords, "padded": padded}
+        described = self._asdict() | {
+            "tools": tools,
+            "check_keywords": check_keywords,
+            "key_order": key_order,
+            "padded": padded,
+        }
         return json.dumps(described | ({"between": None} if one_call else {}), ensure_ascii=False)
 
 

@@ -190,6 +190,10 @@ class CommonOptions(CheckedModel):
     )
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = Field(default=None, description="By default, only outside /v1")
+    key_order: Literal["required", "any", "declared"] | None = Field(
+        default=None,
+        description="In schemas and in tools. By default, only required keys keep their order",
+    )
     max_new_tokens: Count | None = Field(default=None, description="By default, the rest of the context")
     min_new_tokens: CountOrZero | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None

@@ -19,7 +19,7 @@ from text_generation_router.frontend.fields import (
 )
 
 _JSON_TYPES = ("json", "json_object", "json_schema")
-_GRAMMAR_OPTIONS = ("on_length", "whitespace", "extra_keys", "check_keywords")
+_GRAMMAR_OPTIONS = ("on_length", "whitespace", "extra_keys", "key_order", "check_keywords")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class OutputSpec:
     one_call: bool = False
     close_calls: bool = False
     check_keywords: bool = True  # of the tools' schemas
+    key_order: str | None = None  # of their arguments
     thinking_budget: int | None = None
 
     @property
@@ -69,6 +70,7 @@ def read_output_spec(options: CommonOptions, context: AppContext, default_choice
         one_call=choice == "named" or getattr(options, "parallel_tool_calls", None) is False,
         close_calls=options.on_length == "close",
         check_keywords=options.check_keywords is not False,
+        key_order=options.key_order,
         thinking_budget=options.thinking_budget,
     )
 
@@ -115,6 +117,8 @@ def _grammar(options: CommonOptions, on_length: str) -> dict[str, Any] | None:
         defaults["extra_keys"] = False  # as in TGI, whose users never had to forbid them
         if options.check_keywords is False:
             defaults["check_keywords"] = False
+        if options.key_order:
+            defaults["key_order"] = options.key_order
     return grammar | {name: value for name, value in defaults.items() if grammar.get(name) is None}
 
 
@@ -185,7 +189,8 @@ def _tool(function: ToolFunction) -> Tool:
 def _calls(spec: OutputSpec, form: ToolFormat) -> Structure.Calls:
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in spec.tools}
     calls = Structure.Calls(
-        grammar=form.grammar(schemas, spec.one_call, spec.check_keywords), close=spec.close_calls
+        grammar=form.grammar(schemas, spec.one_call, spec.check_keywords, spec.key_order),
+        close=spec.close_calls,
     )
     if spec.must_call:
         return calls

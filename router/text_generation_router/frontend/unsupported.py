@@ -45,7 +45,7 @@ OPTIONS = {
         "use `grammar` or `tools`",
     ),
     **_each("guided_whitespace_pattern whitespace_pattern", "use `whitespace` inside `grammar`"),
-    **_each("whitespace extra_keys key_order syntax", _INSIDE),
+    **_each("whitespace extra_keys syntax", _INSIDE),
     **_each("functions", "use `tools`"),
     **_each("function_call", "use `tool_choice`", "none"),
     # Choosing tokens

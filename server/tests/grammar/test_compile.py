@@ -91,8 +91,12 @@ def test_every_spelling_of_a_schema_request():
 def test_the_cache_is_per_vocabulary_and_minds_key_order():
     other = Vocabulary([b"", b"a"], eos_token_ids=0)
     assert build("regex", "a") is build("regex", "a") is not build("regex", "a", other)
-    assert accepts(build("json", {"properties": {"a": {}, "b": {}}}), '{"a": 1, "b": 1}')
-    assert not accepts(build("json", {"properties": {"b": {}, "a": {}}}), '{"a": 1, "b": 1}')
+    assert accepts(
+        build("json", {"properties": {"a": {}, "b": {}}}, key_order="declared"), '{"a": 1, "b": 1}'
+    )
+    assert not accepts(
+        build("json", {"properties": {"b": {}, "a": {}}}, key_order="declared"), '{"a": 1, "b": 1}'
+    )
 
 
 def weighing(size):

@@ -105,7 +105,8 @@ def test_one_line_with_keys_in_declared_order():
 
 
 def test_undeclared_keys_wait_for_the_required_ones():
-    grammar = build("json", {"properties": {"a": DIGIT, "b": DIGIT, "c": DIGIT}, "required": ["a"]})
+    schema = {"properties": {"a": DIGIT, "b": DIGIT, "c": DIGIT}, "required": ["a"]}
+    grammar = build("json", schema, key_order="declared")
     assert accepts(grammar, '{"a": 1, "x": 0, "b": 2, "y": 0, "z": 0, "c": 3, "w": 0}')
     for text in ('{"x": 0, "a": 1}', '{"a": 1, "c": 3, "x": 0, "b": 2}', '{"a": 1, "x": 0, "b": ""}'):
         assert not accepts(grammar, text)
@@ -265,10 +266,12 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
     assert accepts(build("json", {"$ref": "#/$defs/0", "$defs": {**links, "4000": DIGIT}}), "[[], [[]]]")
 
 
-def test_many_optional_properties():
-    grammar = build("json", {"properties": {f"key{n}": DIGIT for n in range(5000)}})
+@pytest.mark.parametrize("order", ["declared", "required"])
+def test_many_optional_properties(order):
+    grammar = build("json", {"properties": {f"key{n}": DIGIT for n in range(5000)}}, key_order=order)
     assert accepts(grammar, '{"key7": 1, "key4999": 2}')
-    assert not accepts(grammar, '{"key4999": 2, "key7": 1}')
+    assert accepts(grammar, '{"key4999": 2, "key7": 1}') == (order != "declared")
+    assert not accepts(grammar, '{"key7": 1, "key7": 1}')
 
 
 def test_large_enums_and_tagged_unions():

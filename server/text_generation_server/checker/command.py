@@ -11,15 +11,16 @@ from text_generation_server.checker.files import KINDS, read_grammar, read_text,
 from text_generation_server.checker.keywords import SCHEMA_TYPES, slips
 from text_generation_server.checker.texts import fault_in, sample
 from text_generation_server.grammar import Grammar, GrammarError
-from text_generation_server.grammar.internal import refusing_deep_nesting
+from text_generation_server.grammar.internal import KEY_ORDERS, refusing_deep_nesting
 from text_generation_server.integrations._constraint import read_constraint
 from text_generation_server.integrations._vocabularies import byte_vocabulary
 
 _FAILED, _UNUSABLE = 1, 2  # exit statuses: the text doesn't match; the grammar or a file is at fault
 _PIPE_CLOSED = 141  # as for a program that SIGPIPE ends
 _JSON_HINT = (
-    "note: this tests what a model may write, which is less than what is valid: keys in the schema's order, "
-    "no undeclared ones (see --extra-keys), fixed spacing (see --whitespace), and no needless \\u escapes"
+    "note: this tests what a model may write, which is less than what is valid: required keys in the "
+    "schema's order (see --key-order), no undeclared ones (see --extra-keys), fixed spacing "
+    "(see --whitespace), and no needless \\u escapes"
 )
 
 
@@ -66,9 +67,10 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _with_options(field: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
-    given = {name: value for name in ("whitespace", "extra_keys") if (value := getattr(options, name))}
+    names = ("whitespace", "extra_keys", "key_order")
+    given = {name: value for name in names if (value := getattr(options, name))}
     if given and field["type"] not in SCHEMA_TYPES:
-        raise GrammarError("it holds no JSON Schema, so leave out --whitespace and --extra-keys")
+        raise GrammarError("it holds no JSON Schema, so leave out --key-order, --whitespace and --extra-keys")
     return field | given
 
 
@@ -132,6 +134,9 @@ def _parser() -> argparse.ArgumentParser:
         "--whitespace", choices=("spaced", "compact", "flexible"), help="of JSON (default: spaced)"
     )
     common.add_argument("--extra-keys", action="store_true", help="allow keys that a schema doesn't declare")
+    common.add_argument(
+        "--key-order", choices=KEY_ORDERS, help="of JSON (default: required keys keep theirs)"
+    )
 
     parser = argparse.ArgumentParser(
         prog="text-generation-server grammar",

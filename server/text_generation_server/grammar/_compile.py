@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ._engines.cursor import Cursor
-from ._engines.llguidance_syntax import write
+from ._engines.llguidance_syntax import left_to_guard, write
 from ._engines.outlines import TablePlan, build_table, plan_table
 from ._errors import GrammarError
 from ._ir.alphabet import writable
@@ -69,7 +69,7 @@ def lower_for_engine(
     table = None
     if source.syntax in ("regex", "choice") and is_plain(expr := ir.terminals[ir.start]):
         table = plan_table(expr, tokens)
-    return EngineSpec(table or write(ir), ir.uniqueness, bool(table) or _demands_little(ir)), ir
+    return EngineSpec(table or write(ir), left_to_guard(ir), bool(table) or _demands_little(ir)), ir
 
 
 def _demands_little(ir: GrammarIR) -> bool:

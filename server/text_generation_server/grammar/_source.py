@@ -16,10 +16,11 @@ from ._regex.lowering import range_budget, whole_match
 from ._size_limits import DEFAULT_SIZES, SizeLimits
 
 CALLS = "calls "
+KEY_ORDERS = ("required", "any", "declared")  # only the required keys keep their order; none do; all do
 
 _WHITESPACE = ("spaced", "compact", "flexible")
 _COMMON_KEYS = ("type", "value", "on_length")
-_JSON_KEYS = (*_COMMON_KEYS, "whitespace", "extra_keys", "check_keywords")
+_JSON_KEYS = (*_COMMON_KEYS, "whitespace", "extra_keys", "key_order", "check_keywords")
 
 
 class Source(NamedTuple):
@@ -31,6 +32,7 @@ class Source(NamedTuple):
     extra_keys: bool = True
     lead: str = ""  # text that comes first, and is no part of the answer
     check_keywords: bool = True
+    key_order: str = "required"
 
 
 def lower(source: Source, sizes: SizeLimits = DEFAULT_SIZES) -> GrammarIR:
@@ -41,6 +43,7 @@ def lower(source: Source, sizes: SizeLimits = DEFAULT_SIZES) -> GrammarIR:
             source.text,
             IRBuilder(source.whitespace),
             source.extra_keys,
+            source.key_order,
             sizes,
             check_keywords=source.check_keywords,
         )
@@ -107,6 +110,13 @@ def read_on_length(grammar: Mapping[Any, Any]) -> str | None:
     return on_length
 
 
+def read_key_order(grammar: Mapping[Any, Any]) -> str:
+    key_order: str | None = grammar.get("key_order")
+    if key_order not in (None, *KEY_ORDERS):
+        raise GrammarError(f"unknown key_order {brief(key_order)}; use {', '.join(KEY_ORDERS)}")
+    return key_order or "required"
+
+
 def check_keys(fields: Mapping[Any, Any], *known: str) -> None:
     for key, value in fields.items():
         if key not in known and value is not None:
@@ -141,7 +151,14 @@ def _schema_source(schema: object, options: Mapping[Any, Any], sizes: SizeLimits
         raise GrammarError(f"a schema must be an object, a boolean or a string of JSON, not {brief(schema)}")
     text = _text(schema, "schema", sizes.schema_bytes, "--max-schema-bytes")
     checked = options.get("check_keywords") is not False
-    return Source("json", text, whitespace or "spaced", extra_keys is not False, check_keywords=checked)
+    return Source(
+        "json",
+        text,
+        whitespace or "spaced",
+        extra_keys is not False,
+        check_keywords=checked,
+        key_order=read_key_order(options),
+    )
 
 
 def _text(value: object, noun: str, limit: int, flag: str) -> str:

@@ -10,13 +10,24 @@ from ._runtime.closing import Closer
 from ._runtime.matcher import Matcher
 from ._runtime.random_walk import allowed_tokens, least_budget, walk
 from ._size_limits import SizeLimits
-from ._source import CALLS, Source, check_keys, lower, read_on_length, read_request, read_source
+from ._source import (
+    CALLS,
+    KEY_ORDERS,
+    Source,
+    check_keys,
+    lower,
+    read_key_order,
+    read_on_length,
+    read_request,
+    read_source,
+)
 from ._tokenizer.token_bytes import read_tokens
 from ._tokenizer.token_index import Bitmask, TokenIndex, tokens_in
 from ._vocabulary import Vocabulary
 
 __all__ = [
     "CALLS",
+    "KEY_ORDERS",
     "KNOWN_KEYS",
     "MAP_KEYWORDS",
     "SCHEMA_KEYWORDS",
@@ -37,6 +48,7 @@ __all__ = [
     "likely_keyword",
     "llguidance_syntax",
     "lower",
+    "read_key_order",
     "read_on_length",
     "read_request",
     "read_source",

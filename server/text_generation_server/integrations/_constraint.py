@@ -20,6 +20,7 @@ from text_generation_server.grammar.internal import (
     brief,
     check_keys,
     compile_source,
+    read_key_order,
     read_on_length,
     read_request,
     read_source,
@@ -79,7 +80,9 @@ def _read_grammar(grammar: dict[str, Any]) -> Constraint:
 
 
 def _read_tools(grammar: Mapping[str, Any]) -> Constraint:
-    check_keys(grammar, "type", "value", "format", "parallel_tool_calls", "on_length", "check_keywords")
+    check_keys(
+        grammar, "type", "value", "format", "parallel_tool_calls", "on_length", "check_keywords", "key_order"
+    )
     name, parallel = grammar.get("format"), grammar.get("parallel_tool_calls")
     if name not in (None, *_FORMATS):
         raise GrammarError(f"unknown format {brief(name)}; use {', '.join(_FORMATS)}")
@@ -87,11 +90,13 @@ def _read_tools(grammar: Mapping[str, Any]) -> Constraint:
         if not isinstance(grammar.get(option), bool | None):
             raise GrammarError(f"{option} must be true or false, not {brief(grammar[option])}")
     form, schemas = _FORMATS[name or GENERIC_FORMAT.name], _schemas(grammar["value"])
+    checked, key_order = grammar.get("check_keywords") is not False, read_key_order(grammar)
     try:
         described = form.grammar(
             schemas,
             one_call=not parallel,
-            check_keywords=grammar.get("check_keywords") is not False,
+            check_keywords=checked,
+            key_order=key_order,
             padded=True,
         )
     except (TypeError, ValueError) as error:

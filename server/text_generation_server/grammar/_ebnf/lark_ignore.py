@@ -17,6 +17,7 @@ from .._ir.expr import (
     Repeat,
     Rules,
     Seq,
+    Shuffle,
     Text,
     alt,
     chars,
@@ -135,6 +136,8 @@ class IgnoredText:
                     if not self._edges_of(item).nullable:
                         break
                 return alt(options)
+            case Shuffle():
+                raise AssertionError("only a schema has shuffles")
             case Intersection(keep, drop):
                 return intersection_of([self._starting(keep[0], first), *keep[1:]], drop)
 
@@ -174,6 +177,8 @@ class IgnoredText:
                         whole.nullable and part.nullable,
                     )
                 return whole
+            case Shuffle():
+                raise AssertionError("only a schema has shuffles")
             case Intersection(keep, drop):
                 kept, dropped = [*map(self._edges_of, keep)], [*map(self._edges_of, drop)]
                 alone = reduce(charsets.intersection, (part.alone for part in kept))

@@ -1,5 +1,6 @@
 """Writes the IR in llguidance's syntax."""
 
+from dataclasses import replace
 from json.encoder import encode_basestring
 
 from .._ir.expr import (
@@ -12,12 +13,14 @@ from .._ir.expr import (
     Ref,
     Repeat,
     Seq,
+    Shuffle,
     Text,
     is_plain,
     quantifier,
     to_regex,
 )
-from .._ir.grammar_ir import GrammarIR
+from .._ir.grammar_ir import GrammarIR, Uniqueness
+from .llguidance_shuffle import Layout, ShuffleWriter
 
 _INLINE_DEPTH = 4  # groups inside groups; deeper ones get a symbol of their own
 
@@ -30,6 +33,14 @@ _QUANTIFIERS = {(0, 1): "?", (0, None): "*", (1, None): "+"}
 
 def write(ir: GrammarIR) -> str:
     return _Writer(ir).write()
+
+
+def left_to_guard(ir: GrammarIR) -> Uniqueness | None:
+    """What the written grammar doesn't enforce."""
+    layouts = (Layout(rule.plan) for rule in ir.rules.values() if isinstance(rule, Shuffle))
+    sets = {keys: None for layout in layouts for keys in layout.left_to_guard()}
+    key_sets = tuple(tuple(sorted(key[1:].encode() for key in keys)) for keys in sets)
+    return replace(ir.uniqueness or Uniqueness(), key_sets=key_sets) if key_sets else ir.uniqueness
 
 
 class _Writer:
@@ -45,7 +56,10 @@ class _Writer:
         lines = [f"start: {self._reference(self._ir.start)}"]
         while self._pending:
             symbol, expr, lexical = self._pending.pop()
-            lines.append(f"{symbol}: {self._terminal(expr) if lexical else self._rule(expr, 0)}")
+            if isinstance(expr, Shuffle):
+                lines += ShuffleWriter(symbol, expr.plan).write([self._rule(item, 0) for item in expr.items])
+            else:
+                lines.append(f"{symbol}: {self._terminal(expr) if lexical else self._rule(expr, 0)}")
         return "\n".join(lines)
 
     def _reference(self, name: str) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._errors import WorkBudget
 from .charsets import Ranges
-from .expr import Alt, Chars, Expr, Intersection, Ref, Repeat, Seq, Text
+from .expr import Alt, Chars, Expr, Intersection, Ref, Repeat, Seq, Shuffle, Text
 
 _CONTINUATION_BYTES = (1 << 0xC0) - (1 << 0x80)
 
@@ -102,6 +102,8 @@ class Automaton:
                 )
             case Repeat():
                 return self._repeat(expr)
+            case Shuffle():
+                raise AssertionError("only a rule can be a shuffle")
             case Intersection(keep, _):
                 self.exact = False
                 return self._build(keep[0])

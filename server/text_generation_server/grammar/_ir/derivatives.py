@@ -6,13 +6,13 @@ answers questions about a single text; masks are the engines' work.
 
 import math
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from os.path import commonprefix
 from typing import Any
 from weakref import WeakValueDictionary
 
-from .expr import Alt, Chars, Expr, Intersection, Ref, Repeat, Seq, Text
+from .expr import Alt, Chars, Expr, Intersection, Ref, Repeat, Seq, Shuffle, Text
 
 # Transitions that one grammar remembers, about 500 bytes each with their states. Later ones are redone.
 MAX_REMEMBERED = 10_000
@@ -29,6 +29,7 @@ class StateKind(IntEnum):
     EITHER = 5  # any number of states
     REPEAT = 6  # a state, least, most
     INTERSECTION = 7  # states to match, states not to match
+    LAZY = 8  # a function from each of its `firsts` to what is left after it
 
 
 class State:
@@ -70,7 +71,16 @@ class Derivatives:
         """Over the names of references."""
         return self._convert(expr, expand=False)
 
-    def step(self, state: State, symbol: str) -> State:
+    def sequences(self, options: Iterable[Sequence[Hashable]]) -> State:
+        """Like `rule`, for alternatives that are one name after another."""
+        states = []
+        for names in options:
+            states.append(DONE)
+            for name in reversed(names):
+                states[-1] = self._then(self._state(StateKind.SYMBOL, (name,), False, 1), states[-1])
+        return self._either(states)
+
+    def step(self, state: State, symbol: Any) -> State:
         following = state.after.get(symbol)
         if following is None:
             following = self._derive(state, symbol)
@@ -109,6 +119,8 @@ class Derivatives:
             return DONE if at and code <= parts[0][at - 1][1] else DEAD
         if kind is StateKind.SYMBOL:
             return DONE if parts[0] == symbol else DEAD
+        if kind is StateKind.LAZY:
+            return parts[0](symbol)  # type: ignore[no-any-return]
         if kind is StateKind.THEN:
             options = []
             while state.kind is StateKind.THEN:
@@ -155,6 +167,8 @@ class Derivatives:
                 return self._repeat(convert(item), least, most)
             case Intersection(keep, drop):
                 return self._intersection(list(map(convert, keep)), list(map(convert, drop)))
+            case Shuffle():
+                raise AssertionError("a shuffle has too many states to list")
 
     def _trie(self, texts: list[str], read: int, forks: int) -> State:
         """What is left of texts whose first `read` characters are the same."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from .._errors import GrammarError
 from .charsets import Ranges
+from .shuffle_plan import ShufflePlan
 
 # Groups inside groups. The readers and llguidance recurse once or a few times for each.
 MAX_NESTING = 50
@@ -63,7 +64,18 @@ class Intersection:
     drop: tuple["Expr", ...]
 
 
-Expr = Text | Chars | Seq | Alt | Repeat | Ref | Intersection
+@dataclass(frozen=True, slots=True, eq=False)
+class Shuffle:
+    """One member or more, in an order that `plan` allows, with a separator between them, and a closing.
+
+    It stands only as the whole of a rule. Written out, it would take a rule for each subset of members.
+    """
+
+    plan: ShufflePlan
+    items: tuple["Expr", ...]  # references: to the members, the separator and the closing
+
+
+Expr = Text | Chars | Seq | Alt | Repeat | Ref | Intersection | Shuffle
 Rules = dict[str, Expr]
 
 EMPTY = Seq(())
@@ -111,13 +123,21 @@ def intersection_of(keep: Iterable[Expr], drop: Iterable[Expr] = ()) -> Expr:
     return kept[0] if len(kept) == 1 and not dropped else Intersection(kept, dropped)
 
 
+def shuffle(plan: ShufflePlan, parts: Iterable[Expr]) -> Expr:
+    *members, separator, closing = parts
+    usable = plan.keeping([member is not NOTHING for member in members])
+    if usable is None or NOTHING in (separator, closing):
+        return NOTHING
+    return Shuffle(usable[0], (*(members[number] for number in usable[1]), separator, closing))
+
+
 def count(digits: str) -> int:
     """A repeat count as written; one too long to convert is still too large for `repeat`."""
     return int(digits.lstrip("0")[:11] or "0")
 
 
 def children(expr: Expr) -> tuple[Expr, ...]:
-    if isinstance(expr, Seq | Alt):
+    if isinstance(expr, Seq | Alt | Shuffle):
         return expr.items
     if isinstance(expr, Intersection):
         return expr.keep + expr.drop
@@ -136,6 +156,8 @@ def rebuild(expr: Expr, parts: Iterable[Expr]) -> Expr:
         case Intersection(keep, _):
             both = list(parts)
             return intersection_of(both[: len(keep)], both[len(keep) :])
+        case Shuffle(plan, _):
+            return shuffle(plan, parts)
     return expr
 
 
@@ -176,6 +198,8 @@ def shortest(expr: Expr, rules: Mapping[str, float]) -> float:
             length = once * least if least else 0
         case Intersection(keep, _):  # a lower bound
             length = max([shortest(item, rules) for item in keep])
+        case Shuffle(plan, items):  # a lower bound
+            length = plan.shortest([shortest(item, rules) for item in items])
     if MAX_REQUIRED_LENGTH < length < math.inf:
         raise GrammarError(f"one part demands more than {MAX_REQUIRED_LENGTH} characters; lower its minimum")
     return length
@@ -218,7 +242,7 @@ def to_regex(expr: Expr) -> str:
         case Repeat(item):
             inner = to_regex(item)
             return (inner if isinstance(item, Chars | Alt) else f"(?:{inner})") + quantifier(expr)
-        case Ref() | Intersection():
+        case Ref() | Intersection() | Shuffle():
             raise AssertionError(f"no regex can say {expr}")
 
 

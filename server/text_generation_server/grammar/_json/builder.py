@@ -3,7 +3,24 @@
 from collections import defaultdict
 from copy import copy
 
-from .._ir.expr import NOTHING, Alt, Chars, Expr, Ref, Repeat, Rules, Seq, Text, children, rebuild, references
+from .._ir.expr import (
+    NOTHING,
+    Alt,
+    Chars,
+    Expr,
+    Ref,
+    Repeat,
+    Rules,
+    Seq,
+    Shuffle,
+    Text,
+    children,
+    rebuild,
+    references,
+    seq,
+    shuffle,
+)
+from .._ir.shuffle_plan import ShufflePlan
 
 # Spaces and line breaks in a row, with "whitespace": "flexible".
 MAX_WHITESPACE = 64
@@ -20,6 +37,7 @@ class IRBuilder:
         self._prefix = "r"
         self._flexible = whitespace == "flexible"
         self._texts: dict[str, Ref] = {}
+        self._members: dict[tuple[Expr, ...], Expr] = {}
         space = " " if whitespace == "spaced" else ""
         self.comma, self.colon = (
             self.terminal(Seq((_SPACE, Text(mark), _SPACE))) if self._flexible else self.text(mark + space)
@@ -34,7 +52,7 @@ class IRBuilder:
     def sibling(self, prefix: str) -> "IRBuilder":
         """One that adds to the same terminals, and has rules of its own whose names start with `prefix`."""
         other = copy(self)
-        other.rules, other._prefix = {}, prefix
+        other.rules, other._members, other._prefix = {}, {}, prefix
         return other
 
     def terminal(self, expr: Expr) -> Ref:
@@ -57,6 +75,22 @@ class IRBuilder:
             return Seq((opening, self.text(closing))) if may_be_empty else NOTHING
         full = Seq((opening, content, self._closings[closing]))
         return Alt((full, Seq((opening, self.text(closing))))) if may_be_empty else full
+
+    def clear(self) -> None:
+        """Forgets the rules."""
+        self.rules.clear()
+        self._members.clear()
+
+    def member(self, member: Expr) -> Expr:
+        """Like `rule`, with one name for a key and value, however many options of a union have them."""
+        if (parts := children(member)) not in self._members:
+            self._members[parts] = self.rule(member)
+        return self._members[parts]
+
+    def shuffled(self, plan: ShufflePlan, members: list[Expr]) -> Expr:
+        """An object with one member or more."""
+        rest = shuffle(plan, [*map(self.rule, members), self.comma, self._closings["}"]])
+        return seq([self.openings["{"], self.rule(rest)])
 
     def rule(self, expr: Expr) -> Expr:
         """A name for `expr`, so that it can be used many times."""
@@ -97,6 +131,8 @@ def _can_end(expr: Expr, alive: set[str]) -> bool:
         return expr.name in alive
     if isinstance(expr, Repeat):
         return not expr.least or _can_end(expr.item, alive)
+    if isinstance(expr, Shuffle):
+        return _without_dead(expr, alive) is not NOTHING
     is_choice = isinstance(expr, Alt)
     for part in children(expr):
         if _can_end(part, alive) == is_choice:

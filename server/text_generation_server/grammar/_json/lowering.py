@@ -12,10 +12,10 @@ from .builder import IRBuilder
 from .document import Document
 from .formulas import FALSE, TRUE, Formulas, Node, Op
 from .numbers import Numbers
-from .objects import ObjectWriter
 from .patterns import Pattern
 from .reader import SchemaReader
 from .shapes import NUMBER, OBJECT, STRING, WORD, Array, Number, Object, Shape, String, Word
+from .shuffled_objects import ShuffledObjectWriter
 from .strings import ANY_CHARACTER, Strings, is_scarce, quoted, spelling
 from .unique_items import DistinctItems
 from .value_writer import ValueWriter
@@ -31,6 +31,7 @@ def lower_schema(
     text: str,
     builder: IRBuilder,
     extra_keys: bool,
+    key_order: str,
     sizes: SizeLimits,
     only_objects: bool = False,
     check_keywords: bool = True,
@@ -43,29 +44,30 @@ def lower_schema(
     if only_objects:
         root = formulas.all([root, formulas.node(Op.SHAPES, (OBJECT,))])
     try:
-        return _lower(root, formulas, builder, extra_keys)
+        return _lower(root, formulas, builder, extra_keys, key_order)
     except GrammarError as error:
         if reader.caveat:
             raise GrammarError(f"{error}. {reader.caveat}") from None
         raise
 
 
-def _lower(root: Node, formulas: Formulas, builder: IRBuilder, extra_keys: bool) -> GrammarIR:
+def _lower(root: Node, formulas: Formulas, builder: IRBuilder, extra_keys: bool, key_order: str) -> GrammarIR:
     strings = Strings()
     try:
-        return SchemaLowering(Algebra(formulas, strings, _STEPS_FOR_ALL_VALUES), builder, extra_keys).lower(
-            root
-        )
+        algebra = Algebra(formulas, strings, _STEPS_FOR_ALL_VALUES)
+        return SchemaLowering(algebra, builder, extra_keys, key_order).lower(root)
     except OutOfSteps:
-        builder.rules.clear()
-        return SchemaLowering(Algebra(formulas, strings, MAX_STEPS), builder, extra_keys, tagged=True).lower(
-            root
-        )
+        builder.clear()
+        algebra = Algebra(formulas, strings, MAX_STEPS)
+        return SchemaLowering(algebra, builder, extra_keys, key_order, tagged=True).lower(root)
 
 
 class SchemaLowering(ValueWriter):
-    def __init__(self, algebra: Algebra, builder: IRBuilder, extra_keys: bool, tagged: bool = False) -> None:
+    def __init__(
+        self, algebra: Algebra, builder: IRBuilder, extra_keys: bool, key_order: str, tagged: bool = False
+    ) -> None:
         self._extra_keys = extra_keys
+        self.key_order = key_order
         self.tagged = tagged
         self.left_out = ""
         self.algebra = algebra
@@ -161,8 +163,7 @@ class SchemaLowering(ValueWriter):
     def shape(self, shape: Shape) -> Expr:
         if (known := self._written.get(key := (type(shape), shape))) is None:
             if isinstance(shape, Object):
-                content, may_be_empty = ObjectWriter(shape, self).content()
-                known = self.builder.bracketed(self.builder.openings["{"], content, "}", may_be_empty)
+                known = ShuffledObjectWriter(shape, self).write()
             elif isinstance(shape, Array):
                 known = self._array(shape)
             elif (expr := self._scalar(shape)) is NOTHING:

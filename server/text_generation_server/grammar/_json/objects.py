@@ -21,12 +21,14 @@ class ObjectState(NamedTuple):
     unmet: frozenset[int]  # clauses
 
 
-class _Region(NamedTuple):
+class Region(NamedTuple):
     """Undeclared keys to which the same rules apply."""
 
     keys: String
     value: Node
 
+
+Offer = tuple[int, String, Node]  # a clause, and the kind of key and value that would meet it
 
 _FREE = ObjectState(0, math.inf, frozenset())
 _LONG_RULE = 64  # symbols
@@ -56,7 +58,11 @@ class ObjectWriter:
         self._others: Expr = EMPTY
         self._separator: Expr = self._builder.comma
 
-    def content(self) -> tuple[Expr, bool]:
+    def write(self) -> Expr:
+        content, may_be_empty = self._content()
+        return self._builder.bracketed(self._builder.openings["{"], content, "}", may_be_empty)
+
+    def _content(self) -> tuple[Expr, bool]:
         """One member or more; and whether there may be none."""
         shape, count = self._shape, len(self._required)
         if max(count, shape.least) > shape.most:
@@ -145,14 +151,20 @@ class ObjectWriter:
             if not room:
                 return
             need, room = max(need - 1, 0), room - 1
-        chances = [(number, node) for number, node in self._present.get(name, ()) if number in unmet]
-        for number in sorted(unmet):
-            for keys, node in self._shape.clauses[number].keyed:
-                if self._algebra.strings.holds(keys, name, surely=True):
-                    chances.append((number, node))
-        for node, met in self._choices(value, chances):
+        for node, met in self._choices(value, self._chances(name, unmet)):
             if (member := self._member(name, node)) is not NOTHING:
                 yield member, ObjectState(need, room, unmet - met)
+
+    def _chances(self, name: str, unmet: frozenset[int]) -> list[tuple[int, Node]]:
+        """The clauses that a key can meet, each with the values that do."""
+        chances = [(number, node) for number, node in self._present.get(name, ()) if number in unmet]
+        holds = self._algebra.strings.holds
+        return chances + [
+            (n, node) for n, keys, node in self._offers(unmet) if holds(keys, name, surely=True)
+        ]
+
+    def _offers(self, unmet: frozenset[int]) -> list[Offer]:
+        return [(number, *rule) for number in sorted(unmet) for rule in self._shape.clauses[number].keyed]
 
     def _choices(self, value: Node, chances: list[tuple[int, Node]]) -> list[tuple[Node, set[int]]]:
         """Narrower schemas for a value, and the clauses that each meets."""
@@ -224,9 +236,7 @@ class ObjectWriter:
         options, scarce = [], False
         # Keys that may have gone into meeting clauses already. The next must be able to differ from them.
         used = sum(bool(c.keyed) and n not in state.unmet for n, c in enumerate(self._shape.clauses))
-        offers = [
-            (number, *rule) for number in sorted(state.unmet) for rule in self._shape.clauses[number].keyed
-        ]
+        offers = self._offers(state.unmet)
         for region in self._regions:
             for keys, met, node in self._narrowed(region.keys, offers):
                 after = ObjectState(max(state.need - 1, 0), state.room - 1, state.unmet - met)
@@ -243,9 +253,7 @@ class ObjectWriter:
         before = alt(self._other(region.keys, region.value) for region in self._regions)
         return seq([repeat(seq([before, self._builder.comma]), 0, None), alt(options)])
 
-    def _narrowed(
-        self, keys: String, offers: list[tuple[int, String, Node]]
-    ) -> list[tuple[String, frozenset[int], Node]]:
+    def _narrowed(self, keys: String, offers: list[Offer]) -> list[tuple[String, frozenset[int], Node]]:
         """Each way for one key to meet some clauses."""
         ways: list[tuple[String, frozenset[int], Node]] = [(keys, frozenset(), TRUE)]
         for number, wanted, node in offers:
@@ -280,7 +288,7 @@ class ObjectWriter:
             names.update(dict.fromkeys(sorted(keys.other_than.difference(names))))
         return list(names)
 
-    def _find_regions(self) -> list[_Region]:
+    def _find_regions(self) -> list[Region]:
         """Splits the keys by the patterns. One on which validators would disagree is in no region."""
         shape, logic = self._shape, self._algebra.formulas
         if shape.closed() is not None or self._lowering.keeps_to_listed_keys(shape):
@@ -288,7 +296,7 @@ class ObjectWriter:
         patterns = list({p: None for keys, _ in shape.rules for p in keys.patterns + keys.misses})
         unnamed = String(other_than=frozenset(self._names))
         if not patterns and shape.names is TRUE:
-            return [_Region(unnamed, logic.all([node for _, node in shape.rules]))]
+            return [Region(unnamed, logic.all([node for _, node in shape.rules]))]
         starts = [STRING] if shape.names is TRUE else self._algebra.key_shapes(shape.names)
         regions = []
         for inside in self._overlaps(patterns):
@@ -303,7 +311,7 @@ class ObjectWriter:
             for start in starts:
                 keys = intersect_strings(start, unnamed._replace(patterns=inside, misses=outside))
                 if keys is not None and self._language(keys) is not NOTHING:
-                    regions.append(_Region(keys, value))
+                    regions.append(Region(keys, value))
         return regions
 
     def _overlaps(self, patterns: list[Pattern]) -> list[tuple[Pattern, ...]]:

@@ -31,6 +31,7 @@ def lower_calls(text: str, sizes: SizeLimits) -> GrammarIR:
                 json.dumps(schema),
                 builder.sibling(f"r{number}_"),
                 extra_keys=False,
+                key_order=asked["key_order"] or "required",
                 sizes=sizes,
                 only_objects=True,
                 check_keywords=asked["check_keywords"],

@@ -14,6 +14,7 @@ class ValueWriter(Protocol):
     algebra: Algebra
     builder: IRBuilder
     numbers: Numbers
+    key_order: str
     tagged: bool  # whether to require the optional constants that tell a union's options apart
     left_out: str  # why some valid values will never be generated
 

@@ -1,9 +1,10 @@
 """The cheapest way to finish a state, in tokens or in characters."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum
+from typing import Any
 
 from .._errors import GrammarError
 from .._ir.charsets import Ranges
@@ -27,7 +28,7 @@ class CostMeasure(Enum):
 
 
 class CostSearch:
-    """`symbols` has the cost of each reference. While it still changes, don't `remember`.
+    """`symbols` gives the cost of each reference. While it still changes, don't `remember`.
 
     Methods raise GrammarError if the search for the end of an intersection gives up.
     """
@@ -37,7 +38,7 @@ class CostSearch:
         measure: CostMeasure,
         derivatives: Derivatives,
         tokens: TokenIndex,
-        symbols: Mapping[str, float],
+        symbols: Callable[[Any], float],
         search_steps: int,
         remember: bool = True,
     ) -> None:
@@ -64,9 +65,9 @@ class CostSearch:
                 link.found[key] = total
         return total
 
-    def spell(self, state: State) -> list[str]:
+    def spell(self, state: State) -> list[Any]:
         """The pieces of text, or for a rule the names, that `cost` stands for."""
-        pieces: list[str] = []
+        pieces: list[Any] = []
         pending = [state]
         while pending:
             if (state := pending.pop()).nullable:
@@ -78,7 +79,7 @@ class CostSearch:
             elif state.kind is StateKind.REPEAT:
                 pieces += self._filler(state) or self.spell(state.parts[0]) * state.parts[1]
             else:
-                pieces.append(self._text_of(state))
+                pieces.append(state.parts[0] if state.kind is StateKind.SYMBOL else self._text_of(state))
         return pieces
 
     def dearest_choice(self, states: Iterable[State]) -> float:
@@ -103,7 +104,7 @@ class CostSearch:
 
     def _cost_of_one(self, state: State) -> float:
         if state.kind is StateKind.SYMBOL:
-            return self._symbols.get(state.parts[0], math.inf)
+            return self._symbols(state.parts[0])
         if state.kind is StateKind.EITHER:
             return min(map(self.cost, _candidates(state)), default=math.inf)
         if state.kind is StateKind.REPEAT:
@@ -133,8 +134,6 @@ class CostSearch:
             return str(state.parts[0][state.parts[1] :])
         if state.kind is StateKind.CHARS:
             return min((preferred(*span) for span in state.parts[0][:16]), key=rank)
-        if state.kind is StateKind.SYMBOL:
-            return str(state.parts[0])
         if "text" not in state.found:
             try:
                 state.found["text"] = shortest_match(self._derivatives, state, self._search_steps)

@@ -7,17 +7,18 @@ it. Nothing rests on its word alone: the matcher checks every ending that it pro
 import codecs
 import heapq
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, islice
 from typing import NamedTuple
 
 from .._errors import GrammarError, WorkBudget
 from .._ir.derivatives import DEAD, DONE, Derivatives, State
-from .._ir.expr import Ref, Seq
+from .._ir.expr import Ref, Seq, Shuffle
 from .._ir.shortest_text import representatives
 from .._tokenizer.token_index import TokenIndex
 from .cost_search import UNIT, CostMeasure, CostSearch
 from .ending_costs import EndingCosts
+from .shuffle_endings import Place, ShuffleEndings, ShuffleRules
 
 # These run between two steps of the model, so they are bounded to some tens of milliseconds.
 _MAX_ITEMS = 30_000  # for one token
@@ -27,8 +28,9 @@ _MAX_REMEMBERED = 10_000
 
 _BEGIN, _WHOLE = "\0begin", "\0whole"
 
+Name = str | Place
 # What is left of a rule or terminal, its name, and where it began.
-Item = tuple[State, str, "_Column"]
+Item = tuple[State, Name, "_Column"]
 
 
 class _Exit(NamedTuple):
@@ -48,11 +50,11 @@ class _Column:
     __slots__ = ("exits", "later", "opened_by", "terminals", "waiting")
 
     def __init__(self) -> None:
-        self.waiting: dict[str, list[Item]] = {}  # by the symbol that may come next in them
+        self.waiting: dict[Name, list[Item]] = {}  # by the symbol that may come next in them
         self.terminals: list[Item] = []
         self.opened_by: dict[str, list[Item]] = {}  # those, after their first character
-        self.exits: dict[tuple[str, CostMeasure], _Exit] = {}
-        self.later: dict[tuple[tuple[str, _Column], ...], _Column] = {}
+        self.exits: dict[tuple[Name, CostMeasure], _Exit] = {}
+        self.later: dict[tuple[tuple[Name, _Column], ...], _Column] = {}
 
 
 class Position(NamedTuple):
@@ -68,9 +70,14 @@ class EarleyParser:
         self._ir = ir = ending_costs.ir
         self._derivatives = Derivatives(ir.terminals)
         self._cost_searches = {
-            measure: CostSearch(measure, self._derivatives, tokens, cheapest.costs, _MAX_SEARCH_STEPS)
-            for measure, cheapest in ending_costs.cheapest.items()
+            measure: CostSearch(
+                measure, self._derivatives, tokens, partial(self._cost, measure), _MAX_SEARCH_STEPS
+            )
+            for measure in CostMeasure
         }
+        self._shuffles = {name: rule for name, rule in ir.rules.items() if isinstance(rule, Shuffle)}
+        self._shuffle_rules: dict[str, ShuffleRules] = {}
+        self._endings: dict[tuple[str, CostMeasure], ShuffleEndings] = {}
         self._bodies: dict[str, State] = {}
         self._room = _MAX_REMEMBERED
 
@@ -102,8 +109,13 @@ class EarleyParser:
     @cached_property
     def dearest_choice(self) -> float:
         """The most tokens by which one choice in the grammar can put the end further away."""
-        bodies = map(self._body, self._ending_costs.cheapest[CostMeasure.TOKENS].costs)
-        return self._cost_searches[CostMeasure.TOKENS].dearest_choice(bodies) // UNIT
+        measure = CostMeasure.TOKENS
+        names = self._ending_costs.cheapest[measure].costs
+        bodies = (self._body(name) for name in names if name not in self._shuffles)
+        members = (
+            self._endings_of(name, measure).dearest_choice() for name in self._shuffles if name in names
+        )
+        return max([self._cost_searches[measure].dearest_choice(bodies), *members]) // UNIT
 
     def ending(self, position: Position, measure: CostMeasure) -> bytes:
         cost, first, item = self._best(position, measure)
@@ -115,14 +127,27 @@ class EarleyParser:
         while way.then:
             pending = cost_search.spell(way.rest)[::-1]
             while pending:
-                if (name := pending.pop()) not in pieces:
+                if isinstance(name := pending.pop(), Place):
+                    pending += reversed(self._endings_of(name.rule, measure).pieces(name))
+                elif name not in pieces:
                     raise GrammarError("no ending was found")
-                if name in self._ir.rules:
+                elif name in self._ir.rules:
                     pending += reversed(pieces[name])
                 else:
                     text += pieces[name]
             way = way.then
         return first + "".join(text).encode()
+
+    def _cost(self, measure: CostMeasure, name: Name) -> float:
+        if isinstance(name, Place):
+            return self._endings_of(name.rule, measure).cost(name)
+        return self._ending_costs.cheapest[measure].costs.get(name, math.inf)
+
+    def _endings_of(self, rule: str, measure: CostMeasure) -> ShuffleEndings:
+        if (rule, measure) not in self._endings:
+            costs = self._ending_costs.cheapest[measure].costs
+            self._endings[rule, measure] = ShuffleEndings(self._shuffles[rule], costs)
+        return self._endings[rule, measure]
 
     def _best(self, position: Position, measure: CostMeasure) -> tuple[float, bytes, Item | None]:
         """The cost of finishing, the bytes that complete a split character, and the terminal to finish."""
@@ -175,11 +200,11 @@ class EarleyParser:
                 known[complete] = column
         return column
 
-    def _new_column(self, complete: tuple[tuple[str, _Column], ...], budget: WorkBudget) -> _Column:
+    def _new_column(self, complete: tuple[tuple[Name, _Column], ...], budget: WorkBudget) -> _Column:
         derivatives, column = self._derivatives, _Column()
         pending = [item for name, origin in complete for item in self._past(name, origin)]
         seen: set[Item] = set()
-        empty: set[str] = set()  # the symbols that can begin and end right here
+        empty: set[Name] = set()  # the symbols that can begin and end right here
         while pending:
             budget.spend(1)
             if (item := pending.pop()) in seen:
@@ -195,7 +220,7 @@ class EarleyParser:
                 if name not in column.waiting:
                     column.waiting[name] = []
                     body = self._body(name)
-                    (pending if name in self._ir.rules else column.terminals).append((body, name, column))
+                    (column.terminals if name in self._ir.terminals else pending).append((body, name, column))
                     if body.nullable:
                         empty.add(name)
                 column.waiting[name].append(item)
@@ -203,20 +228,27 @@ class EarleyParser:
                     pending.append((derivatives.step(state, name), rule, origin))
         return column
 
-    def _past(self, name: str, origin: _Column) -> list[Item]:
+    def _past(self, name: Name, origin: _Column) -> list[Item]:
         return [
             (self._derivatives.step(state, name), rule, at)
             for state, rule, at in origin.waiting.get(name, ())
         ]
 
-    def _body(self, name: str) -> State:
+    def _body(self, name: Name) -> State:
+        if isinstance(name, Place):
+            if name.rule not in self._shuffle_rules:
+                self._shuffle_rules[name.rule] = ShuffleRules(self._shuffles[name.rule], self._derivatives)
+            return self._shuffle_rules[name.rule].body(name)
         if name not in self._ir.rules:
             return self._derivatives.terminal(self._ir.terminals[name])
         if name not in self._bodies:
-            self._bodies[name] = self._derivatives.rule(self._ir.rules[name])
+            rule = self._ir.rules[name]
+            self._bodies[name] = (
+                self._body(Place(name)) if name in self._shuffles else self._derivatives.rule(rule)
+            )
         return self._bodies[name]
 
-    def _exit(self, column: _Column, name: str, measure: CostMeasure) -> _Exit:
+    def _exit(self, column: _Column, name: Name, measure: CostMeasure) -> _Exit:
         if found := column.exits.get((name, measure)):
             return found
         pending, budget = [(column, name)], _budget()
@@ -228,8 +260,8 @@ class EarleyParser:
         return column.exits[name, measure]
 
     def _find_exit(
-        self, column: _Column, name: str, measure: CostMeasure, budget: WorkBudget
-    ) -> list[tuple[_Column, str]]:
+        self, column: _Column, name: Name, measure: CostMeasure, budget: WorkBudget
+    ) -> list[tuple[_Column, Name]]:
         """Settles `name` and all that it leads to in the column, or returns the earlier exits needed first.
 
         The search is Dijkstra's, from the outside in. So each symbol is settled once, where a search from
@@ -237,12 +269,12 @@ class EarleyParser:
         """
         if (name, measure) in column.exits:
             return []
-        missing: list[tuple[_Column, str]] = []
-        heap: list[tuple[float, int, str, _Exit]] = []
-        inside: dict[str, list[tuple[str, State]]] = {name: []}  # by rule: a symbol in it, and the rest
+        missing: list[tuple[_Column, Name]] = []
+        heap: list[tuple[float, int, Name, _Exit]] = []
+        inside: dict[Name, list[tuple[Name, State]]] = {name: []}  # by rule: a symbol in it, and the rest
         reached, order, price = [name], count(), self._cost_searches[measure].cost
 
-        def offer(symbol: str, rest: State, then: _Exit) -> None:
+        def offer(symbol: Name, rest: State, then: _Exit) -> None:
             cost = price(rest) + then.cost
             heapq.heappush(heap, (cost, next(order), symbol, _Exit(cost, rest, then)))
 
@@ -259,7 +291,7 @@ class EarleyParser:
                     inside.setdefault(rule, []).append((symbol, rest))
         if missing:
             return missing
-        settled: dict[str, _Exit] = {}
+        settled: dict[Name, _Exit] = {}
         while heap:
             _, _, rule, way = heapq.heappop(heap)
             if settled.setdefault(rule, way) is way:

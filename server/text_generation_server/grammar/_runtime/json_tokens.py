@@ -29,6 +29,17 @@ class JsonTokens:
         ]
 
     @cached_property
+    def opening_string(self) -> dict[bytes, list[int]]:
+        """By the text after a quote, with which they could begin a key."""
+        found: dict[bytes, list[int]] = {}
+        for token in self.quoted.tolist():
+            data = self._text[token]
+            for at in range(len(data) - 1):
+                if data[at] == ord('"'):
+                    found.setdefault(data[at + 1 :], []).append(token)
+        return found
+
+    @cached_property
     def ending_member(self) -> Bitmask:
         return np.array(
             [t for t, data in enumerate(self._text) if data.translate(None, b",]}") != data], np.int32

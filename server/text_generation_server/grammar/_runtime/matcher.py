@@ -11,13 +11,23 @@ from .._ir.grammar_ir import Uniqueness
 from .._tokenizer.token_index import Bitmask, TokenIndex, allowed_among
 from .earley_parser import EarleyParser
 from .ending_costs import EndingCosts
+from .key_sets import KeySets
 from .uniqueness_guard import UniquenessGuard
 
 
 class Grammar:
     """What `compile_grammar` returns. Any number of requests and threads may share it."""
 
-    __slots__ = ("_building", "_built", "_ending_costs", "_lists_forced", "_start", "_tokens", "_uniqueness")
+    __slots__ = (
+        "_building",
+        "_built",
+        "_ending_costs",
+        "_key_sets",
+        "_lists_forced",
+        "_start",
+        "_tokens",
+        "_uniqueness",
+    )
 
     def __init__(
         self,
@@ -30,6 +40,9 @@ class Grammar:
         self._tokens = tokens
         self._start = start
         self._uniqueness = uniqueness
+        self._key_sets = (
+            KeySets(uniqueness.key_sets, lists_forced) if uniqueness and uniqueness.key_sets else None
+        )
         self._ending_costs = ending_costs
         self._lists_forced = lists_forced
         self._built: EarleyParser | None = None
@@ -39,7 +52,7 @@ class Grammar:
         """A new matcher at the start of the text."""
         cursor = self._start()
         if self._uniqueness:
-            cursor = UniquenessGuard(cursor, self._tokens, self._uniqueness, self._parser)
+            cursor = UniquenessGuard(cursor, self._tokens, self._uniqueness, self._parser, self._key_sets)
         return Matcher(self, cursor)
 
     def _parser(self) -> EarleyParser:

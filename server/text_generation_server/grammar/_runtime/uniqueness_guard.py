@@ -19,6 +19,7 @@ from .._tokenizer.token_index import Bitmask, TokenIndex, allowed_among
 from .earley_parser import EarleyParser, Position
 from .json_scanner import JsonScanner, at_risk, feed, item_risks, key_risks, risk_cost
 from .json_tokens import JsonTokens
+from .key_sets import KeySets
 
 # Masks that one search for a way past a repeat may compute. A token whose search runs out is refused.
 _MAX_SEARCH_MASKS = 2000
@@ -52,17 +53,24 @@ class UniquenessGuard:
     """A cursor."""
 
     def __init__(
-        self, inner: Cursor, tokens: TokenIndex, rules: Uniqueness, parser: Callable[[], EarleyParser]
+        self,
+        inner: Cursor,
+        tokens: TokenIndex,
+        rules: Uniqueness,
+        parser: Callable[[], EarleyParser],
+        key_sets: KeySets | None,
     ) -> None:
         self._inner = inner
         self._tokens = tokens
         self._index = index = _INDEXES.get(tokens) or _INDEXES.setdefault(tokens, JsonTokens(tokens.text))
+        self._key_sets = key_sets
         self._arrays = _Arrays(rules.arrays, parser)
         self.looks_ahead = bool(rules.arrays or rules.scarce_keys)
         self._scans = [JsonScanner(mark=parser().start if rules.arrays else None)]  # after each token
         self._tried: tuple[JsonScanner, list[int], list[JsonScanner]] | None = None
         self._ways: deque[list[int]] = deque(maxlen=4)  # that have led past a repeat lately
-        self._whole_keys: list[int] = index.holding_two_keys  # tokens that could write an earlier key whole
+        # Tokens that could write an earlier key whole, or begin one of the key sets.
+        self._whole_keys: list[int] = index.holding_two_keys
 
     def fill(self, row: Bitmask) -> None:
         self._inner.fill(row)
@@ -72,6 +80,8 @@ class UniquenessGuard:
         elif scan.key is not None or self._whole_keys:
             endings = self._index.ending_string
             suspects = [t for rest in key_risks(scan) for t in endings.get(rest, ())] + self._whole_keys
+            if self._key_sets and scan.key is not None:
+                suspects = [*suspects, *self._cornering(self._key_sets, scan, row)]
         else:
             return
         for token in suspects:
@@ -92,9 +102,12 @@ class UniquenessGuard:
         for scan in self._follow(tokens):
             if scan.frame is not before.frame:
                 self._note_keys(scan)
-            if scan.unmarked:  # now, once, instead of for each token that is tried
-                scan = scan._replace(mark=self._arrays.parser().feed(scan.mark, scan.unmarked), unmarked=b"")
+                if self._key_sets:
+                    self._note_openings(self._key_sets, scan)
             self._scans.append(before := scan)
+        if before.unmarked:  # now, once, instead of for each token that is tried
+            mark = self._arrays.parser().feed(before.mark, before.unmarked)
+            self._scans[-1] = before._replace(mark=mark, unmarked=b"")
         self._inner.advance(tokens)
 
     def retreat(self, count: int) -> None:
@@ -198,6 +211,26 @@ class UniquenessGuard:
                 self._whole_keys = list({*self._whole_keys, *odd})
             frame = frame.parent
 
+    def _note_openings(self, key_sets: KeySets, scan: JsonScanner) -> None:
+        frame, opening = scan.frame, self._index.opening_string
+        while frame:
+            if frame.is_object and (spent := key_sets.spent(frame.seen)):
+                keys = [key for key in frame.seen if key.startswith(spent)]
+                odd = (t for key in keys for end in range(len(key)) for t in opening.get(key[: end + 1], ()))
+                self._whole_keys = list({*self._whole_keys, *odd})
+            frame = frame.parent
+
+    def _cornering(self, key_sets: KeySets, scan: JsonScanner, row: Bitmask) -> list[int]:
+        """The allowed tokens that take a key to where, in one of the sets, only used keys go on."""
+        assert scan.frame and scan.key is not None
+        if key_sets.is_cornered(scan):
+            return [token for rest in key_risks(scan) for token in self._tokens.beginning(rest)]
+        rests = (
+            each[len(scan.key) :] for each in key_sets.spent(scan.frame.seen) if each.startswith(scan.key)
+        )
+        found = [tokens for rest in rests if len(tokens := self._tokens.starting(rest))]
+        return allowed_among(row, np.concatenate(found)) if found else []
+
     def _suspects(self, scan: JsonScanner, row: Bitmask) -> list[int]:
         """The allowed tokens that might complete a repeat, or lead to where one can't be avoided."""
         index = self._index
@@ -213,8 +246,13 @@ class UniquenessGuard:
 
     def _permits(self, tokens: list[int], scan: JsonScanner | None) -> bool:
         """`scan` is the one after `tokens`, which the engine allows."""
-        if scan is None or not self.looks_ahead or not at_risk(scan):
-            return scan is not None
+        if scan is None:
+            return False
+        cornered = self._key_sets is not None and self._key_sets.is_cornered(scan)
+        if not (self.looks_ahead or cornered) or not at_risk(scan):
+            return True
+        if cornered and self._is_forced_to_repeat(tokens, scan):
+            return False
         for way in self._ways:
             if self.grammar_allows(tokens + way):
                 after = feed(scan, b"".join(self._tokens.text[token] for token in way), self._arrays)
@@ -227,6 +265,14 @@ class UniquenessGuard:
         if found is not None:
             self._ways.appendleft(found)
         return found is not None
+
+    def _is_forced_to_repeat(self, tokens: list[int], scan: JsonScanner) -> bool:
+        """Spares a search its walk to the end of the only key that is left."""
+        if not self._key_sets or not self._key_sets.lists_forced:
+            return False
+        cursor = self._inner.copy()
+        cursor.advance(tokens)
+        return feed(scan, cursor.forced_bytes(), self._arrays) is None
 
     def _search(
         self, tokens: list[int], start: JsonScanner, work: WorkBudget | None = None

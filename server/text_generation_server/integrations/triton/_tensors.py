@@ -31,6 +31,7 @@ PARAMETERS = {
     "include_stop_str_in_output": _FLAG,
     "ignore_eos": _FLAG,
     "check_keywords": _FLAG,
+    "key_order": _TEXT,
     "do_sample": _FLAG,
     "seed": Tensor("TYPE_UINT64"),
     "best_of": _INTEGER,
