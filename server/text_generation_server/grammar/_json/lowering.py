@@ -23,6 +23,7 @@ from .value_writer import ValueWriter
 MAX_STEPS = 1_000_000  # intersections and states in one schema, 5 to 10 µs each
 
 _STEPS_FOR_ALL_VALUES = 250_000  # beyond these, only the values that carry their tags are generated
+_STEPS_FOR_ORDER = 60_000  # about 20 µs each
 _NESTED_VALUES = 16  # deeper ones are put off, to spare the stack
 _FEW_OPTIONS = 8
 
@@ -68,6 +69,7 @@ class SchemaLowering(ValueWriter):
     ) -> None:
         self._extra_keys = extra_keys
         self.key_order = key_order
+        self.steps_for_order = _STEPS_FOR_ORDER
         self.tagged = tagged
         self.left_out = ""
         self.algebra = algebra

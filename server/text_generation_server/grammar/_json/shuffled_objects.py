@@ -17,6 +17,7 @@ from .value_writer import ValueWriter
 # the keys are dealt into a few lanes, and those of one lane keep their declared order.
 _MAX_PLACES = 256
 _MAX_STEPS = 4000  # in the plan for those keys; past this, there is one lane, and then no free order
+_FEW_STEPS = 200  # the same, once the schema has used up its own allowance
 # Undeclared keys before the last required one, if the schema speaks of such keys. A model that doesn't
 # think of a required key would otherwise make up others until its budget ends, as it can't close the object.
 _MAX_EARLY = 3
@@ -96,21 +97,32 @@ class ShuffledObjectWriter(ObjectWriter):
         ordered = self._required if self._lowering.key_order == "required" else set()
         first = tuple(name for name in names if name in ordered)
         bound = [name for name in names if name in self._bound and name not in ordered]
+        # Those that only a rival in a union declares are seldom written, and would crowd the others out.
+        aside = tuple(
+            name for name in bound if name not in self._shape.properties and name not in self._required
+        )
+        if 2 ** len(bound) <= places // 4 or len(aside) < 2:
+            aside = ()
+        else:
+            bound, places = [name for name in bound if name not in aside], max(places // len(aside), 1)
         count = min(len(bound), places.bit_length())
         while count > 1 and math.prod(len(bound[at::count]) + 1 for at in range(count)) > places:
             count -= 1
         lanes = [tuple(bound[at::count]) for at in range(count)]
-        return first, *sorted(lanes)
+        return first, aside, *sorted(lanes)
 
     def _paths(self, lanes: tuple[tuple[str, ...], ...]) -> _Paths | None:
         """None if there are too many. The first lane has the required keys that keep their order."""
         start = _State((0,) * len(lanes), frozenset(range(len(self._shape.clauses))))
         moves: dict[_State, list[tuple[Expr, _State, bool]]] = {}
-        pending, left = [start], _MAX_STEPS + len(lanes[0]) * (_MAX_EARLY + 1) * 2
+        pending = [start]
+        left = min(max(self._lowering.steps_for_order, _FEW_STEPS), _MAX_STEPS)
+        left += len(lanes[0]) * (_MAX_EARLY + 1) * 2
         while pending:
             if (state := pending.pop()) not in moves:
                 moves[state] = list(self._steps(lanes, state))
                 pending += (after for _, after, _ in moves[state])
+                self._lowering.steps_for_order -= len(moves[state]) if self._bound else 0
                 if (left := left - len(moves[state])) < 0:
                     return None
         states = sorted(moves, key=lambda state: (sum(state.passed), -len(state.unmet), state.early))

@@ -15,6 +15,7 @@ class ValueWriter(Protocol):
     builder: IRBuilder
     numbers: Numbers
     key_order: str
+    steps_for_order: int  # left to spend on the orders of keys that conditions tie together
     tagged: bool  # whether to require the optional constants that tell a union's options apart
     left_out: str  # why some valid values will never be generated
 

@@ -12,7 +12,7 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from .._errors import GrammarError, WorkBudget
-from .._ir.derivatives import DEAD, DONE, Derivatives, State
+from .._ir.derivatives import DEAD, DONE, Derivatives, State, StateKind
 from .._ir.expr import Ref, Seq, Shuffle
 from .._ir.shortest_text import representatives
 from .._tokenizer.token_index import TokenIndex
@@ -22,6 +22,7 @@ from .shuffle_endings import Place, ShuffleEndings, ShuffleRules
 
 # These run between two steps of the model, so they are bounded to some tens of milliseconds.
 _MAX_ITEMS = 30_000  # for one token
+_MEMBER_COST = 2  # in items, of each member that may come next in a shuffle
 _MAX_SEARCH_STEPS = 1000
 # Items in the columns that one grammar remembers for its next requests, about 200 bytes each.
 _MAX_REMEMBERED = 10_000
@@ -218,6 +219,7 @@ class EarleyParser:
             for first in derivatives.firsts(state):
                 name = first.parts[0]
                 if name not in column.waiting:
+                    budget.spend(_MEMBER_COST if state.kind is StateKind.LAZY else 0)
                     column.waiting[name] = []
                     body = self._body(name)
                     (column.terminals if name in self._ir.terminals else pending).append((body, name, column))
