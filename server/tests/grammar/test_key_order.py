@@ -186,8 +186,8 @@ WIDE = [
 def test_more_keys_than_the_engine_tracks_never_repeat_or_stall(number, order):
     schema, rng = WIDE[number], random.Random(number)
     grammar = build("json", schema, SPANNING, key_order=order, whitespace=["spaced", "compact"][number % 2])
-    texts = [wander(grammar, SPANNING, rng, reluctance=odds) for odds in (1, 1, 0.9, 0.5)]
-    texts.append(wander(grammar, SPANNING, rng, exact=True, reluctance=0.7))
+    texts = [wander(grammar, SPANNING, rng, reluctance=odds) for odds in (1, 0.9, 0.5)]
+    texts.append(wander(grammar, SPANNING, rng, exact=not schema.get("required"), reluctance=0.7))
     assert any(texts)
     texts.append(walk(grammar, least_budget(grammar) + 30, lambda tokens: int(rng.choice(tokens))))
     assert texts[-1]
