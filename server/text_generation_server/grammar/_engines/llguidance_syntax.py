@@ -40,7 +40,11 @@ def left_to_guard(ir: GrammarIR) -> Uniqueness | None:
     layouts = (Layout(rule.plan) for rule in ir.rules.values() if isinstance(rule, Shuffle))
     sets = {keys: None for layout in layouts for keys in layout.left_to_guard()}
     key_sets = tuple(tuple(sorted(key[1:].encode() for key in keys)) for keys in sets)
-    return replace(ir.uniqueness or Uniqueness(), key_sets=key_sets) if key_sets else ir.uniqueness
+    if not key_sets:
+        return ir.uniqueness
+    texts = (terminal.text for terminal in ir.terminals.values() if isinstance(terminal, Text))
+    declared = tuple(sorted(text[1:].encode() for text in texts if text.startswith('"')))
+    return replace(ir.uniqueness or Uniqueness(), key_sets=key_sets, declared_keys=declared)
 
 
 class _Writer:

@@ -19,9 +19,11 @@ class Uniqueness:
     # Whether some object has undeclared keys of which a beginning may have only finitely many endings,
     # as under "^[a-z]{2}$". The guard must then look ahead, which is slower.
     scarce_keys: bool = False
+    limited_keys: bool = False  # whether some object takes undeclared keys of certain kinds only
     # Sets of declared keys that the engine offers whole, used or not, as it can't track so many. Each is
     # sorted, and has its keys as written, with the closing quote only.
     key_sets: tuple[tuple[bytes, ...], ...] = ()
+    declared_keys: tuple[bytes, ...] = ()  # in that form too; all of the grammar's, if it has such sets
 
 
 @dataclass

@@ -83,7 +83,7 @@ class SchemaLowering(ValueWriter):
         self._reserved: dict[Node, Ref] = {}
         self._put_off: list[Node] = []
         self._unique_arrays: set[str] = set()
-        self._other_keys = self._scarce_keys = False
+        self._other_keys = self._scarce_keys = self._limited_keys = False
 
     def lower(self, root: Node) -> GrammarIR:
         start = self.value(root)
@@ -95,7 +95,11 @@ class SchemaLowering(ValueWriter):
         if not isinstance(start, Ref) or (start.name not in rules and start.name not in terminals):
             raise GrammarError(self._unsatisfiable(endless=start is not NOTHING))
         guarded = self._other_keys or self._unique_arrays
-        uniqueness = Uniqueness(frozenset(self._unique_arrays), self._scarce_keys) if guarded else None
+        uniqueness = (
+            Uniqueness(frozenset(self._unique_arrays), self._scarce_keys, self._limited_keys)
+            if guarded
+            else None
+        )
         return GrammarIR(start.name, rules, terminals, uniqueness)
 
     def value(self, node: Node) -> Expr:
@@ -114,6 +118,7 @@ class SchemaLowering(ValueWriter):
     def key(self, shape: String) -> Expr:
         """The terminal for some undeclared keys."""
         self._other_keys = True
+        self._limited_keys |= shape != String(other_than=shape.other_than)
         self._scarce_keys |= is_scarce(self.algebra.strings.language(shape))
         return self.shape(shape)
 

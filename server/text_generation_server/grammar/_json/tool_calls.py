@@ -53,6 +53,8 @@ def lower_calls(text: str, sizes: SizeLimits) -> GrammarIR:
         more = repeat(seq([fixed(between), Ref("call")]), 0, None)
     rules["calls"] = seq([alt(map(fixed, asked["starts"])), Ref("call"), more, fixed(asked["end"])])
     uniqueness = Uniqueness(
-        frozenset(name for each in guarded for name in each.arrays), any(each.scarce_keys for each in guarded)
+        frozenset(name for each in guarded for name in each.arrays),
+        any(each.scarce_keys for each in guarded),
+        any(each.limited_keys for each in guarded),
     )
     return GrammarIR("calls", rules, builder.terminals, uniqueness if guarded else None)

@@ -5,15 +5,19 @@ from collections.abc import Iterator
 from functools import lru_cache
 from os.path import commonprefix
 
-from .json_scanner import JsonScanner
+from .._ir.grammar_ir import Uniqueness
+from .json_scanner import JsonScanner, key_risks
+
+_ODD_ENDING = b'~^|"'  # makes a used key into one that only an object which takes any key would allow
 
 
 class KeySets:
     """One for each grammar. It can't tell which object the text is in, so what it finds are only suspects."""
 
-    def __init__(self, sets: tuple[tuple[bytes, ...], ...], lists_forced: bool) -> None:
-        """Each is sorted, and has its keys as written, with the closing quote only."""
-        self._sets = sets
+    def __init__(self, rules: Uniqueness, lists_forced: bool) -> None:
+        self._sets = sets = rules.key_sets
+        self._declared = rules.declared_keys
+        self.are_samples_enough = not rules.limited_keys  # to tell that no new key can follow
         self.lists_forced = lists_forced  # whether the engine may be asked for forced text
         self.keys = frozenset(key[:-1] for keys in sets for key in keys)
         self.spent = lru_cache(64)(self._spent)
@@ -22,6 +26,15 @@ class KeySets:
         if scan.frame is None or (scan.key is None and not scan.wants_key):
             return False
         return (scan.key or b"").startswith(self.spent(scan.frame.seen))
+
+    def samples(self, scan: JsonScanner) -> Iterator[bytes]:
+        """Ways to end a cornered key as a new one: as each that is declared anywhere, or as an odd one."""
+        assert scan.frame
+        begun, keys = scan.key or b"", self._declared
+        for key in keys[bisect_left(keys, begun) : bisect_left(keys, begun + b"\xff")]:
+            if key[:-1] not in scan.frame.seen:
+                yield key[len(begun) :]
+        yield key_risks(scan)[0] + _ODD_ENDING
 
     def _spent(self, seen: frozenset[bytes]) -> tuple[bytes, ...]:
         """The shortest beginnings that no unused key of some set has."""

@@ -40,9 +40,7 @@ class Grammar:
         self._tokens = tokens
         self._start = start
         self._uniqueness = uniqueness
-        self._key_sets = (
-            KeySets(uniqueness.key_sets, lists_forced) if uniqueness and uniqueness.key_sets else None
-        )
+        self._key_sets = KeySets(uniqueness, lists_forced) if uniqueness and uniqueness.key_sets else None
         self._ending_costs = ending_costs
         self._lists_forced = lists_forced
         self._built: EarleyParser | None = None

@@ -251,8 +251,8 @@ class UniquenessGuard:
         cornered = self._key_sets is not None and self._key_sets.is_cornered(scan)
         if not (self.looks_ahead or cornered) or not at_risk(scan):
             return True
-        if cornered and self._is_forced_to_repeat(tokens, scan):
-            return False
+        if cornered and (verdict := self._has_new_key(tokens, scan)) is not None:
+            return verdict
         for way in self._ways:
             if self.grammar_allows(tokens + way):
                 after = feed(scan, b"".join(self._tokens.text[token] for token in way), self._arrays)
@@ -266,13 +266,23 @@ class UniquenessGuard:
             self._ways.appendleft(found)
         return found is not None
 
-    def _is_forced_to_repeat(self, tokens: list[int], scan: JsonScanner) -> bool:
-        """Spares a search its walk to the end of the only key that is left."""
-        if not self._key_sets or not self._key_sets.lists_forced:
-            return False
+    def _has_new_key(self, tokens: list[int], scan: JsonScanner) -> bool | None:
+        """Spares a search its walk through all the used keys; None if only that can tell."""
+        assert self._key_sets
+        if scan.key is not None and scan.record is None:
+            for sample in self._key_sets.samples(scan):
+                if (spelling := self._tokens.fewest(sample)) is None:
+                    break
+                if self.grammar_allows(tokens + spelling):
+                    return True
+            else:
+                if self._key_sets.are_samples_enough:
+                    return False
+        if not self._key_sets.lists_forced:
+            return None
         cursor = self._inner.copy()
         cursor.advance(tokens)
-        return feed(scan, cursor.forced_bytes(), self._arrays) is None
+        return False if feed(scan, cursor.forced_bytes(), self._arrays) is None else None
 
     def _search(
         self, tokens: list[int], start: JsonScanner, work: WorkBudget | None = None
