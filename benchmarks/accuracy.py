@@ -1,4 +1,4 @@
-"""Field accuracy of any servers on generated extraction tasks with known answers.
+"""How often any servers are right on generated tasks with known answers.
 
 Every answer is stored, so servers can be run at different times, and a run that was cut short goes on.
 """
@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 
-from benchmarks.extraction import Task, make_tasks
 from benchmarks.load import Reply
 from benchmarks.results import Record, Results, markdown
 from benchmarks.servers import Config, Server, ServerError, chosen, cleanup, read_configs
+from benchmarks.tasks import KINDS, UNPROMPTED, make_tasks
+from benchmarks.tasks.task import Task
 
 WORKLOAD = "accuracy"  # its name in a server's `workloads`
+Key = tuple[str, int]  # a kind, and a task's place among those of the kind
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -23,23 +25,28 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("servers", type=Path, help="a file like benchmarks/servers.example.toml")
     parser.add_argument("--results", type=Path, default=Path("build/accuracy.jsonl"))
     parser.add_argument("--only", nargs="+", metavar="NAME", help="run only these servers")
-    parser.add_argument("--tasks", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--model", help="in place of the file's")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--tasks", type=int, default=30, help="of each kind")
+    parser.add_argument("--seed", type=int, default=1, help="0 gives the tasks that the hints were tuned on")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--report", action="store_true", help="run nothing, and print the table")
     options = parser.parse_args(arguments)
     model, configs = read_configs(options.servers)
+    model = options.model or model
     results = Results(options.results, model)
-    tasks = make_tasks(options.tasks, options.seed)
+    tasks = {
+        (kind, index): task
+        for kind in options.kinds
+        for index, task in enumerate(make_tasks(kind, options.tasks, options.seed))
+    }
 
     def stored() -> list[Record]:
-        return [
-            each for each in results.records if each["seed"] == options.seed and each["task"] < len(tasks)
-        ]
+        return [each for each in results.records if each["seed"] == options.seed and _key(each) in tasks]
 
     for config in [] if options.report else chosen(configs, options.only):
-        done = {each["task"] for each in stored() if each["server"] == config.name}
-        missing = {index: task for index, task in enumerate(tasks) if index not in done}
+        done = {_key(each) for each in stored() if each["server"] == config.name}
+        missing = {key: task for key, task in tasks.items() if key not in done}
         if missing and config.takes(WORKLOAD):
             try:
                 _run(config, model, missing, results, options)
@@ -48,23 +55,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print(table(stored()))
 
 
+def _key(record: Record) -> Key:
+    return record.get("kind", ""), record["task"]
+
+
 def _run(
-    config: Config, model: str, tasks: dict[int, Task], results: Results, options: argparse.Namespace
+    config: Config, model: str, tasks: dict[Key, Task], results: Results, options: argparse.Namespace
 ) -> None:
-    indices = list(tasks)
+    keys = list(tasks)
 
     def store(place: int, reply: Reply) -> None:
-        index = indices[place]
+        (kind, index), task = keys[place], tasks[keys[place]]
         if reply.error:  # no answer at all says nothing about accuracy; the next run asks again
-            print(f"{config.name}, task {index}: {reply.error}", file=sys.stderr)
+            print(f"{config.name}, {kind} {index}: {reply.error}", file=sys.stderr)
             return
+        answer = task.read(reply.text)
         results.add(
             server=config.name,
             seed=options.seed,
+            kind=kind,
             task=index,
             answer=reply.text,
-            valid=reply.document is not None,
-            correct=tasks[index].correct(reply.document),
+            valid=answer is not None,
+            correct=task.judge(answer),
             prompt_tokens=reply.prompt_tokens,
             new_tokens=reply.new_tokens,
         )
@@ -72,42 +85,34 @@ def _run(
     print(f"{config.name}: {len(tasks)} tasks", file=sys.stderr)
     with cleanup() as stack:
         client = stack.enter_context(Server(config, model)).connect()
-        client.send([task.body() for task in tasks.values()], options.clients, store)
+        client.send([task.body(config.dialect) for task in tasks.values()], options.clients, store)
 
 
 def table(records: Sequence[Record]) -> str:
-    """A task's score is its share of right fields. Errors are over tasks, as a task's fields go together."""
-    answers: dict[str, dict[int, Record]] = {}
-    for record in records:
-        answers.setdefault(record["server"], {})[record["task"]] = record
-    scores = {
-        server: {task: fmean(record["correct"].values()) for task, record in own.items()}
-        for server, own in answers.items()
-    }
-    best = max(scores, key=lambda server: (len(scores[server]), fmean(scores[server].values())), default=None)
-    rows = []
-    for server, own in scores.items():
-        differences = [score - scores[best][task] for task, score in own.items() if task in scores[best]]
-        given = answers[server].values()
-        rows.append(
-            [
-                server,
-                str(len(own)),
-                str(sum(record["valid"] for record in given)),
-                _percent(list(own.values())),
-                "best" if server == best else _percent(differences, sign="+"),
-                f"{fmean(record['prompt_tokens'] for record in given):.0f}",
-                f"{fmean(record['new_tokens'] for record in given):.0f}",
-            ]
+    """A task is right only if all its fields are."""
+    servers = list(dict.fromkeys(record["server"] for record in records))
+
+    def row(label: str, kinds: Sequence[str]) -> list[str]:
+        among = [record for record in records if record["kind"] in kinds]
+        scores = (
+            [all(each["correct"].values()) for each in among if each["server"] == name] for name in servers
         )
-    header = ["Server", "Tasks", "Valid", "Fields right, %", "Paired difference", "Tokens in", "Tokens out"]
-    return markdown(header, rows) + "\n± is one standard error."
+        return [label, *map(_percent, scores)]
+
+    rows = [row(kind, [kind]) for kind in KINDS]
+    rows.insert(len(UNPROMPTED), row("All of the above", list(KINDS)[: len(UNPROMPTED)]))
+    rows = [each for each in rows if any(each[1:])]
+    own = [[record for record in records if record["server"] == name] for name in servers]
+    rows.append(["Valid", *(f"{sum(each['valid'] for each in given)} of {len(given)}" for given in own)])
+    for label, name in (("Tokens in", "prompt_tokens"), ("Tokens out", "new_tokens")):
+        rows.append([label, *(f"{fmean(each[name] for each in given):.0f}" for given in own)])
+    return markdown(["Tasks right, %", *servers], rows) + "\n± is one standard error."
 
 
-def _percent(values: Sequence[float], sign: str = "") -> str:
+def _percent(values: Sequence[bool]) -> str:
     if len(values) < 2:
         return ""
-    return f"{100 * fmean(values):{sign}.1f} ± {100 * stdev(values) / math.sqrt(len(values)):.1f}"
+    return f"{100 * fmean(values):.0f} ± {100 * stdev(values) / math.sqrt(len(values)):.0f}"
 
 
 if __name__ == "__main__":

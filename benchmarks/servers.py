@@ -43,6 +43,7 @@ class Config:
     against: str = PEERS
     workloads: list[str] | None = None
     request: dict[str, Any] = field(default_factory=dict)
+    dialect: str = ""
 
     def takes(self, workload: str) -> bool:
         return self.workloads is None or workload in self.workloads
@@ -60,6 +61,8 @@ def read_configs(path: Path) -> tuple[str, list[Config]]:
     for config in configs:
         if (config.command is None) == (config.url is None):
             sys.exit(f"{path}: {config.name!r} needs either `command` or `url`")
+        if config.dialect not in ("", "llama.cpp", "vllm"):
+            sys.exit(f'{path}: the `dialect` of {config.name!r} must be "llama.cpp" or "vllm"')
     if len({config.name for config in configs}) < len(configs):
         sys.exit(f"{path}: two servers have the same name")
     return model, configs

@@ -13,13 +13,15 @@ from typing import Any, ClassVar
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.extraction import json_chat, make_tasks
 from benchmarks.load import Body, Client, Reply
+from benchmarks.tasks import make_tasks
+from benchmarks.tasks.task import closed_object, json_chat
 from text_generation_launcher.model.download import ModelSource
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Figures = dict[str, float]
+_CLOSE = {"on_length": "close"}  # which other servers ignore
 
 
 def model_folder(model_id: str) -> Path:
@@ -154,7 +156,7 @@ class Documents(Workload):
         return [self._chat(None, _properties(vocabulary, rng), vocabulary, rng) for _ in range(self.requests)]
 
     def warm_up(self, client: Client) -> None:
-        body = json_chat("Warming up", "Answer in JSON.", {"ready": {"type": "boolean"}}, max_tokens=16)
+        body = json_chat("Warming up", "Answer in JSON.", closed_object({"ready": {"type": "boolean"}}), 16)
         _require_answers(client.send([body] * 2, clients=2))
 
     def figures(self, replies: Sequence[Reply]) -> Figures:
@@ -171,7 +173,7 @@ class Documents(Workload):
         self, system: str | None, properties: dict[str, Any], vocabulary: Vocabulary, rng: random.Random
     ) -> Body:
         user = f"Answer in JSON:{vocabulary.text(rng, self.prompt_tokens)}"
-        return json_chat(system, user, properties, self.new_tokens)
+        return json_chat(system, user, closed_object(properties), self.new_tokens) | _CLOSE
 
 
 class SharedPrefix(Documents):
@@ -186,7 +188,7 @@ class Extraction(Documents):
     """The tasks of the accuracy benchmark, which set the lengths."""
 
     def bodies(self, vocabulary: Vocabulary, rng: random.Random) -> list[Body]:
-        return [task.body() for task in make_tasks(self.requests, rng.getrandbits(64))]
+        return [task.body() | _CLOSE for task in make_tasks("extraction", self.requests, rng.getrandbits(64))]
 
 
 WORKLOADS = {

@@ -5,13 +5,10 @@ number of the same kind as an answer.
 """
 
 import json
-import random
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.load import Body
-
-MAX_TOKENS = 128
+from benchmarks.tasks.task import Task, Writer, closed_object
 
 _GIVEN = "Maria James Aiko Tomas Priya Daniel Fatima Oliver Ingrid Carlos Naomi Henrik Leila Samuel"
 _FAMILY = "Okafor Lindqvist Moreno Tanaka Fischer Patel Novak Haddad Brennan Costa Whitfield Dubois"
@@ -39,46 +36,22 @@ class Field:
         return given == self.value
 
 
-@dataclass(frozen=True)
-class Task:
-    text: str
-    fields: dict[str, Field]
+def _task(text: str, fields: dict[str, Field]) -> Task:
+    """The prompt describes the fields, so a server that doesn't show the schema can do as well."""
+    lines, properties = ["Extract the fields from the text as JSON."], {}
+    for name, each in fields.items():
+        form = {"enum": list(each.options)} if each.options else {}
+        properties[name] = {"type": each.type, **form, "description": each.description}
+        kind = " or ".join(map(json.dumps, each.options)) or each.type
+        lines.append(f"{name} ({kind}): {each.description}")
 
-    def body(self) -> Body:
-        """The prompt describes the fields, as the peers don't show a schema to the model."""
-        lines, properties = ["Extract the fields from the text as JSON."], {}
-        for name, each in self.fields.items():
-            form = {"enum": list(each.options)} if each.options else {}
-            properties[name] = {"type": each.type, **form, "description": each.description}
-            kind = " or ".join(map(json.dumps, each.options)) or each.type
-            lines.append(f"{name} ({kind}): {each.description}")
-        return json_chat("\n".join(lines), self.text, properties, MAX_TOKENS)
+    def judge(answer: dict[str, Any] | None) -> dict[str, bool]:
+        return {name: each.matches((answer or {}).get(name)) for name, each in fields.items()}
 
-    def correct(self, document: dict[str, Any] | None) -> dict[str, bool]:
-        return {name: each.matches((document or {}).get(name)) for name, each in self.fields.items()}
+    return Task(text, {"type": "json", "value": closed_object(properties)}, judge, "\n".join(lines))
 
 
-def json_chat(system: str | None, user: str, properties: dict[str, Any], max_tokens: int) -> Body:
-    """A chat whose answer is an object with exactly these properties."""
-    schema = {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
-    messages = [{"role": "system", "content": system}] if system else []
-    return {
-        "messages": [*messages, {"role": "user", "content": user}],
-        "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}},
-        "max_tokens": max_tokens,
-        "on_length": "close",  # which other servers ignore
-    }
-
-
-class _Writer(random.Random):
-    def one(self, *phrasings: str) -> str:
-        return self.choice(phrasings)
-
+class _Writer(Writer):
     def two(self, words: str, separator: str = " ") -> list[str]:
         return self.sample(words.split(separator), 2)
 
@@ -122,7 +95,7 @@ def _order(w: _Writer) -> Task:
         "payment": Field("how it is paid", method, methods),
         "gift_wrap": Field("whether to wrap it", gift),
     }
-    return Task(text, fields)
+    return _task(text, fields)
 
 
 def _booking(w: _Writer) -> Task:
@@ -150,7 +123,7 @@ def _booking(w: _Writer) -> Task:
         "room": Field("the kind of room", room, rooms),
         "breakfast": Field("whether it is included", breakfast),
     }
-    return Task(text, fields)
+    return _task(text, fields)
 
 
 def _application(w: _Writer) -> Task:
@@ -176,7 +149,7 @@ def _application(w: _Writer) -> Task:
         "years": Field("years of experience", years),
         "will_relocate": Field("whether the writer would move", relocates),
     }
-    return Task(text, fields)
+    return _task(text, fields)
 
 
 def _ticket(w: _Writer) -> Task:
@@ -203,7 +176,7 @@ def _ticket(w: _Writer) -> Task:
         "priority": Field("its priority now", level, levels),
         "resolved": Field("whether it is fixed", resolved),
     }
-    return Task(text, fields)
+    return _task(text, fields)
 
 
 def _listing(w: _Writer) -> Task:
@@ -232,12 +205,8 @@ def _listing(w: _Writer) -> Task:
         "pets": Field("whether they are allowed", pets),
         "contact": Field("full name of whom to call", contact),
     }
-    return Task(text, fields)
+    return _task(text, fields)
 
 
-_KINDS = (_order, _booking, _application, _ticket, _listing)
-
-
-def make_tasks(count: int, seed: int) -> list[Task]:
-    """The kinds of document take turns, and a longer list begins with the shorter one."""
-    return [_KINDS[index % len(_KINDS)](_Writer(f"{seed} {index}")) for index in range(count)]
+def extraction(w: Writer) -> Task:
+    return w.choice((_order, _booking, _application, _ticket, _listing))(_Writer(w.random()))

@@ -1,0 +1,66 @@
+"""What every kind of task shares."""
+
+import json
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jsonschema
+
+from benchmarks.load import Body
+
+MAX_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Task:
+    user: str
+    grammar: dict[str, Any]  # in this server's spelling; a regex or a choice also has it as `gbnf`
+    judge: Callable[[Any], dict[str, bool]]  # whether each part of an answer is right; it may be None
+    system: str | None = None
+
+    def body(self, dialect: str = "") -> Body:
+        """OpenAI's API has only JSON Schema, so each server spells the other grammars its own way."""
+        kind, value = self.grammar["type"], self.grammar["value"]
+        if kind == "json":
+            return json_chat(self.system, self.user, value, MAX_TOKENS)
+        spelled = {
+            "": {"grammar": {"type": kind, "value": value}},
+            "vllm": {"structured_outputs": {kind: value}},
+            "llama.cpp": {"grammar": f"root ::= {self.grammar['gbnf']}"},
+        }
+        return _chat(self.system, self.user, MAX_TOKENS) | spelled[dialect]
+
+    def read(self, text: str) -> Any:
+        """The answer; None if the grammar doesn't allow the text."""
+        kind, value = self.grammar["type"], self.grammar["value"]
+        if kind != "json":
+            return text if (text in value if kind == "choice" else re.fullmatch(value, text)) else None
+        try:
+            document = json.loads(text)
+        except ValueError:
+            return None
+        return document if jsonschema.Draft202012Validator(value).is_valid(document) else None
+
+
+def _chat(system: str | None, user: str, max_tokens: int) -> Body:
+    messages = [{"role": "system", "content": system}] if system else []
+    return {"messages": [*messages, {"role": "user", "content": user}], "max_tokens": max_tokens}
+
+
+def json_chat(system: str | None, user: str, schema: dict[str, Any], max_tokens: int) -> Body:
+    wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    return _chat(system, user, max_tokens) | {"response_format": wanted}
+
+
+def closed_object(properties: dict[str, Any], required: list[str] | None = None) -> dict[str, Any]:
+    """By default, every key is required."""
+    required = list(properties) if required is None else required
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+class Writer(random.Random):
+    def one(self, *phrasings: str) -> str:
+        return self.choice(phrasings)
