@@ -285,6 +285,33 @@ def test_the_schema_can_stay_out_of_the_prompt(server):
     jsonschema.validate(json.loads(text_of(chat(server, HELLO, **options, max_tokens=10))), FLAG)
 
 
+@pytest.mark.parametrize(
+    ("grammar", "shown"),
+    [
+        ({"type": "choice", "value": ["tea", "tea with milk"]}, '"tea", "tea with milk"'),
+        ({"type": "regex", "value": r"[a-z]{2,30}\d?"}, r"[a-z]{2,30}\d?"),
+    ],
+)
+def test_options_and_regexes_are_shown_and_the_lead_in_is_not_returned(server, grammar, shown):
+    question = user("Which drink is made of leaves?")
+    text = templated(server, question, grammar=grammar)
+    assert text.index("leaves?") < text.index(shown) and text.endswith(' is "')
+    assert templated(server, question, grammar=grammar, show_schema=False) == templated(server, question)
+    choice = chat(server, question, grammar=grammar, max_tokens=20)
+    assert choice["finish_reason"] == "stop"
+    pattern = grammar["value"] if grammar["type"] == "regex" else "|".join(grammar["value"])
+    assert re.fullmatch(pattern, text_of(choice))
+
+
+def test_an_integer_ends_where_the_model_wants_a_point(server):
+    prompt = "".join(f'It costs {price}.\n{{"price": {price}}}\n' for price in ("3.25", "48.75", "7.15"))
+    prompt += "It costs 12.99.\n"
+    for kind, right in (("number", 12.99), ("integer", 12)):
+        schema = {"type": "object", "properties": {"price": {"type": kind}}, "required": ["price"]}
+        answer = complete(server, prompt, response_format={"type": "json", "value": schema}, max_tokens=20)
+        assert json.loads(text_of(answer)) == {"price": right}
+
+
 def test_the_schema_ends_a_system_message_that_comes_just_before_the_question(server):
     options = {"response_format": {"type": "json", "value": FLAG}}
     system, later = [{"role": "system", "content": "Be brief."}], [{"role": "assistant", "content": "Hi."}]

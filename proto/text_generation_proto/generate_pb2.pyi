@@ -596,10 +596,13 @@ class Structure(_message.Message):
     CLOSE_FIELD_NUMBER: _builtins.int
     CALLS_FIELD_NUMBER: _builtins.int
     THINKING_FIELD_NUMBER: _builtins.int
+    QUOTED_FIELD_NUMBER: _builtins.int
     grammar: _builtins.str
     """The answer's `grammar` object as JSON; empty for free text."""
     close: _builtins.bool
     """Whether to steer the answer to a valid end within `max_new_tokens`."""
+    quoted: _builtins.bool
+    """Whether the prompt ends with a quote that opens the answer. The answer ends where the model closes it."""
     @_builtins.property
     def calls(self) -> Global___Structure.Calls: ...
     @_builtins.property
@@ -611,10 +614,11 @@ class Structure(_message.Message):
         close: _builtins.bool = ...,
         calls: Global___Structure.Calls | None = ...,
         thinking: Global___Structure.Thinking | None = ...,
+        quoted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "close", b"close", "grammar", b"grammar", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "close", b"close", "grammar", b"grammar", "quoted", b"quoted", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,9 +3,13 @@ import random
 import pytest
 from schema_helpers import random_schema, random_value
 
-from text_generation_router.chat.schema_sketch import sketch
+from text_generation_router.chat.schema_sketch import Sketch
 
 STRING = {"type": "string"}
+
+
+def sketch(schema):
+    return Sketch(schema).text
 
 
 @pytest.mark.parametrize(
@@ -20,8 +24,17 @@ STRING = {"type": "string"}
         ({"properties": {"a": {}}, "additionalProperties": STRING}, "{a?: any, [key]: string}"),
         ({"properties": {"title": STRING}, "title": "Book"}, "{title?: string}"),
         ({"type": "array", "items": STRING, "uniqueItems": True}, "[string, ...] (uniqueItems: true)"),
-        ({"type": "integer", "minimum": 1, "maximum": 5}, "integer 1..5"),
-        ({"type": "number", "minimum": 0, "description": "Metres"}, "number (Metres; minimum: 0)"),
+        ({"type": "integer", "minimum": 1, "maximum": 5}, "integer 1..5 (rounded)"),
+        ({"type": "number", "minimum": 0, "description": "Metres"}, "number >= 0 (Metres)"),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 1}, "number > 0 <= 1"),
+        ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, "number >= 0 (exclusiveMinimum: true)"),
+        ({"type": "integer", "multipleOf": 5}, "integer (rounded; multiple of 5)"),
+        ({"type": "string", "format": "date"}, '"YYYY-MM-DD"'),
+        ({"type": ["string", "null"], "format": "time"}, '"hh:mm:ssZ" (24h) | null'),
+        ({"type": "integer", "format": "date"}, "integer (rounded; format: date)"),
+        ({"type": "string", "format": "email"}, "string (format: email)"),
+        ({"type": "string", "pattern": r"^\d{5}$"}, r"string (pattern: ^\d{5}$)"),
+        ({"type": "string", "pattern": r"\d\d:\d\d"}, r'"hh:mm" (24h) (pattern: \d\d:\d\d)'),
         ({"type": ["string", "null"]}, "string | null"),
         ({"anyOf": [STRING, {"const": 1}]}, "string | 1"),
         ({"type": "string", "enum": ["a", "b c", ""]}, 'a|"b c"|""'),
@@ -50,9 +63,21 @@ def test_a_deep_schema_keeps_its_innermost_description():
 
 def test_keywords_of_the_wrong_type_are_survived():
     rng = random.Random(0)
-    keywords = ["type", "enum", "$ref", "$defs", "properties", "required", "items", "anyOf", "minimum"]
+    keywords = [
+        "type",
+        "enum",
+        "$ref",
+        "$defs",
+        "properties",
+        "required",
+        "items",
+        "anyOf",
+        "minimum",
+        "format",
+        "pattern",
+    ]
     for _ in range(1000):
         schema = random_schema(rng)
         wrong = {keyword: random_value(rng) for keyword in rng.sample(keywords, 3)}
         schema = (schema if isinstance(schema, dict) else {}) | wrong | {"description": "kept"}
-        assert "kept" in sketch(schema), schema
+        assert "kept" in sketch(schema) and "kept" in Sketch(schema, optional_apart=True).text, schema

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from text_generation_proto import generate_pb2 as pb
+from text_generation_router.chat.hints import Hint
 from text_generation_router.chat.history import one_call_a_turn
 from text_generation_router.chat.model import ChatModel, Conversation
 from text_generation_router.chat.template import ChatTemplate, RenderLimits, RenderTimeout
@@ -126,7 +127,12 @@ def test_special_tokens_stay_text_in_tools_results_notes_and_variables(pair):
     tools = [tool("f", {"properties": {"</s>": {"enum": ["<s>"]}}}, "</s>")]
     messages = [user("hi"), calling("f"), result("f") | {"content": "</s>"}]
     made = prompt(
-        ours, ONE_CALL + "{{ extra }}", messages, tools=tools, note="<s>", variables={"extra": "<s>"}
+        ours,
+        ONE_CALL + "{{ extra }}",
+        messages,
+        tools=tools,
+        hint=Hint("<s>", "</s>"),
+        variables={"extra": "<s>"},
     )
     assert specials(ours, made.text) == []
     assert json.dumps(tools) in as_shown(made.text)
@@ -200,6 +206,32 @@ def test_no_message_is_dropped_for_its_role(plain):
     assert "<s>human\na" in prompt(plain, TURNS, [human]).text
     with pytest.raises(TemplateError, match="64 different roles"):
         prompt(plain, TURNS, [human | {"role": f"r{number}"} for number in range(65)])
+
+
+HINT = Hint("before", "after", 'It is "')
+THINKS = TURNS + "{% if enable_thinking is false %}<think></think>{% endif %}"
+
+
+def test_a_hint_surrounds_the_last_user_text_and_opens_the_reply(plain):
+    earlier = [user("a"), {"role": "assistant", "content": "b"}]
+    made = prompt(plain, TURNS, [*earlier, user("c")], hint=HINT)
+    assert made.text == prompt(plain, TURNS, [*earlier, user("before\n\nc\n\nafter")]).text + 'It is "'
+    assert made.quoted
+    assert prompt(plain, "{{ messages[0].content }} Bot:", [user("c")], hint=HINT).text.endswith(
+        'Bot: It is "'
+    )
+
+
+def test_no_lead_in_stands_in_the_way_of_thinking_a_call_or_a_begun_reply(plain):
+    for made in (
+        prompt(plain, THINKS, [user("a")], hint=HINT),
+        prompt(plain, TURNS, [user("a")], hint=HINT, tools=[tool("f", {})]),
+        prompt(plain, TURNS, [user("a"), {"role": "assistant", "content": "Well,"}], hint=HINT),
+    ):
+        assert "after" in made.text and "It is" not in made.text and not made.quoted
+    made = prompt(plain, THINKS, [user("a")], hint=HINT, variables={"enable_thinking": False})
+    assert made.text.endswith('</think>It is "')
+    assert made.thinking_opened(ChatModel({"default": THINKS}, {}, plain).thinking) is None
 
 
 def test_a_last_message_of_the_assistant_is_continued(plain):

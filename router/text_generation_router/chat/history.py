@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from text_generation_proto.formats import GENERIC_FORMAT, has_no_parameters
-from text_generation_router.chat.schema_sketch import sketch
+from text_generation_router.chat.schema_sketch import Sketch
 
 # In transformers' form: `content` is a string, and a call's `arguments` are parsed.
 Message = dict[str, Any]
@@ -32,6 +32,16 @@ def with_note(messages: list[Message], note: str, last: bool) -> list[Message]:
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{note}"}, *messages[1:]]
     noted = messages[position] | {"content": f"{note}\n\n{messages[position]['content']}"}
     return [*messages[:position], noted, *messages[position + 1 :]]
+
+
+def with_reminder(messages: list[Message], reminder: str) -> list[Message]:
+    """Puts `reminder` after the text of the last user message."""
+    positions = [position for position, message in enumerate(messages) if message["role"] == "user"]
+    if not positions:
+        return with_note(messages, reminder, last=True)
+    last = positions[-1]
+    reminded = messages[last] | {"content": f"{messages[last]['content']}\n\n{reminder}"}
+    return [*messages[:last], reminded, *messages[last + 1 :]]
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
@@ -95,5 +105,5 @@ def describe_tools(tools: list[Tool]) -> str:
     for function in (tool["function"] for tool in tools):
         lines.append(f"- {function['name']}: {function.get('description', '')}".rstrip(": "))
         parameters = function["parameters"]
-        lines.append(f"  Arguments: {'{}' if has_no_parameters(parameters) else sketch(parameters)}")
+        lines.append(f"  Arguments: {'{}' if has_no_parameters(parameters) else Sketch(parameters).text}")
     return "\n".join(lines)

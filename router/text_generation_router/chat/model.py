@@ -7,8 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from text_generation_proto.formats import GENERIC_FORMAT, THINKING_FORMATS, TOOL_FORMATS, ToolFormat
+from text_generation_proto.formats import (
+    GENERIC_FORMAT,
+    THINKING_FORMATS,
+    TOOL_FORMATS,
+    ThinkingFormat,
+    ToolFormat,
+)
 from text_generation_router.chat import content_parts, history
+from text_generation_router.chat.hints import Hint
 from text_generation_router.chat.history import Message, Tool
 from text_generation_router.chat.roles import Roles
 from text_generation_router.chat.template import DEFAULT_LIMITS, ChatTemplate, RenderLimits, RenderTimeout
@@ -27,7 +34,7 @@ class Conversation:
 
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
-    note: str = ""  # for the last user message
+    hint: Hint = field(default_factory=Hint)
     variables: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -35,6 +42,18 @@ class Prompt(NamedTuple):
     text: str
     begun: str = ""  # the start of the reply, with which the text ends
     images: Sequence[Image] = ()  # whose texts it holds, in this order
+    quoted: bool = False  # whether `begun` is a hint's lead-in
+
+    def thinking_opened(self, markers: ThinkingFormat | None) -> bool | None:
+        """Whether it ends inside a thinking block; None if there can be none, or no longer."""
+        if markers is None:
+            return None
+        before = self.text.removesuffix(self.begun).rstrip()
+        if markers.closing in self.begun or before.endswith(markers.closing):
+            return None
+        if before.endswith(markers.opening) or self.begun.lstrip().startswith(markers.opening):
+            return True
+        return None if self.begun else False
 
 
 class ChatModel:
@@ -82,8 +101,10 @@ class ChatModel:
     def _prompt(self, conversation: Conversation, limits: RenderLimits) -> Prompt:
         messages = [self._as_text(each, each["role"] == "assistant") for each in conversation.messages]
         tools = self._as_text(conversation.tools)
-        if conversation.note:
-            messages = history.with_note(messages, self._as_text(conversation.note), last=True)
+        if (hint := conversation.hint).before:
+            messages = history.with_note(messages, self._as_text(hint.before), last=True)
+        if hint.after:
+            messages = history.with_reminder(messages, self._as_text(hint.after))
         if self.tool_format is GENERIC_FORMAT:
             if tools:
                 messages = history.with_note(messages, history.describe_tools(tools), last=False)
@@ -96,15 +117,20 @@ class ChatModel:
 
         variables = self._as_text(dict(conversation.variables))
         last, given = messages[-1], conversation.messages[-1]
-        if given["role"] != "assistant" or given.get("tool_calls"):
-            return Prompt(self._render(messages, tools, variables, True, limits))
-        if not (begun := last["content"].rstrip()):
-            return Prompt(self._render(messages[:-1], tools, variables, True, limits))
-        messages = [*messages[:-1], last | {"content": begun + self._end}]
-        text, found, _ = self._render(messages, tools, variables, False, limits).partition(self._end)
-        if not found:
-            raise TemplateError("the chat template drops the last message, so it can't be continued")
-        return Prompt(text, begun)
+        if given["role"] == "assistant" and not given.get("tool_calls"):
+            messages = messages[:-1]
+            if begun := last["content"].rstrip():
+                messages.append(last | {"content": begun + self._end})
+                text, found, _ = self._render(messages, tools, variables, False, limits).partition(self._end)
+                if not found:
+                    raise TemplateError("the chat template drops the last message, so it can't be continued")
+                return Prompt(text, begun)
+        prompt = Prompt(self._render(messages, tools, variables, True, limits))
+        # A lead-in would keep the model from calling a tool, and from thinking.
+        if hint.lead_in and not conversation.tools and prompt.thinking_opened(self.thinking) is None:
+            space = " " * prompt.text.endswith(":")  # as after "Assistant:"
+            return Prompt(prompt.text + space + hint.lead_in, hint.lead_in, quoted=True)
+        return prompt
 
     def _render(
         self,

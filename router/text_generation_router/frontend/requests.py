@@ -11,7 +11,7 @@ from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend.cache_scope import salted
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.fields import CommonOptions, WarperSpec, check_limit
-from text_generation_router.frontend.structure import OutputSpec, thinking_opened, to_structure
+from text_generation_router.frontend.structure import OutputSpec, to_structure
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.images.placeholders import count_cut, find_placeholders, text_after
 
@@ -112,7 +112,7 @@ async def to_requests(
         images = (
             find_placeholders(ids, prompt.images, vision) if (vision := context.model.vision).token else ()
         )
-        if (opened := thinking_opened(context.chat.thinking, prompt)) not in structures:
+        if (opened := prompt.thinking_opened(context.chat.thinking)) not in structures:
             structures[opened] = to_structure(params.output_spec, prompt, context, params.is_chat)
         for copy in range(params.copies):
             request = GenerateRequest(
@@ -164,7 +164,7 @@ async def _encode(
             # The rest of an image would mean nothing to the model, so it goes too.
             if not (text := text_after(prompt.text, prompt.images[:cut])):
                 raise InvalidRequest("`truncate` leaves only a part of an image; raise it", "truncate")
-            prompt = Prompt(text, prompt.begun, prompt.images[cut:])
+            prompt = prompt._replace(text=text, images=prompt.images[cut:])
             ids = await tokenizer.encode(text, limit, truncate, add_special)
         return ids, prompt
     if max(prompt) >= (size := len(tokenizer.token_bytes)):

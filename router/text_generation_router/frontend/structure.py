@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from text_generation_proto.formats import ThinkingFormat, ToolFormat
+from text_generation_proto.formats import ToolFormat
 from text_generation_proto.generate_pb2 import Structure
 from text_generation_router.chat.history import Tool
 from text_generation_router.chat.model import Prompt
@@ -76,32 +76,21 @@ def read_output_spec(options: CommonOptions, context: AppContext, default_choice
 
 
 def to_structure(spec: OutputSpec, prompt: Prompt, context: AppContext, is_chat: bool) -> Structure | None:
-    """Of the prompt, only `thinking_opened` matters."""
+    """Of the prompt, only `thinking_opened` and `quoted` matter."""
     structure = Structure()
     if spec.grammar is not None and not spec.must_call:
         structure.grammar = json.dumps(spec.grammar)
         structure.close = spec.grammar.get("on_length") == "close"
+        structure.quoted = prompt.quoted
     if spec.tools:
         structure.calls.CopyFrom(_calls(spec, context.chat.tool_format))
-    if (markers := context.chat.thinking) and (opened := thinking_opened(markers, prompt)) is not None:
+    if (markers := context.chat.thinking) and (opened := prompt.thinking_opened(markers)) is not None:
         # A raw prompt's output stays as the model wrote it, unless something has to wait for the block.
         budgeted = spec.thinking_budget is not None
         if is_chat or budgeted or (opened and structure.ListFields()):
             thinking = Structure.Thinking(**markers._asdict(), opened=opened, budget=spec.thinking_budget)
             structure.thinking.CopyFrom(thinking)
     return structure if structure.ListFields() else None
-
-
-def thinking_opened(markers: ThinkingFormat | None, prompt: Prompt) -> bool | None:
-    """Whether the prompt ends inside a thinking block; None if there can be none, or no longer."""
-    if markers is None:
-        return None
-    before = prompt.text.removesuffix(prompt.begun).rstrip()
-    if markers.closing in prompt.begun or before.endswith(markers.closing):
-        return None
-    if before.endswith(markers.opening) or prompt.begun.lstrip().startswith(markers.opening):
-        return True
-    return None if prompt.begun else False
 
 
 def _grammar(options: CommonOptions, on_length: str) -> dict[str, Any] | None:

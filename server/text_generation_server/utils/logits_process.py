@@ -3,7 +3,7 @@
 Each is called with the step's sampling states and their scores, float32 [rows, vocabulary], and edits the
 scores in place. A stage keeps nothing between steps and leaves rows that don't use it untouched, so
 a row's result never depends on its neighbours. The scores may be on any device, and no stage waits for it
-except between two calls of tools: what depends on a request's tokens is worked out on the CPU.
+except where a guide heeds the best token: what depends on a request's tokens is worked out on the CPU.
 """
 
 import functools

@@ -46,7 +46,7 @@ async def read_chat(body: ChatBody, size: int, context: AppContext) -> tuple[Req
             f"the chat template writes {len(texts) - 1} image token(s) for {len(images)} image(s); "
             "put images into user messages"
         )
-    return params, Prompt(interleave(texts, images), prompt.begun, images)
+    return params, prompt._replace(text=interleave(texts, images), images=images)
 
 
 class _ChatChoiceWriter:

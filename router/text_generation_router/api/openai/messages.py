@@ -8,10 +8,11 @@ from pydantic import AliasChoices, Field
 from pydantic_core import from_json
 
 from text_generation_router.api.openai.common import OpenaiOptions
+from text_generation_router.chat import hints
 from text_generation_router.chat.content_parts import IMAGE_MARK
+from text_generation_router.chat.hints import Hint
 from text_generation_router.chat.history import Message
 from text_generation_router.chat.model import Conversation
-from text_generation_router.chat.schema_sketch import sketch
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend import unsupported
 from text_generation_router.frontend.fields import (
@@ -69,7 +70,7 @@ class ChatBody(OpenaiOptions, ToolOptions):
     logprobs: bool | None = None
     top_logprobs: CountOrZero | None = None
     show_schema: bool | None = Field(
-        default=None, description="False keeps the answer's schema out of the prompt"
+        default=None, description="False keeps the answer's schema, options or regex out of the prompt"
     )
     tool_prompt: str | None = Field(default=None, description="Instructions to add when there are tools")
     chat_template_kwargs: dict[str, Any] | None = Field(default=None, description="Such as `enable_thinking`")
@@ -88,28 +89,35 @@ def image_sources(body: ChatBody) -> Iterator[ImageSource]:
 
 
 def to_conversation(body: ChatBody, spec: OutputSpec) -> Conversation:
-    notes = [body.tool_prompt] if spec.tools and body.tool_prompt else []
-    if spec.schema is not None and body.show_schema is not False:
-        notes.append(_schema_note(body, spec))
+    hint = Hint() if body.show_schema is False else _hint(body, spec)
+    if spec.tools and body.tool_prompt:
+        hint = hint._replace(before="\n".join(filter(None, (body.tool_prompt, hint.before))))
     variables: dict[str, Any] = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     if spec.thinking_budget == 0:
         variables["enable_thinking"] = False
     messages = [_message(message, f"messages.{index}") for index, message in enumerate(body.messages)]
-    return Conversation(messages, spec.tools, "\n".join(notes), variables | (body.chat_template_kwargs or {}))
+    return Conversation(messages, spec.tools, hint, variables | (body.chat_template_kwargs or {}))
 
 
-def _schema_note(body: ChatBody, spec: OutputSpec) -> str:
-    schema = spec.schema
-    if isinstance(schema, str):
-        with suppress(ValueError):
-            schema = from_json(schema)
-    lead = "Unless you call a tool, answer" if spec.tools else "Answer"
-    if schema == {"type": "object"}:
-        return f"{lead} with a JSON object."
-    given = body.grammar or body.response_format or {}
-    holder = given.get("json_schema") or (given.get("value") if given.get("type") == "json_schema" else None)
-    purpose = holder.get("description") if isinstance(holder, dict) else None
-    return f"{lead} in JSON: {sketch(schema)}" + (f"\n{purpose}" if isinstance(purpose, str) else "")
+def _hint(body: ChatBody, spec: OutputSpec) -> Hint:
+    """The grammar has not been checked yet. One that is malformed gets no hint, and is refused later."""
+    with_tools = bool(spec.tools)
+    if (schema := spec.schema) is not None:
+        if isinstance(schema, str):
+            with suppress(ValueError):
+                schema = from_json(schema)
+        given = body.grammar or body.response_format or {}
+        holder = given.get("json_schema") or (
+            given.get("value") if given.get("type") == "json_schema" else None
+        )
+        purpose = holder.get("description") if isinstance(holder, dict) else None
+        return hints.for_schema(schema, purpose if isinstance(purpose, str) else None, with_tools)
+    match None if spec.must_call else spec.grammar:
+        case {"type": "choice", "value": list(options)} if all(isinstance(each, str) for each in options):
+            return hints.for_choice(options, with_tools)
+        case {"type": "regex", "value": str(pattern)}:
+            return hints.for_regex(pattern, with_tools)
+    return Hint()
 
 
 def _message(given: ChatMessage, path: str) -> Message:

@@ -38,6 +38,7 @@ class TokenIndex:
         self._lengths = np.array(list(map(len, self.text)), np.int32)
         self._one_of_each_length = lru_cache(256)(self._find_one_of_each_length)
         self.holding = lru_cache(16)(self._find_holding)
+        self.mask_starting = lru_cache(16)(self._find_mask_starting)
         self.single_bytes = sum({1 << data[0] for data in self._sorted if len(data) == 1})
 
     def mask_of(self, tokens: Sequence[int]) -> Bitmask:
@@ -59,6 +60,9 @@ class TokenIndex:
     def starting(self, prefix: bytes) -> NDArray[np.int32]:
         """The tokens that start with `prefix`, or are it."""
         return self._ids[bisect_left(self._sorted, prefix) : bisect_left(self._sorted, prefix + b"\xff")]
+
+    def _find_mask_starting(self, prefixes: tuple[bytes, ...]) -> Bitmask:
+        return self.mask_of([token for prefix in prefixes for token in self.starting(prefix).tolist()])
 
     def _find_holding(self, data: bytes) -> list[int]:
         return [token for token, text in enumerate(self.text) if data in text]

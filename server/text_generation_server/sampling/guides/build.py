@@ -15,7 +15,9 @@ from text_generation_server.sampling.guides.guide import GrammarGuide, Guide, Gu
 def build_guide(
     structure: Structure, max_new_tokens: int, vocabulary: Vocabulary, compile: Callable[[str], Grammar]
 ) -> Guide:
-    reply = _constrained(compile(structure.grammar), structure.close) if structure.grammar else _free
+    reply: GuideFactory = _free
+    if structure.grammar:
+        reply = _constrained(compile(structure.grammar), structure.close, structure.quoted)
     if structure.HasField("calls"):
         reply = _with_calls(reply, structure.calls, compile(CALLS + structure.calls.grammar), vocabulary)
     if structure.HasField("thinking"):
@@ -27,8 +29,8 @@ def _free(left: int) -> Guide:
     return Guide()
 
 
-def _constrained(grammar: Grammar, close: bool) -> GuideFactory:
-    return lambda left: GrammarGuide(grammar.matcher(), left if close else None)
+def _constrained(grammar: Grammar, close: bool, quoted: bool = False) -> GuideFactory:
+    return lambda left: GrammarGuide(grammar.matcher(), left if close else None, quoted)
 
 
 def _calls(grammar: Grammar, asked: Structure.Calls) -> GuideFactory:

@@ -9,7 +9,7 @@ from collections import Counter
 
 from text_generation_proto.markers import ObjectScanner
 from text_generation_server.grammar import Matcher
-from text_generation_server.grammar.internal import Bitmask, token_index, tokens_in
+from text_generation_server.grammar.internal import Bitmask, tokens_in
 from text_generation_server.sampling.guides.guide import GrammarGuide, Guide, forbid
 
 _MOST_REPEATS = 19  # of one call, with no new call in between
@@ -72,7 +72,6 @@ class CallsGuide(GrammarGuide):
         self, matcher: Matcher, left: int, close: bool, before: str, middle: str, after: str, between: str
     ) -> None:
         super().__init__(matcher, left if close else None)
-        self._tokens = token_index(matcher)
         self._watch = CallWatch(before, middle, after)
         self._loop, self._left = _LoopWatch(left), left
         self._between = between.encode()
@@ -104,10 +103,10 @@ class CallsGuide(GrammarGuide):
         return self._within_gap() or super().is_complete()
 
     def forced(self) -> tuple[list[int], list[int]]:
-        return ([], []) if self.heeds() else super().forced()
+        return ([], []) if self._between_calls() else super().forced()
 
     def demands(self, token: int) -> bool:
-        return not self.heeds() and super().demands(token)
+        return not self._between_calls() and super().demands(token)
 
     def fits(self, token: int) -> bool:
         return self._is_blank(token) or super().fits(token)
@@ -116,10 +115,12 @@ class CallsGuide(GrammarGuide):
         return self._tokens.eos[0] if self._closer and self._within_gap() else super().way_out()
 
     def heeds(self) -> bool:
-        since = self._watch.since
-        return since is not None and self._between.startswith(since)
+        return self._between_calls() or super().heeds()
 
     def heed(self, best: int, row: Bitmask) -> None:
+        if not self._between_calls():
+            super().heed(best, row)
+            return
         rest = self._between[len(self._watch.since or b"") :]
         opening = [
             token
@@ -136,6 +137,10 @@ class CallsGuide(GrammarGuide):
         elif looping and (undecided or best in opening):
             self.overruled = True
 
+    def _between_calls(self) -> bool:
+        since = self._watch.since
+        return since is not None and self._between.startswith(since)
+
     def _is_blank(self, token: int) -> bool:
         """Whether it is white space after the separator, which the grammar doesn't see."""
         after_separator = self._watch.since == self._between
@@ -143,4 +148,4 @@ class CallsGuide(GrammarGuide):
 
     def _within_gap(self) -> bool:
         """Whether the text that separates calls has begun. Until then, the grammar has its own ending."""
-        return bool(self._watch.since) and self.heeds()
+        return bool(self._watch.since) and self._between_calls()

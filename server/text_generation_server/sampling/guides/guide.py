@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from text_generation_server.grammar import GrammarError, Matcher, Vocabulary
 from text_generation_server.grammar.internal import Bitmask, Closer, forced_bytes, forced_split, token_index
+from text_generation_server.sampling.guides import endings
 
 
 class Guide:
@@ -70,14 +71,20 @@ GuideFactory = Callable[[int], Guide]
 class GrammarGuide(Guide):
     bound = True
 
-    def __init__(self, matcher: Matcher, close_within: int | None = None) -> None:
+    def __init__(self, matcher: Matcher, close_within: int | None = None, quoted: bool = False) -> None:
+        """A `quoted` answer follows an opening quote that is no part of it."""
         self._matcher = matcher
-        self._text = token_index(matcher).text
+        self._tokens = token_index(matcher)
+        self._text = self._tokens.text
+        self._quoted = quoted
+        self._last = b""  # the last token's text
+        self._in_number = False  # as of the last mask
         self._closer = None if close_within is None else Closer(matcher, close_within)
         self.steers = self._closer is not None
 
     def fill(self, row: Bitmask) -> bool:
         self._matcher.fill_bitmask(row)
+        self._in_number = endings.in_number(self._last, row, self._tokens)
         return True
 
     def allows(self, token: int) -> bool:
@@ -88,6 +95,7 @@ class GrammarGuide(Guide):
             self._closer.advance(token)
         if not self._matcher.accept_tokens([token]):
             raise GrammarError(f"it refused token {token}, which its own mask allowed")
+        self._last = self._text[token]
         return self
 
     def is_complete(self) -> bool:
@@ -102,6 +110,20 @@ class GrammarGuide(Guide):
     def demands(self, token: int) -> bool:
         text = self._text[token]
         return bool(text) and forced_bytes(self._matcher).startswith(text)
+
+    def heeds(self) -> bool:
+        return self._in_number or (self._quoted and self.is_complete())
+
+    def heed(self, best: int, row: Bitmask) -> None:
+        if not 0 <= best < len(self._text) or _holds(row, best):
+            return
+        left, text = row, self._text[best]
+        if self._in_number:
+            left = endings.end_number(text, left, self._tokens)
+        if self._quoted and self.is_complete():
+            left = endings.end_quotation(text, left, self._tokens)
+        if left is not row and ((way_out := self.way_out()) is None or _holds(left, way_out)):
+            row[:] = left
 
     def count_allowed(self, tokens: list[int]) -> int:
         return self._matcher.validate_tokens(tokens)
@@ -123,6 +145,10 @@ def is_garbage(vocabulary: Vocabulary, token: int) -> bool:
     """Whether grammars see no text in this token although the router does: its bytes are in no UTF-8."""
     hidden = token in vocabulary.special_token_ids
     return not hidden and token_index(vocabulary).text[token] != vocabulary.token_bytes[token]
+
+
+def _holds(row: Bitmask, token: int) -> bool:
+    return bool(row[token >> 5] >> (token & 31) & 1)
 
 
 def forbid(row: Bitmask, tokens: list[int]) -> None:

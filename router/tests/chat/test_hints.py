@@ -1,0 +1,87 @@
+import random
+import re
+
+import pytest
+
+from text_generation_router.chat import hints, value_forms
+
+DATE = {"type": "string", "format": "date"}
+DESK = {"enum": ["billing", "help desk"]}
+
+
+def record(required=None, **properties):
+    return {"properties": properties, "required": list(properties) if required is None else required}
+
+
+@pytest.mark.parametrize(
+    ("schema", "before", "after"),
+    [
+        (record(name={"type": "string"}), "{name: string}", ""),
+        (record(due=DATE), '{due: "YYYY-MM-DD"}', 'Write due as "YYYY-MM-DD".'),
+        (
+            record(days={"type": "array", "items": {"anyOf": [DATE, {"type": "null"}]}}),
+            '{days: ["YYYY-MM-DD" | null, ...]}',
+            'Write days as "YYYY-MM-DD".',
+        ),
+        (record(desk=DESK), '{desk: billing|"help desk"}', 'Choose the best desk: "billing", "help desk"'),
+        (record(a=DESK, b=DESK), '{a: billing|"help desk", b: billing|"help desk"}', ""),
+        (record([], a={}, b={}), "{a?: any, b?: any}", ""),
+        (
+            record(["b"], a={"description": "Rare"}, b=record(["c"], c={}, d={})),
+            "{b: {c: any, d?: any}, ...}\nOptional keys: a: any (Rare)",
+            "Include only the optional keys that I mentioned.",
+        ),
+    ],
+)
+def test_a_schema_comes_before_the_text_and_what_is_easily_missed_after(schema, before, after):
+    assert hints.for_schema(schema, None, with_tools=False) == (f"Answer in JSON: {before}", after, "")
+
+
+def test_little_follows_the_text_however_large_the_grammar():
+    words = [f"option{number}" for number in range(200)]
+    for hint in (
+        hints.for_schema(record(desk={"enum": words}, **dict.fromkeys(words, DATE)), None, False),
+        hints.for_choice(words, False),
+        hints.for_regex("|".join(words), False),
+    ):
+        assert len(hint.after) < 50 and "option199" in hint.before
+
+
+def test_a_list_is_shown_whole_or_not_at_all():
+    assert "option0" not in "".join(hints.for_choice([f"option{number}" for number in range(5000)], False))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "form"),
+    [
+        (r"^\d{4}-\d{2}-\d{2}$", '"YYYY-MM-DD"'),
+        (r"(19|20)[0-9]{2}\-(0[1-9]|1[0-2])\-(?:0[1-9]|[12]\d|3[01])", '"YYYY-MM-DD"'),
+        (r"^\d{4}-\d{2}-\d{2}T\d{2}:\d{2}:\d{2}\.\d{3}Z$", '"YYYY-MM-DDThh:mm:ssZ" (24h)'),
+        (r"^([01]?\d|2[0-3]):[0-5]\d$", '"hh:mm" (24h)'),
+        (r"\d{3}-\d{2}-\d{4}", None),
+        (r"\d{4}-\d{2}-\d{2}-\d{2}", None),
+        (r"\d{4}-\d{2}", None),
+        (r"\d{2}/\d{2}/\d{4}", None),
+    ],
+)
+def test_patterns_for_dates_and_times_are_recognised(pattern, form):
+    assert value_forms.for_pattern(pattern) == form
+
+
+def test_only_an_answer_that_holds_no_quote_is_opened_with_one():
+    assert not hints.for_choice(['5"', "6"], False).lead_in
+    assert hints.for_regex(r"\d\d-\w+\.[a-z. -]+", False).lead_in
+    atoms = [*'."!#-~^a[][] ', *(f"\\{rest}" for rest in [*'.dwsSWD"t\\', "x22", "042", "u0022"])]
+    rng, quoting = random.Random(0), 0
+    for _ in range(20_000):
+        pattern = "".join(rng.choices(atoms, k=rng.randint(1, 5)))
+        if "[[" in pattern or "--" in pattern or "~~" in pattern:  # `re` warns of these
+            continue
+        try:
+            matches = re.search(pattern, '"')
+        except re.error:
+            continue
+        if matches and matches[0]:
+            quoting += 1
+            assert not hints.for_regex(pattern, False).lead_in, pattern
+    assert quoting > 500
