@@ -96,8 +96,12 @@ def test_drafts_wait_once_and_under_a_grammar_once_more_for_each_that_holds():
     assert [turn.accepted for turn in turns] == [4, 2, 3, 4, 4, 4, 4, 4] and waits == 1
     assert [index for index, turn in enumerate(turns) if turn.state.error] == [2]
 
-    (turn,), waits = step(lambda: [guided("[0-9]+")], [[SIZE - 1] * 2], torch.arange(3.0 * SIZE).view(3, -1))
+    rising = torch.arange(3.0 * SIZE).view(3, -1)
+    (turn,), waits = step(lambda: [guided("[0-9]{9}")], [[SIZE - 1] * 2], rising.clone())
     assert (turn.accepted, waits) == (2, 3)
+    # Where a number may end, the best of all logits is read first.
+    (turn,), waits = step(lambda: [guided("[0-9]+")], [[SIZE - 1] * 2], rising.clone())
+    assert (turn.accepted, waits) == (2, 5)
 
 
 def test_steering_waits_twice_more():

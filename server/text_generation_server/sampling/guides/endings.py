@@ -9,21 +9,25 @@ import re
 from text_generation_server.grammar.internal import Bitmask, TokenIndex
 
 _DIGITS = tuple(b"%d" % digit for digit in range(10))
+_GOING_ON = (*_DIGITS, b".")
 # These may stand between the groups of one number, as in 1,299 or 555-0134, so they say nothing of its end.
 _GROUPING = frozenset((b",", b"_", b"'", b"-", b" ", "\N{NO-BREAK SPACE}".encode()))
 _CLOSING_QUOTE = re.compile(rb'[.,!?]?"')
 
 
 def in_number(last: bytes, row: Bitmask, tokens: TokenIndex) -> bool:
-    """Whether the token `last` ends in a digit, and `row` lets a number go on."""
-    return last.endswith(_DIGITS) and bool((row & tokens.mask_starting((*_DIGITS, b"."))).any())
+    """Whether the token `last` ends in a digit, and `row` lets a number both go on and end."""
+    if not last.endswith(_DIGITS):
+        return False
+    going_on, digits = tokens.mask_starting(_GOING_ON), tokens.mask_starting(_DIGITS)
+    return bool((row & going_on).any() and (row & ~digits).any())
 
 
 def end_number(best: bytes, row: Bitmask, tokens: TokenIndex) -> Bitmask:
     """The mask after a digit, when the model likes a forbidden token best."""
     if best.startswith(_DIGITS) or best in _GROUPING:
         return row
-    masks = (row & ~tokens.mask_starting(starts) for starts in ((*_DIGITS, b"."), _DIGITS))
+    masks = (row & ~tokens.mask_starting(starts) for starts in (_GOING_ON, _DIGITS))
     return next((mask for mask in masks if mask.any()), row)
 
 
