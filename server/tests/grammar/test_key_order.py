@@ -127,6 +127,8 @@ def test_every_sequence_of_keys_is_judged_as_jsonschema_does(first):
             if is_plain:
                 wanted = [name for name in schema["properties"] if name in schema["required"]]
                 ordered = [key for key in keys if key in wanted] == wanted
+                others = [at for at, key in enumerate(keys) if key not in schema["properties"]]
+                ordered &= not others or not set(keys[others[0] :]) & set(schema["required"])
                 if set(keys) <= set(schema["properties"]) or schema.get("additionalProperties") == ONE:
                     assert taken == (fits and ordered), (schema, text)
             if keys and fits:
@@ -228,16 +230,23 @@ def test_what_is_left_no_choice_is_forced():
     assert forced(schema, '{"note": 1, "s', key_order="any") == 'econd": 1, "first": 1}'
 
 
-def test_other_keys_come_between_required_ones_only_if_the_schema_speaks_of_them():
-    silent = keyed(["first", "second"], required=["first", "second"])
-    assert forced(silent, "") == '{"first": 1, "second": 1'
-    text = text_of(["x", "first", "y", "second", "z"])
-    assert accepts(build("json", silent, key_order="any"), text)
-    for extra_keys in (False, True):
-        grammar = build("json", silent | {"additionalProperties": True}, extra_keys=extra_keys)
-        assert accepts(grammar, text)
-        assert accepts(grammar, text_of([*"xy", "first", "z", "second", *"uvw"]))
-        assert not accepts(grammar, text_of([*"xy", "first", *"zu", "second"]))
+@pytest.mark.parametrize(
+    "others",
+    [
+        {},
+        {"additionalProperties": True},
+        {"patternProperties": {"^x": ONE}},
+        {"not": {"patternProperties": {"^x": False}}},
+    ],
+)
+def test_other_keys_wait_for_the_last_required_one(others):
+    schema = keyed(["first", "second"], required=["first", "second"], **others)
+    assert forced(schema, "").startswith('{"first": 1, "second": 1')
+    schema["properties"]["note"] = ONE
+    default, free = build("json", schema), build("json", schema, key_order="any")
+    assert accepts(default, text_of(["first", "second", "x", "note", "y"]))
+    for keys in (["x", "first", "second"], ["note", "first", "x", "second"]):
+        assert accepts(free, text_of(keys)) and not accepts(default, text_of(keys))
 
 
 @pytest.mark.parametrize("names", [NAMES, MANY], ids=["few", "many"])

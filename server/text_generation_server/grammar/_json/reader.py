@@ -346,5 +346,4 @@ class SchemaReader(Subschemas):
             tuple([rule for rule in rules if self._mark_open or rule[1] is not TRUE]),
             self.child(location, "propertyNames") if "propertyNames" in schema else TRUE,
             *read_sizes(location, "minProperties", "maxProperties"),
-            invites=any(node is not FALSE for _, node in rules),
         )

@@ -98,7 +98,6 @@ class Object(NamedTuple):
     clauses: tuple[Clause, ...] = ()
     asides: Members = Members()  # like `properties`, but from a negation, so with no say in the order
     longest: tuple[str, ...] = ()  # the longest of the "properties" that were merged into it
-    invites: bool = False  # whether "additionalProperties" or "patternProperties" speaks of other keys
 
     def closed(self) -> frozenset[str] | None:
         """The only keys that it may have, if they are listed."""
@@ -223,7 +222,6 @@ def _objects(a: Object, b: Object, formulas: Formulas) -> Object | None:
         _joined(a.clauses, b.clauses),
         _merged(a.asides, b.asides, formulas),
         max(a.longest or tuple(a.properties), b.longest or tuple(b.properties), key=len),
-        a.invites or b.invites,
     )
 
 

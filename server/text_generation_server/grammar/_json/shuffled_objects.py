@@ -18,9 +18,6 @@ from .value_writer import ValueWriter
 _MAX_PLACES = 256
 _MAX_STEPS = 4000  # in the plan for those keys; past this, there is one lane, and then no free order
 _FEW_STEPS = 200  # the same, once the schema has used up its own allowance
-# Undeclared keys before the last required one, if the schema speaks of such keys. A model that doesn't
-# think of a required key would otherwise make up others until its budget ends, as it can't close the object.
-_MAX_EARLY = 3
 _MAX_COUNT = 2**16 - 1  # optional keys that an object with "maxProperties" gets, however many that allows
 
 
@@ -30,7 +27,6 @@ _Way = tuple[Expr, frozenset[int]]  # a member, and the clauses that it meets
 class _State(NamedTuple):
     passed: tuple[int, ...]  # keys in each lane
     unmet: frozenset[int]  # clauses
-    early: int = 0  # undeclared keys, while a required one is still to come
 
 
 class _Paths(NamedTuple):
@@ -45,7 +41,6 @@ class ShuffledObjectWriter(ObjectWriter):
 
     def __init__(self, shape: Object, lowering: ValueWriter) -> None:
         super().__init__(shape, lowering)
-        self._is_invited = shape.invites and bool(self._regions)
         self._left_out_scarce = False
         self._known_ways: dict[tuple[str, tuple[tuple[int, Node], ...]], list[_Way]] = {}
         self._known_others: dict[tuple[Offer, ...], list[_Way]] = {}
@@ -68,7 +63,7 @@ class ShuffledObjectWriter(ObjectWriter):
         order, shape = self._lowering.key_order, self._shape
         if order == "declared" or not self._names or len(self._names) + len(self._regions) < 2:
             return False
-        if order == "required" and self._required.issuperset(self._names) and not self._is_invited:
+        if order == "required" and self._required.issuperset(self._names):
             return False
         # Undeclared keys that are owed must not run out.
         if (need := shape.least - len(self._required)) > _MAX_COUNT:
@@ -79,10 +74,6 @@ class ShuffledObjectWriter(ObjectWriter):
     @cached_property
     def _fillers(self) -> dict[Region, Expr]:
         return {each: self._builder.member(self._other(each.keys, each.value)) for each in self._regions}
-
-    @cached_property
-    def _filler(self) -> Expr:
-        return self._builder.rule(alt(self._fillers.values()))
 
     @cached_property
     def _bound(self) -> set[str]:
@@ -117,7 +108,7 @@ class ShuffledObjectWriter(ObjectWriter):
         moves: dict[_State, list[tuple[Expr, _State, bool]]] = {}
         pending = [start]
         left = min(max(self._lowering.steps_for_order, _FEW_STEPS), _MAX_STEPS)
-        left += len(lanes[0]) * (_MAX_EARLY + 1) * 2
+        left += len(lanes[0]) * 2
         while pending:
             if (state := pending.pop()) not in moves:
                 moves[state] = list(self._steps(lanes, state))
@@ -125,7 +116,7 @@ class ShuffledObjectWriter(ObjectWriter):
                 self._lowering.steps_for_order -= len(moves[state]) if self._bound else 0
                 if (left := left - len(moves[state])) < 0:
                     return None
-        states = sorted(moves, key=lambda state: (sum(state.passed), -len(state.unmet), state.early))
+        states = sorted(moves, key=lambda state: (sum(state.passed), -len(state.unmet)))
         numbers = {state: number for number, state in enumerate(states)}
         steps = [
             (Step(numbers[state], numbers[after], counts), member)
@@ -144,16 +135,15 @@ class ShuffledObjectWriter(ObjectWriter):
             for at in range(state.passed[number], len(lane)):
                 name = lane[at]
                 passed = (*state.passed[:number], at + 1, *state.passed[number + 1 :])
-                early = state.early if passed[0] < len(lanes[0]) else 0
                 for member, met in self._ways(name, unmet):
-                    yield member, _State(passed, unmet - met, early), name not in self._required
+                    yield member, _State(passed, unmet - met), name not in self._required
                 if name in self._required:
                     break
                 unmet = unmet.difference(self._absent.get(name, ()))
-        for member, met in self._meeting_others(state.unmet):
-            yield member, state._replace(unmet=state.unmet - met), True
-        if self._is_invited and state.passed[0] < len(lanes[0]) and state.early < _MAX_EARLY:
-            yield self._filler, state._replace(early=state.early + 1), True
+        # Undeclared keys wait for the first lane, or a model would make some up in place of a required one.
+        if state.passed[0] == len(lanes[0]):
+            for member, met in self._meeting_others(state.unmet):
+                yield member, state._replace(unmet=state.unmet - met), True
 
     def _may_end(self, lanes: tuple[tuple[str, ...], ...], state: _State) -> bool:
         unmet = set(state.unmet)
@@ -211,5 +201,6 @@ class ShuffledObjectWriter(ObjectWriter):
         members = [
             self._named(name, self._algebra.value(shape, name, surely=False)) for name in required + optional
         ]
-        full = builder.shuffled(plan, [*members, *(member for _, member in steps), self._filler])
+        filler = builder.rule(alt(self._fillers.values()))
+        full = builder.shuffled(plan, [*members, *(member for _, member in steps), filler])
         return alt([full, builder.bracketed(builder.openings["{"], NOTHING, "}", plan.is_whole(Progress()))])
