@@ -1,5 +1,6 @@
 """The formats that are enforced. Any other is an annotation."""
 
+import unicodedata
 from functools import cache
 
 from .._ir.expr import Expr, intersection_of
@@ -36,8 +37,8 @@ _IPV6 = "|".join(
 
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _HOSTNAME = rf"{_LABEL}(\.{_LABEL})*"
-_ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
-_EMAIL = rf"{_ATOM}(\.{_ATOM})*@({_HOSTNAME}|\[{_IPV4}\])"
+_LONGEST_IDN = 40  # characters, so that Punycode makes at most 253 of them
+_SYLLABLES = r"\u3041-\u3096\u30a1-\u30fa\u30fc\u4e00-\u9fa5\uac00-\ud7a3"  # kana, Han and Hangul
 _POINTER = "(/([^/~]|~[01])*)*"
 # The RFCs allow more than Python's jsonschema does: a variable that starts with % or has a prefix of four
 # digits, "::" or a character beyond U+FFFF in an IRI, and a digit after a 0 in a relative pointer.
@@ -45,6 +46,29 @@ _VARIABLE = rf"[a-zA-Z0-9_]([a-zA-Z0-9_]|%{_HEX}{{2}})*(\.[a-zA-Z0-9_]+)*(:[1-9]
 _TEMPLATE = rf"([!#$&(-;=?-\[\]_a-z~]|%{_HEX}{{2}}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*"
 _INTERNATIONAL = r"\u00a0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef"
 _RELATIVE_POINTER = f"(0|[1-9]+0?)(#|{_POINTER})"
+
+
+def _small_letters(*blocks: range) -> str:
+    letters = (chr(code) for block in blocks for code in block)
+    return "".join(c for c in letters if c.islower() and unicodedata.is_normalized("NFKC", c))
+
+
+def _idn_hostname() -> str:
+    """Only labels that are sure to fit 63 characters as Punycode, which is longer for letters far apart."""
+    near = _small_letters(range(0xDF, 0x250), range(0x3AC, 0x3CF), range(0x430, 0x500))
+    alphabets = near + _small_letters(range(0x1EA0, 0x1EFA))  # Latin, Greek, Cyrillic, and Vietnamese
+
+    def short(letters: str, most: int) -> str:
+        return f"[a-z0-9{letters}]([a-z0-9{letters}-]{{0,{most - 2}}}[a-z0-9{letters}])?"
+
+    mostly_ascii = f"([a-z0-9][a-z0-9-]*)?[{alphabets}]([a-z0-9-]*[{alphabets}]){{0,3}}([a-z0-9-]*[a-z0-9])?"
+    label = f"({_LABEL}|{mostly_ascii}|{short(near, 17)}|{short(alphabets + _SYLLABLES, 11)})"
+    return rf"{label}(\.{label})*"
+
+
+def _email(letters: str, hostname: str) -> str:
+    atom = f"[a-zA-Z0-9!#$%&'*+/=?^_`{{|}}~{letters}-]+"
+    return rf"{atom}(\.{atom})*@({hostname}|\[{_IPV4}\])"
 
 
 def _uri(letters: str, relative: bool) -> str:
@@ -80,10 +104,10 @@ _FORMATS = {
     "time": (_TIME, "[0-9]{2}:[0-9]{2}:.*"),
     "date-time": (f"{_DATE}[tT]{_TIME}", "[0-9]{4}-[0-9]{2}-[0-9]{2}.+"),
     "duration": (_DURATION, "[+-]?P.*"),
-    "email": (_EMAIL, ".*@.*"),
-    "idn-email": (_EMAIL, ".*@.*"),
+    "email": (_email("", _HOSTNAME), ".*@.*"),
+    "idn-email": (_email(_INTERNATIONAL, _idn_hostname()), ".*@.*"),
     "hostname": (_HOSTNAME, "[^ /:@]+"),
-    "idn-hostname": (_HOSTNAME, "[^ /:@]*"),
+    "idn-hostname": (_idn_hostname(), "[^ /:@]*"),
     "ipv4": (_IPV4, r"[0-9]+(\.[0-9]+){3}"),
     "ipv6": (_IPV6, "[0-9a-fA-F]*:[0-9a-fA-F]*:.*"),
     "uri": (_uri("", False), "[a-zA-Z][a-zA-Z0-9+.-]*:[^ ]*"),
@@ -95,6 +119,16 @@ _FORMATS = {
     "regex": (_regex(2), ".*"),
     "json-pointer": (_POINTER, "(/.*)?"),
     "relative-json-pointer": (_RELATIVE_POINTER, r"([0-9]|[^\x00-\x7f]).*"),
+}
+# What a name with a host must match as well. A label such as xn--a would have to be valid Punycode, and IDNA
+# refuses ab--c too. They say what may stand, since a negation beside a `pattern` is too much for llguidance.
+_NO_HYPHENS = "[^.]{0,3}|[^.]{2}([^.-][^.]|-[^.-])[^.]*"  # as a label's third and fourth character
+_NO_PREFIX = f"{_NO_HYPHENS}|([^.xX][^.]|[xX][^.nN])--[^.]*"
+_IDNA_LABELS = rf"({_NO_HYPHENS})(\.({_NO_HYPHENS}))*"
+_HOST_RULES = {
+    "hostname": (".{1,253}", rf"({_NO_PREFIX})(\.({_NO_PREFIX}))*"),
+    "idn-hostname": (f"[ -~]{{1,253}}|.{{1,{_LONGEST_IDN}}}", _IDNA_LABELS),
+    "idn-email": (f"[^@]*@([ -~]*|.{{1,{_LONGEST_IDN}}})", f"[^@]*@([ -~]*|{_IDNA_LABELS})"),
 }
 # The formats in which a number could go on for ever, and the digits that stand for the + of its `[0-9]+`.
 _MAX_DIGITS = {
@@ -114,10 +148,7 @@ def format_pattern(name: str) -> Pattern | None:
 @cache
 def _pattern(name: str) -> Pattern:
     strict, loose = _FORMATS[name]
-    sure = _read(strict)
-    if strict is _HOSTNAME:  # a label such as xn--a would have to be valid Punycode
-        reserved = "[^.]{2}" if name == "idn-hostname" else "[xX][nN]"  # IDNA refuses ab--c too
-        sure = intersection_of([sure, _read(".{1,253}")], [_read(rf"(.*\.)?{reserved}--.*")])
+    sure = intersection_of(map(_read, (strict, *_HOST_RULES.get(name, ()))))
     bounded = None
     if most := _MAX_DIGITS.get(name):
         bounded = _read(strict.replace("-9]+", f"-9]{{1,{most}}}"))
