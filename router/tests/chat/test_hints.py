@@ -47,6 +47,15 @@ def test_little_follows_the_text_however_large_the_grammar():
         assert len(hint.after) < 50 and "option199" in hint.before
 
 
+def test_few_patterns_are_examined_however_many_an_unchecked_schema_has(monkeypatch):
+    examined = []
+    monkeypatch.setattr(value_forms, "for_pattern", examined.append)
+    hints.for_schema({"type": ["string"] * 5000, "pattern": "1"}, None, False)
+    assert len(examined) == 7
+    hints.for_schema({"anyOf": [{"pattern": "1"}] * 5000}, None, False)
+    assert len(examined) < 500
+
+
 def test_a_list_is_shown_whole_or_not_at_all():
     assert "option0" not in "".join(hints.for_choice([f"option{number}" for number in range(5000)], False))
 
@@ -58,6 +67,9 @@ def test_a_list_is_shown_whole_or_not_at_all():
         (r"(19|20)[0-9]{2}\-(0[1-9]|1[0-2])\-(?:0[1-9]|[12]\d|3[01])", '"YYYY-MM-DD"'),
         (r"^\d{4}-\d{2}-\d{2}T\d{2}:\d{2}:\d{2}\.\d{3}Z$", '"YYYY-MM-DDThh:mm:ssZ" (24h)'),
         (r"^([01]?\d|2[0-3]):[0-5]\d$", '"hh:mm" (24h)'),
+        (r"\d{4}-\d\d-\d\dT\d\d:\d\d", '"YYYY-MM-DDThh:mm" (24h)'),
+        (r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d (INFO|WARN) \w+", None),
+        (r"^[0-5]\d:[0-5]\d$", None),
         (r"\d{3}-\d{2}-\d{4}", None),
         (r"\d{4}-\d{2}-\d{2}-\d{2}", None),
         (r"\d{4}-\d{2}", None),

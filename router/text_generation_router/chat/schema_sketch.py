@@ -14,6 +14,8 @@ _DEFINITIONS = ("$defs", "definitions")
 _SILENT = frozenset({"$schema", "$id", "$comment", "title", "discriminator", *_DEFINITIONS})
 _BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
 _MAX_DEPTH = 32
+_MAX_TYPES = 7  # as many as JSON Schema has
+_MAX_PATTERNS = 200  # that are examined for a date or a time, which is slow
 _MAX_LISTED = 100  # values of one enum; the grammar knows the rest
 
 
@@ -25,6 +27,7 @@ class Sketch:
         self.forms: list[tuple[str, str]] = []  # the key of each string with a placeholder, and that
         self.choices: list[tuple[str, list[Any]]] = []  # the key of each enum, and its values
         self._optional: list[str] = []  # members of the outermost object, if they are set apart
+        self._patterns = 0
         self._apart = optional_apart and isinstance(schema, dict) and "properties" in schema
         lines = [self._value(schema, "answer", 0)]
         self.has_optional_apart = bool(self._optional)
@@ -41,7 +44,7 @@ class Sketch:
         rest = {keyword: value for keyword, value in schema.items() if keyword not in _SILENT}
         form = self._form(rest, key, depth + 1)
         notes = [rest.pop("description")] if isinstance(rest.get("description"), str) else []
-        if form.startswith("integer"):  # or a model writes $12.99 as 1299
+        if _is_free_integer(schema):  # or a model writes $12.99 as 1299
             notes.append("rounded")
         notes += [_note(keyword, value) for keyword, value in rest.items()]
         return f"{form} ({'; '.join(notes)})" if notes else form
@@ -59,7 +62,7 @@ class Sketch:
         if isinstance(rest.get("$ref"), str):
             return str(rest.pop("$ref")).rpartition("/")[2]
         if isinstance(kind, list):
-            return " | ".join(self._of_kind(each, rest, key, depth) for each in kind)
+            return " | ".join(self._of_kind(each, rest, key, depth) for each in kind[:_MAX_TYPES])
         if "properties" not in rest:
             for keyword, joint in (("anyOf", " | "), ("oneOf", " | "), ("allOf", " & ")):
                 if isinstance(rest.get(keyword), list):
@@ -71,10 +74,17 @@ class Sketch:
             return f"[{self._value(rest.pop('items'), key, depth)}, ...]"
         if kind in ("integer", "number"):
             return _number(kind, rest)
-        if kind in ("string", "any") and (form := _placeholder(rest)):
+        if kind in ("string", "any") and (form := self._placeholder(rest)):
             self.forms.append((key, form))
             return form
         return self._object(rest, depth) if kind == "object" else str(kind)
+
+    def _placeholder(self, rest: dict[str, Any]) -> str | None:
+        if form := value_forms.for_format(rest.get("format")):
+            del rest["format"]
+            return form
+        self._patterns += "pattern" in rest
+        return value_forms.for_pattern(rest.get("pattern")) if self._patterns <= _MAX_PATTERNS else None
 
     def _object(self, rest: dict[str, Any], depth: int) -> str:
         properties = rest.pop("properties") if isinstance(rest.get("properties"), dict) else {}
@@ -123,7 +133,6 @@ def _number(kind: str, rest: dict[str, Any]) -> str:
     return " ".join([kind, *(f"{_BOUNDS[keyword]} {_json(rest.pop(keyword))}" for keyword in given)])
 
 
-def _placeholder(rest: dict[str, Any]) -> str | None:
-    if form := value_forms.for_format(rest.get("format")):
-        del rest["format"]
-    return form or value_forms.for_pattern(rest.get("pattern"))
+def _is_free_integer(schema: dict[str, Any]) -> bool:
+    kinds = kind if isinstance(kind := schema.get("type"), list) else [kind]
+    return "integer" in kinds and "number" not in kinds and "enum" not in schema and "const" not in schema

@@ -16,9 +16,11 @@ _BY_FORMAT = {
 }
 _BY_SHAPE = {  # each 9 is a digit
     "9999-99-99": _DATE,
+    "9999-99-99T99:99": '"YYYY-MM-DDThh:mm" (24h)',
     "99:99": '"hh:mm" (24h)',
     "99:99:99": '"hh:mm:ss" (24h)',
 }
+_DATE_TIME_SHAPE = re.compile(r"9999-99-99T99:99[^ A-Ya-y]+")  # with seconds or a zone, but no further text
 _LONGEST_PATTERN = 300  # characters; no pattern for a date is longer
 
 
@@ -30,8 +32,10 @@ def for_pattern(pattern: Any) -> str | None:
     """Many schemas ask for a date or a time with a regex, which tells a small model nothing of the order."""
     if not isinstance(pattern, str) or len(pattern) > _LONGEST_PATTERN:
         return None
+    if pattern.lstrip("^(?:").startswith("[0-5]"):  # minutes come first, not hours
+        return None
     shape = re.sub(
         r"(?:\\d|\[[\d-]+\]|\d)(?:\{([1-4])\}|\?)?", lambda digit: "9" * int(digit[1] or 1), pattern
     )
     shape = re.sub(r"\((?:\?:)?(9+)(?:\|\1)*\)", r"\1", shape).strip("^$").replace("\\-", "-")
-    return _DATE_TIME if shape.startswith("9999-99-99T99:99") else _BY_SHAPE.get(shape)
+    return _DATE_TIME if _DATE_TIME_SHAPE.fullmatch(shape) else _BY_SHAPE.get(shape)
