@@ -83,6 +83,19 @@ def test_a_further_call_begins_only_if_the_model_wants_it(form):
         assert follow(form, calls + "\n" * 9).rstrip() == calls
 
 
+@pytest.mark.parametrize("on_length", ["cut", "close"])
+@pytest.mark.parametrize(
+    ("wanted", "eos_score", "chosen"), [(".", -1, 256), (",", -1, ord("9")), (".", -np.inf, ord("9"))]
+)
+def test_a_number_ends_where_the_model_ends_it(wanted, eos_score, chosen, on_length):
+    constraint = read_constraint({"type": "json", "value": {"type": "integer"}, "on_length": on_length})
+    state = AnswerState.start(constraint, BYTES, 50).after(ord("1")).after(ord("2"))
+    scores = np.zeros(259, np.float32)
+    scores[[ord(wanted), ord("9"), 256]] = 2, 1, eos_score
+    state.restrict(scores)
+    assert scores.argmax() == chosen
+
+
 def test_a_call_is_cut_off_unless_closing_is_asked_for():
     assert not read_constraint(TOOLS).closes
     assert read_constraint({"type": "tools", "value": TOOLS, "on_length": "close"}).closes

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from text_generation_server.grammar import Matcher, Vocabulary
 from text_generation_server.grammar.internal import Closer, token_index, tokens_in
 from text_generation_server.integrations._constraint import Constraint
+from text_generation_server.sampling.guides import endings
 from text_generation_server.sampling.guides.calls import CallWatch
-from text_generation_server.sampling.guides.guide import forbid
+from text_generation_server.sampling.guides.guide import forbid, holds
 from text_generation_server.sampling.steering import Scores, keep_fitting
 
 _logger = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.in
 class AnswerState:
     """It never moves, so beams and drafts can share it. Methods raise GrammarError past a work limit."""
 
-    __slots__ = ("_calls", "_closer", "_matcher", "_tokens", "at_start", "lost")
+    __slots__ = ("_calls", "_closer", "_last", "_matcher", "_tokens", "at_start", "lost")
 
     def __init__(
         self,
@@ -37,11 +38,13 @@ class AnswerState:
         calls: CallWatch | None,
         at_start: bool,
         lost: bool = False,
+        last: bytes = b"",
     ) -> None:
         self._matcher = matcher
         self._tokens = token_index(matcher)
         self._closer = closer
         self._calls = calls
+        self._last = last  # the last token's text
         self.at_start = at_start
         self.lost = lost  # a token that the grammar forbids was taken all the same
 
@@ -86,7 +89,7 @@ class AnswerState:
         matcher.accept_tokens([token])
         if calls := deepcopy(self._calls):
             calls.push(self._tokens.text[token])
-        return AnswerState(matcher, closer, calls, at_start=False)
+        return AnswerState(matcher, closer, calls, at_start=False, last=self._tokens.text[token])
 
     def restrict(self, scores: Scores) -> None:
         """Sets what may not come next to -inf, and leaves at least one score finite.
@@ -98,6 +101,8 @@ class AnswerState:
         row = self._bitmask()
         if self._calls and self._calls.since is not None and not self._calls.since.strip():
             self._heed(int(scores.argmax()), row)
+        elif endings.in_number(self._last, row, self._tokens):
+            row = self._end_number(scores, row)
         ceilings = _CEILINGS.take(row.view(np.uint8), axis=0).ravel()[: len(scores)]
         known = scores[: len(ceilings)]
         np.minimum(known, ceilings, out=known)
@@ -119,8 +124,8 @@ class AnswerState:
         closer = self._closer
         if not closer or self.over or closer.has_room() or (way_out := closer.way_out()) is None:
             return tokens
-        endings = tokens_in(row & self._tokens.eos_mask).tolist()
-        return sorted({way_out, *endings, *closer.fitting(tokens[:_CHECKED_WITHOUT_SCORES])})
+        eos = tokens_in(row & self._tokens.eos_mask).tolist()
+        return sorted({way_out, *eos, *closer.fitting(tokens[:_CHECKED_WITHOUT_SCORES])})
 
     def _bitmask(self) -> NDArray[np.int32]:
         if self.over:
@@ -137,6 +142,17 @@ class AnswerState:
         if best not in opening and len(opening) < len(tokens):
             wants_words = self.complete and best < len(text) and text[best].strip()
             forbid(row, [token for token in tokens if text[token]] if wants_words else opening)
+
+    def _end_number(self, scores: Scores, row: NDArray[np.int32]) -> NDArray[np.int32]:
+        """As on the server, unless that would leave only what closing or an earlier processor rules out."""
+        text, best = self._tokens.text, int(scores.argmax())
+        if best >= len(text) or holds(row, best):
+            return row
+        left = endings.end_number(text[best], row, self._tokens)
+        if self._closer and (way_out := self._closer.way_out()) is not None and not holds(left, way_out):
+            return row
+        tokens = tokens_in(left)
+        return left if (scores[tokens[tokens < len(scores)]] > -np.inf).any() else row
 
     def _is_control(self, token: int) -> bool:
         text = self._tokens.text

@@ -115,14 +115,14 @@ class GrammarGuide(Guide):
         return self._in_number or (self._quoted and self.is_complete())
 
     def heed(self, best: int, row: Bitmask) -> None:
-        if not 0 <= best < len(self._text) or _holds(row, best):
+        if not 0 <= best < len(self._text) or holds(row, best):
             return
         left, text = row, self._text[best]
         if self._in_number:
             left = endings.end_number(text, left, self._tokens)
         if self._quoted and self.is_complete():
             left = endings.end_quotation(text, left, self._tokens)
-        if left is not row and ((way_out := self.way_out()) is None or _holds(left, way_out)):
+        if left is not row and ((way_out := self.way_out()) is None or holds(left, way_out)):
             row[:] = left
 
     def count_allowed(self, tokens: list[int]) -> int:
@@ -147,7 +147,7 @@ def is_garbage(vocabulary: Vocabulary, token: int) -> bool:
     return not hidden and token_index(vocabulary).text[token] != vocabulary.token_bytes[token]
 
 
-def _holds(row: Bitmask, token: int) -> bool:
+def holds(row: Bitmask, token: int) -> bool:
     return bool(row[token >> 5] >> (token & 31) & 1)
 
 
