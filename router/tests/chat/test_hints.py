@@ -25,6 +25,17 @@ def record(required=None, **properties):
         ),
         (record(desk=DESK), '{desk: billing|"help desk"}', 'Choose the best desk: "billing", "help desk"'),
         (record(a=DESK, b=DESK), '{a: billing|"help desk", b: billing|"help desk"}', ""),
+        (record(desks={"type": "array", "items": DESK}), '{desks: [billing|"help desk", ...]}', ""),
+        (
+            record(desk={"$ref": "#/$defs/Team"}) | {"$defs": {"Team": DESK}},
+            '{desk: Team}\nTeam = billing|"help desk"',
+            'Choose the best desk: "billing", "help desk"',
+        ),
+        (
+            record(["a"], a={}, desk=DESK),
+            '{a: any, ...}\nOptional keys: desk: billing|"help desk"',
+            "Include only the optional keys that I mentioned.",
+        ),
         (record([], a={}, b={}), "{a?: any, b?: any}", ""),
         (
             record(["b"], a={"description": "Rare"}, b=record(["c"], c={}, d={})),
