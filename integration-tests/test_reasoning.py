@@ -151,7 +151,7 @@ def test_calls_that_run_out_of_tokens_are_reported_as_length(thinker):
 
 def test_a_loop_ends_with_whole_calls(thinker):
     message, reason = chat(thinker, CALLS, ARGS, tools=TOOLS, max_tokens=200)
-    assert (len(message["tool_calls"]), reason) == (5, "tool_calls")
+    assert (len(message["tool_calls"]), reason) == (20, "length")
 
 
 def test_generate_calls_through_the_special_tokens(thinker):
@@ -175,3 +175,16 @@ def test_plain_generate_hides_markers_as_it_does_other_special_tokens(thinker):
     answer = thinker.generate("Cold?<think>", logit_bias=liking(CLOSE), max_new_tokens=2)
     assert answer["generated_text"] == "" and "reasoning_content" not in answer
     assert token_ids(answer) == [CLOSE, CLOSE]
+
+
+@pytest.mark.parametrize("variables", [{}, OPENED], ids=["model opens", "template opens"])
+def test_the_lead_in_of_a_choice_follows_the_thinking_and_is_not_returned(thinker, variables):
+    grammar = {"type": "choice", "value": ["cold", "warm"]}
+    fields = {"grammar": grammar, "thinking_budget": 3, "chat_template_kwargs": variables}
+    message, reason = chat(thinker, OPEN, A, **fields)
+    assert "option" not in message["reasoning_content"] and reason == "stop"
+    assert message["content"] in grammar["value"]
+    body = {"messages": [{"role": "user", "content": "Hi"}], "logit_bias": liking(OPEN, A), "logprobs": True}
+    (choice,) = thinker.http.post("/v1/chat/completions", json=body | fields).json()["choices"]
+    written = "".join(entry["token"] for entry in choice["logprobs"]["content"])
+    assert written.endswith(f'The best option is "{choice["message"]["content"]}')

@@ -216,7 +216,7 @@ def test_a_hint_surrounds_the_last_user_text_and_opens_the_reply(plain):
     earlier = [user("a"), {"role": "assistant", "content": "b"}]
     made = prompt(plain, TURNS, [*earlier, user("c")], hint=HINT)
     assert made.text == prompt(plain, TURNS, [*earlier, user("before\n\nc\n\nafter")]).text + 'It is "'
-    assert made.quoted
+    assert made.lead_in == made.begun
     assert prompt(plain, "{{ messages[0].content }} Bot:", [user("c")], hint=HINT).text.endswith(
         'Bot: It is "'
     )
@@ -224,11 +224,12 @@ def test_a_hint_surrounds_the_last_user_text_and_opens_the_reply(plain):
 
 def test_no_lead_in_stands_in_the_way_of_thinking_a_call_or_a_begun_reply(plain):
     for made in (
-        prompt(plain, THINKS, [user("a")], hint=HINT),
         prompt(plain, TURNS, [user("a")], hint=HINT, tools=[tool("f", {})]),
         prompt(plain, TURNS, [user("a"), {"role": "assistant", "content": "Well,"}], hint=HINT),
     ):
-        assert "after" in made.text and "It is" not in made.text and not made.quoted
+        assert "after" in made.text and "It is" not in made.text and not made.lead_in
+    made = prompt(plain, THINKS, [user("a")], hint=HINT)
+    assert made.text.endswith("assistant\n") and made.lead_in == HINT.lead_in
     made = prompt(plain, THINKS, [user("a")], hint=HINT, variables={"enable_thinking": False})
     assert made.text.endswith('</think>It is "')
     assert made.thinking_opened(ChatModel({"default": THINKS}, {}, plain).thinking) is None

@@ -42,7 +42,7 @@ class Prompt(NamedTuple):
     text: str
     begun: str = ""  # the start of the reply, with which the text ends
     images: Sequence[Image] = ()  # whose texts it holds, in this order
-    quoted: bool = False  # whether `begun` is a hint's lead-in
+    lead_in: str = ""  # a hint's. It is `begun`, unless the model may think first
 
     def thinking_opened(self, markers: ThinkingFormat | None) -> bool | None:
         """Whether it ends inside a thinking block; None if there can be none, or no longer."""
@@ -126,11 +126,12 @@ class ChatModel:
                     raise TemplateError("the chat template drops the last message, so it can't be continued")
                 return Prompt(text, begun)
         prompt = Prompt(self._render(messages, tools, variables, True, limits))
-        # A lead-in would keep the model from calling a tool, and from thinking.
-        if hint.lead_in and not conversation.tools and prompt.thinking_opened(self.thinking) is None:
-            space = " " * prompt.text.endswith(":")  # as after "Assistant:"
-            return Prompt(prompt.text + space + hint.lead_in, hint.lead_in, quoted=True)
-        return prompt
+        if not hint.lead_in or conversation.tools:  # it would keep the model from calling one
+            return prompt
+        if prompt.thinking_opened(self.thinking) is not None:
+            return prompt._replace(lead_in=hint.lead_in)
+        space = " " * prompt.text.endswith(":")  # as after "Assistant:"
+        return Prompt(prompt.text + space + hint.lead_in, hint.lead_in, lead_in=hint.lead_in)
 
     def _render(
         self,

@@ -76,12 +76,12 @@ def read_output_spec(options: CommonOptions, context: AppContext, default_choice
 
 
 def to_structure(spec: OutputSpec, prompt: Prompt, context: AppContext, is_chat: bool) -> Structure | None:
-    """Of the prompt, only `thinking_opened` and `quoted` matter."""
+    """Of the prompt, only `thinking_opened` and `lead_in` matter."""
     structure = Structure()
     if spec.grammar is not None and not spec.must_call:
         structure.grammar = json.dumps(spec.grammar)
         structure.close = spec.grammar.get("on_length") == "close"
-        structure.quoted = prompt.quoted
+        structure.quoted = bool(prompt.lead_in)
     if spec.tools:
         structure.calls.CopyFrom(_calls(spec, context.chat.tool_format))
     if (markers := context.chat.thinking) and (opened := prompt.thinking_opened(markers)) is not None:
@@ -89,6 +89,7 @@ def to_structure(spec: OutputSpec, prompt: Prompt, context: AppContext, is_chat:
         budgeted = spec.thinking_budget is not None
         if is_chat or budgeted or (opened and structure.ListFields()):
             thinking = Structure.Thinking(**markers._asdict(), opened=opened, budget=spec.thinking_budget)
+            thinking.gap += prompt.lead_in  # so the shard writes it, and the reply leaves it out
             structure.thinking.CopyFrom(thinking)
     return structure if structure.ListFields() else None
 

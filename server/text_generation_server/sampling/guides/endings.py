@@ -32,5 +32,5 @@ def end_number(best: bytes, row: Bitmask, tokens: TokenIndex) -> Bitmask:
 
 
 def end_quotation(best: bytes, row: Bitmask, tokens: TokenIndex) -> Bitmask:
-    """The mask after a whole answer whose opening quote stands in the prompt, under the same condition."""
+    """The mask after a whole answer that follows an opening quote, under the same condition."""
     return tokens.eos_mask if _CLOSING_QUOTE.match(best) else row
