@@ -6,7 +6,6 @@ import pytest
 from text_generation_router.chat import hints, value_forms
 
 DATE = {"type": "string", "format": "date"}
-DESK = {"enum": ["billing", "help desk"]}
 
 
 def record(required=None, **properties):
@@ -22,19 +21,6 @@ def record(required=None, **properties):
             record(days={"type": "array", "items": {"anyOf": [DATE, {"type": "null"}]}}),
             '{days: ["YYYY-MM-DD" | null, ...]}',
             'Write days as "YYYY-MM-DD".',
-        ),
-        (record(desk=DESK), '{desk: billing|"help desk"}', 'Choose the best desk: "billing", "help desk"'),
-        (record(a=DESK, b=DESK), '{a: billing|"help desk", b: billing|"help desk"}', ""),
-        (record(desks={"type": "array", "items": DESK}), '{desks: [billing|"help desk", ...]}', ""),
-        (
-            record(desk={"$ref": "#/$defs/Team"}) | {"$defs": {"Team": DESK}},
-            '{desk: Team}\nTeam = billing|"help desk"',
-            'Choose the best desk: "billing", "help desk"',
-        ),
-        (
-            record(["a"], a={}, desk=DESK),
-            '{a: any, ...}\nOptional keys: desk: billing|"help desk"',
-            "Include only the optional keys that I mentioned.",
         ),
         (record([], a={}, b={}), "{a?: any, b?: any}", ""),
         (

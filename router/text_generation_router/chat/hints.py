@@ -32,9 +32,6 @@ def for_schema(schema: Any, purpose: str | None, with_tools: bool) -> Hint:
     reminders = []
     if forms := ", ".join(f"{key} as {form}" for key, form in sketch.forms):
         reminders.append(f"Write {forms}.")
-    if classification := sketch.classification:
-        key, options = classification
-        reminders.append(f"Choose the best {key}: {_listed(options)}")
     if sketch.has_optional_apart:
         reminders.append("Include only the optional keys that I mentioned.")
     # As the last words, they would draw the model away from its tools.

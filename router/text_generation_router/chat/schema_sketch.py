@@ -25,8 +25,6 @@ class Sketch:
     def __init__(self, schema: Any, optional_apart: bool = False) -> None:
         """Optional keys can be set apart, as a model invents values for those among the required."""
         self.forms: list[tuple[str, str]] = []  # the key of each string with a placeholder, and that
-        self._enums: list[tuple[str, list[Any]]] = []  # the key or definition of each, and its values
-        self._answer_keys: dict[str, str] = {}  # for such a name, the key that every answer has one value for
         self._optional: list[str] = []  # members of the outermost object, if they are set apart
         self._patterns = 0
         self._apart = optional_apart and isinstance(schema, dict) and "properties" in schema
@@ -38,19 +36,6 @@ class Sketch:
             if isinstance(named := schema.get(keyword), dict):
                 lines += [f"{name} = {self._value(value, name, 1)}" for name, value in named.items()]
         self.text = "\n".join(lines)
-        self._note_answer_key("answer", schema)
-
-    @property
-    def classification(self) -> tuple[str, list[Any]] | None:
-        """The key and the values of the schema's only enum, if every answer picks one of them."""
-        if len(self._enums) != 1:
-            return None
-        name, values = self._enums[0]
-        return (self._answer_keys[name], values) if name in self._answer_keys else None
-
-    def _note_answer_key(self, key: str, schema: Any) -> None:
-        if isinstance(schema, dict) and ("enum" in schema or "$ref" in schema):
-            self._answer_keys[key if "enum" in schema else str(schema["$ref"]).rpartition("/")[2]] = key
 
     def _value(self, schema: Any, key: str, depth: int) -> str:
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
@@ -70,7 +55,6 @@ class Sketch:
             return _json(rest.pop("const"))
         if isinstance(rest.get("enum"), list):
             values = rest.pop("enum")
-            self._enums.append((key, values))
             spell = _bare if all(isinstance(value, str) for value in values[:_MAX_LISTED]) else _json
             return "|".join([*map(spell, values[:_MAX_LISTED]), *["..."] * (len(values) > _MAX_LISTED)])
         if isinstance(rest.get("$ref"), str):
@@ -110,8 +94,6 @@ class Sketch:
         for name, value in (properties | {name: True for name in required if name not in properties}).items():
             key = _bare(name)
             shown = self._value(value, key, depth)
-            if depth == 1 and (name in required or not required):
-                self._note_answer_key(key, value)
             if name in required:
                 members.append(f"{key}: {shown}")
             elif apart:
