@@ -602,7 +602,7 @@ class Structure(_message.Message):
     close: _builtins.bool
     """Whether to steer the answer to a valid end within `max_new_tokens`."""
     quoted: _builtins.bool
-    """Whether the prompt ends with a quote that opens the answer. The answer ends where the model closes it."""
+    """Whether a quote opens the answer, in the prompt or the `gap`. The answer ends where the model closes it."""
     @_builtins.property
     def calls(self) -> Global___Structure.Calls: ...
     @_builtins.property

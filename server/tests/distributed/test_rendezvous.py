@@ -17,7 +17,7 @@ def join():
 
         def run(rank, host="10.0.0.1", settings=None, secret="secret", on_break=lambda reason: None):
             return pool.submit(
-                join_group, store, rank, 2, f"{host}:{rank}", settings or {"a": "1"}, secret, on_break
+                join_group, store, rank, 2, f"{host}:{rank}", settings or {"a": "1"}, [], secret, on_break
             )
 
         yield run

@@ -104,7 +104,7 @@ order   ::= " ORDER BY " column (" ASC" | " DESC")?`,
       user('What is the sentiment of this review? "I loved every page, and I could not put it down!"'),
     ],
     kind: "choice",
-    source: "Positive\nNegative\nNeutral",
+    source: "Positive\nNegative",
     sampling: { max_new_tokens: 10, temperature: 0 },
   },
   {
