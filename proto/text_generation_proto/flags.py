@@ -68,7 +68,8 @@ _SECONDS = values.number_between(0, 10**6)
 
 # fmt: off
 class ModelFlags(Section, title="model"):
-    model_id: str = flag("", str, "a model on the Hugging Face Hub, or a folder (required)", shared=True)
+    model_id: str = flag("", str, shared=True,
+        help="a model on the Hugging Face Hub, a folder, a GGUF file, or REPO:Q4_K_M for one (required)")
     revision: str | None = flag(None, str, "its branch, tag or commit (default: main)", shared=True)
     backend: str | None = flag(None, values.one_of("fused", "transformers"), shared=True,
         help="fused or transformers (default: fused, where it applies)")

@@ -75,7 +75,7 @@ class ShardSettings(Settings, flags.GpuFlags):
     address: str | None = None  # under torchrun, where to listen; the ranks then meet in its store
     interface: str = "lo"  # over which the ranks exchange tensors
     ping_seconds: float = PING_SECONDS  # of silence, after which the router counts as cut off
-    model_folder: str
+    model_folder: str  # or a GGUF file
     device: str  # "cpu", or "cuda" for the visible GPU whose number is the local rank
 
 

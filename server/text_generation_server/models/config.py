@@ -9,6 +9,8 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from text_generation_proto.launch import StartupError
+from text_generation_server.models.gguf.config import model_settings
+from text_generation_server.models.gguf.file import is_gguf, open_gguf
 from text_generation_server.models.multimodal import why_no_images
 
 logger = logging.getLogger(__name__)
@@ -18,7 +20,7 @@ _POSITION_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_le
 
 @dataclass(frozen=True)
 class ModelConfig:
-    folder: Path
+    folder: Path  # or a GGUF file
     whole: Any
     remote_code: bool  # whether the model's own code runs it
     max_positions: int
@@ -49,19 +51,9 @@ def read_config(
     rope_factor: float = 1.0,
     max_total_tokens: int | None = None,
 ) -> ModelConfig:
-    try:
-        raw, _ = PreTrainedConfig.get_config_dict(folder)
-        has_code = "AutoModelForCausalLM" in raw.get("auto_map", {})
-        if "quantization_config" in raw:
-            raise StartupError("quantized checkpoints are not supported; choose the unquantized model")
-        if raw.get("model_type") not in CONFIG_MAPPING and not (has_code and trust_remote_code):
-            raise StartupError(
-                f"transformers does not know the model type {raw.get('model_type')!r}; "
-                + ("--trust-remote-code runs the model's own code" if has_code else "try a newer version")
-            )
-        whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, KeyError, ImportError, StrictDataclassError) as error:
-        raise StartupError(f"cannot read the model's config.json: {error}") from error
+    whole, has_code = (
+        (_read_gguf(folder), False) if is_gguf(folder) else _read_json(folder, trust_remote_code)
+    )
     if whole.is_encoder_decoder:
         raise StartupError(f"{whole.model_type} is an encoder-decoder model; choose a decoder-only one")
     if has_code and not trust_remote_code:
@@ -79,6 +71,32 @@ def read_config(
         positions = int(positions * rope_factor)
     longest = min(positions, max_total_tokens or positions)
     return ModelConfig(folder, whole, has_code and trust_remote_code, positions, longest)
+
+
+def _read_json(folder: Path, trust_remote_code: bool) -> tuple[Any, bool]:
+    """The config, and whether the model brings code of its own."""
+    try:
+        raw, _ = PreTrainedConfig.get_config_dict(folder)
+        has_code = "AutoModelForCausalLM" in raw.get("auto_map", {})
+        if "quantization_config" in raw:
+            raise StartupError("quantized checkpoints are not supported; choose the unquantized model")
+        if raw.get("model_type") not in CONFIG_MAPPING and not (has_code and trust_remote_code):
+            raise StartupError(
+                f"transformers does not know the model type {raw.get('model_type')!r}; "
+                + ("--trust-remote-code runs the model's own code" if has_code else "try a newer version")
+            )
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, KeyError, ImportError, StrictDataclassError) as error:
+        raise StartupError(f"cannot read the model's config.json: {error}") from error
+    return whole, has_code
+
+
+def _read_gguf(path: Path) -> Any:
+    file = open_gguf(path)
+    try:
+        return AutoConfig.for_model(**model_settings(file))
+    except (ValueError, KeyError, StrictDataclassError) as error:
+        raise file.refusal(str(error)) from error
 
 
 def _scale_rope(text: Any, kind: str, factor: float) -> None:

@@ -5,6 +5,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from text_generation_server.models.gguf.config import sampling_settings
+from text_generation_server.models.gguf.file import is_gguf, open_gguf
+
 logger = logging.getLogger(__name__)
 
 # What a request may give for each.
@@ -21,6 +24,8 @@ _RANGES = {
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
     """Older models keep these settings in config.json."""
+    if is_gguf(folder):
+        return sampling_settings(open_gguf(folder))
     own = folder / "generation_config.json"
     return dict(json.loads((own if own.exists() else folder / "config.json").read_bytes()))
 

@@ -12,6 +12,8 @@ from text_generation_proto.launch import StartupError
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.grammar.internal import read_tokens
 from text_generation_server.models.generation_config import read_generation_config
+from text_generation_server.models.gguf.file import is_gguf, open_gguf
+from text_generation_server.models.gguf.tokenizer import read_tokenizer
 
 
 def load_tokenizer(
@@ -19,10 +21,11 @@ def load_tokenizer(
 ) -> tuple[Any, Vocabulary, pb.Tokenizer]:
     """The transformers tokenizer, its tokens as bytes for logits `width` wide, and what the router needs."""
     try:
-        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise FileNotFoundError(f"{folder} has no tokenizer.json")
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        backend, eos = tokenizer.backend_tokenizer, _eos_ids(folder, tokenizer)
+        if is_gguf(folder):
+            tokenizer, eos = read_tokenizer(open_gguf(folder))
+        else:
+            tokenizer, eos = _read_folder(folder, trust_remote_code)
+        backend = tokenizer.backend_tokenizer
         token_bytes, special = read_tokens(backend)
         special = {token for token in special.union(tokenizer.all_special_ids, eos) if token < width}
         markers = marker_ids(token_bytes, special.difference(eos))
@@ -43,9 +46,18 @@ def load_tokenizer(
             chat_templates=_chat_templates(folder, tokenizer, takes_images),
             template_tokens={name: token for name, token in named if isinstance(token, str)},
         )
+    except StartupError:
+        raise
     except Exception as error:  # the Rust tokenizer raises a bare Exception for a damaged file
         raise StartupError(f"cannot load the model's tokenizer: {error}") from error
     return tokenizer, vocabulary, described
+
+
+def _read_folder(folder: Path, trust_remote_code: bool) -> tuple[Any, list[int]]:
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise FileNotFoundError(f"{folder} has no tokenizer.json")
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    return tokenizer, _eos_ids(folder, tokenizer)
 
 
 def _chat_templates(folder: Path, tokenizer: Any, takes_images: bool) -> dict[str, str]:

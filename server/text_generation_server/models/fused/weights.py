@@ -14,7 +14,7 @@ from text_generation_server.kernels import Runtime
 from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.fused.architecture import Architecture
 from text_generation_server.models.fused.sharding import Partition
-from text_generation_server.models.weights.checkpoint import Checkpoint
+from text_generation_server.models.weights.checkpoint import open_checkpoint
 from text_generation_server.models.weights.packed import Packed, interleave, pack, pad_outputs
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -52,7 +52,7 @@ class Weights:
 def load_weights(
     folder: Path, model: Architecture, partition: Partition, runtime: Runtime, quantized: bool
 ) -> Weights:
-    checkpoint = Checkpoint(folder, model.shapes, optional={_HEAD} if model.tied_embeddings else set())
+    checkpoint = open_checkpoint(folder, model.shapes, optional={_HEAD} if model.tied_embeddings else set())
     arena = Arena()
     queries = range(partition.query_heads.start * model.head_dim, partition.query_heads.stop * model.head_dim)
     keys = range(partition.kv_heads.start * model.head_dim, partition.kv_heads.stop * model.head_dim)

@@ -1,5 +1,6 @@
 """Loads a stock model. transformers builds it on the meta device, and each rank reads only its slices."""
 
+import logging
 import os
 from contextlib import nullcontext
 from typing import Any
@@ -13,8 +14,12 @@ from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.distributed.tensor_parallel import check_plan, expert_plan
 from text_generation_server.models.config import ModelConfig
+from text_generation_server.models.gguf.file import is_gguf
 from text_generation_server.models.multimodal import LANGUAGE_NAMES, has_vision, loading_half, why_no_images
+from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
 from text_generation_server.models.weights.pretrained import from_pretrained
+
+logger = logging.getLogger(__name__)
 
 _STATEFUL_LAYERS = ("conv", "mamba", "linear_attention", "recurrent", "hybrid")
 
@@ -39,10 +44,17 @@ def load_model(config: ModelConfig, group: RankGroup, device: torch.device, dtyp
         )
         placement = {"distributed_config": split}
 
+    model_class, folder = AutoModelForCausalLM, None
+    if is_gguf(config.folder):
+        if group.rank == 0:
+            logger.info("The transformers backend widens the GGUF file's weights to %s", dtype)
+        model_class, placement["state_dict"] = _read_gguf(config, dtype)
+    else:
+        folder = config.folder
     with loading_half() if config.takes_images else nullcontext():
         model, report = from_pretrained(
-            AutoModelForCausalLM,
-            config.folder,
+            model_class,
+            folder,
             config=config.decoder,
             key_mapping=LANGUAGE_NAMES if config.takes_images else None,
             dtype=dtype,
@@ -54,6 +66,15 @@ def load_model(config: ModelConfig, group: RankGroup, device: torch.device, dtyp
     for name, stored, expected in sorted(report["mismatched_keys"]):
         raise StartupError(f"{name} has the shape {tuple(stored)}, but config.json implies {tuple(expected)}")
     return model.requires_grad_(False)
+
+
+def _read_gguf(config: ModelConfig, dtype: torch.dtype) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The model's class, and all its tensors."""
+    with init_empty_weights():
+        skeleton = AutoModelForCausalLM.from_config(config.decoder)
+    shapes = {name: tuple(value.shape) for name, value in skeleton.named_parameters()}
+    checkpoint = GgufCheckpoint(config.folder, shapes, optional={"lm_head.weight"})
+    return type(skeleton), {name: checkpoint.tensor(name, dtype) for name in shapes if name in checkpoint}
 
 
 def _check_structure(text: Any) -> None:

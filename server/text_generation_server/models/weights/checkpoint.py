@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from text_generation_proto.launch import StartupError
+from text_generation_server.models.gguf.file import is_gguf
 from text_generation_server.models.multimodal import LANGUAGE_NAMES
+from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +69,12 @@ class Checkpoint:
         with safe_open(path, "pt") as file:
             tensor: torch.Tensor = file.get_tensor(key)
         return tensor[index]
+
+
+def open_checkpoint(
+    model: Path, shapes: dict[str, tuple[int, ...]], optional: Set[str]
+) -> Checkpoint | GgufCheckpoint:
+    return (GgufCheckpoint if is_gguf(model) else Checkpoint)(model, shapes, optional)
 
 
 def _own_name(key: str) -> str:

@@ -9,7 +9,7 @@ from transformers.utils import logging as transformers_logging
 from text_generation_proto.launch import StartupError
 
 
-def from_pretrained(auto_class: Any, folder: Path, **options: Any) -> tuple[Any, dict[str, Any]]:
+def from_pretrained(auto_class: Any, folder: Path | None, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The model and transformers' report. Its `missing_keys` and `mismatched_keys` hold random numbers."""
     transformers_logging.disable_progress_bar()
     try:

@@ -1,0 +1,163 @@
+"""A GGUF file against the folder that it was written from."""
+
+import functools
+import random
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from decoding import load, logits_of
+from safetensors.torch import load_file
+from tiny_gguf import TYPES, save_gguf
+from tiny_models import FAMILIES, save_tiny_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from text_generation_proto.launch import StartupError
+from text_generation_server.distributed.group import RankGroup
+from text_generation_server.kernels import available_isas
+from text_generation_server.models.config import read_config
+from text_generation_server.models.fused.architecture import read_architecture
+from text_generation_server.models.generation_config import sampling_defaults
+from text_generation_server.models.hf.loading import load_model
+from text_generation_server.models.weights.checkpoint import open_checkpoint
+
+TOKENS = random.Random(0).choices(range(100), k=90)
+# GGUF has no way to give only some of Qwen's layers a window.
+CHANGES = {"qwen2": {"max_window_layers": 0}}
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    @functools.cache
+    def save(family):
+        return save_tiny_model(tmp_path_factory.mktemp(family), family, **CHANGES.get(family, {}))
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def in_blocks(tmp_path_factory):
+    """A model whose rows are whole blocks of 32."""
+    return save_tiny_model(tmp_path_factory.mktemp("blocks"), "llama2", intermediate_size=64)
+
+
+def fused_logits(model):
+    return logits_of(load(model, available_isas()[0], threads=1), [TOKENS], seed=0)[0]
+
+
+def checkpoint_of(path):
+    return open_checkpoint(path, read_architecture(read_config(path)).shapes, set())
+
+
+def assert_transformers_agrees(path, folder):
+    loaded = load_model(read_config(path), RankGroup(0, 1, path), torch.device("cpu"), torch.float32)
+    original = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    got, expected = (model(torch.tensor([TOKENS])).logits for model in (loaded, original))
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_both_backends_give_the_logits_of_the_original(folder_of, family, tmp_path):
+    path = save_gguf(folder_of(family), tmp_path / "model.gguf")
+    assert_transformers_agrees(path, folder_of(family))
+    # The file has Llama 3's frequencies as divisors, which round their last bit.
+    tolerance = 0.03 if family == "llama3" else 0
+    np.testing.assert_allclose(fused_logits(path), fused_logits(folder_of(family)), atol=tolerance, rtol=0)
+
+
+def test_smollm3_keeps_its_layers_without_rope(tmp_path):
+    sizes = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 5}
+    config = AutoConfig.for_model("smollm3", pad_token_id=0, initializer_range=0.2, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    assert_transformers_agrees(save_gguf(tmp_path, tmp_path / "model.gguf", "F32"), tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "Q8_0", "Q4_0", "Q5_1", "MXFP4"])
+def test_slices_are_those_of_the_original_rows_quantized(in_blocks, kind, tmp_path):
+    checkpoint = checkpoint_of(save_gguf(in_blocks, tmp_path / "model.gguf", kind))
+    original = load_file(in_blocks / "model.safetensors")
+    for part in ("q_proj", "k_proj", "v_proj"):
+        name = f"model.layers.1.self_attn.{part}.weight"
+        stored = gguf.quantize(original[name].float().numpy(), TYPES[kind]).view(np.uint8)
+        rounded = torch.from_numpy(gguf.dequantize(stored, TYPES[kind])).bfloat16().view(torch.uint16).numpy()
+        for rows in (None, range(16, 48), range(5, 43), range(7, 7)):
+            chosen = slice(None) if rows is None else slice(rows.start, rows.stop)
+            assert checkpoint.blocks(name, rows)[0] == kind
+            np.testing.assert_array_equal(checkpoint.blocks(name, rows)[1], stored[chosen])
+            np.testing.assert_array_equal(checkpoint.matrix(name, rows, range(9, 70)), rounded[chosen, 9:70])
+
+
+def test_no_part_of_the_file_stays_mapped(in_blocks, tmp_path):
+    checkpoint = checkpoint_of(path := save_gguf(in_blocks, tmp_path / "model.gguf"))
+    assert checkpoint.blocks("lm_head.weight")[1].shape == (331, 96 * 2)
+    with open("/proc/self/maps") as maps:
+        assert str(path) not in maps.read()
+
+
+def test_a_split_file_is_read_from_any_part_and_needs_them_all(in_blocks, tmp_path):
+    save_gguf(in_blocks, tmp_path / "model.gguf", split_max_tensors=11)
+    parts = sorted(tmp_path.iterdir())
+    assert len(parts) == 3
+    np.testing.assert_array_equal(fused_logits(parts[1]), fused_logits(in_blocks))
+    with pytest.raises(StartupError, match=r"part 1 of 3.*-00001-of-00003\.gguf"):
+        read_config(shutil.copy(parts[0], tmp_path / "renamed.gguf"))
+    parts[2].unlink()
+    with pytest.raises(StartupError, match=f"{parts[2].name}: No such file"):
+        read_config(parts[0])
+
+
+def test_sampling_defaults_come_from_the_file(in_blocks, tmp_path):
+    stated = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
+    path = save_gguf(in_blocks, tmp_path / "model.gguf", metadata=stated)
+    assert sampling_defaults(path) == {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "cause"),
+    [
+        ({"general.architecture": "mamba"}, {}, "architecture is 'mamba'"),
+        ({"general.type": "adapter"}, {}, "LoRA adapter"),
+        ({"llama.expert_count": 8}, {}, "mixture of experts"),
+        ({"llama.attention.causal": False}, {}, "not causal"),
+        ({"llama.block_count": None}, {}, "no llama.block_count"),
+        ({"llama.block_count": 2**31}, {}, "tensors for its 2147483648 layers"),
+        ({"llama.attention.head_count": 0}, {}, "head_count is 0"),
+        ({"llama.attention.head_count_kv": [6, 6, 2]}, {}, "head_count_kv is of the type list"),
+        ({"llama.rope.dimension_count": 8}, {}, "dimension_count differs"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope'"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor is not supported"),
+        ({"llama.feed_forward_length": 32}, {}, r"blk.0.ffn_gate.weight has the shape \(64, 96\)"),
+        ({}, {"blk.2.ffn_up.weight": None}, "lacks the tensor blk.2.ffn_up.weight"),
+        ({}, {"blk.0.attn_q_norm.weight": np.ones(16, np.float32)}, "has the tensor blk.0.attn_q_norm"),
+        ({}, {"output.weight": np.ones((331, 96), np.int16)}, "output.weight has the type I16"),
+        ({}, {"output.weight": np.full((331, 96), np.nan, np.float16)}, "corrupt: output.weight"),
+    ],
+)
+def test_what_is_not_read_is_refused_by_name(in_blocks, tmp_path, metadata, tensors, cause):
+    with pytest.raises(StartupError, match=cause):
+        fused_logits(save_gguf(in_blocks, tmp_path / "model.gguf", metadata=metadata, tensors=tensors))
+
+
+def test_a_damaged_file_is_refused_with_the_cause(in_blocks, tmp_path):
+    path = save_gguf(in_blocks, tmp_path / "model.gguf", metadata={"general.tags": ["one", "two", "three"]})
+    whole = path.read_bytes()
+    tags, head = whole.index(b"three"), whole.index(b"\x0d\0\0\0\0\0\0\0output.weight") + 21
+
+    def replaced(place, data):
+        return whole[:place] + data + whole[place + len(data) :]
+
+    cases = [(whole[:size], "truncated") for size in (4, 30, *range(tags - 45, tags + 6), len(whole) - 1)]
+    cases += [
+        (b"", "not a GGUF file"),
+        (b"<!DOCTYPE html>", "not a GGUF file"),
+        (replaced(4, b"\x09"), "version 9"),
+        (replaced(4, b"\0\0\0\3"), "big-endian"),
+        (replaced(tags - 8, b"\xff" * 8), "truncated or corrupt"),
+        (replaced(head + 20, b"\xc8"), "output.weight has the type 200"),
+    ]
+    for number, (data, cause) in enumerate(cases):
+        (damaged := tmp_path / f"{number}.gguf").write_bytes(data)
+        with pytest.raises(StartupError, match=f"{number}.gguf: .*{cause}"):
+            read_config(damaged)

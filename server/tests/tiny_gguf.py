@@ -1,0 +1,89 @@
+"""Writes a model's folder as a GGUF file with the gguf package, laid out as llama.cpp's converter does it."""
+
+import json
+
+import gguf
+import numpy as np
+from transformers import AutoModelForCausalLM
+
+TYPES = gguf.GGMLQuantizationType
+
+
+def save_gguf(folder, path, kind="BF16", metadata=None, tensors=None, **writing):
+    """Matrices get the type `kind`. In `metadata` and `tensors`, None leaves an entry out."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    config, rope = model.config, model.config.rope_parameters
+    family = "llama" if config.model_type == "mistral" else config.model_type
+    head_dim = model.model.layers[0].self_attn.head_dim
+    settings = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": head_dim,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.sliding_window": getattr(config, "sliding_window", None),
+        "rope.freq_base": float(rope["rope_theta"]),
+    }
+    arrays = {}
+    if rope["rope_type"] == "llama3":
+        plain = rope["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
+        arrays["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq.numpy()).astype(np.float32)
+    elif rope["rope_type"] != "default":
+        settings["rope.scaling.type"], settings["rope.scaling.factor"] = rope["rope_type"], rope["factor"]
+        settings["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
+    for name, value in model.named_parameters():
+        array = value.detach().numpy()
+        if family in ("llama", "smollm3") and ("q_proj" in name or "k_proj" in name):
+            array = array.reshape(-1, 2, head_dim // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+        arrays[names.get_name(name, (".weight", ".bias"))] = array
+
+    entries = {f"{family}.{key}": value for key, value in settings.items()}
+    if (folder / "tokenizer.json").exists():
+        entries |= smollm_tokenizer(folder, config.vocab_size)
+    return write_gguf(path, family, entries | (metadata or {}), arrays | (tensors or {}), kind, **writing)
+
+
+def smollm_tokenizer(folder, width):
+    described = json.loads((folder / "tokenizer.json").read_bytes())
+    vocabulary, control = described["model"]["vocab"], {each["id"] for each in described["added_tokens"]}
+    padding = range(len(vocabulary), width)
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "smollm",
+        "tokenizer.ggml.tokens": sorted(vocabulary, key=vocabulary.get) + [f"[PAD{i}]" for i in padding],
+        "tokenizer.ggml.token_type": [3 if i in control else 1 for i in range(len(vocabulary))]
+        + [5] * len(padding),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in described["model"]["merges"]],
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.chat_template": (folder / "chat_template.jinja").read_text(),
+    }
+
+
+def write_gguf(path, family, metadata, tensors, kind="BF16", **writing):
+    writer = gguf.GGUFWriter(path, metadata.get("general.architecture", family), **writing)
+    adders = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+        list: writer.add_array,
+    }
+    for key, value in metadata.items():
+        if value is not None and key != "general.architecture":
+            adders[type(value)](key, value)
+    for name, array in tensors.items():
+        if array is not None and array.ndim == 2 and array.dtype == np.float32:
+            writer.add_tensor(name, gguf.quantize(array, TYPES[kind]), raw_dtype=TYPES[kind])
+        elif array is not None:
+            writer.add_tensor(name, array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
