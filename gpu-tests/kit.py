@@ -32,6 +32,9 @@ def gather(most_mib):
     target = ["--python-version", _PYTHON, *(f"--platform={name}" for name in _PLATFORMS)]
     options = ["--only-binary=:all:", "--constraint", ROOT / "constraints.txt", "--dest", KIT / "wheels"]
     _pip(sys.executable, "download", *target, *options, *requirements())
+    for wheel in list(KIT.glob("wheels/*")):  # pip also fetches what the others need, as NumPy for gguf
+        if _name(wheel.name.partition("-")[0]) in _on_machine():
+            wheel.unlink()
     with zipfile.ZipFile(KIT / "tokenizer.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.write(_download_tokenizer(), "tokenizer.json")
 
@@ -56,9 +59,8 @@ def requirements():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     project = settings["project"]
     tools = [each for each in project["optional-dependencies"]["dev"] if _name(each) in _TEST_TOOLS]
-    present = set(map(_name, _lines(ROOT / "gpu-tests/machine.txt")))
     needed = [*project["dependencies"], *settings["build-system"]["requires"], *tools]
-    return [each for each in needed if _name(each) not in present]
+    return [each for each in needed if _name(each) not in _on_machine()]
 
 
 def install(work):
@@ -108,6 +110,10 @@ def _download_tokenizer():
 
 def _contents():
     return "\n".join([*requirements(), *_lines(ROOT / "constraints.txt"), ""])
+
+
+def _on_machine():
+    return set(map(_name, _lines(ROOT / "gpu-tests/machine.txt")))
 
 
 def _lines(path):
