@@ -128,7 +128,8 @@ def test_sampling_defaults_come_from_the_file(in_blocks, tmp_path):
         ({"llama.rope.dimension_count": 8}, {}, "dimension_count differs"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope'"),
         ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor is not supported"),
-        ({"llama.feed_forward_length": 32}, {}, r"blk.0.ffn_gate.weight has the shape \(64, 96\)"),
+        ({"llama.feed_forward_length": 2**31}, {}, r"blk.0.ffn_up.weight has the shape \(64, 96\)"),
+        ({}, {"output_norm.weight": np.ones(32, np.float32)}, r"output_norm.weight has the shape \(32,\)"),
         ({}, {"blk.2.ffn_up.weight": None}, "lacks the tensor blk.2.ffn_up.weight"),
         ({}, {"blk.0.attn_q_norm.weight": np.ones(16, np.float32)}, "has the tensor blk.0.attn_q_norm"),
         ({}, {"output.weight": np.ones((331, 96), np.int16)}, "output.weight has the type I16"),
@@ -156,6 +157,7 @@ def test_a_damaged_file_is_refused_with_the_cause(in_blocks, tmp_path):
         (replaced(4, b"\0\0\0\3"), "big-endian"),
         (replaced(tags - 8, b"\xff" * 8), "truncated or corrupt"),
         (replaced(head + 20, b"\xc8"), "output.weight has the type 200"),
+        (replaced(head + 24, bytes(8)), "corrupt: output.weight starts at"),
     ]
     for number, (data, cause) in enumerate(cases):
         (damaged := tmp_path / f"{number}.gguf").write_bytes(data)

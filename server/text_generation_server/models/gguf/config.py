@@ -45,14 +45,18 @@ def model_settings(file: GgufFile) -> dict[str, Any]:
     for key in ("attention.value_length", "rope.dimension_count"):
         if size(key, head_dim) != head_dim:
             raise file.refusal(f"its {family}.{key} differs from the width of a head, {head_dim}")
+    inner, kv_heads = size("feed_forward_length"), size("attention.head_count_kv", heads)
+    # A wild size would exhaust the memory as the model is laid out, before its tensors are checked.
+    for name, rows in {"attn_q": heads * head_dim, "attn_k": kv_heads * head_dim, "ffn_up": inner}.items():
+        file.tensor(f"blk.0.{name}.weight", (rows, hidden))
     return {
         "model_type": family,
         "vocab_size": embedding.shape[0],
         "hidden_size": hidden,
-        "intermediate_size": size("feed_forward_length"),
+        "intermediate_size": inner,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": size("attention.head_count_kv", heads),
+        "num_key_value_heads": kv_heads,
         "head_dim": head_dim,
         "max_position_embeddings": positions,
         "rms_norm_eps": file.need(f"{family}.attention.layer_norm_rms_epsilon", float),

@@ -51,10 +51,10 @@ class StoredTensor:
             values = dequantize(rows, self.type)
         if not np.isfinite(values).all():
             raise StartupError(f"{self.path} is corrupt: {self.name} holds weights that are not finite")
-        return np.asarray(values, np.float32)
+        return values
 
     def vector(self) -> NDArray[np.float32]:
-        return self.decode(self.read(range(1)))[0]
+        return self.decode(self.read(range(1))).reshape(-1)
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,13 @@ class GgufFile:
             raise self.refusal(f"it has no {key}")
         return value
 
+    def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if (found := self.tensors.get(name)) is None:
+            raise self.refusal(f"it lacks the tensor {name}")
+        if found.shape != shape:
+            raise self.refusal(f"{name} has the shape {found.shape}, but its metadata implies {shape}")
+        return found
+
     def refusal(self, reason: str) -> StartupError:
         return StartupError(f"cannot serve {self.path}: {reason}")
 
@@ -112,6 +119,7 @@ def _read_part(path: Path) -> GgufFile:
             if file.read(4) != b"GGUF":
                 raise ValueError("it is not a GGUF file")
         reader = _Reader(path)
+        _check_offsets(reader)
         metadata = {key: _value(field) for key, field in reader.fields.items()}
     except (OSError, ValueError, KeyError, ArithmeticError) as error:
         raise StartupError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
@@ -122,6 +130,15 @@ def _read_part(path: Path) -> GgufFile:
         for each in reader.tensors
     }
     return GgufFile(path, metadata, tensors)
+
+
+def _check_offsets(reader: GGUFReader) -> None:
+    """As llama.cpp demands, each tensor starts where the one before it ends, bar the padding."""
+    expected = int(reader.data_offset)
+    for tensor in reader.tensors:
+        if tensor.data_offset != expected:
+            raise ValueError(f"it is corrupt: {tensor.name} starts at {tensor.data_offset}, not {expected}")
+        expected += tensor.n_bytes + -tensor.n_bytes % int(reader.alignment)
 
 
 def _value(field: ReaderField) -> Any:

@@ -47,7 +47,8 @@ def load_model(config: ModelConfig, group: RankGroup, device: torch.device, dtyp
     model_class, folder = AutoModelForCausalLM, None
     if is_gguf(config.folder):
         if group.rank == 0:
-            logger.info("The transformers backend widens the GGUF file's weights to %s", dtype)
+            name = str(dtype).removeprefix("torch.")
+            logger.info("The transformers backend widens the GGUF file's weights to %s", name)
         model_class, placement["state_dict"] = _read_gguf(config, dtype)
     else:
         folder = config.folder

@@ -26,14 +26,8 @@ class GgufCheckpoint:
         self._tensors: dict[str, StoredTensor] = {}
         for name, shape in shapes.items():
             key = names.get_name(name, (".weight", ".bias")) or name
-            if tensor := file.tensors.get(key):
-                if tensor.shape != shape:
-                    raise file.refusal(
-                        f"{key} has the shape {tensor.shape}, but its metadata implies {shape}"
-                    )
-                self._tensors[name] = tensor
-            elif name not in optional:
-                raise file.refusal(f"it lacks the tensor {key}")
+            if key in file.tensors or name not in optional:
+                self._tensors[name] = file.tensor(key, shape)
         if unused := file.tensors.keys() - {each.name for each in self._tensors.values()} - {ROPE_FACTORS}:
             raise file.refusal(f"it has the tensor {min(unused)}, for which a {family} model has no place")
         for kind, tensor in {each.type: each for each in file.tensors.values()}.items():
