@@ -35,7 +35,7 @@ _BLOCKS = 16
 ROUNDING = 0.02  # the kernels keep 8 bits of an activation on some processors, and 11 or more on others
 
 
-def load(folder, group=None, dtype=torch.bfloat16, native=True, quantized=False, **reading):
+def load(folder, group=None, dtype=torch.bfloat16, native=True, quantize=None, **reading):
     return HfDecoder(
         read_config(folder, **{"max_total_tokens": _BLOCKS * BLOCK_TOKENS} | reading),
         kernels.Runtime(kernels.available_isas()[0], 1) if native else None,
@@ -44,7 +44,7 @@ def load(folder, group=None, dtype=torch.bfloat16, native=True, quantized=False,
         dtype=dtype,
         step_tokens=64,
         cache_tokens=_BLOCKS * BLOCK_TOKENS,
-        quantized=quantized,
+        quantize=quantize,
     )
 
 

@@ -31,7 +31,7 @@ def stock(folder: Path, dtype: torch.dtype) -> Model:
     return lambda tokens: model(torch.tensor([tokens])).logits[0].float()
 
 
-def fused(folder: Path, isa: str, quantized: bool) -> Model:
+def fused(folder: Path, isa: str, quantize: str | None) -> Model:
     decoder = FusedDecoder(
         folder,
         read_architecture(read_config(folder)),
@@ -39,7 +39,7 @@ def fused(folder: Path, isa: str, quantized: bool) -> Model:
         RankGroup(0, 1, folder),
         step_tokens=WINDOW,
         cache_tokens=WINDOW,
-        quantized=quantized,
+        quantize=quantize,
     )
     return lambda tokens: decoder.forward([(0, tokens, range(WINDOW // BLOCK_TOKENS))], range(WINDOW))
 
@@ -61,8 +61,9 @@ def main() -> None:
     models = {"transformers, float32": stock(folder, torch.float32)}
     if not flags.skip_bfloat16:
         models["transformers, bfloat16"] = stock(folder, torch.bfloat16)
-    models["Default"] = fused(folder, flags.cpu_kernels, quantized=False)
-    models["`--quantize int8`"] = fused(folder, flags.cpu_kernels, quantized=True)
+    models["Default"] = fused(folder, flags.cpu_kernels, quantize=None)
+    for quantize in ("int8", "int4"):
+        models[f"`--quantize {quantize}`"] = fused(folder, flags.cpu_kernels, quantize)
     sums = {name: torch.zeros(2) for name in models}
     for window in range(flags.windows):
         start = len(tokens) * window // flags.windows

@@ -103,7 +103,7 @@ def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
         group,
         step_tokens=STEP_TOKENS,
         cache_tokens=CACHE_TOKENS,
-        quantized=bool(flags.quantize),
+        quantize=flags.quantize,
     )
     hardware = Hardware(runtime)
     if rank == 0:
@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("--model-id", default=DEFAULT_MODEL)
     parser.add_argument("--cpu-kernels", default=available_isas()[0])
     parser.add_argument("--threads", type=int, default=2, help="in each shard")
-    parser.add_argument("--quantize", choices=["int8"])
+    parser.add_argument("--quantize", choices=["int8", "int4"])
     parser.add_argument("--shards", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1, help="for each shape")
     parser.add_argument("patterns", nargs="*", default=["*"], help="of the shapes' names")

@@ -75,8 +75,8 @@ class ModelFlags(Section, title="model"):
         help="fused or transformers (default: fused, where it applies)")
     dtype: str | None = flag(None, values.one_of("bfloat16", "float16", "float32"), shared=True,
         help="bfloat16, float16 or float32 (default: by model and device)")
-    quantize: str | None = flag(None, values.one_of("int8"), shared=True,
-        help="int8: round the weights to 8 bits as they load")
+    quantize: str | None = flag(None, values.one_of("int8", "int4"), shared=True,
+        help="int8 or int4: round the weights to that many bits as they load")
     trust_remote_code: bool = switch("let the model and its tokenizer run their own code", shared=True)
     tokenizer_config_path: str | None = flag(None, str,
         help="a tokenizer_config.json or .jinja file with another chat template")

@@ -39,7 +39,7 @@ def make_runtime(isa, threads=2):
     return module.Runtime(name, threads)
 
 
-def load(folder, isa, threads=2, group=None, quantized=False):
+def load(folder, isa, threads=2, group=None, quantize=None):
     return FusedDecoder(
         folder,
         read_architecture(read_config(folder)),
@@ -47,7 +47,7 @@ def load(folder, isa, threads=2, group=None, quantized=False):
         group or RankGroup(0, 1, folder),
         step_tokens=STEP_TOKENS,
         cache_tokens=BLOCKS * BLOCK_TOKENS,
-        quantized=quantized,
+        quantize=quantize,
     )
 
 

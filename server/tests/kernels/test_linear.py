@@ -14,14 +14,14 @@ def to_bfloat16(values):
     return rounded.view(torch.uint16).numpy(), rounded.double().numpy()
 
 
-def multiply(isa, inputs, weights, quantized):
+def multiply(isa, inputs, weights):
     """Both must be exact in bfloat16."""
     runtime, (rows, width) = make_runtime(isa), inputs.shape
     source = np.zeros((rows, padded(width)), activation_type(runtime))
     source[:, :width] = inputs if source.dtype == np.float32 else to_bfloat16(inputs)[0]
     output = np.zeros((rows, padded(len(weights))), np.float32)
     program = runtime.program()
-    program.linear(source, pack(runtime, Arena(), to_bfloat16(weights)[0], quantized), None, output)
+    program.linear(source, pack(runtime, Arena(), to_bfloat16(weights)[0]), None, output)
     program.run([(0, [0] * rows, [0, 0])], [])
     return output[:, : len(weights)]
 
@@ -33,28 +33,26 @@ def awkward_rows(rng, width):
     return to_bfloat16(np.array([*rows, *rng.normal(size=(3, width))]))[1]
 
 
-@pytest.mark.parametrize("quantized", [False, True])
 @pytest.mark.parametrize("width", [1, 7, 256, 257, 1000])
-def test_no_sum_overflows_and_errors_stay_small(isa, width, quantized):
+def test_no_sum_overflows_and_errors_stay_small(isa, width):
     rng = np.random.default_rng(width)
     inputs, weights = awkward_rows(rng, width), awkward_rows(rng, width)
-    error = np.abs(multiply(isa, inputs, weights, quantized) - inputs @ weights.T)
+    error = np.abs(multiply(isa, inputs, weights) - inputs @ weights.T)
     lengths = np.outer(np.linalg.norm(inputs, axis=1), np.linalg.norm(weights, axis=1))
-    assert (error <= lengths * (5e-3 if quantized else 5e-4)).all()
+    assert (error <= lengths * 5e-4).all()
 
 
 def test_sixteen_bits_err_far_less_than_rounding_the_result_to_bfloat16(isa):
     rng = np.random.default_rng(0)
     inputs, weights = (to_bfloat16(rng.normal(size=(rows, 1536)))[1] for rows in (13, 200))
     exact = inputs @ weights.T
-    error = multiply(isa, inputs, weights, quantized=False) - exact
+    error = multiply(isa, inputs, weights) - exact
     assert error.std() < (to_bfloat16(exact)[1] - exact).std() / 8
 
 
-@pytest.mark.parametrize("quantized", [False, True])
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_spoils_its_own_row_and_column_only(isa, fault, quantized):
+def test_a_value_that_is_not_finite_spoils_its_own_row_and_column_only(isa, fault):
     inputs, weights = np.ones((3, 300)), np.ones((4, 300))
     inputs[1, 280] = weights[2, 5] = fault
-    finite = np.isfinite(multiply(isa, inputs, weights, quantized))
+    finite = np.isfinite(multiply(isa, inputs, weights))
     np.testing.assert_array_equal(finite, np.isfinite(inputs @ weights.T))

@@ -81,10 +81,10 @@ def test_smollm_agrees_with_transformers(smollm, isa):
 def test_quantized_logits_stay_close_and_ignore_their_company(smollm, models, isa):
     folder, sequences = smollm
     exact = torch.tensor(reference(folder, sequences, torch.float32)).log_softmax(-1)
-    logits = np.concatenate(logits_of(load(folder, isa, quantized=True), sequences, seed=0))
+    logits = np.concatenate(logits_of(load(folder, isa, quantize="int8"), sequences, seed=0))
     divergence = (exact.exp() * (exact - torch.tensor(logits).log_softmax(-1))).sum(-1)
     assert 0 < divergence.mean() < 0.01  # in nats, so about 1% of perplexity
-    decoder = load(models["qwen2"], isa, quantized=True)
+    decoder = load(models["qwen2"], isa, quantize="int8")
     assert_identical(logits_of(decoder, SEQUENCES, seed=0), logits_of(decoder, SEQUENCES, seed=1))
 
 

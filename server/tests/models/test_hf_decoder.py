@@ -45,7 +45,7 @@ def test_other_types_differ_only_by_rounding(tiny, settings, bound):
 
 def test_8_bit_weights_add_little_to_the_kernels_rounding(tiny):
     folder = tiny("olmo2")
-    plain, quantized = (errors_of(load(folder, quantized=each), folder).max() for each in (False, True))
+    plain, quantized = (errors_of(load(folder, quantize=each), folder).max() for each in (None, "int8"))
     assert plain < quantized < plain + 0.05
 
 

@@ -7,10 +7,13 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float32]
 _Activations: TypeAlias = NDArray[Any]  # float32, or bfloat16 held as uint16: see Runtime.activation_size
 _Words: TypeAlias = NDArray[np.uint32]
-_Packed: TypeAlias = tuple[NDArray[np.uint8], int, bool]  # see models/weights/packed.py
+_Packed: TypeAlias = tuple[NDArray[np.uint8], str, int, int]  # see models/weights/packed.py
 
 def head_words(head_dim: int, /) -> int:
     """The 32-bit words that one KV head of one layer takes in a block."""
+
+def block_formats() -> dict[str, tuple[int, int]]:
+    """The GGUF types that the kernels multiply, each with the weights and the bytes in a block."""
 
 def available_isas() -> list[str]:
     """The instruction sets that this processor can run, fastest first."""
@@ -24,9 +27,12 @@ class Runtime:
     activation_size: int
     def __init__(self, isa: str, threads: int) -> None: ...
     def program(self) -> Program: ...
-    def column_bytes(self, pairs: int, quantized: bool, /) -> int: ...
+    def column_bytes(self, format: str, inputs: int, /) -> int: ...
     def pack(self, weights: NDArray[np.uint16], into: _Packed, /) -> None:
-        """`weights` is bfloat16 [outputs, 2 * pairs]."""
+        """`weights` is bfloat16 [outputs, inputs]. They can be rounded to Q8_0, Q6_K or Q4_0."""
+
+    def pack_blocks(self, blocks: NDArray[np.uint8], into: _Packed, /) -> None:
+        """`blocks` is [outputs, bytes], as GGUF stores them."""
 
     def linear(self, input: _Activations, weights: _Packed, bias: _Floats | None, output: _Floats, /) -> None:
         """One product, at once, outside any program."""

@@ -89,7 +89,7 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
             group,
             step_tokens=settings.max_batch_prefill_tokens,
             cache_tokens=settings.max_batch_total_tokens,
-            quantized=bool(settings.quantize),
+            quantize=settings.quantize,
         )
         group.close()
         return decoder
@@ -117,5 +117,5 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
         dtype=getattr(torch, backend.dtype),
         step_tokens=settings.max_batch_prefill_tokens,
         cache_tokens=settings.max_batch_total_tokens,
-        quantized=bool(settings.quantize),
+        quantize=settings.quantize,
     )

@@ -15,7 +15,7 @@ namespace tgs {
 namespace {
 
 using Sequence = std::tuple<int, std::vector<int32_t>, std::vector<int32_t>>;  // start, tokens, blocks
-using Packed = std::tuple<py::array, int, bool>;  // bytes [panel, ...], pairs of inputs, whether 8-bit
+using Packed = std::tuple<py::array, std::string, int, int>;  // bytes [panel, ...], format, inputs, skip
 
 void require(bool holds, const char* complaint) {
   if (!holds) throw py::value_error(complaint);
@@ -29,31 +29,49 @@ Rows as_rows(py::array array, py::ssize_t item_size, py::ssize_t least_width) {
   return {static_cast<char*>(array.mutable_data()), size_t(array.strides(0))};
 }
 
-Storage storage_of(const Isa& isa, bool quantized) { return quantized ? INT8 : isa.full_storage; }
+Storage storage_of(const Isa& isa, const std::string& format) {
+  for (int storage = 0; storage < STORAGES; ++storage)
+    if (format == FORMATS[storage].name) return is_quantized(Storage(storage)) ? Storage(storage) : isa.full_storage;
+  throw py::value_error("no such format");
+}
 
 Matrix as_matrix(const Isa& isa, const Packed& packed) {
-  auto [array, pairs, quantized] = packed;
-  const Storage storage = storage_of(isa, quantized);
-  require(py::isinstance<py::array_t<uint8_t, py::array::c_style>>(array) && array.ndim() == 2 && pairs >= 0 &&
-              size_t(array.shape(1)) == column_bytes(pairs, storage) * isa.panel_columns &&
+  auto [array, format, inputs, skip] = packed;
+  const Storage storage = storage_of(isa, format);
+  require(py::isinstance<py::array_t<uint8_t, py::array::c_style>>(array) && array.ndim() == 2 && inputs >= 0 &&
+              (is_quantized(storage) ? skip >= 0 : skip == 0 && inputs % 2 == 0) &&
+              size_t(array.shape(1)) == column_bytes(skip + inputs, storage) * isa.panel_columns &&
               array.shape(0) * isa.panel_columns % isa.group_columns == 0,
           "the weights are not packed for this instruction set");
-  return {static_cast<char*>(array.mutable_data()), int(array.shape(0)), pairs, storage};
+  return {static_cast<char*>(array.mutable_data()), int(array.shape(0)), inputs, storage, skip};
+}
+
+template <class T>
+void pack_columns(Runtime& runtime, const py::array_t<T, py::array::c_style>& weights, const Matrix& matrix,
+                  size_t width, void (*pack)(const Matrix&, int, const T*)) {
+  const int panel_columns = runtime.isa.panel_columns;
+  require(weights.ndim() == 2 && weights.shape(0) <= matrix.panels * panel_columns && size_t(weights.shape(1)) == width,
+          "the weights have another shape than their packing");
+  const int columns = weights.shape(0);
+  const T* data = weights.data();
+  py::gil_scoped_release unlocked;
+  runtime.pool.run({{matrix.panels, [&](int panel) {
+                       for (int i = panel * panel_columns; i < std::min((panel + 1) * panel_columns, columns); ++i)
+                         pack(matrix, i, data + i * width);
+                     }}});
 }
 
 void pack(Runtime& runtime, py::array_t<uint16_t, py::array::c_style> weights, const Packed& packed) {
   const Matrix matrix = as_matrix(runtime.isa, packed);
-  const int panel_columns = runtime.isa.panel_columns;
-  require(weights.ndim() == 2 && weights.shape(0) <= matrix.panels * panel_columns &&
-              weights.shape(1) == 2 * matrix.pairs,
-          "the weights have another shape than their packing");
-  const int columns = weights.shape(0);
-  const uint16_t* data = weights.data();
-  py::gil_scoped_release unlocked;
-  runtime.pool.run({{matrix.panels, [&](int panel) {
-                       for (int i = panel * panel_columns; i < std::min((panel + 1) * panel_columns, columns); ++i)
-                         runtime.isa.pack_column(matrix, i, data + size_t(i) * 2 * matrix.pairs);
-                     }}});
+  const Storage to = matrix.storage;
+  require(!matrix.skip && (!is_quantized(to) || to == Q8_0 || to == Q4_0 || to == Q6_K), "that format is only read");
+  pack_columns(runtime, weights, matrix, matrix.inputs, runtime.isa.pack_column);
+}
+
+void pack_blocks(Runtime& runtime, py::array_t<uint8_t, py::array::c_style> blocks, const Packed& packed) {
+  const Matrix matrix = as_matrix(runtime.isa, packed);
+  require(is_quantized(matrix.storage), "that format has no blocks");
+  pack_columns(runtime, blocks, matrix, matrix.column_bytes(), runtime.isa.pack_blocks);
 }
 
 // A Program that keeps its arrays alive and knows what steps they have room for.
@@ -63,7 +81,7 @@ class CheckedProgram {
 
   void embed(const Packed& table, int first_token, int end_token, int width, py::array output) {
     const Matrix packed = matrix(table);
-    require(end_token - first_token <= packed.panels * isa().panel_columns && width <= 2 * packed.pairs,
+    require(end_token - first_token <= packed.panels * isa().panel_columns && width <= packed.inputs && !packed.skip,
             "the table is too small");
     program_.embed({packed, first_token, end_token, width, floats(output, width)});
   }
@@ -85,7 +103,7 @@ class CheckedProgram {
               std::optional<py::array> needed) {
     const Matrix packed = matrix(weights);
     const int columns = packed.panels * isa().panel_columns;
-    program_.linear({activations(input, 2 * packed.pairs), packed, vector(bias, columns),
+    program_.linear({activations(input, packed.inputs), packed, vector(bias, columns),
                      gated ? activations(output, columns / 2) : floats(output, columns), gated,
                      needed ? per_token(*needed, 1, columns / NEED_COLUMNS) : Rows{}, {}},
                     input.shape(0));
@@ -256,6 +274,12 @@ std::vector<float> logprobs(Runtime& runtime, py::array logits, std::vector<int>
 PYBIND11_MODULE(_native, module) {
   using namespace pybind11::literals;
   module.def("head_words", &head_words);
+  module.def("block_formats", [] {
+    std::map<std::string, std::pair<int, int>> sizes;
+    for (int storage = Q8_0; storage < STORAGES; ++storage)
+      sizes[FORMATS[storage].name] = {FORMATS[storage].inputs, FORMATS[storage].bytes};
+    return sizes;
+  });
   module.def("available_isas", [] {
     std::vector<std::string> names;
     for (const Isa* isa : available_isas()) names.push_back(isa->name);
@@ -272,10 +296,11 @@ PYBIND11_MODULE(_native, module) {
       .def("read_speed", [](Runtime& r, py::array_t<uint8_t, py::array::c_style> memory) {
         return r.read_speed(reinterpret_cast<const char*>(memory.data()), memory.size());
       })
-      .def("column_bytes", [](const Runtime& r, int pairs, bool quantized) {
-        return column_bytes(pairs, storage_of(r.isa, quantized));
+      .def("column_bytes", [](const Runtime& r, const std::string& format, int inputs) {
+        return column_bytes(inputs, storage_of(r.isa, format));
       })
       .def("pack", &pack)
+      .def("pack_blocks", &pack_blocks)
       .def("linear", &linear)
       .def("multiply_speed", &Runtime::multiply_speed)
       .def("mask", &mask)

@@ -40,25 +40,50 @@ struct Rows {
   }
 };
 
-enum Storage { BFLOAT16, INT16, INT8 };
-constexpr int CHUNK_PAIRS = 128;  // of inputs, which share a scale when they are integers
+enum Storage { BFLOAT16, INT16, Q8_0, Q4_0, MXFP4, Q4_K, Q5_K, Q6_K, STORAGES };
+constexpr int CHUNK_PAIRS = 128;  // of inputs, which share a scale when they are 16-bit integers
 constexpr int SCALE_BYTES = 4;
 
-constexpr int pair_bytes(Storage storage) { return storage == INT8 ? 2 : 4; }
-constexpr size_t column_bytes(int pairs, Storage storage) {
-  return pairs * pair_bytes(storage) + (storage == BFLOAT16 ? 0 : ceil_div(pairs, CHUNK_PAIRS) * SCALE_BYTES);
+// A column is a row of blocks. From Q8_0 on, they are GGUF's; see ops/block_formats.h.
+struct Format {
+  const char* name;
+  int inputs, bytes;
+  int narrow_bytes;  // of the one field that is not made of 32-bit words
+  bool narrow_last;  // GGUF has it after the words
+};
+constexpr Format FORMATS[STORAGES] = {{"BF16", 2, 4},     {"BF16", 2, 4},   {"Q8_0", 32, 34, 2},
+                                      {"Q4_0", 32, 18, 2}, {"MXFP4", 32, 17, 1}, {"Q4_K", 256, 144},
+                                      {"Q5_K", 256, 176},  {"Q6_K", 256, 210, 2, true}};
+constexpr bool is_quantized(Storage storage) { return storage >= Q8_0; }
+
+constexpr size_t column_bytes(int inputs, Storage storage) {
+  const int blocks = ceil_div(inputs, FORMATS[storage].inputs);
+  return size_t(blocks) * FORMATS[storage].bytes + (storage == INT16 ? ceil_div(blocks, CHUNK_PAIRS) * SCALE_BYTES : 0);
 }
 
-// Weights as [panel][chunk][pair of inputs][column][2]. A chunk of integers starts with its columns' scales.
-struct Matrix {
-  char* data;
-  int panels, pairs;
-  Storage storage;
-
-  size_t column_bytes() const { return tgs::column_bytes(pairs, storage); }
+// Activations for quantized weights, rounded to 8 bits.
+constexpr int SPAN = 32, QUADS = SPAN / 4;
+struct InputSpan {
+  uint32_t quads[QUADS];
+  float scale, negated_sum;
+  int32_t offsets[2];  // for each scale of the weights, what their zero takes off the sum
 };
 
-// A row of rounded inputs is a word for each pair and then, at this word, a scale for each chunk.
+// 16-bit weights are [panel][chunk][pair of inputs][column][2], and a chunk of integers starts with its columns'
+// scales. Quantized ones are [panel][block][word][column].
+struct Matrix {
+  char* data;
+  int panels, inputs;
+  Storage storage;
+  int skip;  // weights before those of the first input: a shard's share may begin inside a block
+
+  int pairs() const { return ceil_div(inputs, 2); }
+  int blocks() const { return ceil_div(skip + inputs, FORMATS[storage].inputs); }
+  int spans() const { return blocks() * FORMATS[storage].inputs / SPAN; }
+  size_t column_bytes() const { return tgs::column_bytes(skip + inputs, storage); }
+};
+
+// For 16-bit integers, a row of rounded inputs is a word for each pair and then, at this word, a scale for each chunk.
 constexpr int scales_at(int pairs) { return round_up(pairs, 16); }
 
 struct Linear {
@@ -128,6 +153,7 @@ struct Isa {
   Storage full_storage;  // for weights that are not quantized
 
   void (*pack_column)(const Matrix&, int column, const uint16_t* weights);
+  void (*pack_blocks)(const Matrix&, int column, const uint8_t* blocks);
   void (*round_inputs)(const Linear&, int row);
   void (*linear)(const Linear&, int group, int first_row, int rows);
   void (*embed)(const Embed&, int token, int row);

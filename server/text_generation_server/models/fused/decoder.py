@@ -34,10 +34,10 @@ class FusedDecoder:
         *,
         step_tokens: int,
         cache_tokens: int | None,
-        quantized: bool = False,
+        quantize: str | None = None,
     ) -> None:
         partition = partition_of(model, group.rank, group.size)
-        weights = load_weights(folder, model, partition, runtime, quantized)
+        weights = load_weights(folder, model, partition, runtime, quantize)
         layer_bytes = [len(partition.kv_heads) * head_words(model.head_dim) * 4] * model.layers
         self.blocks = count_host_blocks(layer_bytes, group, cache_tokens)
         self.cache = KVCache(self.blocks, layer_bytes)

@@ -15,7 +15,7 @@ from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.fused.architecture import Architecture
 from text_generation_server.models.fused.sharding import Partition
 from text_generation_server.models.weights.checkpoint import open_checkpoint
-from text_generation_server.models.weights.packed import Packed, interleave, pack, pad_outputs
+from text_generation_server.models.weights.packed import Packed, format_for, interleave, pack, pad_outputs
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -50,15 +50,15 @@ class Weights:
 
 
 def load_weights(
-    folder: Path, model: Architecture, partition: Partition, runtime: Runtime, quantized: bool
+    folder: Path, model: Architecture, partition: Partition, runtime: Runtime, quantize: str | None
 ) -> Weights:
     checkpoint = open_checkpoint(folder, model.shapes, optional={_HEAD} if model.tied_embeddings else set())
     arena = Arena()
     queries = range(partition.query_heads.start * model.head_dim, partition.query_heads.stop * model.head_dim)
     keys = range(partition.kv_heads.start * model.head_dim, partition.kv_heads.stop * model.head_dim)
 
-    def packed(weights: NDArray[np.uint16]) -> Packed:
-        return pack(runtime, arena, weights, quantized)
+    def packed(weights: NDArray[np.uint16], is_vocabulary: bool = False) -> Packed:
+        return pack(runtime, arena, weights, format_for(quantize, weights.shape[1], is_vocabulary))
 
     def optional(name: str) -> Vector | None:
         return checkpoint.vector(name) if name in checkpoint else None
@@ -96,7 +96,7 @@ def load_weights(
         )
 
     def table(name: str) -> Packed:
-        return packed(checkpoint.matrix(name, partition.vocabulary))
+        return packed(checkpoint.matrix(name, partition.vocabulary), is_vocabulary=True)
 
     embedding = table(_EMBEDDING)
     # As in transformers, a head that was saved with other values counts, whatever the config says.

@@ -63,8 +63,8 @@ class CudaDecoder(HfDecoder):
     def discard_from(self, block: int) -> None:
         """The pool keeps its memory, as the graphs hold its addresses."""
 
-    def _set_up(self, config: ModelConfig, rows: int, cache_tokens: int | None, quantized: bool) -> None:
-        super()._set_up(config, rows, cache_tokens, quantized)  # over a pool of a few blocks
+    def _set_up(self, config: ModelConfig, rows: int, cache_tokens: int | None, quantize: str | None) -> None:
+        super()._set_up(config, rows, cache_tokens, quantize)  # over a pool of a few blocks
         self.blocks = self._count_blocks(
             rows, min(config.longest, cache_tokens or config.longest), cache_tokens
         )

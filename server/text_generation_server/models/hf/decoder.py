@@ -46,7 +46,7 @@ class HfDecoder:
         dtype: torch.dtype,
         step_tokens: int,
         cache_tokens: int | None,
-        quantized: bool = False,
+        quantize: str | None = None,
     ) -> None:
         self.max_positions = config.max_positions
         self._runtime, self._group, self._device, self._dtype = runtime, group, device, dtype
@@ -55,7 +55,7 @@ class HfDecoder:
             self._model = load_model(config, group, device, dtype)
             with torch.no_grad():
                 self._set_up(
-                    config, max(step_tokens, warmup_check.LEAST_STEP_TOKENS), cache_tokens, quantized
+                    config, max(step_tokens, warmup_check.LEAST_STEP_TOKENS), cache_tokens, quantize
                 )
         except Exception as error:  # a model's code can fail in any way where we bend it
             logger.debug("The model could not be set up", exc_info=True)
@@ -85,7 +85,7 @@ class HfDecoder:
     def discard_from(self, block: int) -> None:
         self._cache.discard_from(block)
 
-    def _set_up(self, config: ModelConfig, rows: int, cache_tokens: int | None, quantized: bool) -> None:
+    def _set_up(self, config: ModelConfig, rows: int, cache_tokens: int | None, quantize: str | None) -> None:
         model, group = self._model, self._group
         fix_frequencies(model, config.longest)
         probe = probe_attention(model, config.longest)
@@ -97,7 +97,7 @@ class HfDecoder:
         if group.size > 1:
             tensor_parallel.unwrap(model, group.rank)
         weight_bytes = sum(weights.nbytes for weights in model.parameters())
-        self._pack(probe.spared, quantized)
+        self._pack(probe.spared, quantize)
         if group.size > 1:
             tensor_parallel.connect(
                 model,
@@ -114,11 +114,12 @@ class HfDecoder:
         in_bfloat16 = self._runtime and self._runtime.activation_size == 2
         self._check.run(self.forward, dtype, torch.bfloat16 if in_bfloat16 else dtype)
 
-    def _pack(self, spared: set[torch.nn.Module], quantized: bool) -> None:
+    def _pack(self, spared: set[torch.nn.Module], quantize: str | None) -> None:
         if self._runtime:
             from text_generation_server.models.hf import native
 
-            pack_linears(self._model, native.native_packer(self._runtime, quantized), self._dtype, spared)
+            packer = native.native_packer(self._runtime, quantize, self._width // self._group.size)
+            pack_linears(self._model, packer, self._dtype, spared)
             native.widen(self._model)
         elif self._device.type == "cpu" and (packer := onednn_packer(self._dtype)):
             pack_linears(self._model, packer, self._dtype, spared)

@@ -17,15 +17,17 @@ from text_generation_server.models.hf.attention_metadata import AttentionMetadat
 from text_generation_server.models.hf.paged import Heads
 from text_generation_server.models.kv_cache import KVCache
 from text_generation_server.models.weights.onednn import Packer, Product
-from text_generation_server.models.weights.packed import activation_type, pack, pad_outputs, padded
+from text_generation_server.models.weights.packed import activation_type, format_for, pack, pad_outputs, padded
 
 
-def native_packer(runtime: Runtime, quantized: bool) -> Packer:
+def native_packer(runtime: Runtime, quantize: str | None, vocabulary_share: int) -> Packer:
+    """A layer with at least `vocabulary_share` outputs counts as the head."""
     arena, wants_floats = Arena(), activation_type(runtime) is np.float32
 
     def pack_one(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
         outputs, inputs = weight.shape
-        packed = pack(runtime, arena, weight.bfloat16().contiguous().view(torch.uint16).numpy(), quantized)
+        format = format_for(quantize, inputs, is_vocabulary=outputs >= vocabulary_share)
+        packed = pack(runtime, arena, weight.bfloat16().contiguous().view(torch.uint16).numpy(), format)
         offsets = None if bias is None else pad_outputs(bias.float().numpy())
         width = padded(outputs)
 
@@ -34,7 +36,7 @@ def native_packer(runtime: Runtime, quantized: bool) -> Packer:
             rows = rows.float() if wants_floats else rows.bfloat16().view(torch.uint16)
             result = np.empty((*given.shape[:-1], width), np.float32)
             runtime.linear(
-                rows.numpy().reshape(-1, 2 * packed.pairs), packed, offsets, result.reshape(-1, width)
+                rows.numpy().reshape(-1, packed.inputs), packed, offsets, result.reshape(-1, width)
             )
             return torch.from_numpy(result if width == outputs else result[..., :outputs].copy())
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from text_generation_server.kernels import Runtime
+from text_generation_server.kernels import Runtime, block_formats
 from text_generation_server.kernels.memory import Arena, round_up
 
 # The kernels write whole groups of columns. No instruction set has groups wider than this.
@@ -16,8 +16,9 @@ class Packed(NamedTuple):
     """A matrix in the layout that `Matrix` in csrc/ops.h describes."""
 
     panels: NDArray[np.uint8]
-    pairs: int  # of inputs
-    quantized: bool  # to 8 bits; otherwise it has 16, as the instruction set prefers them
+    format: str  # a GGUF type. "BF16" is kept in the 16 bits that the instruction set prefers
+    inputs: int
+    skip: int = 0  # weights of the first block that belong to another rank's inputs
 
 
 def padded(columns: int) -> int:
@@ -41,14 +42,39 @@ def interleave(runtime: Runtime, gate: NDArray[Any], up: NDArray[Any]) -> NDArra
     return np.stack(halves, axis=1).reshape(2 * vectors * runtime.lanes, *rest)
 
 
-def pack(runtime: Runtime, arena: Arena, weights: NDArray[np.uint16], quantized: bool) -> Packed:
+def format_for(quantize: str | None, inputs: int, is_vocabulary: bool) -> str:
+    """What `--quantize` makes of a matrix. Errors in the vocabulary's cost most, so it keeps more bits."""
+    if quantize == "int4" and not is_vocabulary:
+        return "Q4_0"
+    if quantize == "int4" and inputs % block_formats()["Q6_K"][0] == 0:
+        return "Q6_K"
+    return "Q8_0" if quantize else "BF16"
+
+
+def pack(runtime: Runtime, arena: Arena, weights: NDArray[np.uint16], format: str = "BF16") -> Packed:
     """From bfloat16 [outputs, inputs]."""
     if weights.shape[1] % 2:
         weights = np.pad(weights, ((0, 0), (0, 1)))
-    pairs, columns = weights.shape[1] // 2, runtime.panel_columns
-    shape = padded(len(weights)) // columns, runtime.column_bytes(pairs, quantized) * columns
-    runtime.pack(weights, packed := Packed(arena.zeros(shape, np.uint8), pairs, quantized))
+    runtime.pack(weights, packed := _empty(runtime, arena, len(weights), format, weights.shape[1], 0))
     return packed
+
+
+def pack_blocks(
+    runtime: Runtime, arena: Arena, blocks: NDArray[np.uint8], format: str, inputs: range | None = None
+) -> Packed:
+    """From GGUF's [outputs, bytes]. A block that holds any of the wanted `inputs` is kept whole."""
+    weights, size = block_formats()[format]
+    inputs = range(blocks.shape[1] // size * weights) if inputs is None else inputs
+    first, skip = divmod(inputs.start, weights)
+    packed = _empty(runtime, arena, len(blocks), format, len(inputs), skip)
+    runtime.pack_blocks(blocks[:, first * size : -(-inputs.stop // weights) * size], packed)
+    return packed
+
+
+def _empty(runtime: Runtime, arena: Arena, outputs: int, format: str, inputs: int, skip: int) -> Packed:
+    columns = runtime.panel_columns
+    shape = padded(outputs) // columns, runtime.column_bytes(format, skip + inputs) * columns
+    return Packed(arena.zeros(shape, np.uint8), format, inputs, skip)
 
 
 def activation_type(runtime: Runtime) -> type[np.generic]:

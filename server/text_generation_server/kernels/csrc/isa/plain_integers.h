@@ -6,10 +6,37 @@ inline Ints integer_dot(Ints sum, Words a, Words b) {
   return (Ints)((Words)sum + low(a) * low(b) + high(a) * high(b));
 }
 
-inline Words widen_bytes(const char* from) {
-  typedef int8_t Bytes __attribute__((vector_size(LANES * 2)));
+// Out of line only where it stands in for one instruction, which would take long to compile.
+#if defined(EMULATE_AVX512)
+__attribute__((noinline))
+#endif
+inline Ints plain_byte_dot(Ints run, Words weights, Words inputs) {
   typedef int16_t Shorts __attribute__((vector_size(LANES * 4)));
-  Bytes bytes;
-  __builtin_memcpy(&bytes, from, sizeof bytes);
-  return (Words)__builtin_convertvector(bytes, Shorts);
+  typedef uint16_t Pairs __attribute__((vector_size(LANES * 4)));
+  const auto high = [](Pairs bytes, bool is_signed) { return is_signed ? (Shorts)bytes >> 8 : (Shorts)(bytes >> 8); };
+  for (int shift : {0, 8}) {
+    const Words products = (Words)(high((Pairs)weights << shift, SIGNED_BYTES) * high((Pairs)inputs << shift, true));
+    run += ((Ints)(products << 16) >> 16) + ((Ints)products >> 16);
+  }
+  return run;
 }
+
+template <int>
+inline Ints byte_dot(Ints run, Words weights, Words inputs) {
+  return plain_byte_dot(run, weights, inputs);
+}
+
+__attribute__((noinline)) Words look_up(const uint8_t (&table)[16], Words bytes) {
+  for (size_t i = 0; i < sizeof bytes; ++i) reinterpret_cast<uint8_t*>(&bytes)[i] = table[reinterpret_cast<uint8_t*>(&bytes)[i]];
+  return bytes;
+}
+
+// Infinity becomes NaN.
+__attribute__((noinline)) Floats low_float16(Words words) {
+  const Ints exponent = (Ints)(words >> 10 & 31), fraction = (Ints)(words & 1023);
+  const Floats digits = __builtin_convertvector(exponent == 0 ? 2 * fraction : fraction + 1024, Floats);
+  const Floats value = digits * (Floats)((Words)(exponent + 102) << 23 | words >> 15 << 31);
+  return exponent == 31 ? Floats{} + NAN : value;
+}
+
+inline Floats from_float16(Halves halves) { return low_float16(__builtin_convertvector(halves, Words)); }

@@ -12,6 +12,7 @@ constexpr int LANES = 4, PANEL_VECTORS = 4, GROUP_PANELS = 1, PREFETCH_BYTES = 1
 typedef float Floats __attribute__((vector_size(16)));
 typedef uint32_t Words __attribute__((vector_size(16)));
 typedef int32_t Ints __attribute__((vector_size(16)));
+typedef uint16_t Halves __attribute__((vector_size(8)));
 using Activation = float;
 constexpr Storage FULL_STORAGE = BFLOAT16;
 
@@ -28,7 +29,10 @@ inline unsigned lane_bits(Lanes set) {
   return (set[0] & 1) | (set[1] & 2) | (set[2] & 4) | (set[3] & 8);
 }
 
+constexpr int BLOCK_TILE_ROWS = 2;
+constexpr bool SIGNED_BYTES = true;
 #include "plain_integers.h"
+#include "wide_runs.h"
 #include "../ops/kernels.h"
 
 }  // namespace

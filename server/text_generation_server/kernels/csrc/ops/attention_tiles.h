@@ -32,7 +32,7 @@ template <int R, class Vector>
 INLINE void multiply_cached(Vector (&sums)[R][PANEL_VECTORS], const Factor* inputs, size_t stride,
                             const uint32_t* const (&columns)[PANEL_VECTORS], size_t offset) {
   if constexpr (INTEGER_CACHE)
-    multiply_integer_pair<INT16>(sums, reinterpret_cast<const uint32_t*>(inputs), stride / 2, columns, offset);
+    multiply_integer_pair(sums, reinterpret_cast<const uint32_t*>(inputs), stride / 2, columns, offset);
   else
     multiply_pair(sums, reinterpret_cast<const Activation*>(inputs), stride, columns, offset);
 }

@@ -36,9 +36,9 @@ INLINE void round_chunk(const T* x, int n, float scale, uint16_t* out) {
   }
 }
 
-void round_inputs(const Linear& op, int row) {
-  const int width = 2 * op.weights.pairs;
-  float* scales = op.rounded.row<float>(row) + scales_at(op.weights.pairs);
+void round_chunks(const Linear& op, int row) {
+  const int width = 2 * op.weights.pairs();
+  float* scales = op.rounded.row<float>(row) + scales_at(op.weights.pairs());
   for (int first = 0; first < width; first += 2 * CHUNK_PAIRS, ++scales) {
     const Activation* x = op.input.row<Activation>(row) + first;
     const int n = std::min(width - first, 2 * CHUNK_PAIRS);
@@ -47,11 +47,11 @@ void round_inputs(const Linear& op, int row) {
   }
 }
 
-INLINE float weight_scale(const uint16_t* weights, int n, Storage storage) {
+INLINE float weight_scale(const uint16_t* weights, int n) {
   uint16_t most = 0;  // without its sign, a bfloat16 value orders like its bits
   for (int i = 0; i < n; ++i) most = (weights[i] & 0x7fff) > most ? weights[i] & 0x7fff : most;
   const float largest = load_some(&most, 1, 0)[0] + 1e-30f;
-  if (storage == INT8 || !std::isfinite(largest)) return largest / 127;
+  if (!std::isfinite(largest)) return largest;
   // With a power of two, every weight of 128 steps or more stays exactly what it was.
   int exponent;
   std::frexp(std::max(largest / 32767, length_of(weights, n) / WEIGHT_LENGTH), &exponent);
@@ -59,12 +59,11 @@ INLINE float weight_scale(const uint16_t* weights, int n, Storage storage) {
 }
 
 // Adds the products of one pair of inputs. `columns[v] + offset` holds their weights.
-template <Storage S, int R, int V, class T>
+template <int R, int V, class T>
 INLINE void multiply_integer_pair(Ints (&sums)[R][V], const uint32_t* inputs, size_t stride,
                                   const T* const (&columns)[V], size_t offset) {
   Words weights[V];
-  UNROLL for (int v = 0; v < V; ++v)
-    weights[v] = S == INT8 ? widen_bytes((const char*)(columns[v] + offset)) : load<Words>(columns[v] + offset);
+  UNROLL for (int v = 0; v < V; ++v) weights[v] = load<Words>(columns[v] + offset);
   UNROLL for (int r = 0; r < R; ++r) {
     const Words pair = Words{} + inputs[r * stride];
     UNROLL for (int v = 0; v < V; ++v) sums[r][v] = integer_dot(sums[r][v], pair, weights[v]);

@@ -2,20 +2,28 @@
 // has defined:
 //
 //   LANES                  the vector width
-//   Floats, Words, Ints    vectors of float, uint32_t and int32_t
+//   Floats, Words, Ints, Halves   vectors of float, uint32_t, int32_t and uint16_t
 //   Activation             float, or uint16_t (bfloat16) together with HAS_PAIR_DOT and pair_dot()
 //   fma(), lane_bits()     multiply-add, and the lanes of a comparison as the bits of an integer
 //   integer_dot()          adds the dot products of pairs of 16-bit integers to 32-bit sums
-//   widen_bytes()          loads 2 * LANES 8-bit integers as 16-bit ones
+//   byte_dot()             adds the dot products of four weights and four signed bytes to a run of sums. A run
+//                          may have 16 bits: see longest_run(), start_run() and end_run()
+//   SIGNED_BYTES           whether it takes weights of all 8 bits as signed. Narrower ones are never negative
+//   look_up()              replaces each byte with its entry of a table of 16
+//   from_float16(), low_float16()   widen a vector of float16, and the low half of each word
 //   FULL_STORAGE           BFLOAT16 or INT16, whichever multiplies faster
 //   TILE_ROWS, PANEL_VECTORS   the tile of sums that fits the registers
+//   BLOCK_TILE_ROWS        its height for quantized weights
 //   GROUP_PANELS           panels in one task of a linear layer
 //   PREFETCH_BYTES         how far ahead a single pass over the weights reads
 
 #include "vector.h"
 #include "tile.h"
 #include "fixed_point.h"
+#include "block_formats.h"
+#include "quantize.h"
 #include "packing.h"
+#include "block_linear.h"
 #include "linear.h"
 #include "norm.h"
 #include "kv_store.h"
@@ -27,7 +35,7 @@
 
 constexpr Isa describe(const char* name) {
   return {name, LANES, PANEL_COLUMNS, GROUP_PANELS * PANEL_COLUMNS, sizeof(Activation), FULL_STORAGE,
-          pack_column, round_inputs, linear, embed, add_norm, store_keys_values, attend,
+          pack_column, pack_blocks, round_inputs, linear, embed, add_norm, store_keys_values, attend,
           mask, temperature, top_k, top_p, min_p, typical_p, pick, best,
           read_all, multiply_idly};
 }

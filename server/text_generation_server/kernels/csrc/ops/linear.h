@@ -4,56 +4,42 @@ constexpr int GROUP_VECTORS = GROUP_PANELS * PANEL_VECTORS;
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exp(smaller(splat(88.0f), -x))); }
 
-// While pair p is multiplied, the bytes at `ahead + p * pace` past the start of each panel are fetched.
-struct Prefetch {
-  size_t ahead, pace;
-
-  template <Storage S, class T, int V>
-  INLINE void next(const T* const (&columns)[V]) {
-    constexpr int VECTORS_IN_LINE = std::min(64 / (LANES * pair_bytes(S)), PANEL_VECTORS);
-    UNROLL for (int v = 0; v < V; v += VECTORS_IN_LINE)
-      __builtin_prefetch(reinterpret_cast<const char*>(columns[v]) + ahead);
-    ahead += pace;
-  }
-};
-
 template <int R, int V>
 INLINE void sum_floats(Floats (&sums)[R][V], const Linear& op, int row, const char* const (&starts)[V],
                        Prefetch prefetch) {
   const uint32_t* columns[V];
   UNROLL for (int v = 0; v < V; ++v) columns[v] = reinterpret_cast<const uint32_t*>(starts[v]);
   const Activation* inputs = op.input.row<Activation>(row);
-  const size_t pairs = op.weights.pairs, stride = op.input.stride / sizeof(Activation);
+  const size_t pairs = op.weights.pairs(), stride = op.input.stride / sizeof(Activation);
   for (size_t pair = 0; pair < pairs; ++pair) {
-    prefetch.next<BFLOAT16>(columns);
+    prefetch.next(columns);
     multiply_pair(sums, inputs + 2 * pair, stride, columns, pair * PANEL_COLUMNS);
   }
 }
 
 // Out of line, so that nothing but the integer sums competes for registers.
-template <Storage S, int R, int V>
+template <int R, int V>
 OUT_OF_LINE void add_chunk(Floats (&totals)[R][V], const Linear& op, int row, int chunk,
                            const char* const (&starts)[V], Prefetch prefetch) {
-  constexpr size_t SCALES = SCALE_BYTES * PANEL_COLUMNS, PAIR = pair_bytes(S) * PANEL_COLUMNS;
+  constexpr size_t SCALES = SCALE_BYTES * PANEL_COLUMNS, PAIR = 4 * PANEL_COLUMNS;
   const size_t start = chunk * (SCALES + CHUNK_PAIRS * PAIR), stride = op.rounded.stride / 4;
   const char* columns[V];
-  UNROLL for (int v = 0; v < V; ++v)
-    columns[v] = starts[v - v % PANEL_VECTORS] + v % PANEL_VECTORS * LANES * pair_bytes(S);
+  UNROLL for (int v = 0; v < V; ++v) columns[v] = starts[v];
   const uint32_t* inputs = op.rounded.row<uint32_t>(row) + chunk * CHUNK_PAIRS;
-  const uint32_t* end = inputs + std::min(op.weights.pairs - chunk * CHUNK_PAIRS, CHUNK_PAIRS);
+  const uint32_t* end = inputs + std::min(op.weights.pairs() - chunk * CHUNK_PAIRS, CHUNK_PAIRS);
 
   Ints sums[R][V];
   clear(sums);
   prefetch.ahead += chunk * (CHUNK_PAIRS + 1) * prefetch.pace;
-  prefetch.next<S>(columns);
+  prefetch.next(columns);
   size_t offset = start + SCALES;
   do {
-    prefetch.next<S>(columns);
-    multiply_integer_pair<S>(sums, inputs, stride, columns, offset);
+    prefetch.next(columns);
+    multiply_integer_pair(sums, inputs, stride, columns, offset);
     offset += PAIR;
   } while (++inputs != end);
 
-  const float* input_scales = op.rounded.row<float>(row) + scales_at(op.weights.pairs) + chunk;
+  const float* input_scales = op.rounded.row<float>(row) + scales_at(op.weights.pairs()) + chunk;
   UNROLL for (int r = 0; r < R; ++r)
     UNROLL for (int v = 0; v < V; ++v) {
       const Floats scale = load(starts[v] + start) * input_scales[r * stride];
@@ -70,8 +56,9 @@ void linear_tile(const Linear& op, int row, int panel, Prefetch prefetch) {
     starts[v] = op.weights.data + (panel + v / PANEL_VECTORS) * panel_bytes + v % PANEL_VECTORS * LANES * 4;
   Floats sums[R][V];
   clear(sums);
-  if constexpr (S == BFLOAT16) sum_floats(sums, op, row, starts, prefetch);
-  else for (int i = 0; i * CHUNK_PAIRS < op.weights.pairs; ++i) add_chunk<S>(sums, op, row, i, starts, prefetch);
+  if constexpr (is_quantized(S)) sum_blocks<S>(sums, op, row, panel, prefetch);
+  else if constexpr (S == BFLOAT16) sum_floats(sums, op, row, starts, prefetch);
+  else for (int i = 0; i * CHUNK_PAIRS < op.weights.pairs(); ++i) add_chunk(sums, op, row, i, starts, prefetch);
 
   const int column = panel * PANEL_COLUMNS;
   UNROLL for (int r = 0; r < R; ++r) {
@@ -88,7 +75,9 @@ void linear_tile(const Linear& op, int row, int panel, Prefetch prefetch) {
 
 template <Storage S>
 struct LinearRows {
-  static constexpr int ROW_BYTES = PANEL_COLUMNS * pair_bytes(S);
+  // Of a panel, for a pair or a span of inputs.
+  static constexpr int ROW_BYTES = ceil_div(PANEL_COLUMNS * FORMATS[S].bytes * (is_quantized(S) ? SPAN : 2), FORMATS[S].inputs);
+  static constexpr int MOST_ROWS = is_quantized(S) ? BLOCK_TILE_ROWS : TILE_ROWS;
 
   // One of several passes over a panel. Each fetches its share of the next panel, so that memory is
   // read evenly while the arithmetic goes on.
@@ -106,12 +95,18 @@ struct LinearRows {
     // One or two rows leave registers free, and need more independent sums to keep up with memory.
     if (rows == 1) return linear_tile<S, 1, GROUP_VECTORS>(op, first_row, panel, {PREFETCH_BYTES, ROW_BYTES});
     if (rows == 2) return linear_tile<S, 2, GROUP_VECTORS>(op, first_row, panel, {PREFETCH_BYTES, ROW_BYTES});
-    for (int i = 0; i < GROUP_PANELS; ++i) for_each_tile<Pass>(rows, op, first_row, rows, panel + i);
+    for (int i = 0; i < GROUP_PANELS; ++i) for_each_tile<Pass, MOST_ROWS>(rows, op, first_row, rows, panel + i);
   }
 };
 
+void round_inputs(const Linear& op, int row) {
+  if (!is_quantized(op.weights.storage)) return round_chunks(op, row);
+  with_block_format(op.weights.storage, [&](auto s) { round_spans<s>(op, row); });
+}
+
 void linear(const Linear& op, int group, int first_row, int rows) {
-  const auto run = op.weights.storage == INT8 ? LinearRows<INT8>::run : LinearRows<FULL_STORAGE>::run;
+  auto run = LinearRows<FULL_STORAGE>::run;
+  if (is_quantized(op.weights.storage)) with_block_format(op.weights.storage, [&](auto s) { run = LinearRows<s>::run; });
   if (!op.needed.data) return run(op, group, first_row, rows);
   const int flag = group * GROUP_PANELS * PANEL_COLUMNS / NEED_COLUMNS, end = first_row + rows;
   for (int row = first_row; row < end; ++row) {

@@ -37,19 +37,31 @@ INLINE void clear(Vector (&sums)[R][V]) {
     UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Vector{};
 }
 
+// While pair or span p is multiplied, the bytes at `ahead + p * pace` past the start of each panel are fetched.
+struct Prefetch {
+  size_t ahead, pace;
+
+  template <class T, int V>
+  INLINE void next(const T* const (&columns)[V]) {
+    UNROLL for (int v = 0; v < V; v += std::min(16 / LANES, PANEL_VECTORS))
+      __builtin_prefetch(reinterpret_cast<const char*>(columns[v]) + ahead);
+    ahead += pace;
+  }
+};
+
 // Cuts `rows` into tiles of nearly equal height, and calls Tile<height>::run(first row, args...).
-template <template <int> class Tile, class... Args>
+template <template <int> class Tile, int MOST = TILE_ROWS, class... Args>
 INLINE void for_each_tile(int rows, const Args&... args) {
-  static_assert(TILE_ROWS <= 6);
-  for (int row = 0, tiles = ceil_div(rows, TILE_ROWS); tiles; --tiles) {
-    const int height = rows - row >= tiles * TILE_ROWS ? TILE_ROWS : ceil_div(rows - row, tiles);
+  static_assert(MOST <= 6);
+  for (int row = 0, tiles = ceil_div(rows, MOST); tiles; --tiles) {
+    const int height = rows - row >= tiles * MOST ? MOST : ceil_div(rows - row, tiles);
     switch (height) {
       case 1: Tile<1>::run(row, args...); break;
       case 2: Tile<2>::run(row, args...); break;
-      case 3: Tile<3>::run(row, args...); break;
-      case 4: Tile<4>::run(row, args...); break;
-      case 5: Tile<5>::run(row, args...); break;
-      default: Tile<6>::run(row, args...);
+      case 3: Tile<std::min(3, MOST)>::run(row, args...); break;
+      case 4: Tile<std::min(4, MOST)>::run(row, args...); break;
+      case 5: Tile<std::min(5, MOST)>::run(row, args...); break;
+      default: Tile<MOST>::run(row, args...);
     }
     row += height;
   }

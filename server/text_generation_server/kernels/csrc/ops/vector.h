@@ -7,8 +7,6 @@
 #define INLINE inline __attribute__((always_inline))
 #define OUT_OF_LINE __attribute__((noinline))
 
-typedef uint16_t Halves __attribute__((vector_size(LANES * 2)));
-
 constexpr float NEG_INF = -INFINITY;
 
 template <class Vector = Floats>
@@ -49,6 +47,13 @@ INLINE void store(uint16_t* to, Floats v) {
   const Halves halves = __builtin_convertvector(v != v ? Words{} + 0x7fc0 : rounded, Halves);
 #endif
   __builtin_memcpy(to, &halves, sizeof halves);
+}
+
+// Writes each lane's lowest byte. Through 16 bits, or GCC would move the lanes one by one.
+INLINE void store_bytes(uint8_t* to, Ints v) {
+  typedef uint8_t Bytes __attribute__((vector_size(LANES)));
+  const Bytes bytes = __builtin_convertvector(__builtin_convertvector(v, Halves), Bytes);
+  __builtin_memcpy(to, &bytes, LANES);
 }
 
 // Writes at most `left` values.

@@ -41,10 +41,12 @@ void Program::add_norm(const AddNorm& op) {
 }
 
 void Program::linear(Linear op, int most_tokens) {
-  int row_bytes = std::max(1, 2 * op.weights.pairs * isa().activation_size);
+  int row_bytes = std::max(1, 2 * op.weights.pairs() * isa().activation_size);
   if (op.weights.storage != BFLOAT16) {
     // An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
-    const int lines = ceil_div(scales_at(op.weights.pairs) + ceil_div(op.weights.pairs, CHUNK_PAIRS), 16) | 1;
+    const int pairs = op.weights.pairs(), chunk_bytes = 4 * (scales_at(pairs) + ceil_div(pairs, CHUNK_PAIRS));
+    const int span_bytes = op.weights.spans() * sizeof(InputSpan);
+    const int lines = ceil_div(is_quantized(op.weights.storage) ? span_bytes : chunk_bytes, 64) | 1;
     auto& memory = rounded_[{lines, most_tokens}];
     if (!memory) memory.reset(new CacheLine[size_t(lines) * most_tokens]);
     op.rounded = {reinterpret_cast<char*>(memory.get()), size_t(row_bytes = lines * 64)};
@@ -54,10 +56,10 @@ void Program::linear(Linear op, int most_tokens) {
   const int most_rows = std::max(48, ROW_BLOCK_BYTES / row_bytes);
   add(op.needed.data ? "head" : "linear", [=, rows = rows_] { return ceil_div(rows->size(), most_rows) * groups; },
       [this, op, groups, most_rows, rows = rows_](int task) {
-        // Blocks are cut at multiples of 6 rows, so that only the last has tiles that aren't full.
-        const int count = rows->size(), blocks = ceil_div(count, most_rows), sixes = ceil_div(count, 6);
-        const int block = task / groups, first = sixes * block / blocks * 6;
-        isa().linear(op, task % groups, first, std::min(sixes * (block + 1) / blocks * 6, count) - first);
+        // Blocks are cut at multiples of 12 rows, so that only the last has tiles that aren't full.
+        const int count = rows->size(), blocks = ceil_div(count, most_rows), dozens = ceil_div(count, 12);
+        const int block = task / groups, first = dozens * block / blocks * 12;
+        isa().linear(op, task % groups, first, std::min(dozens * (block + 1) / blocks * 12, count) - first);
       });
 }
 
