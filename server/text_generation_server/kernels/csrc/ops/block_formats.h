@@ -13,6 +13,7 @@ struct Columns {
   const char* block;                // of the panel
   int column;                       // the first of the vector
 
+  INLINE void enter(const char* block, int column) { this->block = block, this->column = column; }
   INLINE Words word(int index) const {
     return load<Words>(block + (FORMATS[S].narrow_bytes + 4 * index) * PANEL_COLUMNS + 4 * column);
   }
@@ -58,18 +59,24 @@ struct WithMinimums : Columns<S> {
   static constexpr bool HAS_MINIMUM = true;
   static constexpr int LARGEST = S == Q5_K ? 31 : 15, ZERO = 0;
   using Columns<S>::word;
+  Floats factors[2][8];
 
   INLINE Words quants(int span, int quad) const {
     const Words low = word((S == Q5_K ? 12 : 4) + span / 2 * 8 + quad) >> span % 2 * 4 & each_byte(15);
     return S == Q5_K ? low | (word(4 + quad) >> span & each_byte(1)) << 4 : low;
   }
-  INLINE Floats scale(int span, int) const { return factor(span, 0); }
-  INLINE Floats minimum(int span) const { return factor(span, 1); }
+  INLINE Floats scale(int span, int) const { return factors[0][span]; }
+  INLINE Floats minimum(int span) const { return factors[1][span]; }
 
-  INLINE Floats factor(int span, int which) const {
-    const Words own = word(1 + which) >> span % 4 * 8;
-    const Words six = span < 4 ? own & 63 : (word(3) >> (span % 4 * 8 + 4 * which) & 15) | (own >> 2 & 48);
-    return low_float16(word(0) >> 16 * which) * __builtin_convertvector((Ints)six, Floats);
+  INLINE void enter(const char* block, int column) {
+    Columns<S>::enter(block, column);
+    UNROLL for (int which = 0; which < 2; ++which) {
+      const Floats unit = low_float16(word(0) >> 16 * which);
+      const Words own = word(1 + which);
+      const Words sixes[2] = {own, (word(3) >> 4 * which & each_byte(15)) | (own >> 2 & each_byte(48))};
+      UNROLL for (int span = 0; span < 8; ++span)
+        factors[which][span] = unit * __builtin_convertvector((Ints)(sixes[span / 4] >> span % 4 * 8 & 63), Floats);
+    }
   }
 };
 
@@ -123,10 +130,10 @@ void unpack_blocks(const Matrix& matrix, int column, int width, float* out) {
   using B = Block<S>;
   const int lane = column % LANES;
   B block;
-  block.column = column % PANEL_COLUMNS - lane;
   const char* panel = matrix.data + column / PANEL_COLUMNS * matrix.column_bytes() * PANEL_COLUMNS;
   for (int i = 0; i < width; i += 4) {
-    block.block = panel + size_t(i / FORMATS[S].inputs) * FORMATS[S].bytes * PANEL_COLUMNS;
+    if (i % FORMATS[S].inputs == 0)
+      block.enter(panel + size_t(i / FORMATS[S].inputs) * FORMATS[S].bytes * PANEL_COLUMNS, column % PANEL_COLUMNS - lane);
     const int span = i % FORMATS[S].inputs / SPAN, quad = i % SPAN / 4;
     const uint32_t quants = block.quants(span, quad)[lane];
     const float scale = block.scale(span, quad * B::SCALES / QUADS)[lane];

@@ -81,8 +81,7 @@ INLINE void sum_blocks(Floats (&totals)[R][V], const Linear& op, int row, int pa
   const char* inputs = op.rounded.row<char>(row);
   for (const char *at = start, *end = start + panel_bytes; at != end; at += BLOCK_BYTES) {
     Block<S> blocks[V];
-    UNROLL for (int v = 0; v < V; ++v)
-      blocks[v].block = at + v / PANEL_VECTORS * panel_bytes, blocks[v].column = v % PANEL_VECTORS * LANES;
+    UNROLL for (int v = 0; v < V; ++v) blocks[v].enter(at + v / PANEL_VECTORS * panel_bytes, v % PANEL_VECTORS * LANES);
     _Pragma("GCC unroll 1") for (int span = 0; span < SPANS; ++span) {
       for (size_t line = 0; line < prefetch.pace; line += 64)
         UNROLL for (int p = 0; p < V / PANEL_VECTORS; ++p) __builtin_prefetch(ahead + p * panel_bytes + line);
