@@ -103,7 +103,8 @@ def _record(
 
     residual = buffer(model.hidden_size, np.float32)
     angles = buffer(model.head_dim, np.float32)
-    qkv = buffer((len(partition.query_heads) + 2 * len(partition.kv_heads)) * model.head_dim, np.float32)
+    heads = len(partition.query_heads) + 2 * len(partition.kv_heads)
+    qkv = buffer(heads * model.head_dim + padded(1), np.float32)
     normed = buffer(model.hidden_size, activation_type(runtime))
     attended = buffer(len(partition.query_heads) * model.head_dim, activation_type(runtime))
     gated = buffer(len(partition.intermediate), activation_type(runtime))
@@ -132,7 +133,8 @@ def _record(
     program.embed(weights.embedding, words.start, words.stop, model.hidden_size, from_mlp[group.rank])
     for index, layer in enumerate(weights.layers):
         all_reduce_and_norm(from_mlp, layer.attention_norm, fresh=index == 0)
-        program.linear(normed, *layer.qkv, qkv)
+        for first, part in layer.qkv.items():  # in order, as each pads its outputs into the next one's
+            program.linear(normed, *part, qkv[:, first:])
         program.attention(
             qkv,
             angles,

@@ -5,17 +5,18 @@ input, so each block ends in a partial sum that the ranks add up.
 """
 
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from text_generation_server.kernels import Runtime
-from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.fused.architecture import Architecture
 from text_generation_server.models.fused.sharding import Partition
 from text_generation_server.models.weights.checkpoint import open_checkpoint
-from text_generation_server.models.weights.packed import Packed, format_for, interleave, pack, pad_outputs
+from text_generation_server.models.weights.matrices import Join, Matrices
+from text_generation_server.models.weights.packed import Packed, interleave, pad_outputs
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -26,7 +27,7 @@ Linear = tuple[Packed, Vector | None]  # weights and bias
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Vector
-    qkv: Linear
+    qkv: dict[int, Linear]  # by first output. There are several if their formats differ
     query_norm: Vector | None
     key_norm: Vector | None
     attention_out: Linear
@@ -45,7 +46,7 @@ class Weights:
     @property
     def packed_bytes(self) -> int:
         """Of the matrices that a step multiplies by."""
-        linears = [part for x in self.layers for part in (x.qkv, x.attention_out, x.gate_up, x.down)]
+        linears = [part for x in self.layers for part in (*x.qkv.values(), x.attention_out, x.gate_up, x.down)]
         return self.head.panels.nbytes + sum(matrix.panels.nbytes for matrix, _ in linears)
 
 
@@ -53,35 +54,38 @@ def load_weights(
     folder: Path, model: Architecture, partition: Partition, runtime: Runtime, quantize: str | None
 ) -> Weights:
     checkpoint = open_checkpoint(folder, model.shapes, optional={_HEAD} if model.tied_embeddings else set())
-    arena = Arena()
+    matrices = Matrices(checkpoint, runtime, quantize)
     queries = range(partition.query_heads.start * model.head_dim, partition.query_heads.stop * model.head_dim)
     keys = range(partition.kv_heads.start * model.head_dim, partition.kv_heads.stop * model.head_dim)
-
-    def packed(weights: NDArray[np.uint16], is_vocabulary: bool = False) -> Packed:
-        return pack(runtime, arena, weights, format_for(quantize, weights.shape[1], is_vocabulary))
 
     def optional(name: str) -> Vector | None:
         return checkpoint.vector(name) if name in checkpoint else None
 
-    def qkv(prefix: str) -> Linear:
-        parts = {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": keys, f"{prefix}.v_proj": keys}
-        weights = np.concatenate([checkpoint.matrix(f"{name}.weight", rows) for name, rows in parts.items()])
+    def linear(parts: dict[str, range], join: Join = np.concatenate) -> Linear:
+        weights = matrices.pack({f"{name}.weight": rows for name, rows in parts.items()}, join)
         biases = [
             checkpoint.vector(f"{n}.bias", rows) for n, rows in parts.items() if f"{n}.bias" in checkpoint
         ]
-        return packed(weights), pad_outputs(np.concatenate(biases)) if biases else None
+        return weights, pad_outputs(join(biases)) if biases else None
+
+    def qkv(prefix: str) -> dict[int, Linear]:
+        parts = {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": keys, f"{prefix}.v_proj": keys}
+        linears, first = {}, 0
+        for _, names in groupby(parts, lambda name: matrices.stored_type(f"{name}.weight")):
+            alike = {name: parts[name] for name in names}
+            linears[first] = linear(alike)
+            first += sum(map(len, alike.values()))
+        return linears
 
     def gate_up(prefix: str) -> Linear:
-        names, rows = (f"{prefix}.gate_proj", f"{prefix}.up_proj"), partition.intermediate
-        weights = interleave(runtime, *(checkpoint.matrix(f"{name}.weight", rows) for name in names))
-        biases = [checkpoint.vector(f"{name}.bias", rows) for name in names if f"{name}.bias" in checkpoint]
-        return packed(weights), interleave(runtime, *biases) if biases else None
+        parts = dict.fromkeys((f"{prefix}.gate_proj", f"{prefix}.up_proj"), partition.intermediate)
+        return linear(parts, lambda halves: interleave(runtime, *halves))
 
     def partial_sum(name: str, columns: range) -> Linear:
         # It is added once, not on each rank.
         bias = optional(f"{name}.bias") if partition.query_heads.start == 0 else None
-        weights = checkpoint.matrix(f"{name}.weight", columns=columns)
-        return packed(weights), None if bias is None else pad_outputs(bias)
+        weights = matrices.pack({f"{name}.weight": None}, columns=columns)
+        return weights, None if bias is None else pad_outputs(bias)
 
     def layer(prefix: str) -> Layer:
         return Layer(
@@ -96,13 +100,11 @@ def load_weights(
         )
 
     def table(name: str) -> Packed:
-        return packed(checkpoint.matrix(name, partition.vocabulary), is_vocabulary=True)
+        return matrices.pack({name: partition.vocabulary}, is_vocabulary=True)
 
     embedding = table(_EMBEDDING)
     # As in transformers, a head that was saved with other values counts, whatever the config says.
-    tied = _HEAD not in checkpoint or np.array_equal(
-        checkpoint.matrix(_HEAD, partition.vocabulary), checkpoint.matrix(_EMBEDDING, partition.vocabulary)
-    )
+    tied = _HEAD not in checkpoint or matrices.are_equal(_HEAD, _EMBEDDING, partition.vocabulary)
     return Weights(
         embedding=embedding,
         layers=[layer(f"model.layers.{index}") for index in range(model.layers)],
