@@ -10,7 +10,7 @@ TYPES = gguf.GGMLQuantizationType
 
 
 def save_gguf(folder, path, kind="BF16", metadata=None, tensors=None, **writing):
-    """Matrices get the type `kind`. In `metadata` and `tensors`, None leaves an entry out."""
+    """`kind` is the matrices' type, or gives it by name. In `metadata` and `tensors`, None omits an entry."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     config, rope = model.config, model.config.rope_parameters
     family = "llama" if config.model_type == "mistral" else config.model_type
@@ -79,7 +79,8 @@ def write_gguf(path, family, metadata, tensors, kind="BF16", **writing):
             adders[type(value)](key, value)
     for name, array in tensors.items():
         if array is not None and array.ndim == 2 and array.dtype == np.float32:
-            writer.add_tensor(name, gguf.quantize(array, TYPES[kind]), raw_dtype=TYPES[kind])
+            stored = TYPES[kind if isinstance(kind, str) else kind(name)]
+            writer.add_tensor(name, gguf.quantize(array, stored), raw_dtype=stored)
         elif array is not None:
             writer.add_tensor(name, array)
     writer.write_header_to_file()

@@ -84,8 +84,9 @@ def test_quantized_logits_stay_close_and_ignore_their_company(smollm, models, is
     logits = np.concatenate(logits_of(load(folder, isa, quantize="int8"), sequences, seed=0))
     divergence = (exact.exp() * (exact - torch.tensor(logits).log_softmax(-1))).sum(-1)
     assert 0 < divergence.mean() < 0.01  # in nats, so about 1% of perplexity
-    decoder = load(models["qwen2"], isa, quantize="int8")
-    assert_identical(logits_of(decoder, SEQUENCES, seed=0), logits_of(decoder, SEQUENCES, seed=1))
+    for quantize in ("int8", "int4"):
+        decoder = load(models["qwen2"], isa, quantize=quantize)
+        assert_identical(logits_of(decoder, SEQUENCES, seed=0), logits_of(decoder, SEQUENCES, seed=1))
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])

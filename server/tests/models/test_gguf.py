@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from decoding import load, logits_of
+from decoding import load, logits_of, run_sharded
 from safetensors.torch import load_file
 from tiny_gguf import TYPES, save_gguf
 from tiny_models import FAMILIES, save_tiny_model
@@ -87,6 +87,39 @@ def test_slices_are_those_of_the_original_rows_quantized(in_blocks, kind, tmp_pa
             assert checkpoint.blocks(name, rows)[0] == kind
             np.testing.assert_array_equal(checkpoint.blocks(name, rows)[1], stored[chosen])
             np.testing.assert_array_equal(checkpoint.matrix(name, rows, range(9, 70)), rounded[chosen, 9:70])
+
+
+def mixed(name):
+    kinds = {"attn_v": "Q8_0", "attn_output": "MXFP4", "ffn_down": "Q5_1", "ffn_gate": "Q8_0"}
+    return kinds.get(name.split(".")[-2], "Q4_0")
+
+
+def test_mixed_types_give_the_logits_of_their_decoded_weights_on_any_shards(tmp_path, caplog):
+    """Heads of 20 put the shards' edge inside a block, and the values' first column inside a panel."""
+    folder = save_tiny_model(tmp_path, "llama-biases", intermediate_size=128, num_attention_heads=8)
+    path, isa = save_gguf(folder, tmp_path / "model.gguf", mixed), available_isas()[0]
+    decoded = load_model(read_config(path), RankGroup(0, 1, path), torch.device("cpu"), torch.float32)
+    expected = decoded.requires_grad_(False)(torch.tensor([TOKENS])).logits[0].numpy()
+    with caplog.at_level("INFO"):
+        alone = fused_logits(path)
+    assert caplog.text.count("Q5_1 weights that have no kernel are widened to Q8_0") == 1
+    assert "Q4_0 weights that share a matrix with another type" in caplog.text
+    (((sharded,), (again,)),) = run_sharded(2, [(path, isa, [TOKENS], (0, 1))])
+    np.testing.assert_array_equal(sharded, again)
+    quantizing = (fused_logits(folder) - expected).std()
+    assert max((alone - expected).std(), (sharded - expected).std()) < quantizing / 5
+
+
+def test_blocks_are_not_widened_rounded_again_or_used_if_corrupt(in_blocks, tmp_path):
+    path, isa = save_gguf(in_blocks, tmp_path / "model.gguf", "Q4_0"), available_isas()[0]
+    assert load(path, isa).weight_bytes < 0.3 * load(in_blocks, isa).weight_bytes
+    with pytest.raises(StartupError, match="Q4_0 already"):
+        load(path, isa, quantize="int4")
+    damaged = gguf.GGUFReader(path, "r+")
+    next(each for each in damaged.tensors if "ffn_down" in each.name).data[3, 18:20] = 0, 0x7C
+    damaged.data.flush()
+    with pytest.raises(StartupError, match=r"corrupt: .*down_proj"):
+        load(path, isa)
 
 
 def test_no_part_of_the_file_stays_mapped(in_blocks, tmp_path):

@@ -43,10 +43,10 @@ def test_other_types_differ_only_by_rounding(tiny, settings, bound):
     assert 1e-4 < errors_of(load(tiny("olmo2"), **settings), tiny("olmo2")).max() < bound
 
 
-def test_8_bit_weights_add_little_to_the_kernels_rounding(tiny):
+def test_8_bit_weights_and_activations_add_little_to_the_kernels_rounding(tiny):
     folder = tiny("olmo2")
     plain, quantized = (errors_of(load(folder, quantize=each), folder).max() for each in (None, "int8"))
-    assert plain < quantized < plain + 0.05
+    assert plain < quantized < plain + 0.05 * 2**0.5  # each of the two gives 0.05 at most
 
 
 def test_two_shards_agree_with_transformers_or_say_why_not(tiny, tmp_path):

@@ -9,6 +9,12 @@ from typing import TYPE_CHECKING
 BUILT = find_spec(f"{__name__}._native") is not None
 
 if BUILT or TYPE_CHECKING:
-    from text_generation_server.kernels._native import Program, Runtime, available_isas, block_formats, head_words
+    from text_generation_server.kernels._native import (
+        Program,
+        Runtime,
+        available_isas,
+        block_formats,
+        head_words,
+    )
 
 __all__ = ["BUILT", "Program", "Runtime", "available_isas", "block_formats", "head_words"]

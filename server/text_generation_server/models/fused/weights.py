@@ -46,7 +46,9 @@ class Weights:
     @property
     def packed_bytes(self) -> int:
         """Of the matrices that a step multiplies by."""
-        linears = [part for x in self.layers for part in (*x.qkv.values(), x.attention_out, x.gate_up, x.down)]
+        linears = [
+            part for x in self.layers for part in (*x.qkv.values(), x.attention_out, x.gate_up, x.down)
+        ]
         return self.head.panels.nbytes + sum(matrix.panels.nbytes for matrix, _ in linears)
 
 

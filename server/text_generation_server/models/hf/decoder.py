@@ -54,9 +54,7 @@ class HfDecoder:
         try:
             self._model = load_model(config, group, device, dtype)
             with torch.no_grad():
-                self._set_up(
-                    config, max(step_tokens, warmup_check.LEAST_STEP_TOKENS), cache_tokens, quantize
-                )
+                self._set_up(config, max(step_tokens, warmup_check.LEAST_STEP_TOKENS), cache_tokens, quantize)
         except Exception as error:  # a model's code can fail in any way where we bend it
             logger.debug("The model could not be set up", exc_info=True)
             reason = error if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
@@ -110,7 +108,8 @@ class HfDecoder:
         self._check = warmup_check.WarmupCheck(model, probe.width, config.longest)
         self._attention = PagedAttention(model, self._allocate(probe.layers, rows, cache_tokens))
         self.weight_blocks = weight_bytes // self._block_bytes
-        dtype = torch.float32 if self._runtime else self._dtype
+        # Activations of 8 bits round about as bfloat16 does.
+        dtype = torch.bfloat16 if quantize else torch.float32 if self._runtime else self._dtype
         in_bfloat16 = self._runtime and self._runtime.activation_size == 2
         self._check.run(self.forward, dtype, torch.bfloat16 if in_bfloat16 else dtype)
 

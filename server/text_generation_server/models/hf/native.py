@@ -17,7 +17,13 @@ from text_generation_server.models.hf.attention_metadata import AttentionMetadat
 from text_generation_server.models.hf.paged import Heads
 from text_generation_server.models.kv_cache import KVCache
 from text_generation_server.models.weights.onednn import Packer, Product
-from text_generation_server.models.weights.packed import activation_type, format_for, pack, pad_outputs, padded
+from text_generation_server.models.weights.packed import (
+    activation_type,
+    format_for,
+    pack,
+    pad_outputs,
+    padded,
+)
 
 
 def native_packer(runtime: Runtime, quantize: str | None, vocabulary_share: int) -> Packer:

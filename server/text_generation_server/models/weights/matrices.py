@@ -13,7 +13,7 @@ from text_generation_server.kernels import Runtime, block_formats
 from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.weights.checkpoint import Checkpoint
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
-from text_generation_server.models.weights.packed import Packed, format_for, pack, pack_blocks
+from text_generation_server.models.weights.packed import Packed, format_for, is_finite, pack, pack_blocks
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,9 @@ _FLOATS = frozenset(("BF16", "F16", "F32", "F64"))
 
 
 class Matrices:
-    def __init__(self, checkpoint: Checkpoint | GgufCheckpoint, runtime: Runtime, quantize: str | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint | GgufCheckpoint, runtime: Runtime, quantize: str | None
+    ) -> None:
         self._checkpoint, self._runtime, self._quantize = checkpoint, runtime, quantize
         self._arena = Arena()
         self._logged: set[tuple[str, str]] = set()
@@ -56,7 +58,10 @@ class Matrices:
             )
         if isinstance(checkpoint, GgufCheckpoint) and len(kinds) == 1 and kinds <= block_formats().keys():
             blocks = _joined([checkpoint.blocks(name, rows)[1] for name, rows in parts.items()], join)
-            return pack_blocks(self._runtime, self._arena, blocks, min(kinds), columns)
+            packed = pack_blocks(self._runtime, self._arena, blocks, min(kinds), columns)
+            if not is_finite(self._runtime, packed):
+                raise StartupError(f"the file is corrupt: {' or '.join(parts)} holds NaN or an infinity")
+            return packed
 
         weights = _joined([checkpoint.matrix(name, rows, columns) for name, rows in parts.items()], join)
         format = format_for(self._quantize, weights.shape[1], is_vocabulary)

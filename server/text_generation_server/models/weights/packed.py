@@ -71,6 +71,13 @@ def pack_blocks(
     return packed
 
 
+def is_finite(runtime: Runtime, packed: Packed) -> bool:
+    """A scale that is not makes even its product with zeros NaN."""
+    products = np.empty((1, len(packed.panels) * runtime.panel_columns), np.float32)
+    runtime.linear(np.zeros((1, packed.inputs), activation_type(runtime)), packed, None, products)
+    return bool(np.isfinite(products).all())
+
+
 def _empty(runtime: Runtime, arena: Arena, outputs: int, format: str, inputs: int, skip: int) -> Packed:
     columns = runtime.panel_columns
     shape = padded(outputs) // columns, runtime.column_bytes(format, skip + inputs) * columns
