@@ -31,6 +31,8 @@ inline Ints integer_dot(Ints sum, Words a, Words b) { return sum + (Ints)_mm256_
 constexpr bool SIGNED_BYTES = true;
 constexpr int longest_run(int largest) { return largest <= 16 || largest > 127 ? 8 : largest <= 32 ? 4 : 2; }
 
+inline Ints add_pairs(Ints sum, __m256i pairs) { return integer_dot(sum, (Words)pairs, Words{} + 0x10001); }
+
 template <int LARGEST>
 inline Ints start_run(Ints sum) {
   return LARGEST > 127 ? sum : Ints{};
@@ -39,7 +41,7 @@ inline Ints start_run(Ints sum) {
 template <int LARGEST>
 inline Ints byte_dot(Ints run, Words weights, Words inputs) {
   const __m256i w = (__m256i)weights, x = (__m256i)inputs;
-  if (LARGEST > 127) run = integer_dot(run, (Words)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)), Words{} + 0x10001);
+  if (LARGEST > 127) run = add_pairs(run, _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)));
   else run = (Ints)_mm256_add_epi16((__m256i)run, _mm256_maddubs_epi16(w, x));
   asm("" : "+x"(run));  // or the compiler reorders the additions, and runs out of registers
   return run;
@@ -47,11 +49,12 @@ inline Ints byte_dot(Ints run, Words weights, Words inputs) {
 
 template <int LARGEST>
 inline Ints end_run(Ints sum, Ints run) {
-  return LARGEST > 127 ? run : integer_dot(sum, (Words)run, Words{} + 0x10001);
+  return LARGEST > 127 ? run : add_pairs(sum, (__m256i)run);
 }
 
 inline Words look_up(const uint8_t (&table)[16], Words bytes) {
-  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table)), (__m256i)bytes);
+  const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+  return (Words)_mm256_shuffle_epi8(twice, (__m256i)bytes);
 }
 
 inline Floats from_float16(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }

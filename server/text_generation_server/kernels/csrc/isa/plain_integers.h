@@ -27,7 +27,8 @@ inline Ints byte_dot(Ints run, Words weights, Words inputs) {
 }
 
 __attribute__((noinline)) Words look_up(const uint8_t (&table)[16], Words bytes) {
-  for (size_t i = 0; i < sizeof bytes; ++i) reinterpret_cast<uint8_t*>(&bytes)[i] = table[reinterpret_cast<uint8_t*>(&bytes)[i]];
+  uint8_t* each = reinterpret_cast<uint8_t*>(&bytes);
+  for (size_t i = 0; i < sizeof bytes; ++i) each[i] = table[each[i]];
   return bytes;
 }
 

@@ -133,7 +133,7 @@ void unpack_blocks(const Matrix& matrix, int column, int width, float* out) {
   const char* panel = matrix.data + column / PANEL_COLUMNS * matrix.column_bytes() * PANEL_COLUMNS;
   for (int i = 0; i < width; i += 4) {
     if (i % FORMATS[S].inputs == 0)
-      block.enter(panel + size_t(i / FORMATS[S].inputs) * FORMATS[S].bytes * PANEL_COLUMNS, column % PANEL_COLUMNS - lane);
+      block.enter(panel + column_bytes(i, S) * PANEL_COLUMNS, column % PANEL_COLUMNS - lane);
     const int span = i % FORMATS[S].inputs / SPAN, quad = i % SPAN / 4;
     const uint32_t quants = block.quants(span, quad)[lane];
     const float scale = block.scale(span, quad * B::SCALES / QUADS)[lane];

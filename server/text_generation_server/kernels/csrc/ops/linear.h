@@ -76,7 +76,8 @@ void linear_tile(const Linear& op, int row, int panel, Prefetch prefetch) {
 template <Storage S>
 struct LinearRows {
   // Of a panel, for a pair or a span of inputs.
-  static constexpr int ROW_BYTES = ceil_div(PANEL_COLUMNS * FORMATS[S].bytes * (is_quantized(S) ? SPAN : 2), FORMATS[S].inputs);
+  static constexpr int ROW_BYTES =
+      ceil_div(PANEL_COLUMNS * FORMATS[S].bytes * (is_quantized(S) ? SPAN : 2), FORMATS[S].inputs);
   static constexpr int MOST_ROWS = is_quantized(S) ? BLOCK_TILE_ROWS : TILE_ROWS;
 
   // One of several passes over a panel. Each fetches its share of the next panel, so that memory is

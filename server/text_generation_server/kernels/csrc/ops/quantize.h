@@ -43,7 +43,9 @@ INLINE void round_weights(const float* x, float scale, int zero, uint8_t* quants
 INLINE float store_float16(uint8_t* to, float value) {
   const float size = std::fabs(value);
   const uint32_t bits = load<uint32_t>(&size);
-  uint16_t half = size < 0x1p-14f ? uint16_t(size * 0x1p24f + 0.5f) : size < 65520 ? (bits - (112 << 23) + 0x1000) >> 13 : 0x7e00;
+  uint16_t half = 0x7e00;  // NaN, for what is too large
+  if (size < 0x1p-14f) half = size * 0x1p24f + 0.5f;
+  else if (size < 65520) half = (bits - (112 << 23) + 0x1000) >> 13;
   half |= value < 0 ? 0x8000 : 0;
   std::memcpy(to, &half, 2);
   return low_float16(Words{} + half)[0];
