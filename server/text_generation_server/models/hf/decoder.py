@@ -117,8 +117,8 @@ class HfDecoder:
         if self._runtime:
             from text_generation_server.models.hf import native
 
-            packer = native.native_packer(self._runtime, quantize, self._width // self._group.size)
-            pack_linears(self._model, packer, self._dtype, spared)
+            pack = native.native_packer(self._runtime, quantize, self._width // self._group.size)
+            pack_linears(self._model, pack, self._dtype, spared)
             native.widen(self._model)
         elif self._device.type == "cpu" and (packer := onednn_packer(self._dtype)):
             pack_linears(self._model, packer, self._dtype, spared)
