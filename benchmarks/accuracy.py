@@ -69,7 +69,7 @@ def _run(
         if reply.error:  # no answer at all says nothing about accuracy; the next run asks again
             print(f"{config.name}, {kind} {index}: {reply.error}", file=sys.stderr)
             return
-        answer = task.read(reply.text)
+        answer = task.read(reply)
         results.add(
             server=config.name,
             seed=options.seed,

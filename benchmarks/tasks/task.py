@@ -1,15 +1,12 @@
 """What every kind of task shares."""
 
-import json
 import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jsonschema
-
-from benchmarks.load import Body
+from benchmarks.load import Body, Reply
 
 MAX_TOKENS = 128
 
@@ -33,16 +30,13 @@ class Task:
         }
         return _chat(self.system, self.user, MAX_TOKENS) | spelled[dialect]
 
-    def read(self, text: str) -> Any:
+    def read(self, reply: Reply) -> Any:
         """The answer; None if the grammar doesn't allow the text."""
         kind, value = self.grammar["type"], self.grammar["value"]
-        if kind != "json":
-            return text if (text in value if kind == "choice" else re.fullmatch(value, text)) else None
-        try:
-            document = json.loads(text)
-        except ValueError:
-            return None
-        return document if jsonschema.Draft202012Validator(value).is_valid(document) else None
+        if kind == "json":
+            return reply.document
+        allowed = reply.text in value if kind == "choice" else re.fullmatch(value, reply.text)
+        return reply.text if allowed else None
 
 
 def _chat(system: str | None, user: str, max_tokens: int) -> Body:
