@@ -54,12 +54,12 @@ def draw(model: str, standings: Sequence[Standing]) -> str:
 
 
 def _bars(standing: Standing, metric: str) -> list[_Bar]:
-    """The subject, and each peer in its best configuration. A name's first comma ends the peer's name."""
+    """Each of ours, and each peer in its best configuration. A name's first comma ends the peer's name."""
     peers = standing.ranked(PEERS, metric)
     if not peers:
         return []
     best = {entry.config.name.partition(",")[0]: entry for entry in reversed(peers)}
-    shown = [(standing.subject.config.name, standing.subject)] if standing.subject else []
+    shown = [(entry.config.name, entry) for entry in standing.subjects]
     return [
         _Bar(series, standing.lead(entry, peers[0], metric), entry.median(metric))
         for series, entry in (*shown, *sorted(best.items(), key=lambda item: item[0]))

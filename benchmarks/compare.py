@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import chart, report
-from benchmarks.load import Client
+from benchmarks import chart, natural, report
+from benchmarks.load import Body, Client
 from benchmarks.results import Record, Results
 from benchmarks.servers import Config, Server, ServerError, chosen, cleanup, read_configs
 from benchmarks.workloads import WORKLOADS, RunError, Vocabulary, Workload
@@ -40,6 +40,8 @@ class Comparison:
     def run(self) -> None:
         deadline = time.monotonic() + 60 * self.options.minutes
         needed = {config.name: config for _, _, config in self._turns()}
+        for name in {name for _, name, _ in self._turns()}:
+            self._bodies(name, self.options.runs - 1)  # so that missing data is found before servers start
         with cleanup() as stack:
             started, ready = [], {}
             for config in needed.values():
@@ -93,10 +95,9 @@ class Comparison:
 
     def _take_turn(self, run: int, name: str, server: Server, client: Client) -> None:
         workload, label = self.workloads[name], f"run {run + 1}, {name}, {server.config.name}"
-        rng = random.Random(f"{self.seed} {name} {workload.requests} {run}")
         server.resume()
         try:
-            record = self._measure(workload, rng, server, client)
+            record = self._measure(workload, self._bodies(name, run), server, client)
         except RunError as error:
             self._fail(f"{label}: FAILED: {error}")
         else:
@@ -106,8 +107,23 @@ class Comparison:
         server.settle()
         server.pause()
 
-    def _measure(self, workload: Workload, rng: random.Random, server: Server, client: Client) -> Record:
-        bodies = workload.bodies(self.vocabulary, rng)
+    def _bodies(self, name: str, run: int) -> list[Body]:
+        workload = self.workloads[name]
+        if not workload.deck:
+            rng = random.Random(f"{self.seed} {name} {workload.requests} {run}")
+            return workload.bodies(self.vocabulary, rng)
+        if not self.options.data:
+            sys.exit(f"{name} needs --data")
+        try:
+            deck = workload.deck(self.options.data)
+        except OSError as error:
+            sys.exit(f"{name}: {error}")
+        bodies = natural.deal(deck, workload.clients, workload.requests, run, self.seed)
+        if len(bodies) < workload.requests:
+            sys.exit(f"the data has too few requests for run {run + 1} of {name}; ask for fewer --runs")
+        return bodies
+
+    def _measure(self, workload: Workload, bodies: list[Body], server: Server, client: Client) -> Record:
         workload.warm_up(client)
         before = _clocks(server)
         replies = workload.send(client, bodies)
@@ -146,6 +162,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("servers", type=Path, help="a file like benchmarks/servers.example.toml")
+    add("--data", type=Path, metavar="FOLDER", help="with prompts.jsonl and tool-calls.jsonl")
     add("--results", type=Path, default=Path("build/compare.jsonl"))
     add("--only", nargs="+", metavar="NAME", help="run only these servers")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))

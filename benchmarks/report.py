@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchmarks.results import Record, markdown
-from benchmarks.servers import Config
+from benchmarks.servers import PEERS, Config
 from benchmarks.workloads import WORKLOADS, Figures, Workload
 
 
@@ -37,9 +37,9 @@ class Standing:
     entries: list[Entry]
 
     @property
-    def subject(self) -> Entry | None:
-        """The first server that is in no group."""
-        return next((entry for entry in self.entries if not entry.config.group), None)
+    def subjects(self) -> list[Entry]:
+        """The servers that are measured against the peers."""
+        return [entry for entry in self.entries if not entry.config.group and entry.config.against == PEERS]
 
     def ranked(self, group: str, metric: str) -> list[Entry]:
         members = [entry for entry in self.entries if entry.config.group == group]
@@ -82,10 +82,10 @@ def standings(records: Sequence[Record], configs: Sequence[Config]) -> list[Stan
 def table(standings: Sequence[Standing]) -> str:
     """A summary, then every server on every workload."""
     rows = [
-        [f"`{each.name}`", metric, *_beside_rival(each, each.subject, metric)]
+        [f"`{each.name}`", metric, *_beside_rival(each, subject, metric)]
         for each in standings
         for metric in each.workload.metrics
-        if each.subject
+        for subject in each.subjects
     ]
     summary = markdown(["Workload", "Measure", "Server", "Median", "Faster peer", "Median", "Ratio"], rows)
     return "\n".join([summary, *map(_details, standings)])

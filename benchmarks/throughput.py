@@ -1,4 +1,4 @@
-"""Tokens per second through HTTP beside `transformers.generate`, with start-up time and memory.
+"""Tokens per second through HTTP beside `transformers.generate`, on random words.
 
 Flags that this script doesn't know go to the launcher.
 """
@@ -7,6 +7,7 @@ import argparse
 import multiprocessing
 import random
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from statistics import median
 
 from benchmarks import baseline, servers
@@ -26,7 +27,7 @@ def main() -> None:
     options, launcher_flags = parser.parse_known_args()
     folder = model_folder(options.model_id)
     vocabulary = Vocabulary(str(folder))
-    workloads = {name: WORKLOADS[name] for name in ("single", "batch")}
+    workloads = {"1": replace(WORKLOADS["batch"], clients=1, requests=3), "16": WORKLOADS["batch"]}
 
     with servers.launched(options.model_id, launcher_flags) as server:
         client = server.connect()
@@ -34,12 +35,11 @@ def main() -> None:
             name: median(workload.measure(client, vocabulary)["tokens/s"] for _ in range(options.runs))
             for name, workload in workloads.items()
         }
-        memory = server.memory()
 
-    print("| Workload | Tokens/s |", *(f"`generate`, {dtype} | Ratio |" for dtype in options.baselines))
+    print("| Clients | Tokens/s |", *(f"`generate`, {dtype} | Ratio |" for dtype in options.baselines))
     print("|---|---|" + "---|---|" * len(options.baselines))
     for name, workload in workloads.items():
-        cells = [f"`{name}`", f"{ours[name]:.1f}"]
+        cells = [name, f"{ours[name]:.1f}"]
         for dtype in options.baselines:
             prompts = [body["prompt"] for body in workload.bodies(vocabulary, random.Random())]
             theirs = _in_a_new_process(
@@ -47,9 +47,6 @@ def main() -> None:
             )
             cells += [f"{theirs:.1f}", f"{ours[name] / theirs:.1f}x"]
         print("|", " | ".join(cells), "|", flush=True)
-    weights = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    print(f"\nReady after {server.seconds_to_ready:.1f} s.")
-    print(f"PSS after the workloads: {memory / 1e6:.0f} MB, of which the weights are {weights / 1e6:.0f} MB.")
 
 
 def _in_a_new_process(function, *arguments):

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from benchmarks import natural
 from benchmarks.load import Body, Client, Reply
-from benchmarks.tasks import make_tasks
 from benchmarks.tasks.task import closed_object, json_chat
 from text_generation_launcher.model.download import ModelSource
 
@@ -58,12 +58,13 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Workload:
-    """Completions of a fixed length. Subclasses ask for other things, or count something else."""
+    """Completions of random words. Subclasses ask for other things, or count something else."""
 
     clients: int
     requests: int
     prompt_tokens: int = 128
     new_tokens: int = 128
+    deck: Callable[[Path], list[Body]] | None = None  # natural text, in place of `bodies` and its lengths
 
     metrics: ClassVar[tuple[str, ...]] = ("tokens/s",)  # the figures that servers are ranked by
     lower_is_better: ClassVar[bool] = False
@@ -184,21 +185,15 @@ class SharedPrefix(Documents):
         return [self._chat(system, properties, vocabulary, rng) for _ in range(self.requests)]
 
 
-class Extraction(Documents):
-    """The tasks of the accuracy benchmark, which set the lengths."""
-
-    def bodies(self, vocabulary: Vocabulary, rng: random.Random) -> list[Body]:
-        return [task.body() | _CLOSE for task in make_tasks("extraction", self.requests, rng.getrandbits(64))]
-
-
 WORKLOADS = {
-    "single": Workload(clients=1, requests=3),
+    "chat1": Workload(clients=1, requests=4, deck=natural.chats),
+    "chat16": Workload(clients=16, requests=32, deck=natural.chats),
+    "read": Prefill(clients=1, requests=2, deck=natural.readings),
+    "args1": Documents(clients=1, requests=8, deck=natural.arguments),
+    "args16": Documents(clients=16, requests=32, deck=natural.arguments),
     "batch": Workload(clients=16, requests=32),
-    "prefill": Prefill(clients=1, requests=3, prompt_tokens=1024, new_tokens=1),
     "json": Documents(clients=16, requests=48, prompt_tokens=51, new_tokens=256),
-    "json1": Documents(clients=1, requests=48, prompt_tokens=51, new_tokens=256),
     "prefix": SharedPrefix(clients=16, requests=32, prompt_tokens=51, new_tokens=256),
-    "extract": Extraction(clients=1, requests=10),
     "crowd": Workload(clients=128, requests=128, prompt_tokens=64, new_tokens=64),
     "long": LongContext(clients=1, requests=1, prompt_tokens=8000, new_tokens=64),
     "stall": Stall(clients=16, requests=16, prompt_tokens=4000, new_tokens=1024),

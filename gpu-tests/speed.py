@@ -13,7 +13,7 @@ from random_models import folder_of
 from transformers import AutoModelForCausalLM
 
 from benchmarks.load import Client
-from benchmarks.workloads import WORKLOADS, RunError, Vocabulary, Workload, seconds
+from benchmarks.workloads import WORKLOADS, Prefill, RunError, Vocabulary, Workload, seconds
 
 RUNS = scaled(2, 1)
 _STEP_METRICS = ("inference_duration_count", "inference_duration_sum", "forward_duration_sum")
@@ -41,7 +41,8 @@ CHOSEN = {
     "mixed1": Mixed(clients=1, requests=3, prompt_tokens=200, new_tokens=100),
     "mixed16": Mixed(clients=16, requests=32, prompt_tokens=200, new_tokens=100),
     "mixed64": Mixed(clients=64, requests=128, prompt_tokens=200, new_tokens=100),
-    **{name: WORKLOADS[name] for name in ("prefill", "long", "json")},
+    "prefill": Prefill(clients=1, requests=3, prompt_tokens=1024, new_tokens=1),
+    **{name: WORKLOADS[name] for name in ("long", "json")},
 }
 
 

@@ -28,7 +28,7 @@ class Task:
             "vllm": {"structured_outputs": {kind: value}},
             "llama.cpp": {"grammar": f"root ::= {self.grammar['gbnf']}"},
         }
-        return _chat(self.system, self.user, MAX_TOKENS) | spelled[dialect]
+        return chat(self.system, self.user, MAX_TOKENS) | spelled[dialect]
 
     def read(self, reply: Reply) -> Any:
         """The answer; None if the grammar doesn't allow the text."""
@@ -39,14 +39,14 @@ class Task:
         return reply.text if allowed else None
 
 
-def _chat(system: str | None, user: str, max_tokens: int) -> Body:
+def chat(system: str | None, user: str, max_tokens: int) -> Body:
     messages = [{"role": "system", "content": system}] if system else []
     return {"messages": [*messages, {"role": "user", "content": user}], "max_tokens": max_tokens}
 
 
 def json_chat(system: str | None, user: str, schema: dict[str, Any], max_tokens: int) -> Body:
     wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-    return _chat(system, user, max_tokens) | {"response_format": wanted}
+    return chat(system, user, max_tokens) | {"response_format": wanted}
 
 
 def closed_object(properties: dict[str, Any], required: list[str] | None = None) -> dict[str, Any]:

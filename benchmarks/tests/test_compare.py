@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -22,6 +23,7 @@ class MockServer(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         fault, text = body["fault"], "text"
+        self.server.bodies.append(body)
         if asked := body.get("response_format"):
             fields = asked["json_schema"]["schema"]["properties"]
             values = VALUES | ({"integer": 1000} if fault == "invalid" else {})
@@ -46,8 +48,15 @@ class MockServer(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def url():
+def received():
+    return []
+
+
+@pytest.fixture
+def url(received):
     with ThreadingHTTPServer(("127.0.0.1", 0), MockServer) as server:
+        server.bodies = received
+        server.socket.listen(64)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
@@ -62,17 +71,17 @@ def test_only_valid_and_whole_answers_count_and_a_run_resumes(url, tmp_path, mon
         for fault in ("none", "invalid", "short", "error")
     )
     servers.write_text('model = "mock"\n' + "".join(entries))
-    options = f"--results {results} --workloads single json1 --runs 1 --requests-scale 0.05"
+    options = f"--results {results} --workloads batch json --runs 1 --requests-scale 0.05"
     for _ in range(2):
         compare.main([str(servers), *options.split()])
 
     records = [json.loads(line) for line in results.read_text().splitlines()]
     assert [(each["workload"], each["server"], each["figures"].get("% valid")) for each in records] == [
-        ("single", "none", None),
-        ("single", "invalid", None),
-        ("json1", "none", 100),
-        ("json1", "invalid", 0),
-        ("json1", "short", 0),
+        ("batch", "none", None),
+        ("batch", "invalid", None),
+        ("json", "none", 100),
+        ("json", "invalid", 0),
+        ("json", "short", 0),
     ]
     complaints = capsys.readouterr().err
     assert "short: FAILED: a stream ended after 127 of 128" in complaints and "broken" in complaints
@@ -80,10 +89,44 @@ def test_only_valid_and_whole_answers_count_and_a_run_resumes(url, tmp_path, mon
     assert "<svg" in results.with_suffix(".svg").read_text()
 
 
+def test_servers_get_the_same_natural_requests_and_none_twice(url, received, tmp_path):
+    prompts = [{"category": kind, "text": f"{kind} {n}"} for kind in ("math", "rag", "qa") for n in range(42)]
+    prompts += [{"category": "rag", "text": "long " * 700}] * 42
+    schema = {"type": "object", "properties": {"count": {"type": "integer"}}}
+    tools = [{"function": {"name": "add", "parameters": schema}}]
+    tasks = [
+        {"kind": kind, "messages": [{"role": "user", "content": f"{kind} {n}"}], "tools": tools}
+        for kind in ("simple", "parallel")
+        for n in range(42)
+    ]
+    for name, lines in (("prompts", prompts), ("tool-calls", tasks)):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    servers = tmp_path / "servers.toml"
+    entries = (f'[[server]]\nname = "{n}"\nurl = "{url}"\nrequest = {{ fault = "{n}" }}\n' for n in "ab")
+    servers.write_text('model = "mock"\n' + "".join(entries))
+    options = f"{servers} --results {tmp_path}/results.jsonl --workloads chat1 chat16 read args1 args16"
+    options += " --requests-scale 0.25"
+
+    with pytest.raises(SystemExit, match="needs --data"):
+        compare.main(options.split())
+    with pytest.raises(SystemExit, match="too few requests for run 3"):
+        compare.main(f"{options} --data {tmp_path} --runs 3".split())
+    assert not received
+    compare.main(f"{options} --data {tmp_path} --runs 2".split())
+
+    chats = [body for body in received if "messages" in body and "Warming" not in str(body)]
+    a, b = (sorted(each["messages"][-1]["content"] for each in chats if each["fault"] == n) for n in "ab")
+    assert a == b and len(set(a)) == len(a)
+    assert Counter(text.split()[0] for text in a) == {"math": 34, "rag": 2, "simple": 36}
+    for body in chats:
+        if "response_format" in body:
+            assert json.dumps(schema) in body["messages"][0]["content"] and body["show_schema"] is False
+
+
 @pytest.mark.parametrize(
     ("workload", "metric", "row"),
     [
-        ("single", "tokens/s", "| ours | 30 | high | 20 | 1.50x |"),
+        ("batch", "tokens/s", "| ours | 30 | high | 20 | 1.50x |"),
         ("stall", "p99 ms between chunks", "| ours | 30 | low | 10 | 0.33x |"),
     ],
 )
