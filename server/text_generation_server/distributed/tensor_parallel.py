@@ -5,7 +5,8 @@ those wrappers off again and exchange plain tensors, which is quicker and can go
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -134,6 +135,16 @@ def connect(model: Any, collectives: Collectives) -> None:
         if around := _STYLES[style]:
             module = model.get_submodule(name)
             module.forward = partial(around, module.forward, module, collectives)
+
+
+@contextmanager
+def connected(model: Any, collectives: Collectives) -> Iterator[None]:
+    """For a while, after which the modules can be given another `forward`."""
+    before = {module: module.forward for module in map(model.get_submodule, _plan(model))}
+    connect(model, collectives)
+    yield
+    for module, forward in before.items():
+        module.forward = forward
 
 
 def _plan(model: Any) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position", "token_type_ids"}
 @dataclass
 class AttentionProbe:
     layers: list[Heads] = field(default_factory=list)
-    # Linear layers whose weights the model also uses in other ways, so that they must stay as they are.
+    # Layers whose weights the model also uses in other ways, so that they must stay as they are.
     spared: set[nn.Module] = field(default_factory=set)
     width: int = 0  # of the logits
 
@@ -105,14 +106,14 @@ class _Uses(TorchFunctionMode):
     """Notes the layers whose weights go into anything but their own product."""
 
     def __init__(self, model: nn.Module, found: set[nn.Module]) -> None:
-        self._owners = {
-            id(module.weight): module for module in model.modules() if isinstance(module, nn.Linear)
-        }
+        linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+        tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+        self._owners: dict[int, nn.Module] = {id(each.weight): each for each in chain(tables, linears)}
         self._found = found
         self._running: nn.Module | None = None
         self._hooks = [
             hook
-            for module in self._owners.values()
+            for module in linears
             for hook in (
                 module.register_forward_pre_hook(lambda called, _: setattr(self, "_running", called)),
                 module.register_forward_hook(lambda *_: setattr(self, "_running", None)),

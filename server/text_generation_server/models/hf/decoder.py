@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,14 +20,15 @@ from text_generation_server.models.hf import warmup_check
 from text_generation_server.models.hf.attention import Attend, PagedAttention, layer_width, tensor_layer
 from text_generation_server.models.hf.attention_metadata import AttentionMetadata, build_metadata
 from text_generation_server.models.hf.attention_probe import probe_attention
-from text_generation_server.models.hf.loading import load_model
+from text_generation_server.models.hf.loading import is_quantized, load_for_packing, load_model
 from text_generation_server.models.hf.paged import Heads
 from text_generation_server.models.hf.rope import fix_frequencies
 from text_generation_server.models.kv_cache import KVCache, count_host_blocks
-from text_generation_server.models.weights.onednn import onednn_packer, pack_linears
+from text_generation_server.models.weights.onednn import is_stand_in, onednn_packer, pack_linears
 
 if TYPE_CHECKING:
     from text_generation_server.kernels import Runtime
+    from text_generation_server.models.hf.packing import PackedLayers
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ class HfDecoder:
         self._runtime, self._group, self._device, self._dtype = runtime, group, device, dtype
         self._embedded: Embedded | None = None
         try:
-            self._model = load_model(config, group, device, dtype)
+            self._load(config, quantize)
             with torch.no_grad():
                 self._set_up(config, max(step_tokens, warmup_check.LEAST_STEP_TOKENS), cache_tokens, quantize)
         except Exception as error:  # a model's code can fail in any way where we bend it
@@ -83,35 +85,53 @@ class HfDecoder:
     def discard_from(self, block: int) -> None:
         self._cache.discard_from(block)
 
+    def _load(self, config: ModelConfig, quantize: str | None) -> None:
+        group, stored = self._group, None
+        if self._runtime and (quantize or is_quantized(config)):
+            self._model, stored = load_for_packing(config, group, self._dtype)
+        else:
+            self._model = load_model(config, group, self._device, self._dtype)
+        if group.size > 1:
+            tensor_parallel.unwrap(self._model, group.rank)
+        self._packed: PackedLayers | None = None
+        if stored and self._runtime:
+            from text_generation_server.models.hf import packing
+
+            self._packed = packing.PackedLayers(self._model, stored, self._runtime, quantize)
+
     def _set_up(self, config: ModelConfig, rows: int, cache_tokens: int | None, quantize: str | None) -> None:
-        model, group = self._model, self._group
+        model, collectives = self._model, self._collectives()
         fix_frequencies(model, config.longest)
-        probe = probe_attention(model, config.longest)
+        with tensor_parallel.connected(model, collectives) if collectives else nullcontext():
+            probe = probe_attention(model, config.longest)
         self._width = probe.width
         if probe.width != config.text.vocab_size:
             raise StartupError(f"it gives {probe.width} logits for its {config.text.vocab_size} tokens")
         self._selects_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-        if group.size > 1:
-            tensor_parallel.unwrap(model, group.rank)
-        weight_bytes = sum(weights.nbytes for weights in model.parameters())
+        self.weight_bytes = sum(each.nbytes for each in model.parameters() if not is_stand_in(each))
+        if self._packed:
+            self._packed.restore(probe.spared)
+            self.weight_bytes += self._packed.nbytes
         self._pack(probe.spared, quantize)
-        if group.size > 1:
-            tensor_parallel.connect(
-                model,
-                SharedMemoryCollectives(group, self._runtime)
-                if self._runtime and group.on_one_host
-                else Collectives(group),
-            )
+        if collectives:
+            tensor_parallel.connect(model, collectives)
         model.get_input_embeddings().register_forward_hook(self._replace_embeddings)
 
         self._check = warmup_check.WarmupCheck(model, probe.width, config.longest)
         self._attention = PagedAttention(model, self._allocate(probe.layers, rows, cache_tokens))
-        self.weight_blocks = weight_bytes // self._block_bytes
+        self.weight_blocks = self.weight_bytes // self._block_bytes
         # Activations of 8 bits round about as bfloat16 does.
-        dtype = torch.bfloat16 if quantize else torch.float32 if self._runtime else self._dtype
+        dtype = torch.bfloat16 if self._packed else torch.float32 if self._runtime else self._dtype
         in_bfloat16 = self._runtime and self._runtime.activation_size == 2
         self._check.run(self.forward, dtype, torch.bfloat16 if in_bfloat16 else dtype)
+
+    def _collectives(self) -> Collectives | None:
+        if self._group.size == 1:
+            return None
+        if self._runtime and self._group.on_one_host:
+            return SharedMemoryCollectives(self._group, self._runtime)
+        return Collectives(self._group)
 
     def _pack(self, spared: set[torch.nn.Module], quantize: str | None) -> None:
         if self._runtime:

@@ -1,5 +1,6 @@
 """Loads a stock model. transformers builds it on the meta device, and each rank reads only its slices."""
 
+import copy
 import logging
 import os
 from contextlib import nullcontext
@@ -15,8 +16,8 @@ from text_generation_server.distributed.group import RankGroup
 from text_generation_server.distributed.tensor_parallel import check_plan, expert_plan
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.gguf.file import is_gguf
+from text_generation_server.models.hf.stored import StoredWeights
 from text_generation_server.models.multimodal import LANGUAGE_NAMES, has_vision, loading_half, why_no_images
-from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
 from text_generation_server.models.weights.pretrained import from_pretrained
 
 logger = logging.getLogger(__name__)
@@ -25,15 +26,40 @@ _STATEFUL_LAYERS = ("conv", "mamba", "linear_attention", "recurrent", "hybrid")
 
 
 def load_model(config: ModelConfig, group: RankGroup, device: torch.device, dtype: torch.dtype) -> Any:
+    """With all its weights in `dtype`."""
+    if is_quantized(config) and group.rank == 0:
+        name = str(dtype).removeprefix("torch.")
+        logger.info("Without the C++ kernels, the checkpoint's weights are widened to %s", name)
+    return _load(config, group, device, dtype, defer=False)[0]
+
+
+def load_for_packing(config: ModelConfig, group: RankGroup, dtype: torch.dtype) -> tuple[Any, StoredWeights]:
+    """With stand-ins for the matrices that the kernels can take from the checkpoint."""
+    model, stored = _load(config, group, torch.device("cpu"), dtype, defer=True)
+    assert stored
+    return model, stored
+
+
+def is_quantized(config: ModelConfig) -> bool:
+    """Whether it is stored in a form that only our own readers take, as even a GGUF file of floats is."""
+    return is_gguf(config.folder) or bool(getattr(config.whole, "quantization_config", None))
+
+
+def _load(
+    config: ModelConfig, group: RankGroup, device: torch.device, dtype: torch.dtype, defer: bool
+) -> tuple[Any, StoredWeights | None]:
     if not (config.remote_code or type(config.decoder) in MODEL_FOR_CAUSAL_LM_MAPPING):
         reason = why_no_images(config.whole) if has_vision(config.whole) else None
         raise StartupError(reason or "it is not a causal language model")
     options = {"trust_remote_code": config.remote_code, "attn_implementation": "eager"}
     _check_structure(config.text)
     placement: dict[str, Any] = {"device_map": device}
-    if group.size > 1:
+    decoder, on_demand = copy.deepcopy(config.decoder), defer or is_quantized(config)
+    vars(decoder).pop("quantization_config", None)  # or transformers would bring its own kernels
+    if group.size > 1 or on_demand:
         with init_empty_weights():
-            skeleton = AutoModelForCausalLM.from_config(config.decoder, **options)
+            skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(decoder), **options)
+    if group.size > 1:
         check_plan(skeleton, config.text, group.size)
         os.environ["LOCAL_RANK"] = str(device.index or 0)  # where transformers looks for the device
         experts: dict[str, Any] = {"ep_size": group.size} if expert_plan(skeleton) else {}
@@ -44,38 +70,28 @@ def load_model(config: ModelConfig, group: RankGroup, device: torch.device, dtyp
         )
         placement = {"distributed_config": split}
 
-    model_class, folder = AutoModelForCausalLM, None
-    if is_gguf(config.folder):
-        if group.rank == 0:
-            name = str(dtype).removeprefix("torch.")
-            logger.info("The transformers backend widens the GGUF file's weights to %s", name)
-        model_class, placement["state_dict"] = _read_gguf(config, dtype)
-    else:
-        folder = config.folder
+    key_mapping = LANGUAGE_NAMES if config.takes_images else None
+    model_class, stored = AutoModelForCausalLM, None
+    if on_demand:
+        stored = StoredWeights(config.folder, skeleton, dtype, key_mapping, defer)
+        model_class, placement["state_dict"] = type(skeleton), stored.state_dict
     with loading_half() if config.takes_images else nullcontext():
         model, report = from_pretrained(
             model_class,
-            folder,
-            config=config.decoder,
-            key_mapping=LANGUAGE_NAMES if config.takes_images else None,
+            None if stored else config.folder,
+            config=decoder,
+            key_mapping=key_mapping,
             dtype=dtype,
             **placement,
             **options,
         )
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"the checkpoint lacks {len(missing)} of its tensors, such as {missing[0]}")
-    for name, stored, expected in sorted(report["mismatched_keys"]):
-        raise StartupError(f"{name} has the shape {tuple(stored)}, but config.json implies {tuple(expected)}")
-    return model.requires_grad_(False)
-
-
-def _read_gguf(config: ModelConfig, dtype: torch.dtype) -> tuple[Any, dict[str, torch.Tensor]]:
-    """The model's class, and all its tensors."""
-    with init_empty_weights():
-        skeleton = AutoModelForCausalLM.from_config(config.decoder)
-    shapes = {name: tuple(value.shape) for name, value in skeleton.named_parameters()}
-    checkpoint = GgufCheckpoint(config.folder, shapes, optional={"lm_head.weight"})
-    return type(skeleton), {name: checkpoint.tensor(name, dtype) for name in shapes if name in checkpoint}
+    for name, found, expected in sorted(report["mismatched_keys"]):
+        raise StartupError(f"{name} has the shape {tuple(found)}, but config.json implies {tuple(expected)}")
+    if stored:
+        stored.state_dict.clear()  # which keeps the files open
+    return model.requires_grad_(False), stored
 
 
 def _check_structure(text: Any) -> None:

@@ -16,8 +16,9 @@ from text_generation_server.models.hf.attention import Attend
 from text_generation_server.models.hf.attention_metadata import AttentionMetadata
 from text_generation_server.models.hf.paged import Heads
 from text_generation_server.models.kv_cache import KVCache
-from text_generation_server.models.weights.onednn import Packer, Product
+from text_generation_server.models.weights.onednn import Packer, Product, is_stand_in, stand_in
 from text_generation_server.models.weights.packed import (
+    Packed,
     activation_type,
     format_for,
     pack,
@@ -28,39 +29,41 @@ from text_generation_server.models.weights.packed import (
 
 def native_packer(runtime: Runtime, quantize: str | None, vocabulary_share: int) -> Packer:
     """A layer with at least `vocabulary_share` outputs counts as the head."""
-    arena, wants_floats = Arena(), activation_type(runtime) is np.float32
+    arena = Arena()
 
     def pack_one(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
         outputs, inputs = weight.shape
         format = format_for(quantize, inputs, is_vocabulary=outputs >= vocabulary_share)
         packed = pack(runtime, arena, weight.bfloat16().contiguous().view(torch.uint16).numpy(), format)
-        offsets = None if bias is None else pad_outputs(bias.float().numpy())
-        width = padded(outputs)
-
-        def product(given: torch.Tensor) -> torch.Tensor:
-            rows = nn.functional.pad(given, (0, 1)) if inputs % 2 else given.contiguous()
-            rows = rows.float() if wants_floats else rows.bfloat16().view(torch.uint16)
-            result = np.empty((*given.shape[:-1], width), np.float32)
-            runtime.linear(
-                rows.numpy().reshape(-1, packed.inputs), packed, offsets, result.reshape(-1, width)
-            )
-            return torch.from_numpy(result if width == outputs else result[..., :outputs].copy())
-
-        return product
+        return native_product(runtime, packed, outputs, bias)
 
     return pack_one
+
+
+def native_product(runtime: Runtime, packed: Packed, outputs: int, bias: torch.Tensor | None) -> Product:
+    offsets = None if bias is None else pad_outputs(bias.float().numpy())
+    width, wants_floats = padded(outputs), activation_type(runtime) is np.float32
+
+    def product(given: torch.Tensor) -> torch.Tensor:
+        rows = nn.functional.pad(given, (0, 1)) if given.shape[-1] < packed.inputs else given.contiguous()
+        rows = rows.float() if wants_floats else rows.bfloat16().view(torch.uint16)
+        result = np.empty((*given.shape[:-1], width), np.float32)
+        runtime.linear(rows.numpy().reshape(-1, packed.inputs), packed, offsets, result.reshape(-1, width))
+        products = torch.from_numpy(result if width == outputs else result[..., :outputs].copy())
+        return products if given.dtype == torch.float32 else products.to(given.dtype)
+
+    return product
 
 
 def widen(model: nn.Module) -> None:
     """Turns what is not packed into float32, bar the tables of embeddings, which are only looked up."""
     for module in model.modules():
-        if isinstance(module, nn.Embedding):
+        if isinstance(module, nn.Embedding) and not is_stand_in(module.weight):
             module.register_forward_hook(lambda _module, _inputs, output: output.float())
             continue
         for name, value in chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)):
             if value.is_floating_point():
-                packed = value.ndim and not any(value.stride())  # what stands in for packed weights
-                wide = torch.full((), torch.nan).expand(value.shape) if packed else value.float()
+                wide = stand_in(value.shape, torch.float32) if is_stand_in(value) else value.float()
                 setattr(module, name, nn.Parameter(wide, False) if isinstance(value, nn.Parameter) else wide)
 
 

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Set
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ class Checkpoint:
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
-                    keys = {_own_name(key): key for key in file.keys()}  # noqa: SIM118
+                    keys = {own_name(key): key for key in file.keys()}  # noqa: SIM118
                     for name in shapes.keys() & keys:
                         tensor = file.get_slice(keys[name])
                         if (shape := tuple(tensor.get_shape())) != shapes[name]:
@@ -58,6 +59,12 @@ class Checkpoint:
         """The bits of a slice in bfloat16. It may be a view of the file: copy what is to be kept."""
         return self._read(name, rows, columns).to(torch.bfloat16).view(torch.uint16).numpy()
 
+    def tensor(
+        self, name: str, dtype: torch.dtype, rows: range | None = None, columns: range | None = None
+    ) -> torch.Tensor:
+        """A slice of a matrix, which may be a view of the file."""
+        return self._read(name, rows, columns).to(dtype)
+
     def vector(self, name: str, part: range | None = None) -> NDArray[np.float32]:
         return self._read(name, part).to(torch.float32, copy=True).numpy()
 
@@ -77,7 +84,19 @@ def open_checkpoint(
     return (GgufCheckpoint if is_gguf(model) else Checkpoint)(model, shapes, optional)
 
 
-def _own_name(key: str) -> str:
+def stored_slices(folder: Path) -> dict[str, Any]:
+    """Each tensor as its file names and stores it, unread."""
+    slices = {}
+    for path in _weight_files(folder):
+        try:
+            file = safe_open(path, "pt")
+            slices |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from error
+    return slices
+
+
+def own_name(key: str) -> str:
     """The language half of a vision-language model is read as if it were the whole."""
     for prefix, own in LANGUAGE_NAMES.items():
         key = re.sub(prefix, own, key)

@@ -56,20 +56,15 @@ class GgufCheckpoint:
         self, name: str, rows: range | None = None, columns: range | None = None
     ) -> NDArray[np.uint16]:
         """The bits of a slice in bfloat16."""
-        return self._widen(name, torch.bfloat16, rows, columns).view(torch.uint16).numpy()
+        return self.tensor(name, torch.bfloat16, rows, columns).view(torch.uint16).numpy()
 
     def vector(self, name: str, part: range | None = None) -> NDArray[np.float32]:
         values = self._tensors[name].vector()
         part = range(len(values)) if part is None else part
         return values[self._places(part) if self._is_interleaved(name) else np.array(part, np.intp)]
 
-    def tensor(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        if len(self._tensors[name].shape) == 1:
-            return torch.from_numpy(self.vector(name)).to(dtype)
-        return self._widen(name, dtype, None, None)
-
-    def _widen(
-        self, name: str, dtype: torch.dtype, rows: range | None, columns: range | None
+    def tensor(
+        self, name: str, dtype: torch.dtype, rows: range | None = None, columns: range | None = None
     ) -> torch.Tensor:
         tensor = self._tensors[name]
         height, width = tensor.shape
