@@ -31,6 +31,15 @@ def test_a_split_file_serves_on_two_shards(original, tmp_path):
         assert json.loads(reply["message"]["content"]) in ("yes", "no")
 
 
+def test_the_transformers_backend_serves_the_files_own_types(original, tmp_path):
+    path = save_gguf(original, tmp_path / "tiny.gguf", lambda name: "Q4_0" if "attn_v" in name else "Q8_0")
+    with Server(path, "--backend", "transformers") as server:
+        assert server.http.get("/info").json()["model_dtype"] == "Q8_0+Q4_0"
+        answer = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["yes", "no"]}}}
+        reply = chat(server, user("Hi"), response_format=answer, max_tokens=20)
+        assert json.loads(reply["message"]["content"]) in ("yes", "no")
+
+
 def test_a_truncated_file_stops_the_start_with_one_line(original, tmp_path):
     path = save_gguf(original, tmp_path / "tiny.gguf", "Q8_0")
     path.write_bytes(path.read_bytes()[:-1000])

@@ -11,6 +11,8 @@ from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.models.fused.architecture import read_architecture, why_not_fused
+from text_generation_server.models.gguf.config import quantized_types
+from text_generation_server.models.gguf.file import is_gguf, open_gguf
 from text_generation_server.models.gpu import Gpu, refuse_unnoticed_gpu
 
 if TYPE_CHECKING:
@@ -72,6 +74,13 @@ def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runti
         logger.info("The fused decoder does not apply: %s", obstacle)
     name = settings.backend or ("transformers" if obstacle else "fused")
     return Backend(name, dtype, None if no_kernels else runtime)
+
+
+def weight_type(backend: Backend, config: ModelConfig, settings: ShardSettings) -> str:
+    """What /info calls the model's dtype. Without the kernels, all weights are widened."""
+    if backend.runtime and is_gguf(config.folder) and (types := quantized_types(open_gguf(config.folder))):
+        return "+".join(types)
+    return settings.quantize or backend.dtype
 
 
 def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings, group: RankGroup) -> Decoder:

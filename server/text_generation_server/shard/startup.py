@@ -17,7 +17,13 @@ from text_generation_server.distributed.group import RankGroup
 from text_generation_server.distributed.rendezvous import Rendezvous, join_group
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.grammar.internal import CompilerPool, PoolLimits, SizeLimits
-from text_generation_server.models.backends import Backend, choose_backend, load_decoder, start_runtime
+from text_generation_server.models.backends import (
+    Backend,
+    choose_backend,
+    load_decoder,
+    start_runtime,
+    weight_type,
+)
 from text_generation_server.models.config import ModelConfig, read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.generation_config import sampling_defaults
@@ -74,7 +80,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
         max_positions=decoder.max_positions,
         backend=backend.name,
         kernels=backend.runtime.isa if backend.runtime else getattr(decoder, "kernels", "torch"),
-        dtype=settings.quantize or backend.dtype,
+        dtype=weight_type(backend, config, settings),
         device=settings.device,
         tokenizer=tokens,
         weight_blocks=decoder.weight_blocks,

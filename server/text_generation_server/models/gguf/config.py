@@ -1,7 +1,11 @@
 """A GGUF file's hyperparameters, as the config.json that it was converted from would have them."""
 
 import logging
+import math
+from collections import Counter
 from typing import Any
+
+from gguf import GGML_QUANT_SIZES
 
 from text_generation_server.models.gguf.file import GgufFile
 
@@ -72,6 +76,15 @@ def model_settings(file: GgufFile) -> dict[str, Any]:
 def sampling_settings(file: GgufFile) -> dict[str, Any]:
     """As in generation_config.json."""
     return {name: file.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
+
+
+def quantized_types(file: GgufFile) -> list[str]:
+    """Of its tensors, the one with the most weights first. What the file calls itself may be untrue."""
+    weights: Counter[str] = Counter()
+    for tensor in file.tensors.values():
+        if GGML_QUANT_SIZES[tensor.type][0] > 1:
+            weights[tensor.type.name] += math.prod(tensor.shape)
+    return [name for name, _ in weights.most_common()]
 
 
 def _architecture(file: GgufFile) -> str:

@@ -39,7 +39,7 @@ class PackedLayers:
     def restore(self, used: set[nn.Module]) -> None:
         """Reads the weights of these layers after all, as the model uses them in other ways too."""
         for module in used & self._sources.keys():
-            module.weight.data = self._sources[module]["weight"].read()  # type: ignore[union-attr]
+            module.weight.data = self._sources[module]["weight"].read()
 
     def _pack(self, module: Any, is_vocabulary: bool) -> None:
         sources = self._sources[module]
@@ -58,7 +58,7 @@ class PackedLayers:
         # Between the model's own class, which may scale what is looked up, and torch's.
         bases = (_Table,) if type(module) is nn.Embedding else (type(module), _Table)
         module.__class__ = type(type(module).__name__, bases, {})
-        module.runtime, module.table = self._runtime, self._matrix(piece, is_vocabulary)
+        vars(module).update(runtime=self._runtime, table=self._matrix(piece, is_vocabulary))
 
     def _products(self, weight: StoredWeight, biases: Any, is_vocabulary: bool) -> list[Product]:
         products: list[Product] = []

@@ -86,7 +86,7 @@ def open_checkpoint(
 
 def stored_slices(folder: Path) -> dict[str, Any]:
     """Each tensor as its file names and stores it, unread."""
-    slices = {}
+    slices: dict[str, Any] = {}
     for path in _weight_files(folder):
         try:
             file = safe_open(path, "pt")
