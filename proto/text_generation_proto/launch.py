@@ -113,6 +113,12 @@ def run_child(kind: type[S], main: Callable[[S, Callable[[], None]], None]) -> N
     os._exit(status)  # threads that wait in native code would hold up a normal exit
 
 
+def release_memory() -> None:
+    """Gives the system what has been freed, which glibc would keep. Reading a tokenizer leaves much."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def report_hang(reason: str) -> None:
     """Has the launcher restart the shards."""
     _answer(HUNG + reason)

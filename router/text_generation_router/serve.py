@@ -10,7 +10,7 @@ from functools import partial
 
 from text_generation_proto.browser_guard import BrowserGuard
 from text_generation_proto.generate_pb2 import InfoResponse
-from text_generation_proto.launch import RouterSettings, StartupError, report_hang
+from text_generation_proto.launch import RouterSettings, StartupError, release_memory, report_hang
 from text_generation_router.app import create_app
 from text_generation_router.chat.model import ChatModel
 from text_generation_router.chat.template import RenderLimits
@@ -76,6 +76,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
             f"cannot listen on port {port}: {error.strerror}; choose another --port"
         ) from error
     gc.freeze()
+    release_memory()
     announce_ready()
     await server.serve([listener])
     if tracer:

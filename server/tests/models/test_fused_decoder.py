@@ -3,6 +3,8 @@
 import functools
 import json
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +13,13 @@ import torch
 from decoding import BLOCKS, STEP_TOKENS, load, logits_of, make_runtime, run_sharded
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from tiny_models import FAMILIES, save_tiny_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tiny_models import BASE, FAMILIES, save_tiny_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels import available_isas
-from text_generation_server.models.config import read_config
+from text_generation_server.models.config import ModelConfig, read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.fused.architecture import read_architecture
 from text_generation_server.models.fused.decoder import FusedDecoder
@@ -199,6 +201,32 @@ def test_a_model_that_would_run_wrongly_is_refused(tmp_path, change, named):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(StartupError, match=named):
         load(tmp_path, BEST)
+
+
+@pytest.mark.parametrize("longest", [40, 700])
+@pytest.mark.parametrize("family", [*FAMILIES, "dynamic", "longrope"])
+def test_the_architecture_is_that_of_the_stock_model(tmp_path, family, longest):
+    factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 64}
+    rope = {"rope_type": family, "rope_theta": 1e4, "factor": 4.0} | (factors if family == "longrope" else {})
+    kind, settings = FAMILIES.get(family, ("qwen3", {"rope_parameters": rope, "head_dim": 16}))
+    config = AutoConfig.for_model(kind, **BASE | {"attention_bias": True, "mlp_bias": True} | settings)
+    model = read_architecture(ModelConfig(tmp_path, config, False, longest, longest))
+    stock = AutoModelForCausalLM.from_config(config)
+    assert model.shapes == {name: value.shape for name, value in stock.state_dict().items()}
+    (rotary := stock.model.rotary_emb)(torch.empty(0), torch.tensor([[longest - 1]]))
+    assert model.rope_frequencies == pytest.approx(rotary.inv_freq.tolist(), rel=1e-6)
+    assert model.rope_scale == rotary.attention_scaling
+
+
+def test_a_fused_shard_does_without_the_model_classes_of_transformers(models):
+    """They bring torch's compiler, which takes over 100 MB."""
+    program = """
+import pathlib, sys, decoding, text_generation_server.shard.serve
+decoding.load(pathlib.Path(sys.argv[1]), "portable")
+print(sys.modules.keys() & {"transformers.modeling_utils", "torch._dynamo"})
+"""
+    command, tests = [sys.executable, "-c", program, models["llama3"]], Path(__file__).parents[1]
+    assert subprocess.check_output(command, cwd=tests, text=True, timeout=120) == "set()\n"
 
 
 @pytest.mark.parametrize("family", ["llama2", "qwen2"])

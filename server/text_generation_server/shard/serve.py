@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from text_generation_proto.launch import ShardSettings, StartupError
+from text_generation_proto.launch import ShardSettings, StartupError, release_memory
 from text_generation_server.shard.grpc_server import listen
 from text_generation_server.shard.service import ShardService
 from text_generation_server.shard.startup import load_shard
@@ -22,6 +22,7 @@ def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
     gc.enable()
     service = load_shard(settings)
     gc.freeze()
+    release_memory()
     _server = listen(service, settings)  # it stops when it is collected
     signal.signal(
         signal.SIGTERM, partial(_leave, service) if settings.address else signal.default_int_handler

@@ -12,7 +12,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.flags import GrammarFlags
-from text_generation_proto.launch import ShardSettings, StartupError, abandon
+from text_generation_proto.launch import ShardSettings, StartupError, abandon, release_memory
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.distributed.rendezvous import Rendezvous, join_group
 from text_generation_server.grammar import Vocabulary
@@ -73,6 +73,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
         local_size=settings.local_shards,
         interface=settings.interface,
     )
+    release_memory()  # before the weights add to it
     decoder = load_decoder(backend, config, settings, group)
     info = pb.InfoResponse(
         block_tokens=BLOCK_TOKENS,

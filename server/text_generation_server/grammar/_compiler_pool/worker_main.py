@@ -32,11 +32,14 @@ _NICENESS = 5
 def main(connection: Connection, max_bytes: int) -> None:
     # A thread that watched the parent could not run while native code holds the GIL. If the parent is
     # gone already, the socket says so before any work is done.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     text, eos, sizes = unpack(connection.recv_bytes())
     tokens = TokenIndex(text, eos, special=(), encode=None)
     llguidance = LlguidanceEngine(tokens)
     gc.freeze()
+    if trim := getattr(libc, "malloc_trim", None):  # glibc keeps what building those has freed
+        trim(0)
     _restrain(max_bytes)
     connection.send_bytes(b"")
     while True:

@@ -107,9 +107,10 @@ def load_weights(
     embedding = table(_EMBEDDING)
     # As in transformers, a head that was saved with other values counts, whatever the config says.
     tied = _HEAD not in checkpoint or matrices.are_equal(_HEAD, _EMBEDDING, partition.vocabulary)
+    head = embedding if tied else table(_HEAD)  # before the layers, while there is room for a copy of it
     return Weights(
         embedding=embedding,
         layers=[layer(f"model.layers.{index}") for index in range(model.layers)],
         final_norm=checkpoint.vector("model.norm.weight"),
-        head=embedding if tied else table(_HEAD),
+        head=head,
     )
