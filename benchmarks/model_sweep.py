@@ -35,7 +35,7 @@ _BLOCKS = 16
 ROUNDING = 0.02  # the kernels keep 8 bits of an activation on some processors, and 11 or more on others
 
 
-def load(folder, group=None, dtype=torch.bfloat16, native=True, quantize=None, **reading):
+def load(folder, group=None, dtype=torch.bfloat16, native=True, quantize=None, int8_cache=False, **reading):
     return HfDecoder(
         read_config(folder, **{"max_total_tokens": _BLOCKS * BLOCK_TOKENS} | reading),
         kernels.Runtime(kernels.available_isas()[0], 1) if native else None,
@@ -45,6 +45,7 @@ def load(folder, group=None, dtype=torch.bfloat16, native=True, quantize=None, *
         step_tokens=64,
         cache_tokens=_BLOCKS * BLOCK_TOKENS,
         quantize=quantize,
+        int8_cache=int8_cache,
     )
 
 

@@ -66,6 +66,21 @@ def test_jumps_drafts_and_sharing_survive_preemption_in_a_crowd(tiny_model, tigh
     assert tight.log.count("preempted") > preemptions
 
 
+@pytest.mark.slow
+def test_an_8_bit_cache_gives_a_crowd_with_shortcuts_the_bits_of_a_plain_server(tiny_model, tight):
+    requests = [
+        {"inputs": TEXT * count, "max_new_tokens": 40, "repetition_penalty": penalty}
+        for count in (1, 2, 3)
+        for penalty in (0.2, 1.2)
+    ]
+    flags = ["--kv-cache-dtype", "int8", "--num-shard", 2]
+    with Server(tiny_model, *flags, "--speculate", 0, "--prefix-caching", "false") as calm:
+        expected = [calm.generate(**request) for request in requests]
+    with Server(tiny_model, *flags, "--max-batch-prefill-tokens", 24) as busy:
+        assert busy.generate_all(requests) == expected
+    assert tight.generate_all(requests) != expected
+
+
 def test_forced_tokens_are_the_tokenizers_own_and_are_counted(server, plain, tokenizer):
     answer = server.generate(**JSON)
     text, ids = answer["generated_text"], token_ids(answer)

@@ -39,7 +39,7 @@ def make_runtime(isa, threads=2):
     return module.Runtime(name, threads)
 
 
-def load(folder, isa, threads=2, group=None, quantize=None):
+def load(folder, isa, threads=2, group=None, quantize=None, int8_cache=False):
     return FusedDecoder(
         folder,
         read_architecture(read_config(folder)),
@@ -48,6 +48,7 @@ def load(folder, isa, threads=2, group=None, quantize=None):
         step_tokens=STEP_TOKENS,
         cache_tokens=BLOCKS * BLOCK_TOKENS,
         quantize=quantize,
+        int8_cache=int8_cache,
     )
 
 

@@ -14,6 +14,7 @@ WORKING = [
     ("--trust-remote-code", SWITCH, True),
     ("--tokenizer-config-path", "a.json", "a.json"),
     ("--dtype", "float16", "float16"),
+    ("--kv-cache-dtype", "int8", "int8"),
     ("--sharded", "false", False),
     ("--otlp-endpoint", "http://127.0.0.1:4317", "http://127.0.0.1:4317"),
     ("--otlp-service-name", "tgi", "tgi"),
@@ -107,6 +108,12 @@ def test_ignored(start_with, caplog, flag, text):
 def test_refused(start_with, flag, text):
     with pytest.raises(StartupError, match=f"{flag}|{key_of(flag).upper()}"):
         start_with(flag, text)
+
+
+@pytest.mark.parametrize("text", ["fp8_e4m3fn", "fp8_e5m2"])
+def test_a_cache_of_8_bit_floats_is_refused_naming_the_one_of_integers(start_with, text):
+    with pytest.raises(StartupError, match=f"{text}.*int8"):
+        start_with("--kv-cache-dtype", text)
 
 
 def test_short_flags():

@@ -55,6 +55,7 @@ def test_device_and_shards(start, caplog, line, environment, device, shards):
         ("--sharded true", {CUDA: "0"}, "two or more GPUs"),
         ("--num-shard 3", {CUDA: "0,1"}, "a GPU for each shard"),
         ("--quantize int8", {}, f"--quantize.*{CUDA}"),
+        ("--kv-cache-dtype int8", {}, f"--kv-cache-dtype.*{CUDA}"),
         ("--cpu-kernels avx2", {}, f"--cpu-kernels.*{CUDA}"),
         ("--cuda-graphs 1,,2", {}, "--cuda-graphs"),
         ("--cuda-memory-fraction 0", {}, "--cuda-memory-fraction"),

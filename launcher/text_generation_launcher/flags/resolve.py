@@ -45,7 +45,11 @@ def resolve(flags: Flags, environment: Mapping[str, str]) -> Flags:
 def _with_gpus(flags: Flags) -> Flags:
     if flags.device == "cpu":
         return flags
-    for name, value in (("--quantize", flags.quantize), ("--cpu-kernels", flags.cpu_kernels)):
+    for name, value in (
+        ("--quantize", flags.quantize),
+        ("--kv-cache-dtype int8", flags.kv_cache_dtype == "int8"),
+        ("--cpu-kernels", flags.cpu_kernels),
+    ):
         if value:
             raise StartupError(
                 f"{name} works only on the CPU, and a GPU is visible; "

@@ -64,6 +64,12 @@ def assert_within_bfloat16_rounding(logits, folder, sequences):
     assert error.max() <= 1.5 * rounding.max()
 
 
+def divergence_of(decoder, folder, sequences):
+    exact = torch.tensor(reference(folder, sequences, torch.float32)).log_softmax(-1)
+    logits = torch.tensor(np.concatenate(logits_of(decoder, sequences, seed=0)))
+    return (exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean()
+
+
 def assert_identical(first, second):
     for a, b in zip(first, second, strict=True):
         np.testing.assert_array_equal(a.view(np.uint32), b.view(np.uint32))
@@ -82,13 +88,29 @@ def test_smollm_agrees_with_transformers(smollm, isa):
 
 def test_quantized_logits_stay_close_and_ignore_their_company(smollm, models, isa):
     folder, sequences = smollm
-    exact = torch.tensor(reference(folder, sequences, torch.float32)).log_softmax(-1)
-    logits = np.concatenate(logits_of(load(folder, isa, quantize="int8"), sequences, seed=0))
-    divergence = (exact.exp() * (exact - torch.tensor(logits).log_softmax(-1))).sum(-1)
-    assert 0 < divergence.mean() < 0.01  # in nats, so about 1% of perplexity
+    divergence = divergence_of(load(folder, isa, quantize="int8"), folder, sequences)
+    assert 0 < divergence < 0.01  # in nats, so about 1% of perplexity
     for quantize in ("int8", "int4"):
         decoder = load(models["qwen2"], isa, quantize=quantize)
         assert_identical(logits_of(decoder, SEQUENCES, seed=0), logits_of(decoder, SEQUENCES, seed=1))
+
+
+def test_an_8_bit_cache_is_small_and_stays_close(smollm):
+    plain, narrow = (load(smollm[0], BEST, int8_cache=each) for each in (False, True))
+    assert narrow.cache.block_bytes < 0.56 * plain.cache.block_bytes
+    assert divergence_of(plain, *smollm) < divergence_of(narrow, *smollm) < 0.002
+
+
+def test_an_8_bit_cache_bears_a_large_key_bias_and_ignores_its_company(tmp_path, isa):
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    path = save_tiny_model(tmp_path, "qwen2", head_dim=64, rope_parameters=rope) / "model.safetensors"
+    weights = load_file(path)
+    for name in filter(lambda name: name.endswith("k_proj.bias"), weights):
+        weights[name].view(-1, 64)[:, [28, 31, 62]] = torch.tensor([120, -300, 200]).bfloat16()
+    save_file(weights, path)
+    decoder = load(tmp_path, isa, int8_cache=True)
+    assert divergence_of(decoder, tmp_path, SEQUENCES) < 0.001
+    assert_identical(logits_of(decoder, SEQUENCES, seed=0), logits_of(decoder, SEQUENCES, seed=1))
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])

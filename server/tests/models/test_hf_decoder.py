@@ -49,6 +49,18 @@ def test_8_bit_weights_and_activations_add_little_to_the_kernels_rounding(tiny):
     assert plain < quantized < plain + 0.05 * 2**0.5  # each of the two gives 0.05 at most
 
 
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "gpt_oss"])
+def test_an_8_bit_cache_adds_little_to_the_kernels_rounding(tiny, family):
+    plain, narrow = (errors_of(load(tiny(family), int8_cache=each), tiny(family)) for each in (False, True))
+    assert not torch.equal(plain, narrow)
+    assert narrow.median() < plain.median() + 0.03
+
+
+def test_an_8_bit_cache_is_refused_where_torch_attends(tmp_path):
+    with pytest.raises(StartupError, match="one even size; use --kv-cache-dtype auto"):
+        load(save_tiny(tmp_path, "deepseek_v3", v_head_dim=12), int8_cache=True)
+
+
 def test_two_shards_agree_with_transformers_or_say_why_not(tiny, tmp_path):
     refused = {
         "no tensor-parallel plan": tiny("gpt2"),

@@ -9,7 +9,7 @@ _Activations: TypeAlias = NDArray[Any]  # float32, or bfloat16 held as uint16: s
 _Words: TypeAlias = NDArray[np.uint32]
 _Packed: TypeAlias = tuple[NDArray[np.uint8], str, int, int]  # see models/weights/packed.py
 
-def head_words(head_dim: int, /) -> int:
+def head_words(head_dim: int, int8_cache: bool, /) -> int:
     """The 32-bit words that one KV head of one layer takes in a block."""
 
 def block_formats() -> dict[str, tuple[int, int]]:
@@ -113,6 +113,7 @@ class Program:
         epsilon: float,
         softcap: float = 0,
         sinks: _Floats | None = None,
+        int8_cache: bool = False,
     ) -> None:
         """Rotate, store keys and values, and attend. `group_sizes` counts each KV head's query heads."""
 

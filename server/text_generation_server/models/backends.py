@@ -66,6 +66,8 @@ def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runti
         no_kernels = None
     if no_kernels and settings.quantize:
         raise StartupError(f"--quantize can't be used: {no_kernels}")
+    if no_kernels and settings.kv_cache_dtype == "int8":
+        raise StartupError(f"--kv-cache-dtype int8 can't be used: {no_kernels}")
     spread = settings.local_shards < settings.num_shard
     obstacle = no_kernels or why_not_fused(config) or (_NO_SHARED_MEMORY if spread else None)
     if obstacle and settings.backend == "fused":
@@ -99,6 +101,7 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
             step_tokens=settings.max_batch_prefill_tokens,
             cache_tokens=settings.max_batch_total_tokens,
             quantize=settings.quantize,
+            int8_cache=settings.kv_cache_dtype == "int8",
         )
         group.close()
         return decoder
@@ -127,4 +130,5 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
         step_tokens=settings.max_batch_prefill_tokens,
         cache_tokens=settings.max_batch_total_tokens,
         quantize=settings.quantize,
+        int8_cache=settings.kv_cache_dtype == "int8",
     )

@@ -24,7 +24,8 @@ _DEFAULT_CACHE_SHARE = 0.5
 class KVCache:
     """In the host's memory. A block is contiguous over all layers, so only used blocks take memory."""
 
-    def __init__(self, blocks: int, layer_bytes: Sequence[int]) -> None:
+    def __init__(self, blocks: int, layer_bytes: Sequence[int], int8: bool = False) -> None:
+        self.int8 = int8  # whether the kernels keep keys and values in 8 bits
         self.block_bytes = _block_bytes(layer_bytes)
         self._starts = list(accumulate(layer_bytes, initial=0))
         self._memory = map_private(blocks * self.block_bytes)

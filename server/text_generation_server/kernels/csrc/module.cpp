@@ -112,7 +112,7 @@ class CheckedProgram {
   void attention(py::array qkv, py::array angles, py::array cache, py::array output, std::vector<int> group_sizes,
                  int head_dim, int window, std::optional<py::array> query_norm,
                  std::optional<py::array> key_norm, float epsilon, float softcap,
-                 std::optional<py::array> sinks) {
+                 std::optional<py::array> sinks, bool int8_cache) {
     require(head_dim > 0 && head_dim % 2 == 0 && window >= 0, "bad head size or window");
     std::vector<int> first_query{0};
     for (int size : group_sizes) {
@@ -121,12 +121,12 @@ class CheckedProgram {
     }
     const int heads = first_query.back(), kv_heads = group_sizes.size();
     arrays_.push_back(cache);
-    const Rows blocks = as_rows(cache, 4, kv_heads * head_words(head_dim));
+    const Rows blocks = as_rows(cache, 4, kv_heads * HeadLayout{head_dim, int8_cache}.words());
     blocks_ = std::min(blocks_, cache.shape(0));
     program_.attention({floats(qkv, (heads + 2 * kv_heads) * head_dim), floats(angles, head_dim),
                         vector(query_norm, head_dim), vector(key_norm, head_dim), epsilon,
                         float(1 / std::sqrt(head_dim)), head_dim, window, first_query, blocks,
-                        activations(output, heads * head_dim), softcap, vector(sinks, heads)});
+                        activations(output, heads * head_dim), softcap, vector(sinks, heads), int8_cache});
   }
 
   void barrier(py::array counters, int rank) {
@@ -273,7 +273,7 @@ std::vector<float> logprobs(Runtime& runtime, py::array logits, std::vector<int>
 
 PYBIND11_MODULE(_native, module) {
   using namespace pybind11::literals;
-  module.def("head_words", &head_words);
+  module.def("head_words", [](int head_dim, bool int8) { return HeadLayout{head_dim, int8}.words(); });
   module.def("block_formats", [] {
     std::map<std::string, std::pair<int, int>> sizes;
     for (int storage = Q8_0; storage < STORAGES; ++storage)
@@ -321,7 +321,7 @@ PYBIND11_MODULE(_native, module) {
            "gated"_a = false, "needed"_a = py::none())
       .def("attention", &CheckedProgram::attention, "qkv"_a, "angles"_a, "cache"_a, "output"_a, py::kw_only(),
            "group_sizes"_a, "head_dim"_a, "window"_a, "query_norm"_a, "key_norm"_a, "epsilon"_a,
-           "softcap"_a = 0, "sinks"_a = py::none())
+           "softcap"_a = 0, "sinks"_a = py::none(), "int8_cache"_a = false)
       .def("barrier", &CheckedProgram::barrier)
       .def("keep_wanted", &CheckedProgram::keep_wanted)
       .def("timings", &CheckedProgram::timings)

@@ -22,13 +22,22 @@ constexpr int NEED_COLUMNS = 64;  // outputs of a linear layer that are needed o
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
-// 32-bit words that one KV head takes in one block. Keys come first, as [head_dim / 2][token][2],
-// then values, as [strip][token / 2][dimension][2]. Both are thus laid out like packed weights, and in
-// the same 16-bit type. Last, for integers, come each key's scale and then each value's.
-constexpr int key_words(int head_dim) { return head_dim / 2 * BLOCK_TOKENS; }
-constexpr int key_scales_at(int head_dim) { return key_words(head_dim) + key_words(round_up(head_dim, STRIP)); }
-constexpr int value_scales_at(int head_dim) { return key_scales_at(head_dim) + BLOCK_TOKENS; }
-constexpr int head_words(int head_dim) { return value_scales_at(head_dim) + BLOCK_TOKENS; }
+// Where one KV head has what in one block, in 32-bit words. Keys come first, as [head_dim / n][token][n],
+// then values, as [strip][token / n][dimension][n], where a word holds n numbers. Both are thus laid out like
+// packed weights. Then, for integers, come each key's scale and each value's; and last, for 8 bits, the
+// anchor of the keys in bfloat16 (see ops/kv_store.h).
+struct HeadLayout {
+  int head_dim;
+  bool int8;  // or the 16-bit type of the weights
+
+  constexpr int per_word() const { return int8 ? 4 : 2; }
+  constexpr int strip_words() const { return STRIP * BLOCK_TOKENS / per_word(); }
+  constexpr int values() const { return ceil_div(head_dim, per_word()) * BLOCK_TOKENS; }
+  constexpr int key_scales() const { return values() + ceil_div(head_dim, STRIP) * strip_words(); }
+  constexpr int value_scales() const { return key_scales() + BLOCK_TOKENS; }
+  constexpr int anchor() const { return value_scales() + BLOCK_TOKENS; }
+  constexpr int words() const { return anchor() + (int8 ? round_up(head_dim / 2, 16) : 0); }
+};
 
 // A row-major buffer. "Activations" are float32 or bfloat16, as the instruction set prefers.
 struct Rows {
@@ -124,6 +133,7 @@ struct Attention {
   Rows output;                   // activations
   float softcap;                 // scores become softcap * tanh(score / softcap); 0 for none
   const float* sinks;            // or null; for each query head, a score that has no value
+  bool int8_cache;
 };
 
 // Consecutive tokens of one sequence that lie in one block.

@@ -35,12 +35,13 @@ class FusedDecoder:
         step_tokens: int,
         cache_tokens: int | None,
         quantize: str | None = None,
+        int8_cache: bool = False,
     ) -> None:
         partition = partition_of(model, group.rank, group.size)
         weights = load_weights(folder, model, partition, runtime, quantize)
-        layer_bytes = [len(partition.kv_heads) * head_words(model.head_dim) * 4] * model.layers
+        layer_bytes = [len(partition.kv_heads) * head_words(model.head_dim, int8_cache) * 4] * model.layers
         self.blocks = count_host_blocks(layer_bytes, group, cache_tokens)
-        self.cache = KVCache(self.blocks, layer_bytes)
+        self.cache = KVCache(self.blocks, layer_bytes, int8_cache)
         self.max_positions = model.max_positions
         logits = group.shared_zeros((step_tokens, padded(model.vocab_size)), np.float32)
         self._logits = torch.from_numpy(logits)[:, : model.vocab_size]
@@ -146,6 +147,7 @@ def _record(
             query_norm=layer.query_norm,
             key_norm=layer.key_norm,
             epsilon=epsilon,
+            int8_cache=cache.int8,
         )
         if index == model.layers - 1:  # the other tokens have left all they had to in the cache
             program.keep_wanted([residual, attended])

@@ -49,9 +49,11 @@ class HfDecoder:
         step_tokens: int,
         cache_tokens: int | None,
         quantize: str | None = None,
+        int8_cache: bool = False,
     ) -> None:
         self.max_positions = config.max_positions
         self._runtime, self._group, self._device, self._dtype = runtime, group, device, dtype
+        self._int8_cache = int8_cache
         self._embedded: Embedded | None = None
         try:
             self._load(config, quantize)
@@ -60,7 +62,8 @@ class HfDecoder:
         except Exception as error:  # a model's code can fail in any way where we bend it
             logger.debug("The model could not be set up", exc_info=True)
             reason = error if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
-            raise StartupError(f"cannot serve this {config.whole.model_type} model: {reason}") from error
+            how = " with --kv-cache-dtype int8" if int8_cache else ""
+            raise StartupError(f"cannot serve this {config.whole.model_type} model{how}: {reason}") from error
 
     def forward(
         self, spans: Sequence[Span], wanted: Sequence[int], embedded: Embedded | None = None
@@ -121,8 +124,9 @@ class HfDecoder:
         self._check = warmup_check.WarmupCheck(model, probe.width, config.longest)
         self._attention = PagedAttention(model, self._allocate(probe.layers, rows, cache_tokens))
         self.weight_blocks = self.weight_bytes // self._block_bytes
-        # Activations of 8 bits round about as bfloat16 does.
-        dtype = torch.bfloat16 if self._packed else torch.float32 if self._runtime else self._dtype
+        # Activations or a cache of 8 bits round about as bfloat16 does.
+        coarse = self._packed or self._int8_cache
+        dtype = torch.bfloat16 if coarse else torch.float32 if self._runtime else self._dtype
         in_bfloat16 = self._runtime and self._runtime.activation_size == 2
         self._check.run(self.forward, dtype, torch.bfloat16 if in_bfloat16 else dtype)
 
@@ -148,8 +152,12 @@ class HfDecoder:
             from text_generation_server.models.hf import native
 
             if all(map(native.can_attend, layers)):
-                self._map_cache(list(map(native.layer_bytes, layers)), tokens)
+                self._map_cache([native.layer_bytes(heads, self._int8_cache) for heads in layers], tokens)
                 return native.native_layers(self._runtime, layers, self._cache, rows)
+        if self._int8_cache:
+            raise StartupError(
+                "the C++ kernels attend only over keys and values of one even size; use --kv-cache-dtype auto"
+            )
         dtype = torch.float32 if self._runtime else self._dtype
         self._map_cache([layer_width(heads) * dtype.itemsize for heads in layers], tokens)
         return [
@@ -159,7 +167,7 @@ class HfDecoder:
 
     def _map_cache(self, layer_bytes: list[int], tokens: int | None) -> None:
         self.blocks = count_host_blocks(layer_bytes, self._group, tokens)
-        self._cache = KVCache(max(self.blocks, warmup_check.BLOCKS), layer_bytes)
+        self._cache = KVCache(max(self.blocks, warmup_check.BLOCKS), layer_bytes, self._int8_cache)
         self._block_bytes = self._cache.block_bytes
 
     def _replace_embeddings(self, _module: Any, _inputs: Any, output: torch.Tensor) -> None:

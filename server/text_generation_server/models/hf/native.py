@@ -71,8 +71,8 @@ def can_attend(heads: Heads) -> bool:
     return heads.key_size == heads.value_size and heads.key_size % 2 == 0
 
 
-def layer_bytes(heads: Heads) -> int:
-    return heads.keys * head_words(heads.key_size) * 4
+def layer_bytes(heads: Heads, int8_cache: bool) -> int:
+    return heads.keys * head_words(heads.key_size, int8_cache) * 4
 
 
 def native_layers(runtime: Runtime, layers: Sequence[Heads], cache: KVCache, rows: int) -> list[Attend]:
@@ -102,6 +102,7 @@ def native_layers(runtime: Runtime, layers: Sequence[Heads], cache: KVCache, row
             epsilon=0,
             softcap=heads.softcap,
             sinks=None if heads.sinks is None else heads.sinks.detach().float().numpy(),
+            int8_cache=cache.int8,
         )
         inputs = torch.from_numpy(qkv).view(rows, -1, size)
         results = torch.from_numpy(output)[:, : heads.queries * size].view(rows, heads.queries, size)

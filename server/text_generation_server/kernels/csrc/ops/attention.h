@@ -5,6 +5,7 @@
 // queries share the tile.
 
 // Of one chunk's weights, as integers. Times LARGEST_VALUE, and with rounding, it is below 2^31.
+// Times bytes, any sum of a chunk is.
 constexpr float LARGEST_SUM = 520000;
 
 // The softmax of one query, without its division.
@@ -30,26 +31,30 @@ struct Softmax {
   }
 
   // Rewrites the scores from `first` to `end` as Factors, and returns their scale.
+  template <bool INT8>
   INLINE float weigh(int first, int end, const float* value_scales) {
+    using Factor = typename Arithmetic<INT8>::Factor;
+    constexpr bool INTEGERS = Arithmetic<INT8>::INTEGERS;
     Factor* out = reinterpret_cast<Factor*>(scores);
     float* const in = scores;
-    constexpr bool ROUGH = !INTEGER_CACHE && sizeof(Factor) == 2;  // the weights become bfloat16
+    constexpr bool ROUGH = INT8 || (!INTEGERS && sizeof(Factor) == 2);  // the values or the weights have 8 bits
     const Floats top = splat(max), factor = splat(ROUGH ? scale * 1.44269504f : scale);
     Floats all = sum, largest = splat(1e-30f), together{};
     for (int i = first; i < end; i += LANES) {
       const Floats exponent = (load(in + i) - top) * factor;
       Floats weights = ROUGH ? rough_exp2(exponent) : exp(exponent);
       all += weights;
-      if (INTEGER_CACHE) {
-        store(in + i, weights *= load(value_scales + i));
+      if (Arithmetic<INT8>::SCALED) weights *= load(value_scales + i);
+      if (INTEGERS) {
+        store(in + i, weights);
         largest = larger(weights, largest), together += weights;
       } else {
         store(out + i, weights);
       }
     }
     sum = all;
-    if (!INTEGER_CACHE) return 1;
-    const float unit = std::max(sum_lanes(together) / LARGEST_SUM, max_lane(largest) / 32750);
+    if (!INTEGERS) return 1;
+    const float unit = std::max(INT8 ? 0 : sum_lanes(together) / LARGEST_SUM, max_lane(largest) / 32750);
     round_chunk(in + first, end - first, unit, reinterpret_cast<uint16_t*>(out) + first);
     return unit;
   }
@@ -59,7 +64,10 @@ INLINE int first_visible(const Attention& op, int position) {
   return op.window && position >= op.window ? position - op.window + 1 : 0;
 }
 
-void attend(const Attention& op, const Piece& piece, int kv_head) {
+template <bool INT8>
+void attend_to(const Attention& op, const Piece& piece, int kv_head) {
+  using Factor = typename Arithmetic<INT8>::Factor;
+  constexpr bool INTEGERS = Arithmetic<INT8>::INTEGERS;
   const int dim = op.head_dim, first_head = op.first_query[kv_head];
   const int group = op.first_query[kv_head + 1] - first_head, total = piece.count * group;
 
@@ -70,20 +78,24 @@ void attend(const Attention& op, const Piece& piece, int kv_head) {
     const int block_count = (piece.position + (first + count - 1) / group) / BLOCK_TOKENS + 1 - first_block;
     // One block of padding keeps the rows of scores out of each other's cache sets.
     const size_t span = (round_up(block_count, TILE_BLOCKS) | 1) * BLOCK_TOKENS, width = round_up(dim, PANEL_COLUMNS);
-    float *scores = scratch(count * (span + 2 * width) + span), *totals = scores + count * span;
-    float *vectors = totals + count * width, *value_scales = vectors + count * width;
-    const Queries q{op,     kv_head, piece.blocks + first_block,          block_count, span, width,
-                    scores, totals,  reinterpret_cast<Factor*>(vectors), value_scales};
+    float *scores = scratch(count * (span + 3 * width) + span), *totals = scores + count * span;
+    float *vectors = totals + count * width, *unrounded = vectors + count * width;
+    float* value_scales = unrounded + count * width;
+    const Queries<INT8> q{op,     kv_head, piece.blocks + first_block,          block_count, span, width,
+                          scores, totals,  reinterpret_cast<Factor*>(vectors), unrounded,   value_scales};
     const auto row_of = [&](int i) { return piece.row + (first + i) / group; };
     const auto column_of = [&](int i) { return (first_head + (first + i) % group) * dim; };
 
     Softmax softmax[MAX_QUERIES];
     for (int i = 0; i < count; ++i) {
-      const float* query = op.qkv.row<float>(row_of(i)) + column_of(i);
-      const float unit = INTEGER_CACHE ? length_of(query, dim) / INPUT_LENGTH : 1;
+      float* query = op.qkv.row<float>(row_of(i)) + column_of(i);
+      if (INT8) hadamard(query, dim);
+      const float unit = INTEGERS ? length_of(query, dim) / INPUT_LENGTH : 1;
       Factor* vector = q.vectors + i * width;
-      if (INTEGER_CACHE) round_chunk(query, dim, unit, reinterpret_cast<uint16_t*>(vector));
+      if (INTEGERS) round_chunk(query, dim, unit, reinterpret_cast<uint16_t*>(vector));
       else for (int d = 0; d < dim; d += LANES) store(vector + d, load_some(query + d, dim - d, 0));
+      if (INT8)
+        for (int d = 0; d < dim; d += LANES) store(unrounded + i * width + d, load_some(query + d, dim - d, 0) * (1 / unit));
       softmax[i].scores = scores + i * span, softmax[i].scale = unit * op.scale;
     }
     for (int block = 0; block < block_count; block += TILE_BLOCKS) for_each_tile<ScoreTile>(count, q, block);
@@ -98,7 +110,7 @@ void attend(const Attention& op, const Piece& piece, int kv_head) {
       end = std::min(round_up(first_block + block + 1, CHUNK_BLOCKS) - first_block, block_count);
       float scales[MAX_QUERIES];
       for (int i = 0; i < count; ++i)
-        scales[i] = softmax[i].weigh(block * BLOCK_TOKENS, end * BLOCK_TOKENS, value_scales);
+        scales[i] = softmax[i].weigh<INT8>(block * BLOCK_TOKENS, end * BLOCK_TOKENS, value_scales);
       for (int d = 0; d < dim; d += PANEL_COLUMNS) for_each_tile<ValueTile>(count, q, block, end, d, &scales[0]);
     }
     for (int i = 0; i < count; ++i) {
@@ -108,4 +120,8 @@ void attend(const Attention& op, const Piece& piece, int kv_head) {
       for (int d = 0; d < dim; d += LANES) store_some(output + d, dim - d, load(totals + i * width + d) * inverse);
     }
   }
+}
+
+void attend(const Attention& op, const Piece& piece, int kv_head) {
+  (op.int8_cache ? attend_to<true> : attend_to<false>)(op, piece, kv_head);
 }

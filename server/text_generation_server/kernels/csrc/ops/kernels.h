@@ -26,6 +26,7 @@
 #include "block_linear.h"
 #include "linear.h"
 #include "norm.h"
+#include "hadamard.h"
 #include "kv_store.h"
 #include "attention_tiles.h"
 #include "attention.h"

@@ -1,11 +1,10 @@
 // RoPE, and writing to the paged cache.
 
-constexpr bool INTEGER_CACHE = FULL_STORAGE == INT16;
-constexpr int STRIP_WORDS = STRIP * BLOCK_TOKENS / 2;
-constexpr float LARGEST_VALUE = 4090;  // as an integer; see LARGEST_SUM
+constexpr float LARGEST_VALUE = 4090;  // as a 16-bit integer; see LARGEST_SUM
 
+template <bool INT8>
 INLINE uint32_t* head_in_block(const Attention& op, int block, int kv_head) {
-  return op.cache.row<uint32_t>(block) + kv_head * head_words(op.head_dim);
+  return op.cache.row<uint32_t>(block) + kv_head * HeadLayout{op.head_dim, INT8}.words();
 }
 
 INLINE void norm_and_rotate(const Attention& op, float* head, const float* norm, const float* angles) {
@@ -20,12 +19,6 @@ INLINE void norm_and_rotate(const Attention& op, float* head, const float* norm,
   }
 }
 
-// Writes whole vectors of the cache's type. `scale` counts only for integers.
-INLINE void to_cache_type(const float* x, int n, float scale, uint16_t* out) {
-  if (INTEGER_CACHE) return round_chunk(x, n, scale, out);
-  for (int i = 0; i < n; i += LANES) store(out + i, load_some(x + i, n - i, 0));
-}
-
 // NaN if any is.
 INLINE float largest_magnitude(const float* x, int n) {
   Floats most = splat(1e-30f), nan{};
@@ -36,15 +29,76 @@ INLINE float largest_magnitude(const float* x, int n) {
   return max_lane(most) + sum_lanes(nan);
 }
 
+// Writes whole vectors of the cache's 16-bit type. `scale` counts only for integers.
+INLINE void to_16_bits(const float* x, int n, float scale, uint16_t* out) {
+  if (FULL_STORAGE == INT16) return round_chunk(x, n, scale, out);
+  for (int i = 0; i < n; i += LANES) store(out + i, load_some(x + i, n - i, 0));
+}
+
+INLINE void store_16_bits(uint32_t* head, int slot, const float* key, const float* value, int dim, float* spare) {
+  const HeadLayout at{dim, false};
+  // Slots past the end are multiplied by 0, which would not erase a NaN left by the last owner.
+  if (slot == 0) std::memset(head + at.values(), 0, (at.words() - at.values()) * 4);
+  float* scales = reinterpret_cast<float*>(head) + slot;
+  float &key_scale = scales[at.key_scales()], &value_scale = scales[at.value_scales()];
+  if (FULL_STORAGE == INT16) {
+    key_scale = length_of(key, dim) / INPUT_LENGTH;
+    value_scale = largest_magnitude(value, dim) / LARGEST_VALUE;
+  }
+  uint16_t* rounded = reinterpret_cast<uint16_t*>(spare);
+  to_16_bits(key, dim, key_scale, rounded);
+  for (int d = 0; d < dim; d += 2) head[d / 2 * BLOCK_TOKENS + slot] = load<uint32_t>(rounded + d);
+  to_16_bits(value, dim, value_scale, rounded);
+  for (int d = 0; d < dim; d += LANES) {
+    const Words wide = __builtin_convertvector(load<Halves>(rounded + d), Words);
+    uint32_t* pair = head + at.values() + d / STRIP * at.strip_words() + slot / 2 * STRIP + d % STRIP;
+    const Words both = slot % 2 ? (load<Words>(pair) & 0xffff) | wide << 16 : wide;
+    __builtin_memcpy(pair, &both, sizeof both);
+  }
+}
+
+// Where the i-th number of a word of bytes is: the first pair has the low bytes of its halves, the second the high.
+constexpr int byte_shift(int i) { return i % 2 * 16 + i / 2 * 8; }
+
+// A few channels of a key are far larger than the rest, most of all under a bias, and would leave those no bits.
+// So keys are rotated, as the queries will be. And as RoPE turns those channels slowly, a key is stored less the
+// first of its block, the anchor, wherever that makes it smaller. Its scale is then negative.
+INLINE void store_8_bits(uint32_t* head, int slot, float* key, const float* value, int dim, float* spare) {
+  const HeadLayout at{dim, true};
+  uint16_t *anchor = reinterpret_cast<uint16_t*>(head + at.anchor()), *rounded = reinterpret_cast<uint16_t*>(spare);
+  hadamard(key, dim);
+  if (slot == 0) {
+    for (int d = 0; d < dim; d += LANES) store(anchor + d, load_some(key + d, dim - d, 0));
+    std::memset(head + at.value_scales(), 0, BLOCK_TOKENS * 4);  // as above, but no byte is NaN
+  }
+  float* relative = spare + round_up(dim, LANES);
+  for (int d = 0; d < dim; d += LANES)
+    store(relative + d, load_some(key + d, dim - d, 0) - load_some(anchor + d, LANES, 0));
+  const float whole = largest_magnitude(key, dim), rest = largest_magnitude(relative, dim);
+  const float key_scale = (rest < whole ? -rest : whole) / 127, value_scale = largest_magnitude(value, dim) / 127;
+  float* scales = reinterpret_cast<float*>(head) + slot;
+  scales[at.key_scales()] = key_scale, scales[at.value_scales()] = value_scale;
+
+  round_chunk(rest < whole ? relative : key, dim, key_scale, rounded);
+  for (int d = 0; d < dim; d += 4) {
+    const uint32_t low = load<uint32_t>(rounded + d) & 0xff00ff, high = load<uint32_t>(rounded + d + 2) & 0xff00ff;
+    head[d / 4 * BLOCK_TOKENS + slot] = low | high << 8;
+  }
+  round_chunk(value, dim, value_scale, rounded);
+  const int shift = byte_shift(slot % 4);
+  for (int d = 0; d < dim; d += LANES) {
+    const Words bytes = __builtin_convertvector(load<Halves>(rounded + d), Words) & 0xff;
+    uint32_t* quad = head + at.values() + d / STRIP * at.strip_words() + slot / 4 * STRIP + d % STRIP;
+    const Words all = (load<Words>(quad) & ~(0xffu << shift)) | bytes << shift;
+    __builtin_memcpy(quad, &all, sizeof all);
+  }
+}
+
 // Rotates the piece's queries in place, and writes its keys and values to the cache.
 void store_keys_values(const Attention& op, const Piece& piece, int kv_head) {
   const int dim = op.head_dim, query_heads = op.first_query.back(), kv_heads = op.first_query.size() - 1;
-  uint32_t* keys = head_in_block(op, piece.blocks[piece.position / BLOCK_TOKENS], kv_head);
-  uint32_t* values = keys + key_words(dim);
-  // Slots past the end are multiplied by 0, which would not erase a NaN left by the last owner.
-  if (piece.position % BLOCK_TOKENS == 0) std::memset(values, 0, (head_words(dim) - key_words(dim)) * 4);
-  float* scales = reinterpret_cast<float*>(keys);
-  uint16_t* rounded = reinterpret_cast<uint16_t*>(scratch(round_up(dim, LANES)));
+  const int block = piece.blocks[piece.position / BLOCK_TOKENS];
+  float* spare = scratch(2 * round_up(dim, LANES));
 
   for (int i = 0; i < piece.count; ++i) {
     float* heads = op.qkv.row<float>(piece.row + i);
@@ -56,19 +110,7 @@ void store_keys_values(const Attention& op, const Piece& piece, int kv_head) {
     norm_and_rotate(op, key, op.key_norm, angles);
 
     const int slot = (piece.position + i) % BLOCK_TOKENS;
-    float &key_scale = scales[key_scales_at(dim) + slot], &value_scale = scales[value_scales_at(dim) + slot];
-    if (INTEGER_CACHE) {
-      key_scale = length_of(key, dim) / INPUT_LENGTH;
-      value_scale = largest_magnitude(value, dim) / LARGEST_VALUE;
-    }
-    to_cache_type(key, dim, key_scale, rounded);
-    for (int d = 0; d < dim; d += 2) keys[d / 2 * BLOCK_TOKENS + slot] = load<uint32_t>(rounded + d);
-    to_cache_type(value, dim, value_scale, rounded);
-    for (int d = 0; d < dim; d += LANES) {
-      const Words wide = __builtin_convertvector(load<Halves>(rounded + d), Words);
-      uint32_t* pair = values + d / STRIP * STRIP_WORDS + slot / 2 * STRIP + d % STRIP;
-      const Words both = slot % 2 ? (load<Words>(pair) & 0xffff) | wide << 16 : wide;
-      __builtin_memcpy(pair, &both, sizeof both);
-    }
+    if (op.int8_cache) store_8_bits(head_in_block<true>(op, block, kv_head), slot, key, value, dim, spare);
+    else store_16_bits(head_in_block<false>(op, block, kv_head), slot, key, value, dim, spare);
   }
 }

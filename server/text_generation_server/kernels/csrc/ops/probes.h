@@ -27,6 +27,7 @@ double multiply_idly(int rounds) {
   constexpr int SUMS = LANES == 16 ? 16 : 12;
   volatile uint32_t opaque = 0;
   Words x[2] = {Words{} + opaque, Words{} + opaque};
+  using Sum = Arithmetic<false>::Sum;
   Sum sums[SUMS];
   UNROLL for (Sum& sum : sums) sum = (Sum)(Words{} + opaque);
   for (int round = 0; round < rounds; ++round) UNROLL for (Sum& sum : sums) {

@@ -73,6 +73,25 @@ INLINE float sum_lanes(Floats v) {
   return lanes[0];
 }
 
+// Each lane gets the one whose number differs from its own in this bit.
+template <int BIT>
+INLINE Floats swap_lanes(Floats v) {
+#if defined(__clang__)
+  Floats swapped;
+  UNROLL for (int i = 0; i < LANES; ++i) swapped[i] = v[i ^ BIT];
+  return swapped;
+#else
+  return __builtin_shuffle(v, lane_numbers() ^ BIT);
+#endif
+}
+
+// Each lane gets the sum of all.
+template <int BIT = LANES / 2>
+INLINE Floats sum_in_lanes(Floats v) {
+  if constexpr (BIT) return sum_in_lanes<BIT / 2>(v + swap_lanes<BIT>(v));
+  else return v;
+}
+
 INLINE float max_lane(Floats v) {
   float best = v[0];
   UNROLL for (int i = 1; i < LANES; ++i) best = v[i] > best ? v[i] : best;
