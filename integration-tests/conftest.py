@@ -31,9 +31,10 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tight(tiny_model):
-    """Like `sharded`, with a smaller cache and longer drafts, for crowds that need no trained weights."""
+    """Like `sharded`, with a smaller cache and a draft model, for crowds that need no trained weights."""
     budgets = ["--max-batch-prefill-tokens", 24, "--max-batch-total-tokens", 320]
-    with Server(tiny_model, "--num-shard", 2, "--speculate", 6, *budgets) as running:
+    drafts = ["--speculate", 6, "--draft-model", tiny_model]
+    with Server(tiny_model, "--num-shard", 2, *drafts, *budgets) as running:
         yield running
 
 

@@ -63,7 +63,7 @@ def test_jumps_drafts_and_sharing_survive_preemption_in_a_crowd(tiny_model, tigh
         expected = [calm.generate(**request) for request in requests]
     preemptions = tight.log.count("preempted")
     assert tight.generate_all(requests) == expected
-    assert tight.log.count("preempted") > preemptions
+    assert tight.log.count("preempted") > preemptions and "draft model has failed" not in tight.log
 
 
 @pytest.mark.slow

@@ -87,9 +87,10 @@ def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> N
     rank = torchrun.rank
     address = network.address_towards(torchrun.master_addr, torchrun.master_port)
     host.bind(address, flags.shard_port + rank, "--shard-port").close()  # before a long load
+    draft_folder = _get_draft_model(flags) if rank == 0 else None
     model_folder, model_sha = _get_model(flags)
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
-    settings = shard_settings(flags, private, rank, "", model_folder)
+    settings = shard_settings(flags, private, rank, "", model_folder, draft_folder)
     settings = under_torchrun(settings, flags, torchrun, address, model_sha)
     shard = Child(f"shard {rank}", "text_generation_server", settings)
     watchdog = ShardWatchdog(shard, settings.ping_seconds)
@@ -106,13 +107,14 @@ def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> N
 def _start(flags: Flags, listener: socket.socket, cleanup: ExitStack) -> Supervisor:
     path = flags.tokenizer_config_path
     templates = read_chat_templates(path) if path else ChatTemplates()
+    draft_folder = None if flags.shard_host else _get_draft_model(flags)
     model_folder, model_sha = ("", None) if flags.shard_host else _get_model(flags)
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
     started = itertools.count()
 
     def start_shard(rank: int) -> Child:
         rendezvous = f"{private}/rendezvous-{next(started) // flags.num_shard}"
-        settings = shard_settings(flags, private, rank, rendezvous, model_folder)
+        settings = shard_settings(flags, private, rank, rendezvous, model_folder, draft_folder)
         return Child(f"shard {rank}", "text_generation_server", settings)
 
     ranks = range(0 if flags.shard_host else flags.num_shard)
@@ -127,17 +129,27 @@ def _start(flags: Flags, listener: socket.socket, cleanup: ExitStack) -> Supervi
 
 
 def _get_model(flags: Flags) -> tuple[str, str | None]:
+    return _download(flags, "--model-id", flags.model_id, flags.revision, flags.num_shard)
+
+
+def _get_draft_model(flags: Flags) -> str | None:
+    return _download(flags, "--draft-model", flags.draft_model, None, 1)[0] if flags.draft_model else None
+
+
+def _download(
+    flags: Flags, flag: str, model: str, revision: str | None, shards: int
+) -> tuple[str, str | None]:
     # Imported late, so that --help and mistakes in the flags are answered at once.
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     from text_generation_launcher.model.download import ModelSource
 
-    source = ModelSource(flags.model_id, flags.revision, flags.huggingface_hub_cache, flags.trust_remote_code)
+    source = ModelSource(model, revision, flags.huggingface_hub_cache, flags.trust_remote_code, flag)
     with disable_progress_bars():
         heads = source.config().get("num_attention_heads")
-    if isinstance(heads, int) and flags.num_shard > heads:
+    if isinstance(heads, int) and shards > heads:
         raise StartupError(
-            f"cannot split {flags.model_id} over {flags.num_shard} shards: it has {heads} attention heads; "
+            f"cannot split {model} over {shards} shards: it has {heads} attention heads; "
             f"use --num-shard {heads} or fewer"
         )
     if flags.json_output:

@@ -144,6 +144,8 @@ class BudgetFlags(Section, title="token budgets"):
 
 class ShortcutFlags(Section, title="shortcuts"):
     speculate: int = flag(8, values.whole_number(0, 64), "tokens to guess ahead; 0 for none", shared=True)
+    draft_model: str | None = flag(None, str, shared=True,
+        help="a small model with the same vocabulary that guesses them, named as --model-id is")
     disable_jump_forward: bool = switch(shared=True,
         help="choose even the tokens that a grammar forces one by one")
     prefix_caching: bool = flag(True, values.boolean, "true or false: share common starts of prompts")

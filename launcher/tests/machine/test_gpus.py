@@ -56,6 +56,8 @@ def test_device_and_shards(start, caplog, line, environment, device, shards):
         ("--num-shard 3", {CUDA: "0,1"}, "a GPU for each shard"),
         ("--quantize int8", {}, f"--quantize.*{CUDA}"),
         ("--kv-cache-dtype int8", {}, f"--kv-cache-dtype.*{CUDA}"),
+        ("--draft-model a/b", {}, f"--draft-model.*{CUDA}"),
+        ("--draft-model a/b --speculate 0", {CUDA: ""}, "--speculate 0"),
         ("--cpu-kernels avx2", {}, f"--cpu-kernels.*{CUDA}"),
         ("--cuda-graphs 1,,2", {}, "--cuda-graphs"),
         ("--cuda-memory-fraction 0", {}, "--cuda-memory-fraction"),

@@ -37,6 +37,8 @@ def resolve(flags: Flags, environment: Mapping[str, str]) -> Flags:
         flags = replace(
             flags, rope_scaling=flags.rope_scaling or "linear", rope_factor=flags.rope_factor or 1.0
         )
+    if flags.draft_model and not flags.speculate:
+        raise StartupError("--speculate 0 leaves --draft-model nothing to guess; drop one of them")
     if not flags.shard_host:
         flags = _with_gpus(replace(flags, gpus=find_gpus(environment)))
     return _with_budgets(_with_shards(_with_hosts(flags, environment)))
@@ -49,6 +51,7 @@ def _with_gpus(flags: Flags) -> Flags:
         ("--quantize", flags.quantize),
         ("--kv-cache-dtype int8", flags.kv_cache_dtype == "int8"),
         ("--cpu-kernels", flags.cpu_kernels),
+        ("--draft-model", flags.draft_model),
     ):
         if value:
             raise StartupError(

@@ -32,6 +32,7 @@ class ModelSource:
     revision: str | None
     cache: str | None
     with_code: bool
+    flag: str = "--model-id"  # that names it
 
     @property
     def is_folder(self) -> bool:
@@ -78,7 +79,7 @@ class ModelSource:
         return folder, None if self.is_folder else folder.name
 
     def _download_gguf(self) -> tuple[Path, str | None]:
-        model = choose(self.name, self.tag, gguf_models(self._files()))
+        model = choose(self.flag, self.name, self.tag, gguf_models(self._files()))
         if self.is_folder:
             return Path(self.name).expanduser().resolve() / model, None
         with self._hub() as options:
@@ -102,7 +103,7 @@ class ModelSource:
     def _refuse_only_gguf(self) -> None:
         files = self._files()
         if (models := gguf_models(files)) and not any(name.endswith(".safetensors") for name in files):
-            raise StartupError(f"{self.name!r} holds GGUF files; {advice(self.name, models)}")
+            raise StartupError(f"{self.name!r} holds GGUF files; {advice(self.flag, self.name, models)}")
 
     def _refuse_adapter(self, folder: Path) -> None:
         if found := [name for name in _ADAPTER_FILES if (folder / name).exists()]:
@@ -139,7 +140,7 @@ class ModelSource:
             raise
         except errors.HFValidationError as error:
             raise StartupError(
-                f"--model-id {name!r} is neither a folder, a file nor a Hub id like owner/name"
+                f"{self.flag} {name!r} is neither a folder, a file nor a Hub id like owner/name"
             ) from error
         except errors.GatedRepoError as error:
             raise StartupError(f"{name!r} is gated; accept its terms on the Hub and set HF_TOKEN") from error
@@ -148,7 +149,7 @@ class ModelSource:
         except Exception as error:  # the Hub's own errors, those of its HTTP library, and a full disk
             no_file = f"there is no file {name!r}, and " if name.endswith(".gguf") else ""
             raise StartupError(
-                f"{no_file}cannot get the model {name!r}; check --model-id, the network, "
+                f"{no_file}cannot get the model {name!r}; check {self.flag}, the network, "
                 f"and HF_TOKEN if it is private ({_first_line(error)})"
             ) from error
 

@@ -17,21 +17,22 @@ def gguf_models(files: Iterable[str]) -> list[str]:
     return sorted({parts_of(name)[0] for name in named})
 
 
-def choose(source: str, tag: str, models: list[str]) -> str:
+def choose(flag: str, source: str, tag: str, models: list[str]) -> str:
     if not models:
         raise StartupError(f"{source!r} has no GGUF file; drop :{tag}")
     match _tagged(tag, models):
         case [model]:
             return model
         case []:
-            raise StartupError(f"{source!r} has no GGUF file for {tag!r}; {advice(source, models)}")
+            raise StartupError(f"{source!r} has no GGUF file for {tag!r}; {advice(flag, source, models)}")
         case several:
-            raise StartupError(f"{source!r} has several files for {tag!r}; {advice(source, models, several)}")
+            how = advice(flag, source, models, several)
+            raise StartupError(f"{source!r} has several files for {tag!r}; {how}")
 
 
-def advice(source: str, models: list[str], offered: list[str] | None = None) -> str:
+def advice(flag: str, source: str, models: list[str], offered: list[str] | None = None) -> str:
     tags = [_tag_of(model, models) for model in offered or models]
-    return f"use --model-id {source}:TAG, where TAG is one of {', '.join(tags)}"
+    return f"use {flag} {source}:TAG, where TAG is one of {', '.join(tags)}"
 
 
 def _tagged(tag: str, models: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from text_generation_proto.launch import RouterSettings, Settings, ShardSettings
 
 
 def shard_settings(
-    flags: Flags, private: str, rank: int, rendezvous: str, model_folder: str
+    flags: Flags, private: str, rank: int, rendezvous: str, model_folder: str, draft_folder: str | None
 ) -> ShardSettings:
     local_shards = flags.torchrun.local_world_size if flags.torchrun else flags.num_shard
     flags = replace(flags, shard_threads=flags.shard_threads or max(1, host.usable_cores() // local_shards))
@@ -21,6 +21,7 @@ def shard_settings(
         local_shards=local_shards,
         rendezvous=rendezvous,
         model_folder=model_folder,
+        draft_folder=draft_folder,
         device=flags.device,
     )
 

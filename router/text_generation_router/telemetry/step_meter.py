@@ -28,6 +28,7 @@ class StepMeter:
         self._method = "prefill" if catching_up else "decode"
         if step.slices:
             metrics.steps.add(1, self._method)
+            metrics.drafted.add(sum(step_slice.drafted for step_slice in step.slices))
         if joining:
             metrics.joining.observe(joining)
         if 0 < joining < len(step.slices):
@@ -42,12 +43,14 @@ class StepMeter:
             metrics.step_successes.add(1, self._method)
             metrics.step.observe(seconds, self._method)
             metrics.forward.observe(result.seconds, self._method)
-            metrics.skipped.observe(sum(output.accepted for output in result.generations))
+            metrics.skipped.observe(accepted := sum(output.accepted for output in result.generations))
+            metrics.accepted.add(accepted)
         if (now := result.totals) != (before := self._totals):
             self._totals = now
             metrics.masks.add(now.masks - before.masks)
             metrics.mask_seconds.add(now.mask_seconds - before.mask_seconds)
             metrics.forced.add(now.forced_tokens - before.forced_tokens)
+            metrics.draft_seconds.add(now.draft_seconds - before.draft_seconds)
             for name, total in now.warper_seconds.items():
                 metrics.warper_seconds.add(total - before.warper_seconds.get(name, 0), name)
 

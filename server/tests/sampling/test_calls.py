@@ -6,6 +6,8 @@ from choosing import DELTA, GAMMA, ops_for
 from replies import FORMATS, guide_for, read, request_for, tool
 
 from text_generation_proto.generate_pb2 import Sampling, Token
+from text_generation_server.drafting.costs import PassCosts
+from text_generation_server.drafting.drafter import Drafter
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.sampling.guides import calls as calls_guide
 from text_generation_server.sampling.state import SamplingState
@@ -43,11 +45,12 @@ def generate(form, script, shortcuts, replay=(), budget=999, steered=False, **sa
         [1], Sampling(**sampling), guide_for(request, VOCABULARY, budget), max_new_tokens=budget
     )
     state.replay = [Token(id=token) for token in replay]
-    lookahead, tokens, marked = Lookahead(CHOOSER, shortcuts, 8 * shortcuts), [], False
-    lookahead.start(state)
+    lookahead, tokens, marked = Lookahead(CHOOSER, shortcuts), [], False
+    drafter = Drafter(8 * shortcuts, PassCosts(8), measured=False)
+    drafter.start(state)
     while EOS not in tokens:
         assert state.left and not state.error
-        draft = lookahead.draft(state, 1)
+        draft = drafter.draft({1: state}, 1).get(1, [])
         rows = [logits(script, tokens + draft[:count]) for count in range(len(draft) + 1)]
         lookahead.run(torch.stack(rows), [turn := RequestStep(state, 0, draft)])
         tokens += [each.token for each in turn.chosen]

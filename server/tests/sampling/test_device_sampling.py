@@ -11,6 +11,8 @@ from choosing import chooser_for, ops_for, random_state, vocabulary_of
 from fake_device import DEVICE, FakeDevice, Remote
 
 from text_generation_proto.generate_pb2 import PrepareRequest, Sampling, Slice, Step
+from text_generation_server.drafting.costs import PassCosts
+from text_generation_server.drafting.drafter import Drafter
 from text_generation_server.grammar import compile_grammar
 from text_generation_server.sampling.guides.guide import GrammarGuide
 from text_generation_server.sampling.state import SamplingState
@@ -38,7 +40,7 @@ def step(make_states, drafts=(), logits=None):
             row += 1 + len(turns[-1].draft)
         scores = place(logits_for(row) if logits is None else logits.clone())
         with FakeDevice() as device:
-            Lookahead(CHOOSER, True, 8).run(scores, turns)
+            Lookahead(CHOOSER, True).run(scores, turns)
         outcomes.append([(t.chosen, t.accepted, t.state.error, t.state.input_ids.tolist()) for t in turns])
     assert outcomes[0] == outcomes[1]
     return turns, device.waits
@@ -146,12 +148,13 @@ def test_scoring_a_prompt_waits_once_or_twice_more(top_n, waits):
             ops_for("torch"),
             Mock(),
             CHOOSER,
-            Lookahead(CHOOSER, True, 0),
+            Lookahead(CHOOSER, True),
+            Drafter(0, PassCosts(8), measured=False),
             Mock(build=lambda calls: [], seconds=dict),
         )
         sampling = Sampling(top_n_tokens=top_n)
         sampler.prepare(PrepareRequest(id=1, prompt=[1, 2, 3], max_new_tokens=5, sampling=sampling), Future())
         piece, logits = Slice(id=1, tokens=[1, 2, 3], scored=[2, 3], choose=True), place(logits_for(3))
         with FakeDevice() as device:
-            results.append(sampler.choose(Step(slices=[piece]), logits))
+            results.append(sampler.choose(Step(slices=[piece]), logits, 0).generations[:])
     assert results[0] == results[1] and device.waits == waits

@@ -15,10 +15,12 @@ import torch
 from choosing import DELTA, GAMMA, ops_for
 
 from text_generation_proto.generate_pb2 import PrepareRequest, Sampling, Slice, Step, Token
+from text_generation_server.drafting.costs import PassCosts
+from text_generation_server.drafting.drafter import Drafter
 from text_generation_server.grammar import Vocabulary, compile_grammar
 from text_generation_server.kernels import available_isas
-from text_generation_server.sampling.drafts import Drafter
 from text_generation_server.sampling.guides.guide import GrammarGuide
+from text_generation_server.sampling.ngrams import NgramIndex
 from text_generation_server.sampling.state import SamplingState
 from text_generation_server.shard.lookahead import Lookahead, RequestStep
 from text_generation_server.shard.sampler import Sampler
@@ -64,14 +66,14 @@ def random_states(seed):
 
 def generate(states, jump_forward, speculate):
     """Each choice's tokens, and how many steps they took in all."""
-    lookahead = Lookahead(CHOOSER, jump_forward, speculate)
+    lookahead, drafter = Lookahead(CHOOSER, jump_forward), Drafter(speculate, PassCosts(8), measured=False)
     outputs, steps = {state: [] for state in states}, 0
     for state in states:
-        lookahead.start(state)
+        drafter.start(state)
     while live := [c for c, out in outputs.items() if c.left and EOS not in [each.token for each in out]]:
         rows, turns = [], []
         for state in live:
-            known, draft = state.input_ids.tolist(), lookahead.draft(state, 1)
+            known, draft = state.input_ids.tolist(), drafter.draft({1: state}, 1).get(1, [])
             turns.append(RequestStep(state, len(rows), draft))
             rows += [model(known + draft[:count]) for count in range(len(draft) + 1)]
         lookahead.run(torch.stack(rows), turns)
@@ -110,7 +112,7 @@ def test_a_jump_takes_no_step_and_stops_where_a_longer_token_could_reach_past_it
     state = make_state(GRAMMARS[1], 50)
     logits = torch.zeros(1, len(PIECES))
     logits[0, PIECES.index("{")] = 1  # the first token stays the model's choice
-    Lookahead(CHOOSER, True, 4).run(logits, [turn := RequestStep(state, 0, [])])
+    Lookahead(CHOOSER, True).run(logits, [turn := RequestStep(state, 0, [])])
     assert [PIECES[each.token] for each in turn.chosen] == ["{", '"', "name", '":']
     assert [PIECES[token] for token in state.likely] == [' "']
 
@@ -130,7 +132,7 @@ def test_forced_text_is_cut_at_the_budget(budget):
 def test_a_jump_is_cut_short_where_steering_each_token_is_costly(budget):
     def jumped(text):
         state = make_state({"type": "json", "value": {"const": text}}, budget)
-        Lookahead(CHOOSER, True, 0).run(model([1])[None], [turn := RequestStep(state, 0, [])])
+        Lookahead(CHOOSER, True).run(model([1])[None], [turn := RequestStep(state, 0, [])])
         return len(turn.chosen)
 
     text = "x7 " * 200
@@ -141,25 +143,25 @@ def test_a_jump_is_cut_short_where_steering_each_token_is_costly(budget):
 
 @pytest.mark.parametrize("method", ["narrow", "choose"])
 def test_a_step_during_shutdown_waits_instead_of_failing(method):
-    sampler = Sampler(Mock(), Mock(), CHOOSER, Lookahead(CHOOSER, True, 4), Mock(build=lambda calls: []))
+    sampler = Sampler(Mock(), Mock(), CHOOSER, Lookahead(CHOOSER, True), Mock(), Mock(build=lambda calls: []))
     sampler.prepare(PrepareRequest(id=1, prompt=[1], max_new_tokens=5), Future())
     sampler.close()
-    buffer = np.ones((1, 2), bool) if method == "narrow" else model([1])[None]
+    arguments = [np.ones((1, 2), bool)] if method == "narrow" else [model([1])[None], 0]
     step = Step(slices=[Slice(id=1, tokens=[1], choose=True)])
-    thread = threading.Thread(target=getattr(sampler, method), args=(step, buffer), daemon=True)
+    thread = threading.Thread(target=getattr(sampler, method), args=(step, *arguments), daemon=True)
     thread.start()
     thread.join(0.2)
     assert thread.is_alive()
 
 
 def test_drafts_continue_the_longest_match_and_stop_once_they_keep_failing():
-    drafter = Drafter([1, 2, 3, 4, 5, 6, 9, 3, 7, 1, 2, 3])
-    assert drafter.guess(3, 0) == [4, 5, 6] and drafter.guess(3, 0.4) == [4]
-    assert Drafter([5, 6, 5, 6]).guess(5, 0) == [5, 6, 5, 6, 5]
+    ngrams = NgramIndex([1, 2, 3, 4, 5, 6, 9, 3, 7, 1, 2, 3])
+    assert ngrams.guess(3, 0)[0] == [4, 5, 6] and ngrams.guess(3, 0.4) == ([4], [0.5])
+    assert NgramIndex([5, 6, 5, 6]).guess(5, 0)[0] == [5, 6, 5, 6, 5]
     rng = random.Random(0)
     for _ in range(300):
-        drafter.observe(rng.randrange(20), forced=False)
-    assert drafter.guess(3, 0.5) == []
+        ngrams.observe(rng.randrange(20), forced=False)
+    assert ngrams.guess(3, 0.5) == ([], [])
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from text_generation_proto.generate_pb2 import Sampling, Token
 from text_generation_server.grammar import GrammarError
-from text_generation_server.sampling.drafts import Drafter
 from text_generation_server.sampling.guides.guide import Guide
+from text_generation_server.sampling.ngrams import NgramIndex
 from text_generation_server.warpers.plugin import Warper
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class SamplingState:
         self.left = max_new_tokens
         self.masked = False  # whether `bitmask` has been worked out for the next token
         self.bitmask: NDArray[np.int32] | None = None  # of the tokens allowed there; None for all
-        self.drafter: Drafter | None = None
+        self.ngrams: NgramIndex | None = None  # None for a request that gets no drafts
         self.likely: list[int] = []  # the usual split of forced text that the model may also end otherwise
         self.replay: Sequence[Token] = ()  # what earlier shards have generated for this request
         self.cache_scope = b""
@@ -63,12 +63,12 @@ class SamplingState:
         return self.replay[self.generated] if self.replay and self.generated < len(self.replay) else None
 
     def start_drafting(self) -> None:
-        self.drafter = Drafter(self._ids[: self._length].tolist())
+        self.ngrams = NgramIndex(self._ids[: self._length].tolist())
 
     def append(self, token: int, forced: bool = False) -> None:
         self.left, self.masked, self.likely = self.left - 1, False, []
-        if self.drafter:
-            self.drafter.observe(token, forced)
+        if self.ngrams:
+            self.ngrams.observe(token, forced)
         if self._length == len(self._ids):
             self._ids = np.pad(self._ids, (0, self._length + 1))
         self._ids[self._length] = token
@@ -77,9 +77,15 @@ class SamplingState:
     def after(self, tokens: Sequence[int]) -> "SamplingState":
         """A copy as this state would be after these tokens. It must have neither a guide nor warpers."""
         other = copy.copy(self)
-        other.drafter, other._ids = None, np.pad(self._ids[: self._length], (0, len(tokens) + 1))
+        other.ngrams, other._ids = None, np.pad(self._ids[: self._length], (0, len(tokens) + 1))
         for token in tokens:
             other.append(token)
+        return other
+
+    def fork(self) -> "SamplingState":
+        """A copy to draft with, which goes its own way. This state must have no warpers."""
+        other = self.after([])
+        other.guide, other.masked, other.replay = self.guide and self.guide.fork(), False, ()
         return other
 
     def fail(self, reason: str) -> None:

@@ -1,5 +1,9 @@
 """Gets several tokens of a request out of one step: those that its grammar forces, and drafts that hold.
 
+The first token is always left to the model, even where its text is forced. How it opens, as with `{` or `{"`,
+sets the style of an answer. Overruling that costs a small model three right fields in a hundred, and saves
+only one step.
+
 A draft changes nothing but speed. The logits after a drafted token are those that a step of its own would
 give (from the fused decoder, to the bit), and each token is chosen from them as usual.
 """
@@ -13,10 +17,6 @@ from text_generation_server.host_to_device import take_rows
 from text_generation_server.sampling.state import SamplingState
 from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenChooser, advance
 
-# Reading the weights takes about as long as computing this many rows. So a row is nearly free in a small
-# step, and a wrong guess costs nearly a whole token in a large one.
-_ROWS_PER_READ = 8
-_CHANCE_OF_USUAL_SPLIT = 0.9  # that the model ends forced text as the tokenizer would
 # Steering may work out the whole ending anew for each forced token, and the batch waits for it.
 _MOST_EFFORT_IN_A_JUMP = 20_000  # see Guide.effort
 
@@ -33,20 +33,10 @@ class RequestStep:
 
 
 class Lookahead:
-    def __init__(self, chooser: HeterogeneousNextTokenChooser, jump_forward: bool, speculate: int) -> None:
+    def __init__(self, chooser: HeterogeneousNextTokenChooser, jump_forward: bool) -> None:
         self._chooser = chooser
         self._jump_forward = jump_forward
-        self._speculate = speculate
         self.forced_tokens = 0
-
-    def start(self, state: SamplingState) -> None:
-        """The first token is always left to the model, even where its text is forced.
-
-        How it opens, as with `{` or `{"`, sets the style of an answer. Overruling that costs a small model
-        three right fields in a hundred, and saves only one step.
-        """
-        if self._speculate and not state.warpers:
-            state.start_drafting()
 
     def run(self, logits: torch.Tensor, requests: Sequence[RequestStep]) -> None:
         """Fills in `chosen` and `accepted`. Round n takes the requests whose drafts have held so far."""
@@ -64,21 +54,6 @@ class Lookahead:
                 for request, states in ahead
                 if self._take(request, [(c, next(picks)) for c in states])
             ]
-
-    def draft(self, state: SamplingState, rows: int) -> list[int]:
-        """Guesses for a step with about this many requests."""
-        if state.drafter is None or state.error:
-            return []
-        most, least_chance = min(self._speculate, state.left - 1), rows / (rows + _ROWS_PER_READ)
-        if state.likely:
-            return state.likely[:most] if least_chance < _CHANCE_OF_USUAL_SPLIT and most > 0 else []
-        draft = state.drafter.guess(most, least_chance)
-        if draft and state.guide:
-            try:
-                del draft[state.guide.count_allowed(draft) :]
-            except Exception as error:
-                state.fail_in_grammar(error)
-        return draft
 
     def _take(self, request: RequestStep, picks: Sequence[tuple[SamplingState, Chosen | None]]) -> bool:
         """The pick for the request's own state, then those for its futures as far as they come true."""

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from text_generation_proto import generate_pb2 as pb
+from text_generation_server.drafting.drafter import Drafter
 from text_generation_server.grammar.internal import CompilerPool
 from text_generation_server.sampling.guides.build import build_guide
 from text_generation_server.sampling.ops import GREEDY, LogitOps
@@ -27,6 +28,7 @@ class Sampler:
         compilers: CompilerPool,
         chooser: HeterogeneousNextTokenChooser,
         lookahead: Lookahead,
+        drafter: Drafter,
         warpers: Registry,
     ) -> None:
         self.warpers = warpers
@@ -34,6 +36,8 @@ class Sampler:
         self._compilers = compilers
         self._chooser = chooser
         self._lookahead = lookahead
+        self._drafter = drafter
+        self._draft_seconds = 0.0
         self._states = RequestStates()
         self._choosing = threading.Lock()
         self._going_on: list[SamplingState] = []  # after the last step
@@ -56,7 +60,7 @@ class Sampler:
         state = SamplingState(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
         state.replay = list(request.replay)
         state.cache_scope = request.cache_scope
-        self._lookahead.start(state)
+        self._drafter.start(state)
         self._states.add(request.id, state, gone)
         return seconds
 
@@ -73,12 +77,12 @@ class Sampler:
                     needed[row + len(piece.scored), :groups] = bitmask[: 2 * groups].view(np.int64) != 0
                 row += rows
 
-    def choose(self, step: pb.Step, logits: torch.Tensor) -> pb.StepResult:
-        """`logits` are in the order that `ModelRunner.run` gives them."""
+    def choose(self, step: pb.Step, logits: torch.Tensor, start: float) -> pb.StepResult:
+        """`logits` are in the order that `ModelRunner.run` gives them. The step began at `start`."""
         with self._choosing:
-            return self._choose(step, logits)
+            return self._choose(step, logits, start)
 
-    def _choose(self, step: pb.Step, logits: torch.Tensor) -> pb.StepResult:
+    def _choose(self, step: pb.Step, logits: torch.Tensor, start: float) -> pb.StepResult:
         result = pb.StepResult()
         requests: list[RequestStep] = []
         outputs: list[pb.Generation] = []
@@ -95,20 +99,28 @@ class Sampler:
                 row += 1 + len(draft)
 
         self._states.release(step.released)
+        self._drafter.release(step.released)
         self._lookahead.run(logits, requests)
+        going_on: dict[int, SamplingState] = {}
+        rows = sum(len(piece.tokens) for piece in step.slices if not piece.choose)  # those prompts go on too
         for request, output in zip(requests, outputs, strict=True):
             output.tokens.extend(map(_token, request.chosen))
             output.accepted = request.accepted
-            if draft := self._lookahead.draft(request.state, len(requests)):
-                output.draft.extend(draft)
             if request.state.error:
                 output.error = request.state.error
-        self._going_on = [
-            request.state for request in requests if request.state.left and not request.state.error
-        ]
+            elif request.state.left:
+                going_on[output.id] = request.state
+                rows += max(len(request.chosen) - request.accepted, 1)
+        self._going_on = list(going_on.values())
+        self._drafter.record(step, (chosen_at := time.perf_counter()) - start)
+        if drafts := self._drafter.draft(going_on, rows):
+            for output in outputs:
+                output.draft.extend(drafts.get(output.id, ()))
+        self._draft_seconds += time.perf_counter() - chosen_at
         totals, grammar = result.totals, self._chooser.grammar
         totals.masks, totals.mask_seconds = grammar.masks, grammar.seconds
         totals.forced_tokens = self._lookahead.forced_tokens
+        totals.draft_seconds = self._draft_seconds
         totals.warper_seconds.update(self.warpers.seconds())
         return result
 

@@ -94,7 +94,7 @@ class ShardService(ShardServicer):
                     self._sampler.narrow(step, self._runner.needed)
                 logits = self._runner.run(step)
                 if self._sampler:
-                    result = self._sampler.choose(step, logits)
+                    result = self._sampler.choose(step, logits, start)
                     result.seconds = time.perf_counter() - start
                     yield result
                     self._sampler.anticipate()

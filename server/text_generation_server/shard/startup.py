@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed import DistError
@@ -15,6 +15,7 @@ from text_generation_proto.flags import GrammarFlags
 from text_generation_proto.launch import ShardSettings, StartupError, abandon, release_memory
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.distributed.rendezvous import Rendezvous, join_group
+from text_generation_server.drafting.loading import load_drafter
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.grammar.internal import CompilerPool, PoolLimits, SizeLimits
 from text_generation_server.models.backends import (
@@ -39,6 +40,9 @@ from text_generation_server.shard.service import ShardService
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
 from text_generation_server.warpers.registry import Registry
 
+if TYPE_CHECKING:
+    from text_generation_server.kernels import Runtime
+
 logger = logging.getLogger(__name__)
 
 _RENDEZVOUS_TIMEOUT = timedelta(days=12)  # beyond any --start-timeout, which is the launcher's to keep
@@ -61,8 +65,8 @@ def load_shard(settings: ShardSettings) -> ShardService:
         tokenizer, vocabulary, tokens = load_tokenizer(
             folder, config.text.vocab_size, settings.trust_remote_code, config.takes_images
         )
-        sampler = _sampler(settings, tokenizer, vocabulary, NativeOps(runtime) if runtime else TorchOps())
-        # Before the decoder, whose KV cache takes the memory that is left.
+        # These come before the decoder, whose KV cache takes the memory that is left.
+        sampler = _sampler(settings, config, backend, runtime, tokenizer, vocabulary)
         images, vision = _vision(settings, config, tokenizer, backend)
     joined = _join_group(settings, backend) if settings.address else None
     group = RankGroup(
@@ -102,14 +106,23 @@ def load_shard(settings: ShardSettings) -> ShardService:
     return service
 
 
-def _sampler(settings: ShardSettings, tokenizer: Any, vocabulary: Vocabulary, ops: LogitOps) -> Sampler:
+def _sampler(
+    settings: ShardSettings,
+    config: ModelConfig,
+    backend: Backend,
+    runtime: "Runtime | None",
+    tokenizer: Any,
+    vocabulary: Vocabulary,
+) -> Sampler:
+    ops: LogitOps = NativeOps(runtime) if runtime else TorchOps()
     compilers = CompilerPool(vocabulary, _grammar_limits(settings))
     warpers = Registry(tokenizer, settings.warper, settings.enable_warpers, settings.default_warper)
     chooser = HeterogeneousNextTokenChooser(
         ops, vocabulary, settings.watermark_gamma, settings.watermark_delta
     )
-    lookahead = Lookahead(chooser, not settings.disable_jump_forward, settings.speculate)
-    return Sampler(ops, compilers, chooser, lookahead, warpers)
+    lookahead = Lookahead(chooser, not settings.disable_jump_forward)
+    drafter = load_drafter(settings, config, backend, runtime, vocabulary, chooser)
+    return Sampler(ops, compilers, chooser, lookahead, drafter, warpers)
 
 
 def _vision(

@@ -47,6 +47,10 @@ class Guide:
         """How many of them are worth trying. Too many does no harm."""
         return len(tokens)
 
+    def fork(self) -> "Guide":
+        """A guide to draft with, which moves on its own. It may be laxer, as drafts are checked."""
+        return Guide()
+
     def fits(self, token: int) -> bool:
         """Whether the text can still end in time after this allowed token."""
         return True
@@ -127,6 +131,11 @@ class GrammarGuide(Guide):
 
     def count_allowed(self, tokens: list[int]) -> int:
         return self._matcher.validate_tokens(tokens)
+
+    def fork(self) -> Guide:
+        other = GrammarGuide(self._matcher.copy(), quoted=self._quoted)
+        other._last = self._last
+        return other
 
     def fits(self, token: int) -> bool:
         return self._closer is None or self._closer.fits(token)

@@ -9,7 +9,7 @@ _KINDS = (0, 0, 1, 2, 3, 3, 3, 3, 4)  # by the length of a match
 _LEARNING_RATE = 0.15
 
 
-class Drafter:
+class NgramIndex:
     def __init__(self, prompt: Sequence[int]) -> None:
         self._text = "".join(map(chr, prompt))  # a character for each token, as strings are quick to search
         self._at = 0  # where the match goes on
@@ -27,16 +27,18 @@ class Drafter:
         self._at, self._length = (self._at + 1, self._length + 1) if right else (0, 0)
         self._search()
 
-    def guess(self, most: int, least_chance: float) -> list[int]:
-        """Tokens of which even the last is right with at least this chance."""
+    def guess(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
+        """Tokens, and the chances that they are right up to each, none of which is below the least."""
         draft: list[int] = []
+        chances = []
         chance, period = 1.0, len(self._text) - self._at
         while self._length and len(draft) < most:
             chance *= self._chances[_kind(self._length + len(draft))]
             if chance < least_chance:
                 break
             draft.append(ord(self._text[self._at + len(draft) % period]))
-        return draft
+            chances.append(chance)
+        return draft, chances
 
     def _search(self) -> None:
         text = self._text
