@@ -10,7 +10,7 @@ LIST_RAY := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["ray"], sep="\n")
 
 .PHONY: install run test gpu-kit test-gpu test-stress test-cluster test-integrations test-install lint
-.PHONY: bench bench-compare bench-accuracy bench-sampling proto clean
+.PHONY: test-kernels bench bench-compare bench-accuracy bench-sampling proto clean
 
 install: $(INSTALLED)
 
@@ -68,6 +68,9 @@ test-integrations: $(HOSTS)/llama_cpp/.built $(HOSTS)/vllm/.built $(HOSTS)/trito
 	PYTHONPATH=server:proto $(HOSTS)/llama_cpp/bin/python -m pytest host-tests/test_llama_cpp.py
 	PYTHONPATH=server:proto $(HOSTS)/vllm/bin/python -m pytest host-tests/test_vllm.py
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest host-tests/test_triton.py
+
+test-kernels: install
+	$(BIN)/pytest kernel-tests $(ARGS)
 
 test-install: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest install-tests $(ARGS)

@@ -96,7 +96,8 @@ class ShardingFlags(Section, title="sharding"):
     shard_threads: int = flag(AUTO, values.whole_number(1, 1024),
         help="threads in each shard (default: the cores, shared out)")
     cpu_kernels: str | None = flag(None, str,
-        help="avx512_bf16, avx512, avx2 or portable (default: the best that runs)")
+        help="avx512_bf16, avx512, avx512bw, avx_vnni, avx2, neon_dot or portable "
+             "(default: the best that runs)")
     shard_uds_path: str = flag(lambda: str(Path(tempfile.gettempdir()) / "text-generation-server"), str,
         help="how the name of the sockets' private folder starts")
 

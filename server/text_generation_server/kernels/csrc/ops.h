@@ -70,13 +70,7 @@ constexpr size_t column_bytes(int inputs, Storage storage) {
   return size_t(blocks) * FORMATS[storage].bytes + (storage == INT16 ? ceil_div(blocks, CHUNK_PAIRS) * SCALE_BYTES : 0);
 }
 
-// Activations for quantized weights, rounded to 8 bits.
-constexpr int SPAN = 32, QUADS = SPAN / 4;
-struct InputSpan {
-  uint32_t quads[QUADS];
-  float scale, negated_sum;
-  int32_t offsets[2];  // for each scale of the weights, what their zero takes off the sum
-};
+constexpr int SPAN = 32, QUADS = SPAN / 4;  // inputs that share a scale when they are rounded to 8 bits
 
 // 16-bit weights are [panel][chunk][pair of inputs][column][2], and a chunk of integers starts with its columns'
 // scales. Quantized ones are [panel][block][word][column].
@@ -164,6 +158,7 @@ struct Isa {
 
   void (*pack_column)(const Matrix&, int column, const uint16_t* weights);
   void (*pack_blocks)(const Matrix&, int column, const uint8_t* blocks);
+  int (*span_bytes)(Storage);  // of rounded inputs
   void (*round_inputs)(const Linear&, int row);
   void (*linear)(const Linear&, int group, int first_row, int rows);
   void (*embed)(const Embed&, int token, int row);
@@ -186,12 +181,5 @@ struct Isa {
 
 // Per-thread working memory that lasts until the thread's next call.
 float* scratch(size_t floats);
-
-extern const Isa PORTABLE;
-#if defined(__x86_64__)
-extern const Isa AVX2;
-extern const Isa AVX512;
-extern const Isa AVX512_BF16;
-#endif
 
 }  // namespace tgs

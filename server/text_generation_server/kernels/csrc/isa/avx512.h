@@ -1,21 +1,21 @@
-// What both AVX-512 instruction sets have.
+// What the sets of 512-bit vectors have.
 //
 // With -DEMULATE_AVX512 the same tiles and layouts compile for any x86 processor, so that the tests
 // can check them on machines that lack these instructions.
 
 constexpr int LANES = 16, TILE_ROWS = 6, BLOCK_TILE_ROWS = 6, PANEL_VECTORS = 4, GROUP_PANELS = 1, PREFETCH_BYTES = 4096;
-typedef float Floats __attribute__((vector_size(64)));
-typedef uint32_t Words __attribute__((vector_size(64)));
-typedef int32_t Ints __attribute__((vector_size(64)));
-typedef uint16_t Halves __attribute__((vector_size(32)));
-
-constexpr bool SIGNED_BYTES = false;
-#include "wide_runs.h"
+#include "types.h"
+#ifdef HAS_PAIR_DOT
+using Activation = uint16_t;
+constexpr Storage FULL_STORAGE = BFLOAT16;
+#else
+using Activation = float;
+constexpr Storage FULL_STORAGE = INT16;
+#endif
 
 #if defined(EMULATE_AVX512)
-#include "plain_integers.h"
-
-inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+constexpr bool SIGNED_BYTES = false, SHORT_SUMS = false;
+#include "plain.h"
 
 template <class Lanes>
 inline unsigned lane_bits(Lanes set) {
@@ -24,16 +24,10 @@ inline unsigned lane_bits(Lanes set) {
   return bits;
 }
 #else
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-
-inline Ints integer_dot(Ints sum, Words a, Words b) {
-  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-}
-
-template <int>
-inline Ints byte_dot(Ints run, Words weights, Words inputs) {
-  return (Ints)_mm512_dpbusd_epi32((__m512i)run, (__m512i)weights, (__m512i)inputs);
-}
+using Register = __m512i;
+#define X86(operation) _mm512_##operation
+#define VNNI(operation) _mm512_##operation##_epi32
+#include "x86.h"
 
 inline Words look_up(const uint8_t (&table)[16], Words bytes) {
   return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), (__m512i)bytes);

@@ -1,25 +1,16 @@
-// AVX-512 with the bfloat16 dot product, which multiplies a pair of inputs in one instruction.
-#if defined(__x86_64__)
+// AVX-512 with the bfloat16 dot product too, which multiplies a pair of inputs in one instruction.
+#include "sets.h"
+#include "target.h"
+
+#ifdef BUILD_AVX512_BF16
 #include <immintrin.h>
 
-#include "../ops.h"
-
-// The target is set after the includes, so no shared inline function is compiled for it.
-#if defined(EMULATE_AVX512)
-#elif defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,fma"))), \
-                             apply_to = function)
-#else
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,fma")
-#endif
-
+BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")
 namespace tgs {
 namespace {
 
-using Activation = uint16_t;
-constexpr Storage FULL_STORAGE = BFLOAT16;
+#define HAS_VNNI
 #define HAS_PAIR_DOT
-
 #include "avx512.h"
 
 #if defined(EMULATE_AVX512)
@@ -39,8 +30,5 @@ inline Floats pair_dot(Floats sum, Words a, Words b) { return _mm512_dpbf16_ps(s
 const Isa AVX512_BF16 = describe("avx512_bf16");
 
 }  // namespace tgs
-
-#if defined(__clang__) && !defined(EMULATE_AVX512)
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

@@ -1,7 +1,8 @@
 // GGUF's quantized blocks, read for a vector of columns at once.
 //
-// A panel keeps each block's bytes as they are, but side by side for its columns: first the one field that
+// A panel keeps a block in as many bytes as GGUF does, side by side for its columns: first the one field that
 // is narrower than a word, then each 32-bit word. A word of quants thus holds four inputs of one column.
+// `regroup` moves the bits of GGUF's words to where they take the fewest instructions to read.
 // A weight is `scale * (quant - ZERO) - minimum`. `span` counts the 32 inputs that share a scale of activations.
 
 constexpr uint32_t each_byte(uint32_t byte) { return byte * 0x01010101; }
@@ -13,12 +14,13 @@ struct Columns {
   const char* block;                // of the panel
   int column;                       // the first of the vector
 
+  static INLINE void regroup(const uint32_t*, uint32_t*) {}
   INLINE void enter(const char* block, int column) { this->block = block, this->column = column; }
   INLINE Words word(int index) const {
     return load<Words>(block + (FORMATS[S].narrow_bytes + 4 * index) * PANEL_COLUMNS + 4 * column);
   }
   INLINE Floats narrow_half() const { return from_float16(load<Halves>(block + 2 * column)); }
-  INLINE Words low_then_high(int quad) const { return word(quad % 4) >> quad / 4 * 4 & each_byte(15); }
+  INLINE Words low_then_high(int quad, int first = 0) const { return word(first + quad % 4) >> quad / 4 * 4 & each_byte(15); }
 };
 
 template <Storage S>
@@ -27,7 +29,10 @@ struct Block;
 template <>
 struct Block<Q8_0> : Columns<Q8_0> {
   static constexpr int LARGEST = 255, ZERO = SIGNED_BYTES ? 0 : 128;
-  INLINE Words quants(int, int quad) const { return word(quad) ^ each_byte(ZERO); }
+  static INLINE void regroup(const uint32_t* from, uint32_t* to) {
+    for (int quad = 0; quad < QUADS; ++quad) to[quad] = from[quad] ^ each_byte(ZERO);
+  }
+  INLINE Words quants(int, int quad) const { return word(quad); }
   INLINE Floats scale(int, int) const { return narrow_half(); }
 };
 
@@ -47,13 +52,13 @@ struct Block<MXFP4> : Columns<MXFP4> {
   }
   // Half of 2^(exponent - 127). The two smallest, which are denormal, count as zero.
   INLINE Floats scale(int, int) const {
-    typedef uint8_t Bytes __attribute__((vector_size(LANES)));
-    const Ints exponent = __builtin_convertvector(load<Bytes>(block + column), Ints);
+    Ints exponent;
+    UNROLL for (int i = 0; i < LANES; ++i) exponent[i] = uint8_t(block[column + i]);
     return select(exponent > 1, (Floats)((exponent - 1) << 23), Floats{});
   }
 };
 
-// A word of two float16 factors, three words of 6-bit scales and minimums, Q5_K's fifth bits, and nibbles.
+// A word of two float16 factors, three words of 6-bit scales and minimums, and the quants.
 template <Storage S>
 struct WithMinimums : Columns<S> {
   static constexpr bool HAS_MINIMUM = true;
@@ -61,10 +66,6 @@ struct WithMinimums : Columns<S> {
   using Columns<S>::word;
   Floats factors[2][8];
 
-  INLINE Words quants(int span, int quad) const {
-    const Words low = word((S == Q5_K ? 12 : 4) + span / 2 * 8 + quad) >> span % 2 * 4 & each_byte(15);
-    return S == Q5_K ? low | (word(4 + quad) >> span & each_byte(1)) << 4 : low;
-  }
   INLINE Floats scale(int span, int) const { return factors[0][span]; }
   INLINE Floats minimum(int span) const { return factors[1][span]; }
 
@@ -80,18 +81,57 @@ struct WithMinimums : Columns<S> {
   }
 };
 
+// Each span becomes four words, as in Q4_0.
 template <>
-struct Block<Q4_K> : WithMinimums<Q4_K> {};
-template <>
-struct Block<Q5_K> : WithMinimums<Q5_K> {};
+struct Block<Q4_K> : WithMinimums<Q4_K> {
+  static INLINE void regroup(const uint32_t* from, uint32_t* to) {
+    UNROLL for (int span = 0; span < 8; ++span) {
+      const auto q = [&](int quad) { return from[4 + span / 2 * 8 + quad] >> span % 2 * 4 & each_byte(15); };
+      for (int i = 0; i < 4; ++i) to[4 + 4 * span + i] = q(i) | q(i + 4) << 4;
+    }
+  }
+  INLINE Words quants(int span, int quad) const { return low_then_high(quad, 4 + 4 * span); }
+};
 
-// 32 words of nibbles, 16 of pairs of high bits, and 4 of signed scales.
+// Five quads of a span take a word each, and the other three lie in the bits above them.
+template <>
+struct Block<Q5_K> : WithMinimums<Q5_K> {
+  static INLINE void regroup(const uint32_t* from, uint32_t* to) {
+    UNROLL for (int span = 0; span < 8; ++span) {
+      uint32_t q[QUADS], *own = to + 4 + 5 * span;
+      for (int i = 0; i < QUADS; ++i)
+        q[i] = (from[12 + span / 2 * 8 + i] >> span % 2 * 4 & each_byte(15)) | (from[4 + i] >> span & each_byte(1)) << 4;
+      for (int i = 0; i < 3; ++i) own[i] = q[i] | (q[5 + i] & each_byte(7)) << 5;
+      for (int i = 3; i < 5; ++i) own[i] = q[i] | (q[2 + i] & each_byte(24)) << 2 | (q[7] << (7 - i) & each_byte(128));
+    }
+  }
+  INLINE Words quants(int span, int quad) const {
+    const int own = 4 + 5 * span;
+    if (quad < 5) return word(own + quad) & each_byte(31);
+    const Words low = word(own + quad - 5) >> 5 & each_byte(7);
+    if (quad < 7) return low | (word(own + quad - 2) >> 2 & each_byte(24));
+    return low | (word(own + 3) >> 4 & each_byte(8)) | (word(own + 4) >> 3 & each_byte(16));
+  }
+};
+
+// 48 words of quants and 4 of signed scales. Three quads take a word each, and a fourth lies in the bits above them.
 template <>
 struct Block<Q6_K> : Columns<Q6_K> {
   static constexpr int LARGEST = 63, ZERO = 32, SCALES = 2;
+  static INLINE void regroup(const uint32_t* from, uint32_t* to) {
+    UNROLL for (int span = 0; span < 8; ++span) {
+      uint32_t q[QUADS];
+      for (int i = 0; i < QUADS; ++i)
+        q[i] = (from[span / 4 * 16 + span % 2 * 8 + i] >> span / 2 % 2 * 4 & each_byte(15)) |
+               (from[32 + span / 4 * 8 + i] >> span % 4 * 2 & each_byte(3)) << 4;
+      UNROLL for (int i = 0; i < 6; ++i)
+        to[6 * span + i] = q[i + i / 3] | (q[i / 3 * 4 + 3] << (6 - i % 3 * 2) & each_byte(192));
+    }
+  }
   INLINE Words quants(int span, int quad) const {
-    const Words low = word(span / 4 * 16 + span % 2 * 8 + quad) >> span / 2 % 2 * 4 & each_byte(15);
-    return low | (word(32 + span / 4 * 8 + quad) >> span % 4 * 2 & each_byte(3)) << 4;
+    const int own = 6 * span + quad / 4 * 3;
+    if (quad % 4 < 3) return word(own + quad % 4) & each_byte(63);
+    return (word(own) >> 6 & each_byte(3)) | (word(own + 1) >> 4 & each_byte(12)) | (word(own + 2) >> 2 & each_byte(48));
   }
   INLINE Floats scale(int span, int part) const {
     const Ints own = (Ints)(word(48 + span / 2) << (24 - span % 2 * 16 - part * 8)) >> 24;
@@ -112,17 +152,25 @@ INLINE void with_block_format(Storage storage, const Run& run) {
   }
 }
 
+template <Storage S>
+void pack_blocks_of(const Matrix& matrix, int column, const uint8_t* blocks) {
+  constexpr Format FORMAT = FORMATS[S];
+  constexpr int NARROW = FORMAT.narrow_bytes, WORDS = (FORMAT.bytes - NARROW) / 4;
+  const int place = column % PANEL_COLUMNS;
+  char* to = matrix.data + column / PANEL_COLUMNS * matrix.column_bytes() * PANEL_COLUMNS;
+  for (int left = matrix.blocks(); left; --left, blocks += FORMAT.bytes, to += FORMAT.bytes * PANEL_COLUMNS) {
+    uint32_t theirs[WORDS], ours[WORDS];
+    std::memcpy(theirs, FORMAT.narrow_last ? blocks : blocks + NARROW, sizeof theirs);
+    std::memcpy(ours, theirs, sizeof ours);
+    Block<S>::regroup(theirs, ours);
+    std::memcpy(to + place * NARROW, FORMAT.narrow_last ? blocks + sizeof theirs : blocks, NARROW);
+    for (int i = 0; i < WORDS; ++i) std::memcpy(to + (NARROW + 4 * i) * PANEL_COLUMNS + 4 * place, ours + i, 4);
+  }
+}
+
 // `blocks` holds a column as GGUF stores it.
 void pack_blocks(const Matrix& matrix, int column, const uint8_t* blocks) {
-  const Format& format = FORMATS[matrix.storage];
-  const int place = column % PANEL_COLUMNS, narrow = format.narrow_bytes, words = (format.bytes - narrow) / 4;
-  char* to = matrix.data + column / PANEL_COLUMNS * matrix.column_bytes() * PANEL_COLUMNS;
-  for (int left = matrix.blocks(); left; --left, blocks += format.bytes, to += format.bytes * PANEL_COLUMNS) {
-    const uint8_t *field = format.narrow_last ? blocks + 4 * words : blocks;
-    const uint8_t *from = format.narrow_last ? blocks : blocks + narrow;
-    for (int i = 0; i < narrow; ++i) to[place * narrow + i] = field[i];
-    for (int i = 0; i < words; ++i) std::memcpy(to + (narrow + 4 * i) * PANEL_COLUMNS + 4 * place, from + 4 * i, 4);
-  }
+  with_block_format(matrix.storage, [&](auto s) { pack_blocks_of<s>(matrix, column, blocks); });
 }
 
 template <Storage S>

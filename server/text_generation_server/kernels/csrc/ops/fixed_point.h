@@ -28,7 +28,7 @@ INLINE float length_of(const T* x, int n) {
 // Writes whole vectors. A scale of NaN or infinity gives any integers, and later makes their sums NaN.
 template <class T>
 INLINE void round_chunk(const T* x, int n, float scale, uint16_t* out) {
-  const Floats factor = splat(1 / scale), shifter = splat(12582912.0f);  // 1.5 * 2^23
+  const Floats factor = splat(1 / scale), shifter = splat(SHIFTER);
   for (int i = 0; i < n; i += LANES) {
     const Words rounded = (Words)fma(load_some(x + i, n - i, 0), factor, shifter);
     const Halves halves = __builtin_convertvector(rounded, Halves);

@@ -2,12 +2,13 @@
 // has defined:
 //
 //   LANES                  the vector width
-//   Floats, Words, Ints, Halves   vectors of float, uint32_t, int32_t and uint16_t
+//   Floats, Words, ...     the vectors of isa/types.h
 //   Activation             float, or uint16_t (bfloat16) together with HAS_PAIR_DOT and pair_dot()
 //   fma(), lane_bits()     multiply-add, and the lanes of a comparison as the bits of an integer
+//   FUSED                  whether fma() rounds only once
 //   integer_dot()          adds the dot products of pairs of 16-bit integers to 32-bit sums
-//   byte_dot()             adds the dot products of four weights and four signed bytes to a run of sums. A run
-//                          may have 16 bits: see longest_run(), start_run() and end_run()
+//   byte_dot()             adds the dot products of four weights and four signed bytes to sums
+//   SHORT_SUMS             whether it adds them as two pairs, to each lane's two 16-bit halves
 //   SIGNED_BYTES           whether it takes weights of all 8 bits as signed. Narrower ones are never negative
 //   look_up()              replaces each byte with its entry of a table of 16
 //   from_float16(), low_float16()   widen a vector of float16, and the low half of each word
@@ -23,6 +24,8 @@
 #include "block_formats.h"
 #include "quantize.h"
 #include "packing.h"
+#include "linear_outputs.h"
+#include "block_inputs.h"
 #include "block_linear.h"
 #include "linear.h"
 #include "norm.h"
@@ -36,7 +39,7 @@
 
 constexpr Isa describe(const char* name) {
   return {name, LANES, PANEL_COLUMNS, GROUP_PANELS * PANEL_COLUMNS, sizeof(Activation), FULL_STORAGE,
-          pack_column, pack_blocks, round_inputs, linear, embed, add_norm, store_keys_values, attend,
+          pack_column, pack_blocks, span_bytes, round_inputs, linear, embed, add_norm, store_keys_values, attend,
           mask, temperature, top_k, top_p, min_p, typical_p, pick, best,
           read_all, multiply_idly};
 }

@@ -1,8 +1,4 @@
-// Linear layers on packed weights.
-
-constexpr int GROUP_VECTORS = GROUP_PANELS * PANEL_VECTORS;
-
-INLINE Floats silu(Floats x) { return x / (1.0f + exp(smaller(splat(88.0f), -x))); }
+// Linear layers on packed weights, and the tiles for those of 16 bits.
 
 template <int R, int V>
 INLINE void sum_floats(Floats (&sums)[R][V], const Linear& op, int row, const char* const (&starts)[V],
@@ -48,7 +44,7 @@ OUT_OF_LINE void add_chunk(Floats (&totals)[R][V], const Linear& op, int row, in
 }
 
 // R rows times V vectors of columns, starting at `panel`.
-template <Storage S, int R, int V>
+template <int R, int V>
 void linear_tile(const Linear& op, int row, int panel, Prefetch prefetch) {
   const size_t panel_bytes = op.weights.column_bytes() * PANEL_COLUMNS;
   const char* starts[V];  // of each vector's first 32-bit words, which are weights or scales
@@ -56,58 +52,40 @@ void linear_tile(const Linear& op, int row, int panel, Prefetch prefetch) {
     starts[v] = op.weights.data + (panel + v / PANEL_VECTORS) * panel_bytes + v % PANEL_VECTORS * LANES * 4;
   Floats sums[R][V];
   clear(sums);
-  if constexpr (is_quantized(S)) sum_blocks<S>(sums, op, row, panel, prefetch);
-  else if constexpr (S == BFLOAT16) sum_floats(sums, op, row, starts, prefetch);
+  if constexpr (FULL_STORAGE == BFLOAT16) sum_floats(sums, op, row, starts, prefetch);
   else for (int i = 0; i * CHUNK_PAIRS < op.weights.pairs(); ++i) add_chunk(sums, op, row, i, starts, prefetch);
-
-  const int column = panel * PANEL_COLUMNS;
-  UNROLL for (int r = 0; r < R; ++r) {
-    if (op.bias) UNROLL for (int v = 0; v < V; ++v) sums[r][v] += load(op.bias + column + v * LANES);
-    if (op.gated) {
-      Activation* out = op.output.row<Activation>(row + r) + column / 2;
-      UNROLL for (int v = 0; v < V; v += 2) store(out + v / 2 * LANES, silu(sums[r][v]) * sums[r][v + 1]);
-    } else {
-      float* out = op.output.row<float>(row + r) + column;
-      UNROLL for (int v = 0; v < V; ++v) store(out + v * LANES, sums[r][v]);
-    }
-  }
+  UNROLL for (int r = 0; r < R; ++r) write_outputs<V>(op, row + r, panel, sums[r]);
 }
 
-template <Storage S>
-struct LinearRows {
-  // Of a panel, for a pair or a span of inputs.
-  static constexpr int ROW_BYTES =
-      ceil_div(PANEL_COLUMNS * FORMATS[S].bytes * (is_quantized(S) ? SPAN : 2), FORMATS[S].inputs);
-  static constexpr int MOST_ROWS = is_quantized(S) ? BLOCK_TILE_ROWS : TILE_ROWS;
+constexpr int PAIR_BYTES = 4 * PANEL_COLUMNS;
 
-  // One of several passes over a panel. Each fetches its share of the next panel, so that memory is
-  // read evenly while the arithmetic goes on.
-  template <int R>
-  struct Pass {
-    static INLINE void run(int row, const Linear& op, int first_row, int rows, int panel) {
-      const size_t panel_bytes = op.weights.column_bytes() * PANEL_COLUMNS;
-      const size_t ahead = rows == R ? PREFETCH_BYTES : panel_bytes + panel_bytes * row / rows;
-      linear_tile<S, R, PANEL_VECTORS>(op, first_row + row, panel, {ahead, size_t(ceil_div(ROW_BYTES * R, rows))});
-    }
-  };
-
-  static void run(const Linear& op, int group, int first_row, int rows) {
-    const int panel = group * GROUP_PANELS;
-    // One or two rows leave registers free, and need more independent sums to keep up with memory.
-    if (rows == 1) return linear_tile<S, 1, GROUP_VECTORS>(op, first_row, panel, {PREFETCH_BYTES, ROW_BYTES});
-    if (rows == 2) return linear_tile<S, 2, GROUP_VECTORS>(op, first_row, panel, {PREFETCH_BYTES, ROW_BYTES});
-    for (int i = 0; i < GROUP_PANELS; ++i) for_each_tile<Pass, MOST_ROWS>(rows, op, first_row, rows, panel + i);
+// One of several passes over a panel. Each fetches its share of the next panel, so that memory is
+// read evenly while the arithmetic goes on.
+template <int R>
+struct Pass {
+  static INLINE void run(int row, const Linear& op, int first_row, int rows, int panel) {
+    const size_t panel_bytes = op.weights.column_bytes() * PANEL_COLUMNS;
+    const size_t ahead = rows == R ? PREFETCH_BYTES : panel_bytes + panel_bytes * row / rows;
+    linear_tile<R, PANEL_VECTORS>(op, first_row + row, panel, {ahead, size_t(ceil_div(PAIR_BYTES * R, rows))});
   }
 };
 
+void full_linear(const Linear& op, int group, int first_row, int rows) {
+  const int panel = group * GROUP_PANELS;
+  // One or two rows leave registers free, and need more independent sums to keep up with memory.
+  if (rows == 1) return linear_tile<1, GROUP_VECTORS>(op, first_row, panel, {PREFETCH_BYTES, PAIR_BYTES});
+  if (rows == 2) return linear_tile<2, GROUP_VECTORS>(op, first_row, panel, {PREFETCH_BYTES, PAIR_BYTES});
+  for (int i = 0; i < GROUP_PANELS; ++i) for_each_tile<Pass>(rows, op, first_row, rows, panel + i);
+}
+
 void round_inputs(const Linear& op, int row) {
   if (!is_quantized(op.weights.storage)) return round_chunks(op, row);
-  with_block_format(op.weights.storage, [&](auto s) { round_spans<s>(op, row); });
+  with_block_format(op.weights.storage, [&](auto s) { round_spans<MethodOf<s>>(op, row, Block<s>::ZERO, MIDDLE<Block<s>>); });
 }
 
 void linear(const Linear& op, int group, int first_row, int rows) {
-  auto run = LinearRows<FULL_STORAGE>::run;
-  if (is_quantized(op.weights.storage)) with_block_format(op.weights.storage, [&](auto s) { run = LinearRows<s>::run; });
+  auto run = full_linear;
+  if (is_quantized(op.weights.storage)) with_block_format(op.weights.storage, [&](auto s) { run = block_linear<s>; });
   if (!op.needed.data) return run(op, group, first_row, rows);
   const int flag = group * GROUP_PANELS * PANEL_COLUMNS / NEED_COLUMNS, end = first_row + rows;
   for (int row = first_row; row < end; ++row) {

@@ -31,9 +31,7 @@ double multiply_idly(int rounds) {
   Sum sums[SUMS];
   UNROLL for (Sum& sum : sums) sum = (Sum)(Words{} + opaque);
   for (int round = 0; round < rounds; ++round) UNROLL for (Sum& sum : sums) {
-#if defined(__x86_64__) && !defined(EMULATE_AVX512)
-      asm volatile("" : "+v"(x[0]));  // or the product would be computed once
-#endif
+      OPAQUE(x[0]);  // or the product would be computed once
       sum = add_product(sum, x[0], x[1]);
     }
   UNROLL for (const Sum& sum : sums) opaque = sum[0];

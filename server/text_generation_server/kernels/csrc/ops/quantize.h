@@ -3,7 +3,7 @@
 // The product, as an integer from -LEVELS to LEVELS - 1.
 template <int LEVELS>
 INLINE Floats nearest(Floats x, Floats factor) {
-  const Floats shifter = splat(12582912.0f);  // 1.5 * 2^23
+  const Floats shifter = splat(SHIFTER);
   return larger(smaller(fma(x, factor, shifter) - shifter, splat(LEVELS - 1)), splat(-LEVELS));
 }
 

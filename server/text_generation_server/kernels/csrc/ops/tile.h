@@ -1,7 +1,7 @@
 // The innermost loop of the linear layers and of attention: R rows of activations times V vectors
 // of bfloat16 columns, summed in registers. Each sum runs over the inputs in order, whatever R is.
 
-constexpr int PANEL_COLUMNS = PANEL_VECTORS * LANES;
+constexpr int PANEL_COLUMNS = PANEL_VECTORS * LANES, GROUP_VECTORS = GROUP_PANELS * PANEL_VECTORS;
 
 // Adds the products of one pair of inputs. `columns[v] + offset` holds their weights.
 template <int R, int V>

@@ -4,10 +4,14 @@
 // two instantiations of one template can't round differently.
 
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 #define INLINE inline __attribute__((always_inline))
 #define OUT_OF_LINE __attribute__((noinline))
 
 constexpr float NEG_INF = -INFINITY;
+// Adding this rounds a number below 2^22 in size to an integer, which is then also added to its bits.
+constexpr float SHIFTER = 0x1.8p23f;
+constexpr uint32_t SHIFTER_BITS = 0x4b400000;
 
 template <class Vector = Floats>
 INLINE Vector load(const void* from) {
@@ -65,13 +69,21 @@ INLINE void store_some(T* to, int left, Floats v) {
   for (int i = 0; i < left; ++i) to[i] = lanes[i];
 }
 
-INLINE float sum_lanes(Floats v) {
-  float lanes[LANES];
-  store(lanes, v);
-  UNROLL for (int half = LANES / 2; half; half /= 2)
-    UNROLL for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
-  return lanes[0];
+// Joins a vector's halves until one number is left: to their sum, or with LARGEST to the largest.
+template <bool LARGEST, class T, int N = LANES>
+INLINE T fold(const void* vector) {
+  if constexpr (N == 1) {
+    return load<T>(vector);
+  } else {
+    typedef T Half __attribute__((vector_size(N / 2 * sizeof(T))));
+    Half halves[2];
+    __builtin_memcpy(halves, vector, sizeof halves);
+    const Half joined = LARGEST ? (halves[0] > halves[1] ? halves[0] : halves[1]) : halves[0] + halves[1];
+    return fold<LARGEST, T, N / 2>(&joined);
+  }
 }
+
+INLINE float sum_lanes(Floats v) { return fold<false, float>(&v); }
 
 // Each lane gets the one whose number differs from its own in this bit.
 template <int BIT>
@@ -101,7 +113,7 @@ INLINE float max_lane(Floats v) {
 // e^x to a few units in the last place, for x up to 88. Below -80 it is exactly 0, which keeps
 // denormals out of the sums that follow. NaN stays NaN.
 INLINE Floats exp(Floats x) {
-  const Floats shifter = splat(12582912.0f);  // 1.5 * 2^23: adding it rounds to an integer
+  const Floats shifter = splat(SHIFTER);
   const Floats shifted = fma(x, splat(1.44269504f), shifter);
   const Floats n = shifted - shifter;
   Floats r = fma(n, splat(-0.693359375f), x);  // ln 2 in two parts, the first exact in 9 bits
@@ -116,7 +128,7 @@ INLINE Floats exp(Floats x) {
 // 2^x to 1 part in 9,000, for x up to 0: enough for what is then rounded to bfloat16, at half the work.
 // It is exactly 1 at 0, and exactly 0 below -115. NaN stays NaN.
 INLINE Floats rough_exp2(Floats x) {
-  const Floats shifter = splat(12582912.0f + 127);  // also adds the bias of an exponent
+  const Floats shifter = splat(SHIFTER + 127);  // also adds the bias of an exponent
   const Floats shifted = x + shifter, r = x - (shifted - shifter);
   Floats series = splat(0.05500893f);
   UNROLL for (float coefficient : {0.24221096f, 0.69328293f, 1.0f}) series = fma(series, r, splat(coefficient));

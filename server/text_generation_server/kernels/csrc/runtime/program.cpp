@@ -45,7 +45,7 @@ void Program::linear(Linear op, int most_tokens) {
   if (op.weights.storage != BFLOAT16) {
     // An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
     const int pairs = op.weights.pairs(), chunk_bytes = 4 * (scales_at(pairs) + ceil_div(pairs, CHUNK_PAIRS));
-    const int span_bytes = op.weights.spans() * sizeof(InputSpan);
+    const int span_bytes = op.weights.spans() * isa().span_bytes(op.weights.storage);
     const int lines = ceil_div(is_quantized(op.weights.storage) ? span_bytes : chunk_bytes, 64) | 1;
     auto& memory = rounded_[{lines, most_tokens}];
     if (!memory) memory.reset(new CacheLine[size_t(lines) * most_tokens]);

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "../ops.h"
+#include "../isa/sets.h"
 #include "pool.h"
 
 namespace tgs {

@@ -1,4 +1,7 @@
-// The integer operations in the compiler's own vector syntax, which any processor runs.
+// The products in the compiler's own vector syntax, which any processor runs.
+
+constexpr bool FUSED = false;
+inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
 inline Ints integer_dot(Ints sum, Words a, Words b) {
   const auto low = [](Words pair) { return (Words)((Ints)(pair << 16) >> 16); };
@@ -10,20 +13,14 @@ inline Ints integer_dot(Ints sum, Words a, Words b) {
 #if defined(EMULATE_AVX512)
 __attribute__((noinline))
 #endif
-inline Ints plain_byte_dot(Ints run, Words weights, Words inputs) {
-  typedef int16_t Shorts __attribute__((vector_size(LANES * 4)));
-  typedef uint16_t Pairs __attribute__((vector_size(LANES * 4)));
+inline Ints byte_dot(Ints sum, Words weights, const uint32_t& four) {
+  const Words inputs = Words{} + four;
   const auto high = [](Pairs bytes, bool is_signed) { return is_signed ? (Shorts)bytes >> 8 : (Shorts)(bytes >> 8); };
   for (int shift : {0, 8}) {
     const Words products = (Words)(high((Pairs)weights << shift, SIGNED_BYTES) * high((Pairs)inputs << shift, true));
-    run += ((Ints)(products << 16) >> 16) + ((Ints)products >> 16);
+    sum += ((Ints)(products << 16) >> 16) + ((Ints)products >> 16);
   }
-  return run;
-}
-
-template <int>
-inline Ints byte_dot(Ints run, Words weights, Words inputs) {
-  return plain_byte_dot(run, weights, inputs);
+  return sum;
 }
 
 __attribute__((noinline)) Words look_up(const uint8_t (&table)[16], Words bytes) {

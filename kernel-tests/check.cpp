@@ -1,0 +1,201 @@
+// Runs every set of kernels that the processor has on seeded data, and prints the name of each that is right.
+// It needs no Python, so an emulator can run it. With an argument, it only names the sets.
+//
+// Products, norms, attention and sampling are held against plain arithmetic in double precision. The weights
+// that blocks stand for are read back as embeddings, and their digest must be the same on every set.
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+
+#include "runtime/program.h"
+
+using namespace tgs;
+
+namespace {
+
+// Two groups of columns, and inputs for more than one chunk of unpacked weights.
+constexpr int COLUMNS = 128, WIDTH = 1280, ROWS = 23;
+
+std::mt19937 random_bits;
+int between(int least, int most) { return least + int(random_bits() % (most - least + 1)); }
+
+void expect(bool holds, const Runtime& runtime, const std::string& what) {
+  if (holds) return;
+  std::printf("%s is wrong in %s\n", runtime.isa.name, what.c_str());
+  std::exit(1);
+}
+
+uint16_t bfloat16(float exact) {
+  uint32_t bits;
+  std::memcpy(&bits, &exact, 4);
+  return bits >> 16;
+}
+
+// Rows of float32 or bfloat16.
+struct Table {
+  Table(int rows, int width, int item_size = 4)
+      : item_size(item_size), stride(round_up(width * item_size, 64)), lines(rows * stride / 64) {}
+  operator Rows() { return {lines.data()->bytes, stride}; }
+
+  void set(int row, int i, float value) {
+    if (item_size == 4) Rows(*this).row<float>(row)[i] = value;
+    else Rows(*this).row<uint16_t>(row)[i] = bfloat16(value);
+  }
+  double operator()(int row, int i) {
+    float value = 0;
+    std::memcpy(reinterpret_cast<char*>(&value) + 4 - item_size, Rows(*this).row<char>(row) + i * item_size, item_size);
+    return value;
+  }
+
+  int item_size;
+  size_t stride;
+  std::vector<CacheLine> lines;
+};
+
+Step step_of(int rows) {
+  Step step;
+  step.tokens.resize(rows);
+  std::iota(step.tokens.begin(), step.tokens.end(), 0);
+  return step;
+}
+
+// A column of blocks is any bits at all, or extreme ones, that give weights of a moderate size.
+void fill(Runtime& runtime, const Matrix& matrix, Table& weights) {
+  Embed embed{matrix, 0, COLUMNS, WIDTH, weights};
+  const Format& format = FORMATS[matrix.storage];
+  for (int column = 0; column < COLUMNS; ++column) {
+    std::vector<uint16_t> values(WIDTH);
+    std::vector<uint8_t> bytes(matrix.column_bytes());
+    std::vector<int> left(is_quantized(matrix.storage) ? matrix.blocks() : 0);
+    std::iota(left.begin(), left.end(), 0);
+    for (uint16_t& value : values) value = bfloat16(between(-127, 127) / 64.0f);
+    if (left.empty()) runtime.isa.pack_column(matrix, column, values.data()), runtime.isa.embed(embed, column, column);
+    while (!left.empty()) {
+      for (int block : left)
+        for (int i = 0; i < format.bytes; ++i)
+          bytes[block * format.bytes + i] = column < 4 && between(0, 15) ? "\xff\x80\x7f"[column] : random_bits();
+      runtime.isa.pack_blocks(matrix, column, bytes.data());
+      runtime.isa.embed(embed, column, column);
+      const auto moderate = [&](int block) {
+        for (int i = block * format.inputs; i < (block + 1) * format.inputs; ++i)
+          if (const double size = std::abs(weights(column, i)); !(size < 1e20) || (size && size < 1e-20)) return false;
+        return true;
+      };
+      left.erase(std::remove_if(left.begin(), left.end(), moderate), left.end());
+    }
+  }
+}
+
+// Returns the digest of the weights.
+uint32_t check_linear(Runtime& runtime, Storage storage) {
+  const std::string name = FORMATS[storage].name;
+  Table packed(COLUMNS, column_bytes(WIDTH, storage) / 4 + 1), weights(COLUMNS, WIDTH);
+  const Matrix matrix{Rows(packed).data, COLUMNS / runtime.isa.panel_columns, WIDTH, storage};
+  fill(runtime, matrix, weights);
+
+  // Rounding to 8 bits leaves these as they are.
+  Table inputs(ROWS, WIDTH, runtime.isa.activation_size), outputs(ROWS, COLUMNS);
+  for (int row = 0; row < ROWS; ++row)
+    for (int i = 0, size = 0; i < WIDTH; ++i) {
+      if (i % SPAN == 0) size = between(-2, 2);
+      const int value = row == 0 ? 127 : row == 1 || i % SPAN == row ? -127 : between(-127, 127);
+      inputs.set(row, i, std::ldexp(value, size));
+    }
+  Program program(runtime);
+  program.linear({inputs, matrix, nullptr, outputs}, ROWS);
+  program.run(step_of(ROWS));
+
+  uint32_t digest = 0;
+  for (int column = 0; column < COLUMNS; ++column) {
+    for (int row = 0; row < ROWS; ++row) {
+      double sum = 0, size = 0;
+      for (int i = 0; i < WIDTH; ++i) {
+        const double product = inputs(row, i) * weights(column, i);
+        sum += product, size += std::abs(product);
+      }
+      expect(std::abs(outputs(row, column) - sum) <= (storage == INT16 ? 2e-4 : 1e-5) * size, runtime, name);
+    }
+    for (int i = 0; i < WIDTH; ++i) digest = digest * 31 + bfloat16(weights(column, i));
+  }
+
+  Table whole = outputs;
+  for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 16}) {
+    std::fill(outputs.lines.begin(), outputs.lines.end(), CacheLine{});
+    program.run(step_of(rows));
+    expect(!std::memcmp(Rows(outputs).data, Rows(whole).data, rows * whole.stride), runtime, name + " for fewer rows");
+  }
+  return digest;
+}
+
+void check_norm(Runtime& runtime) {
+  constexpr int N = 100;
+  Table residual(1, N), output(1, N, runtime.isa.activation_size);
+  const std::vector<float> weight(N, 3);
+  double squares = 0;
+  for (int i = 0; i < N; ++i) residual.set(0, i, between(-99, 99)), squares += residual(0, i) * residual(0, i);
+  runtime.isa.add_norm({residual, false, {}, weight.data(), N, 0, output}, 0);
+  for (int i = 0; i < N; ++i) {
+    const double wanted = 3 * residual(0, i) / std::sqrt(squares / N);
+    expect(std::abs(output(0, i) - wanted) <= 0.004 * std::abs(wanted), runtime, "a norm");
+  }
+}
+
+// Of one head, over three blocks.
+void check_attention(Runtime& runtime, bool int8_cache) {
+  constexpr int DIM = 64, TOKENS = 40;
+  const int32_t blocks[] = {2, 0, 1};
+  Table qkv(TOKENS, 3 * DIM), angles(TOKENS, DIM), cache(3, 4 * DIM * BLOCK_TOKENS);
+  Table output(TOKENS, DIM, runtime.isa.activation_size);
+  for (int row = 0; row < TOKENS; ++row) {
+    for (int i = 0; i < 3 * DIM; ++i) qkv.set(row, i, between(-127, 127) / 64.0f);
+    for (int i = 0; i < DIM / 2; ++i) angles.set(row, i, 1);
+  }
+  Table given = qkv;
+  Step step = step_of(TOKENS);
+  for (int at = 0; at < TOKENS; at += BLOCK_TOKENS) step.pieces.push_back({at, at, std::min(BLOCK_TOKENS, TOKENS - at), blocks});
+  Program program(runtime);
+  Attention op{qkv, angles, nullptr, nullptr, 0, 0.125f, DIM, 0, {0, 1}, cache};
+  op.output = output, op.int8_cache = int8_cache;
+  program.attention(op);
+  program.run(step);
+  for (int row = 0; row < TOKENS; ++row) {
+    double total = 0, sums[DIM] = {};
+    for (int seen = 0; seen <= row; ++seen) {
+      double score = 0;
+      for (int i = 0; i < DIM; ++i) score += given(row, i) * given(seen, DIM + i) / 8;
+      total += std::exp(score);
+      for (int i = 0; i < DIM; ++i) sums[i] += std::exp(score) * given(seen, 2 * DIM + i);
+    }
+    for (int i = 0; i < DIM; ++i) expect(std::abs(output(row, i) - sums[i] / total) < 0.05, runtime, "attention");
+  }
+}
+
+void check_sampling(Runtime& runtime) {
+  constexpr int N = 1000, KEPT = 7;
+  std::vector<float> logits(N);
+  for (int i = 0; i < N; ++i) logits[i] = i * 377 % N / 64.0f;
+  std::vector<float> sorted = logits;
+  std::sort(sorted.rbegin(), sorted.rend());
+  runtime.isa.top_k(logits.data(), N, KEPT);
+  double total = 0;
+  for (int i = 0; i < KEPT; ++i) total += std::exp(sorted[i] - sorted[0]);
+  const Pick pick = runtime.isa.pick(logits.data(), N, -1);
+  expect(logits[pick.token] == sorted[0] && std::abs(pick.log_sum - std::log(total)) < 1e-5, runtime, "sampling");
+}
+
+}  // namespace
+
+int main(int arguments, char**) {
+  for (const Isa* isa : available_isas()) {
+    uint32_t digest = 0;
+    if (arguments == 1) {
+      Runtime runtime(isa->name, 1);
+      random_bits.seed(0);
+      for (int storage = Q8_0; storage < STORAGES; ++storage) digest += check_linear(runtime, Storage(storage));
+      digest += check_linear(runtime, isa->full_storage);
+      check_norm(runtime), check_attention(runtime, false), check_attention(runtime, true), check_sampling(runtime);
+    }
+    std::printf("%s %08x\n", isa->name, digest);
+  }
+}
