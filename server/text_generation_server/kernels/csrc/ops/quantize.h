@@ -4,31 +4,44 @@
 template <int LEVELS>
 INLINE Floats nearest(Floats x, Floats factor) {
   const Floats shifter = splat(SHIFTER);
-  return larger(smaller(fma(x, factor, shifter) - shifter, splat(LEVELS - 1)), splat(-LEVELS));
+  // Near the shifter a float's bits count in ones, and integers are clamped in fewer instructions.
+  const Ints bits = (Ints)fma(x, factor, shifter), least = (Ints)shifter - LEVELS, most = (Ints)shifter + (LEVELS - 1);
+  const Ints capped = bits < most ? bits : most;
+  return (Floats)(capped > least ? capped : least) - shifter;
 }
 
-// The scale with which N weights err least among a few tried.
+constexpr int FITTED = 512;  // weights at a time: whole blocks of each format, and a group for each lane
+
+// For each group of N among FITTED weights, the scale with which it errs least among a few tried.
+// A lane takes a whole group, so that nothing is summed across lanes.
 template <int N, int LEVELS>
-INLINE float fitted_scale(const float* x) {
-  Floats highs{}, lows{}, poisons{};
-  UNROLL for (int i = 0; i < N; i += LANES)
-    highs = larger(load(x + i), highs), lows = larger(-load(x + i), lows), poisons += load(x + i) * 0.0f;
-  const float high = max_lane(highs), low = max_lane(lows), peak = high > low ? high : -low;
-  const float poison = sum_lanes(poisons);  // NaN if any weight is not finite
-  if (!(std::fabs(peak) > 1e-30f)) return poison;
-  if (LEVELS == 128) return std::fabs(peak) / 127 + poison;
-  float best = 0, best_gain = -1;
-  UNROLL for (float stretch : {0.0f, -0.6f, -0.3f, 0.3f, 0.6f, 0.9f}) {
-    const Floats factor = splat(-(LEVELS + stretch) / peak);
-    Floats products{}, squares{};
-    UNROLL for (int i = 0; i < N; i += LANES) {
-      const Floats v = load(x + i), q = nearest<LEVELS>(v, factor);
-      products = fma(q, v, products), squares = fma(q, q, squares);
+void fit_scales(const float* x, float* scales) {
+  static_assert(FITTED % (N * LANES) == 0);
+  for (int first = 0; first < FITTED / N; first += LANES, x += N * LANES) {
+    float across[N][LANES];
+    for (int lane = 0; lane < LANES; ++lane)
+      UNROLL for (int i = 0; i < N; ++i) across[i][lane] = x[lane * N + i];
+    Floats high{}, low{}, poison{};  // NaN if any weight is not finite
+    for (const float* each : across)
+      high = larger(load(each), high), low = larger(-load(each), low), poison += load(each) * 0.0f;
+    const Floats peak = high > low ? high : -low, size = larger(high, low);
+    Floats best = size / 127, best_gain = splat(-1);
+    constexpr float STRETCHES[] = {0.0f, -0.6f, -0.3f, 0.3f, 0.6f, 0.9f};
+    for (int tried = 0; LEVELS < 128 && tried < 6; tried += 3) {  // three at once, as each sum waits for itself
+      Floats factors[3], products[3]{}, squares[3]{};
+      UNROLL for (int i = 0; i < 3; ++i) factors[i] = -(LEVELS + STRETCHES[tried + i]) / peak;
+      for (const float* each : across)
+        UNROLL for (int i = 0; i < 3; ++i) {
+          const Floats v = load(each), q = nearest<LEVELS>(v, factors[i]);
+          products[i] = fma(q, v, products[i]), squares[i] = fma(q, q, squares[i]);
+        }
+      UNROLL for (int i = 0; i < 3; ++i) {
+        const Floats scale = products[i] / squares[i], gain = scale * products[i];
+        best = gain > best_gain ? scale : best, best_gain = larger(gain, best_gain);
+      }
     }
-    const float product = sum_lanes(products), scale = product / sum_lanes(squares);
-    if (scale * product > best_gain) best = scale, best_gain = scale * product;
+    store(scales + first, (size > 1e-30f ? best : Floats{}) + poison);
   }
-  return best + poison;
 }
 
 // Writes each weight's integer plus `zero`.
@@ -51,10 +64,10 @@ INLINE float store_float16(uint8_t* to, float value) {
   return low_float16(Words{} + half)[0];
 }
 
-INLINE void quantize_q6_k(const float* x, uint8_t* block) {
-  float scales[16], peak = 0, poison = 0;
+INLINE void quantize_q6_k(const float* x, const float* scales, uint8_t* block) {
+  float peak = 0, poison = 0;
   for (int i = 0; i < 16; ++i) {
-    poison += (scales[i] = fitted_scale<16, 32>(x + 16 * i)) * 0;
+    poison += scales[i] * 0;
     peak = std::max(peak, std::fabs(scales[i]));
   }
   const float unit = store_float16(block + 208, peak / 127 + poison);
@@ -73,17 +86,23 @@ INLINE void quantize_q6_k(const float* x, uint8_t* block) {
 void quantize_column(const Matrix& matrix, int column, const uint16_t* weights) {
   const Format& format = FORMATS[matrix.storage];
   uint8_t* const blocks = reinterpret_cast<uint8_t*>(scratch(matrix.column_bytes() / 4 + 1));
+  float some[FITTED], scales[FITTED / 16];
   for (int index = 0; index < matrix.blocks(); ++index) {
-    float x[256];
-    for (int i = 0, at = index * format.inputs; i < format.inputs; i += LANES, at += LANES)
-      store(x + i, load_some(weights + at, matrix.inputs - at, 0));
+    const int at = index * format.inputs, within = at % FITTED;
+    if (within == 0) {
+      for (int i = 0; i < FITTED; i += LANES) store(some + i, load_some(weights + at + i, matrix.inputs - at - i, 0));
+      if (matrix.storage == Q6_K) fit_scales<16, 32>(some, scales);
+      else if (matrix.storage == Q8_0) fit_scales<SPAN, 128>(some, scales);
+      else fit_scales<SPAN, 8>(some, scales);
+    }
+    const float* x = some + within;
     uint8_t *block = blocks + index * format.bytes, quants[SPAN];
     if (matrix.storage == Q6_K) {
-      quantize_q6_k(x, block);
+      quantize_q6_k(x, scales + within / 16, block);
     } else if (matrix.storage == Q8_0) {
-      round_weights<SPAN, 128>(x, store_float16(block, fitted_scale<SPAN, 128>(x)), 0, block + 2);
+      round_weights<SPAN, 128>(x, store_float16(block, scales[within / SPAN]), 0, block + 2);
     } else {
-      round_weights<SPAN, 8>(x, store_float16(block, fitted_scale<SPAN, 8>(x)), 8, quants);
+      round_weights<SPAN, 8>(x, store_float16(block, scales[within / SPAN]), 8, quants);
       for (int i = 0; i < 16; ++i) block[2 + i] = quants[i] | quants[16 + i] << 4;
     }
   }
