@@ -7,13 +7,27 @@ import numpy as np
 from transformers import AutoModelForCausalLM
 
 TYPES = gguf.GGMLQuantizationType
+_CONVERTED_AS = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
+_OPTIONAL = {
+    "attention.sliding_window": "sliding_window",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
 
 
 def save_gguf(folder, path, kind="BF16", metadata=None, tensors=None, **writing):
     """`kind` is the matrices' type, or gives it by name. In `metadata` and `tensors`, None omits an entry."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     config, rope = model.config, model.config.rope_parameters
-    family = "llama" if config.model_type == "mistral" else config.model_type
+    family = _CONVERTED_AS.get(config.model_type, config.model_type)
+    near, rope = rope.get("sliding_attention", {}), rope.get("full_attention", rope)
     head_dim = model.model.layers[0].self_attn.head_dim
     settings = {
         "block_count": config.num_hidden_layers,
@@ -24,21 +38,28 @@ def save_gguf(folder, path, kind="BF16", metadata=None, tensors=None, **writing)
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": head_dim,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "attention.sliding_window": getattr(config, "sliding_window", None),
+        **{key: getattr(config, name, None) for key, name in _OPTIONAL.items()},
+        "rope.freq_base_swa": near.get("rope_theta"),
+        "rope.dimension_count": int(head_dim * rope.get("partial_rotary_factor", 1)),
         "rope.freq_base": float(rope["rope_theta"]),
     }
     arrays = {}
     if rope["rope_type"] == "llama3":
         plain = rope["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
         arrays["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq.numpy()).astype(np.float32)
+    elif rope["rope_type"] == "longrope":
+        arrays = {f"rope_factors_{k}.weight": np.float32(rope[f"{k}_factor"]) for k in ("short", "long")}
+        settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+        settings["rope.scaling.attn_factor"] = model.model.rotary_emb.attention_scaling
     elif rope["rope_type"] != "default":
         settings["rope.scaling.type"], settings["rope.scaling.factor"] = rope["rope_type"], rope["factor"]
         settings["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
-    for name, value in model.named_parameters():
-        array = value.detach().numpy()
-        if family in ("llama", "smollm3") and ("q_proj" in name or "k_proj" in name):
+    for name, array in _parameters(model):
+        if family.startswith("gemma") and name.endswith("norm.weight"):
+            array = array + 1
+        if family in ("llama", "smollm3", "granite") and ("q_proj" in name or "k_proj" in name):
             array = array.reshape(-1, 2, head_dim // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
         arrays[names.get_name(name, (".weight", ".bias"))] = array
 
@@ -46,6 +67,16 @@ def save_gguf(folder, path, kind="BF16", metadata=None, tensors=None, **writing)
     if (folder / "tokenizer.json").exists():
         entries |= smollm_tokenizer(folder, config.vocab_size)
     return write_gguf(path, family, entries | (metadata or {}), arrays | (tensors or {}), kind, **writing)
+
+
+def _parameters(model):
+    for name, value in model.named_parameters():
+        array = value.detach().numpy()
+        if name.endswith("experts.gate_up_proj"):
+            for part, half in zip(("gate", "up"), np.split(array, 2, 1), strict=True):
+                yield f"{name.replace('gate_up', part)}.weight", half.copy()
+        else:
+            yield f"{name}.weight" if array.ndim == 3 else name, array
 
 
 def smollm_tokenizer(folder, width):
@@ -78,7 +109,7 @@ def write_gguf(path, family, metadata, tensors, kind="BF16", **writing):
         if value is not None and key != "general.architecture":
             adders[type(value)](key, value)
     for name, array in tensors.items():
-        if array is not None and array.ndim == 2 and array.dtype == np.float32:
+        if array is not None and array.ndim > 1 and array.dtype == np.float32:
             stored = TYPES[kind if isinstance(kind, str) else kind(name)]
             writer.add_tensor(name, gguf.quantize(array, stored), raw_dtype=stored)
         elif array is not None:

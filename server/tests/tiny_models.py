@@ -36,9 +36,42 @@ FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": YARN, "num_key_value_heads": 3}),
 }
 
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 21, "final_logit_softcapping": 3.0}
+_NEAR_ROPE = {"rope_type": "default", "rope_theta": 500.0}
+_LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+_LONG_ROPE |= {"short_factor": [1.5] * 6, "long_factor": [4.0] * 6, "original_max_position_embeddings": 64}
+_MULTIPLIERS = {"attention_multiplier": 0.4, "embedding_multiplier": 3.0, "residual_multiplier": 0.5}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_PHI_TOKENS = {"pad_token_id": 0, "eos_token_id": 2}
+# Those that GGUF files are read for, and that only the transformers backend runs.
+STOCK_FAMILIES = {
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0}),
+    "gemma3": (
+        "gemma3_text",
+        _GEMMA
+        | {
+            "num_hidden_layers": 7,
+            "rope_parameters": {"full_attention": LINEAR_ROPE, "sliding_attention": _NEAR_ROPE},
+        },
+    ),
+    "granite": ("granite", _MULTIPLIERS | {"logits_scaling": 2.0}),
+    "mixtral": ("mixtral", _EXPERTS | {"intermediate_size": 64}),
+    "olmo2": ("olmo2", {"eos_token_id": 2}),
+    "phi3": ("phi3", _PHI_TOKENS | {"sliding_window": 21}),
+    "phi3-long": (
+        "phi3",
+        _PHI_TOKENS | {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 64},
+    ),
+    "qwen3moe": (
+        "qwen3_moe",
+        _EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True, "head_dim": 32},
+    ),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5, "pad_token_id": 0}),
+}
+
 
 def save_tiny_model(folder, family, **overrides):
-    model_type, settings = FAMILIES[family]
+    model_type, settings = (FAMILIES | STOCK_FAMILIES)[family]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **BASE | settings | overrides))
     # The default initialisation has no biases, unit norms and nearly uniform attention, and so would
@@ -48,6 +81,6 @@ def save_tiny_model(folder, family, **overrides):
             if "norm" in name:
                 value.uniform_(0.5, 1.5)
             else:
-                value.normal_(0, 0.3 if value.ndim == 1 else 1.3 / value.shape[1] ** 0.5)
+                value.normal_(0, 0.3 if value.ndim == 1 else 1.3 / value.shape[-1] ** 0.5)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100KB" if family == "llama3" else "1GB")
     return folder

@@ -11,8 +11,8 @@ import torch
 from decoding import load, logits_of, run_sharded
 from safetensors.torch import load_file
 from tiny_gguf import TYPES, save_gguf
-from tiny_models import FAMILIES, save_tiny_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from tiny_models import FAMILIES, STOCK_FAMILIES, save_tiny_model
+from transformers import AutoModelForCausalLM
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
@@ -53,7 +53,7 @@ def checkpoint_of(path):
 
 def assert_transformers_agrees(path, folder):
     loaded = load_model(read_config(path), RankGroup(0, 1, path), torch.device("cpu"), torch.float32)
-    original = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    original = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     got, expected = (model(torch.tensor([TOKENS])).logits for model in (loaded, original))
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
 
@@ -67,11 +67,33 @@ def test_both_backends_give_the_logits_of_the_original(folder_of, family, tmp_pa
     np.testing.assert_allclose(fused_logits(path), fused_logits(folder_of(family)), atol=tolerance, rtol=0)
 
 
-def test_smollm3_keeps_its_layers_without_rope(tmp_path):
-    sizes = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 5}
-    config = AutoConfig.for_model("smollm3", pad_token_id=0, initializer_range=0.2, **sizes)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    assert_transformers_agrees(save_gguf(tmp_path, tmp_path / "model.gguf", "F32"), tmp_path)
+@pytest.mark.parametrize("family", STOCK_FAMILIES)
+def test_the_transformers_backend_reads_more_families(folder_of, family, tmp_path):
+    assert_transformers_agrees(save_gguf(folder_of(family), tmp_path / "model.gguf"), folder_of(family))
+
+
+@pytest.mark.parametrize(("family", "layers"), [("gemma2", 46), ("gemma3", 62)])
+def test_the_largest_gemma_scales_its_queries_by_the_hidden_size(folder_of, tmp_path, family, layers):
+    padding = {f"blk.{index}.attn_norm.weight": np.ones(96, np.float32) for index in range(layers)}
+    depth = {f"{family}.block_count": layers}
+    path = save_gguf(folder_of(family), tmp_path / "model.gguf", metadata=depth, tensors=padding)
+    assert read_config(path).text.query_pre_attn_scalar == 96 // 6
+
+
+@pytest.mark.parametrize(
+    ("family", "metadata", "cause"),
+    [
+        ("granite", {"granite.expert_count": 8}, "granite mixture of experts"),
+        ("granite", {"granite.rope.scaling.finetuned": False}, "turns RoPE off"),
+        ("olmo2", {"olmo2.attention.sliding_window": 8}, "window in only some layers"),
+        ("phi3", {"phi3.rope.dimension_count": 18}, "a head is 16 wide"),
+        ("qwen3moe", {"qwen3moe.expert_used_count": 5}, "5 of its 4 experts"),
+        ("qwen3moe", {"qwen3moe.expert_count": 2**31}, "ffn_up_exps.weight has the shape"),
+    ],
+)
+def test_what_a_family_cannot_take_is_refused(folder_of, tmp_path, family, metadata, cause):
+    with pytest.raises(StartupError, match=cause):
+        read_config(save_gguf(folder_of(family), tmp_path / "model.gguf", metadata=metadata))
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "Q8_0", "Q4_0", "Q5_1", "MXFP4"])
@@ -152,7 +174,9 @@ def test_sampling_defaults_come_from_the_file(in_blocks, tmp_path):
     [
         ({"general.architecture": "mamba"}, {}, "architecture is 'mamba'"),
         ({"general.type": "adapter"}, {}, "LoRA adapter"),
-        ({"llama.expert_count": 8}, {}, "mixture of experts"),
+        ({"llama.expert_count": 8}, {}, "lacks the tensor blk.0.ffn_up_exps"),
+        ({"llama.attention.temperature_scale": 0.1}, {}, "temperature_scale is not supported"),
+        ({}, {"rope_factors_long.weight": np.ones(8, np.float32)}, "has the tensor rope_factors_long"),
         ({"llama.attention.causal": False}, {}, "not causal"),
         ({"llama.block_count": None}, {}, "no llama.block_count"),
         ({"llama.block_count": 2**31}, {}, "tensors for its 2147483648 layers"),

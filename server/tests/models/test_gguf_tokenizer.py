@@ -92,6 +92,7 @@ def test_sentencepiece_has_its_original_tokens(read, prefix, scored):
         ("smollm", "I|'|M| getURL|(|1|2|3|4|5|)|   |7"),
         ("llama-bpe", "I|'M| getURL|(|123|45|)|  | |7"),
         ("qwen2", "I|'M| getURL|(|1|2|3|4|5|)|  | |7"),
+        ("gpt-4o", "I'M| get|URL|(|123|45|)|  | |7"),
         ("tekken", "I|'M| get|URL|(|1|2|3|4|5|)|  | |7"),
     ],
 )
@@ -108,6 +109,20 @@ def test_llama3_adds_bos_unless_told_not_to_and_takes_whole_words(read):
     assert encode("xyz", pre="llama-bpe") == [258, 257]
     assert encode("ab", pre="llama-bpe", add_bos_token=False) == [256]
     assert encode("ab", add_bos_token=True, add_eos_token=True) == [258, 256, 259]
+
+
+@pytest.mark.parametrize(("family", "spaces"), [("phi3", []), ("gemma3", [4])])
+def test_only_phi3s_special_tokens_swallow_spaces(read, family, spaces):
+    tokenizer, _, described = read(
+        {"general.architecture": family},
+        model="llama",
+        tokens=["<unk>", "<s>", "<end_of_turn>", "a", "▁"],
+        scores=[0.0] * 5,
+        token_type=[2, 3, 3, 1, 1],
+        add_space_prefix=False,
+    )
+    assert tokenizer.encode("<s> <end_of_turn> a") == [1, 4, 2, *spaces, 3]
+    assert described.eos_ids == [2]
 
 
 def test_special_tokens_endings_and_templates(read):

@@ -64,6 +64,13 @@ def test_a_gguf_file_stays_at_its_size(tmp_path, widened, tied):
     assert decoder.weight_bytes < 1.2 * path.stat().st_size  # the kernels pad to 64 outputs
 
 
+def test_experts_in_a_gguf_file_stay_at_their_size(tmp_path, widened):
+    folder = rewrite(save_tiny(tmp_path / "model", "qwen3_moe", norm_topk_prob=True), decoded)
+    path = save_gguf(folder, tmp_path / "model.gguf", "Q4_0")  # which rounds them no further
+    assert errors_of(load(path), folder).median() < ROUNDING
+    assert {name.split(".")[-2] for name in widened} == {"gate"}
+
+
 def test_without_the_kernels_a_gguf_file_is_widened_exactly(tmp_path, caplog):
     path, folder = in_q4_0(tmp_path / "model")
     with caplog.at_level("INFO"):

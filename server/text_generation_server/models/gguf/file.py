@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +32,12 @@ class StoredTensor:
     offset: int
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # in NumPy's order, which is the reverse of GGML's
+
+    def matrix_at(self, index: int) -> "StoredTensor":
+        """One of a stack of matrices."""
+        (_, rows, width), (block_weights, block_bytes) = self.shape, GGML_QUANT_SIZES[self.type]
+        offset = self.offset + index * rows * width // block_weights * block_bytes
+        return replace(self, offset=offset, shape=(rows, width))
 
     def read(self, rows: range) -> NDArray[np.uint8]:
         """A vector is one row. Nothing is mapped, so no page of the file stays resident."""

@@ -31,6 +31,11 @@ _TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 )
+_CLITIC = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_GPT4O = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{_CLITIC}|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{_CLITIC}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+)
 # By the value of tokenizer.ggml.pre.
 _SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2,)),
@@ -39,14 +44,16 @@ _SPLITTINGS = {
     "smaug-bpe": _Splitting((_LLAMA3,), whole_words=True),
     "dbrx": _Splitting((_LLAMA3,)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_QWEN2,), nfc=True)),
+    "gpt-4o": _Splitting((_GPT4O,)),
     "tekken": _Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
 }
 
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # The converter keeps only one of a model's EOS ids, so llama.cpp knows the others by their text.
-_ENDINGS = frozenset(
-    ("</s>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>")
-)
+_ENDINGS = {"</s>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"}
+_ENDINGS |= {"<eos>", "<end_of_turn>"}
+# Phi-3's other added tokens swallow the spaces after them, which the file does not say.
+_KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 _PIECES = (TokenType.NORMAL, TokenType.BYTE)
 
 
@@ -66,16 +73,23 @@ def read_tokenizer(file: GgufFile) -> tuple[Any, list[int]]:
 
     last_piece = max(token for token, kind in enumerate(types) if kind in _PIECES)
     vocabulary = {text: token for token, text in enumerate(tokens[: last_piece + 1])}
+    strips = False
     match file.need("tokenizer.ggml.model", str):
         case "gpt2":
             backend, adds_bos = _byte_level(file, vocabulary)
         case "llama":
             backend, adds_bos = _sentencepiece(file, vocabulary, types), True
+            strips = file.get("general.architecture", str) == "phi3"
         case other:
             raise file.refusal(f"its kind of tokenizer, {other!r}, is not supported")
     backend.add_tokens(
         [
-            AddedToken(text, normalized=False, special=kind != TokenType.USER_DEFINED)
+            AddedToken(
+                text,
+                normalized=False,
+                special=kind != TokenType.USER_DEFINED,
+                rstrip=strips and text not in _KEEP_SPACES,
+            )
             for text, kind in zip(tokens, types, strict=True)
             if kind not in _PIECES
         ]

@@ -1,5 +1,6 @@
 """Reads slices of a GGUF file's tensors, under transformers' names and with its order of rows."""
 
+import re
 from collections.abc import Set
 from pathlib import Path
 
@@ -8,11 +9,10 @@ import torch
 from gguf import GGML_QUANT_SIZES, MODEL_ARCH_NAMES, GGMLQuantizationType, dequantize, get_tensor_name_map
 from numpy.typing import NDArray
 
-from text_generation_server.models.gguf.config import ROPE_FACTORS
+from text_generation_server.models.gguf.config import FAMILIES, ROPE_TENSORS
 from text_generation_server.models.gguf.file import StoredTensor, open_gguf
 
-# For these, llama.cpp interleaves the halves of each head of queries and keys, as its RoPE pairs neighbours.
-_INTERLEAVING = ("llama", "smollm3")
+_EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.")  # in a name. The file has all of a layer's in one tensor
 _CHUNK_WEIGHTS = 1 << 18  # decoded at a time, so that their float32 stays in the processor's cache
 
 
@@ -25,17 +25,21 @@ class GgufCheckpoint:
         names = get_tensor_name_map(architecture, file.need(f"{family}.block_count", int))
         self._tensors: dict[str, StoredTensor] = {}
         for name, shape in shapes.items():
-            key = names.get_name(name, (".weight", ".bias")) or name
-            if key in file.tensors or name not in optional:
+            key = names.get_name(_EXPERT.sub("", name), (".weight", ".bias")) or name
+            if expert := _EXPERT.search(name):
+                stack = file.tensor(key, (file.need(f"{family}.expert_count", int), *shape))
+                self._tensors[name] = stack.matrix_at(int(expert[1]))
+            elif key in file.tensors or name not in optional:
                 self._tensors[name] = file.tensor(key, shape)
-        if unused := file.tensors.keys() - {each.name for each in self._tensors.values()} - {ROPE_FACTORS}:
+        if unused := file.tensors.keys() - {each.name for each in self._tensors.values()} - ROPE_TENSORS:
             raise file.refusal(f"it has the tensor {min(unused)}, for which a {family} model has no place")
         for kind, tensor in {each.type: each for each in file.tensors.values()}.items():
             if not _can_decode(kind):
                 raise file.refusal(f"{tensor.name} has the type {kind.name}, which gguf can't decode")
 
+        self._norm_shift = np.float32(FAMILIES[family].norm_shift)
         self._head_dim = 0  # if rows are interleaved
-        if family in _INTERLEAVING:
+        if FAMILIES[family].interleaved:
             queries = file.tensors["blk.0.attn_q.weight"].shape[0]
             self._head_dim = queries // file.need(f"{family}.attention.head_count", int)
 
@@ -60,6 +64,8 @@ class GgufCheckpoint:
 
     def vector(self, name: str, part: range | None = None) -> NDArray[np.float32]:
         values = self._tensors[name].vector()
+        if name.endswith("norm.weight"):
+            values = values - self._norm_shift
         part = range(len(values)) if part is None else part
         return values[self._places(part) if self._is_interleaved(name) else np.array(part, np.intp)]
 
