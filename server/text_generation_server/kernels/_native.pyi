@@ -7,13 +7,14 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float32]
 _Activations: TypeAlias = NDArray[Any]  # float32, or bfloat16 held as uint16: see Runtime.activation_size
 _Words: TypeAlias = NDArray[np.uint32]
-_Packed: TypeAlias = tuple[NDArray[np.uint8], str, int, int]  # see models/weights/packed.py
+# See models/weights/packed.py.
+_Packed: TypeAlias = tuple[NDArray[np.uint8], str, int, int, NDArray[np.int32] | None]
 
 def head_words(head_dim: int, int8_cache: bool, /) -> int:
     """The 32-bit words that one KV head of one layer takes in a block."""
 
 def block_formats() -> dict[str, tuple[int, int]]:
-    """The GGUF types that the kernels multiply, each with the weights and the bytes in a block."""
+    """The quantized types that the kernels multiply, each with the weights and the bytes in a block."""
 
 def available_isas() -> list[str]:
     """The instruction sets that this processor can run, fastest first."""

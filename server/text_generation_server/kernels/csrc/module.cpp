@@ -6,6 +6,7 @@
 
 #include <climits>
 #include <optional>
+#include <utility>
 
 #include "runtime/program.h"
 
@@ -15,7 +16,8 @@ namespace tgs {
 namespace {
 
 using Sequence = std::tuple<int, std::vector<int32_t>, std::vector<int32_t>>;  // start, tokens, blocks
-using Packed = std::tuple<py::array, std::string, int, int>;  // bytes [panel, ...], format, inputs, skip
+// Bytes [panel, ...], format, inputs, skip, order.
+using Packed = std::tuple<py::array, std::string, int, int, std::optional<py::array>>;
 
 void require(bool holds, const char* complaint) {
   if (!holds) throw py::value_error(complaint);
@@ -36,14 +38,22 @@ Storage storage_of(const Isa& isa, const std::string& format) {
 }
 
 Matrix as_matrix(const Isa& isa, const Packed& packed) {
-  auto [array, format, inputs, skip] = packed;
+  auto [array, format, inputs, skip, order] = packed;
   const Storage storage = storage_of(isa, format);
+  const int32_t* places = nullptr;
+  if (order) {
+    require(py::isinstance<py::array_t<int32_t, py::array::c_style>>(*order) && is_quantized(storage) && !skip,
+            "an order is int32, and is for whole blocks");
+    places = static_cast<const int32_t*>(order->data());
+    const int width = std::exchange(inputs, order->size());
+    require(std::all_of(places, places + inputs, [&](int place) { return place < width; }), "no such input");
+  }
   require(py::isinstance<py::array_t<uint8_t, py::array::c_style>>(array) && array.ndim() == 2 && inputs >= 0 &&
               (is_quantized(storage) ? skip >= 0 : skip == 0 && inputs % 2 == 0) &&
               size_t(array.shape(1)) == column_bytes(skip + inputs, storage) * isa.panel_columns &&
               array.shape(0) * isa.panel_columns % isa.group_columns == 0,
           "the weights are not packed for this instruction set");
-  return {static_cast<char*>(array.mutable_data()), int(array.shape(0)), inputs, storage, skip};
+  return {static_cast<char*>(array.mutable_data()), int(array.shape(0)), inputs, storage, skip, places};
 }
 
 template <class T>
@@ -64,7 +74,7 @@ void pack_columns(Runtime& runtime, const py::array_t<T, py::array::c_style>& we
 void pack(Runtime& runtime, py::array_t<uint16_t, py::array::c_style> weights, const Packed& packed) {
   const Matrix matrix = as_matrix(runtime.isa, packed);
   const Storage to = matrix.storage;
-  require(!matrix.skip && (!is_quantized(to) || to == Q8_0 || to == Q4_0 || to == Q6_K), "that format is only read");
+  require(!matrix.skip && !matrix.order && (!is_quantized(to) || to == Q8_0 || to == Q4_0 || to == Q6_K), "that format is only read");
   pack_columns(runtime, weights, matrix, matrix.inputs, runtime.isa.pack_column);
 }
 
@@ -103,7 +113,7 @@ class CheckedProgram {
               std::optional<py::array> needed) {
     const Matrix packed = matrix(weights);
     const int columns = packed.panels * isa().panel_columns;
-    program_.linear({activations(input, packed.inputs), packed, vector(bias, columns),
+    program_.linear({activations(input, std::get<2>(weights)), packed, vector(bias, columns),
                      gated ? activations(output, columns / 2) : floats(output, columns), gated,
                      needed ? per_token(*needed, 1, columns / NEED_COLUMNS) : Rows{}, {}},
                     input.shape(0));
@@ -200,6 +210,7 @@ class CheckedProgram {
 
   Matrix matrix(const Packed& packed) {
     arrays_.push_back(std::get<0>(packed));
+    if (const auto& order = std::get<4>(packed)) arrays_.push_back(*order);
     return as_matrix(isa(), packed);
   }
 

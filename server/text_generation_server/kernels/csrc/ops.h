@@ -49,11 +49,11 @@ struct Rows {
   }
 };
 
-enum Storage { BFLOAT16, INT16, Q8_0, Q4_0, MXFP4, Q4_K, Q5_K, Q6_K, STORAGES };
+enum Storage { BFLOAT16, INT16, Q8_0, Q4_0, MXFP4, Q4_K, Q5_K, Q6_K, INT4_G128, INT4_G32, STORAGES };
 constexpr int CHUNK_PAIRS = 128;  // of inputs, which share a scale when they are 16-bit integers
 constexpr int SCALE_BYTES = 4;
 
-// A column is a row of blocks. From Q8_0 on, they are GGUF's; see ops/block_formats.h.
+// A column is a row of blocks. From Q8_0 to Q6_K, they are GGUF's; see ops/block_formats.h.
 struct Format {
   const char* name;
   int inputs, bytes;
@@ -62,7 +62,8 @@ struct Format {
 };
 constexpr Format FORMATS[STORAGES] = {{"BF16", 2, 4},     {"BF16", 2, 4},   {"Q8_0", 32, 34, 2},
                                       {"Q4_0", 32, 18, 2}, {"MXFP4", 32, 17, 1}, {"Q4_K", 256, 144},
-                                      {"Q5_K", 256, 176},  {"Q6_K", 256, 210, 2, true}};
+                                      {"Q5_K", 256, 176},  {"Q6_K", 256, 210, 2, true},
+                                      {"INT4_G128", 128, 68}, {"INT4_G32", 128, 76}};
 constexpr bool is_quantized(Storage storage) { return storage >= Q8_0; }
 
 constexpr size_t column_bytes(int inputs, Storage storage) {
@@ -79,6 +80,7 @@ struct Matrix {
   int panels, inputs;
   Storage storage;
   int skip;  // weights before those of the first input: a shard's share may begin inside a block
+  const int32_t* order;  // or null; for each of a column's weights, its place in a row of activations, or -1
 
   int pairs() const { return ceil_div(inputs, 2); }
   int blocks() const { return ceil_div(skip + inputs, FORMATS[storage].inputs); }

@@ -1,4 +1,4 @@
-// GGUF's quantized blocks, read for a vector of columns at once.
+// Quantized blocks, read for a vector of columns at once.
 //
 // A panel keeps a block in as many bytes as GGUF does, side by side for its columns: first the one field that
 // is narrower than a word, then each 32-bit word. A word of quants thus holds four inputs of one column.
@@ -139,6 +139,35 @@ struct Block<Q6_K> : Columns<Q6_K> {
   }
 };
 
+// Not GGUF's: the groups of AWQ and GPTQ. Four spans of nibbles as in Q4_0, and then the groups' factors. A factor
+// is the top 24 bits of a word: 20 of a float32, which hold a float16 or bfloat16 scale exactly, and a zero point.
+template <Storage S>
+struct WithZeroPoints : Columns<S> {
+  static constexpr bool HAS_MINIMUM = true;
+  static constexpr int LARGEST = 15, ZERO = 0, GROUPS = S == INT4_G32 ? 4 : 1;
+  using Columns<S>::word;
+  Floats scales[GROUPS], minimums[GROUPS];
+
+  INLINE Words quants(int span, int quad) const { return this->low_then_high(quad, 4 * span); }
+  INLINE Floats scale(int span, int) const { return scales[span % GROUPS]; }
+  INLINE Floats minimum(int span) const { return minimums[span % GROUPS]; }
+
+  INLINE void enter(const char* block, int column) {
+    Columns<S>::enter(block, column);
+    UNROLL for (int group = 0; group < GROUPS; ++group) {
+      // The fourth is in the bytes that the other three leave free.
+      const Words factor = group < 3 ? word(16 + group) : (word(16) & 255) << 8 | (word(17) & 255) << 16 | word(18) << 24;
+      scales[group] = (Floats)(factor & 0xfffff000);
+      minimums[group] = scales[group] * __builtin_convertvector((Ints)(factor >> 8 & 15), Floats);
+    }
+  }
+};
+
+template <>
+struct Block<INT4_G128> : WithZeroPoints<INT4_G128> {};
+template <>
+struct Block<INT4_G32> : WithZeroPoints<INT4_G32> {};
+
 // Calls `run` with the storage as a type.
 template <class Run>
 INLINE void with_block_format(Storage storage, const Run& run) {
@@ -148,6 +177,8 @@ INLINE void with_block_format(Storage storage, const Run& run) {
     case MXFP4: return run(std::integral_constant<Storage, MXFP4>());
     case Q4_K: return run(std::integral_constant<Storage, Q4_K>());
     case Q5_K: return run(std::integral_constant<Storage, Q5_K>());
+    case INT4_G128: return run(std::integral_constant<Storage, INT4_G128>());
+    case INT4_G32: return run(std::integral_constant<Storage, INT4_G32>());
     default: return run(std::integral_constant<Storage, Q6_K>());
   }
 }

@@ -54,7 +54,8 @@ int span_bytes(Storage storage) {
 // Of the span that begins with input `first`. Those that the matrix has no use for are zeros.
 OUT_OF_LINE void gather_span(const Matrix& weights, const Activation* inputs, int first, Activation* span) {
   std::fill_n(span, SPAN, 0);
-  for (int i = std::max(0, -first); i < std::min(SPAN, weights.inputs - first); ++i) span[i] = inputs[first + i];
+  for (int i = std::max(0, -first); i < std::min(SPAN, weights.inputs - first); ++i)
+    if (const int place = weights.order ? weights.order[first + i] : first + i; place >= 0) span[i] = inputs[place];
 }
 
 // NaN if any is not finite.
@@ -114,7 +115,7 @@ void round_spans(const Linear& op, int row, int zero, int middle) {
     const Activation* x[BATCH];
     float scales[BATCH];
     ROLLED for (int i = 0; i < count; ++i, first += SPAN) {
-      const bool whole = first >= 0 && first + SPAN <= weights.inputs;
+      const bool whole = !weights.order && first >= 0 && first + SPAN <= weights.inputs;
       if (!whole) gather_span(weights, inputs, first, gathered[i]);
       scales[i] = span_scale(x[i] = whole ? inputs + first : gathered[i]);
     }

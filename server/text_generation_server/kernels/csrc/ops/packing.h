@@ -33,6 +33,13 @@ void embed(const Embed& op, int token, int row) {
     return;
   }
   const int column = token - op.first_token, place = column % PANEL_COLUMNS;
+  if (const int32_t* order = op.table.order) {
+    float* const all = scratch(op.table.inputs);
+    with_block_format(op.table.storage, [&](auto s) { unpack_blocks<s>(op.table, column, op.table.inputs, all); });
+    for (int i = 0; i < op.table.inputs; ++i)
+      if (order[i] >= 0 && order[i] < op.width) out[order[i]] = all[i];
+    return;
+  }
   if (is_quantized(op.table.storage))
     return with_block_format(op.table.storage, [&](auto s) { unpack_blocks<s>(op.table, column, op.width, out); });
   for (int first = 0; first < op.width; first += 2 * CHUNK_PAIRS) {
