@@ -64,10 +64,11 @@ $(HOSTS)/%/.built: host-tests/environments/%.sh | install
 	$< $(@D)
 	touch $@
 
-test-integrations: $(HOSTS)/llama_cpp/.built $(HOSTS)/vllm/.built $(HOSTS)/triton/.built
+test-integrations: $(HOSTS)/llama_cpp/.built $(HOSTS)/vllm/.built $(HOSTS)/triton/.built $(HOSTS)/quantizers/.built
 	PYTHONPATH=server:proto $(HOSTS)/llama_cpp/bin/python -m pytest host-tests/test_llama_cpp.py
 	PYTHONPATH=server:proto $(HOSTS)/vllm/bin/python -m pytest host-tests/test_vllm.py
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest host-tests/test_triton.py host-tests/test_converted.py
+	$(BIN)/pytest host-tests/test_quantized.py
 
 test-kernels: install
 	$(BIN)/pytest kernel-tests $(ARGS)

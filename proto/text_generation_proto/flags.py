@@ -75,8 +75,9 @@ class ModelFlags(Section, title="model"):
         help="fused or transformers (default: fused, where it applies)")
     dtype: str | None = flag(None, values.one_of("bfloat16", "float16", "float32"), shared=True,
         help="bfloat16, float16 or float32 (default: by model and device)")
-    quantize: str | None = flag(None, values.one_of("int8", "int4"), shared=True,
-        help="int8 or int4: round the weights to that many bits as they load")
+    quantize: str | None = flag(None, values.one_of("int8", "int4", "awq", "gptq"), shared=True,
+        help="int8 or int4: round the weights to that many bits as they load. awq and gptq only check "
+             "that the checkpoint is of that kind")
     kv_cache_dtype: str = flag("auto", values.one_of("auto", "int8"), shared=True,
         help="auto, or int8: a KV cache of about half the size, on a CPU")
     trust_remote_code: bool = switch("let the model and its tokenizer run their own code", shared=True)

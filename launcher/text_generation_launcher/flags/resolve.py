@@ -48,7 +48,7 @@ def _with_gpus(flags: Flags) -> Flags:
     if flags.device == "cpu":
         return flags
     for name, value in (
-        ("--quantize", flags.quantize),
+        (f"--quantize {flags.quantize}", flags.quantize in ("int8", "int4")),
         ("--kv-cache-dtype int8", flags.kv_cache_dtype == "int8"),
         ("--cpu-kernels", flags.cpu_kernels),
         ("--draft-model", flags.draft_model),

@@ -11,7 +11,7 @@ from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.weights.packed import activation_type, pack, pack_blocks, padded
 
 HALVES = {"Q8_0": [0], "Q4_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": []}
-each_format = pytest.mark.parametrize("name", block_formats())
+each_format = pytest.mark.parametrize("name", HALVES)  # test_quantized.py has those that are not GGUF's
 
 
 def bits(values):

@@ -212,7 +212,7 @@ def test_ranks_share_out_the_model(smollm):
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"intermediate_size": 64}, "shape"),
         ({"rms_norm_eps": "1e-5"}, "rms_norm_eps"),
         ({"attention_bias": True}, "lacks"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny_gguf import TYPES, save_gguf
+from tiny_quantized import Fp8, Integers, change_config, save_quantized
 from transformers.models.llama import modeling_llama
 
 from benchmarks.model_sweep import errors_of, load
@@ -123,6 +124,42 @@ def test_a_missing_matrix_is_named(tmp_path, lost, cause):
         load(tmp_path, quantize="int8")
 
 
+ACT_ORDER = Integers("gptq", group=32, act_order=True)
+
+
+def in_safetensors(folder, family, quantizer, exceptions=None, **changes):
+    """A quantized checkpoint, and a folder with what it means."""
+    weights = save_quantized(
+        save_tiny(folder / "plain", family, **changes), folder / "q", quantizer, exceptions
+    )
+    return folder / "q", rewrite(folder / "plain", lambda _: weights)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantizer", "exceptions"),
+    [
+        ("gemma2", Integers("awq", group=32), None),
+        ("gpt_neox", ACT_ORDER, {"embed_out": ACT_ORDER}),
+        ("mixtral", ACT_ORDER, None),
+        ("qwen3_moe", Fp8("block"), None),
+        ("smollm3", each := Integers("pack-quantized", group=64), {"embed_tokens": each}),
+    ],
+)
+def test_quantized_safetensors_are_not_widened(tmp_path, widened, family, quantizer, exceptions):
+    model, folder = in_safetensors(tmp_path, family, quantizer, exceptions)
+    assert errors_of(load(model), folder).median() < ROUNDING
+    assert not [name for name in widened if name.endswith(("proj.weight", "w1.weight", "dense.weight"))]
+    assert errors_of(load(model, dtype=torch.float32, native=False), folder).max() < 1e-4
+
+
+def test_codes_that_transformers_would_take_for_numbers_are_refused(tmp_path):
+    folder = save_tiny(tmp_path, "gpt_oss")
+    change_config(folder, quantization_config=Fp8("tensor").config)
+    rewrite(folder, lambda all: {k: v.to(torch.float8_e4m3fn) if v.ndim == 3 else v for k, v in all.items()})
+    with pytest.raises(StartupError, match=r"experts\.\w+ is quantized"):
+        load(folder)
+
+
 def on_a_shard(rank, rendezvous, jobs):
     torch.set_num_threads(1)
     group = RankGroup(rank, 2, rendezvous)
@@ -136,6 +173,8 @@ def test_each_shard_holds_only_its_slices(tmp_path):
     jobs = [(path, folder, {}), (path, folder, {"dtype": torch.float32, "native": False})]
     for family in ("mixtral", "phi3", "gemma2"):
         jobs.append((*[save_tiny(tmp_path / family, family)] * 2, {"quantize": "int8"}))
+    for family in ("phi3", "mixtral"):
+        jobs.append((*in_safetensors(tmp_path / f"{family}-gptq", family, ACT_ORDER), {}))
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         futures = [pool.submit(on_a_shard, rank, tmp_path / "rendezvous", jobs) for rank in range(2)]
         try:

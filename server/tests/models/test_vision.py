@@ -8,6 +8,7 @@ import pytest
 import torch
 from decoding import make_runtime
 from safetensors.torch import load_file, save_file
+from tiny_quantized import Fp8, save_quantized
 from tiny_vision import byte_tokenizer, file_of, noise, save_tiny_vision_model
 from transformers import AutoConfig
 
@@ -136,6 +137,20 @@ def test_a_faulty_tower_gives_no_rows(tmp_path):
     save_file({key: value.clone() for key, value in weights.items() if key != name}, tmp_path / "rest")
     (tmp_path / "rest").replace(path)
     with pytest.raises(StartupError, match=r"no .*linear_2\.bias"):
+        load_encoder(tmp_path)
+
+
+def test_the_language_half_may_be_quantized_but_not_the_tower(tiny, tmp_path):
+    folder, *_, encoder = tiny("llava")
+    save_quantized(folder, tmp_path, Fp8("row"))
+    assert torch.equal(read(load_encoder(tmp_path), noise(0))[1], read(encoder, noise(0))[1])
+    for backend in ("fused", "transformers"):
+        plain, got = (
+            load_decoder(each, backend).forward([(0, [40, 50], [0])], [1]) for each in (folder, tmp_path)
+        )
+        assert 0 < (got - plain).std() < 0.15 * plain.std()
+    save_quantized(folder, tmp_path, Fp8("row"), {"fc1": Fp8("row")})
+    with pytest.raises(StartupError, match=r"fc1\.weight is quantized"):
         load_encoder(tmp_path)
 
 

@@ -82,6 +82,8 @@ def weight_type(backend: Backend, config: ModelConfig, settings: ShardSettings) 
     """What /info calls the model's dtype. Without the kernels, all weights are widened."""
     if backend.runtime and is_gguf(config.folder) and (types := quantized_types(open_gguf(config.folder))):
         return "+".join(types)
+    if backend.runtime and config.scheme:
+        return config.scheme.name
     return settings.quantize or backend.dtype
 
 

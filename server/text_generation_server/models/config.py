@@ -12,6 +12,7 @@ from text_generation_proto.launch import StartupError
 from text_generation_server.models.gguf.config import model_settings
 from text_generation_server.models.gguf.file import is_gguf, open_gguf
 from text_generation_server.models.multimodal import why_no_images
+from text_generation_server.models.quantization import CONFIG_KEYS, Scheme, read_scheme
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class ModelConfig:
     # Dynamic RoPE and LongRoPE choose their frequencies by the length of the sequence. Here they take those
     # of the longest that is admitted, so that neither a neighbour nor a cached prefix changes a result.
     longest: int
+    scheme: Scheme | None = None  # of quantized safetensors
 
     @property
     def text(self) -> Any:
@@ -51,8 +53,8 @@ def read_config(
     rope_factor: float = 1.0,
     max_total_tokens: int | None = None,
 ) -> ModelConfig:
-    whole, has_code = (
-        (_read_gguf(folder), False) if is_gguf(folder) else _read_json(folder, trust_remote_code)
+    whole, has_code, scheme = (
+        (_read_gguf(folder), False, None) if is_gguf(folder) else _read_json(folder, trust_remote_code)
     )
     if whole.is_encoder_decoder:
         raise StartupError(f"{whole.model_type} is an encoder-decoder model; choose a decoder-only one")
@@ -60,6 +62,9 @@ def read_config(
         logger.warning("transformers' code runs this model. To run its own, pass --trust-remote-code")
 
     text = whole.get_text_config(decoder=True)
+    for part in (whole, text):  # or transformers would load the weights with other libraries' kernels
+        for key in CONFIG_KEYS:
+            vars(part).pop(key, None)
     if why_no_images(whole) is None:  # the head belongs to the whole, but is loaded with the language half
         text.tie_word_embeddings = bool(text.tie_word_embeddings or whole.tie_word_embeddings)
     stated = (getattr(text, key, None) for key in _POSITION_KEYS)
@@ -70,16 +75,15 @@ def read_config(
         _scale_rope(text, rope_scaling, rope_factor)
         positions = int(positions * rope_factor)
     longest = min(positions, max_total_tokens or positions)
-    return ModelConfig(folder, whole, has_code and trust_remote_code, positions, longest)
+    return ModelConfig(folder, whole, has_code and trust_remote_code, positions, longest, scheme)
 
 
-def _read_json(folder: Path, trust_remote_code: bool) -> tuple[Any, bool]:
-    """The config, and whether the model brings code of its own."""
+def _read_json(folder: Path, trust_remote_code: bool) -> tuple[Any, bool, Scheme | None]:
+    """The config, whether the model brings code of its own, and how it is quantized."""
     try:
         raw, _ = PreTrainedConfig.get_config_dict(folder)
         has_code = "AutoModelForCausalLM" in raw.get("auto_map", {})
-        if "quantization_config" in raw:
-            raise StartupError("quantized checkpoints are not supported; choose the unquantized model")
+        scheme = read_scheme(folder)
         if raw.get("model_type") not in CONFIG_MAPPING and not (has_code and trust_remote_code):
             raise StartupError(
                 f"transformers does not know the model type {raw.get('model_type')!r}; "
@@ -88,7 +92,7 @@ def _read_json(folder: Path, trust_remote_code: bool) -> tuple[Any, bool]:
         whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, KeyError, ImportError, StrictDataclassError) as error:
         raise StartupError(f"cannot read the model's config.json: {error}") from error
-    return whole, has_code
+    return whole, has_code, scheme
 
 
 def _read_gguf(path: Path) -> Any:

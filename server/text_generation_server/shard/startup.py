@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,7 @@ from text_generation_server.models.config import ModelConfig, read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.generation_config import sampling_defaults
 from text_generation_server.models.multimodal import has_vision, why_no_images
+from text_generation_server.models.quantization import rounding_for
 from text_generation_server.models.tokenizer import load_tokenizer
 from text_generation_server.models.vision.encoder import ImageEncoder
 from text_generation_server.sampling.ops import LogitOps, NativeOps
@@ -58,6 +60,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
         rope_factor=settings.rope_factor or 1.0,
         max_total_tokens=settings.max_total_tokens,
     )
+    settings = replace(settings, quantize=rounding_for(settings.quantize, config.scheme))
     backend = choose_backend(config, settings, runtime)
 
     sampler, tokens, images, vision = None, None, None, None

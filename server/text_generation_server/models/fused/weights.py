@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from text_generation_server.kernels import Runtime
 from text_generation_server.models.fused.architecture import Architecture
 from text_generation_server.models.fused.sharding import Partition
-from text_generation_server.models.weights.checkpoint import open_checkpoint
+from text_generation_server.models.weights.checkpoint import Checkpoint, open_checkpoint
 from text_generation_server.models.weights.matrices import Join, Matrices
 from text_generation_server.models.weights.packed import Packed, interleave, pad_outputs
 
@@ -73,7 +73,7 @@ def load_weights(
     def qkv(prefix: str) -> dict[int, Linear]:
         parts = {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": keys, f"{prefix}.v_proj": keys}
         linears, first = {}, 0
-        for _, names in groupby(parts, lambda name: matrices.stored_type(f"{name}.weight")):
+        for _, names in groupby(parts, lambda name: matrices.sort_of(f"{name}.weight")):
             alike = {name: parts[name] for name in names}
             linears[first] = linear(alike)
             first += sum(map(len, alike.values()))
@@ -90,6 +90,9 @@ def load_weights(
         return weights, None if bias is None else pad_outputs(bias)
 
     def layer(prefix: str) -> Layer:
+        if isinstance(checkpoint, Checkpoint):
+            sources = (f"{prefix}.mlp.{a}_proj.{b}" for a in ("gate", "up") for b in ("weight", "bias"))
+            checkpoint.sort_inputs(f"{prefix}.mlp.down_proj.weight", sources)
         return Layer(
             attention_norm=checkpoint.vector(f"{prefix}.input_layernorm.weight"),
             qkv=qkv(f"{prefix}.self_attn"),

@@ -42,7 +42,7 @@ def load_for_packing(config: ModelConfig, group: RankGroup, dtype: torch.dtype) 
 
 def is_quantized(config: ModelConfig) -> bool:
     """Whether it is stored in a form that only our own readers take, as even a GGUF file of floats is."""
-    return is_gguf(config.folder) or bool(getattr(config.whole, "quantization_config", None))
+    return is_gguf(config.folder) or config.scheme is not None
 
 
 def _load(
@@ -55,7 +55,6 @@ def _load(
     _check_structure(config.text)
     placement: dict[str, Any] = {"device_map": device}
     decoder, on_demand = copy.deepcopy(config.decoder), defer or is_quantized(config)
-    vars(decoder).pop("quantization_config", None)  # or transformers would bring its own kernels
     if group.size > 1 or on_demand:
         with init_empty_weights():
             skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(decoder), **options)

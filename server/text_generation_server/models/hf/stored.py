@@ -4,6 +4,7 @@ transformers still renames, slices and ties the tensors. For a matrix that is to
 without memory, and we note which slice it asked for.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ from text_generation_server.models.weights.checkpoint import (
     stored_slices,
 )
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
+from text_generation_server.models.weights.layouts import is_quantized
 from text_generation_server.models.weights.onednn import LEAST_WEIGHTS, has_plain_experts, stand_in
 
 # A parameter's tensors in the checkpoint: for each expert, or else once, those whose rows it joins.
@@ -179,6 +181,13 @@ def _find(
         for each in keys:  # whatever the model has no place for says how the matrix is stored
             if each == key or renamed(each)[0] not in expected:
                 del slices[each]
+    for key, stored in slices.items():  # which transformers would take for plain numbers
+        if is_quantized(key, stored.get_dtype()):
+            plain = re.sub(r"\.(qweight|weight_packed)$", ".weight", key)
+            if rename_source_key(plain, renamings, converters, prefix, expected)[0] in expected:
+                raise StartupError(
+                    f"{key} is quantized, and is no plain matrix of this model or of one expert"
+                )
     for name, parts in stacks.items():
         if {len(each) for each in parts.values()} != {len(parameters[name])}:
             raise StartupError(f"the checkpoint does not have the {len(parameters[name])} experts of {name}")

@@ -9,6 +9,8 @@ from transformers import AutoModelForImageTextToText
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.multimodal import loading_half
+from text_generation_server.models.weights.checkpoint import stored_slices
+from text_generation_server.models.weights.layouts import is_quantized
 from text_generation_server.models.weights.onednn import onednn_packer, pack_linears
 from text_generation_server.models.weights.pretrained import from_pretrained
 
@@ -17,6 +19,11 @@ _LANGUAGE_PARTS = ("language_model", "text_model", "lm_head")
 
 def load_tower(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Any:
     """transformers' model without its head, of which only the parts for images are left."""
+    for key, stored in (stored_slices(config.folder) if config.scheme else {}).items():
+        if is_quantized(key, stored.get_dtype()) and not set(key.split(".")).intersection(_LANGUAGE_PARTS):
+            raise StartupError(
+                f"{key} is quantized; choose a checkpoint that quantizes only the language model"
+            )
     whole = copy.deepcopy(config.whole)
     whole.text_config.num_hidden_layers = 0  # so that those layers aren't read
     with loading_half():

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from pathlib import Path
 from typing import Any
 
@@ -15,67 +15,91 @@ from safetensors import SafetensorError, safe_open
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.gguf.file import is_gguf
 from text_generation_server.models.multimodal import LANGUAGE_NAMES
+from text_generation_server.models.quantization import read_scheme
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
+from text_generation_server.models.weights.layouts import FLOATS, Layout, Stored, find_layout, is_quantized
+from text_generation_server.models.weights.quantized import Index, Quantized, as_index
 
 logger = logging.getLogger(__name__)
 
 
 class Checkpoint:
+    """A quantized matrix goes by the name and shape that it would have unquantized."""
+
     def __init__(self, folder: Path, shapes: dict[str, tuple[int, ...]], optional: Set[str]) -> None:
         """Checks that the files hold a tensor of each name and shape in `shapes`, bar the optional."""
-        self._files: dict[str, tuple[Path, str]] = {}  # and the name that the tensor has there
-        stored: set[str] = set()
-        for path in _weight_files(folder):
-            try:
-                with safe_open(path, "pt") as file:
-                    keys = {own_name(key): key for key in file.keys()}  # noqa: SIM118
-                    for name in shapes.keys() & keys:
-                        tensor = file.get_slice(keys[name])
-                        if (shape := tuple(tensor.get_shape())) != shapes[name]:
-                            raise StartupError(
-                                f"{name} has the shape {shape}, but config.json implies {shapes[name]}"
-                            )
-                        stored.add(tensor.get_dtype())
-                        self._files[name] = path, keys[name]
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from error
-        if missing := sorted(shapes.keys() - self._files.keys() - optional):
+        tensors, scheme = _list_tensors(folder), read_scheme(folder)
+        self._plain: dict[str, Stored] = {}
+        self._layouts: dict[str, Layout] = {}
+        self._orders: dict[tuple[str, int], NDArray[np.intp]] = {}  # by tensor and axis; see `sort_inputs`
+        self._shapes = shapes
+        for name, shape in shapes.items():
+            if scheme and (layout := find_layout(name, shape, tensors, scheme)):
+                self._layouts[name] = layout
+            elif stored := tensors.get(name):
+                if stored.dtype not in FLOATS:
+                    raise StartupError(
+                        f"{name} has the type {stored.dtype}, which "
+                        + (f"{scheme.name} has no place for" if scheme else "needs a quantization_config")
+                    )
+                if stored.shape != shape:
+                    raise StartupError(
+                        f"{name} has the shape {stored.shape}, but config.json implies {shape}"
+                    )
+                self._plain[name] = stored
+        if missing := sorted(name for name in shapes.keys() - optional if name not in self):
+            packed = not scheme and any(is_quantized(each.key, each.dtype) for each in tensors.values())
             raise StartupError(
-                f"the checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}"
+                "the weights are quantized, but config.json has no quantization_config that says how"
+                if packed
+                else f"the checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}"
             )
-        if quantized := stored - {"BF16", "F16", "F32", "F64"}:
-            raise StartupError(
-                f"weights of type {min(quantized)} are not supported; choose an unquantized model"
-            )
-        if rounded := stored - {"BF16"}:
+        if rounded := {stored.dtype for stored in self._plain.values()} - {"BF16"}:
             logger.info("The checkpoint's %s weights are rounded to bfloat16", " and ".join(sorted(rounded)))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._plain or name in self._layouts
+
+    def layout(self, name: str) -> Layout | None:
+        """None for a tensor of floats."""
+        return self._layouts.get(name)
+
+    def sort_inputs(self, name: str, sources: Iterable[str]) -> None:
+        """From now on this matrix has its inputs in the order of their groups, which undoes act-order.
+
+        The tensors whose rows give those inputs follow suit, so the model stays the same.
+        """
+        if (layout := self.layout(name)) and (np.diff(groups := layout.groups()) < 0).any():
+            order = np.argsort(groups, kind="stable")
+            self._orders |= {(name, 1): order} | {(source, 0): order for source in sources}
+
+    def quantized(self, name: str, rows: range | None = None, columns: range | None = None) -> Quantized:
+        return self._layouts[name].read(self._index(name, 0, rows), self._index(name, 1, columns))
 
     def matrix(
         self, name: str, rows: range | None = None, columns: range | None = None
     ) -> NDArray[np.uint16]:
         """The bits of a slice in bfloat16. It may be a view of the file: copy what is to be kept."""
-        return self._read(name, rows, columns).to(torch.bfloat16).view(torch.uint16).numpy()
+        return self.tensor(name, torch.bfloat16, rows, columns).view(torch.uint16).numpy()
 
     def tensor(
         self, name: str, dtype: torch.dtype, rows: range | None = None, columns: range | None = None
     ) -> torch.Tensor:
         """A slice of a matrix, which may be a view of the file."""
-        return self._read(name, rows, columns).to(dtype)
+        if name in self._layouts:
+            return self.quantized(name, rows, columns).dequantize(dtype)
+        return self._rows(name, rows)[:, as_index(self._index(name, 1, columns))].to(dtype)
 
     def vector(self, name: str, part: range | None = None) -> NDArray[np.float32]:
-        return self._read(name, part).to(torch.float32, copy=True).numpy()
+        return self._rows(name, part).to(torch.float32, copy=True).numpy()
 
-    def _read(self, name: str, *parts: range | None) -> torch.Tensor:
-        index = tuple(slice(None) if part is None else slice(part.start, part.stop) for part in parts)
-        # The tensor is a mapping of the file, so only the slice is ever read; and as each tensor has
-        # its own mapping, the pages leave this process when the tensor does.
-        path, key = self._files[name]
-        with safe_open(path, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(key)
-        return tensor[index]
+    def _rows(self, name: str, rows: range | None) -> torch.Tensor:
+        return self._plain[name].read()[as_index(self._index(name, 0, rows))]
+
+    def _index(self, name: str, axis: int, part: range | None) -> Index:
+        part = range(self._shapes[name][axis]) if part is None else part
+        order = self._orders.get((name, axis))
+        return part if order is None else order[part.start : part.stop]
 
 
 def open_checkpoint(
@@ -103,11 +127,26 @@ def own_name(key: str) -> str:
     return key
 
 
+def _list_tensors(folder: Path) -> dict[str, Stored]:
+    tensors = {}
+    for path in _weight_files(folder):
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    tensor = file.get_slice(key)
+                    tensors[own_name(key)] = Stored(path, key, tensor.get_dtype(), tuple(tensor.get_shape()))
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from error
+    return tensors
+
+
 def _weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return [single]
     if not index.exists():
+        if len(named := list(folder.glob("*.safetensors"))) == 1 and read_scheme(folder):
+            return named  # AutoGPTQ names the file after its settings
         raise StartupError(f"{folder} has no model.safetensors or model.safetensors.index.json")
     try:
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]

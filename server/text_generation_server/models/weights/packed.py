@@ -16,9 +16,12 @@ class Packed(NamedTuple):
     """A matrix in the layout that `Matrix` in csrc/ops.h describes."""
 
     panels: NDArray[np.uint8]
-    format: str  # a GGUF type. "BF16" is kept in the 16 bits that the instruction set prefers
+    format: (
+        str  # of `block_formats`, or "BF16", which is kept in the 16 bits that the instruction set prefers
+    )
     inputs: int
     skip: int = 0  # weights of the first block that belong to another rank's inputs
+    order: NDArray[np.int32] | None = None  # for each weight of a row, its input, or -1 for none
 
 
 def padded(columns: int) -> int:
@@ -62,13 +65,20 @@ def pack(runtime: Runtime, arena: Arena, weights: NDArray[np.uint16], format: st
 def pack_blocks(
     runtime: Runtime, arena: Arena, blocks: NDArray[np.uint8], format: str, inputs: range | None = None
 ) -> Packed:
-    """From GGUF's [outputs, bytes]. A block that holds any of the wanted `inputs` is kept whole."""
+    """From [outputs, bytes]. A block that holds any of the wanted `inputs` is kept whole."""
     weights, size = block_formats()[format]
     inputs = range(blocks.shape[1] // size * weights) if inputs is None else inputs
     first, skip = divmod(inputs.start, weights)
     packed = _empty(runtime, arena, len(blocks), format, len(inputs), skip)
     runtime.pack_blocks(blocks[:, first * size : -(-inputs.stop // weights) * size], packed)
     return packed
+
+
+def pack_in_order(
+    runtime: Runtime, arena: Arena, blocks: NDArray[np.uint8], format: str, order: NDArray[np.int32]
+) -> Packed:
+    """From blocks that have their weights in another order than the inputs come in."""
+    return pack_blocks(runtime, arena, blocks, format)._replace(inputs=int(order.max()) + 1, order=order)
 
 
 def is_finite(runtime: Runtime, packed: Packed) -> bool:
