@@ -166,6 +166,8 @@ class CheckedProgram {
         step.pieces.push_back({int(step.positions.size()), position, count, blocks.data()});
         for (int i = 0; i < count; ++i) step.positions.push_back(position++);
       }
+      const int first = step.siblings.size();
+      step.siblings.resize(step.pieces.size(), {first, int(step.pieces.size()) - first});
       step.tokens.insert(step.tokens.end(), tokens.begin(), tokens.end());
     }
     require(py::ssize_t(step.tokens.size()) <= rows_, "the step has more tokens than the buffers have rows");

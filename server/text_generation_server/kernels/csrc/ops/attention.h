@@ -71,6 +71,9 @@ void attend_to(const Attention& op, const Piece& piece, int kv_head) {
   const int dim = op.head_dim, first_head = op.first_query[kv_head];
   const int group = op.first_query[kv_head + 1] - first_head, total = piece.count * group;
 
+  // After a piece that fills no block, the thread's next task is most likely the next head.
+  const bool next_head_follows = piece.count < BLOCK_TOKENS && kv_head + 2 < int(op.first_query.size());
+
   // Query i is head i % group of token i / group.
   for (int first = 0; first < total; first += MAX_QUERIES) {
     const int count = std::min(total - first, MAX_QUERIES);
@@ -81,7 +84,8 @@ void attend_to(const Attention& op, const Piece& piece, int kv_head) {
     float *scores = scratch(count * (span + 3 * width) + span), *totals = scores + count * span;
     float *vectors = totals + count * width, *unrounded = vectors + count * width;
     float* value_scales = unrounded + count * width;
-    const Queries<INT8> q{op,     kv_head, piece.blocks + first_block,          block_count, span, width,
+    const int ahead_count = next_head_follows && first == 0 ? AHEAD_BLOCKS : 0;
+    const Queries<INT8> q{op,     kv_head, piece.blocks + first_block,          block_count, ahead_count, span, width,
                           scores, totals,  reinterpret_cast<Factor*>(vectors), unrounded,   value_scales};
     const auto row_of = [&](int i) { return piece.row + (first + i) / group; };
     const auto column_of = [&](int i) { return (first_head + (first + i) % group) * dim; };

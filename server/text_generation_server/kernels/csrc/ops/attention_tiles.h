@@ -4,6 +4,8 @@ constexpr int BLOCK_VECTORS = BLOCK_TOKENS / LANES;
 constexpr int TILE_BLOCKS = PANEL_VECTORS / BLOCK_VECTORS;
 // Values are summed over this many blocks at a time, counted from the start of the sequence.
 constexpr int CHUNK_BLOCKS = 16;
+// While a head sums its values, memory would be idle, so the next head's keys are fetched for up to this many blocks.
+constexpr int AHEAD_BLOCKS = 32;
 // Queries that share one read of the cache. Their scores take 4 bytes a token each.
 constexpr int MAX_QUERIES = 4 * TILE_ROWS;
 
@@ -27,6 +29,7 @@ struct Queries {
   int kv_head;
   const int32_t* blocks;
   int block_count;
+  int ahead_count;      // of those blocks, the ones in which the next head's keys are fetched
   size_t span, width;   // of the rows below
   float* scores;        // [query][span]; the softmax rewrites each row as Factors
   float* totals;        // [query][width], of the weighted values
@@ -146,7 +149,7 @@ struct ValueTile {
   OUT_OF_LINE static void run(int row, const Queries<INT8>& q, int first, int end, int first_dim, const float* scales) {
     using Factor = typename Arithmetic<INT8>::Factor;
     const HeadLayout at{q.op.head_dim, INT8};
-    constexpr size_t STRIP_WORDS = HeadLayout{0, INT8}.strip_words();
+    constexpr size_t STRIP_WORDS = HeadLayout{0, INT8}.strip_words(), PER_WORD = HeadLayout{0, INT8}.per_word();
     int offsets[PANEL_VECTORS];
     UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) {
       const int d = v * LANES < STRIP || first_dim + v * LANES < at.head_dim ? v * LANES : 0;
@@ -162,9 +165,17 @@ struct ValueTile {
     do {
       const uint32_t *values = head_in_block<INT8>(q.op, q.blocks[block], q.kv_head) + strip, *columns[PANEL_VECTORS];
       UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) columns[v] = values + offsets[v];
-      _Pragma("GCC unroll 1") for (size_t offset = 0; offset < STRIP_WORDS; offset += STRIP) {
-        multiply_cached<INT8>(sums, weights, stride, columns, offset);
-        weights += at.per_word();
+      if (row || block >= q.ahead_count) {
+        ROLLED for (size_t offset = 0; offset < STRIP_WORDS; offset += STRIP, weights += PER_WORD)
+          multiply_cached<INT8>(sums, weights, stride, columns, offset);
+      } else {
+        const uint32_t* next = values + at.words() - at.values();  // as far into its keys as we are into our values
+        if (first_dim == 0)
+          for (int word = at.key_scales(); word < at.words(); word += BLOCK_TOKENS) __builtin_prefetch(next + word, 0, 2);
+        ROLLED for (size_t offset = 0; offset < STRIP_WORDS; offset += STRIP, weights += PER_WORD) {
+          UNROLL for (int s = 0; s < PANEL_COLUMNS / STRIP; ++s) __builtin_prefetch(next + s * STRIP_WORDS + offset, 0, 2);
+          multiply_cached<INT8>(sums, weights, stride, columns, offset);
+        }
       }
     } while (++block != end);
     float* totals = q.totals + row * q.width + first_dim;

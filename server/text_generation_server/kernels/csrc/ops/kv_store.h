@@ -103,6 +103,14 @@ void store_keys_values(const Attention& op, const Piece& piece, int kv_head) {
   for (int i = 0; i < piece.count; ++i) {
     float* heads = op.qkv.row<float>(piece.row + i);
     const float* angles = op.angles.row<float>(piece.row + i);
+    if (piece.count > 1 && kv_head + 1 < kv_heads) {  // rows lie too far apart for the hardware to follow them all
+      const auto fetch = [&](int first, int end) {
+        for (int d = first * dim; d < end * dim; d += 16) __builtin_prefetch(heads + d, 0, 2);
+      };
+      const int next_key = query_heads + kv_head + 1;
+      fetch(op.first_query[kv_head + 1], op.first_query[kv_head + 2]);
+      fetch(next_key, next_key + 1), fetch(next_key + kv_heads, next_key + kv_heads + 1);
+    }
     for (int h = op.first_query[kv_head]; h < op.first_query[kv_head + 1]; ++h)
       norm_and_rotate(op, heads + h * dim, op.query_norm, angles);
     float* key = heads + (query_heads + kv_head) * dim;

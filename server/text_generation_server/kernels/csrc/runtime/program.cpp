@@ -65,12 +65,17 @@ void Program::linear(Linear op, int most_tokens) {
 
 void Program::attention(const Attention& op) {
   const int kv_heads = op.first_query.size() - 1;
-  for (auto kernel : {isa().store_keys_values, isa().attend})
-    add(kernel == isa().attend ? "attention" : "store", [this, kv_heads] { return int(step_.pieces.size()) * kv_heads; },
-        [this, op, kernel](int task) {
-          const int pieces = step_.pieces.size();
-          kernel(op, step_.pieces[task % pieces], task / pieces);
-        });
+  const auto count_tasks = [this, kv_heads] { return int(step_.pieces.size()) * kv_heads; };
+  // The heads of a token lie side by side, in its row and in its block.
+  add("store", count_tasks, [this, op, kv_heads](int task) {
+    isa().store_keys_values(op, step_.pieces[task / kv_heads], task % kv_heads);
+  });
+  // By sequence, then head, then piece, as the pieces of a sequence read the same keys.
+  add("attention", count_tasks, [this, op, kv_heads](int task) {
+    const auto [first, pieces] = step_.siblings[task / kv_heads];
+    const int within = task - first * kv_heads;
+    isa().attend(op, step_.pieces[first + within % pieces], within / pieces);
+  });
 }
 
 void Program::barrier(Rows counters, int rank, int ranks) {

@@ -13,6 +13,7 @@ struct Step {
   std::vector<int32_t> tokens;  // the sequences' tokens end to end; a token's index is its row
   std::vector<int32_t> positions;
   std::vector<Piece> pieces;
+  std::vector<std::pair<int, int>> siblings;  // for each piece, the first of its sequence, and how many that has
   std::vector<int32_t> wanted;  // ascending rows whose logits are needed
 };
 
