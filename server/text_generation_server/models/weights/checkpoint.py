@@ -80,18 +80,23 @@ class Checkpoint:
         self, name: str, rows: range | None = None, columns: range | None = None
     ) -> NDArray[np.uint16]:
         """The bits of a slice in bfloat16. It may be a view of the file: copy what is to be kept."""
-        return self.tensor(name, torch.bfloat16, rows, columns).view(torch.uint16).numpy()
+        return self._slice(name, torch.bfloat16, rows, columns).view(torch.uint16).numpy()
 
     def tensor(
         self, name: str, dtype: torch.dtype, rows: range | None = None, columns: range | None = None
     ) -> torch.Tensor:
         """A slice of a matrix, which may be a view of the file."""
-        if name in self._layouts:
-            return self.quantized(name, rows, columns).dequantize(dtype)
-        return self._rows(name, rows)[:, as_index(self._index(name, 1, columns))].to(dtype)
+        return self._slice(name, dtype, rows, columns)
 
     def vector(self, name: str, part: range | None = None) -> NDArray[np.float32]:
         return self._rows(name, part).to(torch.float32, copy=True).numpy()
+
+    def _slice(
+        self, name: str, dtype: torch.dtype, rows: range | None, columns: range | None
+    ) -> torch.Tensor:
+        if name in self._layouts:
+            return self.quantized(name, rows, columns).dequantize(dtype)
+        return self._rows(name, rows)[:, as_index(self._index(name, 1, columns))].to(dtype)
 
     def _rows(self, name: str, rows: range | None) -> torch.Tensor:
         return self._plain[name].read()[as_index(self._index(name, 0, rows))]
