@@ -1,5 +1,6 @@
 """Quantized weights on the transformers backend, against transformers on the same weights, decoded."""
 
+import mmap
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
@@ -14,7 +15,10 @@ from transformers.models.llama import modeling_llama
 from benchmarks.model_sweep import errors_of, load
 from benchmarks.tiny_configs import save_tiny
 from text_generation_proto.launch import StartupError
+from text_generation_server.distributed import tensor_parallel
 from text_generation_server.distributed.group import RankGroup
+from text_generation_server.models.config import read_config
+from text_generation_server.models.hf.loading import load_for_packing
 from text_generation_server.models.weights.checkpoint import Checkpoint
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
 
@@ -160,9 +164,19 @@ def test_codes_that_transformers_would_take_for_numbers_are_refused(tmp_path):
         load(folder)
 
 
+def is_resident(tensor):
+    with open("/proc/self/pagemap", "rb") as pages:
+        pages.seek(tensor.data_ptr() // mmap.PAGESIZE * 8)
+        return pages.read(8)[7] >= 128
+
+
 def on_a_shard(rank, rendezvous, jobs):
     torch.set_num_threads(1)
     group = RankGroup(rank, 2, rendezvous)
+    model, stored = load_for_packing(read_config(jobs[0][0]), group, torch.bfloat16)
+    tensor_parallel.unwrap(model, rank)
+    assert is_resident(model.model.norm.weight) and len(stored.deferred) > 7
+    assert not any(is_resident(model.get_parameter(name)) for name in stored.deferred)
     decoders = ((load(model, group, **settings), folder) for model, folder, settings in jobs)
     return [(float(errors_of(each, folder).median()), each.weight_bytes) for each, folder in decoders]
 

@@ -46,7 +46,6 @@ class PackedLayers:
         if "weight" not in sources:
             pack_experts(module, lambda name, biases: self._products(sources[name], biases, False))
             return
-        # Slices that transformers has joined are no longer without memory.
         module.weight.data = stand_in(module.weight.shape, module.weight.dtype)
         if not isinstance(module, nn.Embedding):
             (module.forward,) = self._products(sources["weight"], [module.bias], is_vocabulary)

@@ -1,9 +1,10 @@
 """A checkpoint that transformers can't read, or must not hold whole, as a state dict that is read on demand.
 
-transformers still renames, slices and ties the tensors. For a matrix that is to be packed it gets a stand-in
-without memory, and we note which slice it asked for.
+transformers still renames, slices and ties the tensors. For a matrix that is to be packed it gets a
+placeholder without memory, and we note which slice it asked for.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
@@ -25,6 +26,7 @@ from transformers.core_model_loading import (
 )
 
 from text_generation_proto.launch import StartupError
+from text_generation_server.kernels.memory import map_private
 from text_generation_server.models.gguf.file import is_gguf
 from text_generation_server.models.weights.checkpoint import (
     Checkpoint,
@@ -34,7 +36,7 @@ from text_generation_server.models.weights.checkpoint import (
 )
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
 from text_generation_server.models.weights.layouts import is_quantized
-from text_generation_server.models.weights.onednn import LEAST_WEIGHTS, has_plain_experts, stand_in
+from text_generation_server.models.weights.onednn import LEAST_WEIGHTS, has_plain_experts
 
 # A parameter's tensors in the checkpoint: for each expert, or else once, those whose rows it joins.
 Names = list[list[str]]
@@ -51,6 +53,7 @@ class StoredWeight:
     shape: tuple[int, ...]
     dtype: torch.dtype
     deferred: bool
+    unlike_its_table: bool  # it is a head that the config ties
     # What this rank has asked for. Several slices differ only in their rows.
     taken: list[tuple[range, ...]] = field(default_factory=list)
 
@@ -60,7 +63,7 @@ class StoredWeight:
     def __getitem__(self, index: EllipsisType | tuple[slice, ...]) -> torch.Tensor:
         parts = (slice(None),) * len(self.shape) if isinstance(index, EllipsisType) else index
         self.taken.append(ranges := tuple(range(n)[part] for n, part in zip(self.shape, parts, strict=True)))
-        return stand_in(tuple(map(len, ranges)), self.dtype) if self.deferred else self._read(ranges)
+        return self._placeholder(tuple(map(len, ranges))) if self.deferred else self._read(ranges)
 
     def read(self) -> torch.Tensor:
         """This rank's share, widened."""
@@ -73,6 +76,14 @@ class StoredWeight:
             [(*piece, ranges[-1]) for ranges in self.taken for piece in self._rows(expert, ranges[-2])]
             for expert in experts
         ]
+
+    def _placeholder(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """Address space that nothing touches. A view of one number would be copied out for a shard."""
+        count = math.prod(shape)
+        values = torch.frombuffer(map_private((count + 1) * self.dtype.itemsize), dtype=self.dtype)
+        if self.unlike_its_table:  # or transformers would find the two equal, and tie them
+            values[0] = 1
+        return values[:count].view(shape)
 
     def _rows(self, expert: int, rows: range) -> Iterator[tuple[str, range]]:
         height = self.shape[-2] // len(self.names[expert])
@@ -124,7 +135,9 @@ class StoredWeights:
             if defer and table and self._are_equal(names[0][0], table[1][0][0], shape[0]):
                 continue
             deferred = defer and _can_pack(skeleton, parameter, found)
-            self.state_dict[key] = weight = StoredWeight(self.checkpoint, names, shape, dtype, deferred)
+            self.state_dict[key] = weight = StoredWeight(
+                self.checkpoint, names, shape, dtype, deferred, bool(table)
+            )
             if deferred:
                 self.deferred[parameter] = weight
 
