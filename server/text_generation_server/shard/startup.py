@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -62,6 +63,9 @@ def load_shard(settings: ShardSettings) -> ShardService:
     )
     settings = replace(settings, quantize=rounding_for(settings.quantize, config.scheme))
     backend = choose_backend(config, settings, runtime)
+    if not (backend.gpu or settings.trust_remote_code):
+        # transformers' models import torch's compiler, which would load Triton, of no use on a CPU.
+        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
 
     sampler, tokens, images, vision = None, None, None, None
     if settings.rank == 0:

@@ -48,6 +48,7 @@ class WarmupCheck:
         alone = torch.cat([forward([(0, *request)], range(len(request[0]))).clone() for request in requests])
         if not agree(alone, self._own, cache_dtype):
             raise StartupError("with paged attention it gives other logits than with its own")
+        del self._own  # tens of MB, with a large vocabulary
 
         rows: list[list[torch.Tensor]] = [[], []]
         start = 0
