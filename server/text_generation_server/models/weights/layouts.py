@@ -153,24 +153,24 @@ class _Awq(_Transposed):
         self._check_groups()
 
     def _rows(self, rows: Index) -> tuple[NDArray[np.uint8], NDArray[np.float32], Any]:
-        words = self._codes.read().numpy().view(np.uint32)
-        stream = np.empty((words.shape[1], 8, _ceil(self._inputs, 8)), np.uint32)
+        word, nibble = np.divmod(np.asarray(rows, np.intp), 8)
+        first = word.min(initial=self._outputs)
+        words = self._codes.read().numpy().view(np.uint32)[:, first : word.max(initial=0) + 1]
+        width = words.shape[1] + 2  # rows that lie a power of two apart would evict each other from the cache
+        part = np.zeros((128, width), np.uint32)
+        stream = np.empty((8 * width, _ceil(self._inputs, 128) * 16), np.uint32)
         for start in range(0, self._inputs, 128):
-            part = np.pad(words[start : start + 128], ((0, -len(words[start : start + 128]) % 8), (0, 0)))
+            part[: self._inputs - start, :-2] = words[start : start + 128]
             # Transposes the nibbles of each eight words, so that a word has eight inputs of one output.
             for half, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-                upper, lower = part.reshape(-1, 2, half * len(stream)).swapaxes(0, 1)
+                upper, lower = part.reshape(-1, 2, half * width).swapaxes(0, 1)
                 swapped = (upper >> 4 * half ^ lower) & mask
                 lower ^= swapped
                 upper ^= swapped << 4 * half
-            stream[..., start // 8 : start // 8 + 16] = part.reshape(-1, 8, len(stream))[:, _AWQ_NIBBLES].T
-        word, nibble = np.divmod(np.asarray(rows, np.intp), 8)
-        zeros = unpack(self._zeros.read().numpy(), 4)[:, 8 * word + _AWQ_NIBBLES[nibble]].T
-        return (
-            stream.reshape(8 * len(stream), -1)[as_index(rows)].view(np.uint8),
-            self._scales_of(rows),
-            zeros,
-        )
+            stream[:, start // 8 : start // 8 + 16] = part.reshape(16, -1).T
+        nibble = _AWQ_NIBBLES[nibble]
+        zeros = unpack(self._zeros.read().numpy(), 4)[:, 8 * word + nibble].T
+        return stream[nibble * width + word - first].view(np.uint8), self._scales_of(rows), zeros
 
 
 class _Scaled(Layout):
