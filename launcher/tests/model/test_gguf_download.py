@@ -16,7 +16,7 @@ COMMIT = "c0" * 20
 SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 FILES = [
     *("README.md", "mmproj-F16.gguf", "m-BF16.gguf", "m.f16.gguf", "m-Q4_K_M.gguf", "m-Q6_K.gguf"),
-    *("m-Q6_K_L.gguf", "m-Q4_0.gguf", "m-qat-Q4_0.gguf", *SPLIT),
+    *("m-Q6_K_L.gguf", "m-Q4_0.gguf", "m-qat-Q4_0.gguf", "._m-Q4_K_M.gguf", *SPLIT),
 ]
 CHOICES = "TAG is one of Q8_0, BF16, m-Q4_0.gguf, Q4_K_M, Q6_K, Q6_K_L, m-qat-Q4_0.gguf, f16$"
 

@@ -8,7 +8,8 @@ from text_generation_proto.gguf_parts import parts_of
 from text_generation_proto.launch import StartupError
 
 _QUANTIZATION = re.compile(r"(?<![a-z0-9])(?:[it]?q\d|b?fp?(?:16|32)|mxfp4)\w*", re.IGNORECASE)
-_NO_MODEL = re.compile(r"mmproj|imatrix\.gguf", re.IGNORECASE)  # a vision tower, and a quantizer's statistics
+# A vision tower, a quantizer's statistics, and what macOS leaves beside each file that it copies.
+_NO_MODEL = re.compile(r"mmproj|imatrix\.gguf|(^|/)\._", re.IGNORECASE)
 
 
 def gguf_models(files: Iterable[str]) -> list[str]:

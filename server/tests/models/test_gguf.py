@@ -174,6 +174,9 @@ def test_sampling_defaults_come_from_the_file(in_blocks, tmp_path):
     [
         ({"general.architecture": "mamba"}, {}, "architecture is 'mamba'"),
         ({"general.type": "adapter"}, {}, "LoRA adapter"),
+        ({"general.architecture": "clip"}, {}, "vision tower"),
+        ({"llama.rope.freq_base": -1.0}, {}, "corrupt: its llama.rope.freq_base is -1"),
+        ({"llama.attention.layer_norm_rms_epsilon": float("nan")}, {}, "corrupt: .*epsilon is nan"),
         ({"llama.expert_count": 8}, {}, "lacks the tensor blk.0.ffn_up_exps"),
         ({"llama.attention.temperature_scale": 0.1}, {}, "temperature_scale is not supported"),
         ({}, {"rope_factors_long.weight": np.ones(8, np.float32)}, "has the tensor rope_factors_long"),
@@ -210,6 +213,9 @@ def test_a_damaged_file_is_refused_with_the_cause(in_blocks, tmp_path):
     cases += [
         (b"", "not a GGUF file"),
         (b"<!DOCTYPE html>", "not a GGUF file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (replaced(whole.index(b"general.tags"), b"\xff"), "corrupt: .* not UTF-8"),
+        *((replaced(whole.index(b"general.tags") + n, b"\xff"), "corrupt: .* type 255") for n in (12, 16)),
         (replaced(4, b"\x09"), "version 9"),
         (replaced(4, b"\0\0\0\3"), "big-endian"),
         (replaced(tags - 8, b"\xff" * 8), "truncated or corrupt"),

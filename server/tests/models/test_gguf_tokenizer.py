@@ -138,6 +138,30 @@ def test_special_tokens_endings_and_templates(read):
 
 
 @pytest.mark.parametrize(
+    ("start", "adds_bos", "expected"),
+    [("", True, [258]), ("{{ bos_token }}", True, [258]), ("<s>", True, [258]), ("", False, [])],
+)
+def test_a_chat_starts_with_one_bos_if_the_file_adds_it(read, start, adds_bos, expected):
+    template = {"tokenizer.chat_template": start + "{{ messages[0].content }}"}
+    tokenizer = read(TINY | template, add_bos_token=adds_bos)[0]
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "ab"}]).input_ids == [*expected, 256]
+
+
+@pytest.mark.parametrize("kind", [1, 4])
+def test_an_ending_of_the_wrong_type_still_ends_but_an_html_tag_does_not(read, kind):
+    tokenizer, _, described = read(
+        {},
+        model="llama",
+        tokens=["<unk>", "<eos>", "<end_of_turn>", "</s>", "a"],
+        scores=[0.0] * 5,
+        token_type=[2, 3, kind, kind, 1],
+        add_space_prefix=False,
+    )
+    assert tokenizer.encode("a<end_of_turn>") == [4, 2]
+    assert described.eos_ids == [1, 2]
+
+
+@pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"pre": "falcon"}, "pre-tokenizer is 'falcon'"),

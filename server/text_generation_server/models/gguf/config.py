@@ -110,7 +110,9 @@ def quantized_types(file: GgufFile) -> list[str]:
 def _architecture(file: GgufFile) -> str:
     if file.get("general.type", str) == "adapter":
         raise file.refusal("it is a LoRA adapter; merge it with llama-export-lora")
-    if (family := file.need("general.architecture", str)) not in FAMILIES:
+    if (family := file.need("general.architecture", str)) == "clip":
+        raise file.refusal("it is a vision tower (mmproj); choose the language model's file")
+    if family not in FAMILIES:
         raise file.refusal(
             f"its architecture is {family!r}, and GGUF files are read for {', '.join(FAMILIES)}; "
             "choose the model's safetensors"

@@ -1,6 +1,7 @@
 """The metadata and the tensors of a GGUF file, whole or split."""
 
 import functools
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from text_generation_proto.launch import StartupError
 
 _LENGTH = struct.Struct("<Q")
 _CUT_SHORT = "it is truncated or corrupt: it has {} bytes, and its header asks for at least {}"
+_LFS_POINTER = b"version https://git-lfs"
 
 T = TypeVar("T")
 
@@ -88,6 +90,8 @@ class GgufFile:
             value = value.items()
         if value is not None and not isinstance(value, kind):
             raise self.refusal(f"its {key} is of the type {type(value).__name__}, not {kind.__name__}")
+        if isinstance(value, float) and not 0 <= value < math.inf:  # no scale, epsilon or base is
+            raise self.refusal(f"it is corrupt: its {key} is {value}")
         return value
 
     def need(self, key: str, kind: type[T]) -> T:
@@ -122,11 +126,18 @@ def open_gguf(path: Path) -> GgufFile:
 def _read_part(path: Path) -> GgufFile:
     try:
         with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise ValueError("it is not a GGUF file")
+            start = file.read(len(_LFS_POINTER))
+        if start == _LFS_POINTER:
+            raise ValueError("it is only a Git LFS pointer; fetch the file with `git lfs pull`")
+        if not start.startswith(b"GGUF"):
+            raise ValueError("it is not a GGUF file")
         reader = _Reader(path)
         _check_offsets(reader)
         metadata = {key: _value(field) for key, field in reader.fields.items()}
+    except UnicodeDecodeError as error:
+        raise StartupError(
+            f"cannot read {path}: it is corrupt: its header has text that is not UTF-8"
+        ) from error
     except (OSError, ValueError, KeyError, ArithmeticError) as error:
         raise StartupError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     tensors = {
@@ -155,6 +166,12 @@ def _value(field: ReaderField) -> Any:
     return field.contents()
 
 
+def _value_type(number: int) -> GGUFValueType:
+    if number not in list(GGUFValueType):
+        raise ValueError(f"it is corrupt: its metadata has a value of the unknown type {number}")
+    return GGUFValueType(number)
+
+
 def _strings(data: bytes | memoryview) -> Iterator[tuple[int, int]]:
     """Where each string starts and stops."""
     stop, last = 0, len(data) - _LENGTH.size
@@ -178,10 +195,10 @@ class _Reader(GGUFReader):
     def _get_field_parts(
         self, orig_offs: int, raw_type: int
     ) -> tuple[int, list[NDArray[Any]], list[int], list[GGUFValueType]]:
-        if raw_type != GGUFValueType.ARRAY:
+        if _value_type(raw_type) != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         raw_item_type, count = struct.unpack("<IQ", self._get(orig_offs, np.uint8, 12).data)
-        item_type, start = GGUFValueType(raw_item_type), orig_offs + 12
+        item_type, start = _value_type(raw_item_type), orig_offs + 12
         if item_type == GGUFValueType.STRING:
             self._get(start, np.uint64, count)  # so that a wild count is not walked
             size, strings = 0, _strings(self.data[start:].data)

@@ -45,15 +45,18 @@ _SPLITTINGS = {
     "dbrx": _Splitting((_LLAMA3,)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_QWEN2,), nfc=True)),
     "gpt-4o": _Splitting((_GPT4O,)),
-    "tekken": _Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
+    **dict.fromkeys(("tekken", "pixtral"), _Splitting((_TEKKEN,), whole_words=True, adds_bos=True)),
 }
 
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # The converter keeps only one of a model's EOS ids, so llama.cpp knows the others by their text.
-_ENDINGS = {"</s>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"}
+# Many files give them the wrong type.
+_ENDINGS = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"}
 _ENDINGS |= {"<eos>", "<end_of_turn>"}
+_ENDING_OR_TAG = "</s>"  # which is HTML in Gemma and Qwen
 # Phi-3's other added tokens swallow the spaces after them, which the file does not say.
 _KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
+_BOS = "{{ bos_token }}"
 _PIECES = (TokenType.NORMAL, TokenType.BYTE)
 
 
@@ -64,6 +67,9 @@ def read_tokenizer(file: GgufFile) -> tuple[Any, list[int]]:
         raise file.refusal("its tokens repeat, or don't each have a type")
     while types[-1] == TokenType.UNUSED:  # these only pad the vocabulary to the width of the logits
         del tokens[-1], types[-1]
+    types = [
+        TokenType.CONTROL if text in _ENDINGS else kind for text, kind in zip(tokens, types, strict=True)
+    ]
 
     def named(name: str) -> int | None:
         token = file.get(key := f"tokenizer.ggml.{name}_token_id", int)
@@ -109,10 +115,11 @@ def read_tokenizer(file: GgufFile) -> tuple[Any, list[int]]:
     )
     texts = {key: tokens[token] for key, name in _NAMED_TOKENS.items() if (token := named(name)) is not None}
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **texts)
-    tokenizer.chat_template = _chat_templates(file) or None
+    tokenizer.chat_template = _chat_templates(file, texts["bos_token"] if bos else None) or None
 
     ends = [named(name) for name in ("eos", "eot", "eom")]
-    ends += [i for i, text in enumerate(tokens) if text in _ENDINGS and types[i] == TokenType.CONTROL]
+    endings = _ENDINGS | {_ENDING_OR_TAG}
+    ends += [i for i, text in enumerate(tokens) if text in endings and types[i] == TokenType.CONTROL]
     return tokenizer, [token for token in dict.fromkeys(ends) if token is not None]
 
 
@@ -151,7 +158,12 @@ def _sentencepiece(file: GgufFile, vocabulary: dict[str, int], types: list[int])
     return backend
 
 
-def _chat_templates(file: GgufFile) -> dict[str, str]:
+def _chat_templates(file: GgufFile, bos: str | None) -> dict[str, str]:
+    """llama.cpp adds `bos` to a chat's prompt too, so tools such as Unsloth take it out of the template."""
+
+    def with_bos(template: str) -> str:
+        return template if not bos or bos in template or "bos_token" in template else _BOS + template
+
     key = "tokenizer.chat_template"
     keys = {"default": key} | {name: f"{key}.{name}" for name in file.get(f"{key}s", list) or ()}
-    return {name: template for name, key in keys.items() if (template := file.get(key, str))}
+    return {name: with_bos(template) for name, key in keys.items() if (template := file.get(key, str))}
