@@ -193,6 +193,21 @@ def test_a_long_prompt_is_read_in_parts_once_its_answer_proves_long():
     assert [rows for _, rows in machine.passes[:3]] == [16, PASS_ROWS, PASS_ROWS] and machine.steps < 60
 
 
+def test_one_pause_does_not_end_its_drafts_for_good():
+    machine = Machine(error=0).start()
+
+    def pause(*rows):
+        machine.now += 1e6
+        del machine.forward
+        return machine.forward(*rows)
+
+    machine.forward = pause
+    machine.serve([request(seed) for seed in range(70)])
+    machine.steps = 0
+    machine.serve([request(70)])
+    assert machine.steps < 20
+
+
 @pytest.mark.parametrize("scope", [b"", b"another caller"])
 def test_a_next_turn_goes_on_from_what_was_read_for_the_same_caller(scope):
     machine = Machine(error=0).start()

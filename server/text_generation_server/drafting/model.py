@@ -18,8 +18,10 @@ from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenCh
 logger = logging.getLogger(__name__)
 
 PASS_ROWS = 256  # at most, so that the reading of a long prompt is spread over steps
+# Its account is kept in the unit of `Prices`, which is about one step of the served model.
 _ALLOWANCE = 0.01  # of each step's time, that may be lost in finding out whether the model pays
 _MOST_CREDIT = 8  # so that old gains don't pay for new losses
+_LONGEST_PASS = 32  # that is charged. A longer one was a pause of the machine, or one request's grammar
 _WARM = 16  # tokens, for which a request counts as using the model after its last pass
 _PATIENCE = 2  # the worth in tokens that such a request may lose, before it too waits for the debt to be paid
 _TRIAL_ROWS = 16  # of a pass whose time is not yet known
@@ -201,7 +203,7 @@ class ModelProposer:
         if self._clock:
             time = self._clock() - start
             self._costs.record(rows, time, follows)
-            self._credit -= time
+            self._credit -= min(time, _LONGEST_PASS)
             for chain in ready:
                 chain.request.balance -= self._costs(len(ready)) / len(ready)
         return going_on
