@@ -14,6 +14,6 @@ pip=("$folder/bin/pip" install --quiet --no-compile)
 "${pip[@]}" --no-deps auto-round==0.16.1 autoawq==0.2.9 compressed-tensors==0.20.1 defuser==0.0.28 gptqmodel==7.7.0 \
     llmcompressor==0.15.0 tokenicer==0.0.14 torchao==0.18.0
 
-# gptqmodel fails with the one worker that it would take on two cores.
+cd "$folder"  # gptqmodel leaves logs, and fails with the one worker that it would take on two cores
 GPTQMODEL_CPU_WORKERS=2 PYTHONPATH="$root/server/tests" \
     "$folder/bin/python" "$root/host-tests/write_quantized.py" "$folder/models"
