@@ -124,7 +124,7 @@ def test_the_choices_are_listed(hub, get, model_id, beside, message):
 def test_files_on_disk(hub, get, tmp_path):
     (folder := tmp_path / "models").mkdir()
     (folder / "Q8_0").mkdir()
-    for name in FILES:
+    for name in [*FILES, "Q8_0/another.safetensors"]:
         (folder / name).touch()
     (link := tmp_path / "with:colon.gguf").symlink_to(folder / "m-BF16.gguf")
     assert get(link) == (link, None)

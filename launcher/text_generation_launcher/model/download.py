@@ -102,7 +102,8 @@ class ModelSource:
 
     def _refuse_only_gguf(self) -> None:
         files = self._files()
-        if (models := gguf_models(files)) and not any(name.endswith(".safetensors") for name in files):
+        has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in files)
+        if (models := gguf_models(files)) and not has_safetensors:
             raise StartupError(f"{self.name!r} holds GGUF files; {advice(self.flag, self.name, models)}")
 
     def _refuse_adapter(self, folder: Path) -> None:
