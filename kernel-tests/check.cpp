@@ -75,6 +75,11 @@ void fill(Runtime& runtime, const Matrix& matrix, Table& weights) {
       for (int block : left)
         for (int i = 0; i < format.bytes; ++i)
           bytes[block * format.bytes + i] = column < 4 && between(0, 15) ? "\xff\x80\x7f"[column] : random_bits();
+      // Four scales with float32's exponent would hardly ever all be moderate. These are their top bytes.
+      if (matrix.storage == INT4_G128 || matrix.storage == INT4_G32)
+        for (int block : left)
+          for (int i : {67, 71, 72, 75})
+            if (i < format.bytes) bytes[block * format.bytes + i] = (random_bits() & 0x81) | 0x3c;
       runtime.isa.pack_blocks(matrix, column, bytes.data());
       runtime.isa.embed(embed, column, column);
       const auto moderate = [&](int block) {
@@ -153,7 +158,9 @@ void check_attention(Runtime& runtime, bool int8_cache) {
   }
   Table given = qkv;
   Step step = step_of(TOKENS);
-  for (int at = 0; at < TOKENS; at += BLOCK_TOKENS) step.pieces.push_back({at, at, std::min(BLOCK_TOKENS, TOKENS - at), blocks});
+  for (int at = 0; at < TOKENS; at += BLOCK_TOKENS)
+    step.pieces.push_back({at, at, std::min(BLOCK_TOKENS, TOKENS - at), blocks});
+  step.siblings.assign(step.pieces.size(), {0, step.pieces.size()});
   Program program(runtime);
   Attention op{qkv, angles, nullptr, nullptr, 0, 0.125f, DIM, 0, {0, 1}, cache};
   op.output = output, op.int8_cache = int8_cache;
