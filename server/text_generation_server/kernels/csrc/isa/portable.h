@@ -12,7 +12,11 @@ inline unsigned lane_bits(Lanes set) {
 }
 
 #if defined(__aarch64__)
+#ifdef HAS_BYTE_DOT
 constexpr int TILE_ROWS = 5, BLOCK_TILE_ROWS = 5;  // of 32 registers
+#else
+constexpr int TILE_ROWS = 5, BLOCK_TILE_ROWS = 4;
+#endif
 constexpr bool FUSED = true;
 inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 

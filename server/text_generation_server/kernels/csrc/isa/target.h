@@ -18,6 +18,9 @@
 // Hides from the compiler where a vector came from.
 #if defined(__x86_64__) && !defined(EMULATE_AVX512) && !defined(EMULATE_INTRINSICS)
 #define OPAQUE(vector) asm("" : "+v"(vector))
+#elif defined(__aarch64__)
+// Volatile, or GCC moves every later load before it, and runs out of registers.
+#define OPAQUE(vector) asm volatile("" : "+w"(vector))
 #else
 #define OPAQUE(vector) void()
 #endif
