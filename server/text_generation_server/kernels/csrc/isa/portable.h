@@ -36,7 +36,9 @@ inline Ints byte_dot(Ints sum, Words weights, const uint32_t& inputs) {
 #endif
 }
 
-inline Words look_up(const uint8_t (&table)[16], Words bytes) { return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes); }
+inline Words look_up(const uint8_t (&table)[16], Words bytes) {
+  return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes);
+}
 
 inline Floats from_float16(Halves halves) { return vcvt_f32_f16(vreinterpret_f16_u16(halves)); }
 inline Floats low_float16(Words words) { return from_float16(vmovn_u32(words)); }

@@ -6,7 +6,9 @@ inline Floats fma(Floats a, Floats b, Floats c) { return X86(fmadd_ps)(a, b, c);
 #ifdef HAS_VNNI
 constexpr bool SHORT_SUMS = false;
 
-inline Ints integer_dot(Ints sum, Words a, Words b) { return (Ints)VNNI(dpwssd)((Register)sum, (Register)a, (Register)b); }
+inline Ints integer_dot(Ints sum, Words a, Words b) {
+  return (Ints)VNNI(dpwssd)((Register)sum, (Register)a, (Register)b);
+}
 
 inline Ints byte_dot(Ints sum, Words weights, const uint32_t& inputs) {
   return (Ints)VNNI(dpbusd)((Register)sum, (Register)weights, (Register)(Words{} + inputs));

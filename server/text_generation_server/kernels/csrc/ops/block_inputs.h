@@ -87,7 +87,7 @@ INLINE void round_span(const Activation* x, float scale, int zero, int middle, I
     const uint32_t sum = fold<false, uint32_t>(sums + part) - SPAN / M::SCALES * SHIFTER_BITS;
     span.starts[part] = SHIFTER_BITS - zero * sum;
     if constexpr (M::SUMMING == CENTRED) {
-      const Words later = sums[part] & (Words)(lane_numbers() % 4 >= 2);  // SHIFTER's bits are all above the 16 that count
+      const Words later = sums[part] & (Words)(lane_numbers() % 4 >= 2);  // SHIFTER's low 16 bits are 0
       const uint32_t high = fold<false, uint32_t>(&later);
       span.half_starts[part] = uint16_t(-middle * (sum - high)) | -middle * high << 16;
       span.starts[part] += middle * sum;

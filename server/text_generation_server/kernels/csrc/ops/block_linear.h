@@ -60,7 +60,9 @@ struct FromBlocks {
   INLINE Floats scale(int v, int part) const {
     return KEEP ? kept->scales[part][v] = blocks[v].scale(span, part) : blocks[v].scale(span, part);
   }
-  INLINE Floats minimum(int v) const { return KEEP ? kept->minimums[v] = blocks[v].minimum(span) : blocks[v].minimum(span); }
+  INLINE Floats minimum(int v) const {
+    return KEEP ? kept->minimums[v] = blocks[v].minimum(span) : blocks[v].minimum(span);
+  }
   INLINE Ints crossed(int v, Ints sum) const { return KEEP ? kept->crossed[v] = sum : sum; }
 };
 
@@ -70,7 +72,9 @@ struct TileInputs {
   const char* first;
   size_t stride;
 
-  INLINE const InputSpan<M>& operator[](int r) const { return *reinterpret_cast<const InputSpan<M>*>(first + r * stride); }
+  INLINE const InputSpan<M>& operator[](int r) const {
+    return *reinterpret_cast<const InputSpan<M>*>(first + r * stride);
+  }
   INLINE void next() { first += sizeof(InputSpan<M>); }
 };
 
@@ -92,7 +96,8 @@ INLINE void byte_products(Ints (&sums)[R][V], const Weights& weights, TileInputs
     FOR_TILE(r, v) sums[r][v] = byte_dot(sums[r][v], quants[v], inputs[r].quads[quad]);
   }
   if constexpr (M::SUMMING != WHOLE)
-    FOR_TILE(r, v) sums[r][v] = integer_dot((Ints)(Words{} + inputs[r].starts[part]), (Words)sums[r][v], Words{} + 0x10001);
+    FOR_TILE(r, v)
+      sums[r][v] = integer_dot((Ints)(Words{} + inputs[r].starts[part]), (Words)sums[r][v], Words{} + 0x10001);
 }
 
 template <class M, int R, int V, class Weights>
@@ -128,7 +133,8 @@ INLINE void crossed_products(Ints (&sums)[R][V], const Weights& weights, TileInp
       }
     }
     FOR_TILE(r, v) {
-      const Pairs even = (Pairs)(Words{} + inputs[r].quads[quad]), odd = (Pairs)(Words{} + inputs[r].quads[quad + QUADS]);
+      const Pairs even = (Pairs)(Words{} + inputs[r].quads[quad]);
+      const Pairs odd = (Pairs)(Words{} + inputs[r].quads[quad + QUADS]);
       sums[r][v] = integer_dot(sums[r][v], (Words)(evens[v] + odd), (Words)(odds[v] + even));
       OPAQUE(sums[r][v]);
     }
@@ -239,7 +245,8 @@ OUT_OF_LINE void few_rows(const Linear& op, int group, int first_row) {
 
 template <Storage S, class M>
 OUT_OF_LINE void first_tile(Floats* totals, const char* start, const char* end, TileInputs<M> inputs, Chunk<M>& chunk) {
-  add_blocks<S, FIRST_TILE_ROWS, PANEL_VECTORS, true>(totals, start, end, 0, inputs, chunk.share(FIRST_TILE_ROWS), chunk.spans);
+  constexpr int R = FIRST_TILE_ROWS;
+  add_blocks<S, R, PANEL_VECTORS, true>(totals, start, end, 0, inputs, chunk.share(R), chunk.spans);
 }
 
 template <Storage S>
@@ -271,6 +278,7 @@ void block_linear(const Linear& op, int group, int first_row, int rows) {
   if constexpr (FIRST_TILE_ROWS > 2) {
     if (rows == 2) return few_rows<S, 2, GROUP_VECTORS>(op, group, first_row);
     if (rows == 3) return few_rows<S, 3, PANEL_VECTORS>(op, group, first_row);
+    if (rows == 4) return few_rows<S, 4, PANEL_VECTORS>(op, group, first_row);
   }
   for (int i = 0; i < GROUP_PANELS; ++i) many_rows<S>(op, group * GROUP_PANELS + i, first_row, rows);
 }
