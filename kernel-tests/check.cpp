@@ -62,6 +62,7 @@ Step step_of(int rows) {
 
 // A column of blocks is any bits at all, or extreme ones, that give weights of a moderate size.
 void fill(Runtime& runtime, const Matrix& matrix, Table& weights) {
+  constexpr uint8_t EXTREMES[] = {0xfe, 0x80, 0x7f, 0};  // 0xff equals its own zero point, and would hide any scale
   Embed embed{matrix, 0, COLUMNS, WIDTH, weights};
   const Format& format = FORMATS[matrix.storage];
   for (int column = 0; column < COLUMNS; ++column) {
