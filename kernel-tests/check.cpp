@@ -72,7 +72,7 @@ void fill(Runtime& runtime, const Matrix& matrix, Table& weights) {
     std::iota(left.begin(), left.end(), 0);
     for (uint16_t& value : values) value = bfloat16(between(-127, 127) / 64.0f);
     if (left.empty()) runtime.isa.pack_column(matrix, column, values.data()), runtime.isa.embed(embed, column, column);
-    while (!left.empty()) {
+    for (int tries = 0; !left.empty(); ++tries) {  // with ever fewer extremes, as some make no usable scale
       for (int block : left)
         for (int i = 0; i < format.bytes; ++i)
           bytes[block * format.bytes + i] = column < 4 && between(0, 15) ? "\xff\x80\x7f"[column] : random_bits();
