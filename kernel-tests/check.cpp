@@ -62,7 +62,6 @@ Step step_of(int rows) {
 
 // A column of blocks is any bits at all, or extreme ones, that give weights of a moderate size.
 void fill(Runtime& runtime, const Matrix& matrix, Table& weights) {
-  constexpr uint8_t EXTREMES[] = {0xfe, 0x80, 0x7f, 0};  // 0xff equals its own zero point, and would hide any scale
   Embed embed{matrix, 0, COLUMNS, WIDTH, weights};
   const Format& format = FORMATS[matrix.storage];
   for (int column = 0; column < COLUMNS; ++column) {
@@ -72,7 +71,7 @@ void fill(Runtime& runtime, const Matrix& matrix, Table& weights) {
     std::iota(left.begin(), left.end(), 0);
     for (uint16_t& value : values) value = bfloat16(between(-127, 127) / 64.0f);
     if (left.empty()) runtime.isa.pack_column(matrix, column, values.data()), runtime.isa.embed(embed, column, column);
-    for (int tries = 0; !left.empty(); ++tries) {  // with ever fewer extremes, as some make no usable scale
+    while (!left.empty()) {
       for (int block : left)
         for (int i = 0; i < format.bytes; ++i)
           bytes[block * format.bytes + i] = column < 4 && between(0, 15) ? "\xff\x80\x7f"[column] : random_bits();
