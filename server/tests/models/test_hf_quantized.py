@@ -19,6 +19,7 @@ from text_generation_server.distributed import tensor_parallel
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import read_config
 from text_generation_server.models.hf.loading import load_for_packing
+from text_generation_server.models.hf.stored import StoredWeights
 from text_generation_server.models.weights.checkpoint import Checkpoint
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
 
@@ -156,6 +157,42 @@ def test_quantized_safetensors_are_not_widened(tmp_path, widened, family, quanti
     assert errors_of(load(model, dtype=torch.float32, native=False), folder).max() < 1e-4
 
 
+def with_scaled_activations(folder, family, down):
+    """As AutoAWQ leaves an MLP without a gate."""
+    model, plain = in_safetensors(folder, family, Integers("awq", group=32))
+    weights, scales = load_file(plain / "model.safetensors"), {}
+    for name in [name for name in weights if name.endswith(f"mlp.{down}.weight")]:
+        factors = torch.linspace(0.5, 4, weights[name].shape[1]).half()
+        scales[name.replace(f"{down}.weight", "act.scales")] = factors
+        weights[name] = weights[name] / factors
+    assert scales
+    return rewrite(model, lambda all: all | scales), rewrite(plain, lambda _: weights)
+
+
+@pytest.mark.parametrize(("family", "down"), [("starcoder2", "c_proj"), ("gpt_neox", "dense_4h_to_h")])
+def test_activations_are_divided_by_awqs_scales(tmp_path, family, down):
+    model, folder = with_scaled_activations(tmp_path, family, down)
+    assert errors_of(load(model, dtype=torch.float32, native=False), folder).max() < 1e-4
+    assert errors_of(load(model), folder).median() < ROUNDING
+    rewrite(model, lambda all: {k: v * 0 if "act.scales" in k else v for k, v in all.items()})
+    with pytest.raises(StartupError, match=r"corrupt: .*act\.scales"):
+        load(model)
+
+
+def test_transformers_is_not_shown_scales_that_it_would_warn_of(tmp_path):
+    model, _ = in_safetensors(tmp_path, "llama", Fp8("tensor"))
+    rewrite(model, lambda all: all | {"model.layers.0.self_attn.k_scale": torch.ones(1)})
+    skeleton = modeling_llama.LlamaForCausalLM(read_config(model).whole)
+    stored = StoredWeights(model, skeleton, torch.float32, None, defer=False)
+    assert stored.state_dict.keys() <= skeleton.state_dict().keys()
+
+
+def test_a_tied_head_that_was_saved_alone_is_the_table_too(tmp_path):
+    model, folder = in_safetensors(tmp_path, "smollm3", Integers("awq", group=32), tie_word_embeddings=True)
+    rewrite(model, lambda all: {k.replace("model.embed_tokens", "lm_head"): v for k, v in all.items()})
+    assert errors_of(load(model), folder).median() < ROUNDING
+
+
 def test_codes_that_transformers_would_take_for_numbers_are_refused(tmp_path):
     folder = save_tiny(tmp_path, "gpt_oss")
     change_config(folder, quantization_config=Fp8("tensor").config)
@@ -189,6 +226,7 @@ def test_each_shard_holds_only_its_slices(tmp_path):
         jobs.append((*[save_tiny(tmp_path / family, family)] * 2, {"quantize": "int8"}))
     for family in ("phi3", "mixtral"):
         jobs.append((*in_safetensors(tmp_path / f"{family}-gptq", family, ACT_ORDER), {}))
+    jobs.append((*with_scaled_activations(tmp_path / "awq", "starcoder2", "c_proj"), {}))
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         futures = [pool.submit(on_a_shard, rank, tmp_path / "rendezvous", jobs) for rank in range(2)]
         try:

@@ -16,6 +16,7 @@ from text_generation_server.distributed.group import RankGroup
 from text_generation_server.distributed.tensor_parallel import check_plan, expert_plan
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.gguf.file import is_gguf
+from text_generation_server.models.hf.awq_activations import scale_activations
 from text_generation_server.models.hf.stored import StoredWeights
 from text_generation_server.models.multimodal import LANGUAGE_NAMES, has_vision, loading_half, why_no_images
 from text_generation_server.models.weights.pretrained import from_pretrained
@@ -90,6 +91,8 @@ def _load(
         raise StartupError(f"{name} has the shape {tuple(found)}, but config.json implies {tuple(expected)}")
     if stored:
         stored.state_dict.clear()  # which keeps the files open
+    if config.scheme and config.scheme.name == "awq":
+        scale_activations(model, config.folder, group, device)
     return model.requires_grad_(False), stored
 
 

@@ -42,6 +42,7 @@ from text_generation_server.models.weights.onednn import LEAST_WEIGHTS, has_plai
 Names = list[list[str]]
 
 _COMPARED_ROWS = 4096
+_SCALES = ("_scale", "_zero_point", ".scales")  # of activations and the KV cache
 
 
 @dataclass
@@ -201,6 +202,8 @@ def _find(
                 raise StartupError(
                     f"{key} is quantized, and is no plain matrix of this model or of one expert"
                 )
+    for key in [key for key in slices if key.endswith(_SCALES) and renamed(key)[0] not in expected]:
+        del slices[key]  # which transformers would warn of
     for name, parts in stacks.items():
         if {len(each) for each in parts.values()} != {len(parameters[name])}:
             raise StartupError(f"the checkpoint does not have the {len(parameters[name])} experts of {name}")
