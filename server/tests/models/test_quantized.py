@@ -154,6 +154,23 @@ def test_models_give_their_weights_logits_on_any_shards_and_in_any_company(plain
         assert max((alone - expected).std(), (first[0] - expected).std()) < 0.035 * expected.std()
 
 
+def test_either_of_two_tied_tensors_will_do(plain, tmp_path):
+    save_quantized(plain, tmp_path, AWQ)
+    change_config(tmp_path, tie_word_embeddings=True)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    names = "lm_head.weight", "model.embed_tokens.weight"
+    table, _ = (tensors.pop(name).clone() for name in names)
+    tensors = {name: value.clone() for name, value in tensors.items()}
+
+    def logits(kept):
+        save_file(tensors | kept, path)
+        return logits_of(load(tmp_path, BEST, 1), [TOKENS], 0)
+
+    np.testing.assert_array_equal(*(logits({name: table}) for name in names))
+    with pytest.raises(StartupError, match=r"lacks model\.embed_tokens"):
+        logits({})
+
+
 @pytest.mark.parametrize(
     ("quantizer", "name", "settings"),
     [
@@ -170,6 +187,22 @@ def test_old_checkpoints_have_their_settings_beside_the_config(tmp_path, quantiz
     (tmp_path / "model.safetensors").rename(tmp_path / "model-4bit-128g.safetensors")
     read = Checkpoint(tmp_path, {"x.weight": (72, 768)}, set()).tensor("x.weight", torch.float32)
     assert torch.equal(read, weight)
+
+
+def test_among_files_with_other_names_the_settings_or_an_index_choose(tmp_path):
+    def read():
+        return Checkpoint(tmp_path, {"x.weight": (72, 768)}, set()).tensor("x.weight", torch.float32)
+
+    _, weight = one_matrix(tmp_path, ACT_ORDER)
+    (tmp_path / "model.safetensors").rename(tmp_path / "4bit.safetensors")
+    (tmp_path / "3bit.safetensors").touch()
+    with pytest.raises(StartupError, match=r"no model\.safetensors"):
+        read()
+    change_config(tmp_path, quantization_config=ACT_ORDER.config | {"model_file_base_name": "4bit"})
+    assert torch.equal(read(), weight)
+    change_config(tmp_path, quantization_config=ACT_ORDER.config)
+    (tmp_path / "gptq.safetensors.index.json").write_text('{"weight_map": {"x.qweight": "4bit.safetensors"}}')
+    assert torch.equal(read(), weight)
 
 
 @pytest.mark.parametrize(
@@ -230,6 +263,17 @@ def test_damage_is_named(tmp_path, quantizer, part, damage, named):
         Matrices(checkpoint, make_runtime(BEST, 1), None).pack({"x.weight": None})
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("model.norm.weight", torch.nan), ("lm_head.weight", -torch.inf)]
+)
+def test_damage_to_what_was_left_unquantized_is_named(plain, tmp_path, name, value):
+    save_quantized(plain, tmp_path, AWQ)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    save_file(tensors | {name: spoil(value)(tensors[name])}, path)
+    with pytest.raises(StartupError, match=f"corrupt: {name}"):
+        load(tmp_path, BEST, 1)
+
+
 def test_quantize_must_agree_with_the_checkpoint(tmp_path):
     def check(quantize, quantizer):
         (tmp_path / "config.json").write_text(
@@ -247,3 +291,5 @@ def test_quantize_must_agree_with_the_checkpoint(tmp_path):
     ]:
         with pytest.raises(StartupError, match=named):
             check(*refused)
+    with pytest.raises(StartupError, match=r"GGUF file; leave it out$"):
+        rounding_for("awq", None, is_gguf=True)

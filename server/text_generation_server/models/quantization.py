@@ -37,6 +37,7 @@ class Scheme:
     # Whether every layer must have zero points, and list the groups of its inputs.
     all_asymmetric: bool = False
     all_reordered: bool = False
+    file_stem: str | None = None  # of the weights, if they aren't called "model"
 
 
 def read_scheme(folder: Path) -> Scheme | None:
@@ -57,7 +58,7 @@ def read_scheme(folder: Path) -> Scheme | None:
     return None
 
 
-def rounding_for(quantize: str | None, scheme: Scheme | None) -> str | None:
+def rounding_for(quantize: str | None, scheme: Scheme | None, is_gguf: bool = False) -> str | None:
     """What is left to do of `--quantize`. TGI's `awq` and `gptq` only say what the checkpoint is."""
     if quantize not in ("awq", "gptq"):
         if quantize and scheme:
@@ -65,6 +66,8 @@ def rounding_for(quantize: str | None, scheme: Scheme | None) -> str | None:
                 f"the checkpoint is {scheme.name} already, and would lose more; leave --quantize out"
             )
         return quantize
+    if is_gguf:
+        raise StartupError(f"--quantize {quantize} is for safetensors, and this is a GGUF file; leave it out")
     if scheme is None:
         raise StartupError(
             f"--quantize {quantize} is for a checkpoint that {quantize.upper()} has quantized, and this is "
@@ -118,7 +121,14 @@ def _scheme(settings: dict[str, Any]) -> Scheme:
     _require("GPTQ's pack_dtype", settings.get("pack_dtype", "int32"), ("int32",))
     _require("GPTQ with bits", bits, _GPTQ_BITS)
     reordered = bool(settings.get("desc_act") and sizes and not settings.get("static_groups"))
-    return Scheme("gptq", _GPTQ_BITS, sizes, zeros_less_one=layout == "gptq", all_reordered=reordered)
+    return Scheme(
+        "gptq",
+        _GPTQ_BITS,
+        sizes,
+        zeros_less_one=layout == "gptq",
+        all_reordered=reordered,
+        file_stem=settings.get("model_file_base_name"),
+    )
 
 
 def _compressed_tensors(settings: dict[str, Any]) -> Scheme:

@@ -30,6 +30,7 @@ from text_generation_server.models.backends import (
 from text_generation_server.models.config import ModelConfig, read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.generation_config import sampling_defaults
+from text_generation_server.models.gguf.file import is_gguf
 from text_generation_server.models.multimodal import has_vision, why_no_images
 from text_generation_server.models.quantization import rounding_for
 from text_generation_server.models.tokenizer import load_tokenizer
@@ -61,7 +62,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
         rope_factor=settings.rope_factor or 1.0,
         max_total_tokens=settings.max_total_tokens,
     )
-    settings = replace(settings, quantize=rounding_for(settings.quantize, config.scheme))
+    settings = replace(settings, quantize=rounding_for(settings.quantize, config.scheme, is_gguf(folder)))
     backend = choose_backend(config, settings, runtime)
     if not (backend.gpu or settings.trust_remote_code):
         # transformers' models import torch's compiler, which would load Triton, of no use on a CPU.

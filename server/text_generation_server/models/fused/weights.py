@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from text_generation_proto.launch import StartupError
 from text_generation_server.kernels import Runtime
 from text_generation_server.models.fused.architecture import Architecture
 from text_generation_server.models.fused.sharding import Partition
@@ -55,7 +56,12 @@ class Weights:
 def load_weights(
     folder: Path, model: Architecture, partition: Partition, runtime: Runtime, quantize: str | None
 ) -> Weights:
-    checkpoint = open_checkpoint(folder, model.shapes, optional={_HEAD} if model.tied_embeddings else set())
+    # Of tied tensors, a writer may have kept either.
+    checkpoint = open_checkpoint(
+        folder, model.shapes, {_EMBEDDING, _HEAD} if model.tied_embeddings else set()
+    )
+    if not (tables := [name for name in (_EMBEDDING, _HEAD) if name in checkpoint]):
+        raise StartupError(f"the checkpoint lacks {_EMBEDDING}")
     matrices = Matrices(checkpoint, runtime, quantize)
     queries = range(partition.query_heads.start * model.head_dim, partition.query_heads.stop * model.head_dim)
     keys = range(partition.kv_heads.start * model.head_dim, partition.kv_heads.stop * model.head_dim)
@@ -107,9 +113,9 @@ def load_weights(
     def table(name: str) -> Packed:
         return matrices.pack({name: partition.vocabulary}, is_vocabulary=True)
 
-    embedding = table(_EMBEDDING)
+    embedding = table(tables[0])
     # As in transformers, a head that was saved with other values counts, whatever the config says.
-    tied = _HEAD not in checkpoint or matrices.are_equal(_HEAD, _EMBEDDING, partition.vocabulary)
+    tied = len(tables) == 1 or matrices.are_equal(_HEAD, _EMBEDDING, partition.vocabulary)
     head = embedding if tied else table(_HEAD)  # before the layers, while there is room for a copy of it
     return Weights(
         embedding=embedding,

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from text_generation_server.models.multimodal import LANGUAGE_NAMES
 from text_generation_server.models.quantization import read_scheme
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
 from text_generation_server.models.weights.layouts import FLOATS, Layout, Stored, find_layout, is_quantized
-from text_generation_server.models.weights.quantized import Index, Quantized, as_index
+from text_generation_server.models.weights.quantized import Index, Quantized, as_index, corrupt
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Checkpoint:
         self._plain: dict[str, Stored] = {}
         self._layouts: dict[str, Layout] = {}
         self._orders: dict[tuple[str, int], NDArray[np.intp]] = {}  # by tensor and axis; see `sort_inputs`
-        self._shapes = shapes
+        self._shapes, self._scheme = shapes, scheme
         for name, shape in shapes.items():
             if scheme and (layout := find_layout(name, shape, tensors, scheme)):
                 self._layouts[name] = layout
@@ -99,7 +99,10 @@ class Checkpoint:
         return self._rows(name, rows)[:, as_index(self._index(name, 1, columns))].to(dtype)
 
     def _rows(self, name: str, rows: range | None) -> torch.Tensor:
-        return self._plain[name].read()[as_index(self._index(name, 0, rows))]
+        values = self._plain[name].read()[as_index(self._index(name, 0, rows))]
+        if self._scheme and values.numel() and not all(end.isfinite() for end in values.aminmax()):
+            raise corrupt(name)  # as when a quantizer overflows float16
+        return values
 
     def _index(self, name: str, axis: int, part: range | None) -> Index:
         part = range(self._shapes[name][axis]) if part is None else part
@@ -146,14 +149,22 @@ def _list_tensors(folder: Path) -> dict[str, Stored]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        if len(named := list(folder.glob("*.safetensors"))) == 1 and read_scheme(folder):
-            return named  # AutoGPTQ names the file after its settings
-        raise StartupError(f"{folder} has no model.safetensors or model.safetensors.index.json")
-    try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    except (OSError, ValueError, KeyError) as error:
-        raise StartupError(f"cannot read {index}: {error!r}") from error
+    for stem in _stems(folder):
+        if (single := folder / f"{stem}.safetensors").exists():
+            return [single]
+        if (index := folder / f"{stem}.safetensors.index.json").exists():
+            try:
+                names = json.loads(index.read_bytes())["weight_map"].values()
+            except (OSError, ValueError, KeyError) as error:
+                raise StartupError(f"cannot read {index}: {error!r}") from error
+            return [folder / name for name in sorted(set(names))]
+    raise StartupError(f"{folder} has no model.safetensors or model.safetensors.index.json")
+
+
+def _stems(folder: Path) -> Iterator[str]:
+    """AutoGPTQ names its files after its settings, and a repository may have several."""
+    yield "model"
+    if scheme := read_scheme(folder):
+        for suffix in (".safetensors.index.json", ".safetensors"):
+            stems = [path.name.removesuffix(suffix) for path in folder.glob(f"*{suffix}")]
+            yield from (stem for stem in stems if len(stems) == 1 or stem == scheme.file_stem)
