@@ -26,6 +26,7 @@ from benchmarks.load import Client
 PEERS = "peers"
 _START_SECONDS = 900
 _STOP_SECONDS = 10
+_given_ports: set[int] = set()
 
 
 class ServerError(Exception):
@@ -53,7 +54,8 @@ def read_configs(path: Path) -> tuple[str, list[Config]]:
     """The model, and the servers that run it."""
     try:
         given = tomllib.loads(path.read_text("utf-8-sig"))
-        model, configs = given["model"], [Config(**entry) for entry in given["server"]]
+        shared = {"workloads": given.get("workloads")}
+        model, configs = given["model"], [Config(**shared | entry) for entry in given["server"]]
     except KeyError as missing:
         sys.exit(f"{path}: {missing} is missing")
     except (OSError, TypeError, tomllib.TOMLDecodeError) as error:
@@ -203,5 +205,9 @@ def _each(action: Callable[[psutil.Process], Any], processes: Sequence[psutil.Pr
 
 
 def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Never the same twice: a server that is still starting has not yet bound its own."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            if (port := listener.getsockname()[1]) not in _given_ports:
+                _given_ports.add(port)
+                return port
