@@ -92,7 +92,7 @@ def test_embeddings_are_what_gguf_decodes(isa, name):
     np.testing.assert_array_equal(unpack(runtime, pack_blocks(runtime, Arena(), blocks, name), 70), weights)
 
 
-@pytest.mark.parametrize(("name", "most"), [("Q4_0", 0.97), ("Q8_0", 1.01), ("Q6_K", 3.6)])
+@pytest.mark.parametrize(("name", "most"), [("Q4_0", 1.001), ("Q8_0", 1.01), ("Q6_K", 3.6)])
 def test_rounding_at_load_errs_no_more_than_ggufs_own(isa, name, most):
     """gguf can't write Q6_K, so that is held against Q8_0, which has two bits more."""
     runtime, weights = make_runtime(isa), in_bfloat16(np.random.default_rng(0).normal(0, 0.05, (64, 512)))
@@ -103,6 +103,12 @@ def test_rounding_at_load_errs_no_more_than_ggufs_own(isa, name, most):
     assert (ours - weights).std() < most * (theirs - weights).std()
     narrow = unpack(runtime, pack(runtime, Arena(), bits(weights[:, :41]), name), 64)
     assert np.abs(narrow[:, :41] - weights[:, :41]).max() < 0.03
+
+
+def test_rounding_to_4_bits_keeps_the_largest_weight_of_each_block(isa):
+    runtime, weights = make_runtime(isa), in_bfloat16(np.random.default_rng(0).standard_t(3, (64, 512)))
+    ours = unpack(runtime, pack(runtime, Arena(), bits(weights), "Q4_0"), 64)
+    np.testing.assert_array_equal(*(np.abs(each).reshape(-1, 32).max(1) for each in (ours, weights)))
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "Q6_K"])

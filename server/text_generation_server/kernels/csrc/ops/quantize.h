@@ -12,7 +12,8 @@ INLINE Floats nearest(Floats x, Floats factor) {
 
 constexpr int FITTED = 512;  // weights at a time: whole blocks of each format, and a group for each lane
 
-// For each group of N among FITTED weights, the scale with which it errs least among a few tried.
+// A scale for each group of N among FITTED weights. For 6 bits it is the one that errs least among a few tried.
+// For 4 bits it keeps the largest weight exact: fitting lowers the weights' error, but raises the model's.
 // A lane takes a whole group, so that nothing is summed across lanes.
 template <int N, int LEVELS>
 void fit_scales(const float* x, float* scales) {
@@ -25,9 +26,9 @@ void fit_scales(const float* x, float* scales) {
     for (const float* each : across)
       high = larger(load(each), high), low = larger(-load(each), low), poison += load(each) * 0.0f;
     const Floats peak = high > low ? high : -low, size = larger(high, low);
-    Floats best = size / 127, best_gain = splat(-1);
+    Floats best = LEVELS == 128 ? size / 127 : peak / float(-LEVELS), best_gain = splat(-1);
     constexpr float STRETCHES[] = {0.0f, -0.6f, -0.3f, 0.3f, 0.6f, 0.9f};
-    for (int tried = 0; LEVELS < 128 && tried < 6; tried += 3) {  // three at once, as each sum waits for itself
+    for (int tried = 0; LEVELS == 32 && tried < 6; tried += 3) {  // three at once, as each sum waits for itself
       Floats factors[3], products[3]{}, squares[3]{};
       UNROLL for (int i = 0; i < 3; ++i) factors[i] = -(LEVELS + STRETCHES[tried + i]) / peak;
       for (const float* each : across)
