@@ -33,7 +33,9 @@ def test_the_manual_lists_exactly_what_the_public_packages_export():
 
 
 def test_every_file_and_folder_that_it_names_exists():
-    parts = [ROOT / part for part in ("launcher", "proto", "router", "server", "integration-tests")]
+    parts = [
+        ROOT / part for part in ("launcher", "proto", "router", "server", "integration-tests", "host-tests")
+    ]
     paths = [*ROOT.iterdir(), *(path for part in parts for path in part.rglob("*"))]
     there = [path.as_posix() + "/" * path.is_dir() for path in paths]
     named = set(re.findall(r"`(\w[\w/-]*(?:/|\.(?:pyi?|h|cpp|proto|toml)))`", MANUAL))
