@@ -41,6 +41,11 @@ class ReplyReader:
         if structure.HasField("thinking"):
             self._state = self._first_thought if self._thinking.opened else self._opening
 
+    @property
+    def thinking(self) -> bool:
+        """Whether the text so far ends inside the thinking block."""
+        return self._held is PartKind.THOUGHT
+
     def push(self, text: str) -> list[ReplyPart]:
         self._parts = []
         self._unread += text

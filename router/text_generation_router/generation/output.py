@@ -18,6 +18,7 @@ class ParsedCall:
     id: str = field(default_factory=lambda: "".join(secrets.choice(_ID_CHARACTERS) for _ in range(9)))
     pieces: list[str] = field(default_factory=list)
     complete: bool = False
+    custom: bool = False  # whether `arguments` is the free-form input of a custom tool, and not JSON
 
     @property
     def arguments(self) -> str:
@@ -41,6 +42,10 @@ class GenerationOutput:
     @property
     def stopped(self) -> bool:
         return self.stop is not None and self.stop.stopped
+
+    @property
+    def thinking(self) -> bool:
+        return self._reader is not None and self._reader.thinking
 
     def joined(self, kind: PartKind) -> str:
         return "".join([part.text for part in self.parts if part.kind is kind])

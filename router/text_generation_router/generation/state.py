@@ -52,6 +52,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self.complete = False  # whether the text is a whole answer under the request's grammar
         self.steered = False
+        self.reasoning_tokens = 0  # the first of `tokens`, up to the one that ends the thinking block
         self.error: RequestError | None = None
         self.queued_at = time.perf_counter()
         self.started_at: float | None = None
@@ -134,6 +135,7 @@ class Generation:
     def _add(self, token: pb.Token) -> None:
         piece, output = self._tokenizer.token_bytes[token.id], self.output
         full = len(self.tokens) + 1 == self.request.max_new_tokens
+        was_thinking = output.thinking
         if token.id in self._hidden:
             output.push(self._decoder.decode(b"", True))  # a character left unfinished
             output.push_special(text := piece.decode(errors="replace"))
@@ -141,6 +143,8 @@ class Generation:
             # A cut answer stays a prefix of the whole one, so its unfinished character is left out.
             output.push(text := self._decoder.decode(piece, full and not self.request.constrained))
 
+        if was_thinking or output.thinking:
+            self.reasoning_tokens = len(self.tokens) + 1
         self.steered |= token.steered
         self.complete = token.complete
         if token.id in self._ending:
