@@ -2,18 +2,11 @@
 
 import hashlib
 import re
-from itertools import zip_longest
 from typing import Any
-
-from text_generation_proto.formats import GENERIC_FORMAT, has_no_parameters
-from text_generation_router.chat.schema_sketch import Sketch
 
 # In transformers' form: `content` is a string, and a call's `arguments` are parsed.
 Message = dict[str, Any]
 Tool = dict[str, Any]
-
-# Small models repeat their call after most other wordings, above all those that say "tool".
-_AFTER_RESULTS = "\nNow answer my question in a sentence, or make another call."
 
 
 def with_note(messages: list[Message], note: str, last: bool) -> list[Message]:
@@ -78,32 +71,3 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
         if message["role"] == "tool" or not waiting:
             turns.append(message)
     return turns + waiting
-
-
-def calls_as_text(messages: list[Message]) -> list[Message]:
-    """For a template that knows no tools. Results become user turns, merged so that roles alternate."""
-    turns: list[Message] = []
-    after_result = False
-    for message, following in zip_longest(messages, messages[1:]):
-        is_result = message["role"] == "tool"
-        if is_result:
-            hint = "" if following and following["role"] in ("tool", "user") else _AFTER_RESULTS
-            message = {"role": "user", "content": f"Result: {message['content']}{hint}"}
-        elif calls := message.get("tool_calls"):
-            written = GENERIC_FORMAT.write((c["function"]["name"], c["function"]["arguments"]) for c in calls)
-            message = {"role": message["role"], "content": f"{message['content']}\n{written}".lstrip("\n")}
-        if (is_result or after_result) and turns and turns[-1]["role"] == message["role"] == "user":
-            message = {"role": "user", "content": f"{turns.pop()['content']}\n{message['content']}"}
-        turns.append(message)
-        after_result = is_result
-    return turns
-
-
-def describe_tools(tools: list[Tool]) -> str:
-    example = GENERIC_FORMAT.head("NAME") + "{...}" + GENERIC_FORMAT.after
-    lines = [f"You can call a tool by replying with JSON: {example}", "Tools:"]
-    for function in (tool["function"] for tool in tools):
-        lines.append(f"- {function['name']}: {function.get('description', '')}".rstrip(": "))
-        parameters = function["parameters"]
-        lines.append(f"  Arguments: {'{}' if has_no_parameters(parameters) else Sketch(parameters).text}")
-    return "\n".join(lines)

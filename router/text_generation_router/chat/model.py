@@ -14,7 +14,7 @@ from text_generation_proto.formats import (
     ThinkingFormat,
     ToolFormat,
 )
-from text_generation_router.chat import content_parts, history
+from text_generation_router.chat import content_parts, generic_tools, history
 from text_generation_router.chat.hints import Hint
 from text_generation_router.chat.history import Message, Tool
 from text_generation_router.chat.roles import Roles
@@ -106,9 +106,7 @@ class ChatModel:
         if hint.after:
             messages = history.with_reminder(messages, self._as_text(hint.after))
         if self.tool_format is GENERIC_FORMAT:
-            if tools:
-                messages = history.with_note(messages, history.describe_tools(tools), last=False)
-            messages, tools = history.calls_as_text(messages), []
+            messages, tools = generic_tools.calls_as_text(generic_tools.with_tools(messages, tools)), []
         else:
             messages = history.with_short_ids(messages)
             if self.tool_format.between is None:
