@@ -183,6 +183,26 @@ def test_openai_raises_bad_request(client, stream):
     assert (raised.value.param, raised.value.type) == ("max_tokens", "invalid_request_error")
 
 
+@pytest.mark.parametrize(
+    ("words", "fields"),
+    [
+        (3000, {}),
+        (300_000, {}),
+        (1500, {"max_tokens": 900}),
+        (1500, {"extra_body": {"min_tokens": 900}}),
+    ],
+)
+def test_a_prompt_that_is_too_long_is_known_by_its_code_and_its_words(client, words, fields):
+    for create, text in (
+        (client.chat.completions.create, {"messages": user("a " * words)}),
+        (client.completions.create, {"prompt": "a " * words}),
+    ):
+        with pytest.raises(openai.BadRequestError, match="prompt is too long") as raised:  # for LangChain
+            create(model="m", **text, **fields)
+        assert raised.value.code == "context_length_exceeded"
+        assert "This model's maximum context length is 204" in raised.value.body["message"]  # for LiteLLM
+
+
 def test_openai_lists_models(client):
     assert [model.id for model in client.models.list()] == [SMOLLM]
     assert client.models.retrieve(SMOLLM).id == SMOLLM

@@ -9,6 +9,7 @@ from text_generation_proto.asgi import Send
 class RequestError(Exception):
     status: ClassVar[int]
     error_type: ClassVar[str]
+    code: ClassVar[str | None] = None  # OpenAI's, where its clients act on one
     retry_soon: ClassVar[bool] = False
 
     def __init__(self, message: str, field: str | None = None) -> None:
@@ -73,4 +74,5 @@ def error_body(error: RequestError, openai: bool) -> dict[str, Any]:
         return {"error": str(error), "error_type": error.error_type}
     kind = "server_error" if error.status in (424, 503) else "invalid_request_error"
     kind = "rate_limit_error" if isinstance(error, Overloaded) else kind
-    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.error_type}}
+    code = error.code or error.error_type
+    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}

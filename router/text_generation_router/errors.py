@@ -12,6 +12,7 @@ from text_generation_proto.errors import (
 
 __all__ = [
     "BodyTooLarge",
+    "ContextOverflow",
     "Draining",
     "GenerationFailed",
     "HeadersTooLarge",
@@ -34,6 +35,16 @@ class MalformedBody(InvalidRequest):
 
 class HeadersTooLarge(InvalidRequest):
     status = 431
+
+
+class ContextOverflow(InvalidRequest):
+    """Agents shorten their history on this error. Some know it by its code, and some by these very words."""
+
+    code = "context_length_exceeded"
+
+    def __init__(self, reason: str, context_length: int, field: str | None = None) -> None:
+        limit = f"This model's maximum context length is {context_length} tokens ({self.code})"
+        super().__init__(f"the prompt is too long: {reason}. {limit}", field)
 
 
 class TemplateError(InvalidRequest):

@@ -104,6 +104,7 @@ async def to_requests(
     for given in prompts:
         ids, prompt = await _encode(given, params, context)
         room = context.limits.new_tokens(len(ids), params.max_new_tokens, params.name("max_new_tokens"))
+        context.limits.new_tokens(len(ids), options.min_new_tokens, "min_new_tokens")
         if (options.min_new_tokens or 0) > room:
             raise InvalidRequest(
                 f"`min_new_tokens` is {options.min_new_tokens}, but there is room for {room} tokens",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from text_generation_proto.flags import BudgetFlags
 from text_generation_proto.generate_pb2 import InfoResponse
 from text_generation_proto.launch import StartupError
-from text_generation_router.errors import InvalidRequest
+from text_generation_router.errors import ContextOverflow
 
 # TGI checks only this much of `max_new_tokens` against the context, so its clients send huge values
 # to mean "as many as fit".
@@ -40,15 +40,17 @@ class TokenLimits:
     def new_tokens(self, prompt_length: int, requested: int | None, name: str) -> int:
         """How many tokens may follow a prompt of this length. `name` is the field of `requested`."""
         if prompt_length > self.max_input_tokens:
-            raise InvalidRequest(
-                f"the prompt has {prompt_length} tokens, and the limit is {self.max_input_tokens} "
-                "(--max-input-tokens); shorten it or set `truncate`"
+            raise ContextOverflow(
+                f"{prompt_length} tokens > {self.max_input_tokens} maximum (--max-input-tokens); "
+                "shorten it or set `truncate`",
+                self.max_input_tokens,
             )
         room = self.max_total_tokens - prompt_length
         if requested is not None and min(requested, _CHECKED_NEW_TOKENS) > room:
-            raise InvalidRequest(
-                f"the prompt has {prompt_length} tokens and `{name}` is {requested}, but together they "
+            raise ContextOverflow(
+                f"it has {prompt_length} tokens and `{name}` is {requested}, but together they "
                 f"may be {self.max_total_tokens} at most (--max-total-tokens)",
+                self.max_total_tokens,
                 name,
             )
         return min(requested or room, room)

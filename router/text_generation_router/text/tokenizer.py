@@ -13,7 +13,7 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_router.errors import InvalidRequest
+from text_generation_router.errors import ContextOverflow, InvalidRequest
 
 # Up to about a millisecond of work, which is less than the trip to a thread costs on busy cores.
 _INLINE_CHARACTERS = 2000
@@ -78,9 +78,10 @@ class Tokenizer:
             # The margin keeps a word that this cuts in two away from the tokens that stay.
             text = text[-(truncate + 64) * self._longest_token :]
         elif len(text) > limit * self._longest_token:
-            raise InvalidRequest(
-                f"the prompt has {len(text)} characters, far more than {limit} tokens (--max-input-tokens); "
-                "shorten it or set `truncate`"
+            raise ContextOverflow(
+                f"it has {len(text)} characters, far more than {limit} tokens (--max-input-tokens); "
+                "shorten it or set `truncate`",
+                limit,
             )
         ids = await self._run(text, lambda: self._encode(text, truncate, add_special))
         if not ids:
