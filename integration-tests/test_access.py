@@ -107,6 +107,11 @@ def test_only_the_exact_key_opens(guarded, header, status):
     assert KEY not in response.text
 
 
+@pytest.mark.parametrize(("key", "status"), [(KEY, 200), (KEY[:-1], 401), ("", 401)])
+def test_the_key_may_come_as_anthropics_clients_send_it(guarded, key, status):
+    assert guarded.http.post("/generate", json=BODY, headers={"x-api-key": key}).status_code == status
+
+
 def test_the_key_is_kept_from_logs_and_children(guarded):
     assert KEY not in guarded.log + guarded.http.get("/info", headers=BEARER).raise_for_status().text
     assert len(guarded.children) >= 2  # the router and a shard

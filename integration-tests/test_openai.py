@@ -53,6 +53,7 @@ def test_frame_headers_and_usage(server, tokenizer, route, body):
     assert answer["id"].startswith("chatcmpl-" if is_chat else "cmpl-")
     assert 0 <= answer["usage"].pop("prompt_tokens_details")["cached_tokens"] < len(ids)
     assert answer["usage"] == {
+        "completion_tokens_details": {"reasoning_tokens": 0},
         "prompt_tokens": len(ids),
         "completion_tokens": 3,
         "total_tokens": len(ids) + 3,

@@ -12,10 +12,12 @@ _LEAST_SECRET_TOKEN = 20
 _WITH_PORT = re.compile(rb"([\d.]+|\[.*\]):\d+")
 
 
-def bearer_token(scope: Scope) -> bytes:
-    header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
-    scheme, _, token = header.partition(b" ")
-    return token.strip(b" \t") if scheme.lower() == b"bearer" else b""
+def key_of(scope: Scope) -> bytes:
+    """The bearer token, or else `x-api-key`, which Anthropic's clients send."""
+    headers = dict(reversed(scope["headers"]))  # of a repeated one, the first counts
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    key: bytes = token if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
+    return key.strip(b" \t")
 
 
 def forwarded_for(scope: Scope) -> bytes:
@@ -23,12 +25,12 @@ def forwarded_for(scope: Scope) -> bytes:
 
 
 def caller_of(scope: Scope, peer: str, has_key: bool) -> bytes:
-    """A digest of the bearer token, or else of `peer`, the address of the connection's other end.
+    """A digest of the request's key, or else of `peer`, the address of the connection's other end.
 
     The last entry of X-Forwarded-For, which a proxy writes, only divides the callers at one address further.
     So it needs no trust: whatever a client claims, it stays among those at its own address.
     """
-    token = bearer_token(scope)
+    token = key_of(scope)
     if has_key or len(token) >= _LEAST_SECRET_TOKEN:
         return hashlib.sha256(token).digest()
     behind = forwarded_for(scope).rpartition(b",")[2].strip()

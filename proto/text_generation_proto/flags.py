@@ -71,6 +71,8 @@ class ModelFlags(Section, title="model"):
     model_id: str = flag("", str, shared=True,
         help="a model on the Hugging Face Hub, a folder, a GGUF file, or REPO:Q4_K_M for one (required)")
     revision: str | None = flag(None, str, "its branch, tag or commit (default: main)", shared=True)
+    served_model_name: list[str] = flag(list, values.names, repeats=True,
+        help="NAME,NAME: what /v1/models and the metrics call the model (default: --model-id)")
     backend: str | None = flag(None, values.one_of("fused", "transformers"), shared=True,
         help="fused or transformers (default: fused, where it applies)")
     dtype: str | None = flag(None, values.one_of("bfloat16", "float16", "float32"), shared=True,
@@ -124,7 +126,7 @@ class AddressFlags(Section, title="address"):
 
 class AccessFlags(Section, title="access"):
     api_key: str | None = flag(None, values.api_key, secret=True,
-        help="the bearer token for all but health, metrics and the playground's files")
+        help="the key for all but health, metrics and the playground's files")
     cors_allow_origin: list[str] = flag(list, values.origins, repeats=True,
         help="an origin that browsers may call from, or *")
     allow_host: list[str] = flag(list, values.host_names, repeats=True,

@@ -88,6 +88,10 @@ class RouterSettings(Settings, RouterFlags, flags.AddressFlags):
     chat_templates: dict[str, str]  # by name; empty to use the model's own
     template_tokens: dict[str, str]  # bos_token and the like, from the same file as those templates
 
+    @property
+    def model_names(self) -> list[str]:
+        return self.served_model_name or [self.model_id]
+
 
 S = TypeVar("S", bound=Settings)
 

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from text_generation_proto.browser_guard import HEALTH_PATHS
-from text_generation_proto.errors import ErrorResponse, is_openai
+from text_generation_proto.dialects import ErrorResponse, dialect_of
 from text_generation_proto.generate_pb2 import WarpersResponse
 from text_generation_router.api.openai import chat, completions
 from text_generation_router.api.openapi.spec import METRICS_TYPE, docs_routes
@@ -27,6 +27,7 @@ _POST_ROUTES: dict[str, Handler] = {
     "/": generate.generate_or_stream,
     "/tokenize": tokenize.tokenize,
     "/chat_tokenize": tokenize.chat_tokenize,
+    "/detokenize": tokenize.detokenize,
     "/invocations": sagemaker.invocations,
     "/vertex": vertex.vertex,
     **routes.ROUTES,
@@ -36,12 +37,12 @@ _POST_ROUTES: dict[str, Handler] = {
 def create_app(context: AppContext) -> FastAPI:
     app = FastAPI(openapi_url=None)
     description = _describe(context)
-    model_id = context.settings.model_id
-    model = {"id": model_id, "object": "model", "created": 0, "owned_by": model_id}
+    names = context.settings.model_names
+    served = {name: {"id": name, "object": "model", "created": 0, "owned_by": names[0]} for name in names}
 
     def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def respond(request: Request) -> Response:
-            return Responder(context, handler, is_openai(request.scope["path"]))
+            return Responder(context, handler, dialect_of(request.scope["path"]))
 
         return respond
 
@@ -66,11 +67,11 @@ def create_app(context: AppContext) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": list(served.values())}
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> dict[str, Any]:
-        return model  # any name selects it
+        return served.get(name, served[names[0]])  # any name selects it
 
     @app.get("/warpers")
     async def warpers() -> dict[str, Any]:
@@ -81,7 +82,7 @@ def create_app(context: AppContext) -> FastAPI:
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
-        response = ErrorResponse(error, is_openai(request.scope["path"]))
+        response = ErrorResponse(error, dialect_of(request.scope["path"]))
         return Response(response.body, response.status, response.headers)
 
     @app.exception_handler(HTTPException)

@@ -24,6 +24,7 @@ __all__ = [
     "TemplateError",
     "TimedOut",
     "ToolError",
+    "Unauthorized",
     "Unhealthy",
     "WrongMethod",
 ]
@@ -53,6 +54,10 @@ class TemplateError(InvalidRequest):
 
 class ToolError(InvalidRequest):
     error_type = "tool_error"
+
+
+class Unauthorized(RequestError):
+    status, error_type, code = 401, "unauthorized", "invalid_api_key"
 
 
 class NotFound(RequestError):

@@ -98,7 +98,7 @@ async def _connect(settings: RouterSettings, tracer: Tracer | None) -> AppContex
     reader = ImageReader(settings, model, shards)
     # More rows than the KV cache has tokens could not run at once, and a row is far smaller than a token.
     images = ImageStore(reader.encode, model.blocks * model.block_tokens)
-    metrics = Metrics(settings.model_id, limits)
+    metrics = Metrics(settings.model_names[0], limits)
     engine = Engine(
         shards,
         scheduler,

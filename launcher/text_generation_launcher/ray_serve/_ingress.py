@@ -1,7 +1,6 @@
 """Stands before the replicas, because Ray's proxy neither reads a prompt nor tries a request again."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -21,15 +20,8 @@ from text_generation_launcher.ray_serve._prompts import prompt_of, routing_scope
 from text_generation_proto.bodies import BodyBudget, read_body, stalled
 from text_generation_proto.browser_guard import BrowserGuard
 from text_generation_proto.callers import FORWARDED_FOR, caller_of, forwarded_for
-from text_generation_proto.errors import (
-    ErrorResponse,
-    GenerationFailed,
-    Overloaded,
-    RequestError,
-    Unhealthy,
-    error_body,
-    is_openai,
-)
+from text_generation_proto.dialects import Dialect, ErrorResponse, dialect_of
+from text_generation_proto.errors import GenerationFailed, Overloaded, RequestError, Unhealthy
 from text_generation_proto.flags import AccessFlags
 
 logger = logging.getLogger("ray.serve")
@@ -68,7 +60,7 @@ class Ingress:
     async def _serve(self, request: Request, send: Send) -> None:
         scope = request.scope
         target = quote(scope["path"].removeprefix(scope["root_path"]) or "/")
-        openai = is_openai(target)
+        dialect = dialect_of(target)
         try:
             self._guard.check(scope, target)
             if (request.method, target) == ("GET", "/metrics"):
@@ -92,9 +84,9 @@ class Ingress:
                         caller,
                         routing_scope(caller, body),
                     )
-                    await _Relay(self._answer, proxied, seconds, send).run(openai)
+                    await _Relay(self._answer, proxied, seconds, send).run(dialect)
         except RequestError as error:
-            await ErrorResponse(error, openai).send_to(send)
+            await ErrorResponse(error, dialect).send_to(send)
 
     def _caller(self, scope: Scope) -> bytes:
         if self._share_cache:
@@ -145,8 +137,9 @@ class _Relay:
         self._wait_seconds = wait_seconds
         self._send = send
         self._started = False
+        self._events = 0  # passed on, where each has a name
 
-    async def run(self, openai: bool) -> None:
+    async def run(self, dialect: Dialect) -> None:
         """Raises RequestError, unless the answer has begun."""
         for _ in range(_TRIES):
             try:
@@ -154,7 +147,7 @@ class _Relay:
             except (RayActorError, ConnectionError) as error:
                 logger.warning("A replica died under a request (%s)", type(error).__name__)
                 if self._started:
-                    return await self._break_off(openai)
+                    return await self._break_off(dialect)
             except BackPressureError:
                 raise Overloaded("too many requests are waiting for a replica; try again soon") from None
             except (TimeoutError, DeploymentUnavailableError):
@@ -176,15 +169,16 @@ class _Relay:
                 await self._send(
                     {"type": "http.response.body", "body": chunk.body, "more_body": not chunk.last}
                 )
+                self._events += chunk.body.count(b"\ndata: ")
                 if chunk.last:
                     return
         except (asyncio.CancelledError, TimeoutError):
             chunks.cancel()  # the replica then hangs up on its router
             raise
 
-    async def _break_off(self, openai: bool) -> None:
+    async def _break_off(self, dialect: Dialect) -> None:
         error = GenerationFailed("the replica died during this stream; send the request again")
-        events = f"data: {json.dumps(error_body(error, openai))}\n\n" + ("data: [DONE]\n\n" if openai else "")
+        events = dialect.write_events([dialect.error_event(error, self._events)], last=True)
         await self._send({"type": "http.response.body", "body": events.encode()})
 
     def _echoes_id(self, header: tuple[bytes, bytes]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 _CHARACTERS = 65536  # that routing looks at
 _MOST_PARSED_BYTES = 2**18  # the parser holds up every stream, and runs before any check of the key
-_KEYS = ("instances", "inputs", "prompt", "messages", "content", "text")
+_KEYS = ("instances", "inputs", "prompt", "system", "instructions", "messages", "input", "content", "text")
 # Inside a string, quotes are escaped, so a prompt's text can't match. No closing quote is asked for:
 # overlong salts would each be read in vain, and not count towards the limit.
 _SALT = re.compile(rb'"(?:cache_salt|extra_key)"\s*:\s*("(?:[^"\\]|\\.){0,8192})')

@@ -1,7 +1,6 @@
 """Answers one HTTP request, whole or as events. Its work stops when the client leaves."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -12,20 +11,18 @@ from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from text_generation_proto.bodies import read_body
-from text_generation_proto.callers import caller_of
-from text_generation_proto.errors import ErrorResponse, error_body
+from text_generation_proto.dialects import TGI, Dialect, ErrorResponse
 from text_generation_router.errors import RequestError
 from text_generation_router.frontend.cache_scope import for_caller
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import GenerationGroup
-from text_generation_router.http.connection import PEER
 
 _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _KEEP_ALIVE_SECONDS = 15  # as in TGI; proxies drop a stream that is silent while it waits in the queue
-_to_json = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no client can split a line elsewhere
 
 Handler = Callable[[bytes, "Responder"], Awaitable[None]]
+FailureEvents = Callable[[RequestError], list[Any]]
 
 
 class Responder(Response):
@@ -35,11 +32,12 @@ class Responder(Response):
     sent yet, and otherwise the last event.
     """
 
-    def __init__(self, context: AppContext, handler: Handler, openai: bool = False) -> None:
+    def __init__(self, context: AppContext, handler: Handler, dialect: Dialect = TGI) -> None:
         super().__init__()
         self.context = context
-        self.openai = openai  # whose shape errors and the end of a stream have
+        self.dialect = dialect
         self._handler = handler
+        self._failure_events: FailureEvents = lambda error: [self.dialect.error_body(error)]
         self._streaming = False
         self._written = False  # to the stream, since the last look
         self._group = GenerationGroup()
@@ -57,9 +55,9 @@ class Responder(Response):
                     await self._run_until_disconnect(body)
         except RequestError as error:
             if self._streaming:
-                await self.send_events([error_body(error, self.openai)], last=True)
+                await self.send_events(self._failure_events(error), last=True)
             else:
-                response = ErrorResponse(error, self.openai)
+                response = ErrorResponse(error, self.dialect)
                 response.headers["x-request-id"], stats.status = stats.id, response.status
                 await response.send_to(send)
             stats.fail(error)
@@ -70,6 +68,10 @@ class Responder(Response):
             stats.generations = self._group.generations
             self.context.reporter.end(stats)
 
+    @property
+    def caller(self) -> bytes:
+        return self.context.caller(self._scope)
+
     @asynccontextmanager
     async def generate(
         self, requests: Sequence[GenerateRequest], characters: int
@@ -78,27 +80,27 @@ class Responder(Response):
         compute_type = context.settings.compute_type or f"{context.settings.num_shard}-{context.model.device}"
         self._extra_headers |= {"x-compute-type": compute_type, "x-compute-characters": str(characters)}
         with context.engine.admit(len(requests) - 1):
-            caller = self._caller()
+            caller = b"" if context.settings.share_cache else self.caller
             async with context.engine.generate(
                 [for_caller(each, caller) for each in requests]
             ) as self._group:
                 yield self._group
 
     async def reply(self, content: Any, usage: tuple[int, int] | None = None) -> None:
-        """`usage` is the tokens of the prompts and of the outputs, for the headers."""
+        """`usage` is the tokens of the prompts and of the outputs, for the headers. Bytes are JSON."""
         headers = self._extra_headers | (self._timing(*usage) if usage else {})
         self._stats.status, self._stats.failure = 200, None
-        await JSONResponse(content, headers=headers)(self._scope, self._receive, self._send)
+        kind = Response if isinstance(content, bytes) else JSONResponse
+        await kind(content, 200, headers, "application/json")(self._scope, self._receive, self._send)
 
     async def send_events(self, events: list[Any], last: bool) -> None:
-        body = "".join([f"data: {_to_json(event)}\n\n" for event in events])
-        if last and self.openai:
-            body += "data: [DONE]\n\n"
         if last:
             self._stats.failure = None
-        await self._send_text(body, last)
+        await self._send_text(self.dialect.write_events(events, last), last)
 
-    async def open_events(self) -> None:
+    async def open_events(self, on_failure: FailureEvents | None = None) -> None:
+        """`on_failure` gives the last events of a failed stream, if they are more than the error."""
+        self._failure_events = on_failure or self._failure_events
         headers: Mapping[str, str] = _EVENT_HEADERS | self._extra_headers
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
@@ -107,12 +109,6 @@ class Responder(Response):
     async def _send_text(self, text: str, last: bool) -> None:
         self._streaming, self._written = not last, True
         await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
-
-    def _caller(self) -> bytes:
-        settings = self.context.settings
-        return (
-            b"" if settings.share_cache else caller_of(self._scope, self._scope[PEER], bool(settings.api_key))
-        )
 
     def _timing(self, prompt_tokens: int, generated_tokens: int) -> dict[str, str]:
         now, first = time.perf_counter(), self._group.generations[0]

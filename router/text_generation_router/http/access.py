@@ -5,13 +5,14 @@ import hmac
 from collections.abc import Set
 
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from text_generation_proto.browser_guard import HEALTH_PATHS, BrowserGuard
-from text_generation_proto.callers import bearer_token
-from text_generation_proto.errors import ErrorResponse, Forbidden, is_openai
+from text_generation_proto.callers import key_of
+from text_generation_proto.dialects import ErrorResponse, dialect_of
+from text_generation_proto.errors import Forbidden
 from text_generation_proto.flags import AccessFlags
+from text_generation_router.errors import Unauthorized
 
 OPEN_PATHS = frozenset({*HEALTH_PATHS, "/metrics"})  # to GET and HEAD, since POST / generates
 _EXPOSED_HEADERS = (
@@ -42,7 +43,7 @@ def with_access_control(
         app = CORSMiddleware(
             app,
             allow_origins=settings.cors_allow_origin,
-            allow_methods=("GET", "POST"),
+            allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),  # echoes what is asked for; clients add headers with each release
             expose_headers=_EXPOSED_HEADERS,
         )
@@ -58,7 +59,7 @@ class _GuardBrowsers:
         try:
             self._guard.check(scope, scope["path"])
         except Forbidden as error:
-            await ErrorResponse(error, is_openai(scope["path"])).send_to(send)
+            await ErrorResponse(error, dialect_of(scope["path"])).send_to(send)
         else:
             await self._app(scope, receive, send)
 
@@ -71,11 +72,11 @@ class _RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in self._open_paths
-        token = bearer_token(scope)
+        token = key_of(scope)
         if is_open or hmac.compare_digest(_digest(token), self._digest):
             await self._app(scope, receive, send)
         else:
-            await _refusal(scope["path"], token_sent=bool(token))(scope, receive, send)
+            await _refusal(scope["path"], token_sent=bool(token)).send_to(send)
 
 
 def _digest(key: bytes) -> bytes:
@@ -83,11 +84,9 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _refusal(path: str, token_sent: bool) -> JSONResponse:
+def _refusal(path: str, token_sent: bool) -> ErrorResponse:
     problem = "the API key is wrong" if token_sent else "this server needs an API key"
-    message = f"{problem}; send the header `Authorization: Bearer <key>`"
-    body: dict[str, object] = {"error": message, "error_type": "unauthorized"}
-    if is_openai(path):
-        kind = {"type": "invalid_request_error", "param": None, "code": "invalid_api_key"}
-        body = {"error": {"message": message, **kind}}
-    return JSONResponse(body, 401, {"www-authenticate": "Bearer"})
+    error = Unauthorized(f"{problem}; send the header `Authorization: Bearer <key>`, or else `x-api-key`")
+    response = ErrorResponse(error, dialect_of(path))
+    response.headers["www-authenticate"] = "Bearer"
+    return response

@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from text_generation_proto.bodies import BodyBudget
 from text_generation_proto.browser_guard import HEALTH_PATHS
-from text_generation_proto.errors import ErrorResponse
+from text_generation_proto.dialects import TGI, ErrorResponse
 from text_generation_proto.launch import RouterSettings
 from text_generation_router.errors import Draining, Unhealthy
 
@@ -34,7 +34,7 @@ class Admission:
                 self._app(scope, _refuse_late, send) if self._draining else self._run(scope, receive, send)
             )
         elif self._draining and scope["path"] in HEALTH_PATHS:
-            await ErrorResponse(Unhealthy("the server is shutting down"), openai=False).send_to(send)
+            await ErrorResponse(Unhealthy("the server is shutting down"), TGI).send_to(send)
         else:
             await self._app(scope, receive, send)
 

@@ -13,7 +13,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from text_generation_proto.asgi import Scope
 from text_generation_proto.bodies import stalled
-from text_generation_proto.errors import ErrorResponse, is_openai
+from text_generation_proto.dialects import ErrorResponse, dialect_of
 from text_generation_proto.flags import ConnectionFlags
 from text_generation_router.errors import HeadersTooLarge, MalformedBody, Overloaded, RequestError, TimedOut
 from text_generation_router.http.access import OPEN_PATHS
@@ -168,9 +168,12 @@ class HttpConnection(HttpToolsProtocol):
     def _await(self, what: _Awaiting, seconds: float) -> None:
         self._awaiting, self._deadline = what, time.monotonic() + seconds
 
+    @property
+    def _path(self) -> str:
+        return getattr(self, "url", b"").partition(b"?")[0].decode("latin-1")
+
     def _is_probe(self) -> bool:
-        path = self.url.partition(b"?")[0].decode("latin-1")
-        return self.parser.get_method() in (b"GET", b"HEAD") and path in OPEN_PATHS
+        return self.parser.get_method() in (b"GET", b"HEAD") and self._path in OPEN_PATHS
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._settings.max_header_bytes):
@@ -199,7 +202,7 @@ class HttpConnection(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         if not answered:
-            response = ErrorResponse(error, is_openai(getattr(self, "url", b"").decode("latin-1")))
+            response = ErrorResponse(error, dialect_of(self._path))
             headers = [*self.server_state.default_headers, *response.raw_headers, (b"connection", b"close")]
             head = STATUS_LINE[response.status] + b"".join(b"%s: %s\r\n" % each for each in headers)
             self.transport.write(head + b"\r\n" + response.body)

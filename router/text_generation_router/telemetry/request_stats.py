@@ -17,7 +17,7 @@ from text_generation_router.telemetry.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 _ID = re.compile(rb"[A-Za-z0-9_.:-]{1,128}")
-_NOT_GENERATING = ("/tokenize", "/chat_tokenize", "/playground/check")
+_NOT_GENERATING = ("/tokenize", "/chat_tokenize", "/detokenize", "/playground/check")
 # TGI's names for the kinds of failure, where they are not its error types.
 _KINDS = {"template_error": "template", "tool_error": "validation", "healthcheck": "overloaded"}
 

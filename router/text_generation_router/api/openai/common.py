@@ -109,7 +109,7 @@ async def answer(
         "id": f"{writer.id_prefix}-{secrets.token_hex(12)}",
         "object": writer.chunk_object if body.stream else writer.whole_object,
         "created": int(time.time()),
-        "model": _model_name(body.model, responder.context),
+        "model": model_name(body.model, responder.context),
         "system_fingerprint": _FINGERPRINT,
     }
     async with responder.generate(requests, characters) as group:
@@ -157,8 +157,8 @@ def shown_tokens(generation: Generation, among: range) -> range:
     return range(among.start, among.stop - 1) if ends_in_eos else among
 
 
-def _model_name(name: str | None, context: AppContext) -> str:
-    return context.settings.model_id if name in (None, "", "tgi") else str(name)
+def model_name(name: str | None, context: AppContext) -> str:
+    return context.settings.model_names[0] if name in (None, "", "tgi") else str(name)
 
 
 def _usage(
@@ -166,10 +166,12 @@ def _usage(
 ) -> dict[str, Any]:
     prompt = sum(len(generation.request.prompt) for generation in generations[::copies])
     completion = sum(map(generated, generations))
+    reasoning = sum(min(each.reasoning_tokens, generated(each)) for each in generations)
     cached = sum(min(each.cached or 0, len(each.request.prompt)) for each in generations[::copies])
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     }

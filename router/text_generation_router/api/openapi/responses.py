@@ -86,6 +86,10 @@ class ChatPieces(TypedDict):
     templated_text: str
 
 
+class Detokenized(TypedDict):
+    prompt: str
+
+
 class PredictionIndexes(TypedDict):
     incomplete: list[int]
     steered: list[int]
@@ -111,11 +115,16 @@ class PromptDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
 
 
 class _Frame(TypedDict):

@@ -11,11 +11,12 @@ from fastapi.responses import FileResponse
 from pydantic import TypeAdapter
 
 from text_generation_proto.browser_guard import HEALTH_PATHS
-from text_generation_proto.errors import is_openai
+from text_generation_proto.dialects import TGI, dialect_of
 from text_generation_router.api.openai.completions import CompletionBody
 from text_generation_router.api.openai.messages import ChatBody
 from text_generation_router.api.openapi import responses
 from text_generation_router.api.tgi.generate import GenerateBody
+from text_generation_router.api.tgi.tokenize import DetokenizeBody
 from text_generation_router.api.tgi.vertex import VertexBody
 from text_generation_router.errors import NotFound
 
@@ -92,6 +93,13 @@ _OPERATIONS = (
         example=_CHAT,
     ),
     _Operation(
+        "/detokenize",
+        "Join tokens into text",
+        DetokenizeBody,
+        responses.Detokenized,
+        example={"tokens": [81, 82]},
+    ),
+    _Operation(
         "/invocations",
         "For SageMaker: `/`, a chat or a completion, by the body's fields",
         GenerateBody | ChatBody | CompletionBody,
@@ -100,7 +108,7 @@ _OPERATIONS = (
         _TEXT,
     ),
     _Operation("/vertex", "For Vertex AI", VertexBody, responses.Predictions, example={"instances": [_TEXT]}),
-    _Operation("/v1/models", "List the one model", answer=responses.Models),
+    _Operation("/v1/models", "List the model's names", answer=responses.Models),
     _Operation("/v1/models/{name}", "Describe the model, under any name", answer=responses.Model),
     _Operation("/info", "Describe the model and the limits", answer=responses.Info),
     _Operation("/warpers", "List the warpers that requests may name", answer=responses.Warpers),
@@ -159,7 +167,7 @@ def _describe() -> dict[str, Any]:
 
     paths: dict[str, dict[str, Any]] = {}
     for each in _OPERATIONS:
-        error: Any = responses.OpenaiError if is_openai(each.path) else responses.Error
+        error: Any = responses.Error if dialect_of(each.path) is TGI else responses.OpenaiError
         error = either_error if each.path == "/invocations" else error
         success: dict[str, Any] = {
             "description": "Success",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from text_generation_proto.dialects import OPENAI
 from text_generation_router.api.openai.chat import chat_completions
 from text_generation_router.api.openai.completions import completions
 from text_generation_router.api.tgi.generate import (
@@ -24,5 +25,5 @@ async def invocations(raw: bytes, responder: Responder) -> None:
         return await generate_or_stream(raw, responder)
     if body.messages is None and body.prompt is None:
         raise InvalidRequest("the body needs `inputs`, `messages` or `prompt`")
-    responder.openai = True
+    responder.dialect = OPENAI
     await (completions if body.messages is None else chat_completions)(raw, responder)

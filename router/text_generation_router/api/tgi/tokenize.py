@@ -1,11 +1,17 @@
-"""The routes that show how a prompt is split into tokens."""
+"""The routes that show how a prompt is split into tokens, and the one that joins them again."""
 
 from text_generation_router.api.openai.chat import read_chat
 from text_generation_router.api.openai.messages import ChatBody
 from text_generation_router.api.tgi.generate import GenerateBody, read_inputs
 from text_generation_router.frontend.context import AppContext
+from text_generation_router.frontend.fields import CheckedModel, CountOrZero, Items, check_limit
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.text.tokenizer import TokenSpan, as_shown
+
+
+class DetokenizeBody(CheckedModel):
+    tokens: Items[CountOrZero]
+    skip_special_tokens: bool | None = None
 
 
 async def tokenize(raw: bytes, responder: Responder) -> None:
@@ -26,6 +32,15 @@ async def chat_tokenize(raw: bytes, responder: Responder) -> None:
     add_special = responder.context.chat.adds_special(prompt)
     tokens = [token._asdict() for token in await _token_spans(prompt.text, responder.context, add_special)]
     await responder.reply({"tokenize_response": tokens, "templated_text": as_shown(prompt.text)})
+
+
+async def detokenize(raw: bytes, responder: Responder) -> None:
+    body, tokenizer = await responder.context.bodies.parse(DetokenizeBody, raw), responder.context.tokenizer
+    last = len(tokenizer.token_bytes) - 1
+    check_limit("tokens", "an id in ", max(body.tokens, default=0), last, "the last token")
+    skipped = tokenizer.special_ids if body.skip_special_tokens else frozenset()
+    text = await tokenizer.in_thread(lambda: tokenizer.decode(t for t in body.tokens if t not in skipped))
+    await responder.reply({"prompt": text})  # vLLM's name for it; TGI has no such route
 
 
 async def _token_spans(text: str, context: AppContext, add_special: bool) -> list[TokenSpan]:
