@@ -44,9 +44,13 @@ class Reply:
         return sorted({moment for moment, event in self.events if event.get("choices")})
 
     @property
+    def choices(self) -> list[dict[str, Any]]:
+        return [choice for _, event in self.events for choice in event.get("choices") or ()]
+
+    @property
     def text(self) -> str:
-        choices = (choice for _, event in self.events for choice in event.get("choices") or ())
-        return "".join(each.get("text") or (each.get("delta") or {}).get("content") or "" for each in choices)
+        pieces = (each.get("text") or (each.get("delta") or {}).get("content") for each in self.choices)
+        return "".join(filter(None, pieces))
 
     @property
     def usage(self) -> dict[str, Any]:

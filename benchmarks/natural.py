@@ -3,9 +3,9 @@
 import json
 import random
 from pathlib import Path
-from typing import Any
 
 from benchmarks.load import Body
+from benchmarks.results import json_lines
 from benchmarks.tasks.task import MAX_TOKENS, chat, json_chat
 
 _CHATS = {"writing", "roleplay", "reasoning", "stem", "humanities", "math", "math_reasoning", "coding"}
@@ -25,7 +25,7 @@ def readings(data: Path) -> list[Body]:
 def arguments(data: Path) -> list[Body]:
     """The schema stands in the system message and we don't show it again, so all servers see one prompt."""
     bodies = []
-    for task in _lines(data / "tool-calls.jsonl"):
+    for task in json_lines(data / "tool-calls.jsonl"):
         if task["kind"] == "simple":
             function = task["tools"][0]["function"]
             schema, question = function["parameters"], task["messages"][-1]["content"]
@@ -42,9 +42,4 @@ def deal(deck: list[Body], clients: int, count: int, run: int, seed: int) -> lis
 
 
 def _prompts(data: Path, categories: set[str]) -> list[str]:
-    return [each["text"] for each in _lines(data / "prompts.jsonl") if each["category"] in categories]
-
-
-def _lines(path: Path) -> list[dict[str, Any]]:
-    with path.open(encoding="utf-8-sig") as file:
-        return [json.loads(line) for line in file if line.strip()]
+    return [each["text"] for each in json_lines(data / "prompts.jsonl") if each["category"] in categories]
