@@ -8,12 +8,13 @@ from pydantic import AliasChoices, Field
 from pydantic_core import from_json
 
 from text_generation_router.api.openai.common import OpenaiOptions
+from text_generation_router.api.openai.past_turns import respell_message
 from text_generation_router.chat import hints
 from text_generation_router.chat.content_parts import IMAGE_MARK
 from text_generation_router.chat.hints import Hint
 from text_generation_router.chat.history import Message
 from text_generation_router.chat.model import Conversation
-from text_generation_router.errors import InvalidRequest
+from text_generation_router.errors import InvalidRequest, RequestError
 from text_generation_router.frontend import unsupported
 from text_generation_router.frontend.fields import (
     CheckedModel,
@@ -24,7 +25,10 @@ from text_generation_router.frontend.fields import (
     ToolOptions,
 )
 from text_generation_router.frontend.structure import OutputSpec
+from text_generation_router.http.json_body import load_json
 from text_generation_router.images.image import ImageSource
+
+_MAX_ARGUMENT_VALUES = 2**19  # in the text of one past call
 
 
 class ImageUrl(StrictModel):
@@ -56,11 +60,17 @@ class ChatMessage(CheckedModel):
     refused = unsupported.MESSAGE
 
     role: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
-    content: str | Items[ContentPart] | None = None
+    content: str | Items[ContentPart] | None = Field(
+        default=None, description="A tool's may be any JSON value, and the assistant's may hold reasoning"
+    )
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Items[PastCall] | None = None
     tool_call_id: str | int | None = None
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        return respell_message(given), {}
 
 
 class ChatBody(OpenaiOptions, ToolOptions):
@@ -158,6 +168,6 @@ def _text(content: str | list[ContentPart], path: str) -> str:
 def _arguments(given: str | dict[str, Any] | None) -> Any:
     """Templates want an object. Text that holds none, as that of a call that was cut off, stays text."""
     if isinstance(given, str):
-        with suppress(ValueError):
-            return from_json(given)
+        with suppress(RequestError):
+            given = load_json(given.encode(), _MAX_ARGUMENT_VALUES)
     return given or {}

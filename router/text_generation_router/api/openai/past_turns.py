@@ -1,0 +1,83 @@
+"""Rewrites a message, as agent frameworks store and replay it, in the form that a chat takes."""
+
+import json
+from typing import Any
+
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_TEXT_KEYS = frozenset({"type", "text", "annotations", "cache_control", "citations", "meta", "_meta"})
+_RESULT_ROLES = ("tool", "function", "ipython")
+# LangChain keeps a turn's calls among its parts as well as in `tool_calls`.
+_CALL_TYPES = ("tool_use", "tool_call", "function_call")
+_REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "reasoning_content")
+# Where a message has its reasoning, and where a part has it. Several may hold the same text.
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thinking_blocks", "reasoning_details")
+_REASONING_KEYS = ("thinking", "reasoning", "reasoning_content", "text", "content", "summary")
+
+
+def respell_message(given: dict[str, Any]) -> dict[str, Any]:
+    role, content = given.get("role"), given.get("content")
+    if role in _RESULT_ROLES:
+        content = _result(content) if "content" in given else ""
+    if isinstance(content, dict):
+        content = [content]
+    if isinstance(content, list):
+        content = list(map(_part, content))
+    if role != "assistant":
+        return given | {"content": content}
+    thoughts = [given.get(name) for name in _REASONING_FIELDS]
+    if isinstance(content, list):
+        thoughts.append([part for part in content if _type_of(part) in _REASONING_TYPES])
+        left_out = _REASONING_TYPES + _CALL_TYPES if given.get("tool_calls") else _REASONING_TYPES
+        content = [part for part in content if _type_of(part) not in left_out]
+    reasoning = _first_text(thoughts) or given.get("reasoning_content")
+    return given | {"content": content, "reasoning_content": reasoning}
+
+
+def _type_of(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None
+
+
+def _part(part: Any) -> Any:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return part | {"type": "text"} if _type_of(part) in _TEXT_TYPES else part
+
+
+def _result(value: Any) -> Any:
+    """Whatever is not text or content parts is the tool's own data, which the model reads as JSON."""
+    if isinstance(value, str):
+        return value
+    items = value if isinstance(value, list) else [value]
+    if any(map(_is_media, items)) or (items and all(map(_is_text, items))):
+        return [each if _is_media(each) or _is_text(each) else _json(each) for each in items]
+    return _json(value)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _is_text(item: Any) -> bool:
+    """Data may have these keys too, but seldom only these."""
+    return _type_of(item) in _TEXT_TYPES and isinstance(item.get("text"), str) and item.keys() <= _TEXT_KEYS
+
+
+def _is_media(item: Any) -> bool:
+    """Those that a chat can't take are refused, as their base64 would otherwise fill the prompt."""
+    kind = _type_of(item)
+    if kind in ("image", "audio"):
+        return "data" in item or "base64" in item or isinstance(item.get("source"), dict)
+    return kind in ("image_url", "input_audio") and kind in item
+
+
+def _first_text(values: list[Any]) -> str:
+    return next(filter(None, map(_reasoning, values)), "")
+
+
+def _reasoning(value: Any) -> str:
+    """Signatures and encrypted reasoning mean something only to the service that made them."""
+    if isinstance(value, dict):
+        return _first_text([value.get(key) for key in _REASONING_KEYS])
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(_reasoning, value)))
+    return value if isinstance(value, str) else ""
