@@ -70,7 +70,7 @@ def test_wrong_types_and_ranges(server, route):
         "top_p": [-0.1 if route.startswith("/v1/") else 0, 1.5, float("nan")],
         "top_k": [1.5, "3", 2**64, 10**400],
         "repetition_penalty": [0, 1e300, float("-inf")],
-        "max_new_tokens": [0, -1, 2**32, 10**400],
+        "max_new_tokens": [0, -3, 2**32, 10**400],
         "min_new_tokens": [2],
         "seed": [2**64, -(2**64), 0.5, "7"],
         "stop": [7, [7], ["a"] * 1000, ["a" * 5000], {}],
@@ -104,13 +104,21 @@ def test_values_that_break_parsers(server, route):
     huge = refusal(server, route, body_for(route, seed=RAW), 400, "9" * 50_000)
     assert "seed` is a number of more than" in huge
     assert "temperature" in refusal(server, route, body_for(route, temperature=RAW), raw="1e999")
-    field = {CHAT: "messages.0.content", COMPLETIONS: "prompt"}.get(route, "inputs")
-    assert f"`{field}` holds a lone surrogate" in refusal(server, route, body_for(route, "a\ud83d"), 400)
-    assert "stop.0` holds a lone surrogate" in refusal(server, route, body_for(route, stop=["\udc00"]), 400)
-    assert "lone surrogate" in refusal(server, route, body_for(route, grammar={"\ud800": 1}), 400)
     for depth in (250, 100_000):
         deep = "[" * depth + "]" * depth
         assert "200 levels" in refusal(server, route, body_for(route, grammar=RAW), 400, deep)
+
+
+@pytest.mark.parametrize("route", ROUTES + OTHER_ROUTES)
+def test_half_an_emoji_is_no_fault_anywhere(server, route):
+    kind = CHAT if route == "/chat_tokenize" else route
+    schema = {"properties": {"a\ud83d": {"const": "\udc00"}}, "description": "\ud83d"}
+    tools = {} if route == COMPLETIONS else {"tools": [function(description="\ud83d", parameters=schema)]}
+    body = body_for(kind, "Soup \ud83d", stop=["\udc00"], **tools)
+    response = server.http.post(
+        route, content=json.dumps({"instances": [body]} if route == "/vertex" else body)
+    )
+    assert response.status_code == 200 and '"error"' not in response.text, response.text
 
 
 @pytest.mark.parametrize("route", ["/generate_stream", CHAT])

@@ -56,6 +56,18 @@ EVERY_ROUTE = pytest.mark.parametrize("route", [native, chat, completion])
         ({"grammar": 'root ::= "a"'}, grammar("ebnf", 'root ::= "a"')),
         ({"json_schema": SCHEMA, "grammar": ""}, grammar("json", SCHEMA)),
         ({"json_schema": {}}, grammar("json", {})),
+        ({"grammar": {"type": "lark", "value": "a"}}, grammar("ebnf", "a", syntax="lark")),
+        *(
+            ({"response_format": theirs}, {"response_format": {"value": "a"} | ours})
+            for theirs, ours in [
+                ({"type": "grammar", "grammar": "a"}, {"type": "ebnf"}),
+                ({"type": "grammar", "value": "a", "on_length": "cut"}, {"type": "ebnf", "on_length": "cut"}),
+                ({"type": "grammar", "grammar": {"syntax": "regex", "definition": "a"}}, {"type": "regex"}),
+                ({"type": "regex", "pattern": "a"}, {"type": "regex"}),
+            ]
+        ),
+        ({"max_new_tokens": -1, "max_tokens": -1, "thinking_budget": -1, "seed": 1}, {"seed": 1}),
+        ({"stop": ["", None], "stop_sequences": ["", "a"]}, {"stop": ["a"]}),
         ({"format": "json"}, grammar("json", {"type": "object"})),
         ({"format": SCHEMA}, grammar("json", SCHEMA)),
         ({"guided_choice": ["a"]}, grammar("choice", ["a"])),

@@ -56,19 +56,18 @@ def test_an_integer_may_have_4300_digits():
 
 @every_encoding
 @pytest.mark.parametrize("escaped", [True, False])
-def test_a_lone_surrogate_is_refused_by_its_field_and_a_pair_is_text(encoding, escaped):
+def test_a_lone_surrogate_is_replaced_and_a_pair_is_text(encoding, escaped):
     def body(value):
         return json.dumps(value, ensure_ascii=escaped).encode(encoding, "surrogatepass")
 
     assert load_json(body({"🦔": ["é🦔"]}), 10) == {"🦔": ["é🦔"]}
-    for value, field in [
-        ("\udc00", "body"),
-        ({"a": ["é", "b\ud83d"]}, "a.1"),
-        ({"a": {"\ud800": "\ud800"}}, "a"),
-        ({"padding": "a" * 2**21, "b": "\udfff"}, "b"),
+    for value, read in [
+        ("\udc00", "\ufffd"),
+        ({"a": ["é", "🦔\ud83d", 1]}, {"a": ["é", "🦔\ufffd", 1]}),
+        ({"a": {"\ud800": "\udc00\ud800"}}, {"a": {"\ufffd": "\ufffd\ufffd"}}),
+        (["a" * 2**18 + "\udfff"], ["a" * 2**18 + "\ufffd"]),
     ]:
-        error = refusal(body(value))
-        assert (str(error), error.field) == (f"`{field}` holds a lone surrogate, which is not text", field)
+        assert load_json(body(value), 10) == read
 
 
 def test_a_body_that_cannot_be_read_is_told_why():

@@ -14,6 +14,14 @@ _GRAMMAR_TYPES = {
     **dict.fromkeys(("ebnf", "guided_grammar"), "ebnf"),
 }
 _STRUCTURED_TYPES = {"json": "json", "regex": "regex", "choice": "choice", "grammar": "ebnf"}
+# Types of `response_format` and `grammar`: ours for each, and the keys that may hold its text.
+_TEXT_FORMATS = {
+    **{
+        name: ("ebnf", ("grammar", name, "definition", "value"))
+        for name in ("grammar", "ebnf", "gbnf", "lark")
+    },
+    "regex": ("regex", ("regex", "pattern", "value")),
+}
 _BUDGETS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "num_predict")
 # For each spelling, our fields that mean the same, of which a route has at most one or takes the first.
 _SYNONYMS = {
@@ -33,7 +41,8 @@ _SYNONYMS = {
     "typ_p": ("typical_p",),
 }
 OFF_VALUES = {
-    **dict.fromkeys(_BUDGETS, (-1, -2)),
+    **dict.fromkeys((*_BUDGETS, "max_new_tokens"), (-1, -2)),
+    **dict.fromkeys(("thinking_budget", "truncate"), (-1,)),
     **dict.fromkeys(("thinking_token_budget", "reasoning_budget", "truncate_prompt_tokens", "seed"), (-1,)),
     **dict.fromkeys(("n_cmpl", "num_return_sequences"), (1,)),
     **dict.fromkeys(("n_probs", "return_k_alternatives", "top_n_tokens", "min_tokens"), (0,)),
@@ -62,6 +71,7 @@ class Respelling:
         self._fields = fields
         self._is_chat = "messages" in fields
         self._tidy()
+        self._drop_empty_stops()
         for name, read in _READERS.items():
             if name in self.body and name not in fields:
                 value = self.body.pop(name)
@@ -74,8 +84,12 @@ class Respelling:
                     read(self, name, value)
         if self._is_chat and isinstance(variables := self.body.get("chat_template_kwargs"), dict):
             self._check_variables(variables)
-        if isinstance(stop := self.body.get("stop"), str | list):
-            self.body["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
+
+    def _drop_empty_stops(self) -> None:
+        for name in ("stop", "stop_sequences", "stop_strings"):
+            if isinstance(stop := self.body.get(name), str | list):
+                stops = [stop] if isinstance(stop, str) else stop
+                self.body[name] = [each for each in stops if each not in ("", None)]
 
     def _tidy(self) -> None:
         """Our own fields, with values as other servers write them, and Ollama's `options`."""
@@ -94,6 +108,9 @@ class Respelling:
             body.pop("repeat_last_n", None)  # the window of a penalty that is off
         if isinstance(text := body.get("grammar"), str):
             body["grammar"] = {"type": "ebnf", "value": text} if text else None
+        for name in ("grammar", "response_format"):
+            if isinstance(body.get(name), dict):
+                body[name] = _text_format(body[name])
 
     def _check_variables(self, variables: dict[str, Any]) -> None:
         """The server's own variables would replace these."""
@@ -207,6 +224,22 @@ class Respelling:
         }[name]
         if rule.asks(value):
             raise InvalidRequest(f"`{name}` is not supported with this value; {rule.instead}", name)
+
+
+def _text_format(given: dict[str, Any]) -> dict[str, Any]:
+    """Fireworks' `{"type": "grammar", "grammar": ...}`, Together's `regex`, and their kin."""
+    name = given.get("type")
+    kind, keys = _TEXT_FORMATS.get(name, ("", ())) if isinstance(name, str) else ("", ())
+    if not (key := next((key for key in keys if given.get(key) is not None), None)):
+        return given
+    ours = {other: value for other, value in given.items() if other != key}
+    if isinstance(text := given[key], dict) and "definition" in text:  # as in OpenAI's custom tools
+        ours, text = ours | {"syntax": text.get("syntax")}, text["definition"]
+    if name in ("gbnf", "lark"):
+        ours["syntax"] = ours.get("syntax") or name
+    if ours.get("syntax") == "regex":
+        kind = ours.pop("syntax")
+    return ours | {"type": kind, "value": text}
 
 
 _READERS: dict[str, Callable[[Respelling, str, Any], None]] = {

@@ -1,4 +1,7 @@
-"""Reads a body's JSON, within limits on the number of its values, their depth and their digits."""
+"""Reads a body's JSON, within limits on the number of its values, their depth and their digits.
+
+A lone surrogate, which JavaScript leaves where it cuts an emoji in two, becomes U+FFFD.
+"""
 
 import json
 import re
@@ -25,8 +28,7 @@ def load_json(body: bytes, max_values: int) -> Any:
         raise MalformedBody(f"Invalid JSON: {error}") from None
     except RecursionError:
         raise _too_deep() from None
-    _check_values(value)
-    return value
+    return _checked(value)
 
 
 def field_name(path: FieldPath) -> str:
@@ -66,44 +68,50 @@ def _exceeds_values(text: str, limit: int) -> bool:
     return False
 
 
-def _check_values(root: Any) -> None:
-    """Level by level and without paths, which is several times faster than `_faults`."""
-    level, faulty = [root], False
+def _checked(root: Any) -> Any:
+    """Level by level and without paths, which is several times faster than recursion."""
+    level, has_surrogate, has_long_number = [root], False, False
     for _ in range(_MAX_DEPTH + 1):
         inner: list[Any] = []
         for value in level:
             if (kind := type(value)) is str:
-                faulty = faulty or _has_surrogate(value)
+                has_surrogate = has_surrogate or (not value.isascii() and bool(_SURROGATE.search(value)))
             elif kind is list:
                 inner += value
             elif kind is dict:
                 inner += value
                 inner += value.values()
             elif value is _LONG_NUMBER:
-                faulty = True
+                has_long_number = True
         if not (level := inner):
             break
     else:
         raise _too_deep()
-    if faulty:
-        path, fault = next(_faults(root, ()))
-        raise MalformedBody(f"`{field_name(path)}` {fault}", field_name(path))
+    if has_surrogate:
+        root = _well_formed(root)
+    if has_long_number:
+        name = field_name(next(_long_numbers(root, ())))
+        raise MalformedBody(f"`{name}` is a number of more than {_MAX_DIGITS} digits", name)
+    return root
 
 
-def _has_surrogate(text: str) -> bool:
-    return not text.isascii() and _SURROGATE.search(text) is not None
+def _well_formed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_well_formed(key): _well_formed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_well_formed, value))
+    if not isinstance(value, str) or value.isascii():
+        return value
+    starts = range(0, len(value), _SLICE_CHARACTERS)
+    return "".join([_SURROGATE.sub("\ufffd", value[at : at + _SLICE_CHARACTERS]) for at in starts])
 
 
-def _faults(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, str]]:
-    """A key comes before its value, so the first path holds no surrogate itself."""
+def _long_numbers(value: Any, path: FieldPath) -> Iterator[FieldPath]:
     if value is _LONG_NUMBER:
-        yield path, f"is a number of more than {_MAX_DIGITS} digits"
-    elif isinstance(value, str) and _has_surrogate(value):
-        yield path, "holds a lone surrogate, which is not text"
+        yield path
     elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _faults(key, path)
-            yield from _faults(item, (*path, key))
+            yield from _long_numbers(item, (*path, key))
 
 
 def _too_deep() -> MalformedBody:

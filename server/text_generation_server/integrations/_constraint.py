@@ -57,11 +57,15 @@ class Constraint:
 def read_constraint(grammar: object) -> Constraint:
     """Raises GrammarError for faults of form. Only compiling finds those in the grammar's own text."""
     with refusing_deep_nesting():
-        if isinstance(grammar, str):
+        if isinstance(grammar, str) and "::=" in grammar and not grammar.lstrip().startswith(("{", "[")):
+            grammar = {"type": "ebnf", "value": grammar}
+        elif isinstance(grammar, str):
             try:
                 grammar = json.loads(grammar)
             except ValueError as error:
-                raise GrammarError(f"a grammar in a string must be JSON ({error}); {_FORMS}") from None
+                raise GrammarError(
+                    f"a grammar in a string must be JSON or GBNF ({error}); {_FORMS}"
+                ) from None
         if _is_pydantic(grammar):
             grammar = {"type": "json", "value": grammar}
         elif isinstance(grammar, list | tuple):
