@@ -157,6 +157,19 @@ def test_chat_logprobs_are_the_model_s(server, tokenizer, model, stream):
 
 
 @BOTH_WAYS
+@pytest.mark.parametrize("stop", ["four", " four", "our, fi", ", five", "r, sixty", "e"])
+def test_logprobs_leave_out_a_stop_string_as_the_text_does(server, stream, stop):
+    options = {"stop": stop, "max_tokens": 8, "stream": stream}
+    for kept in (False, True):
+        choice = complete(server, "one, two,", logprobs=0, include_stop_str_in_output=kept, **options)
+        assert "".join(choice["logprobs"]["tokens"]) == choice["text"]
+    begun = [*user("Count to nine."), {"role": "assistant", "content": "one, two,"}]
+    choice = chat(server, begun, logprobs=True, **options)
+    data = bytes(byte for entry in choice["logprobs"]["content"] for byte in entry["bytes"])
+    assert data.decode() == choice["message"]["content"]
+
+
+@BOTH_WAYS
 def test_logprob_bytes_join_into_characters(server, stream):
     grammar = {"type": "choice", "value": ["🦔鱻"]}
     choice = chat(server, HELLO, grammar=grammar, logprobs=True, top_logprobs=5, max_tokens=9, stream=stream)

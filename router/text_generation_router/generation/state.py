@@ -31,6 +31,7 @@ class Token(NamedTuple):
     top: tuple["Token", ...] = ()  # the best tokens at its position
     forced: bool = False  # known only with `Sampling.mark_forced`
     steered: bool = False
+    cut: bool = False  # whether `text` ends early, where a stop string began
 
 
 class Generation:

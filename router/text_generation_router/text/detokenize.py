@@ -18,6 +18,7 @@ class StopFinder:
 
     def __init__(self, stop: Sequence[str], strip: bool) -> None:
         self.stopped = False
+        self.found = ""  # the stop string
         self.dropped = 0  # characters that came after the stop string
         self._stop = stop
         self._strip = strip
@@ -33,6 +34,7 @@ class StopFinder:
         if found := [(start + length, start) for start, whole, length in matches if whole]:
             end, start = min(found)
             self.stopped, self.dropped, self._held = True, len(window) - end, ""
+            self.found = window[start:end]
             return pending[: max((start if self._strip else end) - offset, 0)]
         start = min(start for start, _, _ in matches)
         split = max(start - offset, 0) if self._strip and not hidden else len(pending)

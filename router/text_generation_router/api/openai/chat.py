@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any
 
-from text_generation_router.api.openai.common import answer, finish_reason, logprob, shown_tokens
+from text_generation_router.api.openai.common import answer, finish_reason, logprob
 from text_generation_router.api.openai.messages import ChatBody, image_sources, to_conversation
 from text_generation_router.chat.model import Prompt
 from text_generation_router.chat.reply import PartKind
@@ -13,6 +13,7 @@ from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.requests import RequestParams, check_limits, to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.structure import read_output_spec
+from text_generation_router.generation.logprobs import shown_tokens
 from text_generation_router.generation.output import ParsedCall
 from text_generation_router.generation.state import Generation, GenerationUpdate, Token
 from text_generation_router.images.placeholders import interleave
@@ -110,11 +111,10 @@ class _ChatChoiceWriter:
     def _logprobs(self, generation: Generation, among: range) -> dict[str, Any] | None:
         if not self._body.logprobs:
             return None
-        tokens = (generation.tokens[index] for index in shown_tokens(generation, among))
         content = [
             self._entry(token)
             | {"top_logprobs": list(map(self._entry, token.top[: self._body.top_logprobs]))}
-            for token in tokens
+            for token in shown_tokens(generation, among)
         ]
         return {"content": content, "refusal": None}
 
@@ -122,7 +122,7 @@ class _ChatChoiceWriter:
         return {
             "token": token.text,
             "logprob": logprob(token.logprob),
-            "bytes": list(self._token_bytes[token.id]),
+            "bytes": list(token.text.encode() if token.cut else self._token_bytes[token.id]),
         }
 
 

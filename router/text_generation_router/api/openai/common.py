@@ -147,16 +147,6 @@ def logprob(value: float) -> float:
     return value if math.isfinite(value) else _IMPOSSIBLE
 
 
-def shown_tokens(generation: Generation, among: range) -> range:
-    """Logprobs leave out the EOS that ends an output."""
-    reason = generation.finish_reason
-    # An output that was steered to its EOS is reported as `length` too.
-    ends_in_eos = (
-        reason and generation.tokens[-1].special and (reason != "length" or generation.request.guided)
-    )
-    return range(among.start, among.stop - 1) if ends_in_eos else among
-
-
 def model_name(name: str | None, context: AppContext) -> str:
     return context.settings.model_names[0] if name in (None, "", "tgi") else str(name)
 

@@ -10,7 +10,6 @@ from text_generation_router.api.openai.common import (
     answer,
     finish_reason,
     logprob,
-    shown_tokens,
 )
 from text_generation_router.chat.model import Prompt
 from text_generation_router.chat.reply import PartKind, ReplyPart
@@ -19,6 +18,7 @@ from text_generation_router.frontend.fields import CountOrZero, Items
 from text_generation_router.frontend.requests import check_limits, to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.structure import read_output_spec
+from text_generation_router.generation.logprobs import shown_tokens
 from text_generation_router.generation.state import Generation, GenerationUpdate, Token
 
 _Text = Annotated[str, Field(min_length=1)]
@@ -95,7 +95,7 @@ class _TextChoiceWriter:
             choice["reasoning_content"] = thoughts
         if body.logprobs is not None:
             self._offsets.setdefault(index, 0 if body.echo else len(prompt))
-            tokens = [generation.tokens[at] for at in shown_tokens(generation, among)]
+            tokens = shown_tokens(generation, among)
             choice["logprobs"] = self._logprobs(
                 index, generation.prompt_tokens if echoed else [], tokens, prompt
             )
