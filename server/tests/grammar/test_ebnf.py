@@ -44,8 +44,8 @@ def parses(parser: lark.Lark, text: str) -> bool:
     return True
 
 
-def llguidance(grammar: str) -> lark.Lark:
-    return lark.Lark(grammar, lexer="dynamic_complete", ambiguity="forest")
+def lark_parser(grammar: str) -> lark.Lark:
+    return lark.Lark(grammar, ambiguity="forest")
 
 
 def random_body(rng: random.Random, depth: int = 2) -> str:
@@ -124,7 +124,7 @@ def test_greedy_lexing_never_changes_the_language(monkeypatch, analysis_steps):
     ],
 )
 def test_recursion_ambiguity_and_repeats_agree_with_lark(gbnf, oracle):
-    parser, grammars = llguidance(oracle), (build("ebnf", gbnf), build("ebnf", oracle))
+    parser, grammars = lark_parser(oracle), (build("ebnf", gbnf), build("ebnf", oracle))
     for text in texts("abc", 5):
         assert [accepts(grammar, text) for grammar in grammars] == [parses(parser, text)] * 2, text
     assert all(parses(parser, text) for text in walks(grammars[0], count=5, steps=20))
@@ -146,7 +146,7 @@ def test_a_string_stays_one_lexeme():
 
 
 def test_lark_outputs_parse():
-    parser = llguidance(ARITHMETIC)
+    parser = lark_parser(ARITHMETIC)
     for text in walks(build("ebnf", ARITHMETIC), count=40, steps=40):
         assert parses(parser, text), text
 
@@ -156,7 +156,7 @@ def test_lark_outputs_parse():
     [" 1.5 * (x+2) ", "NOT nothing", "1 # a\n+ 2 # b", "# a 1", "1 # a + 2", "1 2", '"a\\"b"', '"a"b"', ""],
 )
 def test_ignored_text_is_where_lark_allows_it(text):
-    assert accepts(build("ebnf", ARITHMETIC), text) == parses(llguidance(ARITHMETIC), text)
+    assert accepts(build("ebnf", ARITHMETIC), text) == parses(lark_parser(ARITHMETIC), text)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_ignored_text_is_where_lark_allows_it(text):
 def test_ignored_text_runs_as_far_as_it_can(body, ignored):
     imports = "%import common (WS, WS_INLINE, NEWLINE, SH_COMMENT)"
     source = "\n%ignore ".join([f"start: {body}\n{imports}", *ignored])
-    grammar, parser = build("ebnf", source), llguidance(source)
+    grammar, parser = build("ebnf", source), lark_parser(source)
     for text in texts("a #\n", 4):
         assert accepts(grammar, "a" + text) == parses(parser, "a" + text), text
 
@@ -209,6 +209,12 @@ def test_gbnf_literals():
     )
     assert accepts(grammar, 'Aé🦔"#]A\nxx') and accepts(grammar, 'Aé🦔"#-é.xx')
     assert not accepts(grammar, 'Aé🦔"#dA.xx') and not accepts(grammar, 'Aé🦔"#]a.xx')
+
+
+@pytest.mark.parametrize("more", ["", ' | "(" root ")"'])
+def test_two_options_may_spell_the_same_text(more):
+    grammar = build("ebnf", f'root ::= x " " y | "ab cd" | "a" "b cd"{more}\nx ::= "ab"\ny ::= "cd"')
+    assert accepts(grammar, "ab cd")
 
 
 def test_long_texts_and_large_counts():
@@ -259,21 +265,19 @@ def test_a_literal_can_not_inject_engine_syntax(head):
         (r'root ::= "\d"', "unknown escape"),
         (r'root ::= "\ud800"', "not a Unicode character"),
         ("root ::= [z-a]", "backwards"),
-        ("root ::= <[12]>", "token reference"),
-        ("start: <tool>", "column 8"),
-        ("start: %json {}", "%json"),
-        ('%llguidance {}\nstart: "a"', "%llguidance"),
-        ('start[lazy]: "a"', "line 1"),
-        ("start: A\n%import python.NAME -> A", "line 2.*only common"),
-        ("start: A\n%import .common.WS -> A", "only common"),
+        ('start: "a"\n%lark {}', "line 2.*'%lark' is not supported"),
+        ("start: A\n%import .common.WS -> A", "line 2.*only lark's own"),
+        ("start: A\n%declare A", "line 2, column 10: 'A' is only declared"),
+        ('start: "a"\n%extend x: "b"', "line 2.*'x' is not defined before"),
         ("start: A\n%import common.A", "no terminal 'A'"),
         ('start: "a"\n%import common', "name the terminals"),
         ('start: "a".."z"i', "column 8.*no flag"),
         ('start: "a"\nA: A\n%ignore A', "recursive"),
-        ('start: list{"a"}', "templates"),
-        ('start: /".*?"/', "lazy"),
-        ("start: /(?!ab)a/", "in rule 'start': look-ahead"),
-        ("start: /^a/", "anchor"),
+        ('start: list{"a"}', "no template 'list'"),
+        ("start: t{start}\nt{x}: x | t{u{x}}\nu{x}: x", "templates may be used in at most"),
+        ('start: "<" /.*?/ ">"', "lazy repeat in .* always stops at once"),
+        ('start: /a(?!b)/ "b"', "in rule 'start'.*matches no text: a look-around"),
+        ('start: /[a-z ]+/ "s"\n%ignore " "', "matches no text.*would run on"),
         ('start: A\nA: a\na: "a"', "can't use the rule 'a'"),
         ('start: A\nA: "a" A?\n%ignore " "', "recursive"),
     ],

@@ -63,6 +63,8 @@ def test_each_dialect_is_read_whether_named_detected_or_pasted(syntax, source, p
         (r's = "\", ", "\" ";', None, '", " '),
         ('root ::= "a" #x62', "gbnf", "a"),
         ('root ::= ["-"]', "gbnf", '"'),
+        ("""root ::= ["'"] "a" ["'"]""", None, "\"a'"),
+        (r"root ::= \d+ \s \w", None, "12\t_"),
         ('root ::= ["-"]', "iso", ""),
     ],
 )
@@ -79,6 +81,10 @@ def test_what_the_dialects_read_differently(source, syntax, text):
         ('root ::= "a"{2} . #x20', "GBNF and W3C"),
         ('root ::= ["-"] "1"', "optional part"),
         ('root ::= [sign] "1"\nsign ::= "-"', "optional part"),
+        ('root ::= ["-"] [0-9]', "optional part"),
+        ('root ::= ["+" | "-"] [0-9]', "optional part"),
+        ('root ::= x ["," x]\nx ::= [0-9]', "optional part"),
+        ('root ::= ["very "] "good"', "optional part"),
         ('s ::= ["-"] [0-9]', "column 7.*optional part"),
         ("<s> ::= <t> + <t>\n<t> ::= 'a'", "quote the text"),
     ],
@@ -86,6 +92,31 @@ def test_what_the_dialects_read_differently(source, syntax, text):
 def test_a_text_with_two_readings_is_refused(source, mentions):
     with pytest.raises(GrammarError, match=f'{mentions}.*"syntax"'):
         build("ebnf", source)
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        r'"\'"',
+        r"'\"'",
+        r"\"'",
+        r'"a-c"',
+        r'",.!"',
+        r'" "',
+        r'"\' "',
+        r'^"\'"',
+        r"\d",
+        r"\w-.",
+        r"^\s\d",
+        r"\Sa-c\W",
+    ],
+)
+@pytest.mark.parametrize("rest", ["[b]", '"b"{1}'])
+def test_a_gbnf_class_is_read_as_re_reads_it(members, rest):
+    members = members.replace(r"\'", "'")
+    grammar, expected = build("ebnf", f"root ::= [{members}] {rest}"), members.replace(r"\w-", r"\w\-")
+    for char in map(chr, [*range(128), 0xE9, 0x663]):
+        assert accepts(grammar, char + "b") == bool(re.fullmatch(f"[{expected}]", char, re.ASCII)), char
 
 
 @pytest.mark.parametrize("analysis_steps", [lexemes.MAX_ANALYSIS_STEPS, 0], ids=["lexemes", "characters"])

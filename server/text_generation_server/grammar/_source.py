@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ._ebnf.detect import DIALECTS
+from ._ebnf.detect import SYNTAXES
 from ._ebnf.lowering import lower_ebnf
 from ._errors import GrammarError, brief
 from ._ir.expr import NOTHING
@@ -14,6 +14,7 @@ from ._json.tool_calls import lower_calls
 from ._regex.choice import one_of
 from ._regex.lowering import range_budget, whole_match
 from ._size_limits import DEFAULT_SIZES, SizeLimits
+from ._tokenizer.token_index import TokenIndex
 
 CALLS = "calls "
 KEY_ORDERS = ("required", "any", "declared")  # only the required keys keep their order; none do; all do
@@ -35,9 +36,9 @@ class Source(NamedTuple):
     key_order: str = "required"
 
 
-def lower(source: Source, sizes: SizeLimits = DEFAULT_SIZES) -> GrammarIR:
+def lower(source: Source, sizes: SizeLimits = DEFAULT_SIZES, tokens: TokenIndex | None = None) -> GrammarIR:
     if source.lead:
-        return lower(source._replace(lead=""), sizes).after(source.lead)
+        return lower(source._replace(lead=""), sizes, tokens).after(source.lead)
     if source.syntax == "json":
         return lower_schema(
             source.text,
@@ -52,7 +53,7 @@ def lower(source: Source, sizes: SizeLimits = DEFAULT_SIZES) -> GrammarIR:
     if source.syntax == "choice":
         return GrammarIR.regular(one_of(json.loads(source.text)))
     if source.syntax != "regex":
-        return lower_ebnf(source.text, source.syntax)
+        return lower_ebnf(source.text, source.syntax, sizes, tokens)
     expr = whole_match(source.text, range_budget())
     if expr is NOTHING:
         raise GrammarError(f"the regex {brief(source.text)} matches no text")
@@ -83,9 +84,9 @@ def read_source(grammar: object, sizes: SizeLimits = DEFAULT_SIZES) -> Source:
             return Source("regex", _text(value, "regex", sizes.regex_bytes, "--max-regex-bytes"))
         case "ebnf":
             check_keys(grammar, *_COMMON_KEYS, "syntax")
-            if (syntax := grammar.get("syntax")) not in (None, *DIALECTS):
+            if (syntax := grammar.get("syntax")) not in (None, *SYNTAXES):
                 raise GrammarError(
-                    f"unknown syntax {brief(syntax)}; use {', '.join(DIALECTS)}, or leave it out"
+                    f"unknown syntax {brief(syntax)}; use {', '.join(SYNTAXES)}, or leave it out"
                 )
             return Source(syntax or "ebnf", _text(value, "grammar", sizes.ebnf_bytes, "--max-ebnf-bytes"))
         case "json" | "json_object":

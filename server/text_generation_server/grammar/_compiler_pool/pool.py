@@ -43,7 +43,9 @@ class CompilerPool:
         self.vocabulary = vocabulary
         self._limits = limits
         self._cache = GrammarCache(limits.cache_bytes, limits.refusal_seconds)
-        tokens = pack((vocabulary._tokens.text, vocabulary._tokens.eos, limits.sizes))
+        tokens = pack(
+            (vocabulary.token_bytes, vocabulary.eos_token_ids, vocabulary.special_token_ids, limits.sizes)
+        )
         self._workers = Workers(lambda: WorkerProcess(tokens, limits.memory), limits.workers)
 
     def compile(self, request: str, gone: Future[None], scope: bytes = b"") -> Grammar:

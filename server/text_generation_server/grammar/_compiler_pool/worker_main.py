@@ -34,8 +34,8 @@ def main(connection: Connection, max_bytes: int) -> None:
     # gone already, the socket says so before any work is done.
     libc = ctypes.CDLL(None)
     libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    text, eos, sizes = unpack(connection.recv_bytes())
-    tokens = TokenIndex(text, eos, special=(), encode=None)
+    token_bytes, eos, special, sizes = unpack(connection.recv_bytes())
+    tokens = TokenIndex(token_bytes, eos, special, encode=None)
     llguidance = LlguidanceEngine(tokens)
     gc.freeze()
     if trim := getattr(libc, "malloc_trim", None):  # glibc keeps what building those has freed

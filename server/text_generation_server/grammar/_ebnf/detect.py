@@ -2,19 +2,20 @@
 
 import math
 import re
+from collections.abc import Callable
 from functools import cache
 
 from .._errors import GrammarError, brief
 from .._ir.expr import references
+from .._size_limits import SizeLimits
+from .._tokenizer.token_index import TokenIndex
 from .dialect import Dialect
 from .gbnf import GbnfDialect
 from .iso import IsoDialect
 from .lark import LarkDialect
 from .w3c import W3cDialect
 
-DIALECTS: dict[str, type[Dialect]] = {
-    dialect.syntax: dialect for dialect in (GbnfDialect, LarkDialect, W3cDialect, IsoDialect)
-}
+SYNTAXES = ("gbnf", "lark", "w3c", "iso")
 
 _FIRST_RULE = re.compile(
     r"(?:\s+|(?:#|//)[^\n]*|/\*.*?\*/|\(\*.*?\*\))*+(?:\[\w+\])?[\w\s<>-]++(::=|:?=)", re.DOTALL
@@ -26,15 +27,25 @@ _W3C_PIECE = re.compile(
 _CODE = re.compile(r"#x[0-9a-fA-F]+\b")
 _NUMBERED_RULE = re.compile(r"\[[0-9]+[a-z]?\][ \t]*[\w-]+\s*::=")
 _QUOTED_FIRST = re.compile(r"""\[\s*(?:"[^"\\]+"|'[^'\\]+'|<\w[\w -]*>)(?:\s[^\]]*|[|"'<,][^\]]*)?\]""")
+_QUOTES_ONLY = re.compile(r"""\[["'`‘’“”]+\]""")
+_STRING = "\"[^\"]+\"|'[^']+'"
+_SIGN_OR_OPTIONS = re.compile(rf"""\[\s*(?:(["'])-\1|(?:{_STRING})(?:\s*\|\s*(?:{_STRING}))+)\s*\]""")
 _SHORT_CLASS = re.compile(r"\w{1,2}|(?:\w-\w)+")
 _NAME_FIRST = re.compile(r"""\[\s*([\w-]+)(?:\s*\]|\s*[|,]?\s*["']\S|\s*[|,]\s*\w|\s+\w)""")
 
 
-def read_any(text: str) -> Dialect:
-    """The dialect that `text` is written in, having read it."""
+def read(text: str, syntax: str, sizes: SizeLimits, tokens: TokenIndex | None) -> Dialect:
+    """The dialect that `syntax` names, or else the one that `text` is written in, having read it."""
+    gbnf, lark, w3c, iso = dialects = (
+        GbnfDialect(tokens),
+        LarkDialect(tokens, sizes),
+        W3cDialect(),
+        IsoDialect(),
+    )
+    if syntax in SYNTAXES:
+        return dialects[SYNTAXES.index(syntax)].read(text)
     if not (first := _FIRST_RULE.match(text)):
-        return LarkDialect().read(text)
-    gbnf, w3c, iso = GbnfDialect(), W3cDialect(), IsoDialect()
+        return lark.read(text)
     gbnf.start = ""
     errors: dict[Dialect, GrammarError] = {}
 
@@ -47,7 +58,7 @@ def read_any(text: str) -> Dialect:
         return dialect not in errors
 
     def gbnf_doubt() -> GrammarError | None:
-        return _numbers_doubt(text) or _bracket_doubt(text, _GBNF_PIECE, gbnf)
+        return _numbers_doubt(text) or _bracket_doubt(text, _GBNF_PIECE, gbnf, lambda: reads(iso))
 
     if first[1] != "::=":
         if reads(iso):
@@ -99,16 +110,27 @@ def _w3c_doubt(text: str) -> GrammarError | None:
     return None
 
 
-def _bracket_doubt(text: str, pieces: re.Pattern[str], dialect: Dialect) -> GrammarError | None:
+def _bracket_doubt(
+    text: str, pieces: re.Pattern[str], dialect: Dialect, could_be_iso: Callable[[], bool] = lambda: True
+) -> GrammarError | None:
     # [ab] and [a-z] are classes even beside rules of those names, as long as the rules have another use.
     used = {name for body in dialect.rules.values() for name in references(body)} | {dialect.start}
     names = {name for name in dialect.rules if name not in used or not _SHORT_CLASS.fullmatch(name)}
     for piece in pieces.finditer(text):
         name = _NAME_FIRST.match(piece[0])
-        if _QUOTED_FIRST.fullmatch(piece[0]) or (name and name[1] in names):
+        quoted = _QUOTED_FIRST.fullmatch(piece[0]) and not _QUOTES_ONLY.fullmatch(piece[0])
+        if (name and name[1] in names) or (
+            quoted and (_is_optional_part(piece[0], set(dialect.rules)) or could_be_iso())
+        ):
             advice = f'write (...)? for an optional part, or set "syntax" to "{dialect.syntax}" or "iso"'
             return _doubt(piece, f"may be a class of characters or an optional part; {advice}")
     return None
+
+
+def _is_optional_part(piece: str, names: set[str]) -> bool:
+    """Whether nobody would write it for a class: it holds a sign, options, or text and then a rule."""
+    after_text = re.findall(r"[\w-]+", re.sub(_STRING, " ", piece))
+    return bool(_SIGN_OR_OPTIONS.fullmatch(piece)) or not names.isdisjoint(after_text)
 
 
 def _doubt(piece: re.Match[str], message: str) -> GrammarError:

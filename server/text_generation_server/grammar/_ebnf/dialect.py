@@ -15,6 +15,9 @@ from .._errors import GrammarError, brief
 from .._ir import charsets as charsets
 from .._ir import expr as expr
 from .._ir.expr import MAX_NESTING, Expr, Ref, Rules
+from .._tokenizer.token_index import TokenIndex
+from .terminals import Terminal
+from .tokens import TokenReferences
 
 Node = Tree[Token] | Token
 
@@ -30,16 +33,20 @@ class Dialect(ABC):
     syntax: ClassVar[str]
     start = ""  # found in the text, if the dialect has no name for it
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: TokenIndex | None = None) -> None:
         self.rules: Rules = {}
+        # Those that depend on the text around them. Their rules match more than they do.
+        self.terminals: dict[str, Terminal] = {}
         self.heads: dict[str, Token] = {}
         self.progress = math.inf  # how many characters could be parsed
         self._uses: list[tuple[Token, str]] = []
         self._rule = ""
+        self._token_references = TokenReferences(tokens, self.rules, self.terminals)
 
     def read(self, text: str) -> Self:
         for statement in self._parse(text).children:
             self._statement(statement)
+        self._finish()
         for name, rule in self._uses:
             if name == "ε":
                 self.rules.setdefault(name, expr.EMPTY)
@@ -52,6 +59,15 @@ class Dialect(ABC):
 
     def error_in(self, rule: str, message: str) -> GrammarError:
         return _error(self.heads[rule], rule, message) if rule in self.heads else GrammarError(message)
+
+    def check_negated_tokens(self, reachable: Rules) -> None:
+        for rule, body in reachable.items():
+            for name in self._token_references.negated.keys() & expr.references(body):
+                raise self.error_in(
+                    rule,
+                    f"{brief(str(name))} is supported only right before * or +, as tokens can't be counted; "
+                    "use a class of characters",
+                )
 
     def _topmost(self) -> str:
         """`root` or `start`; else the first rule, unless it is only a part of one that nothing uses."""
@@ -74,6 +90,9 @@ class Dialect(ABC):
         head, body = node.children
         assert isinstance(head, Token)
         self._define(head, body)
+
+    def _finish(self) -> None:  # noqa: B027
+        """Once all statements are read."""
 
     @abstractmethod
     def _literal(self, token: Token) -> Expr: ...
@@ -123,7 +142,7 @@ class Dialect(ABC):
         rule, last = "", None
         try:
             for last in parser.iter_parse():
-                if last.type in ("HEAD", "IGNORE", "IMPORT"):
+                if last.type in ("HEAD", "IGNORE", "IMPORT", "DECLARE", "OPTIONS"):
                     rule = name_in(last) if last.type == "HEAD" else ""
                 elif last.type == "UNSUPPORTED":
                     raise _error(last, "", f"the directive {brief(str(last))} is not supported; remove it")

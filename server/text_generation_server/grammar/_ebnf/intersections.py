@@ -45,21 +45,22 @@ def simplified(expr: Expr, regular: Rules) -> Expr:
     expr = rebuild(expr, [simplified(child, regular) for child in children(expr)])
     if not isinstance(expr, Intersection):
         return expr
-    if (ranges := _as_class(expr, regular)) is not None:
+    if (ranges := as_class(expr, regular)) is not None:
         return chars(ranges)
     return NOTHING if example_of(expr, regular) is None else expr
 
 
-def _as_class(expr: Expr, regular: Rules) -> Ranges | None:
+def as_class(expr: Expr, regular: Rules) -> Ranges | None:
+    """Its characters, if it matches just one."""
     match expr:
         case Chars(ranges):
             return ranges
         case Text(value) if len(value) == 1:
             return charsets.of(value)
         case Ref(name):
-            return _as_class(regular[name], regular)
+            return as_class(regular[name], regular) if name in regular else None
         case Alt() | Intersection((_,), _):
-            parts = [found for child in children(expr) if (found := _as_class(child, regular)) is not None]
+            parts = [found for child in children(expr) if (found := as_class(child, regular)) is not None]
             if len(parts) == len(children(expr)):
                 if isinstance(expr, Alt):
                     return charsets.union(*parts)

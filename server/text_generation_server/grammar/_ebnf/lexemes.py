@@ -8,6 +8,7 @@ may follow a complete match. A single character never can, so the cutting ends. 
 no parts to be cut into, and becomes rules of single characters at once.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
@@ -43,7 +44,7 @@ _UNROLL = 4  # enough to see that \uXXXX has a fixed length
 def choose_lexemes(rules: Rules, start: str) -> GrammarIR:
     regular = regular_rules(rules)
     if start in regular:
-        return GrammarIR(start, {}, regular)
+        return GrammarIR(start, {}, _with_whole_texts(regular))
     try:
         return _Cutter(rules, regular, start).run()
     except GrammarError:
@@ -51,7 +52,7 @@ def choose_lexemes(rules: Rules, start: str) -> GrammarIR:
 
 
 def regular_rules(rules: Rules) -> Rules:
-    """The rules that reach no recursion, and are small enough to expand."""
+    """The rules that reach no recursion, and are small enough to expand. Each follows those that it uses."""
     order = TopologicalSorter({name: dict.fromkeys(references(body)) for name, body in rules.items()})
     with suppress(CycleError):  # it still yields every rule that doesn't wait for a cycle
         order.prepare()
@@ -71,6 +72,29 @@ def regular_rules(rules: Rules) -> Rules:
                 measures[name] = size, depth
                 order.done(name)
     return {name: rules[name] for name in measures}
+
+
+def _with_whole_texts(regular: Rules) -> Rules:
+    """Joins texts that follow each other. llguidance fails on two options that cut one text differently."""
+    found: Rules = {}
+
+    def joined(expr: Expr) -> Expr:
+        if isinstance(expr, Ref):
+            named = found[expr.name]
+            return named if named is EMPTY or (isinstance(named, Text) and len(named.text) < 64) else expr
+        parts = tuple(map(joined, children(expr)))
+        if isinstance(expr, Seq):
+            runs = groupby((part for part in parts if part is not EMPTY), lambda part: isinstance(part, Text))
+            parts = tuple(part for are_texts, run in runs for part in ([_as_one(run)] if are_texts else run))
+        return expr if parts == children(expr) else rebuild(expr, parts)
+
+    for name, body in regular.items():
+        found[name] = joined(body)
+    return found
+
+
+def _as_one(texts: Iterable[Expr]) -> Expr:
+    return Text("".join(part.text for part in texts if isinstance(part, Text)))
 
 
 def _single_characters(rules: Rules, start: str) -> GrammarIR:
@@ -114,7 +138,7 @@ class _Cutter:
                 del self._places[name := f"#{place}"]
                 self._rules[name] = self._cut(self._lexemes[place])
         lexemes = {name: self._lexemes[place] for name, place in self._places.items()}
-        return GrammarIR(self._start, self._rules, self._regular | lexemes)
+        return GrammarIR(self._start, self._rules, _with_whole_texts(self._regular | lexemes))
 
     def _is_regular(self, expr: Expr) -> bool:
         self._budget.spend(1)

@@ -3,6 +3,7 @@
 from .._errors import GrammarError, brief
 from .._ir.expr import (
     EMPTY,
+    NOTHING,
     Alt,
     Expr,
     Ref,
@@ -16,18 +17,35 @@ from .._ir.expr import (
     shortest_of_each,
 )
 from .._ir.grammar_ir import GrammarIR
-from .detect import DIALECTS, read_any
+from .._size_limits import DEFAULT_SIZES, SizeLimits
+from .._tokenizer.token_index import TokenIndex
+from .contexts import WHOLE_TEXT, in_context
+from .detect import read
 from .dialect import Dialect, reached
 from .intersections import intersections_in, simplified
 from .lexemes import choose_lexemes, regular_rules
 
+_NO_TEXT = (
+    "the grammar matches no text: a look-around or a token that ends the text rules out what stands beside "
+    "it, or, with %ignore, a terminal would run on over what must follow it"
+)
 
-def lower_ebnf(text: str, syntax: str) -> GrammarIR:
-    """`syntax` names a dialect, or is "ebnf" to have it detected."""
+
+def lower_ebnf(
+    text: str, syntax: str, sizes: SizeLimits = DEFAULT_SIZES, tokens: TokenIndex | None = None
+) -> GrammarIR:
+    """`syntax` names a dialect, or is "ebnf" to have it detected. Without `tokens`, their ids are refused."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    dialect = read_any(text) if syntax == "ebnf" else DIALECTS[syntax]().read(text)
+    dialect = read(text, syntax, sizes, tokens)
     rules = _checked(dialect.rules, dialect)
+    dialect.check_negated_tokens(rules)
     rules = {name: _as_loop(name, body) for name, body in rules.items()}
+    if terminals := {name: each for name, each in dialect.terminals.items() if name in rules}:
+        rules = in_context(rules, terminals, dialect.start)
+        if rules[WHOLE_TEXT] is NOTHING:
+            raise dialect.error_in(dialect.start, _NO_TEXT)
+        dialect.start = WHOLE_TEXT
+        rules = _checked(rules, dialect)
     if any(any(intersections_in(body)) for body in rules.values()):
         rules = _checked(_with_simple_intersections(rules, dialect), dialect)
     return choose_lexemes(rules, dialect.start)

@@ -24,11 +24,6 @@ def whole_match(pattern: str, budget: WorkBudget) -> Expr:
     return expr if is_plain(expr) or example_of(expr) is not None else NOTHING
 
 
-def terminal(pattern: str, flags: str, budget: WorkBudget) -> Expr:
-    """A regex inside a larger grammar. An Intersection in it may match nothing."""
-    return _read(pattern, Reading.TERMINAL, budget, None, flags)
-
-
 def search_expr(pattern: str, reading: Reading, budget: WorkBudget) -> Expr:
     """The strings in which `pattern` finds a match. It holds no Ref, and may hold an Intersection."""
     return _read(pattern, reading, budget, ANYTHING)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .._errors import GrammarError, WorkBudget, brief
 from .._ir import charsets as charsets
 from .._ir.charsets import Ranges
-from .._ir.expr import MAX_NESTING, Expr, Text, alt, chars, count, repeat, seq
+from .._ir.expr import MAX_NESTING, Expr, Repeat, Text, alt, chars, count, repeat, seq
 from .look_around import END, LOOSE_END, START, Look
 
 
@@ -23,6 +23,12 @@ class Reading(Enum):
     PLAIN = auto()  # those, less what nobody means: digits and spaces outside ASCII, the Kelvin sign for k
     PORTABLE = auto()  # those on which `re` and JavaScript agree
     TERMINAL = auto()  # PLAIN, in a lexer: there a lazy repeat changes what is matched
+
+
+class LazyRepeat(Repeat):
+    """One that takes as few turns as it can. Only a terminal has them."""
+
+    __slots__ = ()
 
 
 class _Class(NamedTuple):
@@ -131,12 +137,15 @@ class RegexReader:
             return item
         if self._take("+"):
             raise GrammarError("a possessive repeat is not supported; remove the second '+'")
-        if self._take("?") and self._reading is Reading.TERMINAL:
-            raise GrammarError('a lazy repeat is not supported in a terminal; write /"[^"]*"/ for /".*?"/')
+        lazy = self._take("?") and self._reading is Reading.TERMINAL
         if found[0] in "*+?":
-            return repeat(item, int(found[0] == "+"), 1 if found[0] == "?" else None)
-        least, comma, most = found.groups()
-        return repeat(item, count(least), count(most) if most else None if comma else count(least))
+            expr = repeat(item, int(found[0] == "+"), 1 if found[0] == "?" else None)
+        else:
+            least, comma, most = found.groups()
+            expr = repeat(item, count(least), count(most) if most else None if comma else count(least))
+        if lazy and isinstance(expr, Repeat) and expr is not item:
+            return LazyRepeat(item, expr.least, expr.most)
+        return expr
 
     def _atom(self, depth: int) -> Expr:
         if _QUANTIFIER.match(self._pattern, self._at):
@@ -174,7 +183,8 @@ class RegexReader:
         if self._take("^") or self._take(r"\A"):
             return START
         if self._take("$"):
-            return LOOSE_END if self._reading is Reading.PYTHON or self._negated else END
+            loose = self._reading in (Reading.PYTHON, Reading.TERMINAL) or self._negated
+            return LOOSE_END if loose else END
         if self._take(r"\Z") or self._take(r"\z"):
             return END
         if not (edge := self._take(r"\b")) and not self._take(r"\B"):

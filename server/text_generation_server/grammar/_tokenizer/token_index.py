@@ -24,6 +24,7 @@ class TokenIndex:
             b"" if token in special or b"\xff" in data else data for token, data in enumerate(token_bytes)
         ]
         self.eos = eos
+        self.special = {token_bytes[token]: token for token in (*special, *eos)}  # by name
         self.words = (len(self.text) + 31) // 32
         self.eos_mask = self.mask_of(eos)
         self._encode = encode
@@ -40,6 +41,11 @@ class TokenIndex:
         self.holding = lru_cache(16)(self._find_holding)
         self.mask_starting = lru_cache(16)(self._find_mask_starting)
         self.single_bytes = sum({1 << data[0] for data in self._sorted if len(data) == 1})
+
+    @property
+    def is_bytes(self) -> bool:
+        """Whether it stands in for a model: each byte is a token, and no other text is."""
+        return self._longest == 1 and len(self._sorted) == 0xFF
 
     def mask_of(self, tokens: Sequence[int]) -> Bitmask:
         bits = np.zeros(self.words * 32, dtype=np.bool_)

@@ -1,0 +1,77 @@
+"""Writes the paths through a graph as expressions, by taking out one state after another."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache
+
+from .._errors import WorkBudget
+from .._ir.expr import EMPTY, Alt, Expr, Repeat, Seq, Text, alt, children, repeat, seq
+
+Edge = tuple[Hashable, Expr, Hashable]
+
+_MAX_UNNAMED = 200  # nodes
+
+
+def paths(edges: Iterable[Edge], named: Callable[[Expr], Expr], budget: WorkBudget) -> dict[Hashable, Expr]:
+    """The texts that lead from the first edge's source to each state that no edge leaves.
+
+    It is quickest if the edges are listed as a search finds them. `named` makes a rule of a large or
+    shared part, which keeps the result's size polynomial.
+    """
+    leaving: dict[Hashable, dict[Hashable, Expr]] = {None: {}}
+    entering: defaultdict[Hashable, dict[Hashable, None]] = defaultdict(dict)
+
+    @cache
+    def size(expr: Expr) -> int:
+        return 1 + sum(map(size, children(expr)))
+
+    def link(source: Hashable, expr: Expr, target: Hashable) -> None:
+        budget.spend(1)
+        known = leaving.setdefault(source, {})
+        expr = _either(known[target], expr) if target in known else expr
+        known[target] = named(expr) if size(expr) > _MAX_UNNAMED else expr
+        entering[target][source] = None
+
+    def for_each(users: int, expr: Expr) -> Expr:
+        return named(expr) if users > 1 and size(expr) > 2 else expr
+
+    for source, expr, target in edges:
+        if len(leaving) == 1:
+            link(None, EMPTY, source)
+        link(source, expr, target)
+    for state in list(leaving)[:0:-1]:
+        outs = leaving.pop(state)
+        loop = repeat(outs.pop(state, EMPTY), 0, None)
+        sources = [source for source in entering.pop(state, ()) if source in leaving]
+        loop = for_each(len(outs), loop)
+        outs = {target: for_each(len(sources), _then(loop, expr)) for target, expr in outs.items()}
+        for source in sources:
+            before = for_each(len(outs), leaving[source].pop(state))
+            for target, after in outs.items():
+                link(source, _then(before, after), target)
+    return leaving[None]
+
+
+def _then(first: Expr, second: Expr) -> Expr:
+    """Runs of the same part become counts again, and letters texts."""
+    heads, tails = (part.items if isinstance(part, Seq) else (part,) for part in (first, second))
+    if not heads or not tails:
+        return seq([first, second])
+    middle: tuple[Expr, ...] = heads[-1], tails[0]
+    match middle:
+        case (head, Repeat(item, least, most)) if item is head:
+            middle = (Repeat(item, least + 1, most and most + 1),)
+        case (Text(head_text), Text(tail_text)):
+            middle = (Text(head_text + tail_text),)
+        case (head, tail) if head is tail:
+            middle = (Repeat(head, 2, 2),)
+    return seq([*heads[:-1], *middle, *tails[1:]])
+
+
+def _either(first: Expr, second: Expr) -> Expr:
+    if first is not EMPTY and second is not EMPTY:
+        return alt([*(first.items if isinstance(first, Alt) else [first]), second])
+    other = second if first is EMPTY else first
+    if isinstance(other, Repeat) and other.least <= 1:
+        return Repeat(other.item, 0, other.most)
+    return repeat(other, 0, 1)

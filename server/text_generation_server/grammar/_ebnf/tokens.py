@@ -1,0 +1,125 @@
+"""References to a model's tokens, as GBNF and llguidance write them. Each stands for its token's text."""
+
+import re
+from contextlib import suppress
+
+from .._errors import GrammarError, brief
+from .._ir import charsets as charsets
+from .._ir.expr import (
+    EMPTY,
+    Expr,
+    Ref,
+    Repeat,
+    Rules,
+    Text,
+    alt,
+    children,
+    count,
+    intersection_of,
+    rebuild,
+    repeat,
+    seq,
+)
+from .._regex.look_around import ANY_CHARACTER, ANYTHING, END
+from .._tokenizer.token_index import TokenIndex
+from .intersections import as_class
+from .lexemes import regular_rules
+from .terminals import Match, Terminal, spelled_out
+
+END_OF_TEXT = "%end"
+
+_IDS = re.compile(r"<\[(\^?)(\*|[0-9]+(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*)\]>")
+_MARKER = re.compile(r"<.+>|\[.+\]")
+_MAX_BARRED = 32  # texts that free text may not hold
+
+
+class TokenReferences:
+    """Adds the rules for them to `rules`, and to `terminals` if a token ends the text."""
+
+    def __init__(self, tokens: TokenIndex | None, rules: Rules, terminals: dict[str, Terminal]) -> None:
+        self._tokens = tokens
+        self._rules = rules
+        self._terminals = terminals
+        self._markers: dict[str, None] = {}  # the texts of those that look like <think>
+        self.negated: dict[str, list[str]] = {}  # by the rule that stands for any other token
+
+    def read(self, written: str) -> Expr:
+        negated, name = written.startswith("!"), written.removeprefix("!")
+        if ids := _IDS.fullmatch(name):
+            negated ^= bool(ids[1]) or ids[2] == "*"
+            texts, ends = ([], False) if ids[2] == "*" else self._by_ids(ids[2])
+        elif name.startswith("<["):
+            raise GrammarError(f"can't read {brief(name)}; write ids as in <[7]> or <[7,10-20]>")
+        elif self._tokens and (special := self._tokens.special.get(name.encode())) is not None:
+            texts, ends = [], special in self._tokens.eos
+        else:
+            texts, ends = [name], False
+        if negated:
+            self.negated[written], self._rules[written] = texts, ANY_CHARACTER
+            return Ref(written)
+        if not texts and not ends:
+            raise GrammarError(
+                f"the token {brief(name)} is special or not a whole character, so it can't be in an answer; "
+                "write text in quotes"
+            )
+        self._markers |= dict.fromkeys(filter(_MARKER.fullmatch, texts if len(texts) == 1 else ()))
+        if ends:
+            self._rules[END_OF_TEXT], self._terminals[END_OF_TEXT] = EMPTY, Terminal(END, Match.FIRST)
+        return alt([*map(Text, texts), *[Ref(END_OF_TEXT)] * ends])
+
+    def bound_free_text(self) -> set[str]:
+        """Keeps negated tokens, and markers that the grammar names, out of the repeats that could hold them.
+
+        Returns the names of the rules that it has changed.
+        """
+        if not self.negated and not self._markers:
+            return set()
+        before, regular = dict(self._rules), regular_rules(self._rules)
+
+        def bounded(expr: Expr) -> Expr:
+            if isinstance(expr, Repeat) and (free := self._free_text(expr, regular)):
+                return free
+            parts = tuple(map(bounded, children(expr)))
+            return expr if parts == children(expr) else rebuild(expr, parts)
+
+        self._rules |= {name: bounded(body) for name, body in before.items()}
+        return {name for name, body in before.items() if self._rules[name] is not body}
+
+    def _free_text(self, expr: Repeat, regular: Rules) -> Expr | None:
+        item = expr.item
+        while isinstance(item, Ref) and item.name in regular and item.name not in self.negated:
+            item = regular[item.name]
+        if isinstance(item, Ref) and item.name in self.negated:
+            if expr.most is not None or expr.least > 1:
+                return None
+            barred, item = self.negated[item.name], ANY_CHARACTER
+        elif ranges := as_class(item, {name: regular[name] for name in regular.keys() - self.negated}):
+            fitting = (marker for marker in self._markers if len(marker) <= (expr.most or len(marker)))
+            if not (
+                barred := [text for text in fitting if not charsets.difference(charsets.of(text), ranges)]
+            ):
+                return None
+        else:
+            return None
+        if len(barred) > _MAX_BARRED:
+            raise GrammarError(f"at most {_MAX_BARRED} tokens can be kept out of free text; use a class")
+        holding = seq([ANYTHING, alt(map(Text, barred)), ANYTHING])
+        free = spelled_out(intersection_of([repeat(item, min(expr.least, 1), None)], [holding]), self._rules)
+        return free if expr.most is None and expr.least <= 1 else intersection_of([free, expr])
+
+    def _by_ids(self, listed: str) -> tuple[list[str], bool]:
+        """The texts of those that have one, and whether one ends the text."""
+        if not self._tokens or self._tokens.is_bytes:
+            raise GrammarError("a token's id means nothing here, without a model; write its text in quotes")
+        ids: set[int] = set()
+        size = len(self._tokens.text)
+        for low, _, high in (span.partition("-") for span in listed.split(",")):
+            if not count(low) <= count(high or low) < size:
+                span = brief(f"{low}-{high}" if high else low)
+                raise GrammarError(f"this model has no token {span}; its ids go from 0 up to {size - 1}")
+            ids.update(range(count(low), count(high or low) + 1))
+        texts: dict[str, None] = {}
+        for token in sorted(ids):
+            with suppress(UnicodeDecodeError):
+                texts[self._tokens.text[token].decode()] = None
+        return [text for text in texts if text], not ids.isdisjoint(self._tokens.eos)
