@@ -10,7 +10,7 @@ LIST_RAY := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["ray"], sep="\n")
 
 .PHONY: install run test gpu-kit test-gpu test-stress test-cluster test-integrations test-install lint
-.PHONY: test-kernels bench bench-compare bench-accuracy bench-sampling proto clean
+.PHONY: test-agents test-kernels bench bench-compare bench-accuracy bench-sampling proto clean
 
 install: $(INSTALLED)
 
@@ -69,6 +69,9 @@ test-integrations: $(HOSTS)/llama_cpp/.built $(HOSTS)/vllm/.built $(HOSTS)/trito
 	PYTHONPATH=server:proto $(HOSTS)/vllm/bin/python -m pytest host-tests/test_vllm.py
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest host-tests/test_triton.py host-tests/test_converted.py
 	$(BIN)/pytest host-tests/test_quantized.py
+
+test-agents: $(HOSTS)/agents/.built
+	CUDA_VISIBLE_DEVICES= LAUNCHER=$(BIN)/text-generation-launcher $(HOSTS)/agents/bin/python -m pytest host-tests/test_agents.py $(ARGS)
 
 test-kernels: install
 	$(BIN)/pytest kernel-tests $(ARGS)

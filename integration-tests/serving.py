@@ -1,6 +1,7 @@
 """Starts the real launcher and talks to it over real sockets."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -12,7 +13,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-LAUNCHER = Path(sys.executable).with_name("text-generation-launcher")
+# Tests that run in another environment name the project's.
+LAUNCHER = Path(os.environ.get("LAUNCHER") or Path(sys.executable).with_name("text-generation-launcher"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -76,6 +76,11 @@ def test_openai_routes_refuse_in_their_own_shape(guarded):
     assert response.json()["error"].keys() == {"message", "type", "param", "code"}
 
 
+def test_anthropics_routes_refuse_in_their_own_shape(guarded):
+    response = guarded.http.post("/v1/messages?beta=true", headers={"x-api-key": "wrong"})
+    assert (response.status_code, response.json()["error"]["type"]) == (401, "authentication_error")
+
+
 def test_the_playgrounds_files_need_no_key(guarded):
     paths = ("/playground", "/playground/main.js", "/playground/check")
     assert [guarded.http.get(path).status_code for path in paths] == [200, 200, 401]

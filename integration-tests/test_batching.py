@@ -126,6 +126,7 @@ def test_hanging_up_cancels_running_and_queued_requests(single_file, route):
     with open_endless_request(single_file, route), open_endless_request(single_file, route):
         refusal = wait_for_status(single_file, 429)
         assert (refusal.json()["error_type"], refusal.headers["retry-after"]) == ("overloaded", "1")
+        assert single_file.http.post("/v1/messages").json()["error"]["type"] == "rate_limit_error"
         assert single_file.http.get("/health").status_code == 200
     wait_for_status(single_file, 422)
     assert single_file.generate("a", max_new_tokens=2)["details"]["generated_tokens"] == 2

@@ -219,3 +219,14 @@ def test_no_key_is_checked_and_no_origin_allowed_by_default(server):
     answer = server.http.post("/tokenize", json={"inputs": "a"}, headers=page)
     assert (preflight.status_code, answer.status_code) == (403, 403)
     assert not [name for name in (*preflight.headers, *answer.headers) if name.startswith("access-control")]
+
+
+def test_detokenize_undoes_tokenize(server):
+    def joined(tokens, **fields):
+        return server.http.post("/detokenize", json={"tokens": tokens, **fields})
+
+    text = " Grüße,  😀<|im_end|>\n"
+    ids = [token["id"] for token in server.post(text, "/tokenize").json()]
+    assert joined(ids).json() == {"prompt": text}
+    assert joined(ids, skip_special_tokens=True).json() == {"prompt": text.replace("<|im_end|>", "")}
+    assert [joined(tokens).status_code for tokens in ([], [49152], [-1], "a")] == [200, 422, 422, 422]

@@ -11,6 +11,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+from agent_routes import create_message, prompt_tokens, respond, text_of
 from manual import ROOT, commands
 from PIL import Image
 from serving import Server, token_ids
@@ -88,6 +89,27 @@ def test_only_the_same_image_shares_a_prefix(vision):
     assert again_usage["prompt_tokens_details"]["cached_tokens"] >= usage["prompt_tokens"] - 16
     assert other_usage["prompt_tokens_details"]["cached_tokens"] == 0
     assert first == again != different
+
+
+def test_responses_and_messages_show_an_image_as_a_chat_does(vision):
+    url = data_uri(file_of(noise(7)))
+    expected = chat(vision, part(url), "What?")
+    text, tokens = expected["choices"][0]["message"]["content"], expected["usage"]["prompt_tokens"]
+
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "What?"}]
+    response = respond(vision, input=[{"role": "user", "content": parts}], max_output_tokens=4)
+    assert (text_of(response["output"][0]), response["usage"]["input_tokens"]) == (text, tokens)
+
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    blocks = [{"type": "image", "source": source}, {"type": "text", "text": "What?"}]
+    reply = create_message(vision, [{"role": "user", "content": blocks}], max_tokens=4)
+    assert (reply["content"][0]["text"], prompt_tokens(reply)) == (text, tokens)
+
+    result = [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": blocks}]}]
+    assert prompt_tokens(create_message(vision, result, max_tokens=1)) > tokens
+    source["data"] = "AAAA"
+    refusal = vision.http.post("/v1/messages", json={"messages": result, "max_tokens": 1}).json()
+    assert refusal["error"]["message"].startswith("`messages.0.content.0.content.0`: ")
 
 
 def test_chat_makes_the_processors_prompt(vision, reference):

@@ -10,6 +10,10 @@ TOOLS = [
     {"type": "function", "function": {"name": "wait", "parameters": {"properties": {"on": {"const": 1}}}}}
 ]
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 24}
+RESPONSE = {"input": "Hi", "max_output_tokens": 3, "top_logprobs": 1}
+WAIT = {"type": "function", **TOOLS[0]["function"]}
+CALLING = {"input": "Hi", "max_output_tokens": 24, "tools": [WAIT], "tool_choice": "required"}
+USING = CHAT | {"tools": [TOOLS[0]["function"]], "tool_choice": {"type": "any"}}
 RICH = {"details": True, "top_n_tokens": 2, "max_new_tokens": 3, "grammar": {"type": "regex", "value": "a+"}}
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 REQUESTS = [
@@ -28,11 +32,15 @@ REQUESTS = [
     ("/v1/chat/completions", CHAT | USAGE | {"tools": TOOLS, "tool_choice": "wait", "logprobs": True}),
     ("/v1/completions", {"prompt": "Hi there", "max_tokens": 2, "echo": True, "logprobs": 1} | USAGE),
     ("/invocations", CHAT | {"max_tokens": 2}),
+    *(("/v1/responses", body) for body in (CALLING, CALLING | {"stream": True}, RESPONSE | {"stream": True})),
+    *(("/v1/messages", body) for body in (USING, USING | {"stream": True}, CHAT | {"stream": True})),
 ]
 REFUSED = [
     ("/generate", {"inputs": ""}, 422),
     ("/v1/chat/completions", {"messages": []}, 400),
     ("/invocations", CHAT | {"n": 0}, 400),
+    ("/v1/responses", RESPONSE | {"previous_response_id": "resp_1"}, 404),
+    ("/v1/messages", {"messages": []}, 400),
 ]
 
 
@@ -65,13 +73,14 @@ def check(spec, operation, response):
 def test_every_operation_answers_its_example_as_described(server, spec):
     assert {"/generate", "/v1/chat/completions", "/health"} <= spec["paths"].keys()
     for path, methods in spec["paths"].items():
+        stored = server.http.post("/v1/responses", json=RESPONSE).json()["id"] if "{id}" in path else None
         for method, operation in methods.items():
             body = (
                 operation["requestBody"]["content"]["application/json"]["example"]
                 if method == "post"
                 else None
             )
-            response = server.http.request(method, path.format(name="any/name"), json=body)
+            response = server.http.request(method, path.format(name="any/name", id=stored), json=body)
             assert response.status_code == 200, response.text
             check(spec, operation, response)
 

@@ -4,6 +4,7 @@ import json
 
 import jsonschema
 import pytest
+from agent_routes import FUNCTION, TOOL, create_message, respond
 from serving import SMOLLM, Server, token_ids
 from tiny_models import save_tiny_model
 from transformers import AutoTokenizer
@@ -15,6 +16,7 @@ TEMPLATE = """\
 {% if tools %}{{ tools | tojson }}{% endif %}
 {% for message in messages %}
 <|im_start|>{{ message.role }}
+{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
 {{ message.content }}
 {%- for call in message.tool_calls or [] -%}
 [TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}
@@ -37,7 +39,7 @@ def thinker(tmp_path_factory):
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     save_tiny_model(folder, "llama2", vocab_size=49200, max_position_embeddings=1024, eos_token_id=EOS)
-    with Server(folder) as running:
+    with Server(folder, "--served-model-name", "thinker,ponderer") as running:
         yield running
 
 
@@ -188,3 +190,63 @@ def test_the_lead_in_of_a_choice_follows_the_thinking_and_is_not_returned(thinke
     (choice,) = thinker.http.post("/v1/chat/completions", json=body | fields).json()["choices"]
     written = "".join(entry["token"] for entry in choice["logprobs"]["content"])
     assert written.endswith(f'The best option is "{choice["message"]["content"]}')
+
+
+THINKING = {"logit_bias": liking(A), "chat_template_kwargs": OPENED}
+
+
+def test_usage_counts_the_thinking_with_its_end(thinker):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "thinking_budget": 4} | THINKING
+    usage = thinker.http.post("/v1/chat/completions", json=body).json()["usage"]
+    assert (usage["completion_tokens"], usage["completion_tokens_details"]) == (9, {"reasoning_tokens": 5})
+
+
+def test_a_reasoning_item_comes_before_the_call_and_back_into_the_prompt(thinker):
+    asked = {"tools": [FUNCTION], "tool_choice": "required", "parallel_tool_calls": False} | THINKING
+    response = respond(
+        thinker,
+        input="Hi",
+        thinking_budget=4,
+        include=["reasoning.encrypted_content"],
+        max_output_tokens=60,
+        **asked,
+    )
+    thought, call = response["output"]
+    assert (thought["content"], call["name"]) == ([{"type": "reasoning_text", "text": "aaaa"}], "weather")
+    assert response["usage"]["output_tokens_details"] == {"reasoning_tokens": 5}
+
+    def tokens(*items):
+        result = {"type": "function_call_output", "call_id": call["call_id"], "output": "9"}
+        body = {"input": [{"role": "user", "content": "Hi"}, *items, call, result]}
+        return thinker.http.post("/v1/responses/input_tokens", json=body).json()["input_tokens"]
+
+    forms = [thought | {"content": None}, thought | {"encrypted_content": None}, {"id": thought["id"]}]
+    assert {tokens(form) for form in forms} == {tokens(thought)}
+    assert tokens(thought) > tokens() == tokens(thought | {"content": None, "encrypted_content": "gAAAA"})
+
+
+def test_a_message_has_thinking_only_if_it_asks_and_may_omit_its_text(thinker):
+    assert create_message(thinker, "Hi", max_tokens=2, **THINKING)["content"] == [
+        {"type": "text", "text": "aa"}
+    ]
+    asked = {"tools": [TOOL], "tool_choice": {"type": "tool", "name": "weather"}, "max_tokens": 60} | THINKING
+    enabled = {"type": "enabled", "budget_tokens": 4}
+    shown, call = create_message(thinker, "Hi", thinking=enabled, **asked)["content"]
+    omitted, _ = create_message(thinker, "Hi", thinking=enabled | {"display": "omitted"}, **asked)["content"]
+    assert (shown["thinking"], omitted["thinking"], call["name"]) == ("aaaa", "", "weather")
+
+    def tokens(*blocks):
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": [*blocks, call]}]
+        return thinker.http.post("/v1/messages/count_tokens", json={"messages": turns}).json()["input_tokens"]
+
+    assert tokens(shown) == tokens(omitted) > tokens()
+
+
+def test_the_model_goes_by_its_served_names(thinker):
+    assert [model["id"] for model in thinker.http.get("/v1/models").json()["data"]] == ["thinker", "ponderer"]
+    assert [thinker.http.get(f"/v1/models/{name}").json()["id"] for name in ("ponderer", "b")] == [
+        "ponderer",
+        "thinker",
+    ]
+    assert respond(thinker, input="Hi", max_output_tokens=1)["model"] == "thinker"
+    assert 'model_name="thinker"' in thinker.http.get("/metrics").text

@@ -10,10 +10,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import jsonschema
+import openai
 import pytest
 import torch
 import transformers
+from agent_routes import RESPONSES, response_events
 from logits_processor_zoo import transformers as zoo
 from manual import ROOT, commands, curl, snippets
 from serving import SMOLLM, Server, token_ids
@@ -145,6 +148,26 @@ def test_the_walk_through_and_the_bundled_warpers(server):
     assert not text(**use("discourage", token_ids=[827], by=50)).startswith(" two")
     assert "wo, on" not in text(**use("banned_phrases", phrases=["wo, on"]))
     assert text(**use("dry")).count("two, one") <= 1
+
+
+def test_each_protocol_ends_a_failed_stream_in_its_own_way(server):
+    failing = use("witness", fail_at=2) | {"temperature": 0}
+    *_, error, failed = response_events(
+        server.http.post(RESPONSES, json={"input": PROMPT, "stream": True} | failing)
+    )
+    assert (error["type"], failed["response"]["error"]["message"]) == ("error", error["message"])
+    assert [item["status"] for item in failed["response"]["output"]] == ["incomplete"]
+    asked = {"model": "any", "stream": True, "extra_body": failing}
+    with (
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="a") as client,
+        pytest.raises(openai.APIError, match="as asked"),
+    ):
+        list(client.responses.create(input=PROMPT, **asked))
+    with (
+        anthropic.Anthropic(base_url=server.url, api_key="a") as client,
+        pytest.raises(anthropic.APIError, match=r"api_error.*as asked"),
+    ):
+        list(client.messages.create(messages=[{"role": "user", "content": PROMPT}], max_tokens=9, **asked))
 
 
 def test_a_failing_warper_ends_its_own_request_and_is_closed(server, folder):

@@ -173,6 +173,8 @@ class RequestFlags(Section, title="requests"):
     max_client_batch_size: int = flag(1024, _POSITIVE, "prompts in one request")
     payload_limit: int = flag(32 << 20, _POSITIVE, "bytes in a request's body")
     validation_workers: int = flag(2, _POSITIVE, "threads that tokenize long prompts")
+    response_store_bytes: int = flag(128 << 20, _NATURAL, "of stored responses; 0 stores none")
+    response_store_seconds: float = flag(86400, _SECONDS, "how long /v1/responses keeps one")
 
 
 class ConnectionFlags(Section, title="connections"):

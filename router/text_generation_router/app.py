@@ -11,8 +11,10 @@ from starlette.exceptions import HTTPException
 from text_generation_proto.browser_guard import HEALTH_PATHS
 from text_generation_proto.dialects import ErrorResponse, dialect_of
 from text_generation_proto.generate_pb2 import WarpersResponse
+from text_generation_router.api.anthropic import routes as anthropic
 from text_generation_router.api.openai import chat, completions
 from text_generation_router.api.openapi.spec import METRICS_TYPE, docs_routes
+from text_generation_router.api.responses.routes import ResponsesApi
 from text_generation_router.api.tgi import generate, sagemaker, tokenize, vertex
 from text_generation_router.errors import NotFound, RequestError, Unhealthy, WrongMethod
 from text_generation_router.frontend.context import AppContext
@@ -22,6 +24,8 @@ from text_generation_router.playground import page, routes
 _POST_ROUTES: dict[str, Handler] = {
     "/v1/chat/completions": chat.chat_completions,
     "/v1/completions": completions.completions,
+    "/v1/messages": anthropic.messages,
+    "/v1/messages/count_tokens": anthropic.count_tokens,
     "/generate": generate.generate,
     "/generate_stream": generate.generate_stream,
     "/": generate.generate_or_stream,
@@ -46,8 +50,10 @@ def create_app(context: AppContext) -> FastAPI:
 
         return respond
 
-    for path, handler in _POST_ROUTES.items():
+    responses = ResponsesApi(context)
+    for path, handler in (_POST_ROUTES | responses.post_routes()).items():
         app.add_route(path, endpoint(handler), methods=["POST"])
+    app.include_router(responses.store_routes())
 
     async def health(request: Request) -> Response:
         if not context.engine.healthy:

@@ -111,6 +111,7 @@ async def _connect(settings: RouterSettings, tracer: Tracer | None) -> AppContex
     chat = _chat_model(settings, model, tokenizer)
     lengths = {
         "messages": (settings.max_messages, "--max-messages"),
+        "input": (settings.max_messages, "--max-messages"),
         "tools": (settings.max_tools, "--max-tools"),
         "instances": min(
             (settings.max_client_batch_size, "--max-client-batch-size"),

@@ -17,7 +17,10 @@ from text_generation_router.telemetry.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 _ID = re.compile(rb"[A-Za-z0-9_.:-]{1,128}")
-_NOT_GENERATING = ("/tokenize", "/chat_tokenize", "/detokenize", "/playground/check")
+_NOT_GENERATING = (
+    *("/tokenize", "/chat_tokenize", "/detokenize", "/playground/check"),
+    *("/v1/messages/count_tokens", "/v1/responses/input_tokens"),
+)
 # TGI's names for the kinds of failure, where they are not its error types.
 _KINDS = {"template_error": "template", "tool_error": "validation", "healthcheck": "overloaded"}
 

@@ -111,19 +111,19 @@ class _ChatChoiceWriter:
     def _logprobs(self, generation: Generation, among: range) -> dict[str, Any] | None:
         if not self._body.logprobs:
             return None
-        content = [
-            self._entry(token)
-            | {"top_logprobs": list(map(self._entry, token.top[: self._body.top_logprobs]))}
-            for token in shown_tokens(generation, among)
-        ]
+        content = token_logprobs(generation, among, self._body.top_logprobs, self._token_bytes)
         return {"content": content, "refusal": None}
 
-    def _entry(self, token: Token) -> dict[str, Any]:
-        return {
-            "token": token.text,
-            "logprob": logprob(token.logprob),
-            "bytes": list(token.text.encode() if token.cut else self._token_bytes[token.id]),
-        }
+
+def token_logprobs(
+    generation: Generation, among: range, alternatives: int | None, token_bytes: list[bytes]
+) -> list[dict[str, Any]]:
+    def entry(token: Token) -> dict[str, Any]:
+        piece = token.text.encode() if token.cut else token_bytes[token.id]
+        return {"token": token.text, "logprob": logprob(token.logprob), "bytes": list(piece)}
+
+    tokens = shown_tokens(generation, among)
+    return [entry(token) | {"top_logprobs": list(map(entry, token.top[:alternatives]))} for token in tokens]
 
 
 def _call(call: ParsedCall, arguments: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Rewrites a message, as agent frameworks store and replay it, in the form that a chat takes."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -17,7 +18,7 @@ _REASONING_KEYS = ("thinking", "reasoning", "reasoning_content", "text", "conten
 def respell_message(given: dict[str, Any]) -> dict[str, Any]:
     role, content = given.get("role"), given.get("content")
     if role in _RESULT_ROLES:
-        content = _result(content) if "content" in given else ""
+        content = result_content(content, _is_media) if "content" in given else ""
     if isinstance(content, dict):
         content = [content]
     if isinstance(content, list):
@@ -43,13 +44,13 @@ def _part(part: Any) -> Any:
     return part | {"type": "text"} if _type_of(part) in _TEXT_TYPES else part
 
 
-def _result(value: Any) -> Any:
+def result_content(value: Any, is_media: Callable[[Any], bool]) -> Any:
     """Whatever is not text or content parts is the tool's own data, which the model reads as JSON."""
     if isinstance(value, str):
         return value
     items = value if isinstance(value, list) else [value]
-    if any(map(_is_media, items)) or (items and all(map(_is_text, items))):
-        return [each if _is_media(each) or _is_text(each) else _json(each) for each in items]
+    if any(map(is_media, items)) or (items and all(map(_is_text, items))):
+        return [_part(each if is_media(each) or _is_text(each) else _json(each)) for each in items]
     return _json(value)
 
 

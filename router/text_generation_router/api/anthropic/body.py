@@ -1,0 +1,142 @@
+"""The body of a request for a message."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator
+
+from text_generation_router.api.openai.past_turns import result_content
+from text_generation_router.api.translation.fields import (
+    ONE_ANSWER,
+    ProtocolBody,
+    TypedObject,
+)
+from text_generation_router.frontend.fields import CheckedModel, Count, CountOrZero, Items, StrictModel
+from text_generation_router.frontend.unsupported import Unsupported
+
+
+class BlockSource(TypedObject):
+    needs: ClassVar = {
+        "base64": ("media_type", "data"),
+        "url": ("url",),
+        "text": ("data",),
+        "content": ("content",),
+    }
+
+    media_type: str | None = None
+    data: str | None = None
+    url: str | None = None
+    content: "str | Items[ContentBlock] | None" = None
+
+
+class MessagesTool(StrictModel):
+    model_config = ConfigDict(extra="allow")
+
+    type: str | None = Field(
+        default=None, description="Anthropic's own tools are refused, but for tool search"
+    )
+    name: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    defer_loading: bool | None = Field(default=None, description="Hidden until a block refers to it")
+
+
+class ToolChange(TypedObject):
+    needs: ClassVar = {"tool_reference": ("name",), "tool_definition": ("definition",)}
+
+    name: str | None = None
+    definition: MessagesTool | None = None
+
+
+class ContentBlock(TypedObject):
+    needs: ClassVar = {
+        "text": ("text",),
+        "image": ("source",),
+        "document": ("source",),
+        "search_result": ("source", "content"),
+        "thinking": ("thinking",),
+        "redacted_thinking": (),
+        "tool_use": ("id", "name"),
+        "tool_result": ("tool_use_id",),
+        "tool_reference": ("tool_name",),
+        "tool_addition": ("tool",),
+        "tool_removal": ("tool",),
+    }
+    media: ClassVar = {
+        **dict.fromkeys(("document", "search_result"), ("source",)),
+        "image": ("source", "data"),
+        "tool_reference": ("tool_name",),
+    }
+
+    text: str | None = None
+    source: BlockSource | str | None = None
+    title: str | None = None
+    context: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | str | None = None
+    tool_use_id: str | None = None
+    content: "str | Items[ContentBlock]" = ""
+    is_error: bool | None = None
+    status: str | None = None
+    tool_name: str | None = None
+    tool: ToolChange | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _any_result(cls, given: Any, info: ValidationInfo) -> Any:
+        is_result = info.data.get("type") == "tool_result"
+        return result_content(given, cls.is_media) if is_result and given != [] else given
+
+
+class InputMessage(StrictModel):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[ContentBlock]
+
+
+class MessagesToolChoice(TypedObject):
+    needs: ClassVar = {"auto": (), "any": (), "tool": ("name",), "none": ()}
+
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class ThinkingConfig(TypedObject):
+    needs: ClassVar = dict.fromkeys(("enabled", "adaptive", "between_tools", "disabled"), ())
+
+    budget_tokens: CountOrZero | None = None
+    display: str | None = Field(default=None, description='With "omitted", only the signature holds it')
+
+
+class OutputConfig(CheckedModel):
+    format: dict[str, Any] | None = Field(
+        default=None, description='`{"type": "json_schema", "schema": ...}`, or any grammar'
+    )
+    effort: str | None = None
+
+
+class CountTokensBody(ProtocolBody):
+    """The chat route's further fields, such as `grammar` and `warpers`, work here too."""
+
+    refused: ClassVar = {
+        **ONE_ANSWER,
+        **dict.fromkeys(("mcp_servers", "container"), Unsupported("run the tools in your client")),
+        **dict.fromkeys(("thread", "compaction", "resumption"), Unsupported("send all of the `messages`")),
+        **dict.fromkeys(("logprobs", "top_logprobs", "n_probs"), Unsupported("use /v1/chat/completions")),
+    }
+
+    messages: Annotated[Items[InputMessage], Field(min_length=1)]
+    system: str | Items[ContentBlock] | None = None
+    tools: Items[MessagesTool] | None = None
+    tool_choice: MessagesToolChoice | None = None
+    thinking: ThinkingConfig | None = Field(default=None, description="Off by default")
+    output_config: OutputConfig | None = None
+    output_format: dict[str, Any] | None = Field(default=None, description="The old `output_config.format`")
+    stop_sequences: Items[str] | None = None
+
+
+class MessagesBody(CountTokensBody):
+    """The chat route's further fields, such as `grammar` and `warpers`, work here too."""
+
+    max_tokens: Count | Literal[-1]

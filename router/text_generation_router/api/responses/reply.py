@@ -1,0 +1,199 @@
+"""Writes a reply as a response, or as the events of one."""
+
+import time
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+from text_generation_proto.dialects import RESPONSES, to_json
+from text_generation_router.api.openai.chat import token_logprobs
+from text_generation_router.api.openai.common import model_name
+from text_generation_router.api.responses.request import ResponseRequest
+from text_generation_router.api.responses.store import StoredItem, StoredResponse, item_id
+from text_generation_router.api.translation.history import pack_thought
+from text_generation_router.api.translation.reply import Block, Event, ReplyWriter
+from text_generation_router.chat.reply import PartKind
+from text_generation_router.errors import Overloaded, RequestError
+from text_generation_router.frontend.context import AppContext
+
+# For each type of item: how its id starts, what its events call its text, and the key of that text.
+_ITEMS = {
+    "message": ("msg", "output_text", "text"),
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "function_call": ("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+}
+
+
+class ResponseWriter(ReplyWriter):
+    def __init__(
+        self, request: ResponseRequest, context: AppContext, keep: Callable[[StoredResponse], bool] | None
+    ) -> None:
+        """`keep` stores the response before its client can know that it has ended, and says if it did."""
+        super().__init__()
+        self._request = request
+        self._token_bytes = context.tokenizer.token_bytes
+        self._keep = keep
+        self._numbers = count()
+        self._logprobs: dict[int, list[dict[str, Any]]] = {}  # by block
+        self._reported = 0  # the tokens whose logprobs have been looked at
+        self._packs_thoughts = "reasoning.encrypted_content" in (request.body.include or ())
+        self._response = _new_response(request, context) | {"store": keep is not None}
+
+    def start(self) -> list[Event]:
+        return [self._event(name, response=self._response) for name in ("created", "in_progress")]
+
+    def whole(self) -> bytes:
+        return to_json(self._response).encode()
+
+    def fail(self, error: RequestError) -> list[Event]:
+        code = "rate_limit_exceeded" if isinstance(error, Overloaded) else "server_error"
+        output = [
+            self._item(block, "incomplete" if block is self._open else "completed") for block in self._blocks
+        ]
+        ending = {"status": "failed", "error": {"code": code, "message": str(error)}, "output": output}
+        failure = RESPONSES.error_event(error, next(self._numbers))
+        return [failure, self._event("failed", response=self._response | ending | {"store": False})]
+
+    def _opened(self, block: Block) -> list[Event]:
+        item = self._item(block, "in_progress")
+        if not block.call:
+            item["content"] = []
+        events = [self._event("output_item.added", output_index=block.index, item=item)]
+        return (
+            events
+            if block.call
+            else [*events, self._about(block, "content_part.added", part=self._part(block))]
+        )
+
+    def _grown(self, block: Block, text: str) -> list[Event]:
+        event = self._about(block, f"{_ITEMS[_type(block)][1]}.delta", delta=text)
+        if block.kind is PartKind.TEXT:
+            event["logprobs"] = self._new_logprobs(block)
+        return [event]
+
+    def _closed(self, block: Block) -> list[Event]:
+        _, name, key = _ITEMS[_type(block)]
+        events = [self._about(block, f"{name}.done", **{key: block.text})]
+        if block.kind is PartKind.TEXT:
+            if self.generation.finish_reason:
+                self._new_logprobs(block)  # those that waited for a stop string
+            events[0]["logprobs"] = self._logprobs.get(block.index, [])
+        if block.call:
+            events[0]["name"] = self._request.toolset.names[block.call.name]["name"]
+        else:
+            events.append(self._about(block, "content_part.done", part=self._part(block)))
+        return [*events, self._event("output_item.done", output_index=block.index, item=self._final(block))]
+
+    def _ended(self) -> list[Event]:
+        usage, cut = self.usage, self.generation.finish_reason == "length"
+        output = list(map(self._final, self._blocks))
+        self._response = self._response | {
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "completed_at": None if cut else int(time.time()),
+            "output": output,
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.generated,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.generated,
+            },
+        }
+        if self._keep:
+            inputs = self._request.items
+            items = [*inputs, *(StoredItem(item["id"], to_json(item).encode()) for item in output)]
+            self._response["store"] = self._keep(StoredResponse(self.whole(), items, len(inputs)))
+        return [self._event("incomplete" if cut else "completed", response=self._response)]
+
+    def _event(self, name: str, **fields: Any) -> Event:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _about(self, block: Block, name: str, **fields: Any) -> Event:
+        place = {"item_id": self._id(block), "output_index": block.index}
+        return self._event(name, **place, **({} if block.call else {"content_index": 0}), **fields)
+
+    def _id(self, block: Block) -> str:
+        return item_id(_ITEMS[_type(block)][0], self._request.id, len(self._request.items) + block.index)
+
+    def _final(self, block: Block) -> dict[str, Any]:
+        return self._item(block, "incomplete" if block.cut else "completed")
+
+    def _item(self, block: Block, status: str) -> dict[str, Any]:
+        item = {"id": self._id(block), "type": (kind := _type(block)), "status": status}
+        if call := block.call:
+            names = self._request.toolset.names[call.name]
+            return {**item, "call_id": f"call_{call.id}", **names, _ITEMS[kind][2]: block.text}
+        if block.kind is PartKind.TEXT:
+            return {**item, "role": "assistant", "content": [self._part(block)]}
+        packed = (
+            {"encrypted_content": pack_thought(block.text)} if self._packs_thoughts and block.pieces else {}
+        )
+        return {**item, "summary": [], "content": [self._part(block)], **packed}
+
+    def _part(self, block: Block) -> dict[str, Any]:
+        if block.kind is PartKind.THOUGHT:
+            return {"type": "reasoning_text", "text": block.text}
+        logprobs = self._logprobs.get(block.index, [])
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
+
+    def _new_logprobs(self, block: Block) -> list[dict[str, Any]]:
+        body, generation = self._request.body, self.generation
+        if not body.wants_logprobs:
+            return []
+        among = range(max(self._reported, generation.reasoning_tokens), len(generation.tokens))
+        self._reported = among.stop
+        entries = token_logprobs(generation, among, body.top_logprobs, self._token_bytes)
+        self._logprobs.setdefault(block.index, []).extend(entries)
+        return entries
+
+
+def _type(block: Block) -> str:
+    if block.call:
+        return "custom_tool_call" if block.call.custom else "function_call"
+    return "message" if block.kind is PartKind.TEXT else "reasoning"
+
+
+def _new_response(request: ResponseRequest, context: AppContext) -> dict[str, Any]:
+    """It repeats the request's settings as they are applied, so `tools` lacks those that can't run here."""
+    body = request.body
+    given = body.model_dump(
+        include={
+            "instructions",
+            "previous_response_id",
+            "max_output_tokens",
+            "temperature",
+            "top_p",
+            "top_logprobs",
+        }
+    )
+    choice = body.tool_choice or "auto"
+    return {
+        "id": request.id,
+        "object": "response",
+        "created_at": int(time.time()),
+        "completed_at": None,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "model": model_name(body.model, context),
+        "output": [],
+        "usage": None,
+        **given,
+        "tools": [tool.model_dump(exclude_unset=True) for tool in request.tools],
+        "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
+        "text": {"format": _shown_format(body.text.format if body.text else None), "verbosity": "medium"},
+        "reasoning": {"effort": body.reasoning and body.reasoning.effort, "summary": None},
+        "truncation": "disabled",
+        "background": False,
+        "metadata": body.metadata or {},
+    }
+
+
+def _shown_format(given: dict[str, Any] | None) -> dict[str, Any]:
+    """OpenAI's types have no place for our other grammars, whose answers are text to a client."""
+    if given and given.get("type") == "json_schema" and isinstance(given.get("schema"), dict):
+        return {"name": "answer"} | given
+    return {"type": "json_object" if given and given.get("type") == "json_object" else "text"}

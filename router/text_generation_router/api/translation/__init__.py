@@ -1,0 +1,1 @@
+"""What the protocols that are rewritten as a chat have in common."""

@@ -1,0 +1,61 @@
+"""The bases of a protocol's body, and of the typed objects in it."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import ConfigDict, Field, model_validator
+
+from text_generation_router.api.openai.messages import ChatBody
+from text_generation_router.frontend.fields import CheckedModel, StrictModel
+from text_generation_router.frontend.unsupported import Unsupported
+
+ONE_ANSWER = dict.fromkeys(
+    ("n", "n_cmpl", "num_return_sequences"), Unsupported("a reply holds one answer; use `best_of`", (1,))
+)
+
+
+class ProtocolBody(CheckedModel):
+    """Its extra fields go to the chat route, which acts on them or refuses them."""
+
+    model_config = ConfigDict(extra="allow")
+    other_names = (*ChatBody.model_fields, *ChatBody.other_names)
+
+    model: Annotated[str, Field(max_length=1024)] | None = Field(default=None, description="Any name will do")
+    stream: bool | None = None
+    temperature: float | None = Field(default=None, description="0 is greedy")
+    top_p: float | None = None
+
+
+class TypedObject(StrictModel):
+    """An object whose `type` decides which of its fields it needs."""
+
+    needs: ClassVar[Mapping[str, tuple[str, ...]]]
+    media: ClassVar[
+        Mapping[str, tuple[str, ...]]
+    ] = {}  # types in a result, and fields that they are known by
+
+    type: str
+
+    @classmethod
+    def type_of(cls, given: dict[str, Any]) -> Any:
+        return given.get("type")
+
+    @classmethod
+    def is_media(cls, given: Any) -> bool:
+        """Whether this is a part other than text. A tool's own data may have such a `type` too."""
+        kind = given.get("type") if isinstance(given, dict) else None
+        return isinstance(kind, str) and any(name in given for name in cls.media.get(kind, ()))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_type(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if not isinstance(kind := cls.type_of(given), str) or kind not in cls.needs:
+            fault = (
+                "`type` is missing" if kind is None else f"the type {str(kind)[:50]!r} is not supported here"
+            )
+            raise ValueError(f"{fault}; use one of {', '.join(cls.needs)}")
+        if missing := [name for name in cls.needs[kind] if given.get(name) is None]:
+            raise ValueError(f"the type {kind!r} needs `{missing[0]}`")
+        return given | {"type": kind}
