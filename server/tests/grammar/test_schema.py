@@ -349,3 +349,39 @@ def test_many_conditions_on_one_key():
 def test_what_is_refused_is_named(schema, mentions):
     with pytest.raises(GrammarError, match=mentions):
         build("json", schema)
+
+
+CLASH = {"type": "integer", "minimum": 6, "maximum": 2}
+
+
+@pytest.mark.parametrize(
+    ("schema", "blamed"),
+    [
+        (
+            record(a=DIGIT, b=CLASH, c=DIGIT),
+            '`b` is required, but no value fits {"type": "integer", "minimum": 6, "maximum": 2} '
+            "at #/properties/b",
+        ),
+        (record(a={"properties": {"z": CLASH}}, b=record(c=CLASH)), "at #/properties/b/properties/c"),
+        (record(a={"type": "array", "items": record(b=CLASH), "minItems": 1}), "`a[0].b`"),
+        (record(a={"$ref": "#/$defs/A"}) | {"$defs": {"A": record(b=CLASH)}}, "#/$defs/A/properties/b"),
+        (record(a={"anyOf": [record(b=CLASH), CLASH]}), "`a.b`"),
+        ({"allOf": [record(a=DIGIT), record(a={"type": "string", "maxLength": 3})]}, "`a`"),
+        (
+            {"allOf": [record(a=DIGIT), record(a={"minimum": 10})]},
+            '{"minimum": 10} at #/allOf/1/properties/a',
+        ),
+        (record(a={"enum": []}), '`a` is required, but no value fits {"enum": []}'),
+        (record(a={"type": "integer", "enum": ["1"]}), "`a`"),
+        (record(a={"type": "string", "pattern": "^a$", "minLength": 2}), "`a`"),
+        (record(a={"type": "array", "minItems": 2, "maxItems": 1}), '"minItems": 2, "maxItems": 1'),
+        (record(a={"type": "object", "required": ["b"], "additionalProperties": False}), "`a.b`"),
+        (record(a=record(next={"$ref": "#/properties/a"})), "recursion through `a.next"),
+        (record(a={"items": {"$ref": "#"}}, b=record(c=False), d={"items": {"$ref": "#"}}), "`b.c`"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unsatisfiable_schema_names_the_property(schema, blamed):
+    with pytest.raises(GrammarError, match="unsatisfiable") as raised:
+        build("json", schema)
+    assert blamed in str(raised.value)

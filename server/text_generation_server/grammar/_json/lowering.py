@@ -18,6 +18,7 @@ from .shapes import NUMBER, OBJECT, STRING, WORD, Array, Number, Object, Shape, 
 from .shuffled_objects import ShuffledObjectWriter
 from .strings import ANY_CHARACTER, Strings, is_scarce, quoted, spelling
 from .unique_items import DistinctItems
+from .unsatisfiable import explain
 from .value_writer import ValueWriter
 
 MAX_STEPS = 1_000_000  # intersections and states in one schema, 5 to 10 µs each
@@ -45,22 +46,24 @@ def lower_schema(
     if only_objects:
         root = formulas.all([root, formulas.node(Op.SHAPES, (OBJECT,))])
     try:
-        return _lower(root, formulas, builder, extra_keys, key_order)
+        return _lower(root, reader, builder, extra_keys, key_order)
     except GrammarError as error:
         if reader.caveat:
             raise GrammarError(f"{error}. {reader.caveat}") from None
         raise
 
 
-def _lower(root: Node, formulas: Formulas, builder: IRBuilder, extra_keys: bool, key_order: str) -> GrammarIR:
-    strings = Strings()
+def _lower(
+    root: Node, reader: SchemaReader, builder: IRBuilder, extra_keys: bool, key_order: str
+) -> GrammarIR:
+    formulas, strings = reader.formulas, Strings()
     try:
         algebra = Algebra(formulas, strings, _STEPS_FOR_ALL_VALUES)
-        return SchemaLowering(algebra, builder, extra_keys, key_order).lower(root)
+        return SchemaLowering(algebra, builder, extra_keys, key_order).lower(root, reader)
     except OutOfSteps:
         builder.clear()
         algebra = Algebra(formulas, strings, MAX_STEPS)
-        return SchemaLowering(algebra, builder, extra_keys, key_order, tagged=True).lower(root)
+        return SchemaLowering(algebra, builder, extra_keys, key_order, tagged=True).lower(root, reader)
 
 
 class SchemaLowering(ValueWriter):
@@ -85,22 +88,31 @@ class SchemaLowering(ValueWriter):
         self._unique_arrays: set[str] = set()
         self._other_keys = self._scarce_keys = self._limited_keys = False
 
-    def lower(self, root: Node) -> GrammarIR:
-        start = self.value(root)
-        while self._put_off:
-            self._define(self._put_off.pop())
-        if self._reserved:
-            self.builder.prune()
-        rules, terminals = self.builder.rules, self.builder.terminals
-        if not isinstance(start, Ref) or (start.name not in rules and start.name not in terminals):
-            raise GrammarError(self._unsatisfiable(endless=start is not NOTHING))
+    def lower(self, root: Node, reader: SchemaReader) -> GrammarIR:
+        if (start := self._finished(root)) is None:
+            if self.left_out:
+                raise GrammarError(
+                    f"{self.left_out}; that is not supported, and no other value fits the schema"
+                )
+            why = explain(root, self.algebra, reader, lambda node: self._finished(node) is not None)
+            raise GrammarError(f"the schema is unsatisfiable: {why}")
         guarded = self._other_keys or self._unique_arrays
         uniqueness = (
             Uniqueness(frozenset(self._unique_arrays), self._scarce_keys, self._limited_keys)
             if guarded
             else None
         )
-        return GrammarIR(start.name, rules, terminals, uniqueness)
+        return GrammarIR(start.name, self.builder.rules, self.builder.terminals, uniqueness)
+
+    def _finished(self, node: Node) -> Ref | None:
+        """Its rule, with all that this needs written; None if it has no value."""
+        is_new, start = node not in self._values, self.value(node)
+        while self._put_off:
+            self._define(self._put_off.pop())
+        if is_new and self._reserved:
+            self.builder.prune()
+        names = self.builder.rules, self.builder.terminals
+        return start if isinstance(start, Ref) and any(start.name in each for each in names) else None
 
     def value(self, node: Node) -> Expr:
         """A reference, or NOTHING. One to a recursive rule may still turn out to match nothing."""
@@ -239,13 +251,6 @@ class SchemaLowering(ValueWriter):
                 'lower "minItems" or require less'
             )
         return length
-
-    def _unsatisfiable(self, endless: bool) -> str:
-        if self.left_out:
-            return f"{self.left_out}; that is not supported, and no other value fits the schema"
-        if endless:
-            return 'the schema is unsatisfiable: its "$ref" recursion never ends; make that part optional'
-        return "the schema is unsatisfiable: no value fits all of its keywords"
 
 
 @cache

@@ -70,7 +70,7 @@ class SchemaReader(Subschemas):
         self._mark_open = mark_open
         self._check_keywords = check_keywords
         self._sizes = sizes
-        self._read: dict[str, Node] = {}
+        self._read: dict[str, tuple[Node, SchemaLocation]] = {}
         self._links: dict[str, Node] = {}
         self._unread: list[tuple[Node, Callable[[], Node]]] = []
         self._depth = 0
@@ -131,13 +131,16 @@ class SchemaReader(Subschemas):
                 f"the schema at {location.where()} must be an object or a boolean, "
                 f"not {brief(location.value)}"
             )
-        if (node := self._read.get(location.pointer)) is None:
+        if location.pointer not in self._read:
             if self._check_keywords and not KNOWN_KEYS.issuperset(location.value):
                 check_slips(location, extra_keys=not self._mark_open)
             self._descend(location)
-            node = self._read[location.pointer] = self._keywords(self.visible(location))
+            self._read[location.pointer] = self._keywords(self.visible(location)), location
             self._depth -= 1
-        return node
+        return self._read[location.pointer][0]
+
+    def locations_of(self, node: Node) -> list[SchemaLocation]:
+        return [location for each, location in self._read.values() if each is node]
 
     def child(self, location: SchemaLocation, key: str | int) -> Node:
         schema = location.value[key]
