@@ -3,7 +3,7 @@
 import json
 import re
 
-from openai_routes import chat, complete
+from openai_routes import chat, complete, templated, user
 
 PROMPT = "The capital of France is"
 
@@ -12,6 +12,7 @@ def test_constraints_in_other_spellings_are_enforced(server):
     for fields in (
         {"regex": "grade [A-F]"},
         {"grammar": 'root ::= "grade " [A-F]'},
+        {"response_format": {"type": "grammar", "grammar": 'root ::= "grade " [A-F]'}},
         {"structured_outputs": {"choice": ["grade A", "grade B"]}},
     ):
         assert re.fullmatch("grade [A-F]", chat(server, "Hi", max_tokens=9, **fields)["message"]["content"])
@@ -30,6 +31,21 @@ def test_a_tools_input_schema_is_enforced(server):
     tools = [{"type": "function", "function": {"name": "set_oven", "input_schema": schema}}]
     choice = chat(server, "Heat the oven.", tools=tools, tool_choice="set_oven", max_tokens=60)
     assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {"degrees": 181}
+
+
+def test_an_exported_schema_has_one_reading_on_every_route(server):
+    degrees = {"type": "INT", "const": 181, "required": True, "items": None, "anyOf": []}
+    schema = {"type": "dict", "properties": {"rack": {"$ref": "#/$defs/Rack"}, "degrees": degrees}}
+    wanted, tools = '{"degrees": 181}', [{"name": "set_oven", "parameters": schema}]
+    answer = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}, "max_tokens": 40}
+    assert chat(server, "Hi", **answer)["message"]["content"] == wanted
+    assert complete(server, PROMPT, guided_json=json.dumps(schema), max_tokens=40)["text"] == wanted
+    vertex = server.http.post("/vertex", json={"instances": [{"inputs": PROMPT, "parameters": answer}]})
+    assert vertex.json()["predictions"] == [wanted]
+    assert wanted in server.generate(PROMPT, tools=tools, tool_choice="set_oven")["generated_text"]
+    for fields in (answer, {"tools": tools}):
+        prompt = templated(server, user("Hi"), **fields)
+        assert "{degrees: 181}" in prompt and "rack" not in prompt.lower()
 
 
 def test_generate_streams_and_lists_top_tokens_when_asked(server):

@@ -92,6 +92,8 @@ class Sketch:
         apart = self._apart and depth == 1 and bool(required)
         members = []
         for name, value in (properties | {name: True for name in required if name not in properties}).items():
+            if value is False:  # to name it would only tempt the model
+                continue
             key = _bare(name)
             shown = self._value(value, key, depth)
             if name in required:

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from text_generation_proto.formats import TOOL_NAME, TOOL_SCHEMA_KEYS
+from text_generation_proto.schemas import TypeNames, standard_schema, with_standard_schema
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend import unsupported
 from text_generation_router.frontend.near_misses import Compared, FieldNames
@@ -52,7 +53,22 @@ def _finite(value: dict[str, Any]) -> dict[str, Any]:
     return value
 
 
+def _state(info: ValidationInfo) -> BodyState:
+    return info.context or BodyState({}, {}, TypeNames())
+
+
+def _parameters(schema: dict[str, Any], info: ValidationInfo) -> Any:
+    return standard_schema(schema, _state(info).type_names, of_tool=True)
+
+
+def _format(field: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    return with_standard_schema(field, _state(info).type_names)
+
+
 _JsonObject = Annotated[dict[str, Any], AfterValidator(_finite)]
+# Schemas are made standard as the body is read, which is off the event loop if it is large.
+_Parameters = Annotated[_JsonObject, AfterValidator(_parameters)]
+_Format = Annotated[_JsonObject, AfterValidator(_format)]
 
 
 class StrictModel(BaseModel):
@@ -76,7 +92,7 @@ class CheckedModel(StrictModel):
         if not isinstance(given, dict):
             return read(given)
         given, origins = cls.respell(given)
-        lengths, compared = info.context or BodyState({}, {})
+        lengths, compared, _ = _state(info)
         fields = cls.__pydantic_fields__
         for name in lengths:  # before the items, since checking very many takes seconds
             if name in fields and isinstance(items := given.get(name), list):
@@ -129,7 +145,7 @@ class ToolFunction(CheckedModel):
 
     name: Annotated[str, Field(pattern=TOOL_NAME)]
     description: str | None = None
-    parameters: _JsonObject | None = Field(default=None, description="A JSON Schema")
+    parameters: _Parameters | None = Field(default=None, description="A JSON Schema")
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -185,7 +201,7 @@ class CommonOptions(CheckedModel):
     )
     do_sample: bool | None = None
     frequency_penalty: _Penalty | None = None
-    grammar: _JsonObject | None = Field(
+    grammar: _Format | None = Field(
         default=None, description='`{"type": "json" | "regex" | "choice" | "ebnf", "value": ...}`'
     )
     ignore_eos: bool | None = None
@@ -203,7 +219,7 @@ class CommonOptions(CheckedModel):
     )
     presence_penalty: _Penalty | None = None
     repetition_penalty: _Factor | None = None
-    response_format: _JsonObject | None = Field(
+    response_format: _Format | None = Field(
         default=None, description="In OpenAI's, TGI's or LoRAX's spelling"
     )
     stop_token_ids: Items[CountOrZero] | None = Field(default=None, description="Each ends free text")

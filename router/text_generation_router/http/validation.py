@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from text_generation_proto.schemas import TypeNames
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.http.json_body import FieldPath, field_name
 
@@ -28,11 +29,12 @@ class BodyState(NamedTuple):
 
     lengths: Lengths
     compared: dict[Any, str | None]  # the unknown names that they have met
+    type_names: TypeNames
 
 
 def validate(model: type[_Model], value: Any, lengths: Lengths | None = None) -> _Model:
     try:
-        return model.model_validate(value, context=BodyState(lengths or {}, {}))
+        return model.model_validate(value, context=BodyState(lengths or {}, {}, TypeNames()))
     except ValidationError as invalid:
         errors = invalid.errors(include_input=False, include_url=False)
     # For a union, the option that got furthest is the one that the client meant.

@@ -112,7 +112,7 @@ def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.yaml", "a: 1\na: 2", "line 2, column 1: not YAML"),
         ("a.yaml", "a: !!python/name:os.getcwd", "not YAML"),
-        ("a.yaml", "&a {items: *a}", "not JSON"),
+        ("a.yaml", "&a {items: *a}", "nested too deeply"),
         ("a.yaml", "just words", "neither a schema"),
         ("a.gbnf", 'root ::= "a"\nx ::= (', "line 2"),
         ("a.regex", "größe".encode("cp1252"), "line 1 is not valid utf-8"),
@@ -127,7 +127,7 @@ def test_samples_are_valid_varied_and_repeatable(run, name, content, check):
         ("a.yaml", "const: !!bool x", "not YAML"),
         ("a.yaml", "%YAML 1.3\n---\ntype: string", "not YAML"),
         ("a.yaml", "type: string\n---\ntype: integer", "expected a single document"),
-        ("a.yaml", "type: [string, null]", '"null" needs its quotes'),
+        ("a.yaml", "type: [strng, null]", "unknown type 'strng'"),
         ("a.json", '{"type": "json", "value": "{"}', "not valid JSON"),
     ],
     ids=range(22),
@@ -164,6 +164,11 @@ def test_keys_that_have_no_effect_are_pointed_out(run):
 def test_a_misspelt_keyword_is_refused_in_whatever_holds_the_schema(run, held):
     status, output = run("check", "a.json", json.dumps(held))
     assert (status, output.count("warning"), output.count("'maxPropertys' at # is no keyword")) == (2, 0, 1)
+
+
+def test_a_bare_null_among_types_is_the_type(run):
+    assert run("test", "a.yaml", "type: [str, null]", "--text", "null") == (0, "matches\n")
+    assert '"null" needs its quotes' in run("check", "a.yaml", "type: null")[1]
 
 
 def test_the_keys_of_yaml_keep_their_spelling(run):

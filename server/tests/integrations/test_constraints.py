@@ -37,6 +37,8 @@ def matches(grammar, text):
         {"type": "json", "value": Point},
         {"type": "json_schema", "value": {"schema": Point.model_json_schema()}},
         json.dumps({"type": "json", "value": Point.model_json_schema()}),
+        {"type": "json", "value": {"type": "dict", "properties": {"x": {"type": "int", "required": True}}}},
+        r'root ::= "{\"x\": 1}"',
     ],
 )
 def test_a_schema_allows_no_other_keys_as_on_the_server(grammar):
@@ -117,7 +119,7 @@ def test_a_tools_parameters_may_be_a_pydantic_model_or_missing():
 @pytest.mark.parametrize(
     ("grammar", "reason"),
     [
-        (r"\d+", "must be JSON"),
+        (r"\d+", "must be JSON or GBNF"),
         ("[" * 100_000, "nested too deeply"),
         ({"type": "object", "properties": {}}, "a JSON Schema goes into"),
         (Point(x=1), "a pydantic model"),

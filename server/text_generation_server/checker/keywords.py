@@ -38,7 +38,7 @@ def _slips(schema: Any, pointer: str) -> Iterator[str]:
             elif key in MAP_KEYWORDS and isinstance(value, dict):
                 for name, each in value.items():
                     yield from _slips(each, f"{pointer}/{key}/{name}")
-            elif key == "type" and None in (value if isinstance(value, list) else [value]):
+            elif key == "type" and value is None:
                 yield f"'type' at {pointer} has a bare null or nothing; the type \"null\" needs its quotes"
             elif not (key in KNOWN_KEYS or key.startswith(("$", "x-")) or likely_keyword(key, schema)):
                 yield f"{key!r} at {pointer} is no keyword, so it is ignored"

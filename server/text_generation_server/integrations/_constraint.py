@@ -13,6 +13,7 @@ from text_generation_proto.formats import (
     TOOL_SCHEMA_KEYS,
     ToolFormat,
 )
+from text_generation_proto.schemas import standard_schema, with_standard_schema
 from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
 from text_generation_server.grammar.internal import (
     CALLS,
@@ -77,7 +78,7 @@ def read_constraint(grammar: object) -> Constraint:
 
 def _read_grammar(grammar: dict[str, Any]) -> Constraint:
     if grammar.get("type") in ("json", "json_object", "json_schema"):
-        grammar["value"] = _as_schema(grammar["value"])
+        grammar = with_standard_schema(grammar | {"value": _as_schema(grammar["value"])})
         if grammar.get("extra_keys") is None:
             grammar["extra_keys"] = False  # as on the server
     return Constraint(read_source(grammar), closes=read_on_length(grammar) == "close")
@@ -132,7 +133,7 @@ def _schemas(tools: object) -> dict[str, dict[str, Any]]:
             raise GrammarError(f'tool {index} has "{astray[0]}" beside "function"; move it inside')
         if not isinstance(schema := _as_schema(tool_schema(function)), dict | None):
             raise GrammarError(f"the `parameters` of the tool {brief(name)} must be a JSON Schema object")
-        schemas[name] = schema or {"type": "object", "properties": {}}
+        schemas[name] = standard_schema(schema, of_tool=True) or {"type": "object", "properties": {}}
     return schemas
 
 

@@ -12,6 +12,7 @@ from vllm.v1.structured_output.backend_types import (
     StructuredOutputOptions,
 )
 
+from text_generation_proto.schemas import with_standard_schema
 from text_generation_server.grammar import Grammar, GrammarError, Vocabulary, compile_grammar
 from text_generation_server.grammar.internal import token_index
 
@@ -46,7 +47,8 @@ class GrammarBackend(StructuredOutputBackend):  # type: ignore[misc]
         as_json = {"type": "json", "whitespace": "compact" if compact else "spaced"}
         match request_type:
             case StructuredOutputOptions.JSON:
-                return {**as_json, "value": spec, "extra_keys": False, "check_keywords": True}
+                form = {**as_json, "value": spec, "extra_keys": False, "check_keywords": True}
+                return with_standard_schema(form)
             case StructuredOutputOptions.JSON_OBJECT:
                 return {**as_json, "value": {"type": "object"}}
             case StructuredOutputOptions.REGEX:
