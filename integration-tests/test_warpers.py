@@ -165,7 +165,7 @@ def test_each_protocol_ends_a_failed_stream_in_its_own_way(server):
         list(client.responses.create(input=PROMPT, **asked))
     with (
         anthropic.Anthropic(base_url=server.url, api_key="a") as client,
-        pytest.raises(anthropic.APIError, match=r"api_error.*as asked"),
+        pytest.raises(anthropic.APIError, match=r"as asked.*api_error"),
     ):
         list(client.messages.create(messages=[{"role": "user", "content": PROMPT}], max_tokens=9, **asked))
 
