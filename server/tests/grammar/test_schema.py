@@ -371,6 +371,7 @@ CLASH = {"type": "integer", "minimum": 6, "maximum": 2}
             {"allOf": [record(a=DIGIT), record(a={"minimum": 10})]},
             '{"minimum": 10} at #/allOf/1/properties/a',
         ),
+        ({"allOf": [{"type": "object"}, DIGIT]}, "no object fits"),
         (record(a={"enum": []}), '`a` is required, but no value fits {"enum": []}'),
         (record(a={"type": "integer", "enum": ["1"]}), "`a`"),
         (record(a={"type": "string", "pattern": "^a$", "minLength": 2}), "`a`"),

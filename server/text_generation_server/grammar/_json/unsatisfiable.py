@@ -7,7 +7,7 @@ from .algebra import Algebra
 from .document import SchemaLocation
 from .formulas import FALSE, Node, Op
 from .reader import KEYWORDS, SchemaReader
-from .shapes import Array, Object
+from .shapes import OBJECT, Array, Object
 
 _MAX_PATH = 200  # characters that are shown, from its end
 _MAX_VALUE = 40  # characters up to which a keyword's value is shown
@@ -29,8 +29,9 @@ def explain(root: Node, algebra: Algebra, reader: SchemaReader, has_value: Calla
     if node is FALSE and steps:
         return f"`{path}` is required, but it is not allowed or has no value"
     places = " and ".join(map(_keywords, _places(node, reader, steps[-1][1:] if steps else "")))
-    subject = f"`{path}` is required, but no value" if steps else "no value"
-    return f"{subject} fits {places or 'all of its keywords'}"
+    is_object = node.op is Op.ALL and any(part.parts == (OBJECT,) for part in node.parts)  # as arguments are
+    clash = f"no {'object' if is_object else 'value'} fits {places or 'all of its keywords'}"
+    return f"`{path}` is required, but {clash}" if steps else clash
 
 
 def _demands(node: Node, algebra: Algebra) -> Iterator[tuple[str, Node]]:
