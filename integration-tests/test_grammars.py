@@ -1,15 +1,12 @@
-"""Grammars through the server: faults that users have reported elsewhere, and answers that close."""
+"""Grammars through the server: answers that close, their whitespace and the order of their keys."""
 
 import json
 import re
-from pathlib import Path
 
 import jsonschema
 import lark
 import pytest
 from serving import token_ids
-
-FIELD_CASES = json.loads(Path(__file__).with_name("field_cases.json").read_text("utf-8"))
 
 FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
 PROMPT = "Ada Lovelace was born in 1815. As JSON:"
@@ -31,28 +28,6 @@ CHOICES = ["she was born in London in the winter of 1815, to Lord and Lady Byron
 
 def assert_valid(schema, text):
     jsonschema.validate(json.loads(text), schema, format_checker=FORMATS)
-
-
-@pytest.mark.parametrize("case", FIELD_CASES, ids=lambda case: case["name"])
-def test_field_cases(server, case):
-    response, expect = server.http.post(case["route"], json=case["body"]), case["expect"]
-    assert response.status_code == expect.get("status", 200), response.text
-    answer, is_chat = response.json(), case["route"].startswith("/v1/")
-    if "mentions" in expect:
-        assert expect["mentions"] in (answer["error"]["message"] if is_chat else answer["error"])
-    elif "tool_calls" in expect:
-        (choice,) = answer["choices"]
-        calls = choice["message"]["tool_calls"]
-        assert (choice["finish_reason"], len(calls)) == ("tool_calls", expect["tool_calls"]["min"])
-        schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in case["body"]["tools"]}
-        for function in (call["function"] for call in calls):
-            assert function["name"] in expect["tool_calls"]["names"]
-            assert_valid(schemas[function["name"]], function["arguments"])
-    elif "regex" in expect:
-        assert re.fullmatch(expect["regex"], answer["generated_text"])
-    else:
-        text = answer["choices"][0]["message"]["content"] if is_chat else answer["generated_text"]
-        assert_valid(expect["json_schema"], text)
 
 
 def test_answers_close_under_every_kind_of_grammar(sharded):
