@@ -73,7 +73,7 @@ def chat(server, *liked, **fields):
 def test_the_model_opens_a_block_and_the_budget_closes_it(thinker):
     message, _ = chat(thinker, OPEN, thinking_budget=3, max_tokens=7)
     assert message["reasoning_content"] == "<think>" * 3
-    assert message["content"] == "<think>"
+    assert message["content"] == "<think>" * 2
 
 
 def test_a_block_opened_by_the_prompt_admits_no_eos(thinker):
@@ -83,7 +83,7 @@ def test_a_block_opened_by_the_prompt_admits_no_eos(thinker):
 
 def test_the_model_may_close_the_block_or_never_open_it(thinker):
     message, reason = chat(thinker, CLOSE, max_tokens=3, thinking_budget=9, chat_template_kwargs=OPENED)
-    assert (message, reason) == ({"role": "assistant", "content": "</think>"}, "length")
+    assert (message, reason) == ({"role": "assistant", "content": "</think>" * 2}, "length")
     assert chat(thinker, A, max_tokens=3)[0] == {"role": "assistant", "content": "aaa"}
 
 

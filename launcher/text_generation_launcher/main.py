@@ -87,10 +87,11 @@ def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> N
     rank = torchrun.rank
     address = network.address_towards(torchrun.master_addr, torchrun.master_port)
     host.bind(address, flags.shard_port + rank, "--shard-port").close()  # before a long load
+    templates = _get_templates(flags) if rank == 0 else ChatTemplates()
     draft_folder = _get_draft_model(flags) if rank == 0 else None
     model_folder, model_sha = _get_model(flags)
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
-    settings = shard_settings(flags, private, rank, "", model_folder, draft_folder)
+    settings = shard_settings(flags, private, rank, "", model_folder, draft_folder, templates)
     settings = under_torchrun(settings, flags, torchrun, address, model_sha)
     shard = Child(f"shard {rank}", "text_generation_server", settings)
     watchdog = ShardWatchdog(shard, settings.ping_seconds)
@@ -105,8 +106,7 @@ def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> N
 
 
 def _start(flags: Flags, listener: socket.socket, cleanup: ExitStack) -> Supervisor:
-    path = flags.tokenizer_config_path
-    templates = read_chat_templates(path) if path else ChatTemplates()
+    templates = _get_templates(flags)
     draft_folder = None if flags.shard_host else _get_draft_model(flags)
     model_folder, model_sha = ("", None) if flags.shard_host else _get_model(flags)
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
@@ -114,7 +114,7 @@ def _start(flags: Flags, listener: socket.socket, cleanup: ExitStack) -> Supervi
 
     def start_shard(rank: int) -> Child:
         rendezvous = f"{private}/rendezvous-{next(started) // flags.num_shard}"
-        settings = shard_settings(flags, private, rank, rendezvous, model_folder, draft_folder)
+        settings = shard_settings(flags, private, rank, rendezvous, model_folder, draft_folder, templates)
         return Child(f"shard {rank}", "text_generation_server", settings)
 
     ranks = range(0 if flags.shard_host else flags.num_shard)
@@ -126,6 +126,10 @@ def _start(flags: Flags, listener: socket.socket, cleanup: ExitStack) -> Supervi
         settings = with_remote_shards(settings, flags, flags.shard_host)
     supervisor.router = Child("the router", "text_generation_router", settings, [listener.fileno()])
     return supervisor
+
+
+def _get_templates(flags: Flags) -> ChatTemplates:
+    return read_chat_templates(path) if (path := flags.tokenizer_config_path) else ChatTemplates()
 
 
 def _get_model(flags: Flags) -> tuple[str, str | None]:

@@ -22,6 +22,10 @@ class BodyTooLarge(InvalidRequest):
     status = 413
 
 
+class TemplateError(InvalidRequest):
+    error_type = "template_error"
+
+
 class TimedOut(InvalidRequest):
     status, error_type = 408, "timeout"
 

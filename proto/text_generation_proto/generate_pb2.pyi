@@ -532,29 +532,45 @@ class Structure(_message.Message):
 
         GRAMMAR_FIELD_NUMBER: _builtins.int
         OPENERS_FIELD_NUMBER: _builtins.int
-        TRIGGER_FIELD_NUMBER: _builtins.int
+        TRIGGERS_FIELD_NUMBER: _builtins.int
         CLOSE_FIELD_NUMBER: _builtins.int
+        REQUIRED_FIELD_NUMBER: _builtins.int
+        SYNTAX_FIELD_NUMBER: _builtins.int
+        CUSTOM_FIELD_NUMBER: _builtins.int
         grammar: _builtins.str
-        """As JSON, the parts of a ToolFormat and each tool's name and schema."""
-        trigger: _builtins.str
-        """Ends free text wherever it stands. The calls begin with it."""
+        """From CallSyntax.grammar."""
         close: _builtins.bool
         """Whether to steer the calls to a valid end within `max_new_tokens`."""
+        required: _builtins.bool
+        """Whether the reply can be nothing else."""
+        syntax: _builtins.str
+        """From CallSyntax.encode."""
         @_builtins.property
         def openers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-            """A text that starts with one of these is calls. Without these and a trigger, calls are required."""
+            """A text that starts with one of these is calls."""
+
+        @_builtins.property
+        def triggers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """Each ends free text wherever it stands. The calls begin with it."""
+
+        @_builtins.property
+        def custom(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """The tools whose one argument is free-form input."""
 
         def __init__(
             self,
             *,
             grammar: _builtins.str = ...,
             openers: _abc.Iterable[_builtins.str] | None = ...,
-            trigger: _builtins.str = ...,
+            triggers: _abc.Iterable[_builtins.str] | None = ...,
             close: _builtins.bool = ...,
+            required: _builtins.bool = ...,
+            syntax: _builtins.str = ...,
+            custom: _abc.Iterable[_builtins.str] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "grammar", b"grammar", "openers", b"openers", "trigger", b"trigger"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "custom", b"custom", "grammar", b"grammar", "openers", b"openers", "required", b"required", "syntax", b"syntax", "triggers", b"triggers"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -562,12 +578,11 @@ class Structure(_message.Message):
     class Thinking(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
-        OPENING_FIELD_NUMBER: _builtins.int
+        OPENINGS_FIELD_NUMBER: _builtins.int
         CLOSING_FIELD_NUMBER: _builtins.int
         GAP_FIELD_NUMBER: _builtins.int
         OPENED_FIELD_NUMBER: _builtins.int
         BUDGET_FIELD_NUMBER: _builtins.int
-        opening: _builtins.str
         closing: _builtins.str
         gap: _builtins.str
         """What stands between `closing` and the rest."""
@@ -575,10 +590,12 @@ class Structure(_message.Message):
         """Whether the prompt ends inside the block. Otherwise the model may open it, or not."""
         budget: _builtins.int
         """In tokens."""
+        @_builtins.property
+        def openings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
         def __init__(
             self,
             *,
-            opening: _builtins.str = ...,
+            openings: _abc.Iterable[_builtins.str] | None = ...,
             closing: _builtins.str = ...,
             gap: _builtins.str = ...,
             opened: _builtins.bool = ...,
@@ -586,7 +603,7 @@ class Structure(_message.Message):
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "budget", b"budget"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "budget", b"budget", "closing", b"closing", "gap", b"gap", "opened", b"opened", "opening", b"opening"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "budget", b"budget", "closing", b"closing", "gap", b"gap", "opened", b"opened", "openings", b"openings"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__budget: _TypeAlias = _typing.Literal["budget"]  # noqa: Y015
         _WhichOneofArgType__budget: _TypeAlias = _typing.Literal["_budget", b"_budget"]  # noqa: Y015
@@ -597,16 +614,24 @@ class Structure(_message.Message):
     CALLS_FIELD_NUMBER: _builtins.int
     THINKING_FIELD_NUMBER: _builtins.int
     QUOTED_FIELD_NUMBER: _builtins.int
+    ANSWER_OPENINGS_FIELD_NUMBER: _builtins.int
+    ANSWER_CLOSING_FIELD_NUMBER: _builtins.int
     grammar: _builtins.str
     """The answer's `grammar` object as JSON; empty for free text."""
     close: _builtins.bool
     """Whether to steer the answer to a valid end within `max_new_tokens`."""
     quoted: _builtins.bool
     """Whether a quote opens the answer, in the prompt or the `gap`. The answer ends where the model closes it."""
+    answer_closing: _builtins.str
+    """The same may come after it."""
     @_builtins.property
     def calls(self) -> Global___Structure.Calls: ...
     @_builtins.property
     def thinking(self) -> Global___Structure.Thinking: ...
+    @_builtins.property
+    def answer_openings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One of these comes before the answer, and is no part of it."""
+
     def __init__(
         self,
         *,
@@ -615,10 +640,12 @@ class Structure(_message.Message):
         calls: Global___Structure.Calls | None = ...,
         thinking: Global___Structure.Thinking | None = ...,
         quoted: _builtins.bool = ...,
+        answer_openings: _abc.Iterable[_builtins.str] | None = ...,
+        answer_closing: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "close", b"close", "grammar", b"grammar", "quoted", b"quoted", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_closing", b"answer_closing", "answer_openings", b"answer_openings", "calls", b"calls", "close", b"close", "grammar", b"grammar", "quoted", b"quoted", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

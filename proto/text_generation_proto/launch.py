@@ -59,6 +59,8 @@ class Settings(CommonFlags):
     secret: str | None = field(default=None, repr=False)  # of calls over TCP
     shared_settings: dict[str, str] = field(default_factory=dict)  # to compare with other launchers' children
     given_flags: list[str] = field(default_factory=list)  # their keys, for the same purpose
+    chat_templates: dict[str, str] = field(default_factory=dict)  # by name; empty to use the model's own
+    template_tokens: dict[str, str] = field(default_factory=dict)  # such as bos_token, from the same file
 
     def shard_address(self, rank: int) -> str:
         return f"unix:{Path(self.private_folder) / f'shard-{rank}'}"
@@ -85,8 +87,6 @@ class RouterSettings(Settings, RouterFlags, flags.AddressFlags):
     first_shard: str | None = None  # the address of rank 0, if torchrun starts the shards
     model_sha: str | None
     compute_type: str | None  # for the x-compute-type header
-    chat_templates: dict[str, str]  # by name; empty to use the model's own
-    template_tokens: dict[str, str]  # bos_token and the like, from the same file as those templates
 
     @property
     def model_names(self) -> list[str]:

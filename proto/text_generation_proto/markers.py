@@ -6,7 +6,8 @@ The shards' guides search bytes and the router searches characters, and both mus
 
 import re
 from collections.abc import Iterator
-from typing import AnyStr
+from functools import lru_cache
+from typing import AnyStr, Generic
 
 _JSON_MARK = re.compile(r'[{}"\\]')
 
@@ -18,16 +19,39 @@ def find_marker(text: AnyStr, marker: AnyStr) -> tuple[int, bool]:
     """
     if (start := text.find(marker)) >= 0:
         return start, True
-    return next(partial_matches(text, marker), len(text)), False
+    starts = range(max(len(text) - len(marker) + 1, 0), len(text))
+    return next(
+        (at for at in starts if text[at] == marker[0] and marker.startswith(text[at:])), len(text)
+    ), False
 
 
-def partial_matches(text: AnyStr, marker: AnyStr) -> Iterator[int]:
-    """Each index from which `text` is a beginning of `marker` but not all of it, lowest first."""
-    start = max(len(text) - len(marker) + 1, 0)
-    while (start := text.find(marker[:1], start)) >= 0:
-        if marker.startswith(text[start:]):
-            yield start
-        start += 1
+class Markers(Generic[AnyStr]):
+    """Several of which the first to come counts. One may hold another only as its end."""
+
+    def __init__(self, texts: tuple[AnyStr, ...]) -> None:
+        self.texts: tuple[AnyStr, ...] = texts
+        self._longest = max(map(len, texts), default=0)
+        self._starts: set[AnyStr] = {text[:end] for text in texts for end in range(1, len(text))}
+
+    def find(self, text: AnyStr) -> tuple[int, int | None]:
+        """Where the first starts and ends. Without one, where more text could start one, and None."""
+        if found := [(at, at + len(each)) for each in self.texts if (at := text.find(each)) >= 0]:
+            return min(found)
+        return next(self._partial(text), len(text)), None
+
+    def rests(self, text: AnyStr) -> list[AnyStr]:
+        """What would complete each of those that `text` ends with a beginning of."""
+        begun = [text[at:] for at in self._partial(text)]
+        return [each[len(start) :] for start in begun for each in self.texts if each.startswith(start)]
+
+    def _partial(self, text: AnyStr) -> Iterator[int]:
+        starts = range(max(len(text) - self._longest + 1, 0), len(text))
+        return (at for at in starts if text[at:] in self._starts)
+
+
+@lru_cache(64)
+def markers_of(texts: tuple[AnyStr, ...]) -> Markers[AnyStr]:
+    return Markers(texts)
 
 
 class ObjectScanner:

@@ -136,7 +136,7 @@ def _describe(context: AppContext) -> dict[str, Any]:
         "kernels": model.kernels,
         "model_dtype": model.dtype,
         "model_device_type": model.device,
-        "tool_format": context.chat.tool_format.name,
+        "tool_format": context.chat.format.tools.name,
         "max_batch_prefill_tokens": settings.max_batch_prefill_tokens,
         "max_batch_total_tokens": model.blocks * model.block_tokens,
     }

@@ -6,6 +6,7 @@ from text_generation_proto.errors import (
     InvalidRequest,
     Overloaded,
     RequestError,
+    TemplateError,
     TimedOut,
     Unhealthy,
 )
@@ -46,10 +47,6 @@ class ContextOverflow(InvalidRequest):
     def __init__(self, reason: str, context_length: int, field: str | None = None) -> None:
         limit = f"This model's maximum context length is {context_length} tokens ({self.code})"
         super().__init__(f"the prompt is too long: {reason}. {limit}", field)
-
-
-class TemplateError(InvalidRequest):
-    error_type = "template_error"
 
 
 class ToolError(InvalidRequest):

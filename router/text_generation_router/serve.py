@@ -9,11 +9,12 @@ from collections.abc import Callable
 from functools import partial
 
 from text_generation_proto.browser_guard import BrowserGuard
+from text_generation_proto.formats.template import RenderLimits
+from text_generation_proto.formats.tools import marker_ids
 from text_generation_proto.generate_pb2 import InfoResponse
 from text_generation_proto.launch import RouterSettings, StartupError, release_memory, report_hang
 from text_generation_router.app import create_app
 from text_generation_router.chat.model import ChatModel
-from text_generation_router.chat.template import RenderLimits
 from text_generation_router.engine.engine import Engine
 from text_generation_router.errors import TemplateError
 from text_generation_router.frontend.context import AppContext
@@ -148,7 +149,7 @@ def _chat_model(settings: RouterSettings, model: InfoResponse, tokenizer: Tokeni
     sources = settings.chat_templates or model.tokenizer.chat_templates
     try:
         limits = RenderLimits(settings.template_timeout, settings.max_template_characters)
-        return ChatModel(sources, tokens, tokenizer, model.vision.token, limits)
+        chat = ChatModel(sources, tokens, tokenizer, model.vision.token, limits)
     except TemplateError as error:
         if settings.chat_templates:
             raise StartupError(f"--tokenizer-config-path: {error}") from None
@@ -156,3 +157,9 @@ def _chat_model(settings: RouterSettings, model: InfoResponse, tokenizer: Tokeni
             "Chat requests will be refused, as %s. Give another with --tokenizer-config-path", error
         )
         return ChatModel({}, tokens, tokenizer)
+    if marker_ids(tokenizer.token_bytes, tokenizer.never_text_ids - tokenizer.eos_ids, chat.format.texts()):
+        raise StartupError(
+            "--tokenizer-config-path: this template's calls or thinking are written with special tokens, "
+            "so give the flag to the launcher of shard 0 too"
+        )
+    return chat

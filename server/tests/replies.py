@@ -3,7 +3,9 @@
 from functools import cache
 from types import SimpleNamespace
 
-from text_generation_proto.formats import GENERIC_FORMAT, TOOL_FORMATS
+from text_generation_proto.formats.chat_format import ChatFormat
+from text_generation_proto.formats.tools import GENERIC_FORMAT, TOOL_FORMATS
+from text_generation_proto.formats.turns import AnswerFrame
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_router.chat.model import Prompt
 from text_generation_router.chat.reply import PartKind
@@ -15,6 +17,7 @@ from text_generation_server.grammar._source import read_request
 from text_generation_server.sampling.guides.build import build_guide
 
 FORMATS = {each.name: each for each in (*TOOL_FORMATS, GENERIC_FORMAT)}
+NO_FRAME = AnswerFrame()
 
 
 def tool(name, parameters, description=""):
@@ -22,15 +25,14 @@ def tool(name, parameters, description=""):
     return {"type": "function", "function": function}
 
 
-def request_for(form=None, thinking=None, opened=False, stop=(), **wanted):
-    context = SimpleNamespace(chat=SimpleNamespace(tool_format=form, thinking=thinking))
+def request_for(form=None, thinking=None, opened=False, stop=(), frame=NO_FRAME, **wanted):
+    context = SimpleNamespace(chat=SimpleNamespace(format=ChatFormat(form, thinking, frame)))
     prompt = Prompt(thinking.opening if opened else "Hello")
     return GenerateRequest(
         prompt=[0],
         max_new_tokens=1,
         sampling=Sampling(),
         structure=to_structure(OutputSpec(**wanted), prompt, context, is_chat=True),
-        tool_format=form if wanted.get("tools") else None,
         warpers=(),
         stop=stop,
         strip_stop=True,

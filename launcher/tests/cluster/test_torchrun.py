@@ -26,7 +26,7 @@ def start(line, environment):
 
 def shard(line="", **variables):
     flags = start(line, TORCHRUN | variables)
-    settings = shard_settings(flags, "private", flags.torchrun.rank, "", "folder", None)
+    settings = shard_settings(flags, "private", flags.torchrun.rank, "", "folder", None, ChatTemplates())
     return under_torchrun(settings, flags, flags.torchrun, "127.0.0.1", None)
 
 

@@ -13,7 +13,7 @@ def test_flags_survive_the_pipe_and_the_key_goes_to_the_router_alone():
     flags = parse_flags(LINE.split(), {})
     sent = (
         router_settings(flags, "private", 3, None, ChatTemplates()),
-        shard_settings(flags, "private", 1, "", "", None),
+        shard_settings(flags, "private", 1, "", "", None, ChatTemplates()),
     )
     router, shard = (type(each)(**json.loads(each.encode())) for each in sent)
     assert (router.num_shard, router.max_images, router.api_key) == (2, 5, "hunter2")

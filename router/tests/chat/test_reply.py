@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 from replies import FORMATS, read, request_for, summary, tool
 
-from text_generation_proto.formats import THINKING_FORMATS
+from text_generation_proto.formats.turns import THINKING_FORMATS
 from text_generation_router.generation.output import GenerationOutput
 
 THINK = THINKING_FORMATS[0]
@@ -32,7 +32,7 @@ HERMES = FORMATS["hermes"]
 
 def replies(form, mode):
     """Texts that the guides allow, each with its answer and its calls."""
-    calls = CALLS[: 1 if form.between is None else None]
+    calls = CALLS[: None if form.betweens else 1]
     parsed = [(name, json.dumps(value, ensure_ascii=False), True) for name, value in calls]
     written = form.write(calls)
     for start in form.starts:
@@ -43,7 +43,7 @@ def replies(form, mode):
     elif mode == "auto":
         for answer in ("<thin ice {", ' a <tool_cal [TOOL {"tool": 1} \n', "<|python"):
             yield answer, answer, []
-        if form.trigger:
+        if written.startswith(form.triggers):
             yield "Let me <see>. \n\n" + written, "Let me <see>.", parsed
 
 

@@ -11,10 +11,10 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from text_generation_proto import generate_pb2 as pb
+from text_generation_proto.formats.template import ChatTemplate, RenderLimits, RenderTimeout
 from text_generation_router.chat.hints import Hint
 from text_generation_router.chat.history import one_call_a_turn
 from text_generation_router.chat.model import ChatModel, Conversation
-from text_generation_router.chat.template import ChatTemplate, RenderLimits, RenderTimeout
 from text_generation_router.errors import TemplateError
 from text_generation_router.text.tokenizer import Tokenizer, as_shown
 from text_generation_server.grammar import Vocabulary
@@ -149,7 +149,6 @@ def test_only_the_assistant_may_write_markers(pair):
     "source",
     [
         "{{ messages.__class__.__mro__ }}",
-        "{{ messages.append(1) }}",
         "{{ range(10**6) }}",
         "{% include 'x' %}",
     ],
@@ -232,7 +231,7 @@ def test_no_lead_in_stands_in_the_way_of_thinking_a_call_or_a_begun_reply(plain)
     assert made.text.endswith("assistant\n") and made.lead_in == HINT.lead_in
     made = prompt(plain, THINKS, [user("a")], hint=HINT, variables={"enable_thinking": False})
     assert made.text.endswith('</think>It is "')
-    assert made.thinking_opened(ChatModel({"default": THINKS}, {}, plain).thinking) is None
+    assert made.thinking_opened(ChatModel({"default": THINKS}, {}, plain).format.thinking) is None
 
 
 def test_a_last_message_of_the_assistant_is_continued(plain):

@@ -15,7 +15,7 @@ IMAGE_MARK = f"[{secrets.token_hex(12)}]"  # no client can guess it
 
 def as_parts(message: Message, tokenizer: Tokenizer) -> Message:
     """With a list for its content, as the templates of vision-language models expect."""
-    texts = message["content"].split(IMAGE_MARK)
+    texts = (message["content"] or "").split(IMAGE_MARK)
     # Some templates move the images to the front, and join the texts that were round them.
     if len(texts) > 1 and tokenizer.as_text(joined := "".join(texts)) != joined:
         raise TemplateError("the texts round an image join into a special token; put a space between them")
@@ -30,4 +30,4 @@ def as_parts(message: Message, tokenizer: Tokenizer) -> Message:
 
 def with_tokens(message: Message, image_token: str) -> Message:
     """For a template that takes only strings."""
-    return message | {"content": message["content"].replace(IMAGE_MARK, image_token)}
+    return message | {"content": message["content"] and message["content"].replace(IMAGE_MARK, image_token)}

@@ -2,7 +2,8 @@
 
 from itertools import zip_longest
 
-from text_generation_proto.formats import GENERIC_FORMAT, has_no_parameters
+from text_generation_proto.formats.tools import GENERIC_FORMAT
+from text_generation_proto.formats.toolset import has_no_parameters
 from text_generation_router.chat.history import Message, Tool, with_note
 from text_generation_router.chat.schema_sketch import Sketch
 
@@ -34,7 +35,7 @@ def calls_as_text(messages: list[Message]) -> list[Message]:
 
 
 def _describe(tools: list[Tool]) -> str:
-    example = GENERIC_FORMAT.head("NAME") + "{...}" + GENERIC_FORMAT.after
+    example = GENERIC_FORMAT.write([("NAME", {})]).replace("{}", "{...}")
     lines = [f"You can call a tool by replying with JSON: {example}", "Tools:"]
     for function in (tool["function"] for tool in tools):
         lines.append(f"- {function['name']}: {function.get('description', '')}".rstrip(": "))

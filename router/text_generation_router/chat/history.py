@@ -1,8 +1,14 @@
 """Rewrites a conversation into what a given template can take."""
 
 import hashlib
+import json
 import re
+from functools import partial
 from typing import Any
+
+from text_generation_proto.formats.chat_format import ChatFormat
+from text_generation_proto.formats.probe import THOUGHT_KEYS
+from text_generation_proto.formats.tools import ToolFormat
 
 # In transformers' form: `content` is a string, and a call's `arguments` are parsed.
 Message = dict[str, Any]
@@ -35,6 +41,62 @@ def with_reminder(messages: list[Message], reminder: str) -> list[Message]:
     last = positions[-1]
     reminded = messages[last] | {"content": f"{messages[last]['content']}\n\n{reminder}"}
     return [*messages[:last], reminded, *messages[last + 1 :]]
+
+
+def with_thoughts(messages: list[Message], form: ChatFormat) -> list[Message]:
+    """Puts past thinking where the template looks for it."""
+
+    def moved(message: Message) -> Message:
+        thought = message.get(THOUGHT_KEYS[0])
+        if message["role"] != "assistant" or not (thought or form.needs_thought):
+            return message
+        if form.thought_key == "thinking" and message.get("tool_calls") and message["content"]:
+            # Harmony's templates take the words before a call for its thinking, and refuse to have both.
+            return message | {"thinking": f"{thought}\n{message['content']}", "content": ""}
+        return message | {form.thought_key: thought or ""}
+
+    return list(map(moved, messages))
+
+
+def with_tools_listed(messages: list[Message], tools: list[Tool], form: ToolFormat) -> list[Message]:
+    """For a template that writes calls, but leaves it to the caller to show the tools."""
+    lines = [
+        "You have these tools:",
+        *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+        f"If you need one, call it like this: {form.write([('NAME', {'KEY': 'VALUE'})])}",
+    ]
+    return with_note(messages, "\n".join(lines), last=False) if tools else messages
+
+
+def with_calls(messages: list[Message], form: ChatFormat) -> list[Message]:
+    """For a template with a syntax for calls. What it would drop of them goes into the messages' text."""
+    messages = with_short_ids(messages)
+    if not form.tools.betweens:
+        messages = one_call_a_turn(messages)
+    return [
+        _past_calls(each, form)
+        if each.get("tool_calls")
+        else each | {"role": "user"}
+        if each["role"] == "tool" and not form.shows_results
+        else each
+        for each in messages
+    ]
+
+
+def _past_calls(message: Message, form: ChatFormat) -> Message:
+    def arguments(call: Message) -> Any:
+        """Those of a call that was cut off are text, which tags can hold only as a value."""
+        given = call["function"]["arguments"]
+        return {"arguments": given} if form.tools.tags and not isinstance(given, dict) else given
+
+    calls = message["tool_calls"]
+    if (past := form.past_calls) is None:
+        written = form.tools.write((call["function"]["name"], arguments(call)) for call in calls)
+        return {"role": "assistant", "content": f"{message['content']}\n{written}".lstrip("\n")}
+    write = partial(json.dumps, ensure_ascii=False) if past.arguments_as_text else lambda value: value
+    calls = [call | {"function": call["function"] | {"arguments": write(arguments(call))}} for call in calls]
+    content = None if past.hidden_by_content else message["content"] or past.no_content
+    return message | {"content": content, "tool_calls": calls}
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:

@@ -4,20 +4,22 @@ The guides in the shard have made sure of the text's form, so nothing is checked
 is cut into pieces, the parts join to the same result, in linear time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from text_generation_proto.formats import ToolFormat
+from text_generation_proto.formats.calls_reader import CallsReader
+from text_generation_proto.formats.tagged_reader import read_escaped
+from text_generation_proto.formats.toolset import CallSyntax
 from text_generation_proto.generate_pb2 import Structure
-from text_generation_proto.markers import ObjectScanner, find_marker
+from text_generation_proto.markers import Markers, markers_of
 
 
 class PartKind(Enum):
     THOUGHT = 0
     TEXT = 1
     CALL = 2  # the name of a tool
-    ARGUMENTS = 3  # of the last call
+    ARGUMENTS = 3  # of the last call: JSON, or the input of a custom tool
     CALLED = 4  # those are complete
 
 
@@ -27,15 +29,21 @@ class ReplyPart(NamedTuple):
 
 
 class ReplyReader:
-    def __init__(self, structure: Structure, tool_format: ToolFormat | None) -> None:
-        self._thinking = structure.thinking
-        self._openers, self._trigger = tuple(structure.calls.openers), structure.calls.trigger
-        self._format = tool_format
+    def __init__(self, structure: Structure) -> None:
+        self._structure, self._thinking = structure, structure.thinking
+        self._openers, triggers = tuple(structure.calls.openers), tuple(structure.calls.triggers)
+        self._calls = None
+        if structure.HasField("calls"):
+            self._calls = CallsReader(syntax := CallSyntax.decode(structure.calls.syntax))
+            triggers += tuple(fence + trigger for fence in syntax.form.fences for trigger in triggers)
+        self._closing = "" if structure.grammar else structure.answer_closing
+        apart = self._closing and not any(self._closing in trigger for trigger in triggers)
+        self._text_ends = markers_of((*triggers, self._closing) if apart else triggers)
+        self._input: _InputReader | None = None
         self._parts: list[ReplyPart] = []
         self._unread = ""
         self._held: PartKind | None = PartKind.TEXT  # what `_unread` is if the text ends here
         self._space = ""  # held too: it is dropped if a marker follows
-        self._scanner = ObjectScanner()
         # Reads what it can of `_unread`, and says whether another state has taken over.
         self._state: Callable[[], bool] = self._reply
         if structure.HasField("thinking"):
@@ -55,32 +63,39 @@ class ReplyReader:
 
     def finish(self) -> list[ReplyPart]:
         rest = self._space + self._unread
+        rest = rest.removesuffix(self._closing) if self._held is PartKind.TEXT else rest
         return [ReplyPart(self._held, rest)] if rest and self._held else []
 
     def _go(self, state: Callable[[], bool], held: PartKind | None, skip: int = 0) -> bool:
         self._state, self._held, self._unread, self._space = state, held, self._unread[skip:], ""
         return True
 
-    def _emit(self, kind: PartKind, end: int) -> None:
-        if end:
-            self._parts.append(ReplyPart(kind, self._unread[:end]))
-            self._unread = self._unread[end:]
-
-    def _emit_until(self, kind: PartKind, marker: str) -> bool:
-        """Passes on all that comes before `marker`, except white space just before it. True at the marker."""
-        end, found = find_marker(self._unread, marker)
-        text, self._unread = self._unread[:end], self._unread[end:]
+    def _emit_until(self, kind: PartKind, markers: Markers[str]) -> str | None:
+        """Passes on all before the first of `markers`, less white space just before it. Returns that one."""
+        start, end = markers.find(self._unread)
+        text, found = self._unread[:start], self._unread[start:end]
+        self._unread = self._unread[start:]
         if solid := text.rstrip():
             self._parts.append(ReplyPart(kind, self._space + solid))
             self._space = ""
         self._space += text[len(solid) :]
-        return found
+        return None if end is None else found
+
+    def _begins(self, texts: Sequence[str]) -> str | None:
+        """The one of these that comes next; "" if none does, and None until that is sure."""
+        found = next(filter(self._unread.startswith, texts), "")
+        return found if found or not any(text.startswith(self._unread) for text in texts) else None
 
     def _opening(self) -> bool:
-        opening = self._thinking.opening
-        if self._unread.startswith(opening):
-            return self._go(self._first_thought, PartKind.THOUGHT, len(opening))
-        return not opening.startswith(self._unread) and self._go(self._reply, PartKind.TEXT)
+        if (found := self._begins([*self._thinking.openings, self._thinking.closing])) is None:
+            return False
+        if found == self._thinking.closing:
+            return self._go(self._gap, None, len(found))
+        return (
+            self._go(self._first_thought, PartKind.THOUGHT, len(found))
+            if found
+            else self._go(self._reply, PartKind.TEXT)
+        )
 
     def _first_thought(self) -> bool:
         self._unread = self._unread.lstrip()
@@ -88,7 +103,8 @@ class ReplyReader:
 
     def _thought(self) -> bool:
         closing = self._thinking.closing
-        return self._emit_until(PartKind.THOUGHT, closing) and self._go(self._gap, None, len(closing))
+        found = self._emit_until(PartKind.THOUGHT, markers_of((closing,)))
+        return bool(found) and self._go(self._gap, None, len(closing))
 
     def _gap(self) -> bool:
         gap = self._thinking.gap
@@ -98,33 +114,53 @@ class ReplyReader:
         return self._go(self._reply, PartKind.TEXT, shared)
 
     def _reply(self) -> bool:
-        if self._format is None:
-            return self._go(self._text, PartKind.TEXT)
-        if not (self._openers or self._trigger) or self._unread.startswith(self._openers):
-            return self._go(self._head, None)
-        undecided = any(opener.startswith(self._unread) for opener in self._openers)
-        return not undecided and self._go(self._preamble if self._trigger else self._text, PartKind.TEXT)
+        if self._structure.calls.required or (opener := self._begins(self._openers)):
+            return self._go(self._call, None)
+        if opener is None or (opening := self._begins(self._structure.answer_openings)) is None:
+            return False
+        return self._go(
+            self._marked_text if self._text_ends.texts else self._text, PartKind.TEXT, len(opening)
+        )
 
-    def _preamble(self) -> bool:
-        return self._emit_until(PartKind.TEXT, self._trigger) and self._go(self._head, None)
+    def _marked_text(self) -> bool:
+        if (found := self._emit_until(PartKind.TEXT, self._text_ends)) == self._closing:
+            return self._go(self._marked_text, PartKind.TEXT, len(found))
+        return bool(found) and self._go(self._call, None)
 
     def _text(self) -> bool:
-        self._emit(PartKind.TEXT, len(self._unread))
+        if self._unread:
+            self._parts.append(ReplyPart(PartKind.TEXT, self._unread))
+            self._unread = ""
         return False
 
-    def _head(self) -> bool:
-        assert self._format
-        _, _, rest = self._unread.partition(self._format.before)
-        name, found, rest = rest.partition(self._format.middle)
-        if found:
-            self._parts.append(ReplyPart(PartKind.CALL, name))
-            self._go(self._arguments, None, len(self._unread) - len(rest))
-        return bool(found)
+    def _call(self) -> bool:
+        assert self._calls
+        for kind, text in self._calls.push(self._unread):
+            if kind == "name":
+                self._input = _InputReader() if text in self._structure.calls.custom else None
+                self._parts.append(ReplyPart(PartKind.CALL, text))
+            elif kind == "end":
+                self._parts.append(ReplyPart(PartKind.CALLED, ""))
+            elif piece := self._input.push(text) if self._input else text:
+                self._parts.append(ReplyPart(PartKind.ARGUMENTS, piece))
+        self._unread = ""
+        return False
 
-    def _arguments(self) -> bool:
-        end = self._scanner.find_end(self._unread)
-        self._emit(PartKind.ARGUMENTS, end or len(self._unread))
-        if end is None:
-            return False
-        self._parts.append(ReplyPart(PartKind.CALLED, ""))
-        return self._go(self._head, None)
+
+class _InputReader:
+    """Takes a custom tool's input out of its arguments, where it is the only value."""
+
+    def __init__(self) -> None:
+        self._unread = ""
+        self._quotes_before = 3  # round the key, and before the value
+
+    def push(self, arguments: str) -> str:
+        self._unread += arguments
+        while self._quotes_before and '"' in self._unread:
+            self._unread = self._unread.partition('"')[2]
+            self._quotes_before -= 1
+        if self._quotes_before:
+            return ""
+        piece, used = read_escaped(self._unread)
+        self._unread = self._unread[used:]
+        return piece

@@ -16,7 +16,6 @@ from pydantic import (
     model_validator,
 )
 
-from text_generation_proto.formats import TOOL_NAME, TOOL_SCHEMA_KEYS
 from text_generation_proto.schemas import TypeNames, standard_schema, with_standard_schema
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend import unsupported
@@ -36,7 +35,6 @@ Biases = Annotated[dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], Fi
 _Factor = Annotated[float, Field(ge=1e-30, le=1e30)]  # well inside float32, in which it is applied
 _Probability = Annotated[float, Field(gt=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_RESULT_KEYS = ("return", "returns", "response", "output_schema", "outputSchema")
 
 
 def check_limit(name: str, what: str, value: int | None, limit: int, source: str) -> None:
@@ -67,7 +65,7 @@ def _format(field: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
 
 _JsonObject = Annotated[dict[str, Any], AfterValidator(_finite)]
 # Schemas are made standard as the body is read, which is off the event loop if it is large.
-_Parameters = Annotated[_JsonObject, AfterValidator(_parameters)]
+ToolParameters = Annotated[_JsonObject, AfterValidator(_parameters)]
 _Format = Annotated[_JsonObject, AfterValidator(_format)]
 
 
@@ -139,53 +137,6 @@ class WarperSpec(StrictModel):
         return given
 
 
-class ToolFunction(CheckedModel):
-    refused = unsupported.FUNCTION
-    other_names = TOOL_SCHEMA_KEYS
-
-    name: Annotated[str, Field(pattern=TOOL_NAME)]
-    description: str | None = None
-    parameters: _Parameters | None = Field(default=None, description="A JSON Schema")
-
-    @classmethod
-    def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        keys = [key for key in TOOL_SCHEMA_KEYS if key in given and not is_empty(given[key])]
-        tool = str(given.get("name"))[:256]
-        if any(given[key] != given[keys[0]] for key in keys[1:]):
-            raise InvalidRequest(f"the tool {tool!r} has both `{keys[0]}` and `{keys[1]}`; give one", "tools")
-        if keys:
-            return given | {"parameters": given[keys[0]]}, {}
-        for key, value in given.items():
-            if isinstance(value, dict) and "properties" in value and key not in _RESULT_KEYS:
-                raise InvalidRequest(
-                    f"the tool {tool!r} has its schema under `{key[:50]}`; did you mean `parameters`?",
-                    "tools",
-                )
-        return given, {}
-
-
-class ToolSpec(CheckedModel):
-    refused = unsupported.TOOL
-
-    type: Literal["function"] = "function"
-    function: ToolFunction
-
-    @classmethod
-    def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        """Anthropic, MCP and OpenAI's Responses API have no `function` around the name."""
-        is_flat = "name" in given and "function" not in given
-        return {"type": given.get("type") or "function", "function": given} if is_flat else given, {}
-
-
-class ToolName(StrictModel):
-    name: str
-
-
-class NamedChoice(StrictModel):
-    type: Literal["function"] = "function"
-    function: ToolName
-
-
 class CommonOptions(CheckedModel):
     refused = unsupported.OPTIONS
     other_names = SPELLINGS
@@ -238,11 +189,3 @@ class CommonOptions(CheckedModel):
     def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         respelt = Respelling(given, cls.__pydantic_fields__)
         return respelt.body, respelt.origins
-
-
-class ToolOptions(CommonOptions):
-    tools: Items[ToolSpec] | None = None
-    tool_choice: str | NamedChoice | None = Field(
-        default=None, description="auto, none, required, or one tool"
-    )
-    parallel_tool_calls: bool | None = None

@@ -113,7 +113,7 @@ async def to_requests(
         images = (
             find_placeholders(ids, prompt.images, vision) if (vision := context.model.vision).token else ()
         )
-        if (opened := prompt.thinking_opened(context.chat.thinking)) not in structures:
+        if (opened := prompt.thinking_opened(context.chat.format.thinking)) not in structures:
             structures[opened] = to_structure(params.output_spec, prompt, context, params.is_chat)
         for copy in range(params.copies):
             request = GenerateRequest(
@@ -122,7 +122,6 @@ async def to_requests(
                 max_new_tokens=room,
                 sampling=_sampling(params, copy),
                 structure=structures[opened],
-                tool_format=context.chat.tool_format if params.output_spec.tools else None,
                 warpers=warpers,
                 stop=tuple(params.stop),
                 stop_ids=stop_ids,

@@ -4,19 +4,15 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from text_generation_proto.formats import ToolFormat
+from text_generation_proto.formats.tools import GENERIC_FORMAT, LOOSE_GENERIC_FORMAT, ToolFormat
+from text_generation_proto.formats.toolset import CallSyntax
 from text_generation_proto.generate_pb2 import Structure
 from text_generation_router.chat.history import Tool
 from text_generation_router.chat.model import Prompt
-from text_generation_router.errors import InvalidRequest, ToolError
+from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend.context import AppContext
-from text_generation_router.frontend.fields import (
-    CommonOptions,
-    NamedChoice,
-    ToolFunction,
-    ToolOptions,
-    check_limit,
-)
+from text_generation_router.frontend.fields import CommonOptions
+from text_generation_router.frontend.tools import ChosenTools, ToolOptions, choose_tools
 
 _JSON_TYPES = ("json", "json_object", "json_schema")
 _GRAMMAR_OPTIONS = ("on_length", "whitespace", "extra_keys", "key_order", "check_keywords")
@@ -28,6 +24,7 @@ class OutputSpec:
 
     grammar: dict[str, Any] | None = None  # of the answer
     tools: list[Tool] = field(default_factory=list)  # those that may be called
+    custom: dict[str, dict[str, str] | None] = field(default_factory=dict)  # as in `ChosenTools`
     must_call: bool = False
     one_call: bool = False
     close_calls: bool = False
@@ -52,22 +49,21 @@ def read_output_spec(options: CommonOptions, context: AppContext, default_choice
     grammar = _grammar(options, options.on_length or context.settings.on_length)
     if grammar is not None:
         default_choice = "auto"  # with an answer's format beside the tools, either may be given
-    tools, choice = (
-        _tools(options, default_choice, context) if isinstance(options, ToolOptions) else ([], "none")
-    )
+    chosen = ChosenTools([], {})
+    if isinstance(options, ToolOptions):
+        chosen = choose_tools(options, default_choice, context.settings.max_tool_name_length)
+    tools = chosen.tools
     if (grammar is not None or tools) and context.settings.disable_grammar_support:
         name = "tools" if tools else "response_format" if options.grammar is None else "grammar"
         raise InvalidRequest(f"`{name}` is turned off on this server (--disable-grammar-support)", name)
-    if options.thinking_budget and not context.chat.thinking:
+    if options.thinking_budget and not context.chat.format.thinking:
         raise InvalidRequest(
             "`thinking_budget` needs a model whose chat template has a thinking block; leave it out",
             "thinking_budget",
         )
     return OutputSpec(
         grammar,
-        tools,
-        must_call=choice in ("required", "named"),
-        one_call=choice == "named" or getattr(options, "parallel_tool_calls", None) is False,
+        *chosen,
         close_calls=options.on_length == "close",
         check_keywords=options.check_keywords is not False,
         key_order=options.key_order,
@@ -76,20 +72,28 @@ def read_output_spec(options: CommonOptions, context: AppContext, default_choice
 
 
 def to_structure(spec: OutputSpec, prompt: Prompt, context: AppContext, is_chat: bool) -> Structure | None:
-    """Of the prompt, only `thinking_opened` and `lead_in` matter."""
-    structure = Structure()
+    """Of the prompt, only `thinking_opened`, `begun` and `lead_in` matter."""
+    structure, form = Structure(), context.chat.format
+    if is_chat:
+        structure.answer_openings.extend(() if prompt.begun else form.frame.openings)
+        structure.answer_closing = form.frame.closing
     if spec.grammar is not None and not spec.must_call:
         structure.grammar = json.dumps(spec.grammar)
         structure.close = spec.grammar.get("on_length") == "close"
         structure.quoted = bool(prompt.lead_in)
     if spec.tools:
-        structure.calls.CopyFrom(_calls(spec, context.chat.tool_format))
-    if (markers := context.chat.thinking) and (opened := prompt.thinking_opened(markers)) is not None:
+        structure.calls.CopyFrom(_calls(spec, form.tools, framed=bool(structure.answer_openings)))
+    if (markers := form.thinking) and (opened := prompt.thinking_opened(markers)) is not None:
         # A raw prompt's output stays as the model wrote it, unless something has to wait for the block.
         budgeted = spec.thinking_budget is not None
         if is_chat or budgeted or (opened and structure.ListFields()):
-            thinking = Structure.Thinking(**markers._asdict(), opened=opened, budget=spec.thinking_budget)
-            thinking.gap += prompt.lead_in  # so the shard writes it, and the reply leaves it out
+            thinking = Structure.Thinking(
+                openings=dict.fromkeys([markers.opening, markers.opening.lstrip()]),
+                closing=markers.closing,
+                gap=markers.gap + prompt.lead_in,  # so the shard writes that, and the reply leaves it out
+                opened=opened,
+                budget=spec.thinking_budget,
+            )
             structure.thinking.CopyFrom(thinking)
     return structure if structure.ListFields() else None
 
@@ -145,48 +149,24 @@ def _from_response_format(given: dict[str, Any]) -> dict[str, Any] | None:
     raise InvalidRequest(f"`response_format`: {fault}", "response_format")
 
 
-def _tools(options: ToolOptions, default_choice: str, context: AppContext) -> tuple[list[Tool], str]:
-    settings = context.settings
-    longest = max((len(tool.function.name) for tool in options.tools or ()), default=0)
-    check_limit(
-        "tools", "the length of a name in ", longest, settings.max_tool_name_length, "--max-tool-name-length"
-    )
-    functions: dict[str, ToolFunction] = {}
-    for tool in options.tools or ():
-        if functions.setdefault(tool.function.name, tool.function) is not tool.function:
-            raise ToolError(f"`tools` has two tools named {tool.function.name!r}", "tools")
-    choice = options.tool_choice
-    if choice is None:
-        choice = default_choice if functions else "auto"
-    if choice == "none":
-        return [], "none"
-    if choice in ("auto", "required"):
-        if choice == "required" and not functions:
-            raise ToolError('`tool_choice` is "required", but `tools` is empty', "tools")
-        return list(map(_tool, functions.values())), str(choice)
-    name = choice.function.name if isinstance(choice, NamedChoice) else choice
-    if name not in functions:
-        raise ToolError(f"`tool_choice` names {name[:256]!r}, which is not among the `tools`", "tool_choice")
-    return [_tool(functions[name])], "named"
-
-
-def _tool(function: ToolFunction) -> Tool:
-    parameters = function.parameters or {"type": "object", "properties": {}}
-    described = {"name": function.name, "description": function.description or "", "parameters": parameters}
-    return {"type": "function", "function": described}
-
-
-def _calls(spec: OutputSpec, form: ToolFormat) -> Structure.Calls:
+def _calls(spec: OutputSpec, form: ToolFormat, framed: bool) -> Structure.Calls:
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in spec.tools}
+    among_text = not spec.must_call and spec.grammar is None
+    if among_text and form is GENERIC_FORMAT:
+        form = LOOSE_GENERIC_FORMAT
+    syntax = CallSyntax.of(form._replace(betweens=()) if spec.one_call else form, schemas)
+    inputs = {name: grammar for name, grammar in spec.custom.items() if grammar}
     calls = Structure.Calls(
-        grammar=form.grammar(schemas, spec.one_call, spec.check_keywords, spec.key_order),
+        grammar=syntax.grammar(schemas, spec.check_keywords, spec.key_order, inputs),
+        syntax=syntax.encode(),
+        custom=spec.custom,
+        required=spec.must_call,
         close=spec.close_calls,
+        triggers=form.triggers if among_text else (),
     )
-    if spec.must_call:
-        return calls
-    if spec.grammar is not None:  # an answer may look like a call, up to a tool's name and what follows it
-        calls.openers.extend(start + form.head(name) for start in form.starts for name in schemas)
-    else:
-        calls.openers.extend(form.openers)
-        calls.trigger = form.trigger or ""
+    if not spec.must_call:
+        # An answer with a grammar or a frame may look like a call, up to a tool's name and what follows it.
+        openers = form.openers(list(schemas), by_name=framed or not among_text)
+        if framed or any(opener.lstrip() not in calls.triggers for opener in openers):
+            calls.openers.extend(openers)
     return calls

@@ -124,6 +124,7 @@ MESSAGE = {
     **_each("audio", _LEAVE),
 }
 FUNCTION = _each("properties required", "put it into the schema under `parameters`")
+CUSTOM_TOOL = _each("parameters input_schema grammar", "use `format`, or a tool of the type `function`")
 TOOL = _each("parameters input_schema properties required", "put the schema under `function.parameters`")
 
 # These change no answer here, or only tune a setting that is refused. They are no misspellings.

@@ -35,9 +35,8 @@ class GenerationOutput:
             StopFinder(request.stop, request.strip_stop) if request.stop and request.stoppable else None
         )
         self._stop_strings = request.stop
-        self._reader = None
-        if request.structure and (request.tool_format or request.structure.HasField("thinking")):
-            self._reader = ReplyReader(request.structure, request.tool_format)
+        self._reader = ReplyReader(request.structure) if request.structure else None
+        self._custom = request.structure.calls.custom if request.structure else ()
 
     @property
     def stopped(self) -> bool:
@@ -80,7 +79,7 @@ class GenerationOutput:
                 continue
             if part.kind is PartKind.CALL:
                 self._add_text(self.stop.flush() if self.stop else "")
-                self.calls.append(ParsedCall(part.text))
+                self.calls.append(ParsedCall(part.text, custom=part.text in self._custom))
             elif part.kind is PartKind.ARGUMENTS:
                 self.calls[-1].pieces.append(part.text)
             elif part.kind is PartKind.CALLED:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from text_generation_proto.formats import ToolFormat
 from text_generation_proto.generate_pb2 import Sampling, Structure, WarperCall
 from text_generation_router.images.image import ImagePlaceholder
 
@@ -14,7 +13,6 @@ class GenerateRequest:
     sampling: Sampling
     images: tuple[ImagePlaceholder, ...] = ()
     structure: Structure | None = None
-    tool_format: ToolFormat | None = None  # of the structure's calls
     warpers: tuple[WarperCall, ...] = ()
     stop: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
@@ -24,10 +22,13 @@ class GenerateRequest:
     cache_scope: int = 0  # of 256 bits; only requests with the same one reuse each other's work
 
     @property
+    def has_tools(self) -> bool:
+        return self.structure is not None and self.structure.HasField("calls")
+
+    @property
     def constrained(self) -> bool:
         """Whether it has a grammar or tools."""
-        structure = self.structure
-        return structure is not None and bool(structure.grammar or structure.HasField("calls"))
+        return self.has_tools or (self.structure is not None and bool(self.structure.grammar))
 
     @property
     def guided(self) -> bool:
@@ -37,7 +38,4 @@ class GenerateRequest:
     @property
     def stoppable(self) -> bool:
         """Whether the reply may be free text. `stop` and `stop_ids` would break any other."""
-        structure = self.structure
-        return not (structure and self.constrained) or bool(
-            not structure.grammar and (structure.calls.openers or structure.calls.trigger)
-        )
+        return self.structure is None or not (self.structure.grammar or self.structure.calls.required)

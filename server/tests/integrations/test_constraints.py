@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from cases import TOOLS
 
-from text_generation_proto.formats import GENERIC_FORMAT, TOOL_FORMATS
+from text_generation_proto.formats.tools import GENERIC_FORMAT, TOOL_FORMATS
 from text_generation_server.grammar import GrammarError, Vocabulary
 from text_generation_server.integrations._answer_state import AnswerState
 from text_generation_server.integrations._constraint import read_constraint
@@ -52,7 +52,7 @@ def test_tools_are_called_in_the_format_asked_for(form):
     assert matches(grammar, form.write(CALLS[:1]))
     assert not matches(grammar, form.write([("get_time", {"city": "Paris"})]))
     assert not matches(grammar, form.write(CALLS))
-    assert matches(grammar | {"parallel_tool_calls": True}, form.write(CALLS)) == (form.between is not None)
+    assert matches(grammar | {"parallel_tool_calls": True}, form.write(CALLS)) == bool(form.betweens)
 
 
 def follow(form, script):
@@ -73,15 +73,18 @@ def follow(form, script):
 
 @pytest.mark.parametrize(
     "form",
-    [form for form in (GENERIC_FORMAT, *TOOL_FORMATS) if form.between is not None],
+    [form for form in (GENERIC_FORMAT, *TOOL_FORMATS) if form.betweens],
     ids=lambda f: f.name,
 )
 def test_a_further_call_begins_only_if_the_model_wants_it(form):
     for count in (1, 2):
         calls = form.write(CALLS[1:] * count)
-        assert follow(form, calls.removesuffix(form.end) + "\nDone.") == calls + "\n" * form.between.isspace()
-    if form.between.isspace():
-        calls = form._replace(between="\n\n").write(CALLS)
+        assert (
+            follow(form, calls.removesuffix(form.ends[0]) + "\nDone.")
+            == calls + "\n" * form.betweens[0].isspace()
+        )
+    if form.betweens[0].isspace():
+        calls = form._replace(betweens=("\n\n",)).write(CALLS)
         assert follow(form, calls + "\n" * 9).rstrip() == calls
 
 

@@ -10,7 +10,8 @@ import pytest
 from replies import FORMATS, guide_for, read, request_for, tool
 from schema_helpers import parse, record, validator
 
-from text_generation_proto.formats import THINKING_FORMATS
+from text_generation_proto.formats.tools import NAME
+from text_generation_proto.formats.turns import THINKING_FORMATS
 from text_generation_server.grammar import GrammarError, Vocabulary
 
 EOS, PAD = 256, 257
@@ -156,6 +157,10 @@ def check_calls(calls):
             assert value.keys() <= SCHEMAS[name]["properties"].keys()
 
 
+def head(form, name):
+    return form.heads[0].replace(NAME, name)
+
+
 def answer_for(form):
     schema = ANSWERS["tool" if form.name == "generic" else "name"]
     return schema, {"type": "json", "value": schema, "on_length": "close"}
@@ -174,11 +179,11 @@ def test_finished_calls_and_answers_are_valid(form, mode, whole_markers):
             form, thinking, opened, tools=TOOLS, grammar=grammar if mode == "answer" else None, **wanted
         )
         aims = [thinking.opening, "Hm.", thinking.closing][opened:] if thinking else []
-        aims += [rng.choice(form.starts) + form.head(rng.choice(list(SCHEMAS)))[: rng.choice([11, 99])]] * 3
+        aims += [rng.choice(form.starts) + head(form, rng.choice(list(SCHEMAS)))[: rng.choice([11, 99])]] * 3
         tokens, guide = walk(request, words, rng, 160, aims)
         thought, text, calls = read(request, shown(words, tokens))
         check_calls(calls)
-        assert len(calls) <= 1 or (mode != "one" and form.between is not None)
+        assert len(calls) <= 1 or (mode != "one" and form.betweens)
         if tokens[-1] == EOS:
             assert guide.is_complete()
             assert all(complete for *_, complete in calls)
@@ -186,8 +191,8 @@ def test_finished_calls_and_answers_are_valid(form, mode, whole_markers):
                 assert calls and not text
             elif mode == "answer" and not calls:
                 validator(schema).validate(parse(text))
-            elif form.trigger and not calls:
-                assert form.trigger not in text
+            elif not calls:
+                assert not any(trigger in text for trigger in form.triggers)
             seen.update(calls=bool(calls), thoughts=bool(thought))
     assert seen["calls"] and seen["thoughts"], seen
 
@@ -195,7 +200,7 @@ def test_finished_calls_and_answers_are_valid(form, mode, whole_markers):
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 def test_unique_items_hold_within_each_call_and_not_across_calls(form):
     request = request_for(form, tools=TOOLS, must_call=True)
-    text = form.write([("tags", {"tags": ["a", 1]})] * (1 if form.between is None else 2)).encode()
+    text = form.write([("tags", {"tags": ["a", 1]})] * (2 if form.betweens else 1)).encode()
     assert follow(request, text, 1000).is_complete()
     guide = follow(request, text[: text.rindex(b"1")] + b'"', 1000)
     assert (guide.allows(ord("a")), guide.allows(ord("b"))) == (False, True)
@@ -210,7 +215,7 @@ def test_an_answer_ends_validly_after_thinking_however_tight_the_budget(thinking
         None, thinking, opened, grammar={"type": "json", "value": SCHEMAS["tags"], "on_length": "close"}
     )
     shortest = len(words._tokens.fewest(b'{"tags": [1, "a"]}'))
-    least = shortest + opened * sum(len(words._tokens.spell(text.encode())) for text in thinking[1:])
+    least = shortest + opened * sum(len(words._tokens.spell(text.encode())) for text in thinking[1:3])
     for budget in range(least, least + 30):
         aims = [thinking.opening, thinking.closing][opened : rng.randint(1, 2)]
         tokens, guide = walk(request, words, rng, budget, aims)
@@ -233,8 +238,8 @@ def test_calls_are_closed_on_request(form):
 def test_special_tokens_before_a_call_count_against_its_budget(at):
     form, budget = FORMATS["llama3"], 70
     request = request_for(form, tools=[tool("say", record(text={"type": "string"}))], close_calls=True)
-    head = f'<|python_tag|>{form.head("say")}{{"text": "'.encode()
-    tokens = [*head[:at], PAD, PAD, *head[at:]]
+    begun = f'<|python_tag|>{head(form, "say")}{{"text": "'.encode()
+    tokens = [*begun[:at], PAD, PAD, *begun[at:]]
     guide = follow(request, tokens, budget)
     for _ in range(budget - len(tokens)):
         guide = guide.advance(

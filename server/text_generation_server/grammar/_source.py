@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ._calls.lowering import lower_calls
 from ._ebnf.detect import SYNTAXES
 from ._ebnf.lowering import lower_ebnf
 from ._errors import GrammarError, brief
 from ._ir.expr import NOTHING
 from ._ir.grammar_ir import GrammarIR
 from ._json import IRBuilder, lower_schema
-from ._json.tool_calls import lower_calls
 from ._regex.choice import one_of
 from ._regex.lowering import range_budget, whole_match
 from ._size_limits import DEFAULT_SIZES, SizeLimits

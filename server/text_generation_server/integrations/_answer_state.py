@@ -59,8 +59,7 @@ class AnswerState:
         closer = Closer(matcher, budget) if budget and constraint.closes else None
         if closer and not closer.has_room() and closer.fork(matcher).way_out() is None:
             _logger.warning("No answer was found that fits in %d new tokens, so it may be cut off", budget)
-        form = constraint.calls
-        calls = CallWatch(form.before, form.middle, form.after) if form else None
+        calls = CallWatch(constraint.calls) if constraint.calls else None
         return cls(matcher, closer, calls, at_start=True)
 
     @property

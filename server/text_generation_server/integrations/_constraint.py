@@ -6,13 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from text_generation_proto.formats import (
-    GENERIC_FORMAT,
-    TOOL_FORMATS,
-    TOOL_NAME,
-    TOOL_SCHEMA_KEYS,
-    ToolFormat,
-)
+from text_generation_proto.formats.tools import GENERIC_FORMAT, TOOL_FORMATS, TOOL_NAME
+from text_generation_proto.formats.toolset import TOOL_SCHEMA_KEYS, CallSyntax
 from text_generation_proto.schemas import standard_schema, with_standard_schema
 from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
 from text_generation_server.grammar.internal import (
@@ -41,7 +36,7 @@ class Constraint:
     closes: bool  # whether the answer is steered to an end within its budget
     markers: bool = False  # whether special tokens such as [TOOL_CALLS] stand for their own characters
     salt: str = ""  # only constraints with the same one share a compiled grammar
-    calls: ToolFormat | None = None  # if the answer may hold several
+    calls: CallSyntax | None = None  # if the answer may hold several
 
     def compile(self, vocabulary: Vocabulary) -> Grammar:
         return compile_source(
@@ -96,18 +91,13 @@ def _read_tools(grammar: Mapping[str, Any]) -> Constraint:
             raise GrammarError(f"{option} must be true or false, not {brief(grammar[option])}")
     form, schemas = _FORMATS[name or GENERIC_FORMAT.name], _schemas(grammar["value"])
     checked, key_order = grammar.get("check_keywords") is not False, read_key_order(grammar)
+    syntax = CallSyntax.of(form if parallel else form._replace(betweens=()), schemas)
     try:
-        described = form.grammar(
-            schemas,
-            one_call=not parallel,
-            check_keywords=checked,
-            key_order=key_order,
-            padded=True,
-        )
+        described = syntax.grammar(schemas, checked, key_order, padded=True)
     except (TypeError, ValueError) as error:
         raise GrammarError(f"the tools are not JSON: {error}") from None
     closes = read_on_length(grammar) == "close"
-    calls = form if parallel and form.between is not None else None
+    calls = syntax if syntax.form.betweens else None
     return Constraint(
         read_request(CALLS + described), closes, markers=form is not GENERIC_FORMAT, calls=calls
     )

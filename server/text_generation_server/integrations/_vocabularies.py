@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from text_generation_proto.formats import marker_ids
+from text_generation_proto.formats.tools import marker_ids
 from text_generation_server.grammar import Vocabulary
 
 _OF_TOKENIZERS: WeakKeyDictionary[Any, dict[tuple[Any, ...], Vocabulary]] = WeakKeyDictionary()

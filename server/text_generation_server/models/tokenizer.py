@@ -7,8 +7,11 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_proto.formats import marker_ids
-from text_generation_proto.launch import StartupError
+from text_generation_proto.errors import TemplateError
+from text_generation_proto.formats.chat_format import read_chat_format
+from text_generation_proto.formats.template import TemplateSet
+from text_generation_proto.formats.tools import marker_ids
+from text_generation_proto.launch import Settings, StartupError
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.grammar.internal import read_tokens
 from text_generation_server.models.generation_config import read_generation_config
@@ -17,9 +20,16 @@ from text_generation_server.models.gguf.tokenizer import read_tokenizer
 
 
 def load_tokenizer(
-    folder: Path, width: int, trust_remote_code: bool, takes_images: bool = False
+    folder: Path,
+    width: int,
+    trust_remote_code: bool,
+    takes_images: bool = False,
+    given: Settings | None = None,
 ) -> tuple[Any, Vocabulary, pb.Tokenizer]:
-    """The transformers tokenizer, its tokens as bytes for logits `width` wide, and what the router needs."""
+    """The transformers tokenizer, its tokens as bytes for logits `width` wide, and what the router needs.
+
+    `given` may have chat templates to use in place of the model's.
+    """
     try:
         if is_gguf(folder):
             tokenizer, eos = read_tokenizer(open_gguf(folder))
@@ -28,7 +38,16 @@ def load_tokenizer(
         backend = tokenizer.backend_tokenizer
         token_bytes, special = read_tokens(backend)
         special = {token for token in special.union(tokenizer.all_special_ids, eos) if token < width}
-        markers = marker_ids(token_bytes, special.difference(eos))
+        templates = _chat_templates(folder, tokenizer, takes_images)
+        named = {
+            name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)
+        }
+        endings = [token_bytes[token].decode(errors="replace") for token in eos if token < len(token_bytes)]
+        if given and given.chat_templates:
+            texts = _marker_texts(given.chat_templates, named | given.template_tokens, endings)
+        else:
+            texts = _marker_texts(templates, named, endings)
+        markers = marker_ids(token_bytes, special.difference(eos), texts)
         vocabulary = Vocabulary(
             token_bytes,
             eos_token_ids=eos,
@@ -36,21 +55,27 @@ def load_tokenizer(
             size=width,
             encode=lambda text: backend.encode(text, add_special_tokens=False).ids,
         )
-        named = tokenizer.special_tokens_map.items()
         described = pb.Tokenizer(
             json=backend.to_str(),
             token_bytes=vocabulary.token_bytes,
             special_ids=special,
             eos_ids=eos,
             marker_ids=markers,
-            chat_templates=_chat_templates(folder, tokenizer, takes_images),
-            template_tokens={name: token for name, token in named if isinstance(token, str)},
+            chat_templates=templates,
+            template_tokens=named,
         )
     except StartupError:
         raise
     except Exception as error:  # the Rust tokenizer raises a bare Exception for a damaged file
         raise StartupError(f"cannot load the model's tokenizer: {error}") from error
     return tokenizer, vocabulary, described
+
+
+def _marker_texts(templates: dict[str, str], tokens: dict[str, str], eos: list[str]) -> list[str]:
+    try:
+        return read_chat_format(TemplateSet(templates, tokens), eos).texts()
+    except TemplateError:  # the router reports it
+        return []
 
 
 def _read_folder(folder: Path, trust_remote_code: bool) -> tuple[Any, list[int]]:

@@ -71,7 +71,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
     sampler, tokens, images, vision = None, None, None, None
     if settings.rank == 0:
         tokenizer, vocabulary, tokens = load_tokenizer(
-            folder, config.text.vocab_size, settings.trust_remote_code, config.takes_images
+            folder, config.text.vocab_size, settings.trust_remote_code, config.takes_images, settings
         )
         # These come before the decoder, whose KV cache takes the memory that is left.
         sampler = _sampler(settings, config, backend, runtime, tokenizer, vocabulary)

@@ -23,4 +23,4 @@ async def count_tokens(raw: bytes, responder: Responder) -> None:
 
 
 async def _to_chat(body: CountTokensBody, size: int, context: AppContext) -> ChatRequest:
-    return await context.bodies.run(lambda: to_chat(body, size, bool(context.chat.thinking)), size)
+    return await context.bodies.run(lambda: to_chat(body, size, bool(context.chat.format.thinking)), size)

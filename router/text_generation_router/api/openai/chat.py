@@ -93,8 +93,10 @@ class _ChatChoiceWriter:
                     {"tool_calls": [{"index": number, **_call(generation.output.calls[number], "")}]}
                 )
             elif kind is PartKind.ARGUMENTS:
-                piece = {"index": self._calls_sent[index] - 1, "function": {"arguments": text}}
-                deltas.append({"tool_calls": [piece]})
+                number = self._calls_sent[index] - 1
+                custom = generation.output.calls[number].custom
+                piece = {"custom": {"input": text}} if custom else {"function": {"arguments": text}}
+                deltas.append({"tool_calls": [{"index": number, **piece}]})
         logprobs = self._logprobs(generation, tokens)
         if logprobs and logprobs["content"] and not deltas:  # a token whose text is held back
             deltas.append({})
@@ -102,7 +104,7 @@ class _ChatChoiceWriter:
         if chunks:
             chunks[0]["logprobs"] = logprobs
         if tokens.start == 0:
-            content = None if generation.request.tool_format else ""
+            content = None if generation.request.has_tools else ""
             chunks.insert(0, _chunk(index, {"role": "assistant", "content": content}))
         if generation.finish_reason:
             chunks.append(_chunk(index, {}, finish_reason(generation)))
@@ -127,6 +129,8 @@ def token_logprobs(
 
 
 def _call(call: ParsedCall, arguments: str) -> dict[str, Any]:
+    if call.custom:
+        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": arguments}}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 

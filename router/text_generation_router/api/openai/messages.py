@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 from pydantic_core import from_json
 
+from text_generation_proto.formats.toolset import CUSTOM_INPUT
 from text_generation_router.api.openai.common import OpenaiOptions
 from text_generation_router.api.openai.past_turns import respell_message
 from text_generation_router.chat import hints
@@ -22,9 +23,9 @@ from text_generation_router.frontend.fields import (
     CountOrZero,
     Items,
     StrictModel,
-    ToolOptions,
 )
 from text_generation_router.frontend.structure import OutputSpec
+from text_generation_router.frontend.tools import ToolOptions
 from text_generation_router.http.json_body import load_json
 from text_generation_router.images.image import ImageSource
 
@@ -53,7 +54,15 @@ class PastFunction(StrictModel):
 
 class PastCall(StrictModel):
     id: str | int | None = None
-    function: PastFunction
+    function: PastFunction = Field(description="Or `custom`, with a `name` and an `input`")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_as_function(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(custom := given.get("custom"), dict):
+            arguments = {CUSTOM_INPUT: custom.get("input") or ""}
+            return given | {"function": {"name": custom.get("name"), "arguments": arguments}}
+        return given
 
 
 class ChatMessage(CheckedModel):

@@ -16,12 +16,12 @@ from text_generation_router.frontend.fields import (
     CheckedModel,
     CountOrZero,
     Items,
-    ToolOptions,
 )
 from text_generation_router.frontend.requests import RequestParams, check_limits, to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.spellings import OFF_VALUES, SPELLINGS
 from text_generation_router.frontend.structure import read_output_spec
+from text_generation_router.frontend.tools import ToolOptions
 from text_generation_router.frontend.unsupported import HARMLESS, OPTIONS, Unsupported
 from text_generation_router.generation.output import ParsedCall
 from text_generation_router.generation.request import GenerateRequest
@@ -142,6 +142,10 @@ def generated_text(generation: Generation, prefix: str = "") -> str:
 
 def _entry(call: ParsedCall) -> str:
     name, end = json.dumps(call.name, ensure_ascii=False), "}}" if call.complete else ""
+    if call.custom:
+        text = json.dumps(call.arguments, ensure_ascii=False)
+        custom = f'{{"name": {name}, "input": {text if call.complete else text[:-1]}'
+        return f'{{"id": "{call.id}", "type": "custom", "custom": {custom}{end}'
     function = f'{{"name": {name}, "arguments": {call.arguments}'
     return f'{{"id": "{call.id}", "type": "function", "function": {function}{end}'
 

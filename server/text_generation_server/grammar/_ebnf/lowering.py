@@ -35,6 +35,13 @@ def lower_ebnf(
     text: str, syntax: str, sizes: SizeLimits = DEFAULT_SIZES, tokens: TokenIndex | None = None
 ) -> GrammarIR:
     """`syntax` names a dialect, or is "ebnf" to have it detected. Without `tokens`, their ids are refused."""
+    return choose_lexemes(*read_rules(text, syntax, sizes, tokens))
+
+
+def read_rules(
+    text: str, syntax: str, sizes: SizeLimits, tokens: TokenIndex | None = None
+) -> tuple[Rules, str]:
+    """The rules over characters, and the name of the first."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     dialect = read(text, syntax, sizes, tokens)
     rules = _checked(dialect.rules, dialect)
@@ -48,7 +55,7 @@ def lower_ebnf(
         rules = _checked(rules, dialect)
     if any(any(intersections_in(body)) for body in rules.values()):
         rules = _checked(_with_simple_intersections(rules, dialect), dialect)
-    return choose_lexemes(rules, dialect.start)
+    return rules, dialect.start
 
 
 def _checked(rules: Rules, dialect: Dialect) -> Rules:

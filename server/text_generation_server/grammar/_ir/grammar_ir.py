@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from .expr import Expr, Ref, Rules, Text, seq
+from .expr import Expr, Ref, Rules, Text, children, rebuild, seq
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Uniqueness:
     # sorted, and has its keys as written, with the closing quote only.
     key_sets: tuple[tuple[bytes, ...], ...] = ()
     declared_keys: tuple[bytes, ...] = ()  # in that form too; all of the grammar's, if it has such sets
+    embedded: bool = False  # whether only the unique arrays are JSON, in a text of another syntax
 
 
 @dataclass
@@ -42,6 +43,22 @@ class GrammarIR:
     @classmethod
     def regular(cls, expr: Expr) -> "GrammarIR":
         return cls("start", {}, {"start": expr})
+
+    def renamed(self, prefix: str) -> "GrammarIR":
+        """With `prefix` before each name, so that it can become part of another."""
+
+        def prefixed(expr: Expr) -> Expr:
+            return (
+                Ref(prefix + expr.name)
+                if isinstance(expr, Ref)
+                else rebuild(expr, map(prefixed, children(expr)))
+            )
+
+        rules, terminals = (
+            {prefix + name: prefixed(expr) for name, expr in each.items()}
+            for each in (self.rules, self.terminals)
+        )
+        return GrammarIR(prefix + self.start, rules, terminals)
 
     def after(self, lead: str) -> "GrammarIR":
         """The same texts, each with `lead` in front."""

@@ -14,6 +14,7 @@ from .._ir.expr import (
     Seq,
     Shuffle,
     Text,
+    alt,
     children,
     rebuild,
     references,
@@ -21,6 +22,7 @@ from .._ir.expr import (
     shuffle,
 )
 from .._ir.shuffle_plan import ShufflePlan
+from .notation import Notation
 
 # Spaces and line breaks in a row, with "whitespace": "flexible".
 MAX_WHITESPACE = 64
@@ -31,14 +33,16 @@ _SPACE = Repeat(Chars(((9, 10), (13, 13), (32, 32))), 0, MAX_WHITESPACE)
 class IRBuilder:
     """Each terminal is one whole JSON token, so that a greedy lexer cuts every alternative alike."""
 
-    def __init__(self, whitespace: str) -> None:
+    def __init__(self, whitespace: str, terminals: Rules | None = None) -> None:
+        """It adds to `terminals`, which other builders may share."""
         self.rules: Rules = {}
-        self.terminals: Rules = {}
+        self.terminals: Rules = {} if terminals is None else terminals
+        self.notation: Notation | None = None  # None for JSON
         self._prefix = "r"
         self._flexible = whitespace == "flexible"
         self._texts: dict[str, Ref] = {}
         self._members: dict[tuple[Expr, ...], Expr] = {}
-        space = " " if whitespace == "spaced" else ""
+        self.space = space = " " if whitespace == "spaced" else ""
         self.comma, self.colon = (
             self.terminal(Seq((_SPACE, Text(mark), _SPACE))) if self._flexible else self.text(mark + space)
             for mark in ",:"
@@ -48,11 +52,19 @@ class IRBuilder:
             mark: self.terminal(Seq((_SPACE, Text(mark)))) if self._flexible else self.text(mark)
             for mark in "]}"
         }
+        self._empty_object: Ref | None = None
 
-    def sibling(self, prefix: str) -> "IRBuilder":
+    def sibling(self, prefix: str, notation: Notation | None = None) -> "IRBuilder":
         """One that adds to the same terminals, and has rules of its own whose names start with `prefix`."""
         other = copy(self)
-        other.rules, other._members, other._prefix = {}, {}, prefix
+        other.rules, other._members, other._prefix, other.notation = {}, {}, prefix, notation
+        return other
+
+    def with_marks(self, opening: str, separator: str, closing: str, empty: str) -> "IRBuilder":
+        """One that adds to the same rules, and writes objects with these in place of braces and commas."""
+        other = copy(self)
+        other.openings, other._closings = {"{": self.text(opening)}, {"}": self.text(closing)}
+        other.comma, other._empty_object = self.text(separator), self.text(empty)
         return other
 
     def terminal(self, expr: Expr) -> Ref:
@@ -71,10 +83,8 @@ class IRBuilder:
 
     def bracketed(self, opening: Ref, content: Expr, closing: str, may_be_empty: bool) -> Expr:
         """`content` is never the empty text."""
-        if content is NOTHING:
-            return Seq((opening, self.text(closing))) if may_be_empty else NOTHING
-        full = Seq((opening, content, self._closings[closing]))
-        return Alt((full, Seq((opening, self.text(closing))))) if may_be_empty else full
+        empty = (self._empty_object or Seq((opening, self.text(closing)))) if may_be_empty else NOTHING
+        return alt([seq([opening, content, self._closings[closing]]), empty])
 
     def clear(self) -> None:
         """Forgets the rules."""

@@ -1,5 +1,6 @@
 """Writes the shapes of a schema as rules and terminals."""
 
+from collections.abc import Callable
 from functools import cache
 
 from .._errors import GrammarError
@@ -11,6 +12,7 @@ from .arrays import Items
 from .builder import IRBuilder
 from .document import Document
 from .formulas import FALSE, TRUE, Formulas, Node, Op
+from .notation import Notation
 from .numbers import Numbers
 from .patterns import Pattern
 from .reader import SchemaReader
@@ -28,6 +30,9 @@ _STEPS_FOR_ORDER = 60_000  # about 20 µs each
 _NESTED_VALUES = 16  # deeper ones are put off, to spare the stack
 _FEW_OPTIONS = 8
 
+# Writes the whole value in a syntax of its own, in which no guard can read the keys.
+Outermost = Callable[["SchemaLowering", Node], Expr]
+
 
 def lower_schema(
     text: str,
@@ -37,6 +42,7 @@ def lower_schema(
     sizes: SizeLimits,
     only_objects: bool = False,
     check_keywords: bool = True,
+    outermost: Outermost | None = None,
 ) -> GrammarIR:
     formulas = Formulas()
     reader = SchemaReader(
@@ -46,7 +52,7 @@ def lower_schema(
     if only_objects:
         root = formulas.all([root, formulas.node(Op.SHAPES, (OBJECT,))])
     try:
-        return _lower(root, reader, builder, extra_keys, key_order)
+        return _lower(root, reader, builder, extra_keys, key_order, outermost)
     except GrammarError as error:
         if reader.caveat:
             raise GrammarError(f"{error}. {reader.caveat}") from None
@@ -54,16 +60,23 @@ def lower_schema(
 
 
 def _lower(
-    root: Node, reader: SchemaReader, builder: IRBuilder, extra_keys: bool, key_order: str
+    root: Node,
+    reader: SchemaReader,
+    builder: IRBuilder,
+    extra_keys: bool,
+    key_order: str,
+    outermost: Outermost | None,
 ) -> GrammarIR:
     formulas, strings = reader.formulas, Strings()
     try:
         algebra = Algebra(formulas, strings, _STEPS_FOR_ALL_VALUES)
-        return SchemaLowering(algebra, builder, extra_keys, key_order).lower(root, reader)
+        return SchemaLowering(algebra, builder, extra_keys, key_order).lower(root, reader, outermost)
     except OutOfSteps:
         builder.clear()
         algebra = Algebra(formulas, strings, MAX_STEPS)
-        return SchemaLowering(algebra, builder, extra_keys, key_order, tagged=True).lower(root, reader)
+        return SchemaLowering(algebra, builder, extra_keys, key_order, tagged=True).lower(
+            root, reader, outermost
+        )
 
 
 class SchemaLowering(ValueWriter):
@@ -74,6 +87,7 @@ class SchemaLowering(ValueWriter):
         self.key_order = key_order
         self.steps_for_order = _STEPS_FOR_ORDER
         self.tagged = tagged
+        self.guarded = True
         self.left_out = ""
         self.algebra = algebra
         self.builder = builder
@@ -88,8 +102,9 @@ class SchemaLowering(ValueWriter):
         self._unique_arrays: set[str] = set()
         self._other_keys = self._scarce_keys = self._limited_keys = False
 
-    def lower(self, root: Node, reader: SchemaReader) -> GrammarIR:
-        if (start := self._finished(root)) is None:
+    def lower(self, root: Node, reader: SchemaReader, outermost: Outermost | None = None) -> GrammarIR:
+        self.guarded = outermost is None
+        if (start := self._finished(root, outermost)) is None:
             if self.left_out:
                 raise GrammarError(
                     f"{self.left_out}; that is not supported, and no other value fits the schema"
@@ -104,9 +119,10 @@ class SchemaLowering(ValueWriter):
         )
         return GrammarIR(start.name, self.builder.rules, self.builder.terminals, uniqueness)
 
-    def _finished(self, node: Node) -> Ref | None:
+    def _finished(self, node: Node, outermost: Outermost | None = None) -> Ref | None:
         """Its rule, with all that this needs written; None if it has no value."""
-        is_new, start = node not in self._values, self.value(node)
+        is_new = outermost or node not in self._values
+        start = outermost(self, node) if outermost else self.value(node)
         while self._put_off:
             self._define(self._put_off.pop())
         if is_new and self._reserved:
@@ -127,12 +143,28 @@ class SchemaLowering(ValueWriter):
         self._values[node] = self._reserved[node] = self.builder.reserve()
         return self._values[node]
 
-    def key(self, shape: String) -> Expr:
-        """The terminal for some undeclared keys."""
+    def member(self, name: str, node: Node) -> Expr:
+        builder = self.builder
+        if (value := self.value(node)) is NOTHING:
+            return NOTHING
+        key = self._key(String(among=frozenset([name]))) if builder.notation else builder.text(spelling(name))
+        return Seq((key, builder.colon, value))
+
+    def other_member(self, keys: String, node: Node) -> Expr:
+        """One whose key is not declared."""
+        if (value := self.value(node)) is NOTHING:
+            return NOTHING
         self._other_keys = True
-        self._limited_keys |= shape != String(other_than=shape.other_than)
-        self._scarce_keys |= is_scarce(self.algebra.strings.language(shape))
-        return self.shape(shape)
+        self._limited_keys |= keys != String(other_than=keys.other_than)
+        self._scarce_keys |= is_scarce(self.algebra.strings.language(keys))
+        return Seq((self._key(keys), self.builder.colon, value))
+
+    def _key(self, keys: String) -> Expr:
+        if (notation := self.builder.notation) is None:
+            return self.shape(keys)
+        if (Notation, keys) not in self._written:
+            self._written[Notation, keys] = self.builder.terminal(notation.key(keys, self.algebra.strings))
+        return self._written[Notation, keys]
 
     def keeps_to_listed_keys(self, shape: Object) -> bool:
         """Whether other keys are left out, although the schema allows them by saying nothing."""
@@ -150,7 +182,8 @@ class SchemaLowering(ValueWriter):
         builder, string = self.builder, self.shape(STRING)
         value = builder.reserve()
         options = [string, self.shape(NUMBER), self.shape(WORD)]
-        for brackets, part in (("[]", value), ("{}", builder.rule(Seq((string, builder.colon, value))))):
+        member = builder.rule(Seq((self._key(STRING), builder.colon, value)))
+        for brackets, part in (("[]", value), ("{}", member)):
             content = Seq((part, Repeat(Seq((builder.comma, part)), 0, None)))
             options.append(builder.bracketed(builder.openings[brackets[0]], content, brackets[1], True))
         builder.rules[value.name] = alt(options)
@@ -195,11 +228,14 @@ class SchemaLowering(ValueWriter):
         return known
 
     def _scalar(self, shape: Word | Number | String) -> Expr:
+        notation = self.builder.notation
         if isinstance(shape, Word):
-            return alt(map(Text, sorted(shape.among)))
+            return notation.words(shape.among) if notation else alt(map(Text, sorted(shape.among)))
         try:
             if isinstance(shape, Number):
                 return self.numbers.language(shape).expr
+            if notation:
+                return notation.string(shape, self.algebra.strings)
             if shape.among is not None:
                 return alt(Text(spelling(value)) for value in self.algebra.strings.listed(shape))
             if (

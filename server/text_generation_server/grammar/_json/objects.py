@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .._errors import GrammarError
 from .._ir.expr import EMPTY, NOTHING, Expr, Repeat, Seq, alt, children, repeat, seq
 from .algebra import Algebra
 from .formulas import FALSE, TRUE, Node
 from .patterns import Pattern
 from .shapes import STRING, Clause, Object, String, intersect_strings
-from .strings import is_scarce, is_writable, spelling
+from .strings import is_scarce, is_writable
 from .value_writer import ValueWriter
 
 
@@ -52,6 +53,12 @@ class ObjectWriter:
                 self._present.setdefault(name, []).append((number, node))
         self._names = self._find_names()
         self._regions = self._find_regions()
+        counts_keys = shape.least - len(self._required) > 1 or any(clause.keyed for clause in shape.clauses)
+        if self._regions and counts_keys and not lowering.guarded:
+            raise GrammarError(
+                "undeclared keys can't be counted in this model's syntax for calls; "
+                'lower "minProperties", or list the keys in "properties"'
+            )
         self._tails: dict[ObjectState, Expr] = {}
         # Once no required key is left, an undeclared one needn't shut out the optional ones that are.
         self._mingling = bool(self._regions) and not any(clause.keyed for clause in shape.clauses)
@@ -187,9 +194,7 @@ class ObjectWriter:
         return [(narrowed, met) for _, narrowed, met in choices]
 
     def _member(self, name: str, node: Node) -> Expr:
-        if (value := self._lowering.value(node)) is NOTHING or not is_writable(name):
-            return NOTHING
-        return Seq((self._builder.text(spelling(name)), self._builder.colon, value))
+        return self._lowering.member(name, node) if is_writable(name) else NOTHING
 
     def _then(self, member: Expr, rest: Expr, may_end: bool, mingled: bool = False) -> Expr:
         if rest is NOTHING:
@@ -215,7 +220,7 @@ class ObjectWriter:
         return self._tails[state]
 
     def _run(self, state: ObjectState) -> Expr:
-        members = {region: self._other(region.keys, region.value) for region in self._regions}
+        members = {region: self._lowering.other_member(region.keys, region.value) for region in self._regions}
         if state.need > 1:
             # One more for each clause, as a key that met one can't be used again.
             wanted = state.need + sum(bool(clause.keyed) for clause in self._shape.clauses)
@@ -244,13 +249,13 @@ class ObjectWriter:
                 if used and self._algebra.strings.count([keys], used + 1) <= used:
                     self._lowering.left_out = f"{self._algebra.blamed} asks for several keys of one small set"
                     continue
-                member = self._other(keys, self._algebra.formulas.all([region.value, node]))
+                member = self._lowering.other_member(keys, self._algebra.formulas.all([region.value, node]))
                 if member is not NOTHING:
                     options.append(self._then(member, self._tail(after), not after.need and not after.unmet))
         if state.room < math.inf or state.need or scarce:
             return alt(options)
         # Keys that are plentiful can't be used up, so others may come before them.
-        before = alt(self._other(region.keys, region.value) for region in self._regions)
+        before = alt(self._lowering.other_member(region.keys, region.value) for region in self._regions)
         return seq([repeat(seq([before, self._builder.comma]), 0, None), alt(options)])
 
     def _narrowed(self, keys: String, offers: list[Offer]) -> list[tuple[String, frozenset[int], Node]]:
@@ -265,11 +270,6 @@ class ObjectWriter:
                         ways.remove((before, met, value))
                     ways.append((both, met | {number}, self._algebra.formulas.all([value, node])))
         return ways[1:]
-
-    def _other(self, keys: String, node: Node) -> Expr:
-        if (value := self._lowering.value(node)) is NOTHING:
-            return NOTHING
-        return Seq((self._lowering.key(keys), self._builder.colon, value))
 
     def _language(self, keys: String) -> Expr:
         return self._algebra.strings.language(keys)

@@ -19,6 +19,7 @@ _MAX_PLACES = 256
 _MAX_STEPS = 4000  # in the plan for those keys; past this, there is one lane, and then no free order
 _FEW_STEPS = 200  # the same, once the schema has used up its own allowance
 _MAX_COUNT = 2**16 - 1  # optional keys that an object with "maxProperties" gets, however many that allows
+_TRACKED_KEYS = 48  # that the engine keeps from repeating without the guard, unless limits take up its bits
 
 
 _Way = tuple[Expr, frozenset[int]]  # a member, and the clauses that it meets
@@ -65,6 +66,9 @@ class ShuffledObjectWriter(ObjectWriter):
             return False
         if order == "required" and self._required.issuperset(self._names):
             return False
+        plain = not shape.clauses and shape.most == math.inf
+        if not self._lowering.guarded and len(self._names) > _TRACKED_KEYS // (1 if plain else 2):
+            return False
         # Undeclared keys that are owed must not run out.
         if (need := shape.least - len(self._required)) > _MAX_COUNT:
             return False
@@ -73,7 +77,10 @@ class ShuffledObjectWriter(ObjectWriter):
 
     @cached_property
     def _fillers(self) -> dict[Region, Expr]:
-        return {each: self._builder.member(self._other(each.keys, each.value)) for each in self._regions}
+        return {
+            each: self._builder.member(self._lowering.other_member(each.keys, each.value))
+            for each in self._regions
+        }
 
     @cached_property
     def _bound(self) -> set[str]:
@@ -176,7 +183,9 @@ class ShuffledObjectWriter(ObjectWriter):
                     value = self._algebra.formulas.all([region.value, node])
                     if self._is_scarce(keys):  # the filler could use them up, so they keep to declared order
                         self._left_out_scarce = True
-                    elif (member := self._builder.member(self._other(keys, value))) is not NOTHING:
+                    elif (
+                        member := self._builder.member(self._lowering.other_member(keys, value))
+                    ) is not NOTHING:
                         ways.append((member, met))
         return self._known_others[offers]
 

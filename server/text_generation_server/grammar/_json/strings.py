@@ -38,7 +38,6 @@ _GUESSES = 24  # orders in which the examples of several patterns are joined
 
 _QUOTE = Text('"')
 _CHARACTER = Chars(charsets.ANY)
-_ESCAPED = charsets.union([(0, 0x1F)], charsets.of('"\\'))
 
 
 class Strings:
@@ -187,7 +186,7 @@ def quoted(expr: Expr, character: Expr) -> Expr:
         return Text(spelling(expr.text))
     if isinstance(expr, Alt) and expr.items and all(isinstance(item, Text) for item in expr.items):
         return Alt(tuple([Text(spelling(item.text)) for item in expr.items]))  # type: ignore[union-attr]
-    return seq([_QUOTE, _escaped(expr), _QUOTE])
+    return seq([_QUOTE, escaped(expr), _QUOTE])
 
 
 def is_scarce(expr: Expr) -> bool:
@@ -262,23 +261,30 @@ def _counted(item: Expr, least: int, most: float) -> Expr:
     return repeat(item, least, None if most == math.inf else int(most))
 
 
-def _escaped(expr: Expr) -> Expr:
+def escaped(expr: Expr, mark: str = '"') -> Expr:
+    """As it is written between these quotation marks, with JSON's escapes."""
     if isinstance(expr, Text):
-        return Text(spelling(expr.text)[1:-1])
+        return Text(_escaped_text(expr.text, mark))
     if isinstance(expr, Chars):
-        return _escaped_class(expr.ranges)
-    return rebuild(expr, [_escaped(part) for part in children(expr)])
+        return _escaped_class(expr.ranges, mark)
+    return rebuild(expr, [escaped(part, mark) for part in children(expr)])
+
+
+def _escaped_text(value: str, mark: str) -> str:
+    written = spelling(value)[1:-1]
+    return written if mark == '"' else written.replace('\\"', '"').replace(mark, f"\\{mark}")
 
 
 @lru_cache(maxsize=256)
-def _escaped_class(ranges: charsets.Ranges) -> Expr:
+def _escaped_class(ranges: charsets.Ranges, mark: str) -> Expr:
+    special = charsets.union([(0, 0x1F)], charsets.of(f"{mark}\\"))
     endings: dict[str, str] = {}
-    for low, high in charsets.intersection(ranges, _ESCAPED):
+    for low, high in charsets.intersection(ranges, special):
         for code in range(low, high + 1):
-            escape = spelling(chr(code))[2:-1]
+            escape = _escaped_text(chr(code), mark)[1:]
             endings[escape[:-1]] = endings.get(escape[:-1], "") + escape[-1]
     escapes = alt(seq([text(start), chars(charsets.of(last))]) for start, last in endings.items())
-    return alt([chars(charsets.difference(ranges, _ESCAPED)), seq([Text("\\"), escapes])])
+    return alt([chars(charsets.difference(ranges, special)), seq([Text("\\"), escapes])])
 
 
-ANY_CHARACTER = _escaped(_CHARACTER)
+ANY_CHARACTER = escaped(_CHARACTER)

@@ -25,6 +25,7 @@ class Arrays(Protocol):
 
 _IN_STRING = re.compile(rb'(?:[^"\\]+|\\.)*', re.DOTALL)
 _OUTSIDE = re.compile(rb"([-+.0-9][-+.0-9eE]*)|[^ \t\r\n]")
+_BRACKET_ALONE = re.compile(rb"()\[")  # with the group that `_OUTSIDE` has for numbers
 _NUMBER_REST = re.compile(rb"[-+.0-9eE]*")
 _MANTISSA = re.compile(rb"[-.0-9]*")
 _SURE_DIGITS = 14  # later ones may be lost when a number is parsed
@@ -56,11 +57,12 @@ class JsonScanner(NamedTuple):
     number: bytes = b""  # being read there
     mark: Any = None
     unmarked: bytes = b""  # the text since then, if there is a mark
+    embedded: bool = False  # whether the text outside unique arrays is no JSON
 
 
 def feed(scan: JsonScanner, data: bytes, arrays: Arrays) -> JsonScanner | None:
     """None if `data` completes a repeat."""
-    frame, in_string, escaped, wants_key, key, record, number, mark, unmarked = scan
+    frame, in_string, escaped, wants_key, key, record, number, mark, unmarked, embedded = scan
     at = marked = followed = 0
     while at < len(data):
         if in_string:
@@ -84,7 +86,8 @@ def feed(scan: JsonScanner, data: bytes, arrays: Arrays) -> JsonScanner | None:
             if at < len(data):
                 record, number = record + _canonical_number(number), b""
             continue
-        if not (found := _OUTSIDE.search(data, at)):
+        outside = embedded and frame is None
+        if not (found := (_BRACKET_ALONE if outside else _OUTSIDE).search(data, at)):
             break
         piece, at = found[0], found.end()
         if record is not None and piece in b",[]":
@@ -98,6 +101,8 @@ def feed(scan: JsonScanner, data: bytes, arrays: Arrays) -> JsonScanner | None:
             if mark is not None:
                 mark, unique, only_while = arrays.open(mark, unmarked + data[marked:at])
                 unmarked, marked = b"", at
+            if outside and not unique:
+                continue
             if unique and record is None:
                 record = b""
             frame = Frame(
@@ -125,7 +130,7 @@ def feed(scan: JsonScanner, data: bytes, arrays: Arrays) -> JsonScanner | None:
         frame = _follow(frame, data[followed:], arrays)
     if mark is not None:
         unmarked += data[marked:]
-    return JsonScanner(frame, in_string, escaped, wants_key, key, record, number, mark, unmarked)
+    return JsonScanner(frame, in_string, escaped, wants_key, key, record, number, mark, unmarked, embedded)
 
 
 def _follow(frame: Frame | None, data: bytes, arrays: Arrays) -> Frame | None:

@@ -66,7 +66,8 @@ class UniquenessGuard:
         self._key_sets = key_sets
         self._arrays = _Arrays(rules.arrays, parser)
         self.looks_ahead = bool(rules.arrays or rules.scarce_keys)
-        self._scans = [JsonScanner(mark=parser().start if rules.arrays else None)]  # after each token
+        mark = parser().start if rules.arrays else None
+        self._scans = [JsonScanner(mark=mark, embedded=rules.embedded)]  # after each token
         self._tried: tuple[JsonScanner, list[int], list[JsonScanner]] | None = None
         self._ways: deque[list[int]] = deque(maxlen=4)  # that have led past a repeat lately
         # Tokens that could write an earlier key whole, or begin one of the key sets.
@@ -235,7 +236,9 @@ class UniquenessGuard:
         """The allowed tokens that might complete a repeat, or lead to where one can't be avoided."""
         index = self._index
         rests = {*key_risks(scan), *item_risks(scan)}
-        if not rests:  # a new risk takes a new member
+        if scan.embedded and scan.frame is None:
+            candidates = np.intersect1d(index.ending_member, self._tokens.holding(b"["))
+        elif not rests:  # a new risk takes a new member
             candidates = index.ending_string_and_member if scan.in_string else index.ending_member
         elif scan.in_string:
             starts = [token for rest in rests for token in self._tokens.beginning(rest)]

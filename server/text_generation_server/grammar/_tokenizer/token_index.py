@@ -38,7 +38,7 @@ class TokenIndex:
         self._byte_sets = _byte_sets(self._sorted)
         self._lengths = np.array(list(map(len, self.text)), np.int32)
         self._one_of_each_length = lru_cache(256)(self._find_one_of_each_length)
-        self.holding = lru_cache(16)(self._find_holding)
+        self.holding = lru_cache(32)(self._find_holding)
         self.mask_starting = lru_cache(16)(self._find_mask_starting)
         self.single_bytes = sum({1 << data[0] for data in self._sorted if len(data) == 1})
 

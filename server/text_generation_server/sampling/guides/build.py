@@ -1,14 +1,15 @@
 """From a request's structure to the guide for its first token."""
 
-import json
 from collections.abc import Callable
 
+from text_generation_proto.formats.toolset import CallSyntax
 from text_generation_proto.generate_pb2 import Structure
 from text_generation_server.grammar import Grammar, Vocabulary
 from text_generation_server.grammar.internal import CALLS, token_index
 from text_generation_server.sampling.guides.calls import CallsGuide
+from text_generation_server.sampling.guides.fixed_text import FixedText, OneOfTexts
 from text_generation_server.sampling.guides.fork import Fork
-from text_generation_server.sampling.guides.free_text import FixedText, TextUntilTrigger, ThinkingGuide
+from text_generation_server.sampling.guides.free_text import TextUntilTrigger, ThinkingGuide
 from text_generation_server.sampling.guides.guide import GrammarGuide, Guide, GuideFactory
 
 
@@ -17,9 +18,11 @@ def build_guide(
 ) -> Guide:
     reply: GuideFactory = _free
     if structure.grammar:
-        reply = _constrained(compile(structure.grammar), structure.close, structure.quoted)
+        reply = _answer(compile(structure.grammar), structure)
     if structure.HasField("calls"):
-        reply = _with_calls(reply, structure.calls, compile(CALLS + structure.calls.grammar), vocabulary)
+        reply = _with_calls(reply, structure, compile(CALLS + structure.calls.grammar), vocabulary)
+    else:
+        reply = _framed(reply, structure, vocabulary)
     if structure.HasField("thinking"):
         return _after_thinking(reply, structure.thinking, vocabulary, max_new_tokens)
     return reply(max_new_tokens)
@@ -29,38 +32,45 @@ def _free(left: int) -> Guide:
     return Guide()
 
 
-def _constrained(grammar: Grammar, close: bool, quoted: bool = False) -> GuideFactory:
-    return lambda left: GrammarGuide(grammar.matcher(), left if close else None, quoted)
+def _answer(grammar: Grammar, asked: Structure) -> GuideFactory:
+    closing = asked.answer_closing.encode()
+    return lambda left: GrammarGuide(grammar.matcher(), left if asked.close else None, asked.quoted, closing)
+
+
+def _framed(answer: GuideFactory, asked: Structure, vocabulary: Vocabulary) -> GuideFactory:
+    if not (options := {opening.encode(): answer for opening in asked.answer_openings}):
+        return answer
+    return lambda left: OneOfTexts(token_index(vocabulary), options, left, answer(left).reserve())
 
 
 def _calls(grammar: Grammar, asked: Structure.Calls) -> GuideFactory:
-    form = json.loads(asked.grammar)
-    if form["between"] is None:
-        return _constrained(grammar, asked.close)
-    texts = [form[name] for name in ("before", "middle", "after", "between")]
-    return lambda left: CallsGuide(grammar.matcher(), left, asked.close, *texts)
+    syntax = CallSyntax.decode(asked.syntax)
+    if not syntax.form.betweens:
+        return lambda left: GrammarGuide(grammar.matcher(), left if asked.close else None)
+    return lambda left: CallsGuide(grammar.matcher(), left, asked.close, syntax)
 
 
 def _with_calls(
-    answer: GuideFactory, asked: Structure.Calls, grammar: Grammar, vocabulary: Vocabulary
+    answer: GuideFactory, asked: Structure, grammar: Grammar, vocabulary: Vocabulary
 ) -> GuideFactory:
-    calls = _calls(grammar, asked)
-    openers = [opener.encode() for opener in asked.openers]
+    calls = _calls(grammar, asked.calls)
+    if asked.calls.required:
+        return calls
+    openers = [opener.encode() for opener in asked.calls.openers]
+    triggers = tuple(trigger.encode() for trigger in asked.calls.triggers)
 
     def preamble(left: int) -> Guide:
-        return TextUntilTrigger(vocabulary, asked.trigger.encode(), grammar, calls, left)
+        return TextUntilTrigger(vocabulary, triggers, grammar, calls, left)
 
-    if not openers:
-        return preamble if asked.trigger else calls
-    plain = preamble if asked.trigger else answer
-    return lambda left: Fork(vocabulary, openers, calls, plain(left), left)
+    plain = _framed(preamble if triggers else answer, asked, vocabulary)
+    return (lambda left: Fork(vocabulary, openers, calls, plain(left), left)) if openers else plain
 
 
 def _after_thinking(
     reply: GuideFactory, asked: Structure.Thinking, vocabulary: Vocabulary, left: int
 ) -> Guide:
     tokens = token_index(vocabulary)
-    opening, closing, gap = asked.opening.encode(), asked.closing.encode(), asked.gap.encode()
+    closing, gap = asked.closing.encode(), asked.gap.encode()
     budget = asked.budget if asked.HasField("budget") else None
     at_once = reply(left)
     reserve = at_once.reserve()
@@ -68,12 +78,15 @@ def _after_thinking(
     def think(left: int) -> Guide:
         return ThinkingGuide(vocabulary, closing, gap, reply, left, budget, reserve).unless_over()
 
-    def open_block(left: int) -> Guide:
-        return FixedText(tokens, opening, think, left, canonical=False)
+    def skip(left: int) -> Guide:
+        return FixedText(tokens, gap, reply, left) if gap else reply(left)
 
     if asked.opened:
         return think(left)
-    # The opening may come a byte at a time. With no room for that and an answer, the model can't think.
-    if reserve is not None and left < reserve + len(opening) + len(tokens.spell(closing) + tokens.spell(gap)):
+    # Some models write only the closing when they don't think.
+    options: dict[bytes, GuideFactory] = {closing: skip} | {each.encode(): think for each in asked.openings}
+    # Either may come a byte at a time. With no room for that and an answer, the model can't think.
+    longest = max(map(len, options)) + len(tokens.spell(closing) + tokens.spell(gap))
+    if reserve is not None and left < reserve + longest:
         return at_once
-    return Fork(vocabulary, [opening], open_block, at_once, left)
+    return Fork(vocabulary, list(options), lambda left: OneOfTexts(tokens, options, left), at_once, left)

@@ -5,9 +5,11 @@ So the reply may end anywhere in the text between two calls, which the router ne
 A loop that the model does wish for is ended there too, and the reply is marked as steered.
 """
 
+import codecs
 from collections import Counter
 
-from text_generation_proto.markers import ObjectScanner
+from text_generation_proto.formats.calls_reader import CallsReader
+from text_generation_proto.formats.toolset import CallSyntax
 from text_generation_server.grammar import Matcher
 from text_generation_server.grammar.internal import Bitmask, tokens_in
 from text_generation_server.sampling.guides.guide import GrammarGuide, Guide, forbid
@@ -20,28 +22,27 @@ _TOKENS_TO_END = 3  # after a call: the separator, and EOS
 class CallWatch:
     """Finds where calls end in a text that their grammar has checked."""
 
-    def __init__(self, before: str, middle: str, after: str) -> None:
-        self.since: bytes | None = None  # the text after the last call; None until then, and in arguments
-        self._before, self._middle, self._after = before.encode(), middle.encode(), after.encode()
-        self._text = bytearray()  # after the last call
-        self._arguments: ObjectScanner | None = None  # None before them
-        self._end: int | None = None  # of the call, once its arguments are whole
+    def __init__(self, syntax: CallSyntax) -> None:
+        self._reader = CallsReader(syntax)
+        self._unfinished = b""  # character
+        self._call: list[str] = []
 
-    def push(self, data: bytes) -> list[bytes]:
-        """Returns the calls that `data` completes."""
-        calls = []
-        for byte in data:
-            self._text.append(byte)
-            if self._arguments is None:
-                if self._text.endswith(self._middle):
-                    self._arguments, self.since = ObjectScanner(), None
-                elif self.since is not None:
-                    self.since = bytes(self._text)
-            elif self._end is None and self._arguments.find_end(chr(byte)):
-                self._end = len(self._text) + len(self._after)
-            if self._end == len(self._text):
-                calls.append(bytes(self._text).partition(self._before)[2])
-                self.since, self._text, self._arguments, self._end = b"", bytearray(), None, None
+    @property
+    def since(self) -> bytes | None:
+        """The text after the last call; None until then, and inside a call."""
+        text = self._reader.since_call
+        return None if text is None else text.encode() + self._unfinished
+
+    def push(self, data: bytes) -> list[str]:
+        """Returns the name and arguments of each call that `data` completes."""
+        data = self._unfinished + data
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished, calls = data[used:], []
+        for kind, piece in self._reader.push(text):
+            self._call.append(piece)
+            if kind == "end":
+                calls.append("".join(self._call))
+                self._call = []
         return calls
 
 
@@ -50,12 +51,12 @@ class _LoopWatch:
 
     def __init__(self, left: int) -> None:
         self.looping = False
-        self._seen: set[bytes] = set()
-        self._repeats: Counter[bytes] = Counter()
+        self._seen: set[str] = set()
+        self._repeats: Counter[str] = Counter()
         self._left = left  # tokens, after the last call
         self._longest = 0  # of the calls, in tokens and with the gap before it
 
-    def count(self, call: bytes, left: int) -> None:
+    def count(self, call: str, left: int) -> None:
         self._longest, self._left = max(self._longest, self._left - left), left
         if call in self._seen:
             self._repeats[call] += 1
@@ -66,15 +67,15 @@ class _LoopWatch:
 
 
 class CallsGuide(GrammarGuide):
-    """The texts are those of a `ToolFormat` that allows several calls."""
+    """For a format that allows several calls."""
 
-    def __init__(
-        self, matcher: Matcher, left: int, close: bool, before: str, middle: str, after: str, between: str
-    ) -> None:
+    def __init__(self, matcher: Matcher, left: int, close: bool, syntax: CallSyntax) -> None:
         super().__init__(matcher, left if close else None)
-        self._watch = CallWatch(before, middle, after)
+        self._watch = CallWatch(syntax)
         self._loop, self._left = _LoopWatch(left), left
-        self._between = between.encode()
+        self._gaps = [gap.encode() for gap in syntax.form.gaps()]
+        self._harmless = [*self._gaps, *(end.encode() for end in syntax.form.ends)]  # they begin no call
+        self._called: list[str] = []  # but what follows their arguments may still be to come
         self._blanks = 0
 
     def fill(self, row: Bitmask) -> bool:
@@ -94,8 +95,9 @@ class CallsGuide(GrammarGuide):
                 self._closer.skip()
         elif not (token in self._tokens.eos and self._within_gap()):
             super().advance(token)
-            for call in self._watch.push(self._text[token]):
-                self._loop.count(call, self._left)
+            self._called += self._watch.push(self._text[token])
+            while self._called and self._watch.since is not None:
+                self._loop.count(self._called.pop(0), self._left)
             self._blanks = 0
         return self
 
@@ -121,11 +123,11 @@ class CallsGuide(GrammarGuide):
         if not self._between_calls():
             super().heed(best, row)
             return
-        rest = self._between[len(self._watch.since or b"") :]
+        since = self._watch.since or b""
         opening = [
             token
             for token in tokens_in(row).tolist()
-            if self._text[token].startswith(rest) and self._text[token] != rest
+            if not any(each.startswith(since + self._text[token]) for each in self._harmless)
         ]
         looping = self._loop.looping
         if looping or best not in opening:
@@ -139,12 +141,13 @@ class CallsGuide(GrammarGuide):
 
     def _between_calls(self) -> bool:
         since = self._watch.since
-        return since is not None and self._between.startswith(since)
+        return since is not None and any(gap.startswith(since) for gap in self._gaps)
 
     def _is_blank(self, token: int) -> bool:
         """Whether it is white space after the separator, which the grammar doesn't see."""
-        after_separator = self._watch.since == self._between
-        return after_separator and 0 <= token < len(self._text) and self._text[token].isspace()
+        if not (0 <= token < len(self._text) and self._text[token].isspace()):
+            return False
+        return self._watch.since == self._gaps[0] and not super().allows(token)
 
     def _within_gap(self) -> bool:
         """Whether the text that separates calls has begun. Until then, the grammar has its own ending."""

@@ -75,12 +75,15 @@ GuideFactory = Callable[[int], Guide]
 class GrammarGuide(Guide):
     bound = True
 
-    def __init__(self, matcher: Matcher, close_within: int | None = None, quoted: bool = False) -> None:
-        """A `quoted` answer follows an opening quote that is no part of it."""
+    def __init__(
+        self, matcher: Matcher, close_within: int | None = None, quoted: bool = False, closing: bytes = b""
+    ) -> None:
+        """A `quoted` answer follows an opening quote that is no part of it. A model may want to end its
+        answer with `closing`, and gets EOS for that."""
         self._matcher = matcher
         self._tokens = token_index(matcher)
         self._text = self._tokens.text
-        self._quoted = quoted
+        self._quoted, self._closing = quoted, closing
         self._last = b""  # the last token's text
         self._in_number = False  # as of the last mask
         self._closer = None if close_within is None else Closer(matcher, close_within)
@@ -116,7 +119,7 @@ class GrammarGuide(Guide):
         return bool(text) and forced_bytes(self._matcher).startswith(text)
 
     def heeds(self) -> bool:
-        return self._in_number or (self._quoted and self.is_complete())
+        return self._in_number or ((self._quoted or bool(self._closing)) and self.is_complete())
 
     def heed(self, best: int, row: Bitmask) -> None:
         if not 0 <= best < len(self._text) or holds(row, best):
@@ -126,6 +129,8 @@ class GrammarGuide(Guide):
             left = endings.end_number(text, left, self._tokens)
         if self._quoted and self.is_complete():
             left = endings.end_quotation(text, left, self._tokens)
+        if text and self._closing.startswith(text) and self.is_complete():
+            left = self._tokens.eos_mask
         if left is not row and ((way_out := self.way_out()) is None or holds(left, way_out)):
             row[:] = left
 
@@ -133,7 +138,7 @@ class GrammarGuide(Guide):
         return self._matcher.validate_tokens(tokens)
 
     def fork(self) -> Guide:
-        other = GrammarGuide(self._matcher.copy(), quoted=self._quoted)
+        other = GrammarGuide(self._matcher.copy(), None, self._quoted, self._closing)
         other._last = self._last
         return other
 

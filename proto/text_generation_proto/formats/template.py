@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
@@ -12,10 +12,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
-from text_generation_router.errors import TemplateError
-from text_generation_router.text.tokenizer import as_shown
+from text_generation_proto.errors import TemplateError
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 
@@ -37,8 +36,11 @@ def _check_clock() -> None:
         raise TimeoutError
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Any loop that goes on for long writes something, calls something or looks something up."""
+class _Sandbox(SandboxedEnvironment):
+    """Any loop that goes on for long writes something, calls something or looks something up.
+
+    Kimi's templates append to lists, so a template must be given nothing that outlives its rendering.
+    """
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _check_clock()
@@ -68,7 +70,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=list, **options)
 
 
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
@@ -77,7 +79,9 @@ _SANDBOX.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: da
 
 
 class ChatTemplate:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, shown: Callable[[str], str] = str) -> None:
+        """`shown` makes a text that may quote the messages fit for an error."""
+        self._shown = shown
         try:
             self._template = _SANDBOX.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -103,6 +107,43 @@ class ChatTemplate:
         except TemplateError:
             raise
         except Exception as error:  # templates are programs, and fail as any other does
-            reason = as_shown(str(error))[:500]
+            reason = self._shown(str(error))[:500]
             raise TemplateError(f"the model's chat template refuses these messages: {reason}") from None
         return "".join(pieces)
+
+
+class TemplateSet:
+    """A model's usual template, and the one for conversations with tools if it has that."""
+
+    def __init__(
+        self, sources: Mapping[str, str], tokens: Mapping[str, str], shown: Callable[[str], str] = str
+    ) -> None:
+        """`tokens` are variables such as `bos_token`. Raises TemplateError if a template doesn't compile."""
+        names = [name for name in ("default", "tool_use") if name in sources]
+        self.sources = [sources[name] for name in names]
+        self._templates = {name: ChatTemplate(sources[name], shown) for name in names}
+        self._tokens = dict(tokens)
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]],
+        variables: dict[str, Any],
+        ask: bool,
+        limits: RenderLimits = DEFAULT_LIMITS,
+    ) -> str:
+        for_tools = self._templates.get("tool_use")
+        uses_tools = tools or any("tool_calls" in message for message in messages)
+        template = (for_tools if uses_tools else None) or self._templates.get("default")
+        if template is None:
+            raise TemplateError(
+                "this model has no chat template; use /generate or /v1/completions, "
+                "or start the server with --tokenizer-config-path"
+            )
+        ours = {
+            "messages": messages,
+            "tools": tools if template is for_tools else tools or None,  # that one loops over them unasked
+            "documents": None,
+            "add_generation_prompt": ask,
+        }
+        return template.render(variables | self._tokens | ours, limits)

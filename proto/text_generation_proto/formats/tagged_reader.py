@@ -1,0 +1,198 @@
+"""Turns arguments that are written with `Tags` into JSON, as their text grows."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from json.encoder import encode_basestring
+
+from text_generation_proto.formats.tools import LITERAL_KINDS, Quote, Tags
+from text_generation_proto.markers import markers_of
+
+_WORDS = {"None": "null", "True": "true", "False": "false"}
+_SCALAR = re.compile(r"[-+.\w]*")
+_MAYBE_SCALAR = re.compile(r"[-0-9][-+.0-9eE]*|[a-zA-Z]{0,5}")
+_SCALAR_KINDS = re.compile(
+    r"(?P<null>null|None)|(?P<boolean>[tT]rue|[fF]alse)"
+    r"|(?P<number>-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)"
+)
+_BRACKET_KINDS = {"[": "array", "{": "object"}
+_JSON_QUOTE, _PYTHON_QUOTE = Quote('"', '"', True), Quote("'", "'", True)
+# For each quotation mark, the characters and whole escapes up to it.
+_WHOLE = {mark: re.compile(rf"(?:[^\\{mark}]+|\\u....|\\[^u])*") for mark in "\"'"}
+_UNLIKE_JSON = re.compile(r'\\.|"')
+
+
+def read_escaped(text: str, mark: str = '"') -> tuple[str, int]:
+    """Of a piece of a string between these marks: its characters so far, and how much of it they take."""
+    whole = _WHOLE[mark].match(text)[0]  # type: ignore[index]
+    as_json = _UNLIKE_JSON.sub(lambda found: {"\\'": "'", '"': '\\"'}.get(found[0], found[0]), whole)
+    return json.loads(f'"{as_json}"'), len(whole)
+
+
+class TaggedReader:
+    """No guard keeps a model from repeating a key in these syntaxes, so such a member is left out."""
+
+    def __init__(self, tags: Tags, notation: str, kinds: Mapping[str, Collection[str]]) -> None:
+        self._tags, self._kinds = tags, kinds
+        self._inner_quotes = {"python": [_PYTHON_QUOTE], "bare": [tags.quotes[0]]}.get(notation, [])
+        self._unread = ""
+        self._json: list[str] = []
+        self._open: list[set[str] | None] = [set()]  # the keys of each object so far; None for an array
+        self._muted: int | None = None  # the depth of a repeated member
+        self._key = ""
+        self._wants_key = False
+        self._quote = _JSON_QUOTE  # of the string being read
+        # Reads what it can of `_unread`, and says whether another state has taken over.
+        self._state: Callable[[], bool] = self._start
+
+    def push(self, text: str) -> tuple[str, str | None]:
+        """More JSON; and once the arguments have ended, the text after them."""
+        self._json = []
+        self._unread += text
+        while self._open and self._state():
+            pass
+        return "".join(self._json), None if self._open else self._unread
+
+    def _emit(self, text: str) -> None:
+        if self._muted is None:
+            self._json.append(text)
+
+    def _go(self, state: Callable[[], bool], skip: int = 0) -> bool:
+        self._state, self._unread = state, self._unread[skip:]
+        return True
+
+    def _which(self, options: Iterable[str]) -> str | None:
+        """The longest that comes next; None until that is sure."""
+        options = sorted(options, key=len, reverse=True)
+        if any(each.startswith(self._unread) and each != self._unread for each in options):
+            return None
+        return next(filter(self._unread.startswith, options), None)
+
+    def _add_key(self, key: str) -> None:
+        seen = self._open[-1]
+        assert seen is not None
+        if key in seen and self._muted is None:
+            self._muted = len(self._open)
+        self._emit(f"{', ' * bool(seen)}{encode_basestring(key)}: ")
+        seen.add(key)
+        self._key, self._wants_key = key, False
+
+    def _end_member(self) -> None:
+        if self._muted == len(self._open):
+            self._muted = None
+
+    def _start(self) -> bool:
+        if (found := self._which([self._tags.empty, self._tags.opening])) is None:
+            return False
+        self._emit("{")
+        return self._then(found, found == self._tags.opening)
+
+    def _next(self) -> bool:
+        if (found := self._which([self._tags.closing, self._tags.separator])) is None:
+            return False
+        self._end_member()
+        return self._then(found, found == self._tags.separator)
+
+    def _then(self, found: str, goes_on: bool) -> bool:
+        if not goes_on:
+            self._emit("}")
+            self._open.pop()
+        return self._go(self._argument_key, len(found))
+
+    def _argument_key(self) -> bool:
+        key, found, _ = self._unread.partition(self._tags.key_end)
+        if found:
+            self._add_key(key)
+        return bool(found) and self._go(self._value, len(key + found))
+
+    def _value(self) -> bool:
+        tags = self._tags
+        quotes = {quote.opening: quote for quote in tags.quotes}
+        if (found := self._which([*quotes, *tags.literal_openings])) is None:
+            return False
+        if found not in quotes:
+            return self._go(self._literal, len(found))
+        self._quote = quotes[found]
+        return self._go(self._either if found in tags.literal_openings else self._open_string, len(found))
+
+    def _either(self) -> bool:
+        """A string and a literal are written alike here."""
+        kinds, text = self._kinds.get(self._key, LITERAL_KINDS), self._unread
+        if _BRACKET_KINDS.get(text[:1]) in kinds:
+            return self._go(self._literal)
+        scalar = _MAYBE_SCALAR.match(text)[0]  # type: ignore[index]
+        rest, closings = text[len(scalar) :], self._literal_closings()
+        if rest.startswith(closings):
+            found = _SCALAR_KINDS.fullmatch(scalar)
+            return self._go(self._literal if found and found.lastgroup in kinds else self._open_string)
+        undecided = kinds and any(closing.startswith(rest) for closing in closings)
+        return not undecided and self._go(self._open_string)
+
+    def _literal_closings(self) -> tuple[str, str]:
+        return self._tags.literal_closing, self._tags.literal_closing.lstrip()
+
+    def _open_string(self) -> bool:
+        self._key = ""
+        self._emit("" if self._wants_key else '"')
+        return self._go(self._string)
+
+    def _string(self) -> bool:
+        text, quote = self._unread, self._quote
+        if quote.escaped:
+            piece, used = read_escaped(text, quote.closing)
+            ended = text.startswith(quote.closing, used)
+        else:
+            stops = self._tags.stops(quote)
+            # The white space that a closing starts with may be left out.
+            used, end = markers_of((*stops, quote.closing) if len(stops) == 1 else stops).find(text)
+            piece, ended = text[:used], end is not None
+        if self._wants_key:
+            self._key += piece
+        else:
+            self._emit(encode_basestring(piece)[1:-1] + '"' * ended)
+        self._unread = text[used:]
+        if not ended:
+            return False
+        if self._wants_key:
+            self._add_key(self._key)
+        closing = quote.closing if self._unread.startswith(quote.closing) else quote.closing.lstrip()
+        return self._go(self._literal if len(self._open) > 1 else self._next, len(closing))
+
+    def _literal(self) -> bool:
+        """One piece of a number, a word, an array or an object."""
+        text = self._unread = self._unread.lstrip(" :")
+        quotes = {quote.opening: quote for quote in (_JSON_QUOTE, *self._inner_quotes)}
+        if (found := self._which([*quotes, ""])) is None:
+            return False
+        if found:
+            self._quote = quotes[found]
+            return self._go(self._open_string, len(found))
+        if text[0] in "[{,}]":
+            return self._punctuation(text[0])
+        if self._wants_key:
+            key, found, _ = text.partition(":")
+            if found:
+                self._add_key(key)
+            return bool(found) and self._go(self._literal, len(key))
+        if (scalar := _SCALAR.match(text)[0]) in (text, ""):  # type: ignore[index]
+            return False
+        self._emit(_WORDS.get(scalar, scalar))
+        return self._go(self._literal if len(self._open) > 1 else self._close_literal, len(scalar))
+
+    def _punctuation(self, mark: str) -> bool:
+        if mark in "[{":
+            self._emit(mark)
+            self._open.append(set() if mark == "{" else None)
+        else:
+            self._end_member()
+            if mark != ",":
+                self._open.pop()
+                self._emit(mark)
+            elif self._open[-1] is None:
+                self._emit(", ")
+        self._wants_key = mark in "{," and self._open[-1] is not None
+        return self._go(self._literal if len(self._open) > 1 else self._close_literal, 1)
+
+    def _close_literal(self) -> bool:
+        found = self._which(self._literal_closings())
+        return found is not None and self._go(self._next, len(found))

@@ -1,0 +1,1 @@
+"""Calls of tools, in the syntax of a model's own template."""
