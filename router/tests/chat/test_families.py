@@ -179,6 +179,8 @@ def test_the_format_is_found_and_a_whole_loop_reaches_the_prompt(chat, name):
     text = ours(chat, loop(CALLS, ids=("call_abc-123", "0")), TOOLS).text
     assert "Tells the time" in text
     assert text.index("Oslo") < text.index("result 0") < text.index("result 1")
+    awkward = {"type": "object", "properties": {"days": {"type": ["integer", "null"]}, "any": True}}
+    assert "Osl" in ours(chat, loop([("f", '{"city": "Osl')]), [tool("f", awkward, "Does")]).text
 
 
 @pytest.mark.parametrize("name", THINKING)

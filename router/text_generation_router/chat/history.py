@@ -85,9 +85,9 @@ def with_calls(messages: list[Message], form: ChatFormat) -> list[Message]:
 
 def _past_calls(message: Message, form: ChatFormat) -> Message:
     def arguments(call: Message) -> Any:
-        """Those of a call that was cut off are text, which tags can hold only as a value."""
+        """Those of a call that was cut off are text, which many templates take only as a value."""
         given = call["function"]["arguments"]
-        return {"arguments": given} if form.tools.tags and not isinstance(given, dict) else given
+        return given if isinstance(given, dict) else {"arguments": given}
 
     calls = message["tool_calls"]
     if (past := form.past_calls) is None:

@@ -13,6 +13,7 @@ from text_generation_proto.formats.turns import ThinkingFormat
 from text_generation_router.chat import content_parts, generic_tools, history
 from text_generation_router.chat.hints import Hint
 from text_generation_router.chat.history import Message, Tool
+from text_generation_router.chat.plain_tools import plain_tools
 from text_generation_router.chat.roles import Roles
 from text_generation_router.errors import TemplateError
 from text_generation_router.images.image import Image
@@ -131,7 +132,12 @@ class ChatModel:
             messages = [content_parts.as_parts(message, self._tokenizer) for message in messages]
         elif self._image_token:
             messages = [content_parts.with_tokens(message, self._image_token) for message in messages]
-        return self._templates.render(messages, tools, variables, ask, limits)
+        try:
+            return self._templates.render(messages, tools, variables, ask, limits)
+        except TemplateError as error:
+            if isinstance(error, RenderTimeout) or (plain := plain_tools(tools)) == tools:
+                raise
+            return self._templates.render(messages, plain, variables, ask, limits)
 
     def _message_as_text(self, message: Message) -> Message:
         """Only the model's own words may hold its markers, as where a client replays its thinking."""

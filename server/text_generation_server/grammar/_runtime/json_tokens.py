@@ -50,6 +50,10 @@ class JsonTokens:
         return np.intersect1d(self.quoted, self.ending_member)
 
     @cached_property
+    def opening_array_and_ending_member(self) -> Bitmask:
+        return np.array([t for t in self.ending_member.tolist() if b"[" in self._text[t]], np.int32)
+
+    @cached_property
     def letters(self) -> Bitmask:
         """Tokens that spell every text one byte or character at a time, those that end things first."""
         found = {data: t for t, data in enumerate(self._text) if len(data) == 1}

@@ -237,7 +237,7 @@ class UniquenessGuard:
         index = self._index
         rests = {*key_risks(scan), *item_risks(scan)}
         if scan.embedded and scan.frame is None:
-            candidates = np.intersect1d(index.ending_member, self._tokens.holding(b"["))
+            candidates = index.opening_array_and_ending_member
         elif not rests:  # a new risk takes a new member
             candidates = index.ending_string_and_member if scan.in_string else index.ending_member
         elif scan.in_string:

@@ -71,7 +71,9 @@ class TokenIndex:
         return self.mask_of([token for prefix in prefixes for token in self.starting(prefix).tolist()])
 
     def _find_holding(self, data: bytes) -> list[int]:
-        return [token for token, text in enumerate(self.text) if data in text]
+        needed = _byte_sets([data])
+        likely = self._ids[(self._byte_sets & needed == needed).all(axis=0)]
+        return sorted(token for token in likely.tolist() if data in self.text[token])
 
     def beginning(self, data: bytes) -> list[int]:
         """The tokens that `data` starts with."""
