@@ -3,6 +3,7 @@ from grammar_helpers import BYTES, EOS, accepts, allowed, build, texts, walks
 
 from text_generation_server.grammar import GrammarError, Vocabulary
 from text_generation_server.grammar._ebnf.lowering import lower_ebnf
+from text_generation_server.integrations._vocabularies import byte_vocabulary
 
 AB, BA, AAB, TOOL = (BYTES.token_bytes.index(text) for text in (b"ab", b"ba", b"aab", b"<tool>"))
 
@@ -55,7 +56,7 @@ def test_a_token_that_ends_the_text_stands_for_its_end(end):
 
 
 def test_without_a_model_a_name_is_text_and_an_id_is_refused():
-    only_bytes = Vocabulary([bytes([byte]) for byte in range(256)], eos_token_ids=256, size=257)
+    only_bytes = byte_vocabulary()
     assert accepts(build("ebnf", "root ::= <think>", only_bytes), "<think>")
     with pytest.raises(GrammarError, match="without a model"):
         build("ebnf", "root ::= <[97]>", only_bytes)

@@ -10,10 +10,10 @@ from typing import Any
 from text_generation_server.checker.files import KINDS, read_grammar, read_text, with_plain_line_ends
 from text_generation_server.checker.keywords import SCHEMA_TYPES, slips
 from text_generation_server.checker.texts import fault_in, sample
-from text_generation_server.grammar import Grammar, GrammarError
+from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
 from text_generation_server.grammar.internal import KEY_ORDERS, refusing_deep_nesting
 from text_generation_server.integrations._constraint import read_constraint
-from text_generation_server.integrations._vocabularies import byte_vocabulary
+from text_generation_server.integrations._vocabularies import byte_vocabulary, vocabulary_of, with_markers
 
 _FAILED, _UNUSABLE = 1, 2  # exit statuses: the text doesn't match; the grammar or a file is at fault
 _PIPE_CLOSED = 141  # as for a program that SIGPIPE ends
@@ -46,7 +46,7 @@ def _run(options: argparse.Namespace) -> int:
             constraint = read_constraint(field)
             for slip in slips(field):
                 print(f"{options.file}: warning: {slip}", file=sys.stderr)
-        grammar = constraint.compile(byte_vocabulary())
+        grammar = constraint.compile(byte_vocabulary(_model_vocabulary(options.tokenizer)))
         if options.action == "test":
             return _test(grammar, field, options)
         if options.action == "check":
@@ -64,6 +64,17 @@ def _run(options: argparse.Namespace) -> int:
     except GrammarError as error:
         print(f"{options.file}: {error}", file=sys.stderr)
         return _UNUSABLE
+
+
+def _model_vocabulary(name: str | None) -> Vocabulary | None:
+    if name is None:
+        return None
+    from transformers import AutoTokenizer  # which takes seconds
+
+    try:
+        return with_markers(vocabulary_of(AutoTokenizer.from_pretrained(name, trust_remote_code=False)))
+    except (OSError, ValueError) as error:
+        raise GrammarError(f"can't load the tokenizer {name!r}: {error}") from None
 
 
 def _with_options(field: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
@@ -137,6 +148,7 @@ def _parser() -> argparse.ArgumentParser:
     common.add_argument(
         "--key-order", choices=KEY_ORDERS, help="of JSON (default: required keys keep theirs)"
     )
+    common.add_argument("--tokenizer", metavar="MODEL", help="the model whose tokens the grammar refers to")
 
     parser = argparse.ArgumentParser(
         prog="text-generation-server grammar",

@@ -65,7 +65,9 @@ def lower_for_engine(
 ) -> tuple[EngineSpec, GrammarIR]:
     """The first half, which holds the GIL throughout."""
     # Without one of its choices, another would be given where that one is right.
-    ir = writable(lower(source, sizes, tokens), tokens, whole=source.syntax == "choice")
+    ir = writable(
+        lower(source, sizes, tokens.stands_in_for or tokens), tokens, whole=source.syntax == "choice"
+    )
     table = None
     if source.syntax in ("regex", "choice") and is_plain(expr := ir.terminals[ir.start]):
         table = plan_table(expr, tokens)

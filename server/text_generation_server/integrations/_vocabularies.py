@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from text_generation_proto.formats.tools import marker_ids
 from text_generation_server.grammar import Vocabulary
+from text_generation_server.grammar.internal import TokenIndex, token_index
 
 _OF_TOKENIZERS: WeakKeyDictionary[Any, dict[tuple[Any, ...], Vocabulary]] = WeakKeyDictionary()
 _CONFIGURED_EOS: WeakKeyDictionary[Any, int | list[int] | None] = WeakKeyDictionary()
@@ -30,9 +31,11 @@ def vocabulary_of(tokenizer: Any, eos_token_ids: int | Iterable[int] | None = No
 
 
 @cache
-def byte_vocabulary() -> Vocabulary:
-    """For where there is no model: each byte is its own token, and 256 is EOS."""
-    return Vocabulary([bytes([byte]) for byte in range(256)], eos_token_ids=256, size=257)
+def byte_vocabulary(model: Vocabulary | None = None) -> Vocabulary:
+    """Each byte is its own token, and 256 is EOS. A grammar's references to tokens mean those of `model`."""
+    vocabulary = Vocabulary([bytes([byte]) for byte in range(256)], eos_token_ids=256, size=257)
+    token_index(vocabulary).stands_in_for = token_index(model) if model else TokenIndex([], (), (), None)
+    return vocabulary
 
 
 def with_markers(vocabulary: Vocabulary) -> Vocabulary:

@@ -1,10 +1,11 @@
 """The arguments of a custom tool: one string, whose text a regex or a Lark grammar rules."""
 
+from functools import partial
 from typing import Any
 
 from .._ebnf.intersections import simplified
-from .._ebnf.lexemes import choose_lexemes, regular_rules
-from .._ebnf.lowering import read_rules
+from .._ebnf.lexemes import choose_lexemes, regular_rules, single_characters
+from .._ebnf.lowering import lower_ebnf
 from .._errors import GrammarError, brief
 from .._ir import charsets as charsets
 from .._ir.expr import NOTHING, Chars, Expr, Ref, Rules, Text, children, intersection_of, seq
@@ -28,17 +29,23 @@ def lower_input(
     )
     if (size := len(source.encode())) > limit:
         raise GrammarError(f"it is {size} bytes long; the limit is {limit} ({flag})")
-    rules, start = (
-        ({"": whole_match(source, range_budget())}, "") if is_regex else read_rules(source, "lark", sizes)
-    )
+    embed = partial(_as_arguments, given["key"], tags, builder)
+    if not is_regex:
+        return lower_ebnf(source, "lark", sizes, embed=embed)
+    arguments = embed({"": whole_match(source, range_budget())}, "")
+    return choose_lexemes(*arguments) or single_characters(*arguments)
 
+
+def _as_arguments(
+    key: str, tags: dict[str, Any] | None, builder: IRBuilder, rules: Rules, start: str
+) -> tuple[Rules, str]:
     if tags:
         quote = max(tags["quotes"], key=lambda each: (each["escaped"], len(each["opening"])))
-        before = tags["opening"] + given["key"] + tags["key_end"] + quote["opening"]
+        before = tags["opening"] + key + tags["key_end"] + quote["opening"]
         after = quote["closing"] + tags["closing"]
     else:
         quote = {"closing": '"', "escaped": True}
-        before, after = f'{{{spelling(given["key"])}:{builder.space}"', '"}'
+        before, after = f'{{{spelling(key)}:{builder.space}"', '"}'
     body: Expr = Ref(start)
     if quote["escaped"]:
         rules = {name: escaped(each, quote["closing"]) for name, each in rules.items()}
@@ -51,7 +58,7 @@ def lower_input(
         body = simplified(intersection_of([body, not_holding((marker,)).sure]), regular)
     if NOTHING in (body, rules[start]):
         raise GrammarError("it matches no text")
-    return choose_lexemes(rules | {_WHOLE: seq([Text(before), body, Text(after)])}, _WHOLE)
+    return rules | {_WHOLE: seq([Text(before), body, Text(after)])}, _WHOLE
 
 
 def _may_spell(rules: Rules, marker: str) -> bool:

@@ -7,18 +7,22 @@ A context keeps only what matters to the terminals that may come next, so most r
 import heapq
 from collections.abc import Iterator, Mapping
 from functools import cache, reduce
+from itertools import chain
 from operator import or_
 
 from .._ir import charsets as charsets
 from .._ir.automaton import members
-from .._ir.expr import EMPTY, Alt, Expr, Ref, Repeat, Rules, Seq, alt, children, repeat
+from .._ir.expr import EMPTY, Alt, Expr, Ref, Repeat, Rules, Seq, Text, alt, children, repeat
 from .state_elimination import Edge, paths
 from .terminals import Context, Match, Next, Terminal, Terminals, by_context
 
 WHOLE_TEXT = "%text"
+LEXEME = "%lexeme "  # starts the name of each rule that holds texts of one terminal
 
 _END = 1  # Sets of terminals are ints, with a bit for each. This one stands for the end of the text.
 
+_Place = tuple[int, ...]
+_State = tuple[_Place, Context]
 Outcomes = dict[Context, Expr]  # texts, by the context that they leave
 
 
@@ -37,6 +41,7 @@ class _Copier:
         self._rules = dict(rules)
         self._terminals = Terminals(self._rules)
         self._budget, self._named = self._terminals.budget, self._terminals.named
+        self._texts: dict[str, Expr] = {}
         self._bits: dict[Terminal, int] = {}
         self._starts = [Next((), frozenset(), end=True)]  # for each bit
         self._always_watched = frozenset().union(*map(self._terminals.far_sighted, terminals.values()))
@@ -48,6 +53,7 @@ class _Copier:
         self._task = 0
         self._next = cache(self._find_next)
         self._matches = cache(self._find_matches)
+        self._lexeme = cache(self._name_lexeme)
         self._first = self._find_first
 
     def run(self, start: Ref) -> Rules:
@@ -71,6 +77,8 @@ class _Copier:
     def _terminal(self, expr: Expr) -> Terminal | None:
         if isinstance(expr, Ref):
             return self._named_terminals.get(expr.name)
+        if isinstance(expr, Text):
+            expr = self._texts.setdefault(expr.text, expr)
         return None if isinstance(expr, Seq | Alt | Repeat) else Terminal(expr)
 
     def _find_first(self, expr: Expr) -> tuple[int, bool]:
@@ -139,35 +147,85 @@ class _Copier:
     def _narrowed(self, context: Context, after: int) -> Context | None:
         return context if context == Context() else self._terminals.narrowed(context, self._next(after))
 
-    def _outcomes(self, expr: Expr, context: Context, after: int) -> Outcomes:
-        self._budget.spend(2)
+    def _outcomes(self, expr: Expr, start: Context, after: int) -> Outcomes:
+        """Through a graph whose states are a place in `expr` and a context."""
+        edges: dict[tuple[_State, Expr, _State], None] = {}
+
+        def skip(source: _Place, context: Context, target: _Place, after: int) -> list[Context]:
+            if (left := self._narrowed(context, after)) is None:
+                return []
+            edges[(source, context), EMPTY, (target, left)] = None
+            return [left]
+
+        @cache
+        def walk(
+            expr: Expr, source: _Place, context: Context, target: _Place, after: int, path: _Place
+        ) -> list[Context]:
+            """Adds the ways from one state to those of a place, and returns their contexts."""
+            self._budget.spend(4)
+            parts = enumerate(zip(children(expr), self._afters(expr, after), strict=False))
+            found = []
+            if isinstance(expr, Alt):
+                for at, (item, _) in parts:
+                    found += walk(item, source, context, target, after, (*path, at))
+            elif isinstance(expr, Seq) and expr.items:
+                found = [context]
+                for at, (item, following) in parts:
+                    end = (*path, at) if at + 1 < len(expr.items) else target
+                    outs = (walk(item, source, each, end, following, (*path, at)) for each in found)
+                    found, source = list(dict.fromkeys(chain(*outs))), end
+            elif isinstance(expr, Repeat) and expr.most == 1:
+                found = walk(expr.item, source, context, target, after, (*path, 0)) + skip(
+                    source, context, target, after
+                )
+            elif isinstance(expr, Repeat) and expr.least <= 1 and expr.most is None:
+                head, (following,) = (*path, -1), self._afters(expr, after)
+                tail = (*path, -2) if expr.least else head
+                for each in (turns := skip(source, context, head, following)):
+                    outs = walk(expr.item, head, each, tail, following, (*path, 0))
+                    turns += [new for new in outs if new not in turns]
+                    for left in outs if expr.least else [each]:
+                        found += skip(tail, left, target, after)
+                        if expr.least:
+                            edges[(tail, left), EMPTY, (head, left)] = None
+            else:
+                for left, text in self._single(expr, context, after).items():
+                    edges[(source, context), text, (target, left)] = None
+                    found.append(left)
+            return list(dict.fromkeys(found))
+
+        ends = walk(expr, (1,), start, (2,), after, (0,))
+        first: Edge = 0, EMPTY, ((1,), start)
+        last = ((((2,), context), EMPTY, context) for context in ends)
+        return by_context(paths([first, *edges, *last], self._named, self._budget))
+
+    def _single(self, expr: Expr, context: Context, after: int) -> Outcomes:
+        """For what is one step in that graph."""
         if (entered := self._narrowed(context, self._before(expr, after))) is None:
             return {}
-        whole = False
+        found, whole = {entered: expr}, False
         if terminal := self._terminal(expr):
             found, whole = self._matches(terminal, entered)
-            options = list(found.items())
         elif isinstance(expr, Ref):
-            options = list(self._rule(expr.name, entered).items())
-        elif isinstance(expr, Alt):
-            options = [each for item in expr.items for each in self._outcomes(item, entered, after).items()]
-        else:
-            edges = (
-                self._turns(expr, entered, after)
-                if isinstance(expr, Repeat)
-                else self._steps(expr, entered, after)
-            )
-            options = list(by_context(paths(edges, self._named, self._budget)).items())
+            found = self._rule(expr.name, entered)
+        elif isinstance(expr, Repeat):
+            found = by_context(paths(self._turns(expr, entered, after), self._named, self._budget))
         merged: dict[Context | None, list[Expr]] = {}
-        for left, option in options:
-            merged.setdefault(self._narrowed(left, after), []).append(option)
-        intact = whole and len(merged) == 1
-        return {left: expr if intact else alt(each) for left, each in merged.items() if left is not None}
+        for left, text in found.items():
+            merged.setdefault(self._narrowed(left, after), []).append(text)
+        if terminal and whole and len(merged) == 1:
+            merged = {left: [self._lexeme(terminal.expr)] for left in merged}
+        return {left: alt(texts) for left, texts in merged.items() if left is not None}
 
     def _find_matches(self, terminal: Terminal, context: Context) -> tuple[Outcomes, bool]:
         narrower = self._terminals.yielding(terminal, self._lazy_rivals(terminal))
         found, whole = self._terminals.matches(narrower, context, self._next(self._follows[terminal]))
-        return {left: self._named(expr) for left, expr in found.items()}, whole and narrower is terminal
+        named: Outcomes = {left: self._lexeme(expr) for left, expr in found.items()}
+        return named, whole and narrower is terminal
+
+    def _name_lexeme(self, expr: Expr) -> Ref:
+        self._rules[name := f"{LEXEME}{len(self._rules)}"] = expr
+        return Ref(name)
 
     def _lazy_rivals(self, terminal: Terminal) -> list[Terminal]:
         """Those that take their shortest match, and may start where this named terminal does."""
@@ -191,23 +249,13 @@ class _Copier:
         users.add(self._task)
         return outcomes
 
-    def _steps(self, expr: Expr, start: Context, after: int) -> Iterator[Edge]:
-        contexts = [start]
-        for at, (item, following) in enumerate(zip(children(expr), self._afters(expr, after), strict=False)):
-            steps = [
-                (old, *each) for old in contexts for each in self._outcomes(item, old, following).items()
-            ]
-            yield from (((at, old), text, (at + 1, new)) for old, new, text in steps)
-            contexts = list({new: None for _, new, _ in steps})
-        yield from (((len(children(expr)), context), EMPTY, context) for context in contexts)
-
     def _turns(self, expr: Repeat, start: Context, after: int) -> Iterator[Edge]:
         (following,) = self._afters(expr, after)
 
         @cache
         def turn(context: Context) -> Outcomes:
             found = self._outcomes(expr.item, context, following)
-            return found if expr.most == 1 else {left: self._named(text) for left, text in found.items()}
+            return {left: self._named(text) for left, text in found.items()}
 
         states = [(0, start)]
         seen = set(states)

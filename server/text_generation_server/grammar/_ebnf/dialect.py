@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import resources
@@ -14,7 +14,7 @@ from lark import Lark, Token, Tree, UnexpectedInput, UnexpectedToken
 from .._errors import GrammarError, brief
 from .._ir import charsets as charsets
 from .._ir import expr as expr
-from .._ir.expr import MAX_NESTING, Expr, Ref, Rules
+from .._ir.expr import MAX_NESTING, Expr, Ref, Rules, reached
 from .._tokenizer.token_index import TokenIndex
 from .terminals import Terminal
 from .tokens import TokenReferences
@@ -199,16 +199,6 @@ def class_ranges(written: list[str], code_of: Callable[[str], int], hyphen: str)
             raise GrammarError(f"the range {span} runs backwards; write {hyphen} for a hyphen")
         at += width
     return charsets.union(spans)
-
-
-def reached(start: str, neighbours: Callable[[str], Iterable[str]]) -> list[str]:
-    found: dict[str, None] = {}
-    pending = [start]
-    while pending:
-        if (name := pending.pop()) not in found:
-            found[name] = None
-            pending += neighbours(name)
-    return list(found)
 
 
 @cache

@@ -8,11 +8,11 @@ from typing import Self
 from lark import Token, Tree
 
 from .._errors import GrammarError, brief
-from .._ir.expr import EMPTY, Expr, Ref, Rules, alt, intersection_of, references, seq, text
+from .._ir.expr import EMPTY, Expr, Ref, Rules, alt, intersection_of, reached, references, seq, text
 from .._regex.look_around import ANYTHING
 from .._size_limits import DEFAULT_SIZES, SizeLimits
 from .._tokenizer.token_index import TokenIndex
-from .dialect import WRITTEN_CHARACTER, Dialect, Node, character_range, code_point, name_in, reached
+from .dialect import WRITTEN_CHARACTER, Dialect, Node, character_range, code_point, name_in
 from .lark_terminals import LarkTerminals, is_terminal, write_gaps
 from .llguidance import json_rules, read_options, substrings
 from .terminals import Match

@@ -7,6 +7,7 @@ from functools import cache
 from .._errors import GrammarError, brief
 from .._ir.expr import (
     EMPTY,
+    NOTHING,
     Alt,
     Chars,
     Expr,
@@ -16,6 +17,7 @@ from .._ir.expr import (
     Text,
     alt,
     children,
+    reached,
     rebuild,
     references,
     repeat,
@@ -25,7 +27,6 @@ from .._ir.expr import (
 from .._regex.look_around import ANY_CHARACTER, Look, resolve
 from .._regex.lowering import range_budget
 from .._regex.reader import LazyRepeat, Reading, RegexReader
-from .dialect import reached
 from .terminals import Match, Terminal, is_always_empty, widths, with_children, without_looks
 
 MAX_IGNORED = 32  # each is looked at for every use of a terminal
@@ -56,11 +57,13 @@ class LarkTerminals:
     def add(self, name: str, regex: Expr) -> None:
         self._regexes[name], self._rules[name] = regex, without_looks(regex)
         shortest(self._rules[name], {})
+        self._in_context.add(name)
         with suppress(GrammarError):  # a look that needs more than the regex itself
             if not _is_lazy(regex):
                 self._rules[name] = resolve(regex, None, self._ranges)
-                return
-        self._in_context.add(name)
+                self._in_context.remove(name)
+        if self._rules[name] is NOTHING:
+            raise GrammarError("the regex matches no text")
 
     def as_regex(self, name: str) -> Expr:
         """With the terminals that it uses written out, as lark joins them."""

@@ -27,13 +27,14 @@ from .._ir.expr import (
     Seq,
     Text,
     children,
+    reached,
     rebuild,
     references,
 )
 from .._ir.grammar_ir import GrammarIR
 from .intersections import as_rules
 
-# About 1 µs each. Past this, every character is a lexeme: the same language, with slower masks.
+# About 1 µs each.
 MAX_ANALYSIS_STEPS = 500_000
 # A rule joins a larger lexeme only while its expansion has at most this many nodes and levels.
 _MAX_LEXEME_SIZE = 50_000
@@ -41,14 +42,18 @@ _MAX_LEXEME_DEPTH = 60
 _UNROLL = 4  # enough to see that \uXXXX has a fixed length
 
 
-def choose_lexemes(rules: Rules, start: str) -> GrammarIR:
+def choose_lexemes(rules: Rules, start: str, whole: Iterable[str] | None = None) -> GrammarIR | None:
+    """None if that is too much work. It is less if only the `whole` rules may be lexemes."""
     regular = regular_rules(rules)
+    if whole is not None:
+        parts = {part for name in whole for part in reached(name, lambda each: references(rules[each]))}
+        regular = {name: body for name, body in regular.items() if name in parts}
     if start in regular:
         return GrammarIR(start, {}, _with_whole_texts(regular))
     try:
-        return _Cutter(rules, regular, start).run()
+        return _Cutter(rules, regular, start, shared=whole is not None).run()
     except GrammarError:
-        return _single_characters(rules, start)
+        return None
 
 
 def regular_rules(rules: Rules) -> Rules:
@@ -97,7 +102,8 @@ def _as_one(texts: Iterable[Expr]) -> Expr:
     return Text("".join(part.text for part in texts if isinstance(part, Text)))
 
 
-def _single_characters(rules: Rules, start: str) -> GrammarIR:
+def single_characters(rules: Rules, start: str) -> GrammarIR:
+    """The same language, with slower masks."""
     terminals: Rules = {}
     states: Rules = {}
 
@@ -122,8 +128,10 @@ def _single_characters(rules: Rules, start: str) -> GrammarIR:
 class _Cutter:
     """Each place where a lexeme is used has a number, and a set of places is an int with a bit for each."""
 
-    def __init__(self, rules: Rules, regular: Rules, start: str) -> None:
-        self._budget = WorkBudget(MAX_ANALYSIS_STEPS, "too large")
+    def __init__(self, rules: Rules, regular: Rules, start: str, shared: bool) -> None:
+        """With `shared`, all uses of a lexeme count as one place, which may get more of them cut."""
+        self._budget = WorkBudget(MAX_ANALYSIS_STEPS * (4 if shared else 1), "too large")
+        self._shared: dict[Expr, Ref] | None = {} if shared else None
         self._start = start
         self._regular = regular
         self._lexemes: list[Expr] = []
@@ -148,9 +156,9 @@ class _Cutter:
 
     def _lexed(self, expr: Expr) -> Expr:
         """`expr` with each of its largest regular parts as a lexeme."""
-        if self._is_regular(expr):
+        if self._is_regular(expr) and (self._shared is None or not children(expr)):
             return self._lexeme(expr)
-        if isinstance(expr, Seq | Alt):
+        if isinstance(expr, Seq | Alt) and self._shared is None:
             parts: list[Expr] = []
             for regular, run in groupby(expr.items, self._is_regular):
                 items = list(run)
@@ -163,11 +171,13 @@ class _Cutter:
             expr = self._regular[expr.name]
         if expr is EMPTY:
             return expr
+        if self._shared and expr in self._shared:
+            return self._shared[expr]
         if expr not in self._automata:
             self._automata[expr] = Automaton(expr, self._regular, self._budget, _UNROLL)
         self._places[name := f"#{len(self._lexemes)}"] = len(self._lexemes)
         self._lexemes.append(expr)
-        return Ref(name)
+        return Ref(name) if self._shared is None else self._shared.setdefault(expr, Ref(name))
 
     def _cut(self, expr: Expr) -> Expr:
         if isinstance(expr, Text):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._errors import GrammarError, brief
-from .._ir.expr import Expr, Ref, Rules, alt, children, rebuild, repeat, seq, text
+from .._ir.expr import Expr, Ref, Rules, alt, repeat, seq, text
 from .._json import IRBuilder, lower_schema
 from .._size_limits import SizeLimits
 
@@ -34,15 +34,8 @@ def json_rules(name: str, written: str, sizes: SizeLimits) -> Rules:
     if ir.uniqueness and (ir.uniqueness.arrays or any(count > 1 for count in _least_sizes(schema))):
         keyword = "uniqueItems" if ir.uniqueness.arrays else "minProperties"
         raise GrammarError(f'"{keyword}" is not supported in %json; remove it, or use a grammar of type json')
-
-    def renamed(expr: Expr) -> Expr:
-        if isinstance(expr, Ref):
-            return Ref(f"{name} {expr.name}")
-        parts = tuple(map(renamed, children(expr)))
-        return expr if parts == children(expr) else rebuild(expr, parts)
-
-    rules = {f"{name} {own}": renamed(body) for own, body in (ir.terminals | ir.rules).items()}
-    return rules | {name: renamed(Ref(ir.start))}
+    ir = ir.renamed(f"{name} ")
+    return ir.terminals | ir.rules | {name: Ref(ir.start)}
 
 
 def substrings(written: str) -> Expr:

@@ -1,5 +1,8 @@
 """Lowers a context-free grammar, in any dialect, to the IR."""
 
+from collections.abc import Callable
+from contextlib import suppress
+
 from .._errors import GrammarError, brief
 from .._ir.expr import (
     EMPTY,
@@ -11,6 +14,7 @@ from .._ir.expr import (
     Rules,
     Seq,
     alt,
+    reached,
     references,
     repeat,
     seq,
@@ -19,11 +23,13 @@ from .._ir.expr import (
 from .._ir.grammar_ir import GrammarIR
 from .._size_limits import DEFAULT_SIZES, SizeLimits
 from .._tokenizer.token_index import TokenIndex
-from .contexts import WHOLE_TEXT, in_context
+from .contexts import LEXEME, WHOLE_TEXT, in_context
 from .detect import read
-from .dialect import Dialect, reached
+from .dialect import Dialect
 from .intersections import intersections_in, simplified
-from .lexemes import choose_lexemes, regular_rules
+from .keywords import with_whole_keywords
+from .lexemes import choose_lexemes, regular_rules, single_characters
+from .terminals import Terminal
 
 _NO_TEXT = (
     "the grammar matches no text: a look-around or a token that ends the text rules out what stands beside "
@@ -32,35 +38,54 @@ _NO_TEXT = (
 
 
 def lower_ebnf(
-    text: str, syntax: str, sizes: SizeLimits = DEFAULT_SIZES, tokens: TokenIndex | None = None
+    text: str,
+    syntax: str,
+    sizes: SizeLimits = DEFAULT_SIZES,
+    tokens: TokenIndex | None = None,
+    embed: Callable[[Rules, str], tuple[Rules, str]] = lambda rules, start: (rules, start),
 ) -> GrammarIR:
-    """`syntax` names a dialect, or is "ebnf" to have it detected. Without `tokens`, their ids are refused."""
-    return choose_lexemes(*read_rules(text, syntax, sizes, tokens))
+    """`syntax` names a dialect, or is "ebnf" to have it detected. Without `tokens`, their ids are refused.
 
-
-def read_rules(
-    text: str, syntax: str, sizes: SizeLimits, tokens: TokenIndex | None = None
-) -> tuple[Rules, str]:
-    """The rules over characters, and the name of the first."""
+    `embed` may rewrite the rules over characters, keeping their names, and give another first one.
+    """
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     dialect = read(text, syntax, sizes, tokens)
-    rules = _checked(dialect.rules, dialect)
+    rules = _checked(dialect.rules, dialect.start, dialect)
     dialect.check_negated_tokens(rules)
     rules = {name: _as_loop(name, body) for name, body in rules.items()}
-    if terminals := {name: each for name, each in dialect.terminals.items() if name in rules}:
-        rules = in_context(rules, terminals, dialect.start)
-        if rules[WHOLE_TEXT] is NOTHING:
+    terminals = {name: each for name, each in dialect.terminals.items() if name in rules}
+    plain, start = embed(*_plain(rules, terminals, dialect))
+    if ir := choose_lexemes(plain, start):
+        return ir
+    if any(terminal.ignored for terminal in terminals.values()):
+        with suppress(GrammarError):
+            narrower, first = embed(*_plain(*with_whole_keywords(rules, terminals), dialect))
+            whole = [
+                name
+                for name, body in narrower.items()
+                if name.startswith(LEXEME) or any(intersections_in(body))
+            ]
+            if ir := choose_lexemes(narrower, first, whole):
+                return ir
+    return single_characters(plain, start)
+
+
+def _plain(rules: Rules, terminals: dict[str, Terminal], dialect: Dialect) -> tuple[Rules, str]:
+    """Rules whose terminals may take any match, and the name of the first."""
+    start = dialect.start
+    if terminals:
+        rules, start = in_context(rules, terminals, start), WHOLE_TEXT
+        if rules[start] is NOTHING:
             raise dialect.error_in(dialect.start, _NO_TEXT)
-        dialect.start = WHOLE_TEXT
-        rules = _checked(rules, dialect)
+        rules = _checked(rules, start, dialect)
     if any(any(intersections_in(body)) for body in rules.values()):
-        rules = _checked(_with_simple_intersections(rules, dialect), dialect)
-    return rules, dialect.start
+        rules = _checked(_with_simple_intersections(rules, dialect), start, dialect)
+    return rules, start
 
 
-def _checked(rules: Rules, dialect: Dialect) -> Rules:
+def _checked(rules: Rules, start: str, dialect: Dialect) -> Rules:
     """The rules that the text can reach."""
-    found = {name: rules[name] for name in reached(dialect.start, lambda name: references(rules[name]))}
+    found = {name: rules[name] for name in reached(start, lambda name: references(rules[name]))}
     _check_rules_end(found, dialect)
     return found
 

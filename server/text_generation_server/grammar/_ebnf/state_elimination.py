@@ -1,5 +1,6 @@
 """Writes the paths through a graph as expressions, by taking out one state after another."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache
@@ -15,8 +16,7 @@ _MAX_UNNAMED = 200  # nodes
 def paths(edges: Iterable[Edge], named: Callable[[Expr], Expr], budget: WorkBudget) -> dict[Hashable, Expr]:
     """The texts that lead from the first edge's source to each state that no edge leaves.
 
-    It is quickest if the edges are listed as a search finds them. `named` makes a rule of a large or
-    shared part, which keeps the result's size polynomial.
+    `named` makes a rule of a large or shared part, which keeps the result's size polynomial.
     """
     leaving: dict[Hashable, dict[Hashable, Expr]] = {None: {}}
     entering: defaultdict[Hashable, dict[Hashable, None]] = defaultdict(dict)
@@ -39,16 +39,32 @@ def paths(edges: Iterable[Edge], named: Callable[[Expr], Expr], budget: WorkBudg
         if len(leaving) == 1:
             link(None, EMPTY, source)
         link(source, expr, target)
-    for state in list(leaving)[:0:-1]:
+
+    def cost(state: Hashable) -> int:
+        return len(entering[state]) * len(leaving[state])
+
+    # The states with the fewest ways through them go first, and among those the last.
+    states = list(leaving)
+    queue = sorted((cost(state), -at) for at, state in enumerate(states) if at)
+    numbers = {state: at for at, state in enumerate(states) if at}
+    while queue:
+        known, at = heapq.heappop(queue)
+        if (state := states[-at]) not in leaving or known != cost(state):
+            continue
         outs = leaving.pop(state)
         loop = repeat(outs.pop(state, EMPTY), 0, None)
-        sources = [source for source in entering.pop(state, ()) if source in leaving]
+        sources = [source for source in entering.pop(state) if source != state]
         loop = for_each(len(outs), loop)
         outs = {target: for_each(len(sources), _then(loop, expr)) for target, expr in outs.items()}
         for source in sources:
             before = for_each(len(outs), leaving[source].pop(state))
             for target, after in outs.items():
                 link(source, _then(before, after), target)
+        for target in outs:
+            del entering[target][state]
+        for each in (*sources, *outs):
+            if each in numbers:
+                heapq.heappush(queue, (cost(each), -numbers[each]))
     return leaving[None]
 
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from .._errors import WorkBudget
 from .._ir import charsets as charsets
 from .._ir.charsets import Ranges
-from .._ir.derivatives import StateKind
 from .._ir.expr import (
     EMPTY,
     NOTHING,
@@ -41,6 +40,7 @@ from .threads import (
     Item,
     Thread,
     Threads,
+    first_characters,
     has_matched,
     hold_at_the_end,
     undecided,
@@ -117,11 +117,7 @@ class Terminals:
         """Its `end` says whether the terminal may be empty."""
         derivatives = self._threads.derivatives
         state = derivatives.terminal(without_looks(terminal.expr))
-        firsts = (
-            charsets.of(each.parts[0][each.parts[1]]) if each.kind is StateKind.TEXT else each.parts[0]
-            for each in derivatives.firsts(state)
-        )
-        return Next(charsets.union(*firsts), self._looks_past(terminal.expr, 1), state.nullable)
+        return Next(first_characters(derivatives, state), self._looks_past(terminal.expr, 1), state.nullable)
 
     def far_sighted(self, terminal: Terminal) -> frozenset[Item]:
         """Its looks behind that may see through a whole terminal."""

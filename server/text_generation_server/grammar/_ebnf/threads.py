@@ -171,6 +171,16 @@ class Threads:
         return Condition(not look.negative, frozenset(t for t in behind[self.body(look)] if not t.rest))
 
 
+def first_characters(derivatives: Derivatives, state: State) -> Ranges:
+    """At least those that can come next."""
+    return charsets.union(
+        *(
+            charsets.of(each.parts[0][each.parts[1]]) if each.kind is StateKind.TEXT else each.parts[0]
+            for each in derivatives.firsts(state)
+        )
+    )
+
+
 def has_matched(thread: Thread) -> bool:
     return not thread.rest and not thread.conditions
 

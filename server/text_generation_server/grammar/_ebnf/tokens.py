@@ -109,8 +109,10 @@ class TokenReferences:
 
     def _by_ids(self, listed: str) -> tuple[list[str], bool]:
         """The texts of those that have one, and whether one ends the text."""
-        if not self._tokens or self._tokens.is_bytes:
-            raise GrammarError("a token's id means nothing here, without a model; write its text in quotes")
+        if not self._tokens or not self._tokens.text:
+            raise GrammarError(
+                "a token's id means nothing without a model's tokenizer; write its text in quotes"
+            )
         ids: set[int] = set()
         size = len(self._tokens.text)
         for low, _, high in (span.partition("-") for span in listed.split(",")):

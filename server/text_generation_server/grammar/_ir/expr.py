@@ -170,6 +170,16 @@ def references(expr: Expr) -> Iterator[str]:
         pending += children(node)
 
 
+def reached(start: str, neighbours: Callable[[str], Iterable[str]]) -> list[str]:
+    found: dict[str, None] = {}
+    pending = [start]
+    while pending:
+        if (name := pending.pop()) not in found:
+            found[name] = None
+            pending += neighbours(name)
+    return list(found)
+
+
 def is_plain(expr: Expr) -> bool:
     """Whether `to_regex` can write it."""
     pending = [expr]

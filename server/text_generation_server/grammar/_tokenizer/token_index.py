@@ -25,6 +25,8 @@ class TokenIndex:
         ]
         self.eos = eos
         self.special = {token_bytes[token]: token for token in (*special, *eos)}  # by name
+        # For bytes that stand in for a model: the tokens that a grammar means when it refers to one.
+        self.stands_in_for: TokenIndex | None = None
         self.words = (len(self.text) + 31) // 32
         self.eos_mask = self.mask_of(eos)
         self._encode = encode
@@ -41,11 +43,6 @@ class TokenIndex:
         self.holding = lru_cache(32)(self._find_holding)
         self.mask_starting = lru_cache(16)(self._find_mask_starting)
         self.single_bytes = sum({1 << data[0] for data in self._sorted if len(data) == 1})
-
-    @property
-    def is_bytes(self) -> bool:
-        """Whether it stands in for a model: each byte is a token, and no other text is."""
-        return self._longest == 1 and len(self._sorted) == 0xFF
 
     def mask_of(self, tokens: Sequence[int]) -> Bitmask:
         bits = np.zeros(self.words * 32, dtype=np.bool_)
