@@ -220,3 +220,11 @@ def test_the_command_needs_neither_a_model_nor_torch():
     jsonschema.validate(dates := json.loads(done.stdout), schema)
     assert all(map(datetime.date.fromisoformat, dates))
     assert " llguidance\n" in done.stderr and " torch\n" not in done.stderr
+
+
+def test_ids_of_tokens_need_a_tokenizer(run):
+    source = 'root ::= "Answer:" (<[9805]> | <[787]>) <|im_end|>'
+    status, output = run("check", "a.gbnf", source)
+    assert status == 2 and "tokenizer" in output
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert run("test", "a.gbnf", source, "--tokenizer", model, "--text", "Answer: yes") == (0, "matches\n")

@@ -8,7 +8,7 @@ import pytest
 from grammar_helpers import accepts, allowed, build, texts, walks
 
 from text_generation_server.grammar import GrammarError
-from text_generation_server.grammar._ebnf.lowering import lower_ebnf
+from text_generation_server.grammar._ebnf import lowering
 
 SELECT = """
 start: "select"i CNAME ("," CNAME)* "from"i CNAME ("limit" NUMBER "end")?
@@ -17,7 +17,7 @@ start: "select"i CNAME ("," CNAME)* "from"i CNAME ("limit" NUMBER "end")?
 """
 LOOKS = [r"\b", r"\B", "^", "$", "(?=a)", "(?!a)", "(?!ab)", "(?=[ab]*-)", "(?<=a)", "(?<!b)", "(?<!a-)"]
 LOOKS += [r"(?=a\b)", r"(?<=\ba)", "(?!(?<=a)b)"]
-ENDS = ['"a"', '"-"', '"ab"', "/[ab]/"]
+ENDS = ['"ab"', '"a"', '"-"', "/[ab]/"]
 RULES = [
     "start: A B",
     "start: (A | END)+ B?",
@@ -78,11 +78,15 @@ def test_lazy_repeats_and_looks_mean_what_they_do_in_lark(seed):
         assert_same_language(f"{rng.choice(RULES)}\n{terminals}\n{ignored}", list(texts("ab-", 4)))
 
 
-def test_with_ignored_text_a_terminal_runs_as_far_as_it_can():
-    rng = random.Random(0)
-    patterns = ["a+", "[ab]+", "ab?", "a(ba)*", "[ab]{1,2}", "b[ab]*b", "a(-b)?", "[a-]+", "a{2}", "b(aa)?"]
-    for _ in range(20):
-        terminals = "A: /{}/\nB: /{}/\nEND: {}".format(*rng.sample(patterns, 2), rng.choice(ENDS))
+@pytest.mark.parametrize("large", [False, True])
+def test_with_ignored_text_a_terminal_runs_as_far_as_it_can(monkeypatch, large):
+    if large:  # where keywords, which are left out here, would be kept apart from names
+        choose = lowering.choose_lexemes
+        monkeypatch.setattr(lowering, "choose_lexemes", lambda *given: choose(*given) if given[2:] else None)
+    rng = random.Random(large)
+    patterns = ["a+", "[ab]+", "ab?", "a(ba)*", "[ab]{1,2}", "b[ab]*b", "a(-b)?", "[a-]+", "b(aa)?"]
+    for _ in range(15):
+        terminals = "A: /{}/\nB: /{}/\nEND: {}".format(*rng.sample(patterns, 2), rng.choice(ENDS[large:]))
         ignored = rng.choice(['"-"', "/-+/", "/-b*/"])
         assert_same_language(f"{rng.choice(RULES)}\n{terminals}\n%ignore {ignored}", list(texts("ab-", 4)))
 
@@ -93,6 +97,16 @@ def test_a_name_needs_a_space_before_a_keyword():
     assert_same_language(SELECT, good + bad)
     assert [accepts(build("ebnf", SELECT), text) for text in good + bad] == [True] * 4 + [False] * 3
     assert all(parses(lark.Lark(SELECT), text) for text in walks(build("ebnf", SELECT), count=5))
+
+
+def test_a_large_grammar_keeps_its_names_on_the_lexer():
+    words = [f"{first}{second}" for first in "pqrs" for second in "tuvwxyz"]
+    options = " | ".join(f'"{word}"i start CNAME' for word in words)
+    source = f'start: {options} | "not" start | CNAME\n%import common (CNAME, WS)\n%ignore WS'
+    grammar = build("ebnf", source)
+    assert accepts(grammar, "PT not qux y") and not accepts(grammar, "pta b")
+    assert all(parses(lark.Lark(source), text) for text in walks(grammar, count=3))
+    assert sum(name.startswith("#") for name in lowering.lower_ebnf(source, "lark").terminals) < 40
 
 
 def test_without_ignored_text_a_plain_terminal_may_stop_early():
@@ -139,7 +153,7 @@ def test_terminals_as_people_write_them(source, good, bad):
 @pytest.mark.parametrize("string", [r'/".*?(?<!\\)(\\\\)*?"/', "ESCAPED_STRING"])
 def test_a_lazy_string_stays_one_lexeme(string):
     source = f'start: "[" start* "]" | {string}\n%import common.ESCAPED_STRING\n%ignore " "'
-    ir = lower_ebnf(source, "lark")
+    ir = lowering.lower_ebnf(source, "lark")
     assert sum(name.startswith("#") for name in ir.terminals) < 12
 
 

@@ -47,6 +47,12 @@ def test_negated_tokens_are_kept_out_of_a_repeat(source):
         assert accepts(grammar, text) == (text != "" and "ab" not in text and "-" not in text), text
 
 
+def test_a_negated_token_alone_is_any_one_other_token():
+    grammar = build("ebnf", f'root ::= "-" !<[{AB},97]>? "-"')
+    fitting = [text for text in texts("ab", 3) if accepts(grammar, f"-{text}-")]
+    assert fitting == ["", "b", "ba", "aab"]
+
+
 @pytest.mark.parametrize("end", ["<end>", f"<[{EOS}]>"])
 def test_a_token_that_ends_the_text_stands_for_its_end(end):
     grammar = build("ebnf", f'root ::= ("a" ({end} | ","))+ "b"?')
@@ -75,6 +81,7 @@ def test_without_a_model_a_name_is_text_and_an_id_is_refused():
         (f"root ::= <[1-{'9' * 5000}]>", "no token"),
         ("root ::= <[a]>", "write ids as in"),
         ("root ::= !<[97]>{1,9}", "tokens can't be counted"),
+        ('root ::= !<[97]> | "(" root ")"', "tokens can't be counted"),
         ("root ::= !<[0-99]>*", "at most 32 tokens"),
         ('root ::= <end> "a"', "matches no text.*ends the text"),
         ('root ::= <item>\nitem ::= "a"', "write item for the rule"),

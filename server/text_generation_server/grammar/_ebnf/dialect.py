@@ -41,7 +41,7 @@ class Dialect(ABC):
         self.progress = math.inf  # how many characters could be parsed
         self._uses: list[tuple[Token, str]] = []
         self._rule = ""
-        self._token_references = TokenReferences(tokens, self.rules, self.terminals)
+        self.token_references = TokenReferences(tokens, self.rules, self.terminals)
 
     def read(self, text: str) -> Self:
         for statement in self._parse(text).children:
@@ -59,15 +59,6 @@ class Dialect(ABC):
 
     def error_in(self, rule: str, message: str) -> GrammarError:
         return _error(self.heads[rule], rule, message) if rule in self.heads else GrammarError(message)
-
-    def check_negated_tokens(self, reachable: Rules) -> None:
-        for rule, body in reachable.items():
-            for name in self._token_references.negated.keys() & expr.references(body):
-                raise self.error_in(
-                    rule,
-                    f"{brief(str(name))} is supported only right before * or +, as tokens can't be counted; "
-                    "use a class of characters",
-                )
 
     def _topmost(self) -> str:
         """`root` or `start`; else the first rule, unless it is only a part of one that nothing uses."""

@@ -25,7 +25,7 @@ class GbnfDialect(Dialect):
 
     def _finish(self) -> None:
         if self.rules.keys() >= set(used := [name for name, _ in self._uses]):
-            self._token_references.bound_free_text()
+            self.token_references.bound_free_text()
         for token in self._named_tokens:
             if (name := token[1:-1]) in self.heads and name not in (*used, self.start):
                 with self._at(token):
@@ -45,7 +45,7 @@ class GbnfDialect(Dialect):
             case "SHORTHAND":
                 return chars(_class([token]))
         self._named_tokens.append(token)
-        return self._token_references.read(token)
+        return self.token_references.read(str(token))
 
 
 def _class(written: list[str]) -> Ranges:

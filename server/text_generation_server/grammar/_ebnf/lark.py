@@ -50,7 +50,7 @@ class LarkDialect(Dialect):
         for name, rule in self._uses:
             if self._is_lexical(rule) and not is_terminal(name):
                 raise self.error_in(rule, f"a terminal or %ignore can't use the rule {brief(str(name))}")
-        loose = self._token_references.bound_free_text()
+        loose = self.token_references.bound_free_text()
         spaced = [name for name in self.heads if not self._is_lexical(name)]
         self.rules |= self._json
         if self._ignored:
@@ -65,7 +65,7 @@ class LarkDialect(Dialect):
     def _choose_matches(self, above: set[str], loose: set[str]) -> None:
         """For the terminals that the rules `above` them use."""
         usual = Match.LONGEST if self._ignored else Match.ANY if self._lazy else None
-        others = above.union(self._json, self.terminals, self._token_references.negated)
+        others = above.union(self._json, self.terminals, self.token_references.negated)
         for name in reached(self.start, lambda name: references(self.rules[name]) if name in above else ()):
             match = Match.SHORTEST if name in self._lazy else usual
             try:
@@ -218,7 +218,7 @@ class LarkDialect(Dialect):
             if self._is_lexical(self._rule):
                 raise GrammarError("a token belongs in a rule; name it in lower case")
             self._options = self._options or set()
-            return self._token_references.read(token)
+            return self.token_references.read(str(token))
         if token.type == "REGEXP":
             pattern, _, flags = token[1:].rpartition("/")
         elif token.endswith("i"):

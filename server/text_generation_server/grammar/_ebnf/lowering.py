@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from .._errors import GrammarError, brief
 from .._ir.expr import (
@@ -51,12 +52,12 @@ def lower_ebnf(
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     dialect = read(text, syntax, sizes, tokens)
     rules = _checked(dialect.rules, dialect.start, dialect)
-    dialect.check_negated_tokens(rules)
     rules = {name: _as_loop(name, body) for name, body in rules.items()}
     terminals = {name: each for name, each in dialect.terminals.items() if name in rules}
+    single_tokens = dialect.token_references.single_tokens(rules, dialect.start)
     plain, start = embed(*_plain(rules, terminals, dialect))
     if ir := choose_lexemes(plain, start):
-        return ir
+        return replace(ir, terminals=ir.terminals | single_tokens)
     if any(terminal.ignored for terminal in terminals.values()):
         with suppress(GrammarError):
             narrower, first = embed(*_plain(*with_whole_keywords(rules, terminals), dialect))

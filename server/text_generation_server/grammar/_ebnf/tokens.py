@@ -7,6 +7,7 @@ from .._errors import GrammarError, brief
 from .._ir import charsets as charsets
 from .._ir.expr import (
     EMPTY,
+    Alt,
     Expr,
     Ref,
     Repeat,
@@ -41,7 +42,7 @@ class TokenReferences:
         self._rules = rules
         self._terminals = terminals
         self._markers: dict[str, None] = {}  # the texts of those that look like <think>
-        self.negated: dict[str, list[str]] = {}  # by the rule that stands for any other token
+        self.negated: dict[str, dict[str, None]] = {}  # texts, by the rule that stands for any other token
 
     def read(self, written: str) -> Expr:
         negated, name = written.startswith("!"), written.removeprefix("!")
@@ -55,7 +56,7 @@ class TokenReferences:
         else:
             texts, ends = [name], False
         if negated:
-            self.negated[written], self._rules[written] = texts, ANY_CHARACTER
+            self.negated[written], self._rules[written] = dict.fromkeys(texts), ANY_CHARACTER
             return Ref(written)
         if not texts and not ends:
             raise GrammarError(
@@ -85,6 +86,33 @@ class TokenReferences:
         self._rules |= {name: bounded(body) for name, body in before.items()}
         return {name for name, body in before.items() if self._rules[name] is not body}
 
+    def single_tokens(self, rules: Rules, start: str) -> Rules:
+        """The texts of each negated token that is left in `rules`, where it stands for one token.
+
+        That is most of the vocabulary. A lexer can hold it once, but not in a row or beside a parser.
+        """
+        if not (names := [name for name in rules if name in self.negated]):
+            return {}
+        in_a_row = dict.fromkeys(names, 1)
+
+        def most(expr: Expr) -> int:
+            if isinstance(expr, Ref):
+                return in_a_row[expr.name]
+            counts = [most(child) for child in children(expr)]
+            if isinstance(expr, Repeat):
+                return counts[0] * (expr.most or 2)
+            return max(counts, default=0) if isinstance(expr, Alt) else sum(counts)
+
+        for name, body in regular_rules(rules).items():
+            in_a_row.setdefault(name, most(body))
+        if in_a_row.get(start, 2) > 1 or not self._terminals.keys().isdisjoint(rules):
+            raise GrammarError(
+                f"tokens can't be counted, so {brief(names[0])} needs * or + right after it, unless it "
+                "comes once in a plain grammar without recursion; use a class of characters"
+            )
+        texts, _ = self._by_ids(f"0-{len(self._model().text) - 1}")
+        return {name: alt(Text(text) for text in texts if text not in self.negated[name]) for name in names}
+
     def _free_text(self, expr: Repeat, regular: Rules) -> Expr | None:
         item = expr.item
         while isinstance(item, Ref) and item.name in regular and item.name not in self.negated:
@@ -92,7 +120,7 @@ class TokenReferences:
         if isinstance(item, Ref) and item.name in self.negated:
             if expr.most is not None or expr.least > 1:
                 return None
-            barred, item = self.negated[item.name], ANY_CHARACTER
+            barred, item = list(self.negated[item.name]), ANY_CHARACTER
         elif ranges := as_class(item, {name: regular[name] for name in regular.keys() - self.negated}):
             fitting = (marker for marker in self._markers if len(marker) <= (expr.most or len(marker)))
             if not (
@@ -109,12 +137,9 @@ class TokenReferences:
 
     def _by_ids(self, listed: str) -> tuple[list[str], bool]:
         """The texts of those that have one, and whether one ends the text."""
-        if not self._tokens or not self._tokens.text:
-            raise GrammarError(
-                "a token's id means nothing without a model's tokenizer; write its text in quotes"
-            )
+        tokens = self._model()
         ids: set[int] = set()
-        size = len(self._tokens.text)
+        size = len(tokens.text)
         for low, _, high in (span.partition("-") for span in listed.split(",")):
             if not count(low) <= count(high or low) < size:
                 span = brief(f"{low}-{high}" if high else low)
@@ -123,5 +148,12 @@ class TokenReferences:
         texts: dict[str, None] = {}
         for token in sorted(ids):
             with suppress(UnicodeDecodeError):
-                texts[self._tokens.text[token].decode()] = None
-        return [text for text in texts if text], not ids.isdisjoint(self._tokens.eos)
+                texts[tokens.text[token].decode()] = None
+        return [text for text in texts if text], not ids.isdisjoint(tokens.eos)
+
+    def _model(self) -> TokenIndex:
+        if not self._tokens or not self._tokens.text:
+            raise GrammarError(
+                "this token means nothing without a model's tokenizer; write its text in quotes"
+            )
+        return self._tokens
