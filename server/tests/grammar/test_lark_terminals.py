@@ -8,7 +8,7 @@ import pytest
 from grammar_helpers import accepts, allowed, build, texts, walks
 
 from text_generation_server.grammar import GrammarError
-from text_generation_server.grammar._ebnf import lowering
+from text_generation_server.grammar._ebnf import lexemes, lowering
 
 SELECT = """
 start: "select"i CNAME ("," CNAME)* "from"i CNAME ("limit" NUMBER "end")?
@@ -99,7 +99,8 @@ def test_a_name_needs_a_space_before_a_keyword():
     assert all(parses(lark.Lark(SELECT), text) for text in walks(build("ebnf", SELECT), count=5))
 
 
-def test_a_large_grammar_keeps_its_names_on_the_lexer():
+def test_a_large_grammar_keeps_its_names_on_the_lexer(monkeypatch):
+    monkeypatch.setattr(lexemes, "MAX_ANALYSIS_STEPS", 40_000)
     words = [f"{first}{second}" for first in "pqrs" for second in "tuvwxyz"]
     options = " | ".join(f'"{word}"i start CNAME' for word in words)
     source = f'start: {options} | "not" start | CNAME\n%import common (CNAME, WS)\n%ignore WS'

@@ -10,6 +10,7 @@ no parts to be cut into, and becomes rules of single characters at once.
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
 
@@ -83,6 +84,7 @@ def _with_whole_texts(regular: Rules) -> Rules:
     """Joins texts that follow each other. llguidance fails on two options that cut one text differently."""
     found: Rules = {}
 
+    @cache
     def joined(expr: Expr) -> Expr:
         if isinstance(expr, Ref):
             named = found[expr.name]
@@ -98,8 +100,9 @@ def _with_whole_texts(regular: Rules) -> Rules:
     return found
 
 
-def _as_one(texts: Iterable[Expr]) -> Expr:
-    return Text("".join(part.text for part in texts if isinstance(part, Text)))
+def _as_one(run: Iterable[Expr]) -> Expr:
+    texts = [part for part in run if isinstance(part, Text)]
+    return Text("".join(part.text for part in texts)) if len(texts) > 1 else texts[0]
 
 
 def single_characters(rules: Rules, start: str) -> GrammarIR:
