@@ -11,7 +11,7 @@ from replies import FORMATS, guide_for, read, request_for, tool
 from schema_helpers import parse, record, validator
 
 from text_generation_proto.formats.tools import NAME
-from text_generation_proto.formats.turns import THINKING_FORMATS
+from text_generation_proto.formats.turns import THINKING_FORMATS, AnswerFrame
 from text_generation_server.grammar import GrammarError, Vocabulary
 
 EOS, PAD = 256, 257
@@ -284,9 +284,11 @@ def test_a_token_may_cross_a_marker_only_into_what_may_follow():
     assert [thinking.allows(ids[text]) for text in (b">\n", b">\n\n", b">\n\n{", b">x")] == [
         True,
         True,
-        False,
+        True,
         False,
     ]
+    framed = request_for(frame=AnswerFrame(("<a>",)), grammar={"type": "regex", "value": "x+"})
+    assert [follow(framed, b"<a").allows(ids[text]) for text in (b">x", b">\n")] == [True, False]
     calling = follow(request_for(FORMATS["hermes"], tools=TOOLS), b"So <tool")
     assert [calling.allows(ids[text]) for text in (b"_call>\n", b"_call>x", b"<tool_call>!")] == [
         True,

@@ -60,7 +60,7 @@ def _with_calls(
     triggers = tuple(trigger.encode() for trigger in asked.calls.triggers)
 
     def preamble(left: int) -> Guide:
-        return TextUntilTrigger(vocabulary, triggers, grammar, calls, left)
+        return TextUntilTrigger(vocabulary, triggers, calls, left)
 
     plain = _framed(preamble if triggers else answer, asked, vocabulary)
     return (lambda left: Fork(vocabulary, openers, calls, plain(left), left)) if openers else plain

@@ -7,6 +7,21 @@ from text_generation_server.grammar.internal import Bitmask, TokenIndex
 from text_generation_server.sampling.guides.guide import Guide, GuideFactory
 
 
+def begun_with(tokens: TokenIndex, then: GuideFactory, left: int, text: bytes) -> Guide | None:
+    """The next part's guide, if a token has reached `text` into it. None if that part can't begin so.
+
+    Guides match bytes, so any spelling of what the model wrote leads to the same place.
+    """
+    if (spelling := tokens.fewest(text)) is None:
+        return None
+    guide = then(left + len(spelling))
+    for token in spelling:
+        if not guide.allows(token):
+            return None
+        guide = guide.advance(token)
+    return guide
+
+
 class FixedText(Guide):
     """One text, in the tokenizer's own split."""
 
@@ -51,15 +66,21 @@ class OneOfTexts(Guide):
         self.steers = reserve is not None
 
     def fill(self, row: Bitmask) -> bool:
-        if not (options := [token for rest in self._rests for token in self._tokens.beginning(rest)]):
+        options = [token for rest in self._rests for token in self._tokens.beginning(rest)]
+        options += filter(
+            self._beyond, (t for rest in self._rests for t in self._tokens.extending(rest).tolist())
+        )
+        if not options:
             raise GrammarError(f"this model has no token for {min(self._rests).decode(errors='replace')!r}")
         row[:] = self._tokens.mask_of(options)
         return True
 
     def allows(self, token: int) -> bool:
-        return bool(self._after(token))
+        return bool(self._after(token) or self._beyond(token))
 
     def advance(self, token: int) -> Guide:
+        if beyond := self._beyond(token):
+            return beyond
         self._left -= 1
         self._rests = self._after(token)
         return self._rests[b""](self._left) if b"" in self._rests else self
@@ -81,6 +102,14 @@ class OneOfTexts(Guide):
         return {
             rest[len(text) :]: then for rest, then in self._rests.items() if text and rest.startswith(text)
         }
+
+    def _beyond(self, token: int) -> Guide | None:
+        """What follows a token that goes on past the text. Steering has no place for one."""
+        text = self._tokens.text[token]
+        for rest, then in () if self.steers else self._rests.items():
+            if text != rest and text.startswith(rest):
+                return begun_with(self._tokens, then, self._left - 1, text[len(rest) :])
+        return None
 
     def _shortest(self, rests: Mapping[bytes, GuideFactory]) -> list[int]:
         return min((self._tokens.fewest(rest) or [] for rest in rests), key=len, default=[])

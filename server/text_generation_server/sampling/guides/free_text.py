@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import cache
 
 from text_generation_proto.markers import markers_of
-from text_generation_server.grammar import Grammar, Vocabulary
+from text_generation_server.grammar import GrammarError, Vocabulary
 from text_generation_server.grammar.internal import Bitmask, token_index
-from text_generation_server.sampling.guides.fixed_text import FixedText
+from text_generation_server.sampling.guides.fixed_text import FixedText, begun_with
 from text_generation_server.sampling.guides.guide import Guide, GuideFactory, forbid, is_garbage
 
 
@@ -43,25 +43,20 @@ class _MarkerWatch:
 
 
 class TextUntilTrigger(Guide):
-    """Any text, up to a trigger. From the trigger's start on, it must be a text of `calls`."""
+    """Any text, up to a trigger. From the trigger's start on, it must be a text of `then`."""
 
     def __init__(
         self,
         vocabulary: Vocabulary,
         triggers: tuple[bytes, ...],
-        calls: Grammar,
         then: GuideFactory,
         left: int,
     ) -> None:
         tokens = token_index(vocabulary)
         self._tokens, self._then, self._left = tokens, then, left
-        start = calls.matcher()
-
-        def may_come(text: bytes) -> bool:
-            spelling = tokens.fewest(text)
-            return spelling is not None and start.validate_tokens(spelling) == len(spelling)
-
-        self._watch = _MarkerWatch(vocabulary, triggers, may_come)
+        self._watch = _MarkerWatch(
+            vocabulary, triggers, lambda text: begun_with(tokens, then, left, text) is not None
+        )
 
     def fill(self, row: Bitmask) -> bool:
         if forbidden := self._watch.forbidden():
@@ -77,12 +72,7 @@ class TextUntilTrigger(Guide):
         if (begun := self._watch.completed(token)) is None:
             self._watch.advance(token)
             return self
-        # Grammars match bytes, so any spelling of what the model wrote leads to the same place.
-        spelling = self._tokens.fewest(begun) or []
-        guide = self._then(self._left + len(spelling))
-        for each in spelling:
-            guide = guide.advance(each)
-        return guide
+        return _sure(begun_with(self._tokens, self._then, self._left, begun))
 
 
 class ThinkingGuide(Guide):
@@ -103,7 +93,8 @@ class ThinkingGuide(Guide):
     ) -> None:
         tokens = token_index(vocabulary)
         self._tokens, self._closing, self._gap, self._then, self._left = tokens, closing, gap, then, left
-        self._watch = _MarkerWatch(vocabulary, (closing,), (closing + gap).startswith)
+        self._watch = _MarkerWatch(vocabulary, (closing,), self._may_come)
+        self._steered = reserve is not None
         self._spent_at = -1 if budget is None else left - budget
         self._hurry_at = -1 if reserve is None else reserve + len(tokens.spell(closing) + tokens.spell(gap))
 
@@ -118,7 +109,7 @@ class ThinkingGuide(Guide):
     def advance(self, token: int) -> Guide:
         self._left -= 1
         if (written := self._watch.completed(token)) is not None:
-            return self._after((self._closing + self._gap)[len(written) :], self._left)
+            return _sure(self._after_closing(written))
         self._watch.advance(token)
         return self.unless_over()
 
@@ -133,5 +124,22 @@ class ThinkingGuide(Guide):
         ending.overruled = self._left > self._spent_at
         return ending
 
+    def _may_come(self, written: bytes) -> bool:
+        return self._after_closing(written) is not None
+
+    def _after_closing(self, written: bytes) -> Guide | None:
+        """Steering has no place for a token that reaches into the reply."""
+        if (whole := self._closing + self._gap).startswith(written):
+            return self._after(whole[len(written) :], self._left)
+        if self._steered or not written.startswith(whole):
+            return None
+        return begun_with(self._tokens, self._then, self._left, written[len(whole) :])
+
     def _after(self, gap: bytes, left: int) -> Guide:
         return FixedText(self._tokens, gap, self._then, left) if gap else self._then(left)
+
+
+def _sure(guide: Guide | None) -> Guide:
+    if guide is None:
+        raise GrammarError("it refused the text after a marker, which its own mask allowed")
+    return guide
