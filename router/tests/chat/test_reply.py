@@ -3,7 +3,8 @@ import random
 from itertools import pairwise
 
 import pytest
-from replies import FORMATS, read, request_for, summary, tool
+from grammar_helpers import BYTES, EOS
+from replies import FORMATS, guide_for, read, request_for, summary, tool
 
 from text_generation_proto.formats.turns import THINKING_FORMATS
 from text_generation_router.generation.output import GenerationOutput
@@ -107,3 +108,31 @@ def test_a_special_token_that_stops_the_output_loses_nothing_held_back():
     output.finish()
     assert output.stopped
     assert summary(output) == ("", "1 <", [])
+
+
+CALL = {"tool": "get", "arguments": {"a": [1]}}
+PRETTY = json.dumps(CALL, indent=2)
+
+
+@pytest.mark.parametrize(
+    ("text", "said", "count"),
+    [
+        (PRETTY, "", 1),
+        (json.dumps(CALL, indent=4) + "\n" + json.dumps(CALL, separators=(",", ":")), "", 2),
+        (f"Like so:\n\n```json\n{PRETTY}\n```", "Like so:", 1),
+        (f"```\n{json.dumps(CALL)}\n```\n\n```json\n{PRETTY}\n```", "", 2),
+        (json.dumps({"name": "get", "arguments": CALL["arguments"]}), "", 1),
+        ('{"name": "Ann", "tool": 1}', None, 0),
+        ('```json\n{\n  "colour": "red"\n}\n```', None, 0),
+    ],
+)
+def test_a_generic_call_may_be_pretty_or_fenced_and_other_json_stays_text(text, said, count):
+    request = request_for(FORMATS["generic"], tools=[tool("get", {"properties": {"a": {}}})])
+    guide = guide_for(request, BYTES, 999)
+    for token in [*text.encode(), EOS]:
+        assert guide.allows(token)
+        guide = guide.advance(token)
+    for pieces in splits(text):
+        _, answer, calls = read(request, pieces)
+        assert answer == (text if said is None else said)
+        assert [(name, json.loads(each)) for name, each, _ in calls] == [tuple(CALL.values())] * count
