@@ -403,3 +403,13 @@ def test_unknown_routes_and_methods(server):
     missing, wrong = server.http.get("/nothing"), server.http.get("/generate")
     assert (missing.status_code, missing.json()["error_type"]) == (404, "not_found")
     assert (wrong.status_code, wrong.headers["allow"]) == (405, "POST")
+
+
+def test_after_a_result_the_model_is_asked_for_the_answer_that_its_schema_allows(server):
+    call = {"function": {"name": "wait", "arguments": "{}"}}
+    messages = [*user("Go"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "9"}]
+    schema = {"properties": {"<|im_end|>": {"type": "boolean"}}, "required": ["<|im_end|>"]}
+    body = {"messages": messages, "tools": [{"name": "wait"}], "json_schema": schema}
+    shown = server.http.post("/chat_tokenize", json=body).json()
+    assert 'the answer as {"<|im_end|>": boolean}' in shown["templated_text"].partition("Result: 9")[2]
+    assert [token["id"] for token in shown["tokenize_response"]].count(2) == 4  # one for each turn

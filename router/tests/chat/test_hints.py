@@ -31,7 +31,7 @@ def record(required=None, **properties):
     ],
 )
 def test_a_schema_comes_before_the_text_and_what_is_easily_missed_after(schema, before, after):
-    assert hints.for_schema(schema, None, with_tools=False) == (f"Answer in JSON: {before}", after, "")
+    assert hints.for_schema(schema, None, with_tools=False)[:3] == (f"Answer in JSON: {before}", after, "")
 
 
 def test_little_follows_the_text_however_large_the_grammar():

@@ -9,20 +9,23 @@ from text_generation_router.chat.schema_sketch import Sketch
 
 # Small models repeat their call after most other wordings, above all those that say "tool".
 _AFTER_RESULTS = "\nNow answer my question in a sentence, or make another call."
+# A schema rules the sentence out, and would leave them only the call.
+_AFTER_RESULTS_IN_JSON = "\nNow write the answer as {shape}, or first make the next call."
 
 
 def with_tools(messages: list[Message], tools: list[Tool]) -> list[Message]:
     return with_note(messages, _describe(tools), last=False) if tools else messages
 
 
-def calls_as_text(messages: list[Message]) -> list[Message]:
+def calls_as_text(messages: list[Message], shape: str = "") -> list[Message]:
     """For a template that knows no tools. Results become user turns, merged so that roles alternate."""
     turns: list[Message] = []
     after_result = False
+    reminder = _AFTER_RESULTS_IN_JSON.format(shape=shape) if shape else _AFTER_RESULTS
     for message, following in zip_longest(messages, messages[1:]):
         is_result = message["role"] == "tool"
         if is_result:
-            hint = "" if following and following["role"] in ("tool", "user") else _AFTER_RESULTS
+            hint = "" if following and following["role"] in ("tool", "user") else reminder
             message = {"role": "user", "content": f"Result: {message['content']}{hint}"}
         elif calls := message.get("tool_calls"):
             written = GENERIC_FORMAT.write((c["function"]["name"], c["function"]["arguments"]) for c in calls)

@@ -22,12 +22,13 @@ class Hint(NamedTuple):
     before: str = ""  # the text of the last user message
     after: str = ""
     lead_in: str = ""  # opens the model's turn, and ends with a quote. The caller never sees it
+    shape: str = ""  # of an answer in JSON, short enough to be repeated after the results of tools
 
 
 def for_schema(schema: Any, purpose: str | None, with_tools: bool) -> Hint:
     lead = "Unless you call a tool, answer" if with_tools else "Answer"
     if schema == {"type": "object"}:
-        return Hint(f"{lead} with a JSON object.")
+        return Hint(f"{lead} with a JSON object.", shape="a JSON object")
     sketch = Sketch(schema, optional_apart=True)
     reminders = []
     if forms := ", ".join(f"{key} as {form}" for key, form in sketch.forms):
@@ -36,7 +37,8 @@ def for_schema(schema: Any, purpose: str | None, with_tools: bool) -> Hint:
         reminders.append("Include only the optional keys that I mentioned.")
     # As the last words, they would draw the model away from its tools.
     after = "" if with_tools else "\n".join(line for line in reminders if len(line) <= _MOST_AFTER)
-    return Hint(f"{lead} in JSON: {sketch.text}" + (f"\n{purpose}" if purpose else ""), after)
+    shape = sketch.text if len(sketch.text) <= _MOST_AFTER and "\n" not in sketch.text else "I asked"
+    return Hint(f"{lead} in JSON: {sketch.text}" + (f"\n{purpose}" if purpose else ""), after, shape=shape)
 
 
 def for_choice(options: list[str], with_tools: bool) -> Hint:

@@ -94,7 +94,8 @@ class ChatModel:
         if hint.after:
             messages = history.with_reminder(messages, self._as_text(hint.after))
         if self.format.tools is GENERIC_FORMAT:
-            messages, tools = generic_tools.calls_as_text(generic_tools.with_tools(messages, tools)), []
+            messages, tools = generic_tools.with_tools(messages, tools), []
+            messages = generic_tools.calls_as_text(messages, self._as_text(hint.shape))
         else:
             if not self.format.shows_tools:
                 messages = history.with_tools_listed(messages, tools, self.format.tools)
