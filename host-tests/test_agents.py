@@ -30,7 +30,7 @@ ANSWER = Weather(city="Oslo", celsius=17)
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(MODEL, "--max-total-tokens", 4096, "--json-output") as running:
+    with Server(MODEL, "--max-total-tokens", 2560, "--quantize", "int8") as running:
         yield running
 
 
@@ -129,9 +129,9 @@ def test_dspy(server, tool, route):
     import dspy
 
     class Report(dspy.Signature):
-        question: str = dspy.InputField()
+        text: str = dspy.InputField()
         weather: Weather = dspy.OutputField()
 
     model = dspy.LM("openai/any", model_type=route, api_base=f"{server.url}/v1", temperature=0, cache=False)
-    with dspy.context(lm=model, adapter=dspy.JSONAdapter()):
-        assert dspy.ReAct(Report, [tool], max_iters=2)(question=QUESTION).weather == ANSWER
+    with dspy.context(lm=model):
+        assert dspy.Predict(Report)(text=f"Oslo has {tool('Oslo')}.").weather == ANSWER

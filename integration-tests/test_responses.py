@@ -188,6 +188,22 @@ def test_a_request_like_codexs_runs_without_its_built_in_tools(server):
     assert not response["store"] and server.http.get(f"{RESPONSES}/{response['id']}").status_code == 404
 
 
+def test_a_custom_tools_input_fits_its_grammar_and_comes_back_as_history(server):
+    given = [{"type": "additional_tools", "role": "developer", "tools": [PATCH]}, *user("Mend it")]
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "patch"}]}
+    for choice in (allowed, allowed["tools"][0]):
+        asked = {"tools": [FUNCTION], "tool_choice": choice, "parallel_tool_calls": False}
+        response = respond(server, input=given, **asked, max_output_tokens=60)
+        (call,) = response["output"]
+        assert (call["type"], call["name"]) == ("custom_tool_call", "patch")
+        assert re.fullmatch(r'\*\*\* Begin\n[+-]"[a-z]{1,3}"\n\*\*\* End', call["input"])
+    done = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "Done"}
+    past = {"id": "a", "type": "custom", "custom": {"name": "patch", "input": call["input"]}}
+    messages = [*user("Mend it"), said("assistant", "", tool_calls=[past]), said("tool", "Done")]
+    body = {"previous_response_id": response["id"], "input": [done], "tool_choice": "none"}
+    assert_as_chat(server, body, messages)
+
+
 def test_a_stored_response_is_continued_without_its_instructions(server):
     first = respond(server, input="Hi", instructions="Be rude.", max_output_tokens=3)
     (item,) = first["output"]
@@ -267,6 +283,11 @@ def test_references_count_towards_the_size_of_a_body(server):
         ({"text": {"fromat": {"type": "json_object"}}}, "fromat", "did you mean `format`"),
         ({"reasoning": {"effort": "some"}}, "reasoning.effort", "'low'"),
         ({"tools": [{"type": "web_search"}, FUNCTION | {"name": "a\n"}]}, "tools.1.name", "pattern"),
+        (
+            {"tools": [PATCH | {"format": {"type": "grammar", "syntax": "peg"}}]},
+            "tools.0.format.syntax",
+            "'lark'",
+        ),
         ({"tools": [FUNCTION | {"type": "functoin"}]}, "tools.0", "use 'function'"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tools", "can run here"),
         (

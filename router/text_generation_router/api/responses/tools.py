@@ -52,7 +52,7 @@ class Toolset:
         for index, tool in enumerate(given.tools or ()):
             if not _BUILT_IN.fullmatch(tool.type):
                 allowed.append(_chosen(tool, f"tool_choice.tools.{index}"))
-        return {"type": "allowed_tools", "allowed_tools": {"mode": given.mode or "auto", "tools": allowed}}
+        return {"type": "allowed_tools", "mode": given.mode or "auto", "tools": allowed}
 
     def _add(
         self, tool: ResponsesTool, path: str, namespace: str | None = None, about: str | None = None
@@ -68,9 +68,6 @@ class Toolset:
         described = tool.model_dump(exclude_unset=True, exclude={"type"}) | {"name": name}
         if about:
             described["description"] = f"{about}\n{tool.description or ''}".rstrip()
-        if tool.format and tool.format.get("type") == "grammar":
-            grammar = {key: value for key, value in tool.format.items() if key != "type"}
-            described["format"] = {"type": "grammar", "grammar": grammar}
         place = f"tools.{len(self.for_chat)}"
         self.paths |= {
             place: path,
@@ -92,4 +89,4 @@ def _chosen(tool: ChosenTool, path: str) -> dict[str, Any]:
             f"`{path}` asks for {tool.type[:50]!r}, which can't run here; name a function or a custom tool",
             "tool_choice",
         )
-    return {"type": tool.type, tool.type: {"name": full_name(tool.namespace, _name(tool, path))}}
+    return {"type": tool.type, "name": full_name(tool.namespace, _name(tool, path))}
