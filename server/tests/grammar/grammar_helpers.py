@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from text_generation_server.grammar import Grammar, Matcher, Vocabulary, compile_grammar
+from text_generation_server.grammar._ir.derivatives import Derivatives
 
 EOS = 256
 # Token t is byte t, so any text can be tried. The longer tokens cross the borders of lexemes.
@@ -78,3 +79,12 @@ def walks(grammar: Grammar, vocabulary: Vocabulary = BYTES, count: int = 20, ste
             text += vocabulary.token_bytes[token]
     assert finished, "no walk finished"
     return finished
+
+
+def matched(expr, candidates):
+    """Those that an expression matches. They must be as `texts` lists them."""
+    derivatives = Derivatives({})
+    states = {"": derivatives.terminal(expr)}
+    for text in candidates[1:]:
+        states[text] = derivatives.step(states[text[:-1]], text[-1])
+    return {text for text, state in states.items() if state.nullable}

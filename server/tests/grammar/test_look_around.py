@@ -2,12 +2,13 @@ import random
 import re
 
 import pytest
-from grammar_helpers import accepts, allowed, build, smollm2, texts, walks
+from grammar_helpers import accepts, allowed, build, matched, smollm2, texts, walks
 
 from text_generation_server.grammar import GrammarError
-from text_generation_server.grammar._ir.derivatives import Derivatives
+from text_generation_server.grammar._ir.dfa import to_expr
+from text_generation_server.grammar._regex.look_automaton import automaton_of
 from text_generation_server.grammar._regex.lowering import range_budget, search_expr, whole_match
-from text_generation_server.grammar._regex.reader import Reading
+from text_generation_server.grammar._regex.reader import Reading, RegexReader
 
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
 PASSWORD = r"^(?=.*\d)(?=.*[a-z])(?=.*[A-Z])(?!.*\s).{8,12}$"
@@ -29,14 +30,6 @@ def random_pattern(rng: random.Random, depth: int = 3) -> str:
     )
 
 
-def matched(expr, candidates):
-    derivatives = Derivatives({})
-    states = {"": derivatives.terminal(expr)}
-    for text in candidates[1:]:
-        states[text] = derivatives.step(states[text[:-1]], text[-1])
-    return {text for text, state in states.items() if state.nullable}
-
-
 def test_searches_find_what_re_finds():
     rng, candidates, refused = random.Random(0), list(texts("ab-\n", 4)), 0
     for pattern in (random_pattern(rng) for _ in range(300)):
@@ -52,7 +45,16 @@ def test_searches_find_what_re_finds():
         assert {text for text in expected if "\n" not in text} <= matched(portable, candidates) <= expected, (
             pattern
         )
-    assert refused < 100
+    assert refused < 3
+
+
+def test_the_automaton_and_its_expression_match_what_re_matches():
+    """Rewriting in place comes first, so it would hide most of these."""
+    rng, candidates = random.Random(2), list(texts("ab-\n", 4))
+    for pattern in (random_pattern(rng) for _ in range(200)):
+        expr = RegexReader(pattern, Reading.PYTHON, range_budget()).read()
+        plain = to_expr(automaton_of(expr, range_budget()), range_budget())
+        assert matched(plain, candidates) == set(filter(re.compile(pattern).fullmatch, candidates)), pattern
 
 
 def test_masks_allow_what_re_matches_and_have_no_dead_end():
@@ -93,6 +95,16 @@ def test_masks_allow_what_re_matches_and_have_no_dead_end():
         (r"(?=.*\bab\b).*", "ab "),
         (r"(?!a)[ab]+(?<!bb)", "ab"),
         (r"a\B.*|-\B.*|\B", "a-"),
+        (r"(\b[ab]+\b ?)+\.", "a ."),
+        (r"(\ba+\b ?){2,40}", "a "),
+        (r"(?=.{3,500}$)(\ba+ ?)+", "a "),
+        (r"((?!\bab\b).)*", "ab "),
+        (r"(/(?!\.\.?(/|$))[^/]+)+", "a./"),
+        (r"(a(,(?!$)|$))+", "a,"),
+        ("(a+(?!ab)b?)*", "ab"),
+        (".(?=a(?<!ba)).*", "ab"),
+        (".+(?<=a(?=b)).", "ab"),
+        ("((?!^),|a?){2,}", "a,"),
         (r"(?m)(^a$\n){2}", "a\n"),
         (r"(?<=^|,)a(,(?<=^|,)b)?", "ab,"),
     ],

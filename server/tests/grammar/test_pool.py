@@ -84,7 +84,7 @@ def test_a_worker_gives_what_this_process_would(start):
         compiled = clients.compile(grammar)
         assert allowed(compiled.matcher()) == allowed(build(grammar["type"], grammar["value"]).matcher())
         assert clients.compile(grammar) is compiled
-    for grammar, named in [({"type": "regex", "value": r"(a)\1"}, "reference"), ({"type": "yaml"}, "value")]:
+    for grammar, named in [({"type": "regex", "value": r"(a+)\1"}, "reference"), ({"type": "yaml"}, "value")]:
         with pytest.raises(GrammarError, match=named):
             clients.compile(grammar)
     assert is_running(worker)

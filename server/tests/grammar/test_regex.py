@@ -2,6 +2,7 @@ import random
 import re
 
 import pytest
+import regex
 from grammar_helpers import BYTES, accepts, allowed, build, smollm2, texts, walks
 
 from text_generation_server.grammar import Grammar, GrammarError
@@ -73,6 +74,7 @@ def test_a_large_or_incomplete_table_is_never_built(pattern):
         *("a{", "a{}", "a{,}", "a{,1}b", "a{ 1}", "}", "]", r"\<a", r"\ ", r"\141\x62", r"\u0061\0?"),
         *(r"[\1-\12]", r"[\55\141\08]", r"[a\uD800-\uDBFF\uDC00-\uDFFF]", r"[^\uD800-\uDBFF\uDC00-\uDFFF]"),
         *("(?x) a b # c", r"(?x)a\ [ ]", "(?x)a *", "a(?#c)*", r"\N{LATIN SMALL LETTER A}", "(?P<x>a)|"),
+        *("a*+a|b", "a?+b", "[ab]{1,2}+", "a{,1}+a", "a++b?"),
         *(r"\w\W", r"[^\w-]", r"\s\S", "/a/", r"\/", 'a"\n'),
     ],
 )
@@ -97,6 +99,37 @@ def test_a_class_never_allows_a_character_that_re_rejects(pattern):
     valid = {char for char in chars if re.fullmatch(pattern, char)}
     assert taken and taken <= valid
     assert {char for char in valid if "!" <= char <= "~"} - taken <= set("iIsS")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "alnum",
+        "alpha",
+        "ascii",
+        "blank",
+        "cntrl",
+        "digit",
+        "graph",
+        "lower",
+        "print",
+        "punct",
+        "space",
+        "upper",
+        "word",
+        "xdigit",
+    ],
+)
+def test_posix_classes_are_ascii(name):
+    members = {char for char in map(chr, range(128)) if regex.fullmatch(f"[[:{name}:]]", char, regex.ASCII)}
+    chars = {*map(chr, range(128)), *"é٣\u3000"}
+    for pattern, expected in [
+        ("[[:%s:]]", members),
+        ("[[:^%s:]]", chars - members),
+        ("[^é[:%s:]]", chars - members - {"é"}),
+    ]:
+        grammar = build("regex", pattern % name)
+        assert {char for char in chars if accepts(grammar, char)} == expected, pattern
 
 
 def test_digits_are_ascii_and_words_are_not():
@@ -153,20 +186,21 @@ def test_a_pattern_can_not_inject_engine_syntax():
 @pytest.mark.parametrize(
     ("pattern", "mentions"),
     [
-        (r"(a)\1", "back-reference"),
-        ("(?P<x>a)(?P=x)", "back-reference"),
-        ("(a+(?!ab)b?)*", r"look-ahead '\(\?!' is not supported in this repeat"),
-        (".(?=a(?<!ba)).*", "look-behind"),
-        ("(?<=a(?=b))", "not supported inside"),
-        (r"(\ba+ ?)+", "word boundary"),
-        ("((?!^),|a?){2,}", "not supported in this repeat"),
+        (r"(a+)\1", "group 1, which can match over 1000 texts"),
+        (r"(\w)\1", "small class"),
+        (r"(\d\d)(\d\d)\1\2", "together"),
+        (r"(a\1)", "no group '1' ends before"),
+        ("(?P=x)(?P<x>a)", "no group 'x' ends before"),
+        (r"(?=(a|ab))\1", "in a look-around"),
+        (r"((a)|b)+\2", "last turn"),
+        ("(a)?(?(1)b|c|d)", "two branches"),
         ("(?=.*a)b+", "matches no text"),
-        ("(a|(?=.*b))" * 40, "too complex"),
+        ("(a(?=.{20}b)|b+)*", "too complex; simplify it, or lower its counts"),
         ("[^]*[a-z]", "JavaScript"),
         ("(?>a)", "atomic"),
-        ("a*+", "possessive"),
+        ("(ab)*+", "possessive"),
         ("a^b", "matches no text"),
-        ("[[:alpha:]]", "POSIX"),
+        ("[[:letter:]]", "unknown POSIX class"),
         ("a(?i)", "flags"),
         ("(a", r"missing '\)'"),
         ("a)", "unbalanced"),

@@ -319,7 +319,7 @@ def test_many_conditions_on_one_key():
         ({"$ref": "#/list/00000000001", "list": [DIGIT, {}]}, "points to nothing"),
         (r'{"pattern": "\\N{\ud800}"}', "unknown character name"),
         ({"$schema": "http://json-schema.org/draft-03/schema#"}, "draft"),
-        (record(code={"pattern": r"(a)\1"}), '"pattern" at #/properties/code: back-reference'),
+        (record(code={"pattern": r"(a+)\1"}), '"pattern" at #/properties/code: a back-reference'),
         ({"type": "array", "not": {"uniqueItems": True}}, '"uniqueItems" at #/not'),
         (
             record(

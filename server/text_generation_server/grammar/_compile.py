@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ._engines.cursor import Cursor
 from ._engines.llguidance_syntax import left_to_guard, write
 from ._engines.outlines import TablePlan, build_table, plan_table
+from ._engines.rehearsal import rehearse
 from ._errors import GrammarError
 from ._ir.alphabet import writable
 from ._ir.expr import Expr, Repeat, Text, is_plain, shortest, shortest_of_each
@@ -113,5 +114,6 @@ def _build(source: Source, vocabulary: Vocabulary, account: MemoryAccount) -> Gr
     tokens = vocabulary._tokens
     spec, ir = lower_for_engine(source, tokens)
     if isinstance(spec.engine, str):
+        rehearse(ir, vocabulary._llguidance)
         account.charge(len(spec.engine) * _IR_PER_CHARACTER)
     return build_grammar(spec, lambda: ending_costs_of(ir, tokens), vocabulary, account)

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from .._compile import EngineSpec, lower_for_engine, refusing_deep_nesting
 from .._engines.llguidance import MAX_STACK, LlguidanceEngine
+from .._engines.rehearsal import rehearse
 from .._errors import GrammarError
 from .._runtime.ending_costs import ending_costs_of
 from .._size_limits import SizeLimits
@@ -66,6 +67,7 @@ def _answer(
         with refusing_deep_nesting():
             spec, ir = lower_for_engine(read_request(request.decode(), sizes), tokens, sizes)
             if isinstance(spec.engine, str):
+                rehearse(ir, llguidance)
                 llguidance.compile(spec.engine)  # what crashes or never ends does so here, not in the parent
             return spec, pack(ending_costs_of(ir, tokens))
     except GrammarError as error:

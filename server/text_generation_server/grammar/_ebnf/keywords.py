@@ -9,7 +9,7 @@ from .._ir import charsets as charsets
 from .._ir.derivatives import Derivatives
 from .._ir.expr import Expr, Ref, Rules, Text, chars, children, rebuild, references, seq
 from .._ir.shortest_text import example_of
-from .._regex.look_around import Look
+from .._regex.looks import Look
 from .terminals import Match, Terminal, widths, without_looks
 from .threads import first_characters
 

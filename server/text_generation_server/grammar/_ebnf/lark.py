@@ -9,7 +9,7 @@ from lark import Token, Tree
 
 from .._errors import GrammarError, brief
 from .._ir.expr import EMPTY, Expr, Ref, Rules, alt, intersection_of, reached, references, seq, text
-from .._regex.look_around import ANYTHING
+from .._regex.looks import ANYTHING
 from .._size_limits import DEFAULT_SIZES, SizeLimits
 from .._tokenizer.token_index import TokenIndex
 from .dialect import WRITTEN_CHARACTER, Dialect, Node, character_range, code_point, name_in

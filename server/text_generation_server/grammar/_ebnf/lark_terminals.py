@@ -24,7 +24,8 @@ from .._ir.expr import (
     seq,
     shortest,
 )
-from .._regex.look_around import ANY_CHARACTER, Look, resolve
+from .._regex.look_around import resolve
+from .._regex.looks import ANY_CHARACTER, Look
 from .._regex.lowering import range_budget
 from .._regex.reader import LazyRepeat, Reading, RegexReader
 from .terminals import Match, Terminal, is_always_empty, widths, with_children, without_looks

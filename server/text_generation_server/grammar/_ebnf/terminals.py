@@ -32,7 +32,7 @@ from .._ir.expr import (
     seq,
 )
 from .._ir.shortest_text import example_of
-from .._regex.look_around import ANY_CHARACTER, Look
+from .._regex.looks import ANY_CHARACTER, Look
 from .state_elimination import Edge, paths
 from .threads import (
     Behind,

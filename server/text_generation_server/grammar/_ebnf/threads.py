@@ -15,7 +15,7 @@ from .._ir import charsets as charsets
 from .._ir.charsets import Ranges
 from .._ir.derivatives import DEAD, DONE, Derivatives, State, StateKind
 from .._ir.expr import Alt, Expr, Repeat, Rules, Seq, children, is_plain
-from .._regex.look_around import Look
+from .._regex.looks import Look
 from .._regex.reader import LazyRepeat
 
 

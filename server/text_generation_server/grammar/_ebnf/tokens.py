@@ -21,7 +21,7 @@ from .._ir.expr import (
     repeat,
     seq,
 )
-from .._regex.look_around import ANY_CHARACTER, ANYTHING, END
+from .._regex.looks import ANY_CHARACTER, ANYTHING, END
 from .._tokenizer.token_index import TokenIndex
 from .intersections import as_class
 from .lexemes import regular_rules

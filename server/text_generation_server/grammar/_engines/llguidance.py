@@ -15,16 +15,24 @@ from .cursor import Cursor
 
 _T = TypeVar("_T")
 
-# Costs are llguidance's own estimates. Each of the two step limits is worth up to 0.3 s for one mask.
-_LIMITS = LLParserLimits(
-    max_grammar_size=2_000_000,  # symbols
-    initial_lexer_fuel=10_000_000,  # 50,000 a millisecond
-    step_lexer_fuel=4_000_000,  # 14,000 a millisecond
-    step_max_items=5_000_000,  # 20,000 a millisecond
-    max_items_in_row=50_000,
-    max_lexer_states=100_000,  # 0.4 to 2 kB each
-    verbose_errors=False,
-)
+
+def _limits(step_lexer_fuel: int) -> LLParserLimits:
+    """Costs are llguidance's own estimates. Each of the two step limits is worth up to 0.6 s for one mask."""
+    return LLParserLimits(
+        max_grammar_size=2_000_000,  # symbols
+        initial_lexer_fuel=10_000_000,  # 50,000 a millisecond
+        step_lexer_fuel=step_lexer_fuel,  # 14,000 a millisecond
+        step_max_items=5_000_000,  # 20,000 a millisecond
+        max_items_in_row=50_000,
+        max_lexer_states=100_000,  # 0.4 to 2 kB each
+        verbose_errors=False,
+    )
+
+
+_LIMITS = _limits(8_000_000)
+_REHEARSAL_LIMITS = _limits(5_000_000)  # an answer may find a harder way
+_REHEARSED_MASKS = 6
+_TOKENS_PER_MASK = 256  # in a long run of them, as only a mask renews the lexer's fuel
 
 # Those limits miss the items that an ambiguous grammar derives many times over. That work grows a little
 # with each token, so it is enough to end a request after a mask that took too long.
@@ -51,6 +59,8 @@ MAX_STACK = 2**29
 _STACK_SIZE_LOCK = threading.Lock()
 
 _TOO_MUCH_WORK = "the grammar needs too much work; make it smaller or less ambiguous"
+_TOO_INTRICATE = "the grammar needs too much work; give its patterns fewer look-aheads or lower counts"
+_OVER_A_LIMIT = re.compile("fuel|too (many|big|large|complex)|max is|limit", re.IGNORECASE)
 _EXPLANATIONS = {
     "u16::MAX": "the grammar is too large: it needs more than 65,000 parser symbols; use fewer rules",
     "Unable to determine if regex": 'a "pattern" is too complex to combine with a "format" or a length',
@@ -77,6 +87,18 @@ class LlguidanceEngine:
             raise _failure(first)
         charge(min(int((thread_time() - start) * _GROWTH_PER_SECOND), _MAX_GROWTH))
         return lambda: _EarleyCursor(program)
+
+    def copes(self, rules: str, text: str) -> bool:
+        """Whether the first masks along `text`, a match, stay well within the limits on work."""
+        parser = _parser(self._tokenizer, _EXACT_MASKS + rules, _REHEARSAL_LIMITS)
+        masks = 0
+        for char in text:
+            if not parser.compute_ff_bytes():
+                parser.compute_bitmask()
+                masks += 1
+            if masks == _REHEARSED_MASKS or not parser.consume_tokens(self._tokens.spell(char.encode())):
+                break
+        return not _OVER_A_LIMIT.search(parser.get_error())
 
 
 class _Tokenizer:
@@ -151,11 +173,7 @@ class _Program:
         return successor
 
     def _build(self) -> _Lexer:
-        def parse() -> LLMatcher:
-            return LLMatcher(self._tokenizer, self._source, log_level=0, limits=_LIMITS)  # drops the GIL
-
-        size = len(self._source)
-        parser = _with_stack(size * _STACK_PER_CHARACTER, parse) if size > _LONG_SOURCE else parse()
+        parser = _parser(self._tokenizer, self._source, _LIMITS)
         if parser.is_error():
             raise _failure(parser)
         if warnings := parser.get_grammar_warnings():  # each one says that something is not enforced
@@ -184,7 +202,16 @@ class _EarleyCursor:
             raise
 
     def count_valid(self, tokens: list[int]) -> int:
-        return self._run(LLMatcher.validate_tokens, tokens)
+        if len(tokens) <= _TOKENS_PER_MASK:
+            return self._run(LLMatcher.validate_tokens, tokens)
+        ahead = self.copy()
+        for start in range(0, len(tokens), _TOKENS_PER_MASK):
+            run = tokens[start : start + _TOKENS_PER_MASK]
+            ahead._run(LLMatcher.compute_bitmask)
+            if (valid := ahead.count_valid(run)) < len(run):
+                return start + valid
+            ahead.advance(run)
+        return len(tokens)
 
     def advance(self, tokens: list[int]) -> None:
         self._run(LLMatcher.consume_tokens, tokens)
@@ -203,7 +230,7 @@ class _EarleyCursor:
     def forced_bytes(self) -> bytes:
         return self._run(LLMatcher.compute_ff_bytes)
 
-    def copy(self) -> Cursor:
+    def copy(self) -> "_EarleyCursor":
         twin = _EarleyCursor.__new__(_EarleyCursor)
         twin._program, twin._lexer = self._program, self._lexer
         twin._parser, twin._history = self._parser.deep_copy(), self._history.copy()
@@ -235,9 +262,18 @@ class _EarleyCursor:
     def _replay(self) -> None:
         self._lexer = self._program.lexer()
         self._parser = self._lexer.start.deep_copy()
-        for token in self._history:
+        for count, token in enumerate(self._history, 1):
             with self._lexer.lock:
                 self._parser.consume_token(token)
+                if count % _TOKENS_PER_MASK == 0:
+                    self._parser.compute_bitmask()
+
+
+def _parser(tokenizer: LLTokenizer, source: str, limits: LLParserLimits) -> LLMatcher:
+    def parse() -> LLMatcher:
+        return LLMatcher(tokenizer, source, log_level=0, limits=limits)  # drops the GIL
+
+    return _with_stack(len(source) * _STACK_PER_CHARACTER, parse) if len(source) > _LONG_SOURCE else parse()
 
 
 def _with_stack(size: int, job: Callable[[], _T]) -> _T:
@@ -260,6 +296,6 @@ def _failure(parser: LLMatcher) -> GrammarError:
     for symptom, explanation in _EXPLANATIONS.items():
         if symptom in message:
             return GrammarError(explanation)
-    if re.search("fuel|too (many|big|large|complex)|max is|limit", message, re.IGNORECASE):
-        message = f"{_TOO_MUCH_WORK} ({message[:200]})"
+    if _OVER_A_LIMIT.search(message):
+        return GrammarError(_TOO_INTRICATE if re.search("lexe|fuel", message) else _TOO_MUCH_WORK)
     return GrammarError(message[:300])

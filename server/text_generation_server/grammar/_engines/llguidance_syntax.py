@@ -3,6 +3,7 @@
 from dataclasses import replace
 from json.encoder import encode_basestring
 
+from .._ir.charsets import Ranges
 from .._ir.expr import (
     EMPTY,
     NOTHING,
@@ -12,17 +13,20 @@ from .._ir.expr import (
     Intersection,
     Ref,
     Repeat,
+    Rest,
     Seq,
     Shuffle,
     Text,
-    is_plain,
+    nodes,
     quantifier,
     to_regex,
 )
 from .._ir.grammar_ir import GrammarIR, Uniqueness
+from .llguidance_counts import with_shortcuts
 from .llguidance_shuffle import Layout, ShuffleWriter
 
 _INLINE_DEPTH = 4  # groups inside groups; deeper ones get a symbol of their own
+_INLINE_RANGES = 100  # so does a larger class, which is then read once however often it is used
 
 # Many grammars hold the very same expression, such as that of a JSON number or of a date.
 _REGEXES: dict[Expr, str] = {}
@@ -54,6 +58,7 @@ class _Writer:
         self._ir = ir
         self._named: dict[str, str] = {}
         self._symbols: dict[tuple[Expr, bool], str] = {}
+        self._classes: dict[Ranges, Chars] = {}
         self._pending: list[tuple[str, Expr, bool]] = []
 
     def write(self) -> str:
@@ -106,15 +111,18 @@ class _Writer:
     def _terminal(self, expr: Expr) -> str:
         if expr is EMPTY:
             return '""'
+        if isinstance(expr, Rest):  # any bytes, which is the only "anything" that llguidance knows as such
+            return f"~{self._part(NOTHING)}"
         if isinstance(expr, Ref | Text):
             return self._part(expr)
         if isinstance(expr, Intersection):
+            expr = with_shortcuts(expr, self._ir.terminals)
             return " & ".join([*map(self._part, expr.keep), *(f"~{self._part(part)}" for part in expr.drop)])
         if isinstance(expr, Alt) and expr.items and all(isinstance(item, Text) for item in expr.items):
             return " | ".join(map(self._part, expr.items))
         if regex := _REGEXES.get(expr):
             return regex
-        if isinstance(expr, Chars) or is_plain(expr):
+        if isinstance(expr, Chars) or not any(map(_needs_symbol, nodes(expr))):
             return _regex(expr)
         if isinstance(expr, Repeat):
             return self._part(expr.item) + _quantifier(expr)
@@ -129,7 +137,15 @@ class _Writer:
     def _part(self, expr: Expr) -> str:
         if isinstance(expr, Text):  # a literal is much quicker to read than a regex
             return encode_basestring(expr.text).replace("\x7f", "\\u007f")
+        if isinstance(expr, Chars):
+            expr = self._classes.setdefault(expr.ranges, expr)
         return self._reference(expr.name) if isinstance(expr, Ref) else self._symbol(expr, True)
+
+
+def _needs_symbol(expr: Expr) -> bool:
+    if isinstance(expr, Chars):
+        return len(expr.ranges) > _INLINE_RANGES
+    return isinstance(expr, Ref | Intersection | Rest)
 
 
 def _regex(expr: Expr) -> str:

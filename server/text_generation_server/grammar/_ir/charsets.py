@@ -30,6 +30,7 @@ def union(*sets: Iterable[tuple[int, int]]) -> Ranges:
     )
 
 
+@lru_cache(maxsize=64)  # a Unicode class takes a millisecond
 def complement(ranges: Ranges) -> Ranges:
     starts = [0, *(high + 1 for _, high in ranges)]
     ends = [*(low - 1 for low, _ in ranges), 0x10FFFF]
@@ -40,6 +41,7 @@ def difference(ranges: Ranges, without: Ranges) -> Ranges:
     return complement(union(complement(ranges), without))
 
 
+@lru_cache(maxsize=64)
 def intersection(first: Ranges, second: Ranges) -> Ranges:
     if len(first) > len(second):
         first, second = second, first

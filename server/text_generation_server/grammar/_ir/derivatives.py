@@ -12,7 +12,8 @@ from os.path import commonprefix
 from typing import Any
 from weakref import WeakValueDictionary
 
-from .expr import Alt, Chars, Expr, Intersection, Ref, Repeat, Seq, Shuffle, Text
+from .charsets import ANY
+from .expr import Alt, Chars, Expr, Intersection, Ref, Repeat, Rest, Seq, Shuffle, Text
 
 # Transitions that one grammar remembers, about 500 bytes each with their states. Later ones are redone.
 MAX_REMEMBERED = 10_000
@@ -50,16 +51,17 @@ class State:
 
 DONE = State(StateKind.DONE, (), True, 0)
 DEAD = State(StateKind.EITHER, (), False, math.inf)
+SETTLED = State(StateKind.REPEAT, (State(StateKind.CHARS, (ANY,), False, 1), 0, None), True, 0)  # a `Rest`
 
 
 class Derivatives:
     """Threads may share it. No result depends on what was asked before."""
 
-    def __init__(self, terminals: Mapping[str, Expr]) -> None:
+    def __init__(self, terminals: Mapping[str, Expr], room: int = MAX_REMEMBERED) -> None:
         self._terminals = terminals
         self._states: WeakValueDictionary[tuple[Any, ...], State] = WeakValueDictionary()
         self._expanded: dict[Expr, State] = {}
-        self._room = MAX_REMEMBERED
+        self._room = room
 
     def terminal(self, expr: Expr) -> State:
         """Over characters, with references to terminals expanded."""
@@ -84,7 +86,7 @@ class Derivatives:
         following = state.after.get(symbol)
         if following is None:
             following = self._derive(state, symbol)
-            if self._room > 0 and state is not DONE and state is not DEAD:
+            if self._room > 0 and state not in (DONE, DEAD, SETTLED):
                 self._room -= 1
                 state.after[symbol] = following
         return following
@@ -129,6 +131,8 @@ class Derivatives:
                 if not head.nullable:
                     return self._either(options)
             return self._either([*options, self.step(state, symbol)])
+        if state is SETTLED:
+            return state
         if kind is StateKind.REPEAT:
             item, least, most = parts
             if (begun := self.step(item, symbol)) is DEAD:
@@ -163,6 +167,8 @@ class Derivatives:
                     return self._either(map(convert, items))
                 others = (convert(item) for item in items if not isinstance(item, Text))
                 return self._either([self._trie(texts, 0, _MOST_FORKS), *others])
+            case Rest():
+                return SETTLED
             case Repeat(item, least, most):
                 return self._repeat(convert(item), least, most)
             case Intersection(keep, drop):
@@ -208,6 +214,8 @@ class Derivatives:
         flat = tuple({each: None for option in options for each in _options(option)})
         if len(flat) < 2:
             return flat[0] if flat else DEAD
+        if SETTLED in flat:
+            return SETTLED
         return self._state(StateKind.EITHER, flat, any(o.nullable for o in flat), min(o.least for o in flat))
 
     def _repeat(self, item: State, least: int, most: int | None) -> State:
@@ -217,9 +225,9 @@ class Derivatives:
         return self._state(StateKind.REPEAT, (item, least, most), not least, item.least * least)
 
     def _intersection(self, keep: list[State], drop: list[State]) -> State:
-        kept = tuple(dict.fromkeys(keep))
+        kept = tuple(dict.fromkeys(part for part in keep if part is not SETTLED)) or (SETTLED,)
         dropped = tuple(dict.fromkeys(part for part in drop if part is not DEAD))
-        if DEAD in kept or any(part in dropped for part in kept):
+        if DEAD in kept or SETTLED in dropped or any(part in dropped for part in kept):
             return DEAD
         if len(kept) == 1 and not dropped:
             return kept[0]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from .._errors import GrammarError
-from .charsets import Ranges
+from .charsets import ANY, Ranges
 from .shuffle_plan import ShufflePlan
 
 # Groups inside groups. The readers and llguidance recurse once or a few times for each.
@@ -49,6 +49,14 @@ class Repeat:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Rest(Repeat):
+    """Any text, at the end of a part of an Intersection that has another part to say where it all ends.
+
+    A part that has come this far is settled, and a search for a match can see so at once.
+    """
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Ref:
     name: str
 
@@ -80,6 +88,7 @@ Rules = dict[str, Expr]
 
 EMPTY = Seq(())
 NOTHING = Alt(())
+REST = Rest(Chars(ANY), 0, None)
 
 
 def text(value: str) -> Expr:
@@ -151,7 +160,7 @@ def rebuild(expr: Expr, parts: Iterable[Expr]) -> Expr:
             return seq(parts)
         case Alt():
             return alt(parts)
-        case Repeat(_, least, most):
+        case Repeat(_, least, most) if not isinstance(expr, Rest):
             return repeat(seq(parts), least, most)
         case Intersection(keep, _):
             both = list(parts)
@@ -159,6 +168,13 @@ def rebuild(expr: Expr, parts: Iterable[Expr]) -> Expr:
         case Shuffle(plan, _):
             return shuffle(plan, parts)
     return expr
+
+
+def nodes(expr: Expr) -> Iterator[Expr]:
+    pending = [expr]
+    while pending:
+        yield (node := pending.pop())
+        pending += children(node)
 
 
 def references(expr: Expr) -> Iterator[str]:
@@ -178,6 +194,13 @@ def reached(start: str, neighbours: Callable[[str], Iterable[str]]) -> list[str]
             found[name] = None
             pending += neighbours(name)
     return list(found)
+
+
+def one_character(expr: Expr) -> Ranges | None:
+    """The class that `expr` is, if it is one."""
+    if isinstance(expr, Text) and len(expr.text) == 1:
+        return ((ord(expr.text), ord(expr.text)),)
+    return expr.ranges if isinstance(expr, Chars) else None
 
 
 def is_plain(expr: Expr) -> bool:

@@ -1,12 +1,12 @@
-"""Finds a shortest text that a regular expression matches, intersections and complements included."""
+"""Finds a short text that a regular expression matches, intersections and complements included."""
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from itertools import count, pairwise
+from itertools import chain, count, pairwise
 
-from .._errors import WorkBudget
+from .._errors import GrammarError, WorkBudget
 from .derivatives import DEAD, Derivatives, State, StateKind
 from .expr import Expr
 
@@ -18,9 +18,9 @@ _RANK = {char: rank for rank, char in reversed(list(enumerate(_PREFERRED)))}
 
 
 def example_of(expr: Expr, terminals: Mapping[str, Expr] | None = None) -> str | None:
-    """A shortest match, or None if there is none. Raises GrammarError if that takes too long to tell."""
+    """A match, or None if there is none. Raises GrammarError if that takes too long to tell."""
     derivatives = Derivatives(terminals or {})
-    return shortest_match(derivatives, derivatives.terminal(expr), MAX_SEARCH_STEPS)
+    return some_match(derivatives, derivatives.terminal(expr), MAX_SEARCH_STEPS)
 
 
 def matches(expr: Expr, text: str, terminals: Mapping[str, Expr] | None = None) -> bool:
@@ -32,12 +32,41 @@ def matches(expr: Expr, text: str, terminals: Mapping[str, Expr] | None = None) 
 
 
 def shortest_match(derivatives: Derivatives, start: State, steps: int) -> str | None:
+    return _search(derivatives, start, steps, lambda state: state.least)
+
+
+def some_match(derivatives: Derivatives, start: State, steps: int) -> str | None:
+    """Far quicker where each of many parts needs characters of its own, and then mostly as short."""
+    return _search(derivatives, start, steps, _demands)
+
+
+def short_match(derivatives: Derivatives, start: State, steps: int) -> str | None:
+    """The shortest, if that is quick to find."""
+    try:
+        return shortest_match(derivatives, start, int(min(steps, steps // 4 + start.least)))
+    except GrammarError:
+        return some_match(derivatives, start, steps)
+
+
+def _demands(state: State) -> float:
+    """The characters that are still needed, if none serves two parts of an intersection."""
+    if state.kind is StateKind.INTERSECTION:
+        return max(state.least, sum(map(_demands, state.parts[0])))
+    if state.kind is StateKind.THEN:
+        return _demands(state.parts[0]) + state.parts[1].least  # type: ignore[no-any-return]
+    return state.least
+
+
+def _search(
+    derivatives: Derivatives, start: State, steps: int, ahead: Callable[[State], float]
+) -> str | None:
     """A* over states. Successors are made one at a time, as the first often leads to the end."""
     budget = WorkBudget(steps, "a combination of patterns and lengths is too complex; simplify one of them")
     order = count()
+    guessing = ahead(start) > start.least  # then the last character is tried first, as it did best
     reached: dict[State, tuple[int, State, str]] = {start: (0, start, "")}  # length, from where, by what
     heap: list[tuple[float, int, int, State, Iterator[str] | None]] = [
-        (start.least, 0, next(order), start, None)
+        (ahead(start), 0, next(order), start, None)
     ]
     while heap:
         estimate, _, _, state, options = heapq.heappop(heap)
@@ -47,16 +76,19 @@ def shortest_match(derivatives: Derivatives, start: State, steps: int) -> str | 
                 _, state, char = reached[state]
                 text.append(char)
             return "".join(reversed(text))
-        length = reached[state][0] + 1
-        options = options or iter(representatives(derivatives, state))
+        length, before, last = reached[state]
+        length += 1
+        # A character may serve two parts, and is looked for as long as the last one did.
+        hopeful = ahead(state) > state.least and (state is start or ahead(before) > ahead(state) + 1)
+        options = options or chain(last * guessing, representatives(derivatives, state))
         for char in options:
             budget.spend(1)
             following = derivatives.step(state, char)
             if following is DEAD or (following in reached and reached[following][0] <= length):
                 continue
             reached[following] = length, state, char
-            heapq.heappush(heap, (length + following.least, -length, next(order), following, None))
-            if length + following.least <= estimate:
+            heapq.heappush(heap, (total := length + ahead(following), -length, next(order), following, None))
+            if total <= estimate - hopeful:
                 heapq.heappush(heap, (estimate, 1 - length, next(order), state, options))
                 break
     return None

@@ -7,6 +7,7 @@ from json.encoder import encode_basestring
 
 from .._errors import GrammarError
 from .._ir import charsets as charsets
+from .._ir.dead_ends import without_dead_ends
 from .._ir.derivatives import DEAD, Derivatives, State
 from .._ir.expr import (
     NOTHING,
@@ -15,6 +16,7 @@ from .._ir.expr import (
     Expr,
     Intersection,
     Repeat,
+    Rest,
     Seq,
     Text,
     alt,
@@ -28,7 +30,7 @@ from .._ir.expr import (
     shortest,
     text,
 )
-from .._ir.shortest_text import MAX_SEARCH_STEPS, shortest_match
+from .._ir.shortest_text import MAX_SEARCH_STEPS, shortest_match, some_match
 from .patterns import Pattern
 from .shapes import String
 
@@ -103,7 +105,7 @@ class Strings:
 
     def _example(self, expr: Expr) -> str | None:
         if (start := self._derivatives.terminal(expr)) not in self._examples:
-            self._examples[start] = shortest_match(self._derivatives, start, MAX_SEARCH_STEPS)
+            self._examples[start] = some_match(self._derivatives, start, MAX_SEARCH_STEPS)
         return self._examples[start]
 
     def _language(self, shape: String) -> Expr:
@@ -127,6 +129,7 @@ class Strings:
         expr = intersection_of(keep, [*drop, alt(map(text, names))])
         if expr is NOTHING or (len(keep) == 1 and not drop and is_plain(keep[0]) and _is_endless(keep[0])):
             return expr
+        expr = without_dead_ends(expr)
         return expr if is_plain(expr) or self._has_match(expr, shape) else NOTHING
 
     def _has_match(self, expr: Expr, shape: String) -> bool:
@@ -146,7 +149,10 @@ class Strings:
         if shape.patterns and (shape.least or shape.most < math.inf):
             # A count multiplies the states to search, and the shortest match nearly always settles it.
             unsized = self.language(shape._replace(least=0, most=math.inf))
-            if unsized is NOTHING or len(found := self._example(unsized) or "") > shape.most:
+            if len(found := self._example(unsized) or "") > shape.most:
+                start = self._derivatives.terminal(unsized)
+                found = shortest_match(self._derivatives, start, MAX_SEARCH_STEPS) or ""
+            if unsized is NOTHING or len(found) > shape.most:
                 return False
             if any(self._matches(expr, text) for text in _padded(found, shape.least)):
                 return True
@@ -180,6 +186,8 @@ def quoted(expr: Expr, character: Expr) -> Expr:
         return intersection_of(
             *([quoted(part, character) for part in side] for side in (expr.keep, expr.drop))
         )
+    if _ends_in_rest(expr):
+        return seq([_QUOTE, _with_closing_quote(expr)])
     if isinstance(expr, Repeat) and expr.item is _CHARACTER:
         return Seq((_QUOTE, Repeat(character, expr.least, expr.most), _QUOTE))
     if isinstance(expr, Text):
@@ -187,6 +195,22 @@ def quoted(expr: Expr, character: Expr) -> Expr:
     if isinstance(expr, Alt) and expr.items and all(isinstance(item, Text) for item in expr.items):
         return Alt(tuple([Text(spelling(item.text)) for item in expr.items]))  # type: ignore[union-attr]
     return seq([_QUOTE, escaped(expr), _QUOTE])
+
+
+def _ends_in_rest(expr: Expr) -> bool:
+    """Whether some way through it does, and so may take the closing quote too."""
+    if isinstance(expr, Intersection):
+        return all(map(_ends_in_rest, expr.keep))
+    last = children(expr)[-1:] if isinstance(expr, Seq) else expr.items if isinstance(expr, Alt) else ()
+    return isinstance(expr, Rest) or any(map(_ends_in_rest, last))
+
+
+def _with_closing_quote(expr: Expr) -> Expr:
+    if not _ends_in_rest(expr):
+        return seq([escaped(expr), _QUOTE])
+    if isinstance(expr, Seq):
+        return seq([*map(escaped, expr.items[:-1]), _with_closing_quote(expr.items[-1])])
+    return expr if isinstance(expr, Rest) else rebuild(expr, map(_with_closing_quote, children(expr)))
 
 
 def is_scarce(expr: Expr) -> bool:

@@ -2,17 +2,21 @@
 
 A look is a condition on all the text to one side of it. Where the expression for that text is known,
 the look narrows it. One pass does this for the looks behind, and its mirror image for the looks ahead.
-Inside a repeat that text includes the repeat itself, so only some repeats can be rewritten.
+Inside a repeat that text includes the repeat itself, so only some repeats can be rewritten. The others go
+through an automaton, which has a state for each turn of a count.
 """
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from .._errors import GrammarError, WorkBudget
 from .._ir import charsets as charsets
 from .._ir.charsets import Ranges
+from .._ir.dfa import to_expr
 from .._ir.expr import (
     EMPTY,
     NOTHING,
@@ -28,31 +32,24 @@ from .._ir.expr import (
     chars,
     children,
     intersection_of,
+    one_character,
     rebuild,
     repeat,
     seq,
 )
 from .._ir.shortest_text import matches
+from .look_automaton import automaton_of
+from .looks import ANY_CHARACTER, ANYTHING, END, LOOSE_END, START, Look, nodes_and_bodies
 
 MAX_STEPS = 500_000  # about 2 µs each
 # What rewriting may add, in nodes and ranges with shared parts counted each time, and in levels.
 MAX_GROWTH = 200_000
 MAX_DEPTH = 200
+_MODEST_GROWTH = 5000
 MAX_UNROLLED = 16  # turns of a repeat that holds a look
+MAX_AUTOMATON_NODES = 50_000  # of the expression that stands for an automaton
 
-ANY_CHARACTER = Chars(charsets.ANY)
-ANYTHING = Repeat(ANY_CHARACTER, 0, None)
-
-_TOO_COMPLEX = "the look-around is too complex; simplify it"
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Look(Ref):
-    """A placeholder that the reader leaves. Its name is what an error calls it."""
-
-    ahead: bool
-    negative: bool
-    body: Expr
+_TOO_COMPLEX = "the look-around is too complex; simplify it, or lower its counts"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -60,12 +57,6 @@ class _Previous(Ref):
     """Stands for the character before a look-ahead, while the looks behind in its body are resolved."""
 
     ranges: Ranges
-
-
-START = Look("an anchor (^)", False, True, ANY_CHARACTER)
-END = Look("an anchor ($)", True, True, ANY_CHARACTER)
-# Python's $ also holds before a final line break.
-LOOSE_END = Look(END.name, True, False, seq([repeat(Text("\n"), 0, 1), END]))
 
 
 class _Shape(NamedTuple):
@@ -81,15 +72,49 @@ class _Shape(NamedTuple):
 def resolve(expr: Expr, around: Expr | None, ranges: WorkBudget) -> Expr:
     """`expr` with `around` on both sides, and no look left. None stands for text that is not known."""
     shapes = _Shapes()
+    for ahead in (False, True):
+        if around is None and shapes[expr].reach[ahead] and (look := _escaping(expr, ahead, shapes)):
+            raise GrammarError(f"{look.name} can't see past the ends of a terminal; remove it")
+    around = around or EMPTY
+    try:
+        rewritten, growth = _rewritten(expr, around, shapes)
+    except _NotInPlace:
+        return _through_automata(expr, around, ranges)
+    if growth > _MODEST_GROWTH:  # each turn of a repeat has doubled it
+        with suppress(GrammarError):
+            return _through_automata(expr, around, ranges)
+    ranges.spend(max(growth, 0))
+    return rewritten
+
+
+class _NotInPlace(Exception):
+    """Rewriting has met a case that it doesn't cover, or has grown too large."""
+
+
+def _rewritten(expr: Expr, around: Expr, shapes: "_Shapes") -> tuple[Expr, int]:
+    """And by how much it has grown."""
     original = shapes[expr]
     for ahead in (False, True):
-        if around is None and original.reach[ahead] and (look := _escaping(expr, ahead, shapes)):
-            raise GrammarError(f"{look.name} can't see past the ends of a terminal; remove it")
-        expr = _Pass(ahead, shapes).beside(around or EMPTY, expr)
+        expr = _Pass(ahead, shapes).beside(around, expr)
     growth = shapes[expr].size - original.size
     if growth > MAX_GROWTH or shapes[expr].depth > max(MAX_DEPTH, original.depth + 2):
-        raise GrammarError(_TOO_COMPLEX)
-    ranges.spend(max(growth, 0))
+        raise _NotInPlace
+    return expr, growth
+
+
+def _through_automata(expr: Expr, around: Expr, ranges: WorkBudget) -> Expr:
+    """Looks ahead from the start of the text are resolved apart, as they would multiply the states."""
+    items: list[Expr] = list(expr.items) if isinstance(expr, Seq) else [expr]
+    if items[0] is not START and around is not EMPTY:
+        items.insert(0, around)
+    first = list(takewhile(lambda item: isinstance(item, Look), items))
+    rest = seq([*items[len(first) :], around])
+    if rest is not ANYTHING and (looks := [look for look in first if look is not START]):
+        parts = [rest, *(seq([look, ANYTHING]) for look in looks)]
+        return intersection_of(resolve(part, EMPTY, ranges) for part in parts)
+    automaton = automaton_of(seq([*first, rest]), WorkBudget(MAX_STEPS, _TOO_COMPLEX))
+    expr = to_expr(automaton, room := WorkBudget(MAX_AUTOMATON_NODES, _TOO_COMPLEX))
+    ranges.spend(MAX_AUTOMATON_NODES - room.left)
     return expr
 
 
@@ -102,7 +127,12 @@ def _escaping(expr: Expr, ahead: bool, shapes: "_Shapes") -> Look | None:
 
 class _Shapes(dict[Expr, _Shape]):
     def __init__(self) -> None:
-        self.budget = WorkBudget(MAX_STEPS, _TOO_COMPLEX)
+        self._steps = 0
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise _NotInPlace
 
     def __missing__(self, expr: Expr) -> _Shape:
         self[expr] = shape = self._measure(expr)
@@ -113,7 +143,7 @@ class _Shapes(dict[Expr, _Shape]):
             case Text(value):
                 return _Shape(len(value), len(value), 1, 1)
             case Chars(ranges) | _Previous(_, ranges):
-                return _Shape(1, 1, len(ranges), 1)
+                return _Shape(1, 1, min(len(ranges), 16), 1)  # a large class is written only once
             case Look(_, ahead, _, body):
                 inner = self[body]
                 look, reach = list(inner.look), list(inner.reach)
@@ -148,12 +178,12 @@ class _Pass:
     def __init__(self, ahead: bool, shapes: _Shapes) -> None:
         self._ahead = ahead
         self._shapes = shapes
-        self._spend = shapes.budget.spend
+        self._spend = shapes.spend
 
     def beside(self, outer: Expr, expr: Expr) -> Expr:
         """`outer` and `expr` joined, with the looks of `expr` applied."""
         shape = self._shapes[expr]
-        if outer is NOTHING or not (look := shape.look[self._ahead]):
+        if outer is NOTHING or not shape.look[self._ahead]:
             return self._join(outer, expr)
         # Only what is within reach gets rewritten, or copied into alternatives.
         far, near, room = self._inward(outer), list[Expr](), 0.0
@@ -165,7 +195,7 @@ class _Pass:
             case Look():
                 outer = self._look(outer, expr) if expr.ahead == self._ahead else self._within(outer, expr)
             case Repeat():
-                outer = self._repeat(outer, expr, look)
+                outer = self._repeat(outer, expr)
             case Alt(items):
                 plain = alt(item for item in items if not self._shapes[item].look[self._ahead])
                 others = (self.beside(outer, item) for item in items if self._shapes[item].look[self._ahead])
@@ -188,18 +218,18 @@ class _Pass:
         if look is LOOSE_END:
             line_break = outer is ANYTHING or (self._shapes[outer].least <= 1 and self._matches(outer, "\n"))
             return alt([self._empty(outer), Text("\n") if line_break else NOTHING])
-        if (ranges := _one_character(look.body)) is not None:
+        if (ranges := one_character(look.body)) is not None:
             if look.negative:
                 return alt([self._empty(outer), self._edged(outer, charsets.complement(ranges))])
             return self._edged(outer, ranges)
-        if nested := self._shapes[look.body].look[not self._ahead]:
-            raise GrammarError(f"{nested.name} is not supported inside {look.name}; move it out")
+        if self._shapes[look.body].look[not self._ahead]:
+            raise _NotInPlace
         # Looks ahead that come first hold whatever this one takes away, so they stay in front.
         items = self._inward(outer)
         first = [items.pop(0) for _ in range(len(items)) if isinstance(items[0], Look)]
         known = self._join(*items)
         if self._shapes[known].look[not self._ahead] or self._holds_previous(known):
-            raise GrammarError(f"{look.name} of more than one character can't follow or be in a look-ahead")
+            raise _NotInPlace
         return self._join(*first, self._narrowed(known, self.beside(ANYTHING, look.body), look.negative))
 
     def _narrowed(self, expr: Expr, condition: Expr, negative: bool) -> Expr:
@@ -216,7 +246,7 @@ class _Pass:
             return self._join(outer, replace(look, body=self.beside(EMPTY, look.body)))
         kinds = [charsets.ANY]
         for inner in self._looks(look.body):
-            if not inner.ahead and (ranges := _one_character(inner.body)):
+            if not inner.ahead and (ranges := one_character(inner.body)):
                 sides = ranges, charsets.complement(ranges)
                 kinds = [part for kind in kinds for side in sides if (part := self._common(kind, side))]
         cases: list[tuple[Expr, Expr]] = [(self._empty(outer), EMPTY)]
@@ -227,7 +257,7 @@ class _Pass:
             if before is not NOTHING
         )
 
-    def _repeat(self, outer: Expr, expr: Repeat, look: Look) -> Expr:
+    def _repeat(self, outer: Expr, expr: Repeat) -> Expr:
         item, least, most = expr.item, expr.least, expr.most
         shape = self._shapes[item]
         if not shape.reach[self._ahead]:
@@ -240,7 +270,7 @@ class _Pass:
         if anchored and self._negates_an_anchor(item) and not shape.least * least:
             # To a turn with (?!^), a failing anchor is a gain. So some text must be sure to come before it.
             if shape.least:
-                return alt([outer, self._repeat(outer, Repeat(item, 1, most), look)])
+                return alt([outer, self._repeat(outer, Repeat(item, 1, most))])
         elif anchored:
             # An anchor can hold only in the turns that are nearest to the end of the text.
             spare = min(2 if LOOSE_END in looks else 1, 2 if most is None else most - least)
@@ -251,7 +281,7 @@ class _Pass:
             if all(self._is_fixed(option) for option in options):
                 return alt(self._tempered(option, expr) for option in options)
         if most is None or most > MAX_UNROLLED:
-            raise GrammarError(f"{look.name} is not supported in this repeat, as it sees past its own turn")
+            raise _NotInPlace
         return self._unrolled(outer, item, least, most - least)
 
     def _negates_an_anchor(self, item: Expr) -> bool:
@@ -305,7 +335,7 @@ class _Pass:
                 return alt(self._edged(item, ranges) for item in items)
             case Repeat(item, least, most):
                 if least > 1 and not shape.least and any(shape.look):
-                    raise GrammarError(_TOO_COMPLEX)
+                    raise _NotInPlace
                 return self._join(
                     repeat(item, max(least - 1, 0), most and most - 1), self._edged(item, ranges)
                 )
@@ -349,14 +379,6 @@ class _Pass:
         return not self._ahead and any(isinstance(node, _Previous) for node in self._nodes(expr))
 
     def _nodes(self, expr: Expr) -> Iterator[Expr]:
-        pending = [expr]
-        while pending:
+        for node in nodes_and_bodies(expr):
             self._spend(1)
-            yield (node := pending.pop())
-            pending += (node.body,) if isinstance(node, Look) else children(node)
-
-
-def _one_character(expr: Expr) -> Ranges | None:
-    if isinstance(expr, Text) and len(expr.text) == 1:
-        return charsets.of(expr.text)
-    return expr.ranges if isinstance(expr, Chars) else None
+            yield node

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from .._errors import GrammarError, WorkBudget, brief
 from .._ir import charsets as charsets
 from .._ir.charsets import Ranges
-from .._ir.expr import MAX_NESTING, Expr, Repeat, Text, alt, chars, count, repeat, seq
-from .look_around import END, LOOSE_END, START, Look
+from .._ir.expr import EMPTY, MAX_NESTING, NOTHING, Expr, Repeat, Text, alt, chars, count, repeat, seq, text
+from .back_references import BackReference, Conditional, Group, expand
+from .looks import END, LOOSE_END, START, Look
 
 
 class Reading(Enum):
@@ -49,10 +50,28 @@ _QUANTIFIER = re.compile(r"[*+?]|\{(?!\})([0-9]*)(,?)([0-9]*)\}")
 # It stops short of a character that a quantifier may apply to, which can stand behind a (?#comment).
 _PLAIN_TEXT = re.compile(r"[^\\.^$*+?{\[()|\ud800-\udfff]+(?![*+?{]|\(\?#)")
 _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
-_GROUP_NAME = re.compile(r"\?P?<[^\W\d]\w*>")
+_GROUP_NAME = re.compile(r"\?P?<([^\W\d]\w*)>")
+_BACK_REFERENCE = re.compile(r"\\(?![1-3][0-7]{2})([1-9][0-9]?)|\\k<(\w+)>|\(\?P=(\w+)\)")
+_CONDITION = re.compile(r"\?\((\w+)\)")
 _COMMENT = re.compile(r"\(\?#(?:[^)\\]|\\.)*\)", re.DOTALL)
 _VERBOSE_IGNORED = re.compile(r"[ \t\n\r\f\v]+|#(?:[^\n\\]|\\.)*", re.DOTALL)
-_POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
+_POSIX_CLASS = re.compile(r"\[:(\^?)([a-z]+):\]")
+_POSIX_CLASSES = {  # the first and last character of each range
+    "alnum": "09AZaz",
+    "alpha": "AZaz",
+    "ascii": "\x00\x7f",
+    "blank": "\t\t  ",
+    "cntrl": "\x00\x1f\x7f\x7f",
+    "digit": "09",
+    "graph": "!~",
+    "lower": "az",
+    "print": " ~",
+    "punct": "!/:@[`{~",
+    "space": "\t\r  ",
+    "upper": "AZ",
+    "word": "09AZ__az",
+    "xdigit": "09AFaf",
+}
 _CATEGORY = re.compile(r"L[ultmo]?|M[nce]?|N[dlo]?|P[cdseifo]?|S[mcko]?|Z[slp]?|C[cf]")
 _PROPERTY = re.compile(r"([pP])(?:\{([A-Za-z][\w =-]{0,60})\}|([LMNPSZ]))", re.ASCII)
 _BRACED_HEX = re.compile(r"[ux]\{0*((?:10|[0-9a-fA-F])?[0-9a-fA-F]{1,4})\}")
@@ -72,11 +91,6 @@ _OCTAL_IN_CLASS = re.compile(r"[0-3][0-7]{2}|[0-7]{1,2}+(?![0-7])")  # where it 
 _NAMED_CHARACTER = re.compile(r"N\{([^}]{1,100})\}")
 _CONTROLS = {"a": 7, "b": 8, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13}
 _LOOK = re.compile(r"\?(<?)([=!])")
-_REFUSED_GROUPS = {
-    "?P=": "back-reference",
-    "?(": "conditional back-reference",
-    "?>": "atomic group",
-}
 
 
 class RegexReader:
@@ -90,8 +104,25 @@ class RegexReader:
         self._properties: set[str] = set()
         self._at = 0
         self._negated = False  # inside an odd number of negative looks, where to match less allows more
+        self._last_class: tuple[Expr, _Class] | None = None  # the last atom of one character
+        self._groups: list[bool] = []  # whether each is closed
+        self._numbers: dict[str, int] = {}  # by name
+        self._referred: set[int] = set()
 
-    def read(self) -> Expr:
+    def read(self, whole: bool = False) -> Expr:
+        """`whole` says that no other text stands beside a match."""
+        flags = self._flags.copy()
+        expr = self._pass()
+        if not self._referred:
+            return expr
+        self._at, self._flags, self._groups = 0, flags, []  # only now is it known which groups matter
+        expr = self._pass()
+        try:
+            return expand(expr, whole)
+        except GrammarError as error:
+            raise GrammarError(f"{error} (in {brief(self._pattern)})") from None
+
+    def _pass(self) -> Expr:
         try:
             self._global_flags()
             expr = self._alternatives(0)
@@ -111,14 +142,14 @@ class RegexReader:
             self._at = flags.end()
 
     def _alternatives(self, depth: int) -> Expr:
-        if depth > MAX_NESTING:
-            raise GrammarError(f"groups may be nested at most {MAX_NESTING} deep")
         options = [self._sequence(depth)]
         while self._take("|"):
             options.append(self._sequence(depth))
         return alt(options)
 
     def _sequence(self, depth: int) -> Expr:
+        if depth > MAX_NESTING:
+            raise GrammarError(f"groups may be nested at most {MAX_NESTING} deep")
         items = []
         self._skip_ignored()
         while self._at < len(self._pattern) and not self._peek("|", ")"):
@@ -135,27 +166,39 @@ class RegexReader:
         self._skip_ignored()
         if not (found := self._match(_QUANTIFIER)):
             return item
-        if self._take("+"):
-            raise GrammarError("a possessive repeat is not supported; remove the second '+'")
-        lazy = self._take("?") and self._reading is Reading.TERMINAL
+        possessive = self._take("+")
+        lazy = not possessive and self._take("?") and self._reading is Reading.TERMINAL
         if found[0] in "*+?":
-            expr = repeat(item, int(found[0] == "+"), 1 if found[0] == "?" else None)
+            least, most = int(found[0] == "+"), 1 if found[0] == "?" else None
         else:
-            least, comma, most = found.groups()
-            expr = repeat(item, count(least), count(most) if most else None if comma else count(least))
-        if lazy and isinstance(expr, Repeat) and expr is not item:
-            return LazyRepeat(item, expr.least, expr.most)
-        return expr
+            low, comma, high = found.groups()
+            least, most = count(low), count(high) if high else None if comma else count(low)
+        expr = self._possessive(item, least, most) if possessive else repeat(item, least, most)
+        return (
+            LazyRepeat(item, least, most) if lazy and isinstance(expr, Repeat) and expr is not item else expr
+        )
+
+    def _possessive(self, item: Expr, least: int, most: int | None) -> Expr:
+        """It stops only at its maximum, or where no further turn would match."""
+        if not self._last_class or item is not self._last_class[0]:
+            raise GrammarError(
+                "a possessive repeat is supported only of one character; remove the second '+'"
+            )
+        stop = self._next_to(self._last_class[1], "a possessive repeat", ahead=True, negative=True)
+        full = NOTHING if most is None else repeat(item, most, most)
+        return alt([seq([repeat(item, least, most), stop]), full])
 
     def _atom(self, depth: int) -> Expr:
         if _QUANTIFIER.match(self._pattern, self._at):
             raise GrammarError("nothing to repeat; escape the character, or put a group before it")
+        if reference := self._match(_BACK_REFERENCE):
+            return self._back_reference(reference[1] or reference[2] or reference[3])
         if self._take("("):
             return self._group(depth)
         if anchor := self._anchor():
             return anchor
         if halves := self._match(_SURROGATE_CLASSES):
-            found = self._folded(self._paired(halves[1], halves[2]))
+            found = self._folded(self._paired(halves[1], halves[2]), self._flags)
         elif self._take("["):
             found = self._class()
         elif self._take("."):
@@ -163,10 +206,30 @@ class RegexReader:
         elif isinstance(member := self._member(), int):
             if 0xD800 <= member <= 0xDFFF:
                 raise GrammarError(r"a surrogate is not a character; write the character or \UXXXXXXXX")
-            found = self._folded(((member, member),))
+            found = self._folded(((member, member),), self._flags)
         else:
             found = member
-        return self._chars(found, self._negated)
+        self._last_class = self._chars(found, self._negated), found
+        return self._last_class[0]
+
+    def _back_reference(self, name: str) -> Expr:
+        flags, negated = self._flags, self._negated
+
+        def matching(value: str | None) -> Expr:
+            if value is None:  # Python then fails, and JavaScript matches the empty text
+                return EMPTY if negated and self._reading is Reading.PORTABLE else NOTHING
+            if "i" not in flags:
+                return text(value)
+            return seq(self._chars(self._folded(charsets.of(char), flags), negated) for char in value)
+
+        return BackReference(self._closed_group(name), matching)
+
+    def _closed_group(self, name: str) -> str:
+        number = count(name) if name.isascii() and name.isdigit() else self._numbers.get(name, 0)
+        if not 0 < number <= len(self._groups) or not self._groups[number - 1]:
+            raise GrammarError(f"no group {brief(name)} ends before this back-reference; put the group first")
+        self._referred.add(number)
+        return str(number)
 
     def _chars(self, found: _Class, negated: bool) -> Expr:
         ranges = found.possible if negated else found.sure
@@ -214,10 +277,11 @@ class RegexReader:
         return charsets.union(spans)
 
     def _group(self, depth: int) -> Expr:
-        for opening, name in _REFUSED_GROUPS.items():
-            if self._peek(opening):
-                raise GrammarError(f"{name} '({opening}' is not supported; write the pattern without it")
-        outer, negated = self._flags, self._negated
+        if self._peek("?>"):
+            raise GrammarError("an atomic group '(?>' is not supported; write '(?:'")
+        if condition := self._match(_CONDITION):
+            return self._conditional(self._closed_group(condition[1]), depth + 1)
+        outer, negated, number = self._flags, self._negated, 0
         if look := self._match(_LOOK):
             self._negated ^= look[2] == "!"
         elif flags := self._match(_FLAGS):
@@ -225,7 +289,12 @@ class RegexReader:
                 raise GrammarError("flags must stand at the very start, or in a group such as (?i:...)")
             inherited = outer - {"a", "u"} if {"a", "u"} & set(flags[1]) else outer
             self._flags = inherited.union(flags[1]).difference(flags[2] or "")
-        elif not self._match(_GROUP_NAME) and self._peek("?"):
+        elif (named := self._match(_GROUP_NAME)) or not self._peek("?"):
+            self._groups.append(False)
+            number = len(self._groups)
+            if named and self._numbers.setdefault(named[1], number) != number:
+                self._numbers[named[1]] = 0  # JavaScript allows a name twice, but not what it would refer to
+        else:
             raise GrammarError("unknown kind of group after '(?'")
         inner = self._alternatives(depth + 1)
         if not self._take(")"):
@@ -235,7 +304,15 @@ class RegexReader:
             return Look(
                 f"look-{'behind' if look[1] else 'ahead'} '({look[0]}'", not look[1], look[2] == "!", inner
             )
-        return inner
+        if number:
+            self._groups[number - 1] = True
+        return Group(str(number), inner) if number in self._referred else inner
+
+    def _conditional(self, group: str, depth: int) -> Expr:
+        yes, no = self._sequence(depth), self._sequence(depth) if self._take("|") else EMPTY
+        if not self._take(")"):
+            raise GrammarError("missing ')' after the two branches of a conditional")
+        return Conditional(group, yes, no)
 
     def _class(self) -> _Class:
         if empty := self._match(_EMPTY_CLASS):
@@ -249,8 +326,6 @@ class RegexReader:
         while self._at == first or not self._take("]"):
             if self._at == len(self._pattern):
                 raise GrammarError("missing ']'")
-            if _POSIX_CLASS.match(self._pattern, self._at):
-                raise GrammarError("a POSIX class such as [:alpha:] is not supported; list its characters")
             low = self._member(in_class=True)
             if isinstance(low, _Class):
                 # JavaScript reads the "-" of [\w-.] as itself, and Python has no other reading.
@@ -271,15 +346,20 @@ class RegexReader:
                     spans.append((low, high))
             else:
                 spans.append((low, low))
-        classes.append(self._folded(charsets.union(spans)))
+        classes.append(self._folded(charsets.union(spans), self._flags))
         found = _Class(*(charsets.union(*sets) for sets in zip(*classes, strict=True)))
         return found.negated() if negated else found
 
-    def _folded(self, ranges: Ranges) -> _Class:
-        if "i" not in self._flags:
+    def _posix_class(self, name: str) -> _Class:
+        if (ends := _POSIX_CLASSES.get(name)) is None:
+            raise GrammarError(f"unknown POSIX class {brief(name)}; use one of {', '.join(_POSIX_CLASSES)}")
+        return self._folded(tuple(zip(map(ord, ends[::2]), map(ord, ends[1::2]), strict=True)), self._flags)
+
+    def _folded(self, ranges: Ranges, flags: set[str]) -> _Class:
+        if "i" not in flags:
             return _Class(ranges, ranges)
         self._budget.spend(min(sum(high - low + 1 for low, high in ranges), 3000))  # letters with a case
-        ascii_only = "a" in self._flags
+        ascii_only = "a" in flags
         possible = charsets.with_other_case(ranges, ascii_only=ascii_only, loosely=True)
         if self._reading is Reading.PYTHON:
             return _Class(possible, possible)
@@ -287,6 +367,8 @@ class RegexReader:
 
     def _member(self, in_class: bool = False, pairs: bool = True) -> int | _Class:
         """One character, or one class escape."""
+        if in_class and (posix := self._match(_POSIX_CLASS)):
+            return self._posix_class(posix[2]).negated() if posix[1] else self._posix_class(posix[2])
         if pairs and (pair := self._match(_SURROGATE_PAIR)):
             return _joined(int(pair[1][2:], 16), int(pair[2][2:], 16))
         if (char := self._next()) != "\\":
@@ -314,8 +396,6 @@ class RegexReader:
             return self._shorthand(char.lower()).negated()
         if char in _CONTROLS:
             return _CONTROLS[char]
-        if char in "123456789k" and not in_class:
-            raise GrammarError(rf"back-reference \{char} is not supported; write the pattern without it")
         if char in "pP":
             raise GrammarError(rf"\{char} takes a property, as in \{char}{{L}} or \{char}{{Script=Greek}}")
         if char.isascii() and char.isalnum():

@@ -9,7 +9,7 @@ from typing import Any
 from .._errors import GrammarError
 from .._ir.charsets import Ranges
 from .._ir.derivatives import DONE, Derivatives, State, StateKind
-from .._ir.shortest_text import preferred, rank, shortest_match
+from .._ir.shortest_text import preferred, rank, short_match
 from .._tokenizer.token_index import TokenIndex
 
 # A cost is this many times the count that matters, plus the other count to break ties.
@@ -136,7 +136,7 @@ class CostSearch:
             return min((preferred(*span) for span in state.parts[0][:16]), key=rank)
         if "text" not in state.found:
             try:
-                state.found["text"] = shortest_match(self._derivatives, state, self._search_steps)
+                state.found["text"] = short_match(self._derivatives, state, self._search_steps)
             except GrammarError:
                 state.found["text"] = None
         if state.found["text"] is None:
