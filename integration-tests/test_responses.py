@@ -7,7 +7,7 @@ import jsonschema
 import openai
 import pydantic
 import pytest
-from agent_routes import FUNCTION, RESPONSES, SCHEMA, respond, text_of
+from agent_routes import FUNCTION, RESPONSES, SCHEMA, respond, response_events, text_of
 from openai.types.responses import ResponseItemList
 from openai_routes import CHAT, ask, user
 
@@ -163,6 +163,22 @@ def test_a_call_that_is_cut_off_is_incomplete(server):
     )
     assert [(item["type"], item["status"]) for item in response["output"]] == [
         ("function_call", "incomplete")
+    ]
+
+
+def test_a_custom_call_that_is_cut_off_is_never_done(server):
+    tool = PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": "[a-z]{900}"}}
+    body = {
+        "input": "Hi",
+        "tools": [tool],
+        "tool_choice": "required",
+        "max_output_tokens": 24,
+        "stream": True,
+    }
+    *events, last = response_events(server.http.post(RESPONSES, json=body))
+    assert not [event for event in events if event["type"].endswith(".done")]
+    assert [(item["type"], item["status"]) for item in last["response"]["output"]] == [
+        ("custom_tool_call", "incomplete")
     ]
 
 

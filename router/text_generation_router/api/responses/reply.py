@@ -73,6 +73,8 @@ class ResponseWriter(ReplyWriter):
         return [event]
 
     def _closed(self, block: Block) -> list[Event]:
+        if block.cut and block.call and block.call.custom:
+            return []  # Codex runs a call that is done whatever its status, and cut text may still parse
         _, name, key = _ITEMS[_type(block)]
         events = [self._about(block, f"{name}.done", **{key: block.text})]
         if block.kind is PartKind.TEXT:
