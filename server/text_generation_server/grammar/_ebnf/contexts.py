@@ -12,7 +12,21 @@ from operator import or_
 
 from .._ir import charsets as charsets
 from .._ir.automaton import members
-from .._ir.expr import EMPTY, Alt, Expr, Ref, Repeat, Rules, Seq, Text, alt, children, repeat
+from .._ir.expr import (
+    EMPTY,
+    Alt,
+    Expr,
+    Ref,
+    Repeat,
+    Rules,
+    Seq,
+    Text,
+    alt,
+    children,
+    reached,
+    references,
+    repeat,
+)
 from .state_elimination import Edge, paths
 from .terminals import Context, Match, Next, Terminal, Terminals, by_context
 
@@ -72,7 +86,9 @@ class _Copier:
                     for user in users:
                         heapq.heappush(self._queue, -user)
                 self._rules[outcomes[left].name] = expr  # type: ignore[union-attr]
-        return self._rules | {WHOLE_TEXT: alt(texts.values())}
+        self._rules[WHOLE_TEXT] = alt(texts.values())
+        used = set(reached(WHOLE_TEXT, lambda name: references(self._rules[name])))
+        return {name: body for name, body in self._rules.items() if name in used}
 
     def _terminal(self, expr: Expr) -> Terminal | None:
         if isinstance(expr, Ref):
@@ -172,8 +188,8 @@ class _Copier:
                 found = [context]
                 for at, (item, following) in parts:
                     end = (*path, at) if at + 1 < len(expr.items) else target
-                    outs = (walk(item, source, each, end, following, (*path, at)) for each in found)
-                    found, source = list(dict.fromkeys(chain(*outs))), end
+                    ways = (walk(item, source, each, end, following, (*path, at)) for each in found)
+                    found, source = list(dict.fromkeys(chain(*ways))), end
             elif isinstance(expr, Repeat) and expr.most == 1:
                 found = walk(expr.item, source, context, target, after, (*path, 0)) + skip(
                     source, context, target, after

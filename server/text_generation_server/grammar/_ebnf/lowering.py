@@ -78,7 +78,6 @@ def _plain(rules: Rules, terminals: dict[str, Terminal], dialect: Dialect) -> tu
         rules, start = in_context(rules, terminals, start), WHOLE_TEXT
         if rules[start] is NOTHING:
             raise dialect.error_in(dialect.start, _NO_TEXT)
-        rules = _checked(rules, start, dialect)
     if any(any(intersections_in(body)) for body in rules.values()):
         rules = _checked(_with_simple_intersections(rules, dialect), start, dialect)
     return rules, start

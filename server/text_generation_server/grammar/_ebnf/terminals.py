@@ -47,11 +47,12 @@ from .threads import (
     with_inner,
 )
 
-MAX_STEPS = 1_000_000  # about 3 µs each
+MAX_STEPS = 1_000_000  # about 5 µs each
 _TOO_COMPLEX = (
     "it is too much work to tell where the terminals end; lower the counts in them and around them, "
     "or make a long list of texts a rule"
 )
+_STEPS_FOR_A_RULE = 100  # what the later stages spend on it
 # A terminal with more states than this is searched without its wide counts, which are applied afterwards.
 _FEW_STATES = 100
 _WIDE_COUNT = 8
@@ -110,6 +111,7 @@ class Terminals:
     def named(self, expr: Expr) -> Expr:
         if not children(expr):
             return expr
+        self.budget.spend(_STEPS_FOR_A_RULE)
         self._rules[name := f"%part {len(self._rules)}"] = expr
         return Ref(name)
 
@@ -137,6 +139,8 @@ class Terminals:
         with suppress(_TooManyStates):
             return self.search(terminal, context, after, math.inf if loose is expr else _FEW_STATES)
         found, whole = self.search(terminal._replace(expr=loose), context, after, math.inf)
+        if whole and len(found) == 1 and not isinstance(expr, Intersection):
+            return dict.fromkeys(found, expr), True
         found = {left: intersection_of([texts, without_looks(expr)]) for left, texts in found.items()}
         return {left: texts for left, texts in found.items() if self._has_text(texts)}, whole
 
@@ -235,6 +239,9 @@ class Terminals:
                 edges.append(
                     (number, self._chars(sets[0] if len(sets) == 1 else charsets.union(*sets)), target)
                 )
+        ends = {end for _, _, end in edges if isinstance(end, Context)}
+        if whole and len(ends) == 1 and not isinstance(expr, Intersection):
+            return {ends.pop(): expr}, True
         return by_context(paths(edges, self.named, self.budget)), whole
 
     def _moves(

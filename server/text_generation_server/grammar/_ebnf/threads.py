@@ -97,7 +97,7 @@ class Threads:
         """The groups of characters that these threads can't tell apart."""
         heads = (thread.rest[0] for thread in with_inner(threads) if thread.rest)
         firsts = [each for head in heads if isinstance(head, State) for each in self.derivatives.firsts(head)]
-        self._spend(len(firsts) // 4)
+        self._spend(3 * len(firsts))  # also for the steps that follow
         letters = frozenset(each.parts[0][each.parts[1]] for each in firsts if each.kind is StateKind.TEXT)
         return self._partition(letters, frozenset(each for each in firsts if each.kind is StateKind.CHARS))
 

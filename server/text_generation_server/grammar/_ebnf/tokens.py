@@ -75,7 +75,8 @@ class TokenReferences:
         """
         if not self.negated and not self._markers:
             return set()
-        before, regular = dict(self._rules), regular_rules(self._rules)
+        before = dict(self._rules)
+        regular = {name: body for name, body in regular_rules(before).items() if name not in self.negated}
 
         def bounded(expr: Expr) -> Expr:
             if isinstance(expr, Repeat) and (free := self._free_text(expr, regular)):
@@ -115,13 +116,13 @@ class TokenReferences:
 
     def _free_text(self, expr: Repeat, regular: Rules) -> Expr | None:
         item = expr.item
-        while isinstance(item, Ref) and item.name in regular and item.name not in self.negated:
+        while isinstance(item, Ref) and item.name in regular:
             item = regular[item.name]
         if isinstance(item, Ref) and item.name in self.negated:
             if expr.most is not None or expr.least > 1:
                 return None
             barred, item = list(self.negated[item.name]), ANY_CHARACTER
-        elif ranges := as_class(item, {name: regular[name] for name in regular.keys() - self.negated}):
+        elif ranges := as_class(item, regular):
             fitting = (marker for marker in self._markers if len(marker) <= (expr.most or len(marker)))
             if not (
                 barred := [text for text in fitting if not charsets.difference(charsets.of(text), ranges)]
