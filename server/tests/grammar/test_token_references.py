@@ -82,6 +82,8 @@ def test_without_a_model_a_name_is_text_and_an_id_is_refused():
         ("root ::= <[a]>", "write ids as in"),
         ("root ::= !<[97]>{1,9}", "tokens can't be counted"),
         ('root ::= !<[97]> | "(" root ")"', "tokens can't be counted"),
+        ("root ::= [ab]* !<[97]>", "tokens can't be counted"),
+        ("root ::= !<[97]> !<[98]>", "tokens can't be counted"),
         ("root ::= !<[0-99]>*", "at most 32 tokens"),
         ('root ::= <end> "a"', "matches no text.*ends the text"),
         ('root ::= <item>\nitem ::= "a"', "write item for the rule"),

@@ -53,7 +53,7 @@ class _Copier:
         self._source = rules
         self._named_terminals = terminals
         self._rules = dict(rules)
-        self._terminals = Terminals(self._rules)
+        self._terminals = Terminals(self._rules, "%part")
         self._budget, self._named = self._terminals.budget, self._terminals.named
         self._texts: dict[str, Expr] = {}
         self._bits: dict[Terminal, int] = {}
@@ -62,7 +62,7 @@ class _Copier:
         self._firsts: dict[str, tuple[int, bool]] = {}
         self._follows: dict[str | Terminal, int] = {}
         self._tasks: dict[tuple[str, Context], int] = {}  # a rule and where it starts, numbered
-        self._found: list[tuple[str, Context, Outcomes, set[int]]] = []  # and the tasks that use it
+        self._found: list[tuple[str, Context, dict[Context, Ref], set[int]]] = []  # and who uses it
         self._queue: list[int] = []
         self._task = 0
         self._next = cache(self._find_next)
@@ -74,7 +74,7 @@ class _Copier:
         self._source = self._source | {WHOLE_TEXT: start}
         self._find_follows()
         self._first = cache(self._find_first)
-        texts = self._rule(WHOLE_TEXT, Context())
+        self._rule(WHOLE_TEXT, Context())
         while self._queue:
             self._task = -heapq.heappop(self._queue)  # the latest, which the earlier ones wait for
             if self._queue and self._queue[0] == -self._task:
@@ -85,8 +85,8 @@ class _Copier:
                     outcomes[left] = Ref(f"{name} {self._task}.{len(outcomes)}")
                     for user in users:
                         heapq.heappush(self._queue, -user)
-                self._rules[outcomes[left].name] = expr  # type: ignore[union-attr]
-        self._rules[WHOLE_TEXT] = alt(texts.values())
+                self._rules[outcomes[left].name] = expr
+        self._rules[WHOLE_TEXT] = alt(self._rule(WHOLE_TEXT, Context()).values())
         used = set(reached(WHOLE_TEXT, lambda name: references(self._rules[name])))
         return {name: body for name, body in self._rules.items() if name in used}
 
@@ -263,7 +263,7 @@ class _Copier:
             heapq.heappush(self._queue, -task)
         *_, outcomes, users = self._found[task]
         users.add(self._task)
-        return outcomes
+        return dict(outcomes)
 
     def _turns(self, expr: Repeat, start: Context, after: int) -> Iterator[Edge]:
         (following,) = self._afters(expr, after)

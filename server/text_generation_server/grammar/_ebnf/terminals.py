@@ -100,9 +100,10 @@ class _TooManyStates(Exception):
 
 
 class Terminals:
-    def __init__(self, rules: Rules) -> None:
-        """It adds to `rules`."""
+    def __init__(self, rules: Rules, prefix: str) -> None:
+        """It adds to `rules`, under names that start with `prefix`."""
         self._rules = rules
+        self._prefix = prefix
         self.budget = WorkBudget(MAX_STEPS, _TOO_COMPLEX)
         self._threads = Threads(rules, self.budget)
         self._chars = cache(chars)
@@ -112,7 +113,7 @@ class Terminals:
         if not children(expr):
             return expr
         self.budget.spend(_STEPS_FOR_A_RULE)
-        self._rules[name := f"%part {len(self._rules)}"] = expr
+        self._rules[name := f"{self._prefix} {len(self._rules)}"] = expr
         return Ref(name)
 
     def start_of(self, terminal: Terminal) -> Next:
@@ -278,7 +279,9 @@ class Terminals:
 
 def spelled_out(expr: Expr, rules: Rules) -> Expr:
     """The same texts without an intersection, so that `lexemes` sees where they end. Adds to `rules`."""
-    found, _ = Terminals(rules).search(Terminal(expr), Context(), Next((), frozenset(), end=True), math.inf)
+    found, _ = Terminals(rules, "%free").search(
+        Terminal(expr), Context(), Next((), frozenset(), end=True), math.inf
+    )
     return found.get(Context(), NOTHING)
 
 

@@ -4,17 +4,16 @@ All ways to match run side by side, as threads in the order in which `re` would 
 thread has assumed about text that is still to come stays with it, as conditions.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from itertools import pairwise
 from typing import NamedTuple
 
 from .._errors import WorkBudget
 from .._ir import charsets as charsets
 from .._ir.charsets import Ranges
 from .._ir.derivatives import DEAD, DONE, Derivatives, State, StateKind
-from .._ir.expr import Alt, Expr, Repeat, Rules, Seq, children, is_plain
+from .._ir.dfa import classes_of
+from .._ir.expr import Alt, Chars, Expr, Repeat, Rules, Seq, Text, children, is_plain
 from .._regex.looks import Look
 from .._regex.reader import LazyRepeat
 
@@ -212,14 +211,4 @@ def with_inner(threads: Iterable[Thread]) -> Iterator[Thread]:
 
 
 def _partition(letters: frozenset[str], classes: frozenset[State]) -> list[Ranges]:
-    flips: defaultdict[int, int] = defaultdict(int)
-    for bit, ranges in enumerate([charsets.ANY, *map(charsets.of, letters), *(c.parts[0] for c in classes)]):
-        for low, high in ranges:
-            flips[low] ^= 1 << bit
-            flips[high + 1] ^= 1 << bit
-    groups: dict[int, list[tuple[int, int]]] = {}  # by the sets that hold them
-    sets = 0
-    for start, end in pairwise(sorted(flips)):
-        if sets := sets ^ flips[start]:
-            groups.setdefault(sets, []).append((start, end - 1))
-    return [tuple(group) for group in groups.values()]
+    return classes_of([*map(Text, letters), *(Chars(each.parts[0]) for each in classes)])

@@ -90,26 +90,28 @@ class TokenReferences:
     def single_tokens(self, rules: Rules, start: str) -> Rules:
         """The texts of each negated token that is left in `rules`, where it stands for one token.
 
-        That is most of the vocabulary. A lexer can hold it once, but not in a row or beside a parser.
+        That is most of the vocabulary. A lexer can hold it once, but not from many places or beside a parser.
         """
         if not (names := [name for name in rules if name in self.negated]):
             return {}
-        in_a_row = dict.fromkeys(names, 1)
+        known = dict.fromkeys(names, (1, True))
 
-        def most(expr: Expr) -> int:
+        def measure(expr: Expr) -> tuple[int, bool]:
+            """How many of them may be under way at once, and whether its length varies widely."""
             if isinstance(expr, Ref):
-                return in_a_row[expr.name]
-            counts = [most(child) for child in children(expr)]
-            if isinstance(expr, Repeat):
-                return counts[0] * (expr.most or 2)
-            return max(counts, default=0) if isinstance(expr, Alt) else sum(counts)
+                return known[expr.name]
+            most, varies = 0, False
+            for own, own_varies in map(measure, children(expr)):
+                most = max(most, own * 2 if varies and not isinstance(expr, Alt) else own)
+                varies |= own_varies
+            return (most * 2, True) if isinstance(expr, Repeat) and expr.most != 1 else (most, varies)
 
         for name, body in regular_rules(rules).items():
-            in_a_row.setdefault(name, most(body))
-        if in_a_row.get(start, 2) > 1 or not self._terminals.keys().isdisjoint(rules):
+            known.setdefault(name, measure(body))
+        if start not in known or known[start][0] > 1 or not self._terminals.keys().isdisjoint(rules):
             raise GrammarError(
                 f"tokens can't be counted, so {brief(names[0])} needs * or + right after it, unless it "
-                "comes once in a plain grammar without recursion; use a class of characters"
+                "comes once, before any repeat, in a grammar without recursion; use a class of characters"
             )
         texts, _ = self._by_ids(f"0-{len(self._model().text) - 1}")
         return {name: alt(Text(text) for text in texts if text not in self.negated[name]) for name in names}
