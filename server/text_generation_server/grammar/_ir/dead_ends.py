@@ -22,6 +22,7 @@ from .expr import (
     Repeat,
     Rest,
     Seq,
+    Text,
     alt,
     chars,
     children,
@@ -41,6 +42,7 @@ _MAX_MERGED = 16  # parts
 _MAX_NODES = 1000  # of the expression that replaces some parts
 
 _ANYTHING = Repeat(REST.item, 0, None)
+_Part = tuple[Expr, bool]  # of an intersection, with whether it is kept
 
 
 def without_dead_ends(expr: Expr) -> Expr:
@@ -49,13 +51,13 @@ def without_dead_ends(expr: Expr) -> Expr:
 
 
 def _merging(expr: Expr) -> Expr:
-    """Where parts contradict each other, as many as possible become one plain expression."""
+    """Beside a large count, parts that may contradict each other become one small, plain expression."""
     if is_plain(expr):
         return expr
-    if not isinstance(expr, Intersection) or _turns(expr) <= _SMALL_COUNT or not _may_be_doomed(expr):
+    if not isinstance(expr, Intersection) or _turns(expr) <= _SMALL_COUNT:
         return rebuild(expr, map(_merging, children(expr)))
-    parts = _parts(expr)
-    merged, replaced = _merged(parts)
+    parts = _on_one_alphabet(_parts(expr))
+    merged, replaced = _merged(parts) if _may_be_doomed(parts) else ([], [])
     keep, drop = (
         [_merging(part) for part, kept in parts if kept == side and (part, kept) not in replaced]
         for side in (True, False)
@@ -63,12 +65,49 @@ def _merging(expr: Expr) -> Expr:
     return intersection_of([*keep, *merged], drop)
 
 
-def _may_be_doomed(expr: Intersection) -> bool:
+def _on_one_alphabet(parts: list[_Part]) -> list[_Part]:
+    """The kept part with the fewest characters comes first. In the others, all of those are "any"."""
+    alphabets = {part: _alphabet(part) for part, kept in parts if kept}
+    base = min(alphabets, key=lambda part: sum(high - low + 1 for low, high in alphabets[part]))
+    if (alphabet := alphabets[base]) == charsets.ANY:
+        return parts
+
+    def narrowed(expr: Expr) -> Expr:
+        if isinstance(expr, Text):
+            return expr if all(charsets.holds(alphabet, ord(char)) for char in expr.text) else NOTHING
+        if isinstance(expr, Chars):
+            common = charsets.intersection(expr.ranges, alphabet)
+            return _ANYTHING.item if common == alphabet else chars(common)
+        return rebuild(expr, map(narrowed, children(expr)))
+
+    return [(base, True), *((narrowed(part), kept) for part, kept in parts if (part, kept) != (base, True))]
+
+
+def _alphabet(expr: Expr) -> Ranges:
+    leaves = {node for node in nodes(expr) if isinstance(node, Text | Chars)}
+    return charsets.union(
+        *(charsets.of(leaf.text) if isinstance(leaf, Text) else leaf.ranges for leaf in leaves)
+    )
+
+
+def _rivals(parts: list[_Part]) -> list[_Part]:
+    """Without mere lengths and lists of exceptions, which make no loop hopeless."""
+    return [
+        (part, kept)
+        for part, kept in parts
+        if (not _is_length(part) if kept else any(isinstance(node, Repeat) for node in nodes(part)))
+    ]
+
+
+def _may_be_doomed(parts: list[_Part]) -> bool:
     """Whether, counts apart, some text can't be finished though no single part has failed."""
-    rivals = [(part, kept) for part, kept in _parts(expr) if not (kept and _is_length(part))]
+    rivals = _rivals(parts)
     if len(rivals) < 2 and all(kept and is_plain(part) for part, kept in rivals):
         return False
-    uncounted = _settling(_uncounted(expr, more=True))
+    if rivals[0][1] and len({_alphabet(loop) for loop in nodes(rivals[0][0]) if _is_loop(loop)}) > 1:
+        return True  # a search may try the last loop alone, as the \w+ of .+@\w+, where others can't be met
+    keep, drop = ([part for part, kept in parts if kept == side] for side in (True, False))
+    uncounted = _settling(_uncounted(intersection_of(keep, drop), more=True))
     derivatives, budget = Derivatives({}, _ROOM), _budget_for(uncounted, _MAX_MOVES)
     try:
         states, moves = reachable(
@@ -80,19 +119,18 @@ def _may_be_doomed(expr: Intersection) -> bool:
     return len(finishing) + (DEAD in states) < len(states)
 
 
-def _parts(expr: Expr) -> list[tuple[Expr, bool]]:
-    """Each with whether it is kept."""
+def _parts(expr: Expr) -> list[_Part]:
     if not isinstance(expr, Intersection):
         return [(expr, True)]
     return [*(each for part in expr.keep for each in _parts(part)), *((part, False) for part in expr.drop)]
 
 
-def _merged(parts: list[tuple[Expr, bool]]) -> tuple[list[Expr], list[tuple[Expr, bool]]]:
+def _merged(parts: list[_Part]) -> tuple[list[Expr], list[_Part]]:
     """At most one expression that all matches of the parts fit, and the parts that it makes needless."""
     classes = classes_of(node for part, _ in parts for node in nodes(part))
     whole: Dfa | None = None
     merged, replaced = [], []
-    for part, kept in parts[:_MAX_MERGED]:
+    for part, kept in _rivals(parts)[:_MAX_MERGED]:
         with suppress(GrammarError):  # then the part stays as it is
             dfa = _automaton(_uncounted(part, kept), kept, classes)
             dfa = product(whole, dfa, WorkBudget(_MAX_MOVES, "too large")) if whole else dfa
@@ -129,6 +167,12 @@ def _uncounted(expr: Expr, more: bool) -> Expr:
     if isinstance(expr, Repeat) and (expr.most or expr.least) > 1:
         return repeat(parts[0], min(expr.least, 1), None) if more else NOTHING
     return rebuild(expr, parts)
+
+
+def _is_loop(expr: Expr) -> bool:
+    return (
+        isinstance(expr, Repeat) and (expr.most is None or expr.most > _SMALL_COUNT) and not _is_length(expr)
+    )
 
 
 def _is_length(expr: Expr) -> bool:
