@@ -7,8 +7,14 @@ from text_generation_proto.formats.toolset import has_no_parameters
 from text_generation_router.chat.history import Message, Tool, with_note
 from text_generation_router.chat.schema_sketch import Sketch
 
-# Small models repeat their call after most other wordings, above all those that say "tool".
-_AFTER_RESULTS = "\nNow answer my question in a sentence, or make another call."
+# One word tips a small model: with "write" or "output" for "reply with", it loses many wanted calls.
+# Measure any change with benchmarks/tool_calls.py.
+_HOW_TO_CALL = (
+    "To call a tool, reply with {example}, one line for each call. "
+    "Call a tool only if it does exactly what is asked. If none does, say so and answer without tools."
+)
+# Small models repeat their call after most other wordings, above all those that say "tool" or "call".
+_AFTER_RESULTS = "\nNow answer my question in a sentence (or take the next step)."
 # A schema rules the sentence out, and would leave them only the call.
 _AFTER_RESULTS_IN_JSON = "\nNow write the answer as {shape}, or first make the next call."
 
@@ -39,9 +45,9 @@ def calls_as_text(messages: list[Message], shape: str = "") -> list[Message]:
 
 def _describe(tools: list[Tool]) -> str:
     example = GENERIC_FORMAT.write([("NAME", {})]).replace("{}", "{...}")
-    lines = [f"You can call a tool by replying with JSON: {example}", "Tools:"]
+    lines = ["Tools:"]
     for function in (tool["function"] for tool in tools):
         lines.append(f"- {function['name']}: {function.get('description', '')}".rstrip(": "))
         parameters = function["parameters"]
         lines.append(f"  Arguments: {'{}' if has_no_parameters(parameters) else Sketch(parameters).text}")
-    return "\n".join(lines)
+    return "\n".join([*lines, "", _HOW_TO_CALL.format(example=example)])
