@@ -34,6 +34,13 @@ def server():
         yield running
 
 
+@pytest.fixture(scope="module")
+def loop():
+    """The frameworks keep their connections from one run to the next."""
+    with asyncio.Runner() as runner:
+        yield runner
+
+
 @pytest.fixture
 def tool(server, route, monkeypatch):
     """Points the clients at the server. Afterwards, checks that they called the tool and used the route."""
@@ -55,7 +62,7 @@ def tool(server, route, monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("route", ["responses"])
-def test_openai_agents(tool, stream):
+def test_openai_agents(loop, tool, stream):
     from agents import Agent, ModelSettings, Runner, function_tool
 
     settings = ModelSettings(temperature=0)
@@ -68,12 +75,12 @@ def test_openai_agents(tool, stream):
         assert [event async for event in result.stream_events()]
         return result
 
-    assert asyncio.run(run()).final_output == ANSWER
+    assert loop.run(run()).final_output == ANSWER
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("route", ROUTES)
-def test_pydantic_ai(tool, route, stream):
+def test_pydantic_ai(loop, tool, route, stream):
     from pydantic_ai import Agent
 
     provider = {"chat": "openai-chat", "responses": "openai", "messages": "anthropic"}[route]
@@ -85,7 +92,7 @@ def test_pydantic_ai(tool, route, stream):
         async with agent.run_stream(QUESTION) as result:
             return await result.get_output()
 
-    assert asyncio.run(run()) == ANSWER
+    assert loop.run(run()) == ANSWER
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -126,6 +133,7 @@ def test_litellm(tool, route, stream):
 
 @pytest.mark.parametrize("route", ["chat", "responses"])
 def test_dspy(server, tool, route):
+    """Its own loop, ReAct, asks only for any JSON object, and takes a larger model."""
     import dspy
 
     class Report(dspy.Signature):

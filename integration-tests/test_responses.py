@@ -96,7 +96,7 @@ def assert_as_chat(server, body, messages, **fields):
                 [*user("A"), said("assistant", "", tool_calls=[CHAT_CALL]), said("tool", text)],
             )
             for output, text in [
-                ([{"type": "input_text", "text": "9"}], "9"),
+                ([{"type": "input_text", "text": "9", "prompt_cache_breakpoint": None}], "9"),
                 ([{"type": "rain", "é": 1}], '[{"type": "rain", "é": 1}]'),
                 (None, "null"),
             ]
@@ -304,6 +304,7 @@ def test_references_count_towards_the_size_of_a_body(server):
             "tools.0.format.syntax",
             "'lark'",
         ),
+        ({"tools": [{"type": "namespace", "name": "a" * 257}]}, "tools.0.name", "the limit is 256"),
         ({"tools": [FUNCTION | {"type": "functoin"}]}, "tools.0", "use 'function'"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tools", "can run here"),
         (

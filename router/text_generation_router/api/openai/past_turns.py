@@ -6,6 +6,7 @@ from typing import Any
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _TEXT_KEYS = frozenset({"type", "text", "annotations", "cache_control", "citations", "meta", "_meta"})
+_TEXT_KEYS |= {"logprobs", "prompt_cache_breakpoint"}  # in the Responses API
 _RESULT_ROLES = ("tool", "function", "ipython")
 # LangChain keeps a turn's calls among its parts as well as in `tool_calls`.
 _CALL_TYPES = ("tool_use", "tool_call", "function_call")

@@ -254,9 +254,8 @@ def _describe() -> dict[str, Any]:
             str(code): {"description": refusals[code], "content": as_json(error)} for code in sorted(refusals)
         }
         operation["responses"] = {"200": success, **failures}
-        paths.setdefault(each.path, {})["post" if each.body else "delete" if each.deletes else "get"] = (
-            operation
-        )
+        method = "post" if each.body else "delete" if each.deletes else "get"
+        paths.setdefault(each.path, {})[method] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "Text Generation Server", "version": version("text-generation-server")},

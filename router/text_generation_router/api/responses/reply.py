@@ -23,6 +23,14 @@ _ITEMS = {
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
+_REPEATED = (
+    "instructions",
+    "previous_response_id",
+    "max_output_tokens",
+    "temperature",
+    "top_p",
+    "top_logprobs",
+)
 
 
 class ResponseWriter(ReplyWriter):
@@ -57,14 +65,11 @@ class ResponseWriter(ReplyWriter):
 
     def _opened(self, block: Block) -> list[Event]:
         item = self._item(block, "in_progress")
-        if not block.call:
-            item["content"] = []
-        events = [self._event("output_item.added", output_index=block.index, item=item)]
-        return (
-            events
-            if block.call
-            else [*events, self._about(block, "content_part.added", part=self._part(block))]
-        )
+        added = self._event("output_item.added", output_index=block.index, item=item)
+        if block.call:
+            return [added]
+        item["content"] = []
+        return [added, self._about(block, "content_part.added", part=self._part(block))]
 
     def _grown(self, block: Block, text: str) -> list[Event]:
         event = self._about(block, f"{_ITEMS[_type(block)][1]}.delta", delta=text)
@@ -129,10 +134,9 @@ class ResponseWriter(ReplyWriter):
             return {**item, "call_id": f"call_{call.id}", **names, _ITEMS[kind][2]: block.text}
         if block.kind is PartKind.TEXT:
             return {**item, "role": "assistant", "content": [self._part(block)]}
-        packed = (
-            {"encrypted_content": pack_thought(block.text)} if self._packs_thoughts and block.pieces else {}
-        )
-        return {**item, "summary": [], "content": [self._part(block)], **packed}
+        if self._packs_thoughts and block.pieces:
+            item["encrypted_content"] = pack_thought(block.text)
+        return {**item, "summary": [], "content": [self._part(block)]}
 
     def _part(self, block: Block) -> dict[str, Any]:
         if block.kind is PartKind.THOUGHT:
@@ -160,16 +164,6 @@ def _type(block: Block) -> str:
 def _new_response(request: ResponseRequest, context: AppContext) -> dict[str, Any]:
     """It repeats the request's settings as they are applied, so `tools` lacks those that can't run here."""
     body = request.body
-    given = body.model_dump(
-        include={
-            "instructions",
-            "previous_response_id",
-            "max_output_tokens",
-            "temperature",
-            "top_p",
-            "top_logprobs",
-        }
-    )
     choice = body.tool_choice or "auto"
     return {
         "id": request.id,
@@ -182,7 +176,7 @@ def _new_response(request: ResponseRequest, context: AppContext) -> dict[str, An
         "model": model_name(body.model, context),
         "output": [],
         "usage": None,
-        **given,
+        **{name: getattr(body, name) for name in _REPEATED},
         "tools": [tool.model_dump(exclude_unset=True) for tool in request.tools],
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
         "parallel_tool_calls": body.parallel_tool_calls is not False,

@@ -108,11 +108,8 @@ def _stored(item: InputItem, stored_id: str) -> StoredItem:
     fields = item.model_dump(exclude_none=True)
     fields |= {"id": stored_id, "status": item.status or "completed"}
     if item.type == "message":
-        parts = (
-            [{"type": "text", "text": item.content}]
-            if isinstance(item.content, str)
-            else fields.get("content", [])
-        )
+        parts = fields.get("content", [])
+        parts = [{"text": parts}] if isinstance(parts, str) else parts
         fields["content"] = [_full_part(part, item.role == "assistant") for part in parts]
     elif item.type == "reasoning":
         fields.setdefault("summary", [])

@@ -5,6 +5,7 @@ from typing import Any
 
 from text_generation_router.api.responses.body import ChosenTool, ResponsesTool, ResponsesToolChoice
 from text_generation_router.errors import ToolError
+from text_generation_router.frontend.fields import check_limit
 
 # OpenAI runs these itself, or has trained its models on schemas that a request doesn't hold.
 _BUILT_IN = re.compile(
@@ -12,6 +13,7 @@ _BUILT_IN = re.compile(
     r"|shell|local_shell|apply_patch|programmatic_tool_calling|video_read)(_preview)?(_[\d_]+)?"
 )
 _OWN = ("function", "custom")
+_LONGEST_NAMESPACE = 256  # it is copied into the name of each of its tools
 
 
 def full_name(namespace: str | None, name: str | None) -> str:
@@ -36,6 +38,9 @@ class Toolset:
                 self._add(tool, f"{path}.{index}")
                 continue
             namespace = _name(tool, f"{path}.{index}")
+            check_limit(
+                f"{path}.{index}.name", "the length of ", len(namespace), _LONGEST_NAMESPACE, "shorten it"
+            )
             for number, inner in enumerate(tool.tools or ()):
                 about = None if number else tool.description  # once, since it may be long
                 self._add(inner, f"{path}.{index}.tools.{number}", namespace, about)

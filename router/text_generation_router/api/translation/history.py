@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 _PACKED = "text:"
+_LONGEST_NAME = 1024  # that a result repeats, so that many results can't multiply a long one
 
 
 class ImagePart(NamedTuple):
@@ -62,7 +63,7 @@ class History:
         kind, key = ("custom", "input") if custom else ("function", "arguments")
         calls = self._turn("assistant", path).setdefault("tool_calls", [])
         calls.append({"id": call_id, "type": kind, kind: {"name": name, key: given}})
-        self._called[call_id] = name
+        self._called[call_id] = name[:_LONGEST_NAME]
 
     def add_result(self, call_id: str, parts: Sequence[Part], path: str) -> None:
         """Few templates write an image in a result, so those follow the results, as the user's."""
