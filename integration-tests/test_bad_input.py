@@ -148,14 +148,15 @@ def test_bad_tools(server, route):
     for options, mentions in [
         ({"tools": function()}, "tools`"),
         ({"tools": [{"type": "function"}]}, "tools.0.function`"),
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools.0.type`"),
+        ({"tools": [{"type": "retrieval", "custom": {"name": "f"}}]}, "tools.0.type`"),
+        ({"tools": [{"type": "custom", "name": "f", "format": {"type": "grammar"}}]}, "grammar.syntax`"),
         ({"tools": [function('a"b')]}, "tools.0.function.name`"),
         ({"tools": [function(parameters="{}")]}, "tools.0.function.parameters`"),
         ({"tools": [function("lookup", parameters={"type": "string"})]}, "lookup"),
-        ({"tools": [function(), function()]}, "two tools named 'f'"),
+        ({"tools": [function(), function(parameters={"required": ["a"]})]}, "two tools named 'f'"),
         ({"tools": [function(f"f{number}") for number in range(1025)]}, "1024"),
         ({"tools": [function()], "tool_choice": "g"}, "`tool_choice` names 'g'"),
-        ({"tools": [function()], "tool_choice": {"type": "function"}}, "tool_choice.function`"),
+        ({"tools": [function()], "tool_choice": {"type": "function"}}, "tool_choice.function.name`"),
         ({"tool_choice": "required"}, "`tools` is empty"),
     ]:
         assert mentions in refusal(server, route, body_for(route, **options))
