@@ -27,7 +27,7 @@ from .._ir.expr import (
     references,
     repeat,
 )
-from .state_elimination import Edge, paths
+from .._ir.state_elimination import Edge, paths
 from .terminals import Context, Match, Next, Terminal, Terminals, by_context
 
 WHOLE_TEXT = "%text"

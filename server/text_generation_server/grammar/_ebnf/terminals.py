@@ -32,8 +32,8 @@ from .._ir.expr import (
     seq,
 )
 from .._ir.shortest_text import example_of
+from .._ir.state_elimination import Edge, paths
 from .._regex.looks import ANY_CHARACTER, Look
-from .state_elimination import Edge, paths
 from .threads import (
     Behind,
     Condition,

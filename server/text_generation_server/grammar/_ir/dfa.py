@@ -1,6 +1,5 @@
 """Deterministic automata over characters, and the way back from one to a plain expression."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache
@@ -10,7 +9,8 @@ from typing import NamedTuple, TypeVar
 from .._errors import WorkBudget
 from . import charsets as charsets
 from .charsets import Ranges
-from .expr import EMPTY, NOTHING, Alt, Chars, Expr, Seq, Text, alt, chars, repeat, seq
+from .expr import EMPTY, NOTHING, Chars, Expr, Text, chars
+from .state_elimination import Edge, paths
 
 _State = TypeVar("_State", bound=Hashable)
 
@@ -129,72 +129,20 @@ def _minimal(classes: list[Ranges], moves: list[list[int]], finals: set[int]) ->
     return Dfa(classes, rows, frozenset(numbers[block_of[state]] for state in finals))
 
 
-class _Path(NamedTuple):
-    expr: Expr
-    size: int  # in nodes, with shared ones counted each time
-
-
 def to_expr(dfa: Dfa, budget: WorkBudget) -> Expr:
-    """A plain expression for the same texts, by removing state after state. Each node costs one unit."""
-    start, end = -1, -2
-    onward = _paths(dfa)
-    if not onward:
-        return NOTHING
-    onward[start] = {0: _Path(EMPTY, 0)}
-    for state in dfa.finals:
-        onward[state][end] = _Path(EMPTY, 0)
-    before: defaultdict[int, set[int]] = defaultdict(set)
-    for state, paths in onward.items():
-        for target in paths.keys() - {state}:
-            before[target].add(state)
-
-    def growth(state: int) -> int:
-        """The size of the paths that replace those through `state`. Taking the least keeps trees shallow."""
-        ins = [onward[source][state].size for source in before[state]]
-        outs = [path.size for target, path in onward[state].items() if target != state]
-        loop = onward[state][state].size if state in onward[state] else 0
-        return sum(ins) * len(outs) + sum(outs) * len(ins) + loop * len(ins) * len(outs)
-
-    heap = sorted((growth(state), state) for state in onward if state != start)
-    while heap:
-        noted, state = heapq.heappop(heap)
-        if state not in onward or noted != growth(state):
-            continue
-        outs, sources = onward.pop(state), before.pop(state)
-        loop = outs.pop(state, _Path(NOTHING, 0))
-        budget.spend(-loop.size - sum(path.size for path in outs.values()))
-        for source in sources:
-            way_in = onward[source].pop(state)
-            budget.spend(-way_in.size)
-            for target, way_out in outs.items():
-                parts = way_in.expr, repeat(loop.expr, 0, None), way_out.expr
-                new = seq(item for part in parts for item in _items(part, Seq))
-                budget.spend(size := way_in.size + loop.size + way_out.size + 1)
-                old = onward[source].get(target, _Path(NOTHING, 0))
-                onward[source][target] = _Path(alt([*_items(old.expr, Alt), new]), old.size + size)
-        for target in outs:
-            before[target] = (before[target] | sources) - {state, target}
-        for neighbour in (sources | outs.keys()) - {start, end}:
-            heapq.heappush(heap, (growth(neighbour), neighbour))
-    return onward[start][end].expr
-
-
-def _paths(dfa: Dfa) -> dict[int, dict[int, _Path]]:
-    """The moves by their two states, without the one state from which no text finishes."""
+    """A plain expression for the same texts. Each node costs one unit."""
 
     @cache
-    def label(columns: tuple[int, ...]) -> _Path:
-        return _Path(chars(charsets.union(*(dfa.classes[column] for column in columns))), 1)
+    def label(columns: tuple[int, ...]) -> Expr:
+        return chars(charsets.union(*(dfa.classes[column] for column in columns)))
 
     live = leading_to(dfa.finals, dfa.moves)
-    paths = {}
+    edges: list[Edge] = []
     for state in sorted(live):
         leading: defaultdict[int, list[int]] = defaultdict(list)
         for column, target in enumerate(dfa.moves[state]):
             leading[target].append(column)
-        paths[state] = {target: label(tuple(by)) for target, by in leading.items() if target in live}
-    return paths
-
-
-def _items(expr: Expr, kind: type[Seq | Alt]) -> tuple[Expr, ...]:
-    return expr.items if isinstance(expr, kind) else (expr,)
+        edges += ((state, label(tuple(by)), target) for target, by in leading.items() if target in live)
+        if state in dfa.finals:
+            edges.append((state, EMPTY, "end"))
+    return paths(edges, None, budget).get("end", NOTHING)

@@ -6,17 +6,20 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 
 from .._errors import WorkBudget
-from .._ir.expr import EMPTY, Alt, Expr, Repeat, Seq, Text, alt, children, repeat, seq
+from .expr import EMPTY, Alt, Expr, Repeat, Seq, Text, alt, children, repeat, seq
 
 Edge = tuple[Hashable, Expr, Hashable]
 
 _MAX_UNNAMED = 200  # nodes
 
 
-def paths(edges: Iterable[Edge], named: Callable[[Expr], Expr], budget: WorkBudget) -> dict[Hashable, Expr]:
+def paths(
+    edges: Iterable[Edge], named: Callable[[Expr], Expr] | None, budget: WorkBudget
+) -> dict[Hashable, Expr]:
     """The texts that lead from the first edge's source to each state that no edge leaves.
 
-    `named` makes a rule of a large or shared part, which keeps the result's size polynomial.
+    `named` makes a rule of a large or shared part, which keeps the result's size polynomial. Each new edge
+    then costs one unit. Without `named`, each node of the expressions under way does.
     """
     leaving: dict[Hashable, dict[Hashable, Expr]] = {None: {}}
     entering: defaultdict[Hashable, dict[Hashable, None]] = defaultdict(dict)
@@ -26,14 +29,14 @@ def paths(edges: Iterable[Edge], named: Callable[[Expr], Expr], budget: WorkBudg
         return 1 + sum(map(size, children(expr)))
 
     def link(source: Hashable, expr: Expr, target: Hashable) -> None:
-        budget.spend(1)
         known = leaving.setdefault(source, {})
-        expr = _either(known[target], expr) if target in known else expr
-        known[target] = named(expr) if size(expr) > _MAX_UNNAMED else expr
+        expr = _either(old, expr) if (old := known.get(target)) else expr
+        budget.spend(1 if named else size(expr) - (size(old) if old else 0))
+        known[target] = named(expr) if named and size(expr) > _MAX_UNNAMED else expr
         entering[target][source] = None
 
     def for_each(users: int, expr: Expr) -> Expr:
-        return named(expr) if users > 1 and size(expr) > 2 else expr
+        return named(expr) if named and users > 1 and size(expr) > 2 else expr
 
     for source, expr, target in edges:
         if len(leaving) == 1:
@@ -41,9 +44,14 @@ def paths(edges: Iterable[Edge], named: Callable[[Expr], Expr], budget: WorkBudg
         link(source, expr, target)
 
     def cost(state: Hashable) -> int:
-        return len(entering[state]) * len(leaving[state])
+        """The ways through it or, where no part gets a name, their size, which keeps trees shallow."""
+        ins, outs = entering[state], leaving[state]
+        if named:
+            return len(ins) * len(outs)
+        heads = sum(size(leaving[source][state]) for source in ins)
+        return heads * len(outs) + sum(map(size, outs.values())) * len(ins)
 
-    # The states with the fewest ways through them go first, and among those the last.
+    # The cheapest states go first, and among those the last.
     states = list(leaving)
     queue = sorted((cost(state), -at) for at, state in enumerate(states) if at)
     numbers = {state: at for at, state in enumerate(states) if at}
@@ -51,6 +59,9 @@ def paths(edges: Iterable[Edge], named: Callable[[Expr], Expr], budget: WorkBudg
         known, at = heapq.heappop(queue)
         if (state := states[-at]) not in leaving or known != cost(state):
             continue
+        if not named:
+            removed = (leaving[source][state] for source in entering[state] if source != state)
+            budget.spend(-sum(map(size, (*removed, *leaving[state].values()))))
         outs = leaving.pop(state)
         loop = repeat(outs.pop(state, EMPTY), 0, None)
         sources = [source for source in entering.pop(state) if source != state]
