@@ -53,6 +53,11 @@ def check(given, meant):
         ({"type": "object", "properties": [], "required": {}}, record()),
         (TEXT | {"const": None, "enum": [], "items": None, "default": None}, TEXT | {"default": None}),
         ({"const": None, "items": None}, {"const": None}),
+        (TEXT | {"const": None, "maxLength": None}, TEXT),
+        (
+            {"type": ["string", "null"], "const": None, "title": None},
+            {"type": ["string", "null"], "const": None},
+        ),
         ({"type": None, "anyOf": [TEXT, {"type": None}]}, {"anyOf": [TEXT, {"type": "null"}]}),
         ({"type": "date", "enum": ["today"]}, TEXT | {"enum": ["today"]}),
         ({"type": "varchar(9)", "maxLength": 3}, TEXT | {"maxLength": 3}),
@@ -86,6 +91,10 @@ def test_keywords_as_exporters_write_them(given, meant):
         (["Union[list[int], list[str]]"], {"anyOf": [array(WHOLE), array(TEXT)]}),
         (["Literal['a', 'b']", "ENUM('a','b')"], TEXT | {"enum": ["a", "b"]}),
         (["tuple[int, str]"], {"type": "array", "prefixItems": [WHOLE, TEXT], "minItems": 2, "maxItems": 2}),
+        (["INTEGER NOT NULL", "SMALLSERIAL", "TYPE_INT32"], WHOLE),
+        (["list of strings", "Array of str", "Collection[str]"], array(TEXT)),
+        (["int?", "integer, null"], {"type": ["integer", "null"]}),
+        (["timedelta", "INTERVAL"], TEXT | {"format": "duration"}),
         (["any", "Optional[Any]", "TYPE_UNSPECIFIED"], {}),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
@@ -111,6 +120,8 @@ def test_other_languages_types(names, meant):
         record("a", a=array(LOST)),
         record("a", a={"anyOf": [LOST, {"type": "null"}]}),
         {"not": record(a=LOST)},
+        record(a={"$ref": "#A"}, b={"$ref": "B"}, c={"$ref": "c.json"})
+        | {"x": [{"$anchor": "A"}, {"$id": "https://example.com/B#"}]},
         record(a={"$id": "a.json", "$ref": "#/$defs/B", "$defs": {"B": TEXT}}),
     ],
 )
@@ -120,7 +131,10 @@ def test_what_is_standard_or_beyond_guessing_stays(schema):
 
 @pytest.mark.parametrize(
     "lost",
-    [LOST, array(LOST), {"anyOf": [LOST, {"type": "null"}]}, record("c", c=LOST), {"$ref": "#/$defs/Box"}],
+    [
+        *(LOST, array(LOST), {"anyOf": [LOST, {"type": "null"}]}, record("c", c=LOST)),
+        *({"$ref": name} for name in ("#/$defs/Box", "Box", "Gone", "#Gone")),
+    ],
 )
 def test_the_nearest_optional_property_over_a_lost_reference_is_left_out(lost):
     def whole(**more):
@@ -141,8 +155,9 @@ def test_a_lost_property_that_is_required_elsewhere_does_not_become_free():
     assert not jsonschema.Draft202012Validator(standard_schema(schema, of_tool=True)).is_valid({"a": 1})
 
 
-def test_definitions_are_found_where_nesting_has_put_them():
-    inner = record(b={"$ref": "#/$defs/B"}) | {"$defs": {"B": {"type": "int"}}}
+@pytest.mark.parametrize("reference", ["#/$defs/B", "#/definitions/B", "B", "#B"])
+def test_definitions_are_found_where_nesting_has_put_them(reference):
+    inner = record(b={"$ref": reference}) | {"$defs": {"B": {"type": "int"}}}
     validator = jsonschema.Draft202012Validator(standard_schema(record(**{"a/ %": inner})))
     assert [validator.is_valid({"a/ %": {"b": value}}) for value in (1, "1")] == [True, False]
 

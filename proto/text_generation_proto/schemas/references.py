@@ -1,5 +1,6 @@
 """Finds a schema's subschemas, and leaves out an optional property whose `$ref` points to nothing."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ from urllib.parse import quote, unquote
 from .type_names import Schema
 
 _FAR = 200  # characters from which no pointer is written, as each `$ref` would get a copy
+_NAME = re.compile(r"#?([\w-]+)")  # a `$ref` that is neither a pointer nor a file
+_IDENTIFIERS = ("$id", "id", "$anchor", "$dynamicAnchor")
 _DEFINITIONS = ("$defs", "definitions")
 MAP_KEYWORDS = frozenset(
     {*_DEFINITIONS, "dependencies", "dependentSchemas", "patternProperties", "properties"}
@@ -59,6 +62,9 @@ class Subschemas:
                 waiting += _children(place)
                 if isinstance(reference := place.schema.get("$ref"), str) and reference.startswith("#/"):
                     referring.append(place)
+        if by_name := [each for each in self._places.values() if _name_in(each.schema)]:
+            known = set(_identifiers(root))
+            self._lost += [each for each in by_name if _name_in(each.schema) not in known]
         if self._lost:
             self._find_moved()
 
@@ -109,7 +115,7 @@ class Subschemas:
         }
         lost, self._lost = self._lost, []
         for place in lost:
-            found = moved.get(place.schema["$ref"].rpartition("/")[2])
+            found = moved.get(_last_step(place.schema["$ref"]))
             if found and (place.resource is None or place.resource is self._root):
                 place.schema["$ref"], self.targets[id(place.schema)] = found
             else:
@@ -129,6 +135,27 @@ def _children(place: _Place) -> Iterator[_Place]:
             if isinstance(each, dict):
                 distance = place.distance + len(keyword) + len(str(key))
                 yield _Place(each, place, keyword, key, is_tested, place.resource, distance)
+
+
+def _name_in(schema: Schema) -> str | None:
+    found = isinstance(reference := schema.get("$ref"), str) and _NAME.fullmatch(reference)
+    return found[1] if found else None
+
+
+def _last_step(uri: str) -> str:
+    return uri.rpartition("/")[2].removeprefix("#")
+
+
+def _identifiers(root: Any) -> Iterator[str]:
+    """The names that a `$ref` could find, also under unknown keywords."""
+    values = [root]
+    for value in values:
+        if isinstance(value, dict):
+            for uri in filter(lambda each: isinstance(each, str), map(value.get, _IDENTIFIERS)):
+                yield from map(_last_step, str(uri).split("#"))
+            values += value.values()
+        elif isinstance(value, list):
+            values += value
 
 
 def _resolve(value: Any, reference: str) -> Any:

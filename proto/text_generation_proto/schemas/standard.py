@@ -19,7 +19,7 @@ _EMPTY: dict[str, tuple[Any, ...]] = {
 }
 _DEFINING = frozenset({*_COMBINING, "type", "enum", "$ref", "properties", "items"})
 _DRAFT_3_ONLY = frozenset({"extends", "disallow", "divisibleBy"})
-_SHORTEST = {"date": 10, "time": 9, "date-time": 20, "uuid": 36}
+_SHORTEST = {"date": 10, "time": 9, "date-time": 20, "uuid": 36, "duration": 3}
 
 
 def with_standard_schema(field: Mapping[str, Any], names: TypeNames | None = None) -> dict[str, Any]:
@@ -95,7 +95,9 @@ def _drop_blanks(schema: Schema) -> None:
         for key, value in schema.items()
         if (value is None and key not in ("const", "default")) or value in _EMPTY.get(key, ())
     ]
-    fills_every_keyword = not _DEFINING.isdisjoint(blanks)
+    kind = schema.get("type")
+    is_never_null = isinstance(kind, str) and kind in JSON_TYPES and kind != "null"
+    fills_every_keyword = not _DEFINING.isdisjoint(blanks) or (blanks and is_never_null)
     for key in blanks:
         del schema[key]
     if fills_every_keyword:  # so these are blanks too, although the standard gives them a meaning

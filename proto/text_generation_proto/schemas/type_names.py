@@ -20,22 +20,24 @@ def _each(names: str, kind: str, **keywords: Any) -> dict[str, Schema]:
 # In lower case, without spaces and underscores.
 _NAMES: dict[str, Schema] = {
     **{name: {"type": name} for name in JSON_TYPES},
-    **_each("str text tinytext mediumtext longtext ntext clob citext", "string"),
+    **_each("str text tinytext mediumtext longtext ntext clob nclob citext", "string"),
     **_each("char nchar character varchar nvarchar varchar2 charactervarying", "string"),
-    **_each("bytes bytea binary varbinary blob", "string"),
+    **_each("bytes bytearray bytea binary varbinary blob tinyblob mediumblob longblob path", "string"),
     **_each("date", "string", format="date"),
     **_each("time timetz", "string", format="time"),
-    **_each("datetime datetime2 timestamp timestamptz", "string", format="date-time"),
+    **_each("datetime datetime2 smalldatetime timestamp timestamptz", "string", format="date-time"),
+    **_each("timedelta interval duration", "string", format="duration"),
     **_each("uuid guid uniqueidentifier", "string", format="uuid"),
-    **_each("int long short byte tinyint smallint mediumint bigint biginteger serial bigserial", "integer"),
+    **_each("int long short byte tinyint smallint mediumint bigint biginteger year", "integer"),
+    **_each("serial smallserial bigserial", "integer"),
     **_each("int2 int4 int8 int16 int32 int64 i8 i16 i32 i64", "integer"),
     **_each("uint uint8 uint16 uint32 uint64 u8 u16 u32 u64 usize unsigned", "integer", minimum=0),
-    **_each("float double doubleprecision real decimal bigdecimal numeric num money", "number"),
+    **_each("float double doubleprecision real dec decimal bigdecimal numeric num money", "number"),
     **_each("float4 float8 float16 float32 float64 f32 f64", "number"),
     **_each("bool", "boolean"),
-    **_each("list arraylist arr tuple sequence iterable vec", "array"),
+    **_each("list arraylist arr tuple sequence collection iterable deque vec", "array"),
     **_each("set frozenset hashset", "array", uniqueItems=True),
-    **_each("dict dictionary map mapping hashmap record struct obj", "object"),
+    **_each("dict ordereddict defaultdict dictionary map mapping hashmap record struct obj", "object"),
     **_each("none nonetype nil", "null"),
     **{name: {} for name in ("any", "enum", "json", "jsonb", "typeunspecified")},
 }
@@ -44,7 +46,9 @@ _REWRITES: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in [
         (r"<class '([\w.]+)'>", r"\1"),
-        (r", *(optional|default)\b.*| with(out)? time zone", ""),
+        (r", *(optional|default)\b.*| with(out)? time zone| not null$|^type_", ""),
+        (r"\?$", " | None"),
+        (r"^(\w+) of (\w+?)s?$", r"\1[\2]"),
         (r"^(\w+)(\(\d+\))? unsigned$|^unsigned \w+$", "unsigned"),
         (r"^(double|character) (?=precision|varying)", r"\1"),
         (r"<([\w ,.|<>\[\]]*)>", lambda found: f"[{found[1].replace('<', '[').replace('>', ']')}]"),
@@ -93,6 +97,8 @@ def _read(node: ast.expr) -> Schema:
             return _NAMES["null"]
         case ast.BinOp(left, ast.BitOr(), right) | ast.BoolOp(ast.Or(), [left, right]):
             return _union([_read(left), _read(right)])
+        case ast.Tuple([_, *_] as options):
+            return _union(list(map(_read, options)))
         case ast.Call(name, [ast.Constant(int(length))]) if "char" in _name(name):
             return _read(name) | {"maxLength": length}
         case ast.Call(name, values) if _name(name) == "enum":
