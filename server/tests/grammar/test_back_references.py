@@ -67,6 +67,8 @@ def test_matches_and_searches_find_what_re_finds():
         (r"([ab])([ab])-?\2\1", "ab-"),
         (r"(<)?a+(?(1)>|;)", "<a>;"),
         (r"(-)?a\1?", "a-"),
+        (r"""(["'])(?:(?=(\\?))\2.)*?\1""", "a'\"\\"),
+        (r"(?=([ab]+))\1[bc]", "abc"),
         ("()" * 9 + r"(a|b)\10\141", "ab0"),
     ],
 )
@@ -79,6 +81,12 @@ def test_common_shapes_agree_with_re(pattern, alphabet):
 def test_javascript_names_a_group_in_its_own_way():
     grammar = build("json", {"type": "string", "pattern": r"^(?<mark>[*_])a\k<mark>$"})
     assert accepts(grammar, '"*a*"') and not accepts(grammar, '"*a_"')
+
+
+@pytest.mark.parametrize("reference", [r"\g1", r"\g{1}", r"\g{q}", r"\k{q}", r"\k'q'"])
+def test_pcre_refers_back_in_its_own_ways(reference):
+    grammar = build("regex", f"(?<q>[*_])a{reference}")
+    assert accepts(grammar, "*a*") and not accepts(grammar, "*a_")
 
 
 def test_a_schema_avoids_a_group_that_took_no_part():

@@ -64,6 +64,7 @@ def test_each_dialect_is_read_whether_named_detected_or_pasted(syntax, source, p
         ('root ::= "a" #x62', "gbnf", "a"),
         ('root ::= ["-"]', "gbnf", '"'),
         ("""root ::= ["'"] "a" ["'"]""", None, "\"a'"),
+        ('root ::= ["a-z"]+', None, 'b"'),
         (r"root ::= \d+ \s \w", None, "12\t_"),
         ('root ::= ["-"]', "iso", ""),
     ],

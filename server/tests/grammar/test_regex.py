@@ -222,3 +222,9 @@ def test_a_pattern_can_not_inject_engine_syntax():
 def test_what_is_refused_is_named(pattern, mentions):
     with pytest.raises(GrammarError, match=mentions):
         build("regex", pattern)
+
+
+@pytest.mark.parametrize("pattern", ["[[:Alpha:]]", "[[:<:]]a"])
+def test_what_looks_like_a_posix_class_is_not_read_as_its_letters(pattern):
+    with pytest.raises(GrammarError, match="unknown POSIX class"):
+        build("regex", pattern)

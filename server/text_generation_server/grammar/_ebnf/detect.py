@@ -119,8 +119,10 @@ def _bracket_doubt(
     for piece in pieces.finditer(text):
         name = _NAME_FIRST.match(piece[0])
         quoted = _QUOTED_FIRST.fullmatch(piece[0]) and not _QUOTES_ONLY.fullmatch(piece[0])
+        is_repeated = text.startswith(("*", "+"), piece.end())  # which no optional part needs
         if (name and name[1] in names) or (
-            quoted and (_is_optional_part(piece[0], set(dialect.rules)) or could_be_iso())
+            quoted
+            and (_is_optional_part(piece[0], set(dialect.rules)) or (not is_repeated and could_be_iso()))
         ):
             advice = f'write (...)? for an optional part, or set "syntax" to "{dialect.syntax}" or "iso"'
             return _doubt(piece, f"may be a class of characters or an optional part; {advice}")

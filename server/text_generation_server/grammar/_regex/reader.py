@@ -51,11 +51,17 @@ _QUANTIFIER = re.compile(r"[*+?]|\{(?!\})([0-9]*)(,?)([0-9]*)\}")
 _PLAIN_TEXT = re.compile(r"[^\\.^$*+?{\[()|\ud800-\udfff]+(?![*+?{]|\(\?#)")
 _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
 _GROUP_NAME = re.compile(r"\?P?<([^\W\d]\w*)>")
-_BACK_REFERENCE = re.compile(r"\\(?![1-3][0-7]{2})([1-9][0-9]?)|\\k<(\w+)>|\(\?P=(\w+)\)")
+_BACK_REFERENCE = re.compile(
+    r"\\(?![1-3][0-7]{2})([1-9][0-9]?)|\\k<(\w+)>|\\k'(\w+)'|\\[gk]\{(\w+)\}|\\g([0-9]+)|\(\?P=(\w+)\)"
+)
+# `(?=(x*))\1`, which is how a repeat is made possessive where `(x*+)` is not known.
+_CAPTURED_AHEAD = re.compile(
+    r"\(\?=\(((?:\\.|\[[^\[\]]+\]|[^\\()\[|^$])[*+?])\)\)\\([1-9])(?![0-9*+?{]|\(\?#)"
+)
 _CONDITION = re.compile(r"\?\((\w+)\)")
 _COMMENT = re.compile(r"\(\?#(?:[^)\\]|\\.)*\)", re.DOTALL)
 _VERBOSE_IGNORED = re.compile(r"[ \t\n\r\f\v]+|#(?:[^\n\\]|\\.)*", re.DOTALL)
-_POSIX_CLASS = re.compile(r"\[:(\^?)([a-z]+):\]")
+_POSIX_CLASS = re.compile(r"\[:(\^?)([A-Za-z]+|[<>]):\]")
 _POSIX_CLASSES = {  # the first and last character of each range
     "alnum": "09AZaz",
     "alpha": "AZaz",
@@ -192,7 +198,10 @@ class RegexReader:
         if _QUANTIFIER.match(self._pattern, self._at):
             raise GrammarError("nothing to repeat; escape the character, or put a group before it")
         if reference := self._match(_BACK_REFERENCE):
-            return self._back_reference(reference[1] or reference[2] or reference[3])
+            return self._back_reference("".join(reference.groups("")))
+        ahead = "x" not in self._flags and _CAPTURED_AHEAD.match(self._pattern, self._at)
+        if ahead and int(ahead[2]) == len(self._groups) + 1:
+            self._pattern = f"{self._pattern[: self._at]}({ahead[1]}+){self._pattern[ahead.end() :]}"
         if self._take("("):
             return self._group(depth)
         if anchor := self._anchor():
