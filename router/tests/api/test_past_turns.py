@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from text_generation_router.api.anthropic.body import InputMessage
 from text_generation_router.api.openai.messages import ChatBody, to_conversation
 from text_generation_router.chat.content_parts import IMAGE_MARK
 from text_generation_router.errors import InvalidRequest
@@ -28,6 +29,8 @@ def read(role, **fields):
         {"type": "reasoning", "reasoning": "Hm."},
         {"type": "reasoning", "content": [], "summary": [{"type": "summary_text", "text": "Hm."}]},
         {"type": "reasoning_content", "reasoning_content": {"text": "Hm.", "signature": "c2ln"}},
+        {"type": "think", "think": "Hm."},
+        {"type": "reasoning.text", "text": "Hm."},
     ],
 )
 def test_a_reasoning_part_is_the_turns_reasoning(part):
@@ -39,6 +42,16 @@ def test_a_reasoning_part_is_the_turns_reasoning(part):
         assert read("assistant", content="A quince.", **{field: [part]}) == wanted
     with pytest.raises(InvalidRequest, match="of the type"):
         read("user", content=[part])
+    block, _ = validate(InputMessage, {"role": "assistant", "content": [part, TEXT]}).content
+    assert (block.type, block.thinking) == ("thinking", "Hm.")
+
+
+@pytest.mark.parametrize(
+    "part", [{"text": "Hm.", "thought": True}, {"reasoningContent": {"reasoningText": {"text": "Hm."}}}]
+)
+def test_reasoning_without_a_type(part):
+    message = read("assistant", content=[{"type": "redacted-reasoning", "data": "c2ln"}, part, TEXT])
+    assert (message["content"], message["reasoning_content"]) == ("A quince.", "Hm.")
 
 
 def test_other_spellings_of_text_and_reasoning():

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
-from text_generation_router.api.openai.past_turns import result_content
+from text_generation_router.api.openai.past_turns import is_reasoning, reasoning_in, result_content
 from text_generation_router.api.translation.fields import (
     ONE_ANSWER,
     ProtocolBody,
@@ -93,6 +93,18 @@ class ContentBlock(TypedObject):
 class InputMessage(StrictModel):
     role: Literal["user", "assistant", "system"]
     content: str | Items[ContentBlock]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _any_reasoning(cls, given: Any, info: ValidationInfo) -> Any:
+        if info.data.get("role") != "assistant" or not isinstance(given, list):
+            return given
+        return [
+            {"type": "thinking", "thinking": reasoning_in(part), "signature": part.get("signature")}
+            if is_reasoning(part)
+            else part
+            for part in given
+        ]
 
 
 class MessagesToolChoice(TypedObject):

@@ -1,6 +1,7 @@
 """Rewrites a message, as agent frameworks store and replay it, in the form that a chat takes."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,15 @@ _TEXT_KEYS |= {"logprobs", "prompt_cache_breakpoint"}  # in the Responses API
 _RESULT_ROLES = ("tool", "function", "ipython")
 # LangChain keeps a turn's calls among its parts as well as in `tool_calls`.
 _CALL_TYPES = ("tool_use", "tool_call", "function_call")
-_REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "reasoning_content")
+_REASONING_TYPE = re.compile(
+    r"(redacted.)?(think(ing)?|thought|reasoning)(.?(text|content|summary|encrypted))?", re.I
+)
 # Where a message has its reasoning, and where a part has it. Several may hold the same text.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thinking_blocks", "reasoning_details")
-_REASONING_KEYS = ("thinking", "reasoning", "reasoning_content", "text", "content", "summary")
+_REASONING_KEYS = (
+    *("thinking", "think", "thought", "reasoning", "reasoning_content", "reasoningContent", "reasoningText"),
+    *("text", "content", "summary"),
+)
 
 
 def respell_message(given: dict[str, Any]) -> dict[str, Any]:
@@ -28,15 +34,23 @@ def respell_message(given: dict[str, Any]) -> dict[str, Any]:
         return given | {"content": content}
     thoughts = [given.get(name) for name in _REASONING_FIELDS]
     if isinstance(content, list):
-        thoughts.append([part for part in content if _type_of(part) in _REASONING_TYPES])
-        left_out = _REASONING_TYPES + _CALL_TYPES if given.get("tool_calls") else _REASONING_TYPES
-        content = [part for part in content if _type_of(part) not in left_out]
+        thoughts.append(list(filter(is_reasoning, content)))
+        calls = _CALL_TYPES if given.get("tool_calls") else ()
+        content = [part for part in content if not is_reasoning(part) and _type_of(part) not in calls]
     reasoning = _first_text(thoughts) or given.get("reasoning_content")
     return given | {"content": content, "reasoning_content": reasoning}
 
 
 def _type_of(part: Any) -> Any:
     return part.get("type") if isinstance(part, dict) else None
+
+
+def is_reasoning(part: Any) -> bool:
+    """Gemini flags a text, and Bedrock's parts have no type."""
+    if not isinstance(part, dict):
+        return False
+    is_named = isinstance(kind := part.get("type"), str) and _REASONING_TYPE.fullmatch(kind)
+    return bool(is_named) or part.get("thought") is True or "reasoningContent" in part
 
 
 def _part(part: Any) -> Any:
@@ -73,13 +87,13 @@ def _is_media(item: Any) -> bool:
 
 
 def _first_text(values: list[Any]) -> str:
-    return next(filter(None, map(_reasoning, values)), "")
+    return next(filter(None, map(reasoning_in, values)), "")
 
 
-def _reasoning(value: Any) -> str:
+def reasoning_in(value: Any) -> str:
     """Signatures and encrypted reasoning mean something only to the service that made them."""
     if isinstance(value, dict):
         return _first_text([value.get(key) for key in _REASONING_KEYS])
     if isinstance(value, list):
-        return "\n".join(filter(None, map(_reasoning, value)))
+        return "\n".join(filter(None, map(reasoning_in, value)))
     return value if isinstance(value, str) else ""
