@@ -26,6 +26,15 @@ def test_bad_words_and_kept_stop_strings(server):
     assert "Paris" not in complete(server, PROMPT, bad_words=["Paris"], dry_multiplier=0.8)["text"]
 
 
+def test_tokens_leave_out_a_stop_string_that_the_text_leaves_out(server):
+    for stop, text in [("Paris", " "), (" Paris", ""), ("is.", " Par")]:
+        fields = {"stop": stop, "include_stop_str_in_output": False, "max_new_tokens": 9}
+        answer, events = server.generate(PROMPT, **fields), list(server.stream(PROMPT, **fields))
+        assert answer["generated_text"] == events[-1]["generated_text"] == text
+        assert "".join(token["text"] for token in answer["details"]["tokens"]) == text
+        assert [(event["index"], event["token"]["text"]) for event in events] == [(1, text)]
+
+
 def test_a_tools_input_schema_is_enforced(server):
     schema = {"type": "object", "properties": {"degrees": {"const": 181}}, "required": ["degrees"]}
     tools = [{"type": "function", "function": {"name": "set_oven", "input_schema": schema}}]

@@ -6,7 +6,7 @@ from text_generation_proto.markers import find_marker
 from text_generation_router.generation.state import Generation, Token
 
 
-def shown_tokens(generation: Generation, among: range) -> list[Token]:
+def shown_tokens(generation: Generation, among: range, with_eos: bool = False) -> list[Token]:
     """Those that the tokens `among` release. One that may belong to a stop string waits, as its text does."""
     tokens, request, stop = generation.tokens, generation.request, generation.output.stop
     if not among:
@@ -27,7 +27,7 @@ def shown_tokens(generation: Generation, among: range) -> list[Token]:
         end, kept = _split(tokens, among.stop, longest, lambda text: _last(text, stop.found))
         return tokens[start:end] + ([tokens[end]._replace(text=kept, cut=True)] if kept else [])
     # An output that was steered to its EOS is reported as `length` too.
-    ends_in_eos = tokens[-1].special and (reason != "length" or request.guided)
+    ends_in_eos = not with_eos and tokens[-1].special and (reason != "length" or request.guided)
     return tokens[start : among.stop - ends_in_eos]
 
 

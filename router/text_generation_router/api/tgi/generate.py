@@ -23,6 +23,7 @@ from text_generation_router.frontend.spellings import OFF_VALUES, SPELLINGS
 from text_generation_router.frontend.structure import read_output_spec
 from text_generation_router.frontend.tools import ToolOptions
 from text_generation_router.frontend.unsupported import HARMLESS, OPTIONS, Unsupported
+from text_generation_router.generation.logprobs import shown_tokens
 from text_generation_router.generation.output import ParsedCall
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import Generation, GenerationGroup, Token, likeliest
@@ -174,16 +175,21 @@ async def _generate(body: GenerateBody, responder: Responder, stream: bool, on_r
 
 async def _stream(group: GenerationGroup, responder: Responder, prefix: str, details: bool) -> None:
     await responder.open_events()
+    sent = 0
     async for ((_, generation, fresh, _),) in group.updates():
-        events = [_event(index + 1, generation.tokens[index]) for index in fresh]
-        last = generation.finish_reason is not None
+        tokens, last = shown_tokens(generation, fresh, with_eos=True), generation.finish_reason is not None
+        if last and not tokens:  # all were of the stop string, but TGI's clients need one in each event
+            tokens = [generation.tokens[-1]._replace(text="")]
+        events = [_event(index, token) for index, token in enumerate(tokens, sent + 1)]
+        sent += len(events)
         if last:
             events[-1] |= _texts(generation, prefix)
             if details:
                 events[-1]["details"] = _summary(generation) | {
                     "input_length": len(generation.request.prompt)
                 }
-        await responder.send_events(events, last)
+        if events:
+            await responder.send_events(events, last)
 
 
 def _texts(generation: Generation, prefix: str) -> dict[str, Any]:
@@ -218,9 +224,10 @@ def _details(generation: Generation) -> dict[str, Any]:
         {"id": token.id, "text": token.text, "logprob": _finite(token.logprob)}
         for token in generation.prompt_tokens
     ]
-    details["tokens"] = [_token(token) for token in generation.tokens]
+    tokens = shown_tokens(generation, range(len(generation.tokens)), with_eos=True)
+    details["tokens"] = list(map(_token, tokens))
     if generation.request.sampling.top_n_tokens:
-        details["top_tokens"] = [[_token(other) for other in token.top] for token in generation.tokens]
+        details["top_tokens"] = [[_token(other) for other in token.top] for token in tokens]
     return details
 
 
