@@ -76,6 +76,15 @@ EVERY_ROUTE = pytest.mark.parametrize("route", [native, chat, completion])
             {"structured_outputs": {"json_object": True, "disable_any_whitespace": True}},
             grammar("json", {"type": "object"}, whitespace="compact"),
         ),
+        (
+            {"guided_json": SCHEMA, "guided_whitespace_pattern": ""},
+            grammar("json", SCHEMA, whitespace="compact"),
+        ),
+        ({"guided_json": SCHEMA, "guided_whitespace_pattern": r"[\n\t ]*"}, grammar("json", SCHEMA)),
+        (
+            {"structured_outputs": {"json": SCHEMA, "whitespace_pattern": " ?", "disable_fallback": True}},
+            grammar("json", SCHEMA),
+        ),
         ({"repeat_penalty": 1.1, "min_tokens": 2}, {"repetition_penalty": 1.1, "min_new_tokens": 2}),
         ({"options": {"temperature": 0, "num_predict": 3}}, {"temperature": 0, "max_tokens": 3}),
         ({"n_predict": 3, "max_tokens": 3}, {"max_tokens": 3}),
@@ -159,6 +168,7 @@ def test_a_list_is_counted_before_its_items_are_read(model, body, name):
         {"continue_final_message": True},
         {"add_generation_prompt": False},
         {"format": "yaml"},
+        {"guided_whitespace_pattern": r"[\n\t]*"},
         {"structured_outputs": {"structural_tag": "{}"}},
         {"options": {"mirostat": 1}},
         {"n_predict": "3"},

@@ -70,6 +70,12 @@ def test_a_lone_surrogate_is_replaced_and_a_pair_is_text(encoding, escaped):
         assert load_json(body(value), 10) == read
 
 
+@pytest.mark.parametrize("kept", [2, 3])
+def test_an_emoji_that_was_cut_between_its_bytes_is_replaced(kept):
+    half = "🦔".encode()[:kept]
+    assert load_json(b'["%s", "%s"]' % (half, half + "🦔".encode()), 10) == ["\ufffd", "\ufffd🦔"]
+
+
 def test_a_body_that_cannot_be_read_is_told_why():
     assert "can't decode byte 0xe9 in position 4" in str(refusal('"Café"'.encode("latin-1")))
     assert "Expecting value: line 2 column 6" in str(refusal(b'{\n"a": }'))

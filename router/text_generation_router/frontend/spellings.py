@@ -1,5 +1,6 @@
 """Rewrites other servers' spellings of the features that we have as our own fields."""
 
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -14,6 +15,12 @@ _GRAMMAR_TYPES = {
     **dict.fromkeys(("ebnf", "guided_grammar"), "ebnf"),
 }
 _STRUCTURED_TYPES = {"json": "json", "regex": "regex", "choice": "choice", "grammar": "ebnf"}
+_STRUCTURED_OPTIONS = (
+    "disable_any_whitespace",
+    "whitespace_pattern",
+    "disable_additional_properties",
+    "disable_fallback",
+)
 # Types of `response_format` and `grammar`: ours for each, and the keys that may hold its text.
 _TEXT_FORMATS = {
     **{
@@ -22,6 +29,9 @@ _TEXT_FORMATS = {
     },
     "regex": ("regex", ("regex", "pattern", "value")),
 }
+_WHITESPACE = ("guided_whitespace_pattern", "whitespace_pattern")
+# A pattern for the gaps in JSON that a space fits, such as ` ?` or `[\n\t ]*`.
+_SPACE = re.compile(r"( |\\s|\[(?=.*( |\\s))(\s|\\[nrst]){1,8}\])([*?]|\{0?,[1-9][0-9]*\})?", re.DOTALL)
 _BUDGETS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "num_predict")
 # For each spelling, our fields that mean the same, of which a route has at most one or takes the first.
 _SYNONYMS = {
@@ -82,6 +92,8 @@ class Respelling:
                 )
                 if asks and value not in OFF_VALUES.get(name, ()):
                     read(self, name, value)
+        for name in _WHITESPACE:
+            self._whitespace(name, self.body.pop(name, None))
         if self._is_chat and isinstance(variables := self.body.get("chat_template_kwargs"), dict):
             self._check_variables(variables)
 
@@ -134,10 +146,10 @@ class Respelling:
         else:
             raise InvalidRequest(f"`{name}` is not supported on this route; leave it out", name)
 
-    def _grammar(self, name: str, value: Any, kind: str | None = None, **options: str) -> None:
+    def _grammar(self, name: str, value: Any, kind: str | None = None) -> None:
         if self.body.get("response_format") not in (None, {"type": "text"}):
             raise InvalidRequest(f"give `{name}` or `response_format`, not both", name)
-        self._set("grammar", {"type": kind or _GRAMMAR_TYPES[name], "value": value, **options}, name)
+        self._set("grammar", {"type": kind or _GRAMMAR_TYPES[name], "value": value}, name)
 
     def _format(self, name: str, value: Any) -> None:
         if value != "json" and not isinstance(value, dict):
@@ -147,15 +159,25 @@ class Respelling:
     def _structured_outputs(self, name: str, given: Any) -> None:
         if not isinstance(given, dict):
             raise InvalidRequest(f"`{name}`: Input should be an object", name)
-        spacing = {"whitespace": "compact"} if given.get("disable_any_whitespace") else {}
         for key, value in given.items():
             path = f"{name}.{key[:50]}"
             if key == "json_object" and value is True:
                 key, value = "json", _ANY_OBJECT
             if key in _STRUCTURED_TYPES and value is not None:
-                self._grammar(path, value, _STRUCTURED_TYPES[key], **(spacing if key == "json" else {}))
-            elif value and key not in ("disable_any_whitespace", "disable_additional_properties"):
+                self._grammar(path, value, _STRUCTURED_TYPES[key])
+            elif value and key not in _STRUCTURED_OPTIONS:
                 raise InvalidRequest(f"`{path}` is not supported; use {', '.join(_STRUCTURED_TYPES)}", path)
+        pattern = "" if given.get("disable_any_whitespace") else given.get("whitespace_pattern")
+        self._whitespace(f"{name}.whitespace_pattern", pattern)
+
+    def _whitespace(self, name: str, pattern: Any) -> None:
+        if pattern == "":
+            if isinstance(grammar := self.body.get("grammar"), dict) and grammar.get("type") == "json":
+                self.body["grammar"] = {"whitespace": "compact"} | grammar
+        elif pattern is not None and not (isinstance(pattern, str) and _SPACE.fullmatch(pattern[:50])):
+            raise InvalidRequest(
+                f"`{name}` must be empty or allow one space; or use `whitespace` inside `grammar`", name
+            )
 
     def _alternatives(self, name: str, count: Any) -> None:
         if self._is_chat:
@@ -256,4 +278,4 @@ _READERS: dict[str, Callable[[Respelling, str, Any], None]] = {
     "bad_words": Respelling._bad_words,
     "dry_multiplier": Respelling._dry,
 }
-SPELLINGS = (*_READERS, *_DRY)
+SPELLINGS = (*_READERS, *_DRY, *_WHITESPACE)

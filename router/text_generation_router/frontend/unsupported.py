@@ -44,7 +44,6 @@ OPTIONS = {
         "structural_tag grammar_lazy grammar_triggers allowed_token_ids schema guided_decoding",
         "use `grammar` or `tools`",
     ),
-    **_each("guided_whitespace_pattern whitespace_pattern", "use `whitespace` inside `grammar`"),
     **_each("whitespace extra_keys syntax", _INSIDE),
     **_each("functions", "use `tools`"),
     **_each("function_call", "use `tool_choice`", "none"),

@@ -1,6 +1,7 @@
 """Reads a body's JSON, within limits on the number of its values, their depth and their digits.
 
-A lone surrogate, which JavaScript leaves where it cuts an emoji in two, becomes U+FFFD.
+A lone surrogate, which JavaScript leaves where it cuts an emoji in two, becomes U+FFFD, as do the first bytes
+of an emoji in UTF-8.
 """
 
 import json
@@ -14,12 +15,16 @@ _MAX_DEPTH = 200  # so that no later recursion over a value, here or in a shard,
 _MAX_DIGITS = 4300  # Python's own limit, as reading an integer takes quadratic time
 _SLICE_CHARACTERS = 2**17  # counted in one go, with the GIL
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_CUT_EMOJI = re.compile(rb"\xf0\x9f[\x80-\xbf]?+(?![\x80-\xbf])")
+_MAX_CUTS = 10_000  # which are mended with the GIL
 _LONG_NUMBER = object()  # stands in for one, until its field has been found
 
 FieldPath = tuple[str | int, ...]
 
 
 def load_json(body: bytes, max_values: int) -> Any:
+    if json.detect_encoding(body).startswith("utf-8"):
+        body = _CUT_EMOJI.sub("\ufffd".encode(), body, _MAX_CUTS)
     try:
         value = json.loads(body, cls=_BoundedDecoder, max_values=max_values)
     except UnicodeDecodeError as error:
