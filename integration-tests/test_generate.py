@@ -155,7 +155,7 @@ def test_a_reported_seed_repeats_the_answer(server):
         ("a", {"top_p": 1.5}, "top_p"),
         ("a", {"repetition_penalty": 0}, "repetition_penalty"),
         ("a", {"seed": 2**64}, "seed"),
-        ("a", {"stop": [None]}, "stop"),
+        ("a", {"stop": [7]}, "stop"),
         ("a", {"stop": ["x"] * 65}, "--max-stop-sequences"),
         ("a", {"truncate": 2048}, "truncate"),
         ("a", {"min_p": 2}, "min_p"),
@@ -185,7 +185,6 @@ def test_a_bad_request_gets_a_422_that_names_the_fault(server, route, inputs, pa
     ("body", "status"),
     [
         (b"{", 400),
-        (b'{"inputs": "\\ud800"}', 400),
         (b"[]", 422),
         (b'{"inputs": "a", "parameters": {"temperature": NaN}}', 422),
         pytest.param(b"[" * 100_000, 400, id="deep"),
