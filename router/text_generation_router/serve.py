@@ -10,7 +10,7 @@ from functools import partial
 
 from text_generation_proto.browser_guard import BrowserGuard
 from text_generation_proto.formats.template import RenderLimits
-from text_generation_proto.formats.tools import marker_ids
+from text_generation_proto.formats.tools import GENERIC_FORMAT, marker_ids
 from text_generation_proto.generate_pb2 import InfoResponse
 from text_generation_proto.launch import RouterSettings, StartupError, release_memory, report_hang
 from text_generation_router.app import create_app
@@ -161,5 +161,10 @@ def _chat_model(settings: RouterSettings, model: InfoResponse, tokenizer: Tokeni
         raise StartupError(
             "--tokenizer-config-path: this template's calls or thinking are written with special tokens, "
             "so give the flag to the launcher of shard 0 too"
+        )
+    if chat.format.tools is GENERIC_FORMAT and any("tool_calls" in each for each in sources.values()):
+        logger.warning(
+            "The chat template's syntax for calls of tools was not understood, so the model is taught the "
+            "`generic` one. If it calls poorly, give another template with --tokenizer-config-path"
         )
     return chat

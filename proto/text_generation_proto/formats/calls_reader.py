@@ -10,7 +10,14 @@ from functools import lru_cache
 from typing import Literal
 
 from text_generation_proto.formats.tagged_reader import TaggedReader
-from text_generation_proto.formats.tools import FREE_HOLES, HOLE, NAME, NAME_CHARACTERS, ToolFormat
+from text_generation_proto.formats.tools import (
+    FREE_HOLES,
+    HOLE,
+    NAME,
+    NAME_CHARACTERS,
+    ArgumentKinds,
+    ToolFormat,
+)
 from text_generation_proto.formats.toolset import CallSyntax
 from text_generation_proto.markers import ObjectScanner
 
@@ -56,7 +63,9 @@ class CallsReader:
         name, (form, kinds) = head[head.lastindex or 0], self._syntax
         self._events.append(("name", name))
         self._arguments = (
-            TaggedReader(form.tags, form.notation, kinds.get(name, {})) if form.tags else _JsonReader()
+            TaggedReader(form.tags, form.notation, kinds.get(name, ArgumentKinds()))
+            if form.tags
+            else _JsonReader()
         )
         self._state, self._unread, self._called = self._in_arguments, self._unread[head.end() :], False
         return True

@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 from text_generation_proto.formats.find_tools import taught_format, written_format
 from text_generation_proto.formats.find_turns import find_frame, find_thinking, find_thought_key
-from text_generation_proto.formats.probe import PURPOSE, RESULT, THOUGHT_KEYS, TOOLS, PastCalls, Probe
+from text_generation_proto.formats.probe import (
+    PURPOSE,
+    RESULT,
+    SYSTEM,
+    THOUGHT_KEYS,
+    TOOLS,
+    PastCalls,
+    Probe,
+    markers,
+)
 from text_generation_proto.formats.template import TemplateSet
 from text_generation_proto.formats.tools import GENERIC_FORMAT, ToolFormat
 from text_generation_proto.formats.turns import AnswerFrame, ThinkingFormat
@@ -19,6 +28,9 @@ class ChatFormat(NamedTuple):
     shows_tools: bool = False
     past_calls: PastCalls | None = None
     shows_results: bool = False
+    shows_system_after_result: bool = True
+    takes_user_after_result: bool = True
+    role_markers: tuple[str, ...] = ()  # those that stand between two turns
     thought_key: str = THOUGHT_KEYS[0]
     needs_thought: bool = False  # whether it refuses a past turn without one, however empty
 
@@ -37,13 +49,19 @@ def read_chat_format(templates: TemplateSet, eos: Collection[str]) -> ChatFormat
         frame=find_frame(probe, thinking),
         thought_key=find_thought_key(probe),
         needs_thought=probe.needs_thought,
+        role_markers=tuple(each for each in markers(probe.header) if each not in (thinking or ())),
     )
-    written = written_format(probe, thinking)
-    if (form := written or taught_format(probe)) is None:
+    written, taught = written_format(probe, thinking), taught_format(probe)
+    if taught and not (written and written.triggers):  # without a marker, a past call says less than a lesson
+        written = None
+    if (form := written or taught) is None:
         return plain
+    after_result = probe.in_a_loop(system=True)
     return plain._replace(
         tools=form,
         shows_tools=PURPOSE in probe.whole_prompt,
         past_calls=probe.past_calls if written else None,
         shows_results=RESULT in probe.turn(calls=[(TOOLS[0], {})], result=True),
+        shows_system_after_result=SYSTEM in after_result or not after_result,
+        takes_user_after_result=bool(probe.in_a_loop(user=True)) or not probe.in_a_loop(),
     )

@@ -55,13 +55,14 @@ def find_tags(after_name: Callable[[dict[str, Any]], str]) -> TaggedCall | None:
     key_end = reduce(shared_start, [*openings, *(opening for opening, _ in quoted)])
     escaped = "\\\\" in after_key("\\")
     quotes = [Quote(a.removeprefix(key_end), b, escaped) for a, b in dict.fromkeys(quoted)]
-    if quotes[0].closing in ("'", '"'):  # Python, in which the other mark can hold whatever this one can't
+    if quotes[0].opening == quotes[0].closing in ("'", '"'):
+        # Python, in which the other mark can hold whatever this one can't.
         mark = "'\"".replace(quotes[0].closing, "")
         quotes.append(Quote(mark, mark, escaped=True))
     notation = _notation(after_key({other: [WORD, NUMBER]}), quotes[0])
     if notation and repr([WORD]) in after_key([WORD]):  # where objects are JSON, lists may still be Python's
         notation = "python"
-    if not (key_end and notation and all(quote.closing for quote in quotes)):
+    if not (key_end and notation and all(map(_ends_surely, quotes))):
         return None
 
     empty = after_name({})
@@ -79,6 +80,12 @@ def find_tags(after_name: Callable[[dict[str, Any]], str]) -> TaggedCall | None:
         literal_closing,
     )
     return TaggedCall(middle, tags, notation)
+
+
+def _ends_surely(quote: Quote) -> bool:
+    """A closing that ends as it starts could also be the end of a value and the start of the real closing."""
+    closing = quote.closing.lstrip()
+    return bool(closing) and not any(closing.endswith(closing[:end]) for end in range(1, len(closing)))
 
 
 def _notation(text: str, quote: Quote) -> str | None:

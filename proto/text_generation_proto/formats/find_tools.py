@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -43,22 +44,18 @@ _COUNTER = re.compile(r'(?<=[":])\d(?=["<])')
 _ID_MEMBER = f', "id": "{CALL_ID}"'
 
 _PYTHON_TAGS = Tags("()", "(", ", ", ")", "=", (Quote('"', '"', True), Quote("'", "'", True)))
-# For templates that show tools but no past call: what the prompt then says, and the syntax that it means.
+_PYTHON = ToolFormat("python", (NAME,), ("",), (", ",), ("[",), ("]",), tags=_PYTHON_TAGS, notation="python")
+# For templates that write past calls carelessly or not at all: what the prompt says, and the syntax it means.
 _TAUGHT = {
     '<tool_call>\n{"name": ': HERMES,
     "<|tool_call|> followed by a JSON list": MISTRAL._replace(
         name="json", starts=("<|tool_call|>[",), triggers=("<|tool_call|>",)
     ),
-    "List of tools: ": ToolFormat(
-        "python",
-        (NAME,),
-        betweens=(", ",),
-        starts=("<|tool_call_start|>[",),
-        ends=("]<|tool_call_end|>",),
-        triggers=("<|tool_call_start|>",),
-        tags=_PYTHON_TAGS,
-        notation="python",
+    'functools[{"name": ': MISTRAL._replace(name="json", starts=("functools[",), triggers=("functools[{",)),
+    "List of tools: ": _PYTHON._replace(
+        starts=("<|tool_call_start|>[",), ends=("]<|tool_call_end|>",), triggers=("<|tool_call_start|>",)
     ),
+    "[func_name1(param": _PYTHON,
 }
 # What models write as well, although their templates don't: a part of a text, and what may stand for it.
 _VARIANTS = (
@@ -175,9 +172,11 @@ def _ends(tail: str, probe: Probe) -> tuple[str, ...]:
 def _reads_back(form: ToolFormat, probe: Probe, thinking: ThinkingFormat | None) -> bool:
     arguments = {KEYS[0]: f"{WORD} <&>", KEYS[1]: {KEYS[0]: [NUMBER, True, WORD]}}
     entry, name, rest = probe.turn(calls=[(TOOLS[0], arguments)]).partition(TOOLS[0])
-    events = CallsReader(CallSyntax(form, {})).push(probe.reply(entry, thinking) + name + rest)
-    read = "".join(text for kind, text in events if kind == "arguments")
-    return ("name", name) in events and ("end", "") in events and json.loads(read) == arguments
+    with suppress(ValueError):  # no grammar has checked this text
+        events = CallsReader(CallSyntax(form, {})).push(probe.reply(entry, thinking) + name + rest)
+        read = "".join(text for kind, text in events if kind == "arguments")
+        return ("name", name) in events and ("end", "") in events and json.loads(read) == arguments
+    return False
 
 
 def _triggers(form: ToolFormat, probe: Probe, thinking: ThinkingFormat | None) -> tuple[str, ...]:
@@ -197,7 +196,7 @@ def _triggers(form: ToolFormat, probe: Probe, thinking: ThinkingFormat | None) -
 
 def _name(form: ToolFormat) -> str:
     for named in TOOL_FORMATS:
-        if named.heads[0] in form.heads and named.starts[0] in form.starts and not form.tags:
+        if named.heads[0] in form.heads and set(named.starts) & set(form.starts) and not form.tags:
             return named.name
     if form.tags:
         return "python" if form.tags.key_end == "=" else "tagged"

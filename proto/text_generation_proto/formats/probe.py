@@ -15,9 +15,13 @@ from text_generation_proto.formats.turns import ThinkingFormat
 # No template has these words itself. The keys are in alphabetical order.
 QUESTION, TEXT, THOUGHT, RESULT, PURPOSE = "zqQuestion", "zqText", "zqThought", "zqResult", "zqPurpose"
 TOOLS, KEYS, CALL_IDS = ("zqFirst", "zqSecond"), ("zqa", "zqb"), ("zqid0000a", "zqid0000b")
+SYSTEM = "zqSystem"
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 
-_MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z][A-Z_ ]*\]")
+_QUESTION = {"role": "user", "content": QUESTION}
+_RESULT = {"role": "tool", "content": RESULT, "tool_call_id": CALL_IDS[0]}
+
+_MARKER = re.compile(r"<[^<>\s]+(?: \w+)?>|\[/?[A-Z][A-Z_ ]*\]")
 _PIECE = re.compile(rf"{_MARKER.pattern}|\w+|.", re.DOTALL)
 _MOST_ENDING_MARKERS = 3  # of one turn
 
@@ -39,10 +43,10 @@ class Probe:
         self.eos = [text for text in eos if text]
         self.past_calls = PastCalls()
         self._as_parts = False
-        self._as_parts = QUESTION not in self._render([], True)  # as vision-language models have content
+        self._as_parts = QUESTION not in self._render([_QUESTION], True)  # as with vision-language models
         self._boilerplate = ""
         # Some templates end every conversation with the next header, or with instructions.
-        unasked = self._render([], False).rpartition(QUESTION)[2]
+        unasked = self._render([_QUESTION], False).rpartition(QUESTION)[2]
         if len(found := markers(unasked)) > _MOST_ENDING_MARKERS or (found and unasked == self.header):
             self._boilerplate = unasked.partition(found[0])[2]
         self.needs_thought = False
@@ -58,7 +62,7 @@ class Probe:
 
     @cached_property
     def whole_prompt(self) -> str:
-        return self._render([], True)
+        return self._render([_QUESTION], True)
 
     @cached_property
     def header(self) -> str:
@@ -67,7 +71,7 @@ class Probe:
 
     @cached_property
     def header_without_thinking(self) -> str:
-        return self._render([], True, thinking=False).rpartition(QUESTION)[2]
+        return self._render([_QUESTION], True, thinking=False).rpartition(QUESTION)[2]
 
     @cached_property
     def answered(self) -> str:
@@ -95,6 +99,18 @@ class Probe:
         result: bool = False,
     ) -> str:
         """What follows the question where the model has replied. Empty if the template refuses that."""
+        messages = [_QUESTION, self._message(text, calls) | dict.fromkeys(thought_keys, THOUGHT), _RESULT]
+        whole = self._render(messages[: 2 + result], result)
+        return whole.rpartition(QUESTION)[2].removesuffix(self._boilerplate)
+
+    def in_a_loop(self, system: bool = False, user: bool = False) -> str:
+        """The prompt after a result, with a system message first or a user's last. Empty if it is refused."""
+        loop = [_QUESTION, self._message("", [(TOOLS[0], {})]), _RESULT]
+        return self._render(
+            [{"role": "system", "content": SYSTEM}] * system + loop + [_QUESTION] * user, True
+        )
+
+    def _message(self, text: str, calls: Iterable[Call]) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": text or self.past_calls.no_content}
         write = json.dumps if self.past_calls.arguments_as_text else dict
         made = [
@@ -103,28 +119,24 @@ class Probe:
         ]
         if self.needs_thought:
             message[THOUGHT_KEYS[0]] = ""
-        messages = [message | dict.fromkeys(thought_keys, THOUGHT) | ({"tool_calls": made} if made else {})]
-        if result:
-            messages.append({"role": "tool", "content": RESULT, "tool_call_id": CALL_IDS[0]})
-        return self._render(messages, result).rpartition(QUESTION)[2].removesuffix(self._boilerplate)
+        return message | ({"tool_calls": made} if made else {})
 
     def reply(self, turn: str, thinking: ThinkingFormat | None) -> str:
         """The start of a turn without its header, and without a block of thinking that is empty."""
         headers = (self.header, self.header_without_thinking)
-        header = max(filter(turn.startswith, headers), key=len, default=None) or shared_start(
-            turn, headers[0]
-        )
-        rest = turn.removeprefix(header)
-        if header not in headers:  # the prompt has more before its last marker
+        if found := [rest for header in headers if (rest := _after(header, turn)) is not None]:
+            rest = min(found, key=len)
+        else:  # the prompt has more before its last marker
+            rest = turn.removeprefix(shared_start(turn, self.header))
             rest = rest.removeprefix("".join(markers(self.header)[-1:]))
         if thinking:
-            block, found, after = rest.partition(thinking.closing)
-            if found and block.strip() in ("", thinking.opening.strip()):
+            block, closed, after = rest.partition(thinking.closing)
+            if closed and block.strip() in ("", thinking.opening.strip()):
                 return after.removeprefix(shared_start(after, thinking.gap))
         return rest
 
-    def _render(self, replies: list[dict[str, Any]], ask: bool, thinking: bool = True) -> str:
-        messages = [{"role": "user", "content": QUESTION}, *replies]
+    def _render(self, messages: list[dict[str, Any]], ask: bool, thinking: bool = True) -> str:
+        messages = list(map(dict, messages))  # a template may change them
         if self._as_parts:
             messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         properties = {key: {"type": "string", "description": "Anything"} for key in KEYS}
@@ -134,6 +146,14 @@ class Probe:
             variables = {"enable_thinking": thinking, "thinking": thinking}
             return self._templates.render(messages, tools, variables, ask)
         return ""
+
+
+def _after(header: str, turn: str) -> str | None:
+    """Templates that were written by hand often space the header of a past turn otherwise than a prompt's."""
+    if turn.startswith(header):
+        return turn.removeprefix(header)
+    found = re.match(r"\s*".join(["", *map(re.escape, "".join(header.split())), ""]), turn)
+    return turn[found.end() :] if found else None
 
 
 def markers(text: str) -> list[str]:

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from json.encoder import encode_basestring
 
-from text_generation_proto.formats.tools import LITERAL_KINDS, Quote, Tags
+from text_generation_proto.formats.tools import ArgumentKinds, Quote, Tags
 from text_generation_proto.markers import markers_of
 
 _WORDS = {"None": "null", "True": "true", "False": "false"}
@@ -32,7 +32,7 @@ def read_escaped(text: str, mark: str = '"') -> tuple[str, int]:
 class TaggedReader:
     """No guard keeps a model from repeating a key in these syntaxes, so such a member is left out."""
 
-    def __init__(self, tags: Tags, notation: str, kinds: Mapping[str, Collection[str]]) -> None:
+    def __init__(self, tags: Tags, notation: str, kinds: ArgumentKinds) -> None:
         self._tags, self._kinds = tags, kinds
         self._inner_quotes = {"python": [_PYTHON_QUOTE], "bare": [tags.quotes[0]]}.get(notation, [])
         self._unread = ""
@@ -117,7 +117,7 @@ class TaggedReader:
 
     def _either(self) -> bool:
         """A string and a literal are written alike here."""
-        kinds, text = self._kinds.get(self._key, LITERAL_KINDS), self._unread
+        kinds, text = self._kinds.by_key.get(self._key, self._kinds.others), self._unread
         if _BRACKET_KINDS.get(text[:1]) in kinds:
             return self._go(self._literal)
         scalar = _MAYBE_SCALAR.match(text)[0]  # type: ignore[index]

@@ -140,10 +140,14 @@ class TemplateSet:
                 "this model has no chat template; use /generate or /v1/completions, "
                 "or start the server with --tokenizer-config-path"
             )
-        ours = {
-            "messages": messages,
-            "tools": tools if template is for_tools else tools or None,  # that one loops over them unasked
-            "documents": None,
-            "add_generation_prompt": ask,
-        }
-        return template.render(variables | self._tokens | ours, limits)
+        given = (
+            variables | self._tokens | {"messages": messages, "documents": None, "add_generation_prompt": ask}
+        )
+        if not tools and template is not for_tools:
+            try:
+                return template.render(given | {"tools": None}, limits)
+            except RenderTimeout:
+                raise
+            except TemplateError:
+                pass  # it may be one for tools all the same, and those loop over them unasked
+        return template.render(given | {"tools": tools}, limits)

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any, NamedTuple, Self
 
 from text_generation_proto.formats.turns import THINKING_FORMATS
 
-NAME_CHARACTERS = r"\w .:/@#+-"  # nothing that a format would have to escape
-TOOL_NAME = rf"^[{NAME_CHARACTERS}]+$"
+# Nothing that a format would have to escape, and no first space, which could belong to the text before it.
+TOOL_NAME = r"^[\w.:/@#+-][\w .:/@#+-]*$"
+# All of those, whichever of the accents and other marks a regex engine counts as `\w`.
+NAME_CHARACTERS = r"\w\x80-\U0010ffff .:/@#+-"
 
 # Holes in a format's texts: the tool's name, and what the model fills as it likes and nobody reads.
 NAME, CALL_ID, INDEX, SPACE = "\ue000\ue001\ue002\ue003"
@@ -17,6 +19,13 @@ FREE_HOLES = {CALL_ID: "[A-Za-z0-9_-]{1,64}", INDEX: "[0-9]{1,6}", SPACE: "[ \t\
 HOLE = re.compile(f"([{NAME}-{SPACE}])")
 
 LITERAL_KINDS = ("null", "boolean", "number", "array", "object")
+
+
+class ArgumentKinds(NamedTuple):
+    """Where strings have no quotes, `7` may be either. The kinds of literal that it is taken for."""
+
+    by_key: Mapping[str, Sequence[str]] = {}
+    others: Sequence[str] = LITERAL_KINDS
 
 
 class Quote(NamedTuple):
@@ -116,7 +125,8 @@ class ToolFormat(NamedTuple):
         everywhere if `by_name`, which is for replies that may otherwise start alike.
         """
         found = []
-        for text in (start + head for start in self.starts for head in self.heads):
+        then = commonprefix([self.tags.empty, self.tags.opening]) if self.tags else ""  # noqa: RUF071
+        for text in (start + head + then for start in self.starts for head in self.heads):
             solid = text.lstrip()
             if not by_name and (trigger := next(filter(solid.startswith, self.triggers), None)):
                 found.append(text.removesuffix(solid) + trigger)

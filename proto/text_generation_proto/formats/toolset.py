@@ -4,7 +4,14 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-from text_generation_proto.formats.tools import FREE_HOLES, LITERAL_KINDS, NAME, ToolFormat, kind_of
+from text_generation_proto.formats.tools import (
+    FREE_HOLES,
+    LITERAL_KINDS,
+    NAME,
+    ArgumentKinds,
+    ToolFormat,
+    kind_of,
+)
 
 # Where the APIs that have tools put a tool's schema.
 TOOL_SCHEMA_KEYS = (
@@ -26,9 +33,7 @@ class CallSyntax(NamedTuple):
     """All that it takes to read a request's calls."""
 
     form: ToolFormat
-    # Where strings have no quotes, `7` may be either. For each tool and argument, the kinds of literal
-    # that such a text is taken for; all of them for an argument that isn't listed. The grammar keeps to it.
-    kinds: Mapping[str, Mapping[str, list[str]]]
+    kinds: Mapping[str, ArgumentKinds]  # by tool, where the format has tags. The grammar keeps to them
 
     @classmethod
     def of(cls, form: ToolFormat, schemas: Mapping[str, dict[str, Any]]) -> Self:
@@ -37,7 +42,8 @@ class CallSyntax(NamedTuple):
     @classmethod
     def decode(cls, text: str) -> Self:
         fields = json.loads(text)
-        return cls(ToolFormat.from_dict(fields["form"]), fields["kinds"])
+        kinds = {name: ArgumentKinds(*each) for name, each in fields["kinds"].items()}
+        return cls(ToolFormat.from_dict(fields["form"]), kinds)
 
     def encode(self) -> str:
         return json.dumps({"form": self.form.to_dict(), "kinds": self.kinds})
@@ -81,13 +87,21 @@ def has_no_parameters(schema: dict[str, Any]) -> bool:
     return schema.keys() <= _SAYING_NOTHING and not schema.get("properties") and not schema.get("required")
 
 
-def _argument_kinds(root: dict[str, Any]) -> dict[str, list[str]]:
+def _argument_kinds(root: dict[str, Any]) -> ArgumentKinds:
     found: dict[str, frozenset[str]] = {}
     for schema in _alternatives(root, root):
         properties = schema.get("properties")
         for key, value in properties.items() if isinstance(properties, dict) else ():
             found[key] = found.get(key, frozenset()) | _kinds(value, root, [_MAX_FOLLOWED])
-    return {key: sorted(kinds) for key, kinds in found.items()}
+    by_pattern = root.get("patternProperties")
+    others = [
+        root.get("additionalProperties"),
+        *(by_pattern.values() if isinstance(by_pattern, dict) else ()),
+    ]
+    return ArgumentKinds(
+        {key: sorted(kinds) for key, kinds in found.items()},
+        sorted(_kinds({"anyOf": others}, root, [_MAX_FOLLOWED])),
+    )
 
 
 def _alternatives(schema: Any, root: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -102,6 +116,8 @@ def _alternatives(schema: Any, root: dict[str, Any]) -> Iterator[dict[str, Any]]
 def _kinds(schema: Any, root: dict[str, Any], left: list[int]) -> frozenset[str]:
     """Every kind of literal that the schema allows, and perhaps more."""
     left[0] -= 1
+    if schema is False:
+        return frozenset()
     if not isinstance(schema, dict) or left[0] < 0:
         return _EVERY_KIND
     kinds = _EVERY_KIND

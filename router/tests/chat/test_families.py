@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerFast
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.formats.template import ChatTemplate
 from text_generation_router.chat.model import ChatModel, Conversation
+from text_generation_router.frontend.tools import ToolFunction
 from text_generation_router.text.tokenizer import Tokenizer
 from text_generation_server.grammar import GrammarError
 from text_generation_server.grammar.internal import tokens_in
@@ -183,6 +184,18 @@ def test_the_format_is_found_and_a_whole_loop_reaches_the_prompt(chat, name):
     assert "Osl" in ours(chat, loop([("f", '{"city": "Osl')]), [tool("f", awkward, "Does")]).text
 
 
+@pytest.mark.parametrize("name", FORMAT_OF)
+def test_the_system_message_and_a_user_who_cuts_in_reach_the_prompt(chat, name):
+    assert ours(chat, loop(CALLS), TOOLS).text.count("Be brief.") == 1
+    text = ours(chat, [*loop(CALLS), {"role": "user", "content": "In Bergen!"}], TOOLS).text
+    assert text.count("Be brief.") == 1 and text.index("result 1") < text.index("In Bergen!")
+
+
+@pytest.mark.parametrize("name", [name for name in FORMAT_OF if name.endswith("tool_use")])
+def test_a_template_for_tools_may_be_the_only_one(sources, name):
+    assert "Rain?" in ours(load(sources[name], "default"), ASKING, []).text
+
+
 @pytest.mark.parametrize("name", THINKING)
 def test_thinking_is_found(chat, name):
     assert (chat.format.thinking and chat.format.thinking.opening) == THINKING[name]
@@ -250,6 +263,25 @@ def test_harmony_as_the_model_itself_writes_it(chat, name):
     asked = request(chat, tools=[], grammar={"type": "regex", "value": "yes|no"})
     assert taken(asked, thought + "yes") is None
     assert parsed(asked, taken(asked, thought + "<|channel|>final<|message|>yes")) == ("Hm.", "yes", [])
+
+
+@pytest.mark.parametrize("name", ["openai-gpt-oss-120b"])
+@pytest.mark.parametrize("tools", [[], TOOLS])
+def test_no_header_leaks_from_a_reply_that_has_several_or_is_cut_off(chat, name, tools):
+    parts = {"analysis": "Hm.", "commentary": "So:", "final": "Yes"}
+    text = "<|end|><|start|>assistant".join(f"<|channel|>{k}<|message|>{v}" for k, v in parts.items())
+    asked, tokens = request(chat, tools=tools), re.findall(r"<\|\w+\|>|[^<]+", text)
+    assert parsed(asked, text) == ("Hm.", "So:\n\nYes", [])
+    for end in range(len(tokens)):
+        thought, answer, _ = read(asked, tokens[:end])
+        assert "Hm.".startswith(thought) and "So:\n\nYes".startswith(answer)
+
+
+@pytest.mark.parametrize("name", [*SYNTAXES, "Qwen-Qwen3-0.6B"])
+def test_a_name_may_have_the_marks_of_any_script(chat, name):
+    calls, form = [("मौसम", {})], chat.format.tools
+    asked = request_for(form, tools=[tool(ToolFunction(name="मौसम").name, {})], must_call=True)
+    assert parsed(asked, taken(asked, form.write(calls)))[2] == calls
 
 
 WORD = {"type": "string", "maxLength": 6}
@@ -344,6 +376,20 @@ def test_a_text_is_a_literal_only_where_the_schema_allows_that_kind(chat, name):
         call = f"<tool_call>\n<function=f>\n<parameter={key}>\n{text}</parameter>\n</function>\n</tool_call>"
         assert taken(asked, call) == call
         assert parsed(asked, call)[2] == [("f", {key: value})]
+
+
+@pytest.mark.parametrize("name", ["Qwen3-Coder", "GLM-4.7-Flash"])
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"additionalProperties": {"type": "string"}},
+        {"patternProperties": {"^[A-Z]": {"type": "string"}}, "additionalProperties": False},
+    ],
+)
+def test_an_undeclared_key_s_string_may_look_like_a_literal(chat, name, others):
+    form, calls = chat.format.tools, [("env", {"PORT": "8080", "DEBUG": "true", "ARGS": "[a]"})]
+    asked = request_for(form, tools=[tool("env", others)], must_call=True)
+    assert parsed(asked, taken(asked, form.write(calls)))[2] == calls
 
 
 @pytest.mark.parametrize("name", ["Qwen3-Coder"])

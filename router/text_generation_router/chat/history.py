@@ -3,7 +3,9 @@
 import hashlib
 import json
 import re
+from collections import OrderedDict
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from text_generation_proto.formats.chat_format import ChatFormat
@@ -73,6 +75,10 @@ def with_calls(messages: list[Message], form: ChatFormat) -> list[Message]:
     messages = with_short_ids(messages)
     if not form.tools.betweens:
         messages = one_call_a_turn(messages)
+    if not form.shows_system_after_result:
+        messages = _with_system_in_question(messages)
+    if not form.takes_user_after_result:
+        messages = _with_results_answered(messages)
     return [
         _past_calls(each, form)
         if each.get("tool_calls")
@@ -81,6 +87,23 @@ def with_calls(messages: list[Message], form: ChatFormat) -> list[Message]:
         else each
         for each in messages
     ]
+
+
+def _with_system_in_question(messages: list[Message]) -> list[Message]:
+    """Mistral's older templates put it into the last user message, but only if nothing follows that."""
+    if messages[0]["role"] != "system" or messages[-1]["role"] == "user":
+        return messages
+    return with_note(messages[1:], messages[0]["content"], last=True)
+
+
+def _with_results_answered(messages: list[Message]) -> list[Message]:
+    """Mistral's templates want the model to speak between a result and the user, who may have cut in."""
+    turns = messages[:1]
+    for before, message in pairwise(messages):
+        if (before["role"], message["role"]) == ("tool", "user"):
+            turns.append({"role": "assistant", "content": "OK."})
+        turns.append(message)
+    return turns
 
 
 def _past_calls(message: Message, form: ChatFormat) -> Message:
@@ -122,14 +145,18 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
 def one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Each call in a turn of its own, followed by its result. Without matching ids, the order decides."""
     turns: list[Message] = []
-    waiting: list[Message] = []  # calls that have not had their turn
+    waiting: OrderedDict[int, Message] = OrderedDict()  # calls that have not had their turn, by position
+    positions: dict[str, int] = {}
     for message in messages:
         if message["role"] != "tool":
-            turns += waiting
-            waiting = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
+            turns += waiting.values()
+            calls = list(enumerate(message.get("tool_calls", ())))
+            silent = message | dict.fromkeys(message.keys() & {"content", *THOUGHT_KEYS}, "")
+            waiting = OrderedDict((at, (silent if at else message) | {"tool_calls": [c]}) for at, c in calls)
+            positions = {call["id"]: at for at, call in reversed(calls)}
         elif waiting:
-            ids, call_id = [turn["tool_calls"][0]["id"] for turn in waiting], message["tool_call_id"]
-            turns.append(waiting.pop(ids.index(call_id) if call_id in ids else 0))
+            answered = waiting.pop(positions.get(message["tool_call_id"], -1), None)
+            turns.append(answered or waiting.popitem(last=False)[1])
         if message["role"] == "tool" or not waiting:
             turns.append(message)
-    return turns + waiting
+    return [*turns, *waiting.values()]

@@ -141,8 +141,13 @@ class ChatModel:
             return self._templates.render(messages, plain, variables, ask, limits)
 
     def _message_as_text(self, message: Message) -> Message:
-        """Only the model's own words may hold its markers, as where a client replays its thinking."""
+        """Only the model's own words may hold its markers, as where a client replays its thinking.
+
+        Never those that begin another turn: the model may have been asked to repeat them.
+        """
         own = self._tokenizer.as_text(message["content"], keep_markers=message["role"] == "assistant")
+        for marker in self.format.role_markers:
+            own = own.replace(marker, self._tokenizer.as_text(marker))
         return {**self._as_text(message | {"content": ""}), "content": own}
 
     def _as_text(self, value: Any) -> Any:

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from text_generation_proto.formats.calls_reader import CallsReader
+from text_generation_proto.formats.probe import markers
 from text_generation_proto.formats.tagged_reader import read_escaped
 from text_generation_proto.formats.toolset import CallSyntax
 from text_generation_proto.generate_pb2 import Structure
@@ -36,9 +37,16 @@ class ReplyReader:
         if structure.HasField("calls"):
             self._calls = CallsReader(syntax := CallSyntax.decode(structure.calls.syntax))
             triggers += tuple(fence + trigger for fence in syntax.form.fences for trigger in triggers)
-        self._closing = "" if structure.grammar else structure.answer_closing
-        apart = self._closing and not any(self._closing in trigger for trigger in triggers)
-        self._text_ends = markers_of((*triggers, self._closing) if apart else triggers)
+        self._closing = structure.answer_closing
+        self._triggers, ends = triggers, triggers
+        # Where each part of a turn is a message of its own, a further one may go on with the answer.
+        headers = [
+            self._thinking.closing + each for each in structure.answer_openings if self._thinking.closing
+        ]
+        for marker in () if structure.grammar else (*headers, self._closing):
+            if marker and not any(marker in each or each in marker for each in ends):
+                ends += (marker,)
+        self._text_ends = markers_of(ends)
         self._input: _InputReader | None = None
         self._parts: list[ReplyPart] = []
         self._unread = ""
@@ -62,17 +70,17 @@ class ReplyReader:
         return self._parts
 
     def finish(self) -> list[ReplyPart]:
-        rest = self._space + self._unread
-        rest = rest.removesuffix(self._closing) if self._held is PartKind.TEXT else rest
+        """What is held back is text after all, unless it has a whole marker, as a header that was cut off."""
+        rest = "" if markers(self._unread) else self._space + self._unread
         return [ReplyPart(self._held, rest)] if rest and self._held else []
 
     def _go(self, state: Callable[[], bool], held: PartKind | None, skip: int = 0) -> bool:
         self._state, self._held, self._unread, self._space = state, held, self._unread[skip:], ""
         return True
 
-    def _emit_until(self, kind: PartKind, markers: Markers[str]) -> str | None:
-        """Passes on all before the first of `markers`, less white space just before it. Returns that one."""
-        start, end = markers.find(self._unread)
+    def _emit_until(self, kind: PartKind, ends: Markers[str]) -> str | None:
+        """Passes on all before the first of `ends`, less white space just before it. Returns that one."""
+        start, end = ends.find(self._unread)
         text, found = self._unread[:start], self._unread[start:end]
         self._unread = self._unread[start:]
         if solid := text.rstrip():
@@ -123,9 +131,13 @@ class ReplyReader:
         )
 
     def _marked_text(self) -> bool:
-        if (found := self._emit_until(PartKind.TEXT, self._text_ends)) == self._closing:
-            return self._go(self._marked_text, PartKind.TEXT, len(found))
-        return bool(found) and self._go(self._call, None)
+        if (found := self._emit_until(PartKind.TEXT, self._text_ends)) is None:
+            return False
+        if found in self._triggers:
+            return self._go(self._call, None)
+        if found != self._closing:
+            self._parts.append(ReplyPart(PartKind.TEXT, "\n\n"))
+        return self._go(self._marked_text, PartKind.TEXT, len(found))
 
     def _text(self) -> bool:
         if self._unread:

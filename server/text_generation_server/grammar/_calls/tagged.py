@@ -25,14 +25,14 @@ _SCALARS = {
     "number": pattern_of(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?"),
 }
 
+_Kinds = tuple[Mapping[str, Collection[str]], Collection[str]]  # of literals: by key, and for other keys
+
 
 class TaggedArguments(ValueWriter):
     """Writes the outermost object, and leaves the arrays and objects inside it to `inner`."""
 
-    def __init__(
-        self, tags: dict[str, Any], kinds: Mapping[str, Collection[str]], inner: SchemaLowering
-    ) -> None:
-        self._tags, self._kinds, self._inner = tags, kinds, inner
+    def __init__(self, tags: dict[str, Any], kinds: _Kinds, inner: SchemaLowering) -> None:
+        self._tags, (self._kinds, self._other_kinds), self._inner = tags, kinds, inner
         self.algebra, self.numbers = inner.algebra, inner.numbers
         self.key_order, self.steps_for_order, self.tagged = (
             inner.key_order,
@@ -50,9 +50,7 @@ class TaggedArguments(ValueWriter):
         self._values: dict[tuple[Node, tuple[str, ...]], Expr] = {}
 
     @classmethod
-    def write(
-        cls, tags: dict[str, Any], kinds: Mapping[str, Collection[str]], inner: SchemaLowering, root: Node
-    ) -> Expr:
+    def write(cls, tags: dict[str, Any], kinds: _Kinds, inner: SchemaLowering, root: Node) -> Expr:
         writer = cls(tags, kinds, inner)
         options = alt(map(writer.shape, inner.algebra.shapes(root)))
         inner.left_out = inner.left_out or writer.left_out
@@ -66,10 +64,10 @@ class TaggedArguments(ValueWriter):
         return self._inner.keeps_to_listed_keys(shape)
 
     def value(self, node: Node) -> Expr:
-        return self._value(node, _KINDS)
+        return self._value(node, self._other_kinds)
 
     def member(self, name: str, node: Node) -> Expr:
-        if (value := self._value(node, self._kinds.get(name, _KINDS))) is NOTHING:
+        if (value := self._value(node, self._kinds.get(name, self._other_kinds))) is NOTHING:
             return NOTHING
         end = self._tags["key_end"]
         if (name + end).index(end) < len(name) or name.startswith((")", "}")):
