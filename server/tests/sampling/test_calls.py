@@ -19,7 +19,7 @@ PIECES = [*(bytes([byte]) for byte in range(256)), b"", b'{"', b"}\n", b"},", b'
 VOCABULARY = Vocabulary(PIECES, eos_token_ids=EOS)
 CHOOSER = HeterogeneousNextTokenChooser(ops_for("torch"), VOCABULARY, GAMMA, DELTA)
 TOOLS = [tool("say", {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]})]
-PARALLEL = {name: form for name, form in FORMATS.items() if form.between is not None}
+PARALLEL = {name: form for name, form in FORMATS.items() if form.betweens}
 
 pytestmark = [
     pytest.mark.parametrize("form", PARALLEL.values(), ids=PARALLEL),
@@ -62,7 +62,7 @@ def generate(form, script, shortcuts, replay=(), budget=999, steered=False, **sa
 
 
 def then_words(form, *texts):
-    return form.write(calls(*texts)).removesuffix(form.end) + form.between + "Done."
+    return form.write(calls(*texts)).removesuffix(form.ends[0]) + form.betweens[0] + "Done."
 
 
 def test_a_model_that_wants_words_gets_no_further_call(form, shortcuts):
@@ -72,7 +72,8 @@ def test_a_model_that_wants_words_gets_no_further_call(form, shortcuts):
 
 
 def test_the_model_decides_after_the_blank_line_that_it_wants(form, shortcuts):
-    first, second = (form.head("say") + f'{{"text": "{text}"}}' + form.after + form.between for text in "ab")
+    alone = form._replace(starts=("",), ends=form.betweens)
+    first, second = (alone.write(calls(text)) for text in "ab")
     for rest, made in (("\n" + second, ["a", "b"]), ("\n", ["a"]), ("\n" * 9 + second, ["a"])):
         script = form.starts[0] + first + rest + "Done."
         texts, tokens = generate(form, script, shortcuts)
@@ -89,7 +90,7 @@ def test_only_a_loop_is_ended_and_then_it_is_marked(form, shortcuts, wanted, cou
 
 @pytest.mark.parametrize("blank", ["", "\n"])
 def test_a_loop_ends_with_whole_calls_within_any_budget(form, shortcuts, blank):
-    script = form._replace(between=form.between + blank).write(calls(*"a" * 9))
+    script = form._replace(betweens=(form.betweens[0] + blank,)).write(calls(*"a" * 9))
     three = len(generate(form, then_words(form, *"aaa"), shortcuts)[1])
     for budget in (three - 3, three, three + 2, three + 4, three + 20):
         made, _ = generate(form, script, shortcuts, budget=budget, steered=True)
