@@ -190,6 +190,10 @@ def test_a_prompt_that_is_too_long_is_counted_but_not_answered(server):
             {"messages": user([NOTES | {"source": {"type": "url", "url": "a"}}])},
             "`messages.0.content.0.source`",
         ),
+        (
+            {"messages": used(content=[{"type": "input_image", "image_url": "data:image/png;base64,AAAA"}])},
+            "`messages.2.content.0.content.0`: the type",
+        ),
         ({"system": [USE]}, "`system.0`"),
         ({"stop_sequences": ["a"] * 65}, "`stop_sequences` is 65"),
         (

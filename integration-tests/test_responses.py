@@ -293,6 +293,13 @@ def test_references_count_towards_the_size_of_a_body(server):
         ({"input": [{"type": "web_search_call"}]}, "input.0", "not supported"),
         ({"input": [CALL | {"call_id": None}]}, "input.0", "needs `call_id`"),
         ({"input": user([{"type": "input_file", "file_id": "a"}])}, "input.0.content.0", "input_file"),
+        *(
+            ({"input": [CALL, result([part])]}, "input.1.output.0", "not supported")
+            for part in (
+                {"type": "input_audio", "audio_url": "data:audio/wav;base64,AAAA"},
+                {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
+            )
+        ),
         ({"max_output_tokens": 0}, "max_output_tokens", "greater than"),
         ({"input": "a " * 1500, "max_output_tokens": 1000}, "max_output_tokens", "context_length_exceeded"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "`text.format.schema` is missing"),

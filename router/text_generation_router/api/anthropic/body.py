@@ -61,11 +61,6 @@ class ContentBlock(TypedObject):
         "tool_addition": ("tool",),
         "tool_removal": ("tool",),
     }
-    media: ClassVar = {
-        **dict.fromkeys(("document", "search_result"), ("source",)),
-        "image": ("source", "data"),
-        "tool_reference": ("tool_name",),
-    }
 
     text: str | None = None
     source: BlockSource | str | None = None
@@ -87,7 +82,15 @@ class ContentBlock(TypedObject):
     @classmethod
     def _any_result(cls, given: Any, info: ValidationInfo) -> Any:
         is_result = info.data.get("type") == "tool_result"
-        return result_content(given, cls.is_media) if is_result and given != [] else given
+        return result_content(given, _is_block) if is_result and given != [] else given
+
+
+def _is_block(item: Any) -> bool:
+    """One that only this protocol has. A tool's own data may have such a `type` too."""
+    match item:
+        case {"type": "document" | "search_result", "source": _} | {"type": "tool_reference", "tool_name": _}:
+            return True
+    return False
 
 
 class InputMessage(StrictModel):

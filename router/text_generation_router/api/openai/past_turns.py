@@ -8,6 +8,8 @@ from typing import Any
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _TEXT_KEYS = frozenset({"type", "text", "annotations", "cache_control", "citations", "meta", "_meta"})
 _TEXT_KEYS |= {"logprobs", "prompt_cache_breakpoint"}  # in the Responses API
+_MEDIA_TYPES = ("image_url", "input_image", "input_audio", "input_file")
+_MEDIA_KEYS = frozenset({"image_url", "input_audio", "audio_url", "file_id", "file_data", "file_url"})
 _RESULT_ROLES = ("tool", "function", "ipython")
 # LangChain keeps a turn's calls among its parts as well as in `tool_calls`.
 _CALL_TYPES = ("tool_use", "tool_call", "function_call")
@@ -25,7 +27,7 @@ _REASONING_KEYS = (
 def respell_message(given: dict[str, Any]) -> dict[str, Any]:
     role, content = given.get("role"), given.get("content")
     if role in _RESULT_ROLES:
-        content = result_content(content, _is_media) if "content" in given else ""
+        content = result_content(content) if "content" in given else ""
     if isinstance(content, dict):
         content = [content]
     if isinstance(content, list):
@@ -59,8 +61,12 @@ def _part(part: Any) -> Any:
     return part | {"type": "text"} if _type_of(part) in _TEXT_TYPES else part
 
 
-def result_content(value: Any, is_media: Callable[[Any], bool]) -> Any:
+def result_content(value: Any, is_other_part: Callable[[Any], bool] = lambda item: False) -> Any:
     """Whatever is not text or content parts is the tool's own data, which the model reads as JSON."""
+
+    def is_media(item: Any) -> bool:
+        return _is_media(item) or is_other_part(item)
+
     if isinstance(value, str):
         return value
     items = value if isinstance(value, list) else [value]
@@ -79,11 +85,11 @@ def _is_text(item: Any) -> bool:
 
 
 def _is_media(item: Any) -> bool:
-    """Those that a chat can't take are refused, as their base64 would otherwise fill the prompt."""
+    """Those that a route can't take are refused, as their base64 would otherwise fill the prompt."""
     kind = _type_of(item)
     if kind in ("image", "audio"):
         return "data" in item or "base64" in item or isinstance(item.get("source"), dict)
-    return kind in ("image_url", "input_audio") and kind in item
+    return kind in _MEDIA_TYPES and not _MEDIA_KEYS.isdisjoint(item)
 
 
 def _first_text(values: list[Any]) -> str:

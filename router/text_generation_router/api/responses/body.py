@@ -20,10 +20,6 @@ class ItemPart(TypedObject):
         "refusal": ("refusal",),
         "input_image": ("image_url",),
     }
-    media: ClassVar = {
-        **dict.fromkeys(("input_image", "input_file"), ("image_url", "file_id", "file_data", "file_url")),
-        "image": ("data",),
-    }
 
     text: str | None = None
     refusal: str | None = None
@@ -82,7 +78,7 @@ class InputItem(TypedObject):
     @field_validator("output", mode="before")
     @classmethod
     def _any_result(cls, given: Any) -> Any:
-        return result_content(given, ItemPart.is_media)
+        return result_content(given)
 
 
 class ChosenTool(StrictModel):

@@ -30,21 +30,12 @@ class TypedObject(StrictModel):
     """An object whose `type` decides which of its fields it needs."""
 
     needs: ClassVar[Mapping[str, tuple[str, ...]]]
-    media: ClassVar[
-        Mapping[str, tuple[str, ...]]
-    ] = {}  # types in a result, and fields that they are known by
 
     type: str
 
     @classmethod
     def type_of(cls, given: dict[str, Any]) -> Any:
         return given.get("type")
-
-    @classmethod
-    def is_media(cls, given: Any) -> bool:
-        """Whether this is a part other than text. A tool's own data may have such a `type` too."""
-        kind = given.get("type") if isinstance(given, dict) else None
-        return isinstance(kind, str) and any(name in given for name in cls.media.get(kind, ()))
 
     @model_validator(mode="before")
     @classmethod
