@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
@@ -115,7 +116,26 @@ def to_conversation(body: ChatBody, spec: OutputSpec) -> Conversation:
     if spec.thinking_budget == 0:
         variables["enable_thinking"] = False
     messages = [_message(message, f"messages.{index}") for index, message in enumerate(body.messages)]
+    _order_results(messages)
     return Conversation(messages, spec.tools, hint, variables | (body.chat_template_kwargs or {}))
+
+
+def _order_results(messages: list[Message]) -> None:
+    """Most templates write no ids, so results must follow their calls directly, and in the same order.
+
+    Those whose ids don't tell their calls stay where they are, as do images, which are matched by order too.
+    """
+    turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    for turn, end in pairwise([*turns, len(messages)]):
+        calls, after = messages[turn].get("tool_calls", ()), messages[turn + 1 : end]
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        if len(places) == len(calls) and all(
+            each.get("tool_call_id") in places and IMAGE_MARK not in each["content"]
+            for each in after
+            if each["role"] == "tool"
+        ):
+            order = [places[each["tool_call_id"]] if each["role"] == "tool" else len(calls) for each in after]
+            messages[turn + 1 : end] = [after[at] for at in sorted(range(len(after)), key=order.__getitem__)]
 
 
 def _hint(body: ChatBody, spec: OutputSpec) -> Hint:

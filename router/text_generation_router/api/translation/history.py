@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 _PACKED = "text:"
@@ -41,8 +42,8 @@ class History:
     def __init__(self) -> None:
         self.paths: dict[str, str] = {}  # for a place in the messages, where it came from
         self._messages: list[dict[str, Any]] = []
-        self._called: dict[str, str] = {}  # the tool, by the id of its call
-        self._result_images: list[ImagePart] = []
+        self._called: dict[str, tuple[int, str]] = {}  # by a call's id: its place in its turn, and its tool
+        self._result_images: list[tuple[int, ImagePart]] = []  # each with that place
 
     def add(self, role: str, parts: Sequence[Part], path: str, continues: bool = False) -> None:
         """A message that `continues` the one before it gets no blank line between them."""
@@ -63,13 +64,14 @@ class History:
         kind, key = ("custom", "input") if custom else ("function", "arguments")
         calls = self._turn("assistant", path).setdefault("tool_calls", [])
         calls.append({"id": call_id, "type": kind, kind: {"name": name, key: given}})
-        self._called[call_id] = name[:_LONGEST_NAME]
+        self._called[call_id] = len(calls), name[:_LONGEST_NAME]
 
     def add_result(self, call_id: str, parts: Sequence[Part], path: str) -> None:
         """Few templates write an image in a result, so those follow the results, as the user's."""
-        self._open("tool", path).update(tool_call_id=call_id, name=self._called.get(call_id))
+        place, name = self._called.get(call_id, (0, None))
+        self._open("tool", path).update(tool_call_id=call_id, name=name)
         self._write([part for part in parts if isinstance(part, str)], "\n")
-        self._result_images += [part for part in parts if isinstance(part, ImagePart)]
+        self._result_images += [(place, part) for part in parts if isinstance(part, ImagePart)]
 
     def end_turn(self, path: str) -> None:
         """Has a last message of the assistant answered, where the chat route would continue it."""
@@ -94,7 +96,7 @@ class History:
         return self._messages[-1]
 
     def _show_result_images(self) -> None:
-        if images := self._result_images:
+        if images := [image for _, image in sorted(self._result_images, key=itemgetter(0))]:
             self._result_images = []
             self.add("user", images, images[0].path)
 
