@@ -28,6 +28,10 @@ def said(role, content):
     return {"role": role, "content": content}
 
 
+def fleeting(content):
+    return said("system", content) | {"clear_at": "next_user_message"}
+
+
 def text(words):
     return {"type": "text", "text": words, "cache_control": {"type": "ephemeral"}}
 
@@ -58,6 +62,11 @@ def count(server, messages, **body):
             {"messages": [*user(QUESTION), said("assistant", [text("It is")])]},
             [*user(QUESTION), said("assistant", "It is")],
         ),
+        (
+            {"messages": [*user("A"), fleeting("B"), said("assistant", "C"), *user("D"), fleeting("E")]},
+            [*user("A"), said("assistant", "C"), *user("D\n\nE")],
+        ),
+        ({"messages": [*user("A"), {"role": "system", "output_config": {"effort": "low"}}]}, user("A")),
         ({"messages": used(text("And?"), content=[text("9")])}, [*CALLED, said("tool", "9"), *user("And?")]),
         ({"messages": used(content="No sky", is_error=True)}, [*CALLED, said("tool", "Error:\nNo sky")]),
         ({"messages": used(content={"é": [1]})}, [*CALLED, said("tool", '{"é": [1]}')]),
@@ -121,7 +130,14 @@ def test_a_deferred_tool_is_shown_once_something_refers_to_it(server):
     added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": TOOL}}
     removed = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "weather"}}
     assert count(server, [*user("A"), said("system", [added])]) == shown
+    assert count(server, [*user("A"), said("system", [added])], tools=[{"name": "weather"}]) == shown
     assert count(server, [*user("A"), said("system", [added, removed])]) == count(server, user("A"))
+
+
+def test_the_model_sees_a_tools_examples(server):
+    described = TOOL | {"description": 'Finds it\nExample input: {"unit": "C"}'}
+    shown = count(server, user("A"), tools=[TOOL | {"input_examples": [{"unit": "C"}]}])
+    assert shown == count(server, user("A"), tools=[described]) > count(server, user("A"), tools=[TOOL])
 
 
 def test_formats_and_the_chat_routes_further_fields_are_enforced(server):
@@ -204,6 +220,23 @@ def test_a_prompt_that_is_too_long_is_counted_but_not_answered(server):
         ({"tools": [TOOL | {"input_schema": {"type": "thing"}}]}, "`input_schema`"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "other"}}, "`tool_choice` names 'other'"),
         ({"output_config": {"format": {"type": "json_schema"}}}, "`output_config.format.schema` is missing"),
+        ({"tool_choice": {"type": "any"}}, '`tool_choice` is "any"'),
+        ({"tools": [TOOL | {"allowed_callers": ["code_execution_20260120"]}]}, "`tools.0.allowed_callers`"),
+        ({"messages": [{"role": "user"}]}, "`messages.0.content` is missing"),
+        ({"messages": CALLED}, "`tool_calls` is not supported"),
+        (
+            {"messages": [*user("A"), {"role": "system", "output_config": {"effort": "some"}}]},
+            "`messages.1.output_config.effort`",
+        ),
+        (
+            {"output_config": {"task_budget": {"type": "tokens", "total": 9}}},
+            "`task_budget` is not supported",
+        ),
+        (
+            {"output_format": {"type": "json_object"}, "output_config": {"format": {"type": "regex"}}},
+            "`output_config.format` or `output_format`",
+        ),
+        ({"top_n_tokens": 2}, "`top_n_tokens` is not supported"),
         ({"sytem": "Be brief."}, "did you mean `system`"),
         ({"mcp_servers": [{"name": "a"}]}, "`mcp_servers` is not supported"),
     ],

@@ -90,6 +90,10 @@ def assert_as_chat(server, body, messages, **fields):
             },
             [*user("A"), said("assistant", "B"), *user("C")],
         ),
+        (
+            {"input": [*user("A"), CALL, said("developer", "B"), result("9")]},
+            [*user("A"), said("assistant", "", tool_calls=[CHAT_CALL]), said("tool", "9"), *user("B")],
+        ),
         *(
             (
                 {"input": [*user("A"), CALL, result(output)]},
@@ -323,6 +327,16 @@ def test_references_count_towards_the_size_of_a_body(server):
         ({"grammer": "a"}, "grammer", "did you mean `grammar`"),
         ({"background": True}, "background", "`stream`"),
         ({"n": 2}, "n", "one answer"),
+        ({"options": {"n": 2}}, "options", "fields of their own"),
+        ({"n_probs": 2}, "n_probs", "`top_logprobs`"),
+        ({"prompt_cache_options": {"ttl": "30m", "prewarm": True}}, "prewarm", "`max_output_tokens`"),
+        ({"input": [said("assistant", None, tool_calls=[CHAT_CALL])]}, "input.0", "`function_call`"),
+        ({"tools": [FUNCTION | {"allowed_callers": ["programmatic"]}]}, "tools.0.allowed_callers", "direct"),
+        (
+            {"tools": [FUNCTION], "tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": []}}},
+            "tool_choice",
+            "needs `tools`",
+        ),
     ],
 )
 def test_a_refusal_names_the_callers_own_field(server, body, field, words):

@@ -2,15 +2,16 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from text_generation_router.api.openai.past_turns import is_reasoning, reasoning_in, result_content
 from text_generation_router.api.translation.fields import (
-    ONE_ANSWER,
+    ONLY_IN_CHAT,
     ProtocolBody,
+    ProtocolTool,
     TypedObject,
 )
-from text_generation_router.frontend.fields import CheckedModel, Count, CountOrZero, Items, StrictModel
+from text_generation_router.frontend.fields import CheckedModel, Count, CountOrZero, Items
 from text_generation_router.frontend.unsupported import Unsupported
 
 
@@ -28,15 +29,12 @@ class BlockSource(TypedObject):
     content: "str | Items[ContentBlock] | None" = None
 
 
-class MessagesTool(StrictModel):
-    model_config = ConfigDict(extra="allow")
-
+class MessagesTool(ProtocolTool):
     type: str | None = Field(
         default=None, description="Anthropic's own tools are refused, but for tool search"
     )
-    name: str | None = None
-    description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: Items[dict[str, Any]] | None = Field(default=None, description="They end the description")
     defer_loading: bool | None = Field(default=None, description="Hidden until a block refers to it")
 
 
@@ -93,23 +91,6 @@ def _is_block(item: Any) -> bool:
     return False
 
 
-class InputMessage(StrictModel):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[ContentBlock]
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _any_reasoning(cls, given: Any, info: ValidationInfo) -> Any:
-        if info.data.get("role") != "assistant" or not isinstance(given, list):
-            return given
-        return [
-            {"type": "thinking", "thinking": reasoning_in(part), "signature": part.get("signature")}
-            if is_reasoning(part)
-            else part
-            for part in given
-        ]
-
-
 class MessagesToolChoice(TypedObject):
     needs: ClassVar = {"auto": (), "any": (), "tool": ("name",), "none": ()}
 
@@ -124,21 +105,50 @@ class ThinkingConfig(TypedObject):
     display: str | None = Field(default=None, description='With "omitted", only the signature holds it')
 
 
-class OutputConfig(CheckedModel):
+class TurnConfig(CheckedModel):
+    refused: ClassVar = {
+        "format": Unsupported("put it into the `output_config` beside `messages`"),
+        "task_budget": Unsupported("use `max_tokens`"),
+    }
+
+    effort: str | None = None
+
+
+class OutputConfig(TurnConfig):
     format: dict[str, Any] | None = Field(
         default=None, description='`{"type": "json_schema", "schema": ...}`, or any grammar'
     )
-    effort: str | None = None
+
+
+class InputMessage(CheckedModel):
+    refused: ClassVar = {"tool_calls": Unsupported("make each a block of the type `tool_use`")}
+
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[ContentBlock] | None = Field(default=None, description="Only `system` may lack it")
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: TurnConfig | None = Field(default=None, description="The last one replaces the body's")
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _any_reasoning(cls, given: Any, info: ValidationInfo) -> Any:
+        if info.data.get("role") != "assistant" or not isinstance(given, list):
+            return given
+        return [
+            {"type": "thinking", "thinking": reasoning_in(part), "signature": part.get("signature")}
+            if is_reasoning(part)
+            else part
+            for part in given
+        ]
 
 
 class CountTokensBody(ProtocolBody):
     """The chat route's further fields, such as `grammar` and `warpers`, work here too."""
 
     refused: ClassVar = {
-        **ONE_ANSWER,
+        **ONLY_IN_CHAT,
         **dict.fromkeys(("mcp_servers", "container"), Unsupported("run the tools in your client")),
         **dict.fromkeys(("thread", "compaction", "resumption"), Unsupported("send all of the `messages`")),
-        **dict.fromkeys(("logprobs", "top_logprobs", "n_probs"), Unsupported("use /v1/chat/completions")),
+        "top_logprobs": ONLY_IN_CHAT["logprobs"],
     }
 
     messages: Annotated[Items[InputMessage], Field(min_length=1)]

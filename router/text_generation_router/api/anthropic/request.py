@@ -1,11 +1,13 @@
 """Rewrites a request for a message as a chat."""
 
+import json
 from typing import Any
 
 from text_generation_router.api.anthropic.body import (
     BlockSource,
     ContentBlock,
     CountTokensBody,
+    InputMessage,
     MessagesBody,
     MessagesTool,
 )
@@ -16,26 +18,33 @@ from text_generation_router.errors import InvalidRequest, ToolError
 # Claude Code opens its system prompt with this line for Anthropic's billing. It differs between
 # conversations, so all that follows it would miss the prefix cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
-_ASKS_FOR_THINKING = ("thinking_budget", "reasoning_effort", "reasoning", "enable_thinking", "think")
+_ASKS_FOR_THINKING = (
+    *("thinking_budget", "thinking_token_budget", "reasoning_budget"),
+    *("reasoning_effort", "reasoning", "enable_thinking", "thinking", "think"),
+)
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def to_chat(body: CountTokensBody, size: int, model_thinks: bool) -> ChatRequest:
-    chat, reader = ChatRequest(body, size), _BlockReader(body)
+    chat, reader = ChatRequest(body, size), _BlockReader()
     if isinstance(system := body.system, list):
         system = [block for block in system if not _is_billing_line(block)]
     reader.history.add("system", reader.parts(system or "", "system"), "system")
+    effort = body.output_config and body.output_config.effort, "output_config.effort"
+    last_asked = max((at for at, message in enumerate(body.messages) if message.role == "user"), default=0)
     for index, message in enumerate(body.messages):
-        reader.read(message.role, message.content, f"messages.{index}")
+        if message.clear_at != "next_user_message" or index >= last_asked:
+            reader.read(message, f"messages.{index}")
+        if message.output_config and message.output_config.effort:
+            effort = message.output_config.effort, f"messages.{index}.output_config.effort"
     chat.set_messages(reader.history, "messages")
     _set_tools(chat, body, reader)
     if model_thinks:  # any other keeps within every budget
         _set_thinking(chat, body)
     chat.set("stop", body.stop_sequences, "stop_sequences")
     chat.set_format(body.output_format, "output_format")
-    if body.output_config:
-        chat.set_format(body.output_config.format, "output_config.format")
-        chat.set("reasoning_effort", body.output_config.effort, "output_config.effort")
+    chat.set_format(body.output_config.format if body.output_config else None, "output_config.format")
+    chat.set("reasoning_effort", *effort)
     if isinstance(body, MessagesBody):
         chat.set("max_tokens", body.max_tokens, "max_tokens")
     return chat
@@ -44,14 +53,17 @@ def to_chat(body: CountTokensBody, size: int, model_thinks: bool) -> ChatRequest
 class _BlockReader:
     """Gathers the history, and what its blocks say about the tools."""
 
-    def __init__(self, body: CountTokensBody) -> None:
+    def __init__(self) -> None:
         self.history = History()
-        self.tools = [(f"tools.{index}", tool) for index, tool in enumerate(body.tools or ())]
+        self.defined: dict[str | None, tuple[str, MessagesTool]] = {}  # by name, each with its path
         self.shown: dict[str | None, bool] = {}  # by name, where a block has decided it
 
-    def read(self, role: str, content: str | list[ContentBlock], path: str) -> None:
-        if isinstance(content, str):
-            return self.history.add(role, [content], path)
+    def read(self, message: InputMessage, path: str) -> None:
+        role, content = message.role, message.content
+        if content is None and role != "system":
+            raise InvalidRequest(f"`{path}.content` is missing", f"{path}.content")
+        if not isinstance(content, list):
+            return self.history.add(role, [content or ""], path)
         parts: list[Part] = []
         for number, block in enumerate(content):
             place = f"{path}.content.{number}"
@@ -63,7 +75,7 @@ class _BlockReader:
                 self.history.add_result(str(block.tool_use_id), self._result(block, place), place)
             elif block.type in ("tool_addition", "tool_removal") and (change := block.tool):
                 if change.definition:
-                    self.tools.append((f"{place}.tool.definition", change.definition))
+                    self.defined[change.definition.name] = f"{place}.tool.definition", change.definition
                 self.shown[(change.definition or change).name] = block.type == "tool_addition"
             else:
                 parts += self._block_parts(block, place)
@@ -111,11 +123,21 @@ def _is_search(tool: MessagesTool) -> bool:
     return (tool.type or "").startswith("tool_search_tool_")
 
 
+def _function(tool: MessagesTool) -> dict[str, Any]:
+    function = tool.model_dump(exclude_unset=True, exclude={"type", "input_examples"})
+    if examples := tool.input_examples:
+        lines = [f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in examples]
+        function["description"] = "\n".join([tool.description or "", *lines]).lstrip()
+    return function
+
+
 def _set_tools(chat: ChatRequest, body: CountTokensBody, reader: _BlockReader) -> None:
     """In place of Anthropic's search among deferred tools, the model is shown them all."""
-    choice, shows_all = body.tool_choice, any(_is_search(tool) for _, tool in reader.tools)
+    listed = [(f"tools.{index}", tool) for index, tool in enumerate(body.tools or ())]
+    listed = [*(each for each in listed if each[1].name not in reader.defined), *reader.defined.values()]
+    choice, shows_all = body.tool_choice, any(_is_search(tool) for _, tool in listed)
     tools: list[dict[str, Any]] = []
-    for path, tool in reader.tools:
+    for path, tool in listed:
         if _is_search(tool):
             continue
         if tool.type not in (None, "custom"):
@@ -128,7 +150,9 @@ def _set_tools(chat: ChatRequest, body: CountTokensBody, reader: _BlockReader) -
         if reader.shown.get(tool.name, shows_all or is_named or not tool.defer_loading):
             place = f"tools.{len(tools)}.function"
             chat.paths |= {place: path, f"{place}.parameters": f"{path}.input_schema"}
-            tools.append({"function": tool.model_dump(exclude_unset=True, exclude={"type"})})
+            tools.append({"function": _function(tool)})
+    if choice and choice.type == "any" and not tools:
+        raise ToolError('`tool_choice` is "any", but `tools` shows the model none', "tools")
     chat.set("tools", tools, "tools")
     if "parameters" not in chat.fields:
         chat.paths["parameters"] = "input_schema"  # as a refused schema is named
@@ -141,10 +165,9 @@ def _set_tools(chat: ChatRequest, body: CountTokensBody, reader: _BlockReader) -
 
 def _set_thinking(chat: ChatRequest, body: CountTokensBody) -> None:
     """It is off unless asked for, as clients then take the first block for the answer."""
-    variables = chat.fields.get("chat_template_kwargs")
     if body.thinking is None:
-        asked = any(chat.fields.get(name) is not None for name in _ASKS_FOR_THINKING)
-        if not (asked or (isinstance(variables, dict) and variables.get("enable_thinking"))):
+        variables = given if isinstance(given := chat.fields.get("chat_template_kwargs"), dict) else {}
+        if not any(chat.fields.get(name) is not None or variables.get(name) for name in _ASKS_FOR_THINKING):
             chat.set("thinking_budget", 0, "thinking")
     elif body.thinking.type == "disabled":
         chat.set("thinking_budget", 0, "thinking")

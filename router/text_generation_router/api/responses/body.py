@@ -1,13 +1,14 @@
 """The body of a request for a response."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from text_generation_router.api.openai.past_turns import respell_message, result_content
 from text_generation_router.api.translation.fields import (
-    ONE_ANSWER,
+    ONLY_IN_CHAT,
     ProtocolBody,
+    ProtocolTool,
     TypedObject,
 )
 from text_generation_router.frontend.fields import CheckedModel, Items, StrictModel
@@ -27,12 +28,8 @@ class ItemPart(TypedObject):
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
-class ResponsesTool(StrictModel):
-    model_config = ConfigDict(extra="allow")
-
+class ResponsesTool(ProtocolTool):
     type: str = Field(description="function, custom or namespace. OpenAI's built-in tools are left out")
-    name: str | None = None
-    description: str | None = None
     parameters: dict[str, Any] | None = Field(default=None, description="A function's JSON Schema")
     format: dict[str, Any] | None = Field(default=None, description="A custom tool's grammar")
     tools: "Items[ResponsesTool] | None" = Field(default=None, description="Those of a namespace")
@@ -73,7 +70,13 @@ class InputItem(TypedObject):
     @model_validator(mode="before")
     @classmethod
     def _as_replayed(cls, given: Any) -> Any:
-        return respell_message(given) if isinstance(given, dict) and "role" in given else given
+        if not (isinstance(given, dict) and "role" in given):
+            return given
+        if given.get("tool_calls"):
+            raise ValueError(
+                "`tool_calls` is not supported here; make each an item of the type `function_call`"
+            )
+        return respell_message(given)
 
     @field_validator("output", mode="before")
     @classmethod
@@ -94,6 +97,12 @@ class ResponsesToolChoice(ChosenTool):
     mode: Literal["auto", "required"] | None = None
     tools: Items[ChosenTool] | None = None
 
+    @model_validator(mode="after")
+    def _check_allowed(self) -> Self:
+        if self.type == "allowed_tools" and self.tools is None:
+            raise ValueError("the type 'allowed_tools' needs `tools`, beside `type`")
+        return self
+
 
 class TextConfig(CheckedModel):
     format: dict[str, Any] | None = Field(
@@ -103,16 +112,23 @@ class TextConfig(CheckedModel):
 
 
 class ReasoningConfig(CheckedModel):
-    refused: ClassVar = dict.fromkeys(("max_tokens", "enabled"), Unsupported("use `thinking_budget`", ()))
+    refused: ClassVar = {
+        **dict.fromkeys(("max_tokens", "enabled"), Unsupported("use `thinking_budget`", ())),
+        "exclude": Unsupported("skip the items of the type `reasoning`"),
+    }
 
     effort: str | None = None
+
+
+class CacheOptions(CheckedModel):
+    refused: ClassVar = {"prewarm": Unsupported("set `max_output_tokens` to 1")}
 
 
 class ResponsesBody(ProtocolBody):
     """The chat route's further fields, such as `grammar` and `warpers`, work here too."""
 
     refused: ClassVar = {
-        **ONE_ANSWER,
+        **ONLY_IN_CHAT,
         "background": Unsupported("use `stream`"),
         "conversation": Unsupported("use `previous_response_id`"),
         **dict.fromkeys(("prompt", "messages"), Unsupported("use `instructions` and `input`")),
@@ -130,6 +146,7 @@ class ResponsesBody(ProtocolBody):
     tool_choice: Literal["auto", "required", "none"] | ResponsesToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning: ReasoningConfig | None = None
+    prompt_cache_options: CacheOptions | None = Field(default=None, description="Has no effect")
     include: Items[str] | None = None
     top_logprobs: int | None = None
     metadata: Annotated[dict[str, str], Field(fail_fast=True)] | None = None

@@ -3,15 +3,23 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from text_generation_router.api.openai.messages import ChatBody
-from text_generation_router.frontend.fields import CheckedModel, StrictModel
-from text_generation_router.frontend.unsupported import Unsupported
+from text_generation_router.frontend.fields import CheckedModel, Items, StrictModel
+from text_generation_router.frontend.unsupported import OPTIONS, Unsupported
 
-ONE_ANSWER = dict.fromkeys(
-    ("n", "n_cmpl", "num_return_sequences"), Unsupported("a reply holds one answer; use `best_of`", (1,))
-)
+# The chat route takes these, but a reply here would not show what they ask for.
+ONLY_IN_CHAT = {
+    **dict.fromkeys(
+        ("n", "n_cmpl", "num_return_sequences"), Unsupported("a reply holds one answer; use `best_of`", (1,))
+    ),
+    **dict.fromkeys(
+        ("logprobs", "n_probs", "return_k_alternatives", "top_n_tokens"),
+        Unsupported("use `top_logprobs` on /v1/responses"),
+    ),
+    "options": OPTIONS["options"],  # Ollama's, which may hold any of those
+}
 
 
 class ProtocolBody(CheckedModel):
@@ -24,6 +32,23 @@ class ProtocolBody(CheckedModel):
     stream: bool | None = None
     temperature: float | None = Field(default=None, description="0 is greedy")
     top_p: float | None = None
+
+
+class ProtocolTool(StrictModel):
+    """The chat route checks its extra fields."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str | None = None
+    description: str | None = None
+    allowed_callers: Items[str] | None = None
+
+    @field_validator("allowed_callers")
+    @classmethod
+    def _check_callers(cls, given: list[str] | None) -> list[str] | None:
+        if given and "direct" not in given:
+            raise ValueError('no code runs here that could call it; add "direct", or leave the tool out')
+        return given
 
 
 class TypedObject(StrictModel):

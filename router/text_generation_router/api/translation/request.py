@@ -35,7 +35,7 @@ class ChatRequest:
         if value is None:
             return
         if self.fields.get(field) not in (None, value):
-            raise InvalidRequest(f"give `{path}` or `{field}`, not both", path)
+            raise InvalidRequest(f"give `{path}` or `{self._origin(field)}`, not both", path)
         self.fields[field], self.paths[field] = value, path
 
     def set_messages(self, history: History, path: str) -> None:
