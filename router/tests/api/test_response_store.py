@@ -43,6 +43,14 @@ def test_a_caller_who_fills_the_store_loses_only_their_own():
     ]
 
 
+def test_one_response_displaces_those_of_very_many_callers():
+    store, callers = ResponseStore(40_000 * 1100, 60), [b"%d" % number for number in range(40_000)]
+    for caller in callers:
+        store.put(caller, "a", response(1100))
+    assert store.put(b"new", "a", response(30_000 * 1100))
+    assert sum(holds(store, caller, "a") for caller in callers) == 10_000
+
+
 def test_the_store_keeps_within_its_bytes_and_leaves_nothing_behind():
     draw, now, kept = random.Random(0), [0], {}
     store = ResponseStore(20_000, 25, lambda: now[0])

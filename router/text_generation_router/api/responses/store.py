@@ -1,5 +1,6 @@
 """Keeps responses in memory, for their callers to read or continue."""
 
+import heapq
 import secrets
 import time
 from collections import Counter, OrderedDict
@@ -58,9 +59,8 @@ class ResponseStore:
         self.expire()
         self._held[caller] += size
         self._bytes += size
-        while self._bytes > self.max_bytes:
-            holder = max(self._by_caller, key=self._held.__getitem__)
-            self._remove(holder, next(iter(self._by_caller[holder])))
+        if self._bytes > self.max_bytes:
+            self._make_room()
         self._by_caller.setdefault(caller, OrderedDict())[response_id] = response
         self._expiries[caller, response_id] = self._clock() + self._seconds
         return True
@@ -86,6 +86,16 @@ class ResponseStore:
         now = self._clock()
         while self._expiries and self._expiries[oldest := next(iter(self._expiries))] <= now:
             self._remove(*oldest)
+
+    def _make_room(self) -> None:
+        """One large response may displace those of very many callers, so they are ranked only once."""
+        holders = [(-self._held[caller], caller) for caller in self._by_caller]
+        heapq.heapify(holders)
+        while self._bytes > self.max_bytes:
+            _, holder = heapq.heappop(holders)
+            self._remove(holder, next(iter(self._by_caller[holder])))
+            if holder in self._by_caller:
+                heapq.heappush(holders, (-self._held[holder], holder))
 
     def _find(self, caller: bytes, response_id: str) -> StoredResponse | None:
         self.expire()
