@@ -82,15 +82,14 @@ class Ingress:
                         body,
                         prompt_of(body),
                         caller,
-                        routing_scope(caller, body),
+                        routing_scope(b"" if self._share_cache else caller, body),
                     )
                     await _Relay(self._answer, proxied, seconds, send).run(dialect)
         except RequestError as error:
             await ErrorResponse(error, dialect).send_to(send)
 
     def _caller(self, scope: Scope) -> bytes:
-        if self._share_cache:
-            return b""
+        """Also where caches are shared, since stored responses never are."""
         peer = scope["client"][0]
         # Ray's proxy takes a local program's X-Forwarded-For for the peer, so that one may be a mere claim.
         claimed = peer.encode() in forwarded_for(scope)
