@@ -229,6 +229,8 @@ def test_a_message_has_thinking_only_if_it_asks_and_may_omit_its_text(thinker):
     assert create_message(thinker, "Hi", max_tokens=2, **THINKING)["content"] == [
         {"type": "text", "text": "aa"}
     ]
+    budgeted = create_message(thinker, "Hi", max_tokens=9, thinking_token_budget=2, **THINKING)
+    assert budgeted["content"][0]["thinking"] == "aa"
     asked = {"tools": [TOOL], "tool_choice": {"type": "tool", "name": "weather"}, "max_tokens": 60} | THINKING
     enabled = {"type": "enabled", "budget_tokens": 4}
     shown, call = create_message(thinker, "Hi", thinking=enabled, **asked)["content"]

@@ -1,6 +1,6 @@
 """The body of a request for a response."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
@@ -96,12 +96,6 @@ class ResponsesToolChoice(ChosenTool):
     type: str = Field(description="function, custom or allowed_tools")
     mode: Literal["auto", "required"] | None = None
     tools: Items[ChosenTool] | None = None
-
-    @model_validator(mode="after")
-    def _check_allowed(self) -> Self:
-        if self.type == "allowed_tools" and self.tools is None:
-            raise ValueError("the type 'allowed_tools' needs `tools`, beside `type`")
-        return self
 
 
 class TextConfig(CheckedModel):

@@ -23,14 +23,6 @@ _ITEMS = {
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
-_REPEATED = (
-    "instructions",
-    "previous_response_id",
-    "max_output_tokens",
-    "temperature",
-    "top_p",
-    "top_logprobs",
-)
 
 
 class ResponseWriter(ReplyWriter):
@@ -162,9 +154,6 @@ def _type(block: Block) -> str:
 
 
 def _new_response(request: ResponseRequest, context: AppContext) -> dict[str, Any]:
-    """It repeats the request's settings as they are applied, so `tools` lacks those that can't run here."""
-    body = request.body
-    choice = body.tool_choice or "auto"
     return {
         "id": request.id,
         "object": "response",
@@ -173,23 +162,8 @@ def _new_response(request: ResponseRequest, context: AppContext) -> dict[str, An
         "status": "in_progress",
         "error": None,
         "incomplete_details": None,
-        "model": model_name(body.model, context),
+        "model": model_name(request.body.model, context),
         "output": [],
         "usage": None,
-        **{name: getattr(body, name) for name in _REPEATED},
-        "tools": [tool.model_dump(exclude_unset=True) for tool in request.tools],
-        "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
-        "parallel_tool_calls": body.parallel_tool_calls is not False,
-        "text": {"format": _shown_format(body.text.format if body.text else None), "verbosity": "medium"},
-        "reasoning": {"effort": body.reasoning and body.reasoning.effort, "summary": None},
-        "truncation": "disabled",
-        "background": False,
-        "metadata": body.metadata or {},
+        **request.settings,
     }
-
-
-def _shown_format(given: dict[str, Any] | None) -> dict[str, Any]:
-    """OpenAI's types have no place for our other grammars, whose answers are text to a client."""
-    if given and given.get("type") == "json_schema" and isinstance(given.get("schema"), dict):
-        return {"name": "answer"} | given
-    return {"type": "json_object" if given and given.get("type") == "json_object" else "text"}

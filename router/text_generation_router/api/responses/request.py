@@ -6,6 +6,7 @@ from typing import Any
 
 from text_generation_proto.dialects import to_json
 from text_generation_router.api.responses.body import InputItem, ItemPart, ResponsesBody
+from text_generation_router.api.responses.settings import repeated_settings
 from text_generation_router.api.responses.store import StoredItem, item_id, new_response_id
 from text_generation_router.api.responses.tools import Toolset, full_name
 from text_generation_router.api.translation.history import History, ImagePart, Part, unpack_thought
@@ -26,7 +27,7 @@ class ResponseRequest:
         self.body = body
         self.chat = chat = ChatRequest(body, size)
         self.toolset = Toolset()
-        self.tools = self.toolset.add(body.tools or [], "tools")
+        self.settings = repeated_settings(body, self.toolset.add(body.tools or [], "tools"))
         self.items = list(earlier)  # the whole input, if it is to be stored
         self._history = History()
         self._reply_status: str | None = None  # of the last item, if that is the assistant's message

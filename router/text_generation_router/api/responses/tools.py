@@ -53,8 +53,10 @@ class Toolset:
             return given
         if given.type != "allowed_tools":
             return _chosen(given, "tool_choice")
+        if given.tools is None:
+            raise ToolError("`tool_choice` needs `tools`, beside `type`", "tool_choice")
         allowed = []
-        for index, tool in enumerate(given.tools or ()):
+        for index, tool in enumerate(given.tools):
             if not _BUILT_IN.fullmatch(tool.type):
                 allowed.append(_chosen(tool, f"tool_choice.tools.{index}"))
         return {"type": "allowed_tools", "mode": given.mode or "auto", "tools": allowed}
