@@ -166,7 +166,8 @@ def _set_tools(chat: ChatRequest, body: CountTokensBody, reader: _BlockReader) -
 def _set_thinking(chat: ChatRequest, body: CountTokensBody) -> None:
     """It is off unless asked for, as clients then take the first block for the answer."""
     if body.thinking is None:
-        variables = given if isinstance(given := chat.fields.get("chat_template_kwargs"), dict) else {}
+        given = chat.fields.get("chat_template_kwargs")
+        variables: dict[str, Any] = given if isinstance(given, dict) else {}
         if not any(chat.fields.get(name) is not None or variables.get(name) for name in _ASKS_FOR_THINKING):
             chat.set("thinking_budget", 0, "thinking")
     elif body.thinking.type == "disabled":
