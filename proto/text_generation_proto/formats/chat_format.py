@@ -56,11 +56,14 @@ def read_chat_format(templates: TemplateSet, eos: Collection[str]) -> ChatFormat
         written = None
     if (form := written or taught) is None:
         return plain
+    as_text = not written and (
+        TOOLS[0] not in probe.turn(calls=[(TOOLS[0], {})]) or probe.takes_calls_as_text()
+    )
     after_result = probe.in_a_loop(system=True)
     return plain._replace(
         tools=form,
         shows_tools=PURPOSE in probe.whole_prompt,
-        past_calls=probe.past_calls if written else None,
+        past_calls=None if as_text else probe.past_calls,
         shows_results=RESULT in probe.turn(calls=[(TOOLS[0], {})], result=True),
         shows_system_after_result=SYSTEM in after_result or not after_result,
         takes_user_after_result=bool(probe.in_a_loop(user=True)) or not probe.in_a_loop(),

@@ -110,6 +110,10 @@ class Probe:
             [{"role": "system", "content": SYSTEM}] * system + loop + [_QUESTION] * user, True
         )
 
+    def takes_calls_as_text(self) -> bool:
+        """Some count each turn without `tool_calls` as an answer, after which the user must speak."""
+        return bool(self._render([_QUESTION, *[self._message(TEXT, ()), _RESULT] * 2], True))
+
     def _message(self, text: str, calls: Iterable[Call]) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": text or self.past_calls.no_content}
         write = json.dumps if self.past_calls.arguments_as_text else dict

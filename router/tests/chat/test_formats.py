@@ -62,3 +62,13 @@ def test_a_lesson_outranks_past_calls_without_a_marker(lesson, call, answer):
     asked = request_for(form.tools, tools=TOOLS)
     assert read(asked, call) == ("", "", [("find", '{"n": 2}', True)])
     assert read(asked, answer) == ("", answer, [])
+
+
+def test_a_template_that_would_refuse_calls_as_text_writes_them_itself():
+    strict = (
+        "{% if messages | rejectattr('tool_calls') | selectattr('role', 'eq', 'assistant') "
+        "| list | length > 1 %}{{ raise_exception('Roles must alternate') }}{% endif %}"
+    )
+    lesson = "Write [func_name1(param1=value1)]."
+    assert format_of("[{{ f.name }}()]", lesson).past_calls is None
+    assert format_of("[{{ f.name }}()]", strict + lesson).past_calls
