@@ -123,15 +123,16 @@ def test_chat_makes_the_processors_prompt(vision, reference):
 
 
 def test_tools_and_warpers_go_with_images(vision):
-    schema = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+    schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
     tool = {
         "type": "function",
         "function": {"name": "f", "parameters": schema | {"additionalProperties": False}},
     }
     fields = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 100}
-    fields["warpers"] = [{"name": "banned_phrases", "params": {"phrases": ["true"]}}]
-    (call,) = chat(vision, part(noise(1), detail="low"), **fields)["choices"][0]["message"]["tool_calls"]
-    assert json.loads(call["function"]["arguments"]) == {"a": False}
+    for banned, left in ((1, 2), (2, 1)):
+        fields["warpers"] = [{"name": "banned_phrases", "params": {"phrases": [str(banned)]}}]
+        (call,) = chat(vision, part(noise(1), detail="low"), **fields)["choices"][0]["message"]["tool_calls"]
+        assert json.loads(call["function"]["arguments"]) == {"a": left}
 
 
 def test_tokenize_points_at_the_markdown(vision):

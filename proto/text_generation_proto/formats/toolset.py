@@ -56,7 +56,8 @@ class CallSyntax(NamedTuple):
         inputs: Mapping[str, dict[str, str]] | None = None,
         padded: bool = False,
     ) -> str:
-        """What the grammar of calls is compiled from, given the parameters of each tool.
+        """What the grammar of calls is compiled from, given the parameters of each tool: a line of JSON
+        for the syntax, and one for those.
 
         `inputs` has the `syntax` and `definition` of each custom tool's grammar. If `padded`, white space
         between calls may be longer, and may follow the last call too.
@@ -72,14 +73,13 @@ class CallSyntax(NamedTuple):
         described = form | {
             "name_hole": NAME,
             "holes": FREE_HOLES,
-            "tools": tools,
             "kinds": self.kinds,
             "inputs": {name: given | {"key": CUSTOM_INPUT} for name, given in (inputs or {}).items()},
             "check_keywords": check_keywords,
             "key_order": key_order or ("any" if self.form.sorts_keys else "required"),
             "padded": padded,
         }
-        return json.dumps(described, ensure_ascii=False)
+        return f"{json.dumps(described)}\n{json.dumps(tools, ensure_ascii=False)}"
 
 
 def has_no_parameters(schema: dict[str, Any]) -> bool:

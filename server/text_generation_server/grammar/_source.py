@@ -63,10 +63,8 @@ def lower(source: Source, sizes: SizeLimits = DEFAULT_SIZES, tokens: TokenIndex 
 def read_request(request: str, sizes: SizeLimits = DEFAULT_SIZES) -> Source:
     """What the server compiles: a `grammar` field as JSON, or CALLS and then what `lower_calls` reads."""
     if request.startswith(CALLS):
-        return Source(
-            "calls",
-            _text(request.removeprefix(CALLS), "list of tools", sizes.schema_bytes, "--max-schema-bytes"),
-        )
+        _text(request.partition("\n")[2], "list of tools", sizes.schema_bytes, "--max-schema-bytes")
+        return Source("calls", request.removeprefix(CALLS))
     return read_source(json.loads(request), sizes)
 
 

@@ -24,8 +24,9 @@ _PADDING = repeat(Chars(((9, 10), (32, 32))), 0, 4)
 
 
 def lower_calls(description: str, sizes: SizeLimits) -> GrammarIR:
-    """`description` is a JSON object from `CallSyntax.grammar`."""
-    return _Calls(json.loads(description), sizes).lower()
+    """`description` is from `CallSyntax.grammar`."""
+    syntax, tools = map(json.loads, description.split("\n"))
+    return _Calls(syntax | {"tools": tools}, sizes).lower()
 
 
 class _Calls:
