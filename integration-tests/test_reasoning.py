@@ -252,3 +252,9 @@ def test_the_model_goes_by_its_served_names(thinker):
     ]
     assert respond(thinker, input="Hi", max_output_tokens=1)["model"] == "thinker"
     assert 'model_name="thinker"' in thinker.http.get("/metrics").text
+
+
+def test_a_model_that_wants_words_is_not_pushed_into_a_call(thinker):
+    fields = {"tools": TOOLS, "response_format": FORMAT, "reasoning_effort": "none", "max_tokens": 300}
+    message, reason = chat(thinker, A, CALLS, **fields)
+    assert (json.loads(message["content"]).keys(), reason) == ({"unit"}, "stop")

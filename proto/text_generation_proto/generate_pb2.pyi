@@ -537,6 +537,7 @@ class Structure(_message.Message):
         REQUIRED_FIELD_NUMBER: _builtins.int
         SYNTAX_FIELD_NUMBER: _builtins.int
         CUSTOM_FIELD_NUMBER: _builtins.int
+        ASIDE_FIELD_NUMBER: _builtins.int
         grammar: _builtins.str
         """From CallSyntax.grammar."""
         close: _builtins.bool
@@ -545,6 +546,8 @@ class Structure(_message.Message):
         """Whether the reply can be nothing else."""
         syntax: _builtins.str
         """From CallSyntax.encode."""
+        aside: _builtins.bool
+        """Whether a line of words, which is dropped, may come before the calls or the answer, a JSON object."""
         @_builtins.property
         def openers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
             """A text that starts with one of these is calls."""
@@ -567,10 +570,11 @@ class Structure(_message.Message):
             required: _builtins.bool = ...,
             syntax: _builtins.str = ...,
             custom: _abc.Iterable[_builtins.str] | None = ...,
+            aside: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "custom", b"custom", "grammar", b"grammar", "openers", b"openers", "required", b"required", "syntax", b"syntax", "triggers", b"triggers"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["aside", b"aside", "close", b"close", "custom", b"custom", "grammar", b"grammar", "openers", b"openers", "required", b"required", "syntax", b"syntax", "triggers", b"triggers"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

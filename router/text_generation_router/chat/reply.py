@@ -43,7 +43,7 @@ class ReplyReader:
         headers = [
             self._thinking.closing + each for each in structure.answer_openings if self._thinking.closing
         ]
-        for marker in () if structure.grammar else (*headers, self._closing):
+        for marker in ["\n"] * structure.calls.aside if structure.grammar else (*headers, self._closing):
             if marker and not any(marker in each or each in marker for each in ends):
                 ends += (marker,)
         self._text_ends = markers_of(ends)
@@ -126,9 +126,21 @@ class ReplyReader:
             return self._go(self._call, None)
         if opener is None or (opening := self._begins(self._structure.answer_openings)) is None:
             return False
-        return self._go(
-            self._marked_text if self._text_ends.texts else self._text, PartKind.TEXT, len(opening)
+        if self._structure.calls.aside and not self._unread.startswith("{"):
+            return self._go(self._aside, None)
+        marked = self._text_ends.texts and not self._structure.grammar
+        return self._go(self._marked_text if marked else self._text, PartKind.TEXT, len(opening))
+
+    def _aside(self) -> bool:
+        start, end = self._text_ends.find(self._unread)
+        self._unread = self._unread[start:]
+        return end is not None and self._go(
+            self._after_aside if self._unread[0] == "\n" else self._call, None
         )
+
+    def _after_aside(self) -> bool:
+        self._unread = self._unread.lstrip()
+        return bool(self._unread) and self._go(self._reply, PartKind.TEXT)
 
     def _marked_text(self) -> bool:
         if (found := self._emit_until(PartKind.TEXT, self._text_ends)) is None:

@@ -83,6 +83,11 @@ def to_structure(spec: OutputSpec, prompt: Prompt, context: AppContext, is_chat:
         structure.quoted = bool(prompt.lead_in)
     if spec.tools:
         structure.calls.CopyFrom(_calls(spec, form.tools, framed=bool(structure.answer_openings)))
+        # A frame says early which of the two comes, and the generic prompt asks for the answer itself.
+        undecided = is_chat and not (structure.answer_openings or form.tools is GENERIC_FORMAT)
+        if undecided and _starts_with_brace(spec.schema) and not (structure.close or structure.calls.close):
+            structure.calls.aside = True
+            structure.calls.triggers.extend(each for each in form.tools.triggers if "\n" not in each)
     if (markers := form.thinking) and (opened := prompt.thinking_opened(markers)) is not None:
         # A raw prompt's output stays as the model wrote it, unless something has to wait for the block.
         budgeted = spec.thinking_budget is not None
@@ -96,6 +101,15 @@ def to_structure(spec: OutputSpec, prompt: Prompt, context: AppContext, is_chat:
             )
             structure.thinking.CopyFrom(thinking)
     return structure if structure.ListFields() else None
+
+
+def _starts_with_brace(schema: Any) -> bool:
+    """Old drafts ignore the `type` beside a `$ref`."""
+    return (
+        isinstance(schema, dict)
+        and schema.get("type") == "object"
+        and not schema.keys() & {"$ref", "nullable"}
+    )
 
 
 def _grammar(options: CommonOptions, on_length: str) -> dict[str, Any] | None:

@@ -124,9 +124,10 @@ class HeterogeneousGrammarLogitProcessor:
     def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
         bitmasks = {row: bits for row, state in enumerate(states) if (bits := self.mask(state)) is not None}
         if heeding := {row: guide for row in bitmasks if (guide := heeding_guide(states[row]))}:
-            picks = self._ops.pick(scores, list(heeding), [GREEDY] * len(heeding), [0] * len(heeding))
-            for (row, guide), (best, *_) in zip(heeding.items(), picks, strict=True):
-                guide.heed(best, bitmasks[row])
+            top_n = [0 if guide.ranks == 1 else guide.ranks for guide in heeding.values()]
+            picks = self._ops.pick(scores, list(heeding), [GREEDY] * len(heeding), top_n)
+            for (row, guide), (best, _, ranking, _) in zip(heeding.items(), picks, strict=True):
+                guide.heed_ranking(ranking or [best], bitmasks[row])
         if bitmasks:
             self._ops.mask(scores, list(bitmasks), np.array(list(bitmasks.values())))
 

@@ -6,6 +6,7 @@ from text_generation_proto.formats.toolset import CallSyntax
 from text_generation_proto.generate_pb2 import Structure
 from text_generation_server.grammar import Grammar, Vocabulary
 from text_generation_server.grammar.internal import CALLS, token_index
+from text_generation_server.sampling.guides.aside import ROOM_FOR_AN_ASIDE, BeforeAside
 from text_generation_server.sampling.guides.calls import CallsGuide
 from text_generation_server.sampling.guides.fixed_text import FixedText, OneOfTexts
 from text_generation_server.sampling.guides.fork import Fork
@@ -62,8 +63,17 @@ def _with_calls(
     def preamble(left: int) -> Guide:
         return TextUntilTrigger(vocabulary, triggers, calls, left)
 
-    plain = _framed(preamble if triggers else answer, asked, vocabulary)
-    return (lambda left: Fork(vocabulary, openers, calls, plain(left), left)) if openers else plain
+    plain = _framed(preamble if triggers and not asked.grammar else answer, asked, vocabulary)
+
+    def fork(left: int) -> Fork:
+        return Fork(vocabulary, openers, calls, plain(left), left)
+
+    def aside(left: int) -> Guide:
+        return (
+            BeforeAside(vocabulary, triggers, calls, fork, left) if left >= ROOM_FOR_AN_ASIDE else fork(left)
+        )
+
+    return aside if asked.calls.aside else fork if openers else plain
 
 
 def _after_thinking(

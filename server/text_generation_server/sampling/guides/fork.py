@@ -25,10 +25,16 @@ class Fork(Guide):
         self.steers = self._marked.steers or plain.steers
         self.bound = plain.bound
 
-    def fill(self, row: Bitmask) -> bool:
+    def fill_plain(self, row: Bitmask) -> None:
         if not self._plain.fill(row):
             row[:] = -1
         forbid(row, [token for rest in self._rests for token in self._tokens.starting(rest).tolist()])
+
+    def is_plain(self, token: int) -> bool:
+        return self._plain in self._taking(token)
+
+    def fill(self, row: Bitmask) -> bool:
+        self.fill_plain(row)
         self._marked.fill(marked := np.empty_like(row))
         row |= marked
         return True

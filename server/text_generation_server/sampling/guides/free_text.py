@@ -10,7 +10,7 @@ from text_generation_server.sampling.guides.fixed_text import FixedText, begun_w
 from text_generation_server.sampling.guides.guide import Guide, GuideFactory, forbid, is_garbage
 
 
-class _MarkerWatch:
+class MarkerWatch:
     """Knows which tokens complete one of some markers, however it is cut into tokens."""
 
     def __init__(
@@ -54,7 +54,7 @@ class TextUntilTrigger(Guide):
     ) -> None:
         tokens = token_index(vocabulary)
         self._tokens, self._then, self._left = tokens, then, left
-        self._watch = _MarkerWatch(
+        self._watch = MarkerWatch(
             vocabulary, triggers, lambda text: begun_with(tokens, then, left, text) is not None
         )
 
@@ -93,7 +93,7 @@ class ThinkingGuide(Guide):
     ) -> None:
         tokens = token_index(vocabulary)
         self._tokens, self._closing, self._gap, self._then, self._left = tokens, closing, gap, then, left
-        self._watch = _MarkerWatch(vocabulary, (closing,), self._may_come)
+        self._watch = MarkerWatch(vocabulary, (closing,), self._may_come)
         self._steered = reserve is not None
         self._spent_at = -1 if budget is None else left - budget
         self._hurry_at = -1 if reserve is None else reserve + len(tokens.spell(closing) + tokens.spell(gap))

@@ -1,6 +1,6 @@
 """What the chooser asks about a request's text, and the two plain answers: anything, or a grammar."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from text_generation_server.grammar import GrammarError, Matcher, Vocabulary
 from text_generation_server.grammar.internal import Bitmask, Closer, forced_bytes, forced_split, token_index
@@ -13,6 +13,7 @@ class Guide:
     steers = False  # whether `fits` may ever say no
     bound = False  # whether a grammar rules the text, if it ends here
     overruled = False  # whether its tokens stand in for what the model wanted, so that the reply can end
+    ranks = 1  # how many of the model's best tokens it heeds
 
     def fill(self, row: Bitmask) -> bool:
         """Writes the allowed tokens. False, with `row` undefined, if all are."""
@@ -42,6 +43,10 @@ class Guide:
 
     def heed(self, best: int, row: Bitmask) -> None:
         """Edits what `fill` wrote. `advance` takes any token that some `best` would leave, for a replay."""
+
+    def heed_ranking(self, ranking: Sequence[int], row: Bitmask) -> None:
+        """The same, given up to `ranks` tokens, best first."""
+        self.heed(ranking[0], row)
 
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of them are worth trying. Too many does no harm."""
