@@ -267,7 +267,7 @@ class TestInside:
             ("GET", "/generate", {}, 405),
             ("POST", "/", {"json": body(1, 20)}, 200),
             ("POST", "/generate_stream", {"json": body(1, 20)}, 200),
-            ("POST", "/generate", {"json": body(1, -1)}, 422),
+            ("POST", "/generate", {"json": body(1, -5)}, 422),
             ("POST", "/generate", {"content": b"\xff{"}, 400),
             ("POST", "/v1/completions", {"content": b"[" * 50_000}, 400),
             ("POST", "/generate", {"content": b" " * (PAYLOAD + 1)}, 413),
