@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 MARKERS = ["<think>", "</think>", "[TOOL_CALLS]", "[ARGS]"]
 OPEN, CLOSE, CALLS, ARGS = range(49152, 49156)
-EOS, A = 2, 81
+EOS, A, THE = 2, 81, 504
 TEMPLATE = """\
 {% if tools %}{{ tools | tojson }}{% endif %}
 {% for message in messages %}
@@ -35,7 +35,7 @@ def thinker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("thinker")
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     tokenizer.add_tokens(MARKERS, special_tokens=True)
-    assert tokenizer.convert_tokens_to_ids([*MARKERS, "a"]) == [OPEN, CLOSE, CALLS, ARGS, A]
+    assert tokenizer.convert_tokens_to_ids([*MARKERS, "a", "The"]) == [OPEN, CLOSE, CALLS, ARGS, A, THE]
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     save_tiny_model(folder, "llama2", vocab_size=49200, max_position_embeddings=1024, eos_token_id=EOS)
@@ -258,3 +258,5 @@ def test_a_model_that_wants_words_is_not_pushed_into_a_call(thinker):
     fields = {"tools": TOOLS, "response_format": FORMAT, "reasoning_effort": "none", "max_tokens": 300}
     message, reason = chat(thinker, A, CALLS, **fields)
     assert (json.loads(message["content"]).keys(), reason) == ({"unit"}, "stop")
+    no_word = [{"name": "banned_phrases", "params": {"phrases": ["The"]}}]
+    assert chat(thinker, THE, **fields, warpers=no_word)[1] in ("stop", "tool_calls")

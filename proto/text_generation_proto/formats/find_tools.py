@@ -157,10 +157,8 @@ def _ends(tail: str, probe: Probe) -> tuple[str, ...]:
         needed = tail.partition(ender)[0]
         whole = needed + ender
         needed = needed.removesuffix(shared_end(needed, probe.text_tail.partition(ender)[0]))
-    elif (last := "".join(markers(tail)[-1:])) and (
-        ender or "eos" in last
-    ):  # calls end the turn their own way
-        needed = tail.rpartition(last)[0]
+    elif (last := "".join(markers(tail)[-1:])) and (ender or "eos" in last):
+        needed = tail.rpartition(last)[0]  # calls end the turn their own way
     else:
         needed = tail
     for text in probe.eos:

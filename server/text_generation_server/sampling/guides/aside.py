@@ -57,14 +57,13 @@ class BeforeAside(_AtFork):
         best, allowed = ranking[0], next((token for token in ranking if holds(row, token)), None)
         is_word = (first := self._tokens.text[best][:1]).isalpha() or not first.isascii()
         if is_word and allowed != best and (allowed is None or not self._fork.is_plain(allowed)):
-            row[:] = self._tokens.mask_of([best])
+            row |= self._tokens.mask_of([best])  # the others stay, for a warper that forbids this one
 
     def advance(self, token: int) -> Guide:
         if self._fork.allows(token):
             return self._fork.advance(token)
-        return _Aside(self._vocabulary, self._triggers, self._calls, self._start_fork, self._left).advance(
-            token
-        )
+        aside = _Aside(self._vocabulary, self._triggers, self._calls, self._start_fork, self._left)
+        return aside.advance(token)
 
 
 class _Aside(TextUntilTrigger):
@@ -111,10 +110,10 @@ class _AfterAside(_AtFork):
     _blanks = 0
 
     def heed(self, best: int, row: Bitmask) -> None:
-        if self._is_blank(best) and self._blanks < _MOST_BLANKS:
-            row[:] = self._tokens.mask_of([best])
-        elif self._is_blank(best) or not holds(row, best):
+        if self._is_blank(best) or not holds(row, best):
             self._fork.fill_plain(row)
+        if self._is_blank(best) and self._blanks < _MOST_BLANKS:
+            row |= self._tokens.mask_of([best])
 
     def advance(self, token: int) -> Guide:
         if not self._is_blank(token):
