@@ -19,7 +19,7 @@ REQUESTS = int(os.environ.get("STRESS_REQUESTS", 10_000))
 CLIENTS, ROUNDS, WARM_ROUNDS = 32, 10, 3
 MALFORMED = [
     b'{"inputs": "a", ',
-    b'{"inputs": "\\ud800"}',
+    b'{"inputs": 7}',
     b'{"inputs": "a", "parameters": {"top_p": NaN}}',
     b'{"inputs": "a", "parameters": {"warpers": [{"name": "none%d"}]}}',
     b'{"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "(%d"}}}',
