@@ -19,10 +19,12 @@ def find_marker(text: AnyStr, marker: AnyStr) -> tuple[int, bool]:
     """
     if (start := text.find(marker)) >= 0:
         return start, True
-    starts = range(max(len(text) - len(marker) + 1, 0), len(text))
-    return next(
-        (at for at in starts if text[at] == marker[0] and marker.startswith(text[at:])), len(text)
-    ), False
+    start = max(len(text) - len(marker) + 1, 0)
+    while (start := text.find(marker[:1], start)) >= 0:
+        if marker.startswith(text[start:]):
+            return start, False
+        start += 1
+    return len(text), False
 
 
 class Markers(Generic[AnyStr]):

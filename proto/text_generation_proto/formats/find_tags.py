@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from text_generation_proto.formats.probe import KEYS, pieces, shared_start
-from text_generation_proto.formats.tools import LITERAL_KINDS, Quote, Tags
+from text_generation_proto.formats.tools import Quote, Tags
 
 WORD, NUMBER = "zqValue", 7391
 
@@ -76,7 +76,7 @@ def find_tags(after_name: Callable[[dict[str, Any]], str]) -> TaggedCall | None:
         closing,
         key_end,
         tuple(quotes),
-        tuple(opening.removeprefix(key_end) for _, opening in zip(LITERAL_KINDS, openings, strict=True)),
+        tuple(opening.removeprefix(key_end) for opening in openings),
         literal_closing,
     )
     return TaggedCall(middle, tags, notation)

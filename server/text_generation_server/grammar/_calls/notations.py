@@ -9,14 +9,13 @@ from .._json.patterns import Pattern
 from .._json.shapes import String
 from .._json.strings import ANY_CHARACTER, Strings, escaped, quoted
 from .._regex.lowering import range_budget, whole_match
-from .verbatim import not_ending, not_holding
+from .verbatim import as_pattern, not_ending, not_holding
 
 _PYTHON_WORDS = {"null": "None", "true": "True", "false": "False"}
 
 
 def pattern_of(regex: str) -> Pattern:
-    expr = whole_match(regex, range_budget())
-    return Pattern(expr, lambda: expr)
+    return as_pattern(whole_match(regex, range_budget()))
 
 
 PLAIN_KEY = pattern_of(r"[A-Za-z0-9_$@.\u0080-\U0010ffff-][A-Za-z0-9_$@. /\u0080-\U0010ffff-]*")

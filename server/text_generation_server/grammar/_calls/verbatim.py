@@ -20,17 +20,17 @@ def not_holding(markers: tuple[str, ...]) -> Pattern:
     first = ends[0][0]
     others = repeat(_other_than(first), 0, None)
     after_first = _unlike([each[1:] for each in ends], first, others)
-    return _pattern(seq([others, repeat(seq([text(first), after_first]), 0, None)]))
+    return as_pattern(seq([others, repeat(seq([text(first), after_first]), 0, None)]))
 
 
 @lru_cache(64)
 def not_starting(starts: tuple[str, ...]) -> Pattern:
-    return _pattern(_unlike(starts, "", _ANYTHING))
+    return as_pattern(_unlike(starts, "", _ANYTHING))
 
 
 @lru_cache(64)
 def not_ending(last: str) -> Pattern:
-    return _pattern(repeat(seq([_ANYTHING, _other_than(last)]), 0, 1))
+    return as_pattern(repeat(seq([_ANYTHING, _other_than(last)]), 0, 1))
 
 
 def _unlike(starts: Iterable[str], barred: str, then: Expr) -> Expr:
@@ -47,5 +47,5 @@ def _other_than(characters: str) -> Expr:
     return chars(charsets.difference(charsets.ANY, charsets.of(characters)))
 
 
-def _pattern(expr: Expr) -> Pattern:
+def as_pattern(expr: Expr) -> Pattern:
     return Pattern(expr, lambda: expr)

@@ -21,9 +21,8 @@ _MOST_BLANKS = 2  # tokens of further white space after the line
 class _AtFork(Guide):
     """The first token of calls or an answer, unless `heed` lets another come."""
 
-    def __init__(self, vocabulary: Vocabulary, fork: Callable[[int], Fork], left: int) -> None:
-        self._vocabulary, self._tokens = vocabulary, token_index(vocabulary)
-        self._start_fork, self._fork, self._left = fork, fork(left), left
+    def __init__(self, vocabulary: Vocabulary, fork: Fork) -> None:
+        self._tokens, self._fork = token_index(vocabulary), fork
 
     def fill(self, row: Bitmask) -> bool:
         return self._fork.fill(row)
@@ -41,16 +40,9 @@ class _AtFork(Guide):
 class BeforeAside(_AtFork):
     ranks = 20
 
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        triggers: tuple[bytes, ...],
-        calls: GuideFactory,
-        fork: Callable[[int], Fork],
-        left: int,
-    ) -> None:
-        super().__init__(vocabulary, fork, left)
-        self._triggers, self._calls = triggers, calls
+    def __init__(self, vocabulary: Vocabulary, fork: Fork, aside: GuideFactory, left: int) -> None:
+        super().__init__(vocabulary, fork)
+        self._start_aside, self._left = aside, left
 
     def heed_ranking(self, ranking: Sequence[int], row: Bitmask) -> None:
         """Where the mask would lead to the answer anyway, that comes at once: an aside can mislead it."""
@@ -60,13 +52,10 @@ class BeforeAside(_AtFork):
             row |= self._tokens.mask_of([best])  # the others stay, for a warper that forbids this one
 
     def advance(self, token: int) -> Guide:
-        if self._fork.allows(token):
-            return self._fork.advance(token)
-        aside = _Aside(self._vocabulary, self._triggers, self._calls, self._start_fork, self._left)
-        return aside.advance(token)
+        return (self._fork if self._fork.allows(token) else self._start_aside(self._left)).advance(token)
 
 
-class _Aside(TextUntilTrigger):
+class Aside(TextUntilTrigger):
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -100,7 +89,7 @@ class _Aside(TextUntilTrigger):
 
     def advance(self, token: int) -> Guide:
         if (after := super().advance(token)) is self and self._line.completed(token):
-            return _AfterAside(self._vocabulary, self._start_fork, self._left)
+            return _AfterAside(self._vocabulary, self._start_fork(self._left))
         return after
 
 

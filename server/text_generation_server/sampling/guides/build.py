@@ -6,7 +6,7 @@ from text_generation_proto.formats.toolset import CallSyntax
 from text_generation_proto.generate_pb2 import Structure
 from text_generation_server.grammar import Grammar, Vocabulary
 from text_generation_server.grammar.internal import CALLS, token_index
-from text_generation_server.sampling.guides.aside import ROOM_FOR_AN_ASIDE, BeforeAside
+from text_generation_server.sampling.guides.aside import ROOM_FOR_AN_ASIDE, Aside, BeforeAside
 from text_generation_server.sampling.guides.calls import CallsGuide
 from text_generation_server.sampling.guides.fixed_text import FixedText, OneOfTexts
 from text_generation_server.sampling.guides.fork import Fork
@@ -69,11 +69,12 @@ def _with_calls(
         return Fork(vocabulary, openers, calls, plain(left), left)
 
     def aside(left: int) -> Guide:
-        return (
-            BeforeAside(vocabulary, triggers, calls, fork, left) if left >= ROOM_FOR_AN_ASIDE else fork(left)
-        )
+        return Aside(vocabulary, triggers, calls, fork, left)
 
-    return aside if asked.calls.aside else fork if openers else plain
+    def before_aside(left: int) -> Guide:
+        return BeforeAside(vocabulary, fork(left), aside, left) if left >= ROOM_FOR_AN_ASIDE else fork(left)
+
+    return before_aside if asked.calls.aside else fork if openers else plain
 
 
 def _after_thinking(
