@@ -26,7 +26,7 @@ from text_generation_proto.launch import StartupError
 from text_generation_server import kernels
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import read_config
-from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.hf.decoder import HfDecoder
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
@@ -57,10 +57,10 @@ def errors_of(decoder, folder, **loading):
     rows = [[] for _ in _SEQUENCES]
     while pending := [i for i, tokens in enumerate(_SEQUENCES) if len(rows[i]) < len(tokens)]:
         spans = [
-            (len(rows[i]), _SEQUENCES[i][len(rows[i]) :][: rng.choice([1, 5, 21])], tables[i])
+            Span(len(rows[i]), _SEQUENCES[i][len(rows[i]) :][: rng.choice([1, 5, 21])], tables[i])
             for i in pending
         ]
-        owners = [i for i, (_, tokens, _) in zip(pending, spans, strict=True) for _ in tokens]
+        owners = [i for i, span in zip(pending, spans, strict=True) for _ in span.tokens]
         for i, row in zip(owners, decoder.forward(spans, range(len(owners))), strict=True):
             rows[i].append(row.clone())
 

@@ -20,9 +20,9 @@ from benchmarks.workloads import DEFAULT_MODEL, model_folder
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels import Runtime, available_isas
 from text_generation_server.models.config import read_config
-from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.fused.architecture import read_architecture
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.fused.decoder import FusedDecoder
+from text_generation_server.models.fused.families import read_architecture
 
 WINDOW = 512
 
@@ -46,7 +46,7 @@ def fused(folder: Path, isa: str, quantize: str | None, windows: list[list[int]]
         quantize=quantize,
     )
     for tokens in windows:
-        yield decoder.forward([(0, tokens, range(WINDOW // BLOCK_TOKENS))], range(WINDOW))
+        yield decoder.forward([Span(0, tokens, range(WINDOW // BLOCK_TOKENS))], range(WINDOW))
 
 
 def llama_cpp(python: Path, file: Path, windows: list[list[int]]) -> Logits:

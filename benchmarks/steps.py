@@ -9,6 +9,7 @@ bare loops that only read or only multiply reach, and the share of the tighter l
 import argparse
 import fnmatch
 import itertools
+import math
 import multiprocessing
 import tempfile
 import time
@@ -25,8 +26,10 @@ from text_generation_server.kernels import Runtime, available_isas
 from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.fused.architecture import Architecture, read_architecture
+from text_generation_server.models.fused.architecture import Architecture
+from text_generation_server.models.fused.blocks.attention import Attention
 from text_generation_server.models.fused.decoder import FusedDecoder, Span
+from text_generation_server.models.fused.families import read_architecture
 
 STEP_TOKENS, CACHE_TOKENS = 512, 36_000
 KERNELS = ("linear", "head", "attention", "store", "norm", "round", "barrier", "other")
@@ -37,7 +40,7 @@ def sequences(contexts: list[int], rows: list[int], shared: int = 0) -> list[Spa
     common = list(range(shared // BLOCK_TOKENS))
     free = itertools.count(len(common))
     return [
-        (
+        Span(
             context,
             [(context + 37 * i) % 1000 for i in range(count)],
             common + [next(free) for _ in range(len(common) * BLOCK_TOKENS, context + count, BLOCK_TOKENS)],
@@ -78,17 +81,15 @@ class Hardware:
 
 def work(model: Architecture, decoder: FusedDecoder, spans: list[Span], wanted: int) -> tuple[float, float]:
     """The bytes that a step must read, and the operations in its matrix products."""
-    sizes = {name: shape[0] * shape[1] for name, shape in model.shapes.items() if "proj.weight" in name}
-    rows = sum(len(tokens) for _, tokens, _ in spans)
-    seen = sum(len(tokens) * (start + (len(tokens) + 1) / 2) for start, tokens, _ in spans)
-    attention = 2 * seen * model.layers * model.query_heads * model.head_dim
-    blocks = len({block for _, _, table in spans for block in table})
-    products = rows * sum(sizes.values()) + attention + wanted * model.vocab_size * model.hidden_size
+    rows = sum(len(span.tokens) for span in spans)
+    seen = sum(len(tokens) * (start + (len(tokens) + 1) / 2) for start, tokens, *_ in spans)
+    parts = [sublayer.block for sublayer in model.sublayers]
+    sizes = [sum(math.prod(shape) for shape in part.shapes().values() if len(shape) == 2) for part in parts]
+    heads = [part.query_heads * part.head_dim for part in parts if isinstance(part, Attention)]
+    products = rows * sum(sizes) + 2 * seen * sum(heads) + wanted * model.vocab_size * model.hidden_size
     # After the last layer's attention, only the wanted rows go on.
-    tail = (f".{model.layers - 1}.self_attn.o_proj.", f".{model.layers - 1}.mlp.")
-    products -= (rows - wanted) * sum(
-        size for name, size in sizes.items() if any(part in name for part in tail)
-    )
+    products -= (rows - wanted) * (sizes[-1] + heads[-1] * model.hidden_size)
+    blocks = len({block for span in spans for block in span.blocks})
     return decoder.weight_bytes + blocks * decoder.cache.block_bytes, 2 * products
 
 
@@ -113,9 +114,9 @@ def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
         if not any(fnmatch.fnmatch(name, pattern) for pattern in flags.patterns):
             continue
         # Untouched blocks would all be one page of zeros, which never leaves the processor's cache.
-        for layer in range(model.layers):
-            decoder.cache.layer(layer)[: max(max(blocks) for _, _, blocks in spans) + 1] = 0x3C003C00
-        ends = list(itertools.accumulate(len(tokens) for _, tokens, _ in spans))
+        for layer in decoder.cache.layout.names:
+            decoder.cache.layer(layer)[: max(max(span.blocks) for span in spans) + 1] = 0x3C003C00
+        ends = list(itertools.accumulate(len(span.tokens) for span in spans))
         wanted = range(ends[-1]) if all_rows else [end - 1 for end in ends]
         runs: list[list[float]] = []
         limits = []

@@ -19,7 +19,7 @@ from torch.profiler import profile, record_function
 
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_server.models.config import read_config
-from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.hf.attention_metadata import build_metadata
 from text_generation_server.sampling.state import SamplingState
 
@@ -34,7 +34,7 @@ LISTED = 8  # kernels and functions
 class Step:
     def __init__(self, decoder, chooser, spans, **sampling):
         self._decoder, self._chooser, self._spans, self._sampling = decoder, chooser, spans, sampling
-        self.rows = sum(len(tokens) for _, tokens, _ in spans)
+        self.rows = sum(len(span.tokens) for span in spans)
         self._wanted = [self.rows - 1] if len(spans) == 1 else range(self.rows)
 
     def run(self):
@@ -81,7 +81,7 @@ def make_steps(decoder, chooser):
     joined = [[block for table in tables[n : n + LONG] for block in table] for n in range(0, SEQUENCES, LONG)]
 
     def span(table, tokens):
-        return len(table) * BLOCK_TOKENS - tokens, rng.choices(range(128000), k=tokens), table
+        return Span(len(table) * BLOCK_TOKENS - tokens, rng.choices(range(128000), k=tokens), table)
 
     def step(tables, tokens=1, **sampling):
         return Step(decoder, chooser, [span(table, tokens) for table in tables], **sampling)

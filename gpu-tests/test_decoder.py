@@ -9,7 +9,7 @@ from harness import DEVICE, report, scaled
 from oracle import Oracle, relative_errors
 from random_models import GRAPH_SIZES, MODELS, STEP_TOKENS, folder_of, load_decoder
 
-from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.hf.attention_metadata import build_metadata
 
 # One sequence takes several steps to read, and there are more of them than the largest graph has rows.
@@ -23,7 +23,7 @@ class Sequence(NamedTuple):
     table: list[int]
 
     def span(self, start, end):
-        return start, self.tokens[start:end], self.table[: -(-end // BLOCK_TOKENS)]
+        return Span(start, self.tokens[start:end], self.table[: -(-end // BLOCK_TOKENS)])
 
     def last_token(self):
         return self.span(len(self.tokens) - 1, len(self.tokens))
@@ -101,10 +101,11 @@ def test_logits_are_as_near_to_float32_as_those_of_transformers(model, exact_and
 def test_a_wrong_block_would_be_noticed(decoder, sequences, exact_and_noise, tails):
     """If not, these weights make the other tests blind."""
     exact, noise = exact_and_noise
-    start, tokens, table = sequences[-1].last_token()
+    start, tokens, table, *_ = sequences[-1].last_token()
     wrong = [*sequences[0].table[: len(table) // 2], *table[len(table) // 2 :]]
     assert (
-        relative_errors(decoder.forward([(start, tokens, wrong)], [0]), exact[-1:]) > MARGIN * noise.median()
+        relative_errors(decoder.forward([Span(start, tokens, wrong)], [0]), exact[-1:])
+        > MARGIN * noise.median()
     )
 
 

@@ -14,7 +14,7 @@ from write_quantized import WRITERS
 
 from text_generation_server.kernels import available_isas
 from text_generation_server.models.config import read_config
-from text_generation_server.models.fused.architecture import read_architecture
+from text_generation_server.models.fused.families import read_architecture
 from text_generation_server.models.weights.checkpoint import open_checkpoint
 
 MODELS = Path(os.environ.get("HOSTS", ".hosts")) / "quantizers" / "models"

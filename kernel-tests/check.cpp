@@ -139,7 +139,7 @@ void check_norm(Runtime& runtime) {
   const std::vector<float> weight(N, 3);
   double squares = 0;
   for (int i = 0; i < N; ++i) residual.set(0, i, between(-99, 99)), squares += residual(0, i) * residual(0, i);
-  runtime.isa.add_norm({residual, false, {}, weight.data(), N, 0, output}, 0);
+  runtime.isa.add_norm({residual, false, {}, N, {weight.data(), 0, false}, output}, 0);
   for (int i = 0; i < N; ++i) {
     const double wanted = 3 * residual(0, i) / std::sqrt(squares / N);
     expect(std::abs(output(0, i) - wanted) <= 0.004 * std::abs(wanted), runtime, "a norm");
@@ -159,12 +159,10 @@ void check_attention(Runtime& runtime, bool int8_cache) {
   Table given = qkv;
   Step step = step_of(TOKENS);
   for (int at = 0; at < TOKENS; at += BLOCK_TOKENS)
-    step.pieces.push_back({at, at, std::min(BLOCK_TOKENS, TOKENS - at), blocks});
+    step.pieces.push_back({at, at, std::min(BLOCK_TOKENS, TOKENS - at), blocks, blocks});
   step.siblings.assign(step.pieces.size(), {0, step.pieces.size()});
   Program program(runtime);
-  Attention op{qkv, angles, nullptr, nullptr, 0, 0.125f, DIM, 0, {0, 1}, cache};
-  op.output = output, op.int8_cache = int8_cache;
-  program.attention(op);
+  program.attention({qkv, angles, DIM, DIM, {0, 1}, cache, output, 0.125f, int8_cache});
   program.run(step);
   for (int row = 0; row < TOKENS; ++row) {
     double total = 0, sums[DIM] = {};

@@ -14,9 +14,9 @@ import torch
 from text_generation_server import kernels
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import read_config
-from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.fused.architecture import read_architecture
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.fused.decoder import FusedDecoder
+from text_generation_server.models.fused.families import read_architecture
 
 BLOCKS = 64
 STEP_TOKENS = 256
@@ -63,7 +63,7 @@ def logits_of(decoder, sequences, seed, longest_chunk=40):
         for i in rng.sample(pending, rng.randint(1, len(pending))):
             start = len(results[i])
             chunk = sequences[i][start : start + rng.choice([1, 2, rng.randint(1, longest_chunk)])]
-            spans.append((start, chunk, tables[i]))
+            spans.append(Span(start, chunk, tables[i]))
             owners += [i] * len(chunk)
         for i, row in zip(owners, decoder.forward(spans, range(len(owners))).numpy().copy(), strict=True):
             results[i].append(row)

@@ -43,7 +43,7 @@ _LONG_ROPE |= {"short_factor": [1.5] * 6, "long_factor": [4.0] * 6, "original_ma
 _MULTIPLIERS = {"attention_multiplier": 0.4, "embedding_multiplier": 3.0, "residual_multiplier": 0.5}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _PHI_TOKENS = {"pad_token_id": 0, "eos_token_id": 2}
-# Those that GGUF files are read for, and that only the transformers backend runs.
+# More of those that GGUF files are read for.
 STOCK_FAMILIES = {
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0}),
     "gemma3": (
@@ -69,9 +69,36 @@ STOCK_FAMILIES = {
     "smollm3": ("smollm3", {"num_hidden_layers": 5, "pad_token_id": 0}),
 }
 
+_GEMMA4 = {"head_dim": 32, "global_head_dim": 48, "sliding_window": 21, "final_logit_softcapping": 3.0}
+_GEMMA4 |= {
+    "num_hidden_layers": 5,
+    "layer_types": [f"{kind}_attention" for kind in ("sliding", "full") * 3][1:],
+}
+_GROWING = YARN | {"llama_4_scaling_beta": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0}
+_ALTERNATING = {
+    "sliding_window": 21,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+SAFETENSORS_FAMILIES = {
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 20, "vocab_size_per_layer_input": 331}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "ministral": ("ministral", _ALTERNATING | {"head_dim": 16}),
+    "ministral3": ("ministral3", {"rope_parameters": _GROWING, "head_dim": 32}),
+    "olmo": ("olmo", {"eos_token_id": 2, "clip_qkv": 1.5}),
+    "olmo3": ("olmo3", _ALTERNATING | {"eos_token_id": 2, "num_key_value_heads": 3, "rope_scaling": YARN}),
+}
+
 
 def save_tiny_model(folder, family, **overrides):
-    model_type, settings = (FAMILIES | STOCK_FAMILIES)[family]
+    model_type, settings = (FAMILIES | STOCK_FAMILIES | SAFETENSORS_FAMILIES)[family]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **BASE | settings | overrides))
     # The default initialisation has no biases, unit norms and nearly uniform attention, and so would
@@ -82,5 +109,8 @@ def save_tiny_model(folder, family, **overrides):
                 value.uniform_(0.5, 1.5)
             else:
                 value.normal_(0, 0.3 if value.ndim == 1 else 1.3 / value.shape[-1] ** 0.5)
+        for name, value in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                value.uniform_(0.5, 1.5)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100KB" if family == "llama3" else "1GB")
     return folder

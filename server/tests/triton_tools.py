@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, interpreter
 
-from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.hf import paged_triton
 from text_generation_server.models.hf.attention_metadata import build_metadata
 from text_generation_server.models.hf.paged import Heads
@@ -36,13 +36,13 @@ def make_step(heads, dtype, shapes=RAGGED, device="cpu"):
     counts = [-(-(start + length) // BLOCK_TOKENS) for start, length in shapes]
     free = random.Random(0).sample(range(1, sum(counts) + 3), sum(counts))
     spans = [
-        (start, [0] * length, [free.pop() for _ in range(count)])
+        Span(start, [0] * length, [free.pop() for _ in range(count)])
         for (start, length), count in zip(shapes, counts, strict=True)
     ]
     caches = []
     for size in (heads.key_size, heads.value_size):
         cache = torch.full((sum(counts) + 3, 2, BLOCK_TOKENS, heads.keys, size), torch.nan, dtype=dtype)
-        for start, tokens, table in spans:
+        for start, tokens, table, *_ in spans:
             at = torch.arange(start + len(tokens))
             filled = torch.randn(len(at), heads.keys, size).to(dtype)
             cache[torch.tensor(table)[at // BLOCK_TOKENS], 1, at % BLOCK_TOKENS] = filled

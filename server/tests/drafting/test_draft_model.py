@@ -60,7 +60,7 @@ class Machine:
 
     def forward(self, spans, wanted):
         texts = []
-        for start, tokens, table in spans:
+        for start, tokens, table, *_ in spans:
             end = start + len(tokens)
             assert tokens and end <= self.positions and max(table) < self.blocks and max(tokens) < self.width
             slots = [(table[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(end)]

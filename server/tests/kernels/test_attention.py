@@ -8,6 +8,7 @@ import pytest
 from decoding import make_runtime
 
 from text_generation_server.kernels import head_words
+from text_generation_server.models.decoder import Span
 
 GROUPS = [3, 1]  # the query heads of each KV head
 QUERIES, BLOCKS, ROWS = sum(GROUPS), 40, 64
@@ -53,7 +54,7 @@ class Layer:
         qkv, angles = np.zeros((ROWS, inputs[0].size), np.float32), np.zeros((ROWS, self.size), np.float32)
         output = np.zeros((ROWS, QUERIES * self.size), f"u{runtime.activation_size}")
         options = {"window": self.window, "softcap": self.softcap, "sinks": self.sinks, "int8_cache": int8}
-        options |= {"query_norm": None, "key_norm": None, "epsilon": 0}
+        options |= {"scale": self.size**-0.5}
         program = runtime.program()
         program.attention(qkv, angles, cache, output, group_sizes=GROUPS, head_dim=self.size, **options)
         table, rows = rng.sample(range(BLOCKS), BLOCKS), []
@@ -62,7 +63,7 @@ class Layer:
             step = np.concatenate([chunk, 50 * self.inputs(rng.randint(0, drafts), start)])
             qkv[: len(step)] = step.reshape(len(step), -1)
             angles[: len(step)] = self.angles(range(start, start + len(step)))
-            program.run([(start, [0] * len(step), table)], [])
+            program.run([Span(start, [0] * len(step), table)], [])
             rows += list(output[: len(chunk)].astype(np.uint32) << 32 - 8 * output.itemsize)
         return np.stack(rows).view(np.float32).reshape(len(inputs), QUERIES, self.size)
 

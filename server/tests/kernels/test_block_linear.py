@@ -8,6 +8,7 @@ from decoding import make_runtime
 
 from text_generation_server.kernels import block_formats
 from text_generation_server.kernels.memory import Arena
+from text_generation_server.models.decoder import Span
 from text_generation_server.models.weights.packed import activation_type, pack, pack_blocks, padded
 
 HALVES = {"Q8_0": [0], "Q4_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": []}
@@ -48,7 +49,7 @@ def multiply(runtime, inputs, packed):
 def unpack(runtime, packed, outputs):
     table, program = np.zeros((outputs, packed.inputs), np.float32), runtime.program()
     program.embed(packed, 0, outputs, packed.inputs, table)
-    program.run([(0, range(outputs), [0] * outputs)], [])
+    program.run([Span(0, range(outputs), [0] * outputs)], [])
     return table
 
 

@@ -6,6 +6,7 @@ import torch
 from decoding import make_runtime
 
 from text_generation_server.kernels.memory import Arena
+from text_generation_server.models.decoder import Span
 from text_generation_server.models.weights.packed import activation_type, pack, padded
 
 
@@ -22,7 +23,7 @@ def multiply(isa, inputs, weights):
     output = np.zeros((rows, padded(len(weights))), np.float32)
     program = runtime.program()
     program.linear(source, pack(runtime, Arena(), to_bfloat16(weights)[0]), None, output)
-    program.run([(0, [0] * rows, [0, 0])], [])
+    program.run([Span(0, [0] * rows, [0, 0])], [])
     return output[:, : len(weights)]
 
 

@@ -13,7 +13,7 @@ from benchmarks.tiny_configs import save_tiny
 from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import read_config
-from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.gpu import Gpu
 from text_generation_server.models.hf import paged_triton
 from text_generation_server.models.hf.cuda import CudaDecoder
@@ -104,7 +104,7 @@ def assert_equals_transformers(folder, decoder):
         spans, rows = [], []
         for n in rng.sample(live, rng.randint(1, len(live))):
             start, done[n] = done[n], min(done[n] + rng.choice([1, 1, 1, 2, 3, 7]), len(texts[n]))
-            spans.append((start, texts[n][start : done[n]], tables[n][: -(-done[n] // BLOCK_TOKENS)]))
+            spans.append(Span(start, texts[n][start : done[n]], tables[n][: -(-done[n] // BLOCK_TOKENS)]))
             rows += expected[n][start : done[n]]
         wanted = sorted(rng.sample(range(len(rows)), rng.randint(0, len(rows))))
         logits = decoder.forward(spans, wanted)

@@ -1,6 +1,5 @@
 """The fused decoder against transformers, and against itself in other company."""
 
-import functools
 import json
 import random
 import subprocess
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from comparing import SEQUENCES, assert_identical, assert_within_bfloat16_rounding, divergence_of
 from decoding import BLOCKS, STEP_TOKENS, load, logits_of, make_runtime, run_sharded
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
@@ -20,14 +20,12 @@ from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels import available_isas
 from text_generation_server.models.config import ModelConfig, read_config
-from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.fused.architecture import read_architecture
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.fused.decoder import FusedDecoder
-from text_generation_server.models.fused.sharding import partition_of
+from text_generation_server.models.fused.families import read_architecture
+from text_generation_server.models.fused.sharding import Shard
 
 BEST = available_isas()[0]
-_rng = random.Random(1)
-SEQUENCES = tuple(tuple(_rng.choices(range(100), k=length)) for length in (1, 16, 17, 75, 130))
 
 
 @pytest.fixture(scope="module")
@@ -46,33 +44,6 @@ def smollm():
     )
     tokens = tuple(AutoTokenizer.from_pretrained(folder).encode(text))
     return folder, (tokens, tokens[5:23])
-
-
-@functools.cache
-def reference(folder, sequences, dtype):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    with torch.no_grad():
-        return torch.cat([model(torch.tensor([tokens])).logits[0] for tokens in sequences]).float().numpy()
-
-
-def assert_within_bfloat16_rounding(logits, folder, sequences):
-    """No further from transformers in float32 than transformers in bfloat16 is."""
-    exact = reference(folder, sequences, torch.float32)
-    rounding = np.abs(reference(folder, sequences, torch.bfloat16) - exact)
-    error = np.abs(np.concatenate(logits) - exact)
-    assert error.mean() <= rounding.mean()
-    assert error.max() <= 1.5 * rounding.max()
-
-
-def divergence_of(decoder, folder, sequences):
-    exact = torch.tensor(reference(folder, sequences, torch.float32)).log_softmax(-1)
-    logits = torch.tensor(np.concatenate(logits_of(decoder, sequences, seed=0)))
-    return (exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean()
-
-
-def assert_identical(first, second):
-    for a, b in zip(first, second, strict=True):
-        np.testing.assert_array_equal(a.view(np.uint32), b.view(np.uint32))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -125,12 +96,12 @@ def test_shards_agree_with_transformers_and_ignore_chunking(models, smollm, rank
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_ignore_neighbours_chunks_blocks_and_threads(models, family, isa):
     decoder = load(models[family], isa, threads=1)
-    alone = [decoder.forward([(0, s, range(9))], range(len(s))).numpy().copy() for s in SEQUENCES]
+    alone = [decoder.forward([Span(0, s, range(9))], range(len(s))).numpy().copy() for s in SEQUENCES]
     crowded = load(models[family], isa, threads=3)
     for seed, longest_chunk in enumerate([1, 7, 50]):
         assert_identical(alone, logits_of(crowded, SEQUENCES, seed, longest_chunk))
     some = [0, 5, 64, 129]
-    assert_identical([alone[-1][some]], [crowded.forward([(0, SEQUENCES[-1], range(9))], some).numpy()])
+    assert_identical([alone[-1][some]], [crowded.forward([Span(0, SEQUENCES[-1], range(9))], some).numpy()])
 
 
 @pytest.mark.parametrize(("window", "head_dim"), [(None, 20), (21, 80), (300, 34)])
@@ -142,7 +113,7 @@ def test_sequences_of_several_attention_chunks(tmp_path, isa, window, head_dim):
     decoder = load(folder, isa, threads=1)
     logits = logits_of(decoder, sequences, seed=0, longest_chunk=128)
     assert_within_bfloat16_rounding(logits, folder, sequences)
-    for layer in range(2):
+    for layer in decoder.cache.layout.names:
         decoder.cache.layer(layer)[:] = 0xFFFFFFFF  # NaN
     assert_identical(logits, logits_of(decoder, sequences, seed=1, longest_chunk=5))
 
@@ -157,7 +128,7 @@ def test_even_attention_to_equal_values_does_not_overflow(tmp_path, isa):
 
 
 def test_logits_that_are_needed_do_not_depend_on_the_others(models, isa):
-    decoder, step = load(models["llama2"], isa), ([(0, SEQUENCES[3], range(5))], range(3, 75, 2))
+    decoder, step = load(models["llama2"], isa), ([Span(0, SEQUENCES[3], range(5))], range(3, 75, 2))
     everything = decoder.forward(*step).numpy().copy()
     for partition in (0.05, 0.5, 0.95):
         decoder.forward(*step).fill_(np.nan)
@@ -172,7 +143,7 @@ def test_logits_that_are_needed_do_not_depend_on_the_others(models, isa):
 def test_what_a_block_held_before_does_not_matter(models, isa):
     decoder = load(models["mistral"], isa)
     clean = logits_of(decoder, SEQUENCES, seed=0)
-    for layer in range(3):
+    for layer in decoder.cache.layout.names:
         decoder.cache.layer(layer)[:] = 0xFFFFFFFF  # NaN
     assert_identical(clean, logits_of(decoder, SEQUENCES, seed=0))
 
@@ -180,12 +151,12 @@ def test_what_a_block_held_before_does_not_matter(models, isa):
 @pytest.mark.parametrize(
     ("spans", "wanted"),
     [
-        ([(0, [1] * 17, [0])], []),
-        ([(0, [1], [64])], []),
-        ([(0, [1], [-1])], []),
-        ([(0, [1] * 257, range(17))], []),
-        ([(0, [1, 2], [0])], [2]),
-        ([(0, [1, 2], [0])], [1, 0]),
+        ([Span(0, [1] * 17, [0])], []),
+        ([Span(0, [1], [64])], []),
+        ([Span(0, [1], [-1])], []),
+        ([Span(0, [1] * 257, range(17))], []),
+        ([Span(0, [1, 2], [0])], [2]),
+        ([Span(0, [1, 2], [0])], [1, 0]),
     ],
 )
 def test_a_step_that_would_leave_the_buffers_is_refused(models, spans, wanted):
@@ -193,18 +164,15 @@ def test_a_step_that_would_leave_the_buffers_is_refused(models, spans, wanted):
         load(models["llama2"], BEST).forward(spans, wanted)
 
 
-def test_ranks_share_out_the_model(smollm):
-    model = read_architecture(read_config(smollm[0]))
+def test_ranks_share_out_the_model():
     for ranks in range(1, 10):
-        shares = [partition_of(model, rank, ranks) for rank in range(ranks)]
-        for part, total in (("query_heads", 9), ("intermediate", 1536), ("vocabulary", 49152)):
-            assert [i for partition in shares for i in getattr(partition, part)] == list(range(total))
-    assert [(s.kv_heads, s.group_sizes) for s in (partition_of(model, 0, 2), partition_of(model, 1, 2))] == [
-        (range(2), (3, 1)),
-        (range(1, 3), (2, 3)),
-    ]
+        shards = [Shard(rank, ranks) for rank in range(ranks)]
+        assert [head for shard in shards for head in shard.heads(9, 3).queries] == list(range(9))
+        for total in (37, 1536, 49152):
+            assert [column for shard in shards for column in shard.columns(total)] == list(range(total))
+    assert [Shard(rank, 2).heads(9, 3)[1:] for rank in (0, 1)] == [(range(2), (3, 1)), (range(1, 3), (2, 3))]
     with pytest.raises(StartupError, match="9 attention heads"):
-        partition_of(model, 0, 10)
+        Shard(0, 10).heads(9, 3)
 
 
 @pytest.mark.parametrize(
@@ -236,18 +204,19 @@ def test_the_architecture_is_that_of_the_stock_model(tmp_path, family, longest):
     stock = AutoModelForCausalLM.from_config(config)
     assert model.shapes == {name: value.shape for name, value in stock.state_dict().items()}
     (rotary := stock.model.rotary_emb)(torch.empty(0), torch.tensor([[longest - 1]]))
-    assert model.rope_frequencies == pytest.approx(rotary.inv_freq.tolist(), rel=1e-6)
-    assert model.rope_scale == rotary.attention_scaling
+    rope = model.sublayers[0].block.rope
+    assert rope.frequencies == pytest.approx(rotary.inv_freq.tolist(), rel=1e-6)
+    assert rope.scale == rotary.attention_scaling
 
 
 def test_a_fused_shard_does_without_the_model_classes_of_transformers(models):
     """They bring torch's compiler, which takes over 100 MB."""
     program = """
 import pathlib, sys, decoding, text_generation_server.shard.serve
-decoding.load(pathlib.Path(sys.argv[1]), "portable")
+decoding.load(pathlib.Path(sys.argv[1]), sys.argv[2])
 print(sys.modules.keys() & {"transformers.modeling_utils", "torch._dynamo"})
 """
-    command, tests = [sys.executable, "-c", program, models["llama3"]], Path(__file__).parents[1]
+    command, tests = [sys.executable, "-c", program, models["llama3"], BEST], Path(__file__).parents[1]
     assert subprocess.check_output(command, cwd=tests, text=True, timeout=120) == "set()\n"
 
 

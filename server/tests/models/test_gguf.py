@@ -18,7 +18,7 @@ from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels import available_isas
 from text_generation_server.models.config import read_config
-from text_generation_server.models.fused.architecture import read_architecture
+from text_generation_server.models.fused.families import read_architecture
 from text_generation_server.models.generation_config import sampling_defaults
 from text_generation_server.models.hf.loading import load_model
 from text_generation_server.models.weights.checkpoint import open_checkpoint

@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 from benchmarks.model_sweep import ROUNDING, errors_of, kernel_error, load, try_sharded
 from benchmarks.tiny_configs import save_tiny
 from text_generation_proto.launch import StartupError
-from text_generation_server.models.decoder import Embedded
+from text_generation_server.models.decoder import Embedded, Span
 from text_generation_server.models.hf.warmup_check import agree
 
 PLANNED = ["gpt_neox", "gemma2", "gemma3_text", "gemma3", "phi3", "olmo2", "granite", "mixtral", "gpt_oss"]
@@ -139,10 +139,10 @@ def test_long_rope_does_not_follow_a_neighbour(tmp_path):
 def test_given_embeddings_replace_those_of_their_tokens(tiny):
     decoder = load(tiny("granite"), dtype=torch.float32, native=False)
     table = load_file(tiny("granite") / "model.safetensors")["model.embed_tokens.weight"]
-    expected = decoder.forward([(0, [5, 6, 7], [0])], [2]).clone()
-    assert torch.equal(decoder.forward([(0, [5, 9, 7], [0])], [2], Embedded([1], table[6:7])), expected)
-    assert not torch.equal(decoder.forward([(0, [5, 9, 7], [0])], [2]), expected)
-    assert decoder.forward([(0, [5], [0])], []).shape == decoder.forward([], []).shape == (0, len(table))
+    expected = decoder.forward([Span(0, [5, 6, 7], [0])], [2]).clone()
+    assert torch.equal(decoder.forward([Span(0, [5, 9, 7], [0])], [2], Embedded([1], table[6:7])), expected)
+    assert not torch.equal(decoder.forward([Span(0, [5, 9, 7], [0])], [2]), expected)
+    assert decoder.forward([Span(0, [5], [0])], []).shape == decoder.forward([], []).shape == (0, len(table))
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from tiny_quantized import Fp8, Integers, change_config, save_quantized, stock_l
 from text_generation_proto.launch import StartupError
 from text_generation_server.kernels import available_isas
 from text_generation_server.models.config import read_config
+from text_generation_server.models.decoder import Span
 from text_generation_server.models.quantization import read_scheme, rounding_for
 from text_generation_server.models.weights.checkpoint import Checkpoint
 from text_generation_server.models.weights.matrices import Matrices
@@ -95,11 +96,11 @@ def test_the_kernels_keep_each_weight_of_any_share(tmp_path, isa):
 @pytest.mark.parametrize("quantizer", [AWQ, ACT_ORDER, W4A16, replace(AWQ, group=32)], ids=str)
 def test_four_bits_stay_at_their_size_and_can_be_looked_up(tmp_path, quantizer):
     (checkpoint, weight), runtime = one_matrix(tmp_path, quantizer), make_runtime(BEST, 1)
-    packed = Matrices(checkpoint, runtime, None).pack({"x.weight": range(64)})
+    packed = Matrices(checkpoint, runtime, None).pack([("x.weight", range(64))])
     assert packed.panels.nbytes / 64 < 1.03 * (tmp_path / "model.safetensors").stat().st_size / 72
     table, program = np.zeros((64, 768), np.float32), runtime.program()
     program.embed(packed, 0, 64, 768, table)
-    program.run([(0, range(64), [0] * 4)], [])
+    program.run([Span(0, range(64), [0] * 4)], [])
     np.testing.assert_array_equal(table, weight[:64])
 
 
@@ -108,7 +109,7 @@ def test_scales_beyond_float16_are_kept(tmp_path, size):
     runtime = make_runtime(BEST, 1)
     for quantizer, error in ((replace(W4A16, group=32), 1e-6), (replace(W8A8, group=128), 1e-2)):
         checkpoint, weight = one_matrix(tmp_path, quantizer, size * 10)
-        seen = as_the_kernels_see(runtime, Matrices(checkpoint, runtime, None).pack({"x.weight": None}), 72)
+        seen = as_the_kernels_see(runtime, Matrices(checkpoint, runtime, None).pack([("x.weight", None)]), 72)
         assert (seen - weight).std() < error * weight.std()
 
 
@@ -117,7 +118,7 @@ def test_what_is_rounded_to_8_bits_errs_little_and_is_logged(tmp_path, quantizer
     """FP8 itself errs by 2.6%."""
     (checkpoint, weight), runtime = one_matrix(tmp_path, quantizer), make_runtime(BEST, 1)
     with caplog.at_level("INFO"):
-        packed = Matrices(checkpoint, runtime, None).pack({"x.weight": None})
+        packed = Matrices(checkpoint, runtime, None).pack([("x.weight", None)])
     assert "are rounded to Q8_0" in caplog.text
     assert (as_the_kernels_see(runtime, packed, 72) - weight).std() < 0.006 * weight.std()
 
@@ -260,7 +261,7 @@ def test_damage_is_named(tmp_path, quantizer, part, damage, named):
     save_file(tensors | ({f"x.{part}": damage(tensor)} if damage else {}), path)
     with pytest.raises(StartupError, match=named):
         checkpoint = Checkpoint(tmp_path, {"x.weight": (72, 768)}, set())
-        Matrices(checkpoint, make_runtime(BEST, 1), None).pack({"x.weight": None})
+        Matrices(checkpoint, make_runtime(BEST, 1), None).pack([("x.weight", None)])
 
 
 @pytest.mark.parametrize(

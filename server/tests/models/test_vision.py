@@ -17,9 +17,9 @@ from text_generation_proto.launch import StartupError
 from text_generation_server import kernels
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import read_config
-from text_generation_server.models.decoder import Embedded
-from text_generation_server.models.fused.architecture import read_architecture
+from text_generation_server.models.decoder import Embedded, Span
 from text_generation_server.models.fused.decoder import FusedDecoder
+from text_generation_server.models.fused.families import read_architecture
 from text_generation_server.models.hf.decoder import HfDecoder
 from text_generation_server.models.multimodal import why_no_images
 from text_generation_server.models.vision.encoder import ImageEncoder
@@ -84,12 +84,12 @@ def test_logits_agree_with_transformers(tiny, kind, backend):
     decoder, table = load_decoder(folder, backend), list(range(32))
     places = [place for place, token in enumerate(ids) if token == encoder.described.token_id]
     embedded = Embedded(places, torch.cat([first_rows, second_rows]))
-    logits = decoder.forward([(0, ids, table)], range(len(ids)), embedded)
+    logits = decoder.forward([Span(0, ids, table)], range(len(ids)), embedded)
     assert_agrees(logits, model, inputs, backend)
 
     # Nothing of the images is left for the next step.
     text = list(range(20, 60))
-    logits = decoder.forward([(0, text, table)], range(40))
+    logits = decoder.forward([Span(0, text, table)], range(40))
     assert_agrees(logits, model, {"input_ids": torch.tensor([text])}, backend)
 
 
@@ -146,7 +146,7 @@ def test_the_language_half_may_be_quantized_but_not_the_tower(tiny, tmp_path):
     assert torch.equal(read(load_encoder(tmp_path), noise(0))[1], read(encoder, noise(0))[1])
     for backend in ("fused", "transformers"):
         plain, got = (
-            load_decoder(each, backend).forward([(0, [40, 50], [0])], [1]) for each in (folder, tmp_path)
+            load_decoder(each, backend).forward([Span(0, [40, 50], [0])], [1]) for each in (folder, tmp_path)
         )
         assert 0 < (got - plain).std() < 0.15 * plain.std()
     save_quantized(folder, tmp_path, Fp8("row"), {"fc1": Fp8("row")})

@@ -72,7 +72,7 @@ class Contexts:
         start = context.shared(text)
         context.tokens = text[context.offset :][: start + most]
         done = context.offset + len(context.tokens) == len(text)
-        return (start, context.tokens[start:].tolist(), context.blocks), done
+        return Span(start, context.tokens[start:].tolist(), context.blocks), done
 
     def release(self, request: int) -> None:
         if (context := self._open.pop(request, None)) and context.blocks:

@@ -181,7 +181,7 @@ class ModelProposer:
         for index, chain in enumerate(chains):
             room = max(most - rows - (len(chains) - index - 1), 1)
             span, done = self._contexts.read(chain.draft.request, chain.ahead.input_ids.numpy(), room)
-            spans.append((span[0], [min(token, self._own_width - 1) for token in span[1]], span[2]))
+            spans.append(span._replace(tokens=[min(token, self._own_width - 1) for token in span.tokens]))
             rows += len(span[1])
             if done:
                 ready.append(chain)

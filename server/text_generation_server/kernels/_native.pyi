@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float32]
 _Activations: TypeAlias = NDArray[Any]  # float32, or bfloat16 held as uint16: see Runtime.activation_size
 _Words: TypeAlias = NDArray[np.uint32]
+_Norm: TypeAlias = tuple[_Floats, float, bool]  # weights, epsilon, and whether the mean is taken off first
 # See models/weights/packed.py.
 _Packed: TypeAlias = tuple[NDArray[np.uint8], str, int, int, NDArray[np.int32] | None]
 
@@ -66,7 +67,9 @@ class Program:
     Buffers have one row for each token of the step.
     """
 
-    def embed(self, table: _Packed, first_token: int, end_token: int, width: int, output: _Floats, /) -> None:
+    def embed(
+        self, table: _Packed, first_token: int, end_token: int, width: int, output: _Floats, scale: float = 1
+    ) -> None:
         """Look tokens up in a packed table; those outside its range give zeros."""
 
     def angles(self, frequencies: Sequence[float], scale: float, output: _Floats, /) -> None:
@@ -76,13 +79,33 @@ class Program:
         self,
         residual: _Floats,
         addends: Sequence[_Floats],
-        weight: _Floats,
-        epsilon: float,
-        output: _Activations,
+        width: int,
         *,
+        norm: _Norm | None = None,
+        output: _Activations | None = None,
         fresh: bool = False,
+        post_norm: _Norm | None = None,
+        scale: float = 1,
+        residual_scale: float = 1,
     ) -> None:
-        """Add to the residual (to zero, if `fresh`), and write its RMS norm."""
+        """Add to the residual (to zero, if `fresh`), and write its norm. See `AddNorm` in ops.h."""
+
+    def sum_squares(self, values: _Floats, output: _Floats, /) -> None:
+        """Into the first column."""
+
+    def norm_share(
+        self,
+        values: _Floats,
+        squares: Sequence[_Floats],
+        weight: _Floats,
+        whole_width: int,
+        epsilon: float,
+        /,
+    ) -> None:
+        """The RMS norm, in place, of a vector that ranks share, given each one's `sum_squares`."""
+
+    def gate(self, gates: _Floats, values: _Floats, width: int, gate: str, output: _Activations, /) -> None:
+        """What a `linear` with that gate does with its products."""
 
     def linear(
         self,
@@ -91,10 +114,11 @@ class Program:
         bias: _Floats | None,
         output: _Floats | _Activations,
         *,
-        gated: bool = False,
+        gate: str | None = None,
+        softcap: float = 0,
         needed: NDArray[np.bool_] | None = None,
     ) -> None:
-        """Write float32 products; if `gated`, silu(gate) * up as activations.
+        """Write float32 products; with the `gate` "silu" or "gelu", gate(x) * up as activations.
 
         `needed` has a flag for each 64 outputs of a row. Where it is false they may be left out.
         """
@@ -108,15 +132,24 @@ class Program:
         *,
         group_sizes: Sequence[int],
         head_dim: int,
-        window: int,
-        query_norm: _Floats | None,
-        key_norm: _Floats | None,
-        epsilon: float,
+        scale: float,
+        int8_cache: bool = False,
+        window: int = 0,
+        stores: bool = True,
+        query_norm: _Floats | None = None,
+        key_norm: _Floats | None = None,
+        value_norm: bool = False,
+        epsilon: float = 0,
+        clip: float = 0,
+        growth: tuple[float, int] = (0, 1),
         softcap: float = 0,
         sinks: _Floats | None = None,
-        int8_cache: bool = False,
+        gate: _Floats | None = None,
     ) -> None:
-        """Rotate, store keys and values, and attend. `group_sizes` counts each KV head's query heads."""
+        """Rotate, store keys and values, and attend. See `Attention` in ops.h.
+
+        `group_sizes` counts each KV head's query heads. As many dimensions turn as `angles` has columns.
+        """
 
     def barrier(self, counters: NDArray[np.uint64], rank: int, /) -> None:
         """Wait for every rank. `counters` is shared memory with a row for each."""
@@ -127,7 +160,5 @@ class Program:
     def timings(self) -> list[tuple[str, float]]:
         """Each kernel's name, and the seconds that it took in the last step."""
 
-    def run(
-        self, sequences: Sequence[tuple[int, Sequence[int], Sequence[int]]], wanted: Sequence[int], /
-    ) -> None:
-        """Run a step over (first position, tokens, block table) triples, without the GIL."""
+    def run(self, spans: Sequence[Any], wanted: Sequence[int], /) -> None:
+        """Run a step, without the GIL. Each of `spans` is a `Span` of models/decoder.py."""

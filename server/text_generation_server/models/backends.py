@@ -10,7 +10,6 @@ from text_generation_server import kernels
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.decoder import Decoder
-from text_generation_server.models.fused.architecture import read_architecture, why_not_fused
 from text_generation_server.models.gguf.config import quantized_types
 from text_generation_server.models.gguf.file import is_gguf, open_gguf
 from text_generation_server.models.gpu import Gpu, refuse_unnoticed_gpu
@@ -69,13 +68,19 @@ def choose_backend(config: ModelConfig, settings: ShardSettings, runtime: "Runti
     if no_kernels and settings.kv_cache_dtype == "int8":
         raise StartupError(f"--kv-cache-dtype int8 can't be used: {no_kernels}")
     spread = settings.local_shards < settings.num_shard
-    obstacle = no_kernels or why_not_fused(config) or (_NO_SHARED_MEMORY if spread else None)
+    obstacle = no_kernels or _why_not_fused(config) or (_NO_SHARED_MEMORY if spread else None)
     if obstacle and settings.backend == "fused":
         raise StartupError(f"--backend fused can't be used: {obstacle}")
     if obstacle and runtime and not settings.backend and settings.rank == 0:
         logger.info("The fused decoder does not apply: %s", obstacle)
     name = settings.backend or ("transformers" if obstacle else "fused")
     return Backend(name, dtype, None if no_kernels else runtime)
+
+
+def _why_not_fused(config: ModelConfig) -> str | None:
+    from text_generation_server.models.fused.families import why_not_fused  # which needs the kernels
+
+    return why_not_fused(config)
 
 
 def weight_type(backend: Backend, config: ModelConfig, settings: ShardSettings) -> str:
@@ -93,6 +98,7 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
     # Each backend is imported only when it is used: one needs the kernels, and the other takes a while.
     if backend.name == "fused":
         from text_generation_server.models.fused.decoder import FusedDecoder
+        from text_generation_server.models.fused.families import read_architecture
 
         assert backend.runtime
         decoder = FusedDecoder(
@@ -104,6 +110,7 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
             cache_tokens=settings.max_batch_total_tokens,
             quantize=settings.quantize,
             int8_cache=settings.kv_cache_dtype == "int8",
+            most_drafted=settings.speculate,
         )
         group.close()
         return decoder

@@ -9,8 +9,28 @@ from numpy.typing import NDArray
 
 BLOCK_TOKENS = 16  # in a KV block; kernels/csrc has the same number
 
-# The position of a run of tokens in its sequence, the tokens, and the sequence's block table.
-Span = tuple[int, Sequence[int], Sequence[int]]
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence.
+
+    Recurrent layers keep a sequence's state in a slot. A state can't be taken back, so it takes in only
+    tokens that are certain, and the slot keeps the inputs of the drafts after them. A span thus runs from the
+    slot's state over the first `accepted` of those inputs and then its own tokens, and leaves the last
+    `drafted` of both as drafts. The state is zero where that run begins at position 0.
+    """
+
+    start: int  # the position of the first token
+    tokens: Sequence[int]
+    blocks: Sequence[int]  # the sequence's block table
+    # The table for layers with a window, if it is another. Entries that the span doesn't see mean nothing.
+    window_blocks: Sequence[int] | None = None
+    slot: int = 0
+    restore: int | None = None  # a slot whose state the span starts from, in place of its own
+    # Positions, each with a slot that gets the state of the tokens before it. None lies among the drafts.
+    snapshots: Sequence[tuple[int, int]] = ()
+    accepted: int = 0
+    drafted: int = 0
+    adapter: int = 0  # counted from 1; 0 is the base model
 
 
 class Embedded(NamedTuple):

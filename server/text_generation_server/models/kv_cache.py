@@ -1,7 +1,8 @@
-"""The memory behind the KV blocks. The router decides which sequence has which block."""
+"""The memory behind the KV blocks and the state slots. The router decides which sequence has which."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from text_generation_server.kernels.memory import map_private, round_up
 from text_generation_server.models.decoder import BLOCK_TOKENS
 
 _PAGE = 4096
+_CACHE_LINE = 64
 # Free blocks below this offset stay resident, which saves the next requests their page faults.
 _RETAINED_BYTES = 256 << 20
 # Of the host's memory that is free once the weights are loaded, the part that KV blocks may grow into
@@ -21,32 +23,72 @@ _RETAINED_BYTES = 256 << 20
 _DEFAULT_CACHE_SHARE = 0.5
 
 
-class KVCache:
-    """In the host's memory. A block is contiguous over all layers, so only used blocks take memory."""
+@dataclass
+class CacheLayout:
+    """The bytes that each layer, under a name of its own, keeps in a block or in a slot."""
 
-    def __init__(self, blocks: int, layer_bytes: Sequence[int], int8: bool = False) -> None:
-        self.int8 = int8  # whether the kernels keep keys and values in 8 bits
-        self.block_bytes = _block_bytes(layer_bytes)
-        self._starts = list(accumulate(layer_bytes, initial=0))
-        self._memory = map_private(blocks * self.block_bytes)
-        self._bytes = np.frombuffer(self._memory, np.uint8, blocks * self.block_bytes).reshape(blocks, -1)
+    int8: bool = False  # whether the kernels keep keys and values in 8 bits
+    most_drafted: int = 0  # the drafts whose inputs a slot must have room for; see `Span`
+    full: dict[Hashable, int] = field(default_factory=dict)
+    windowed: dict[Hashable, int] = field(default_factory=dict)
+    states: dict[Hashable, int] = field(default_factory=dict)
+    window: int = 0  # the longest
 
-    def layer(self, index: int) -> NDArray[np.uint32]:
-        """[blocks, this layer's words]"""
-        return self._bytes[:, self._starts[index] : self._starts[index + 1]].view(np.uint32)
+    @property
+    def names(self) -> list[Hashable]:
+        return [*self.full, *self.windowed, *self.states]
 
-    def discard_from(self, block: int) -> None:
-        """Give the system back the memory of this block and all later ones."""
-        start = round_up(max(block * self.block_bytes, _RETAINED_BYTES), mmap.PAGESIZE)
+    def add_keys(self, name: Hashable, size: int, window: int = 0) -> None:
+        """With a `window`, the layer's blocks are those of `Span.window_blocks`."""
+        (self.windowed if window else self.full)[name] = size
+        self.window = max(self.window, window)
+
+    def add_state(self, name: Hashable, size: int) -> None:
+        self.states[name] = round_up(size, _CACHE_LINE)
+
+
+class Pool:
+    """Blocks or slots. Each is contiguous over all layers, so only the used ones take memory."""
+
+    def __init__(self, count: int, layer_bytes: Mapping[Hashable, int]) -> None:
+        self.entry_bytes = _entry_bytes(layer_bytes)
+        self._memory = map_private(max(count * self.entry_bytes, 1))
+        entries = np.frombuffer(self._memory, np.uint8, count * self.entry_bytes).reshape(count, -1)
+        starts = accumulate(layer_bytes.values(), initial=0)
+        self.layers = {
+            name: entries[:, start : start + size].view(np.uint32)
+            for (name, size), start in zip(layer_bytes.items(), starts, strict=False)
+        }
+
+    def discard_from(self, entry: int) -> None:
+        """Give the system back the memory of this entry and all later ones."""
+        start = round_up(max(entry * self.entry_bytes, _RETAINED_BYTES), mmap.PAGESIZE)
         if start < len(self._memory):
             self._memory.madvise(mmap.MADV_DONTNEED, start)
 
 
-def count_host_blocks(layer_bytes: Sequence[int], group: RankGroup, tokens: int | None) -> int:
-    """The size of a `KVCache` for this many tokens or, without a number, for the memory that is free."""
-    group.minimum(0)  # free memory means something only once every rank has its weights
-    fitting = group.minimum(_available_memory() // group.local_size // _block_bytes(layer_bytes))
-    return count_blocks(tokens, int(fitting * _DEFAULT_CACHE_SHARE), fitting)
+class HostCache:
+    """For this many tokens or, without a number, for the memory that is free."""
+
+    def __init__(
+        self, layout: CacheLayout, group: RankGroup, tokens: int | None, least_blocks: int = 0
+    ) -> None:
+        self.layout = layout
+        self.block_bytes = _entry_bytes(layout.full) + _entry_bytes(layout.windowed)
+        group.minimum(0)  # free memory means something only once every rank has its weights
+        fitting = group.minimum(_available_memory() // group.local_size // self.block_bytes)
+        self.blocks = count_blocks(tokens, int(fitting * _DEFAULT_CACHE_SHARE), fitting)
+        mapped = max(self.blocks, least_blocks)
+        self._blocks = Pool(mapped, layout.full), Pool(mapped, layout.windowed)
+        self._states = Pool(32, layout.states)
+
+    def layer(self, name: Hashable) -> NDArray[np.uint32]:
+        """[blocks or slots, this layer's words]"""
+        return next(pool.layers[name] for pool in (*self._blocks, self._states) if name in pool.layers)
+
+    def discard_from(self, block: int) -> None:
+        for pool in self._blocks:
+            pool.discard_from(block)
 
 
 def count_blocks(tokens: int | None, default: int, fitting: int) -> int:
@@ -61,9 +103,9 @@ def count_blocks(tokens: int | None, default: int, fitting: int) -> int:
     return blocks
 
 
-def _block_bytes(layer_bytes: Sequence[int]) -> int:
+def _entry_bytes(layer_bytes: Mapping[Hashable, int]) -> int:
     # An odd number of pages: at a power of two, one head's blocks would all share a few cache sets.
-    return (round_up(sum(layer_bytes), _PAGE) // _PAGE | 1) * _PAGE
+    return (round_up(sum(layer_bytes.values()), _PAGE) // _PAGE | 1) * _PAGE if layer_bytes else 0
 
 
 def _available_memory() -> int:

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace tgs {
@@ -91,51 +92,96 @@ struct Matrix {
 // For 16-bit integers, a row of rounded inputs is a word for each pair and then, at this word, a scale for each chunk.
 constexpr int scales_at(int pairs) { return round_up(pairs, 16); }
 
+// What a gate goes through before it multiplies its value. GELU is the approximation by tanh.
+enum Gate { NO_GATE, SILU, GELU };
+
 struct Linear {
   Rows input;  // activations
   Matrix weights;
   const float* bias;  // or null
   Rows output;        // float32; activations when gated
-  bool gated;         // vectors of columns alternate between gate and up; writes silu(gate) * up
+  Gate gate;          // with one, vectors of columns alternate between gates and their values
+  float softcap;      // outputs become softcap * tanh(output / softcap); 0 for none
   Rows needed;        // or null; a byte for each NEED_COLUMNS columns, 0 where the row may go without them
   Rows rounded;       // the input as integers, if the weights are
+};
+
+struct Gating {
+  Rows gates, values;
+  int width;
+  Gate gate;
+  Rows output;  // activations
 };
 
 struct Embed {
   Matrix table;
   int first_token, end_token, width;  // tokens that another rank holds give zeros
   Rows output;
+  float scale = 1;
 };
 
+struct Norm {
+  const float* weight;  // null for no norm at all
+  float epsilon;
+  bool centered;  // the mean is taken off first
+};
+
+// residual = (residual + scale * post_norm(sum of addends)) * residual_scale; output = norm(residual)
 struct AddNorm {
   Rows residual;
   bool fresh;  // the residual starts from zero
   std::vector<Rows> addends;
-  const float* weight;
   int width;
+  Norm norm;
+  Rows output;  // activations, or null
+  Norm post_norm{};
+  float scale = 1, residual_scale = 1;
+};
+
+// An RMS norm, in place, of one rank's share of a vector. `squares` has the sum of each rank's.
+struct NormShare {
+  Rows values;
+  std::vector<Rows> squares;
+  const float* weight;
+  int width, whole_width;
   float epsilon;
-  Rows output;  // activations
 };
 
 struct Attention {
   Rows qkv;     // float32: query heads, key heads, value heads
-  Rows angles;  // float32: head_dim / 2 cosines, then as many sines
-  const float *query_norm, *key_norm;  // or null
-  float epsilon, scale;
-  int head_dim;
-  int window;                    // tokens that a query sees, itself included; 0 for all
+  Rows angles;  // float32: turned / 2 cosines, then as many sines
+  int head_dim, turned;
   std::vector<int> first_query;  // of each KV head, and then the number of query heads
   Rows cache;                    // a row is this layer's part of one block
   Rows output;                   // activations
-  float softcap;                 // scores become softcap * tanh(score / softcap); 0 for none
-  const float* sinks;            // or null; for each query head, a score that has no value
-  bool int8_cache;
+  float scale;
+  bool int8_cache = false;
+  int window = 0;      // tokens that a query sees, itself included; 0 for all
+  bool stores = true;  // or an earlier layer has filled the cache, and `qkv` has only queries
+  const float *query_norm = nullptr, *key_norm = nullptr;
+  bool value_norm = false;
+  float epsilon = 0;
+  float clip = 0;                // the largest size of a query, key or value before RoPE; 0 for any
+  float growth = 0;              // queries are multiplied by 1 + growth * log(1 + position / growth_period)
+  int growth_period = 1;
+  float softcap = 0;             // scores become softcap * tanh(score / softcap); 0 for none
+  const float* sinks = nullptr;  // for each query head, a score that has no value
+  Rows gate{};                   // float32; the output is multiplied by its sigmoid
 };
 
 // Consecutive tokens of one sequence that lie in one block.
 struct Piece {
   int row, position, count;
-  const int32_t* blocks;  // the sequence's block table
+  const int32_t *blocks, *window_blocks;  // the sequence's block tables
+};
+
+// A `Span` of models/decoder.py, whose tokens have `count` rows from `row` on. `restore` is `slot` if it has none.
+struct Sequence {
+  int row, count, start;
+  std::vector<int32_t> blocks, window_blocks;
+  int slot, restore;
+  std::vector<std::pair<int, int>> snapshots;
+  int accepted, drafted, adapter;
 };
 
 // A token from a row of logits, and what turns that row into logprobs.
@@ -165,6 +211,9 @@ struct Isa {
   void (*linear)(const Linear&, int group, int first_row, int rows);
   void (*embed)(const Embed&, int token, int row);
   void (*add_norm)(const AddNorm&, int row);
+  float (*sum_squares)(const float* values, int width);
+  void (*norm_share)(const NormShare&, int row);
+  void (*gate)(const Gating&, int row);
   void (*store_keys_values)(const Attention&, const Piece&, int kv_head);
   void (*attend)(const Attention&, const Piece&, int kv_head);
 

@@ -1,1 +1,1 @@
-"""The fused backend: the Llama family on the C++ kernels."""
+"""The fused backend: one forward pass on the C++ kernels, driven by a description of each layer."""

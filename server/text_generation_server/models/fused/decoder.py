@@ -1,23 +1,25 @@
-"""The fused CPU decoder for the Llama family."""
+"""The fused CPU decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
+from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
-from text_generation_server.kernels import Program, Runtime, head_words
-from text_generation_server.kernels.memory import Arena
+from text_generation_server.kernels import Runtime
 from text_generation_server.models.decoder import Embedded, Span
-from text_generation_server.models.fused.architecture import Architecture
-from text_generation_server.models.fused.sharding import Partition, partition_of
-from text_generation_server.models.fused.weights import Weights, load_weights
-from text_generation_server.models.kv_cache import KVCache, count_host_blocks
-from text_generation_server.models.weights.packed import activation_type, padded
+from text_generation_server.models.fused.architecture import EMBEDDING, HEAD, Architecture, Sublayer
+from text_generation_server.models.fused.graph import Buffer, Graph
+from text_generation_server.models.fused.loader import Linear, LoadedNorm, Loader
+from text_generation_server.models.fused.sharding import Shard
+from text_generation_server.models.kv_cache import CacheLayout, HostCache
+from text_generation_server.models.weights.checkpoint import open_checkpoint
+from text_generation_server.models.weights.packed import Packed, padded
 
 
 class FusedDecoder:
@@ -36,25 +38,30 @@ class FusedDecoder:
         cache_tokens: int | None,
         quantize: str | None = None,
         int8_cache: bool = False,
+        most_drafted: int = 0,
     ) -> None:
-        partition = partition_of(model, group.rank, group.size)
-        weights = load_weights(folder, model, partition, runtime, quantize)
-        layer_bytes = [len(partition.kv_heads) * head_words(model.head_dim, int8_cache) * 4] * model.layers
-        self.blocks = count_host_blocks(layer_bytes, group, cache_tokens)
-        self.cache = KVCache(self.blocks, layer_bytes, int8_cache)
+        # Of tied tensors, a writer may have kept either.
+        optional = {f"{EMBEDDING}.weight", f"{HEAD}.weight"} if model.tied_embeddings else set()
+        checkpoint = open_checkpoint(folder, model.shapes, optional)
+        layout = CacheLayout(int8_cache, most_drafted)
+        loader = Loader(checkpoint, runtime, Shard(group.rank, group.size), layout, quantize)
+        record = _load(model, loader)
+        self.cache = HostCache(layout, group, cache_tokens)
+        self.blocks = self.cache.blocks
         self.max_positions = model.max_positions
+        self.weight_bytes = loader.weight_bytes
+        self.weight_blocks = self.weight_bytes // self.cache.block_bytes
+
         logits = group.shared_zeros((step_tokens, padded(model.vocab_size)), np.float32)
         self._logits = torch.from_numpy(logits)[:, : model.vocab_size]
         self.needed = group.shared_zeros((step_tokens, logits.shape[1] // padded(1)), np.bool_)
         if group.rank == 0:
             self.needed[:] = True
-        self.weight_bytes = weights.packed_bytes
-        self.weight_blocks = self.weight_bytes // self.cache.block_bytes
+        graph = Graph(runtime, group, self.cache, step_tokens, model.hidden_size)
         # Added to the embeddings. It is zero, except in the rows of an image during a step.
-        self._given = Arena().zeros((step_tokens, padded(model.hidden_size)), np.float32)
-        self._program = _record(
-            model, partition, weights, self.cache, self._given, logits, self.needed, runtime, group
-        )
+        self._given = graph.floats("given", model.hidden_size)
+        record(graph, self._given, logits, self.needed)
+        self._program = graph.program
 
     def forward(
         self, spans: Sequence[Span], wanted: Sequence[int], embedded: Embedded | None = None
@@ -80,84 +87,60 @@ def _without_tokens(spans: Sequence[Span], rows: set[int]) -> list[Span]:
     """In these rows is a token that no rank has, so that its embedding is zero."""
     row = count()
     return [
-        (start, [-1 if next(row) in rows else token for token in tokens], table)
-        for start, tokens, table in spans
+        span._replace(tokens=[-1 if next(row) in rows else token for token in span.tokens]) for span in spans
     ]
 
 
-def _record(
-    model: Architecture,
-    partition: Partition,
-    weights: Weights,
-    cache: KVCache,
-    given: NDArray[np.float32],
-    logits: NDArray[np.float32],
-    needed: NDArray[np.bool_],
-    runtime: Runtime,
-    group: RankGroup,
-) -> Program:
-    """The forward pass. Each call adds a kernel to the program, which every step then replays."""
-    arena, rows, epsilon = Arena(), len(logits), model.norm_epsilon
+def _load(model: Architecture, loader: Loader) -> Callable[[Graph, Buffer, Buffer, Buffer], None]:
+    """Reads the weights, and returns what records the forward pass."""
+    words, hidden = loader.shard.columns(model.vocab_size), model.hidden_size
+    embedding, head = _load_tables(loader, words)  # before the layers, while there is room for a copy
+    sublayers = [
+        (loader.norm(each.norm) if each.norm else None, each.block.load(loader), _load_joining(each, loader))
+        for each in model.sublayers
+    ]
+    final_norm = loader.norm(model.final_norm)
+    final_norm.weight[:] *= model.logit_scale
 
-    def buffer(width: int, dtype: DTypeLike) -> NDArray[Any]:
-        return arena.zeros((rows, padded(width)), dtype)
+    def record(graph: Graph, given: Buffer, logits: Buffer, needed: Buffer) -> None:
+        def add_and_norm(addends: list[Buffer], joining: dict[str, Any], norm: LoadedNorm | None) -> Buffer:
+            normed = graph.activations("normed", hidden)
+            graph.program.add_norm(graph.residual, addends, hidden, norm=norm, output=normed, **joining)
+            return normed
 
-    residual = buffer(model.hidden_size, np.float32)
-    angles = buffer(model.head_dim, np.float32)
-    heads = len(partition.query_heads) + 2 * len(partition.kv_heads)
-    qkv = buffer(heads * model.head_dim + padded(1), np.float32)
-    normed = buffer(model.hidden_size, activation_type(runtime))
-    attended = buffer(len(partition.query_heads) * model.head_dim, activation_type(runtime))
-    gated = buffer(len(partition.intermediate), activation_type(runtime))
-    # Each rank writes its partial sums where all can read them. The two sets take turns, so a rank
-    # that runs ahead never overwrites what a slower one is still adding up.
-    from_attention, from_mlp = group.shared_zeros(
-        (2, group.size, rows, padded(model.hidden_size)), np.float32
-    )
-    counters = group.shared_zeros((group.size, 16), np.uint64)  # two cache lines apart
-    program = runtime.program()
-
-    def wait_for_all() -> None:
-        if group.size > 1:
-            program.barrier(counters, group.rank)
-
-    def all_reduce_and_norm(
-        parts: NDArray[np.float32], weight: NDArray[np.float32], fresh: bool = False
-    ) -> None:
-        wait_for_all()
-        program.add_norm(
-            residual, [*parts, given] if fresh else list(parts), weight, epsilon, normed, fresh=fresh
+        graph.program.embed(
+            embedding, words.start, words.stop, hidden, graph.partial_sum, model.embedding_scale
         )
-
-    words = partition.vocabulary
-    program.angles(model.rope_frequencies, model.rope_scale, angles)
-    program.embed(weights.embedding, words.start, words.stop, model.hidden_size, from_mlp[group.rank])
-    for index, layer in enumerate(weights.layers):
-        all_reduce_and_norm(from_mlp, layer.attention_norm, fresh=index == 0)
-        for first, part in layer.qkv.items():  # in order, as each pads its outputs into the next one's
-            program.linear(normed, *part, qkv[:, first:])
-        program.attention(
-            qkv,
-            angles,
-            cache.layer(index),
-            attended,
-            group_sizes=partition.group_sizes,
-            head_dim=model.head_dim,
-            window=model.windows[index],
-            query_norm=layer.query_norm,
-            key_norm=layer.key_norm,
-            epsilon=epsilon,
-            int8_cache=cache.int8,
+        addends, joining = [*graph.all_reduce(), given], {"fresh": True}
+        for norm, block, next_joining in sublayers:
+            addends, joining = block(graph, add_and_norm(addends, joining, norm)), next_joining
+        graph.linear(
+            add_and_norm(addends, joining, final_norm),
+            head,
+            logits[:, words.start :],
+            needed=needed[:, words.start // padded(1) :],
+            softcap=model.logit_softcap,
         )
-        if index == model.layers - 1:  # the other tokens have left all they had to in the cache
-            program.keep_wanted([residual, attended])
-        program.linear(attended, *layer.attention_out, from_attention[group.rank])
-        all_reduce_and_norm(from_attention, layer.mlp_norm)
-        program.linear(normed, *layer.gate_up, gated, gated=True)
-        program.linear(gated, *layer.down, from_mlp[group.rank])
-    all_reduce_and_norm(from_mlp, weights.final_norm)
-    program.linear(
-        normed, weights.head, None, logits[:, words.start :], needed=needed[:, words.start // padded(1) :]
-    )
-    wait_for_all()
-    return program
+        graph.barrier()
+
+    return record
+
+
+def _load_joining(sublayer: Sublayer, loader: Loader) -> dict[str, Any]:
+    """How `add_norm` adds a sublayer's output to the residual."""
+    return {
+        "post_norm": loader.norm(sublayer.post_norm) if sublayer.post_norm else None,
+        "scale": sublayer.scale,
+        "residual_scale": loader.checkpoint.vector(sublayer.scalar).item() if sublayer.scalar else 1.0,
+    }
+
+
+def _load_tables(loader: Loader, words: range) -> tuple[Packed, Linear]:
+    if not (stored := [name for name in (EMBEDDING, HEAD) if f"{name}.weight" in loader.checkpoint]):
+        raise StartupError(f"the checkpoint lacks {EMBEDDING}.weight")
+    embedding = loader.table(stored[0], words)
+    # As in transformers, a head that was saved with other values counts, whatever the config says.
+    tied = len(stored) == 1 or loader.matrices.are_equal(f"{HEAD}.weight", f"{EMBEDDING}.weight", words)
+    head = embedding if tied else loader.table(HEAD, words)
+    loader.weight_bytes += head.panels.nbytes
+    return embedding, Linear(head)

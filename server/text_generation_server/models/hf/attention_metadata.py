@@ -31,10 +31,10 @@ class AttentionMetadata:
 
 
 def build_metadata(spans: Sequence[Span], wanted: Sequence[int], device: torch.device) -> AttentionMetadata:
-    places = [(table, range(start, start + len(tokens))) for start, tokens, table in spans]
+    places = [(span.blocks, range(span.start, span.start + len(span.tokens))) for span in spans]
     width = max(len(table) for table, _ in places)
     parts = [
-        [token for _, tokens, _ in spans for token in tokens],
+        [token for span in spans for token in span.tokens],
         [position for _, positions in places for position in positions],
         [table[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for table, each in places for p in each],
         list(accumulate((len(positions) for _, positions in places), initial=0)),

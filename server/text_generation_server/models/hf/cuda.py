@@ -117,7 +117,7 @@ class CudaDecoder(HfDecoder):
         """What fits beside a largest step: all rows, at the end of the context, and logits for each."""
         ids, table = self._check.tokens(rows), [0] * -(-longest // BLOCK_TOKENS)
         parts = [ids[first : first + longest] for first in range(0, rows, longest)]
-        spans = [(longest - len(part), part, table) for part in parts]
+        spans = [Span(longest - len(part), part, table) for part in parts]
         try:
             # The chooser may copy the logits, as when it takes some of their rows.
             step = self._gpu.peak_bytes(lambda: self.forward(spans, range(rows)).clone())

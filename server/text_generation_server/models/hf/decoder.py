@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ from text_generation_server.models.hf.attention_probe import probe_attention
 from text_generation_server.models.hf.loading import is_quantized, load_for_packing, load_model
 from text_generation_server.models.hf.paged import Heads
 from text_generation_server.models.hf.rope import fix_frequencies
-from text_generation_server.models.kv_cache import KVCache, count_host_blocks
+from text_generation_server.models.kv_cache import CacheLayout, HostCache
 from text_generation_server.models.weights.onednn import is_stand_in, onednn_packer, pack_linears
 
 if TYPE_CHECKING:
@@ -152,22 +152,23 @@ class HfDecoder:
             from text_generation_server.models.hf import native
 
             if all(map(native.can_attend, layers)):
-                self._map_cache([native.layer_bytes(heads, self._int8_cache) for heads in layers], tokens)
+                self._map_cache(layers, lambda heads: native.layer_bytes(heads, self._int8_cache), tokens)
                 return native.native_layers(self._runtime, layers, self._cache, rows)
         if self._int8_cache:
             raise StartupError(
                 "the C++ kernels attend only over keys and values of one even size; use --kv-cache-dtype auto"
             )
         dtype = torch.float32 if self._runtime else self._dtype
-        self._map_cache([layer_width(heads) * dtype.itemsize for heads in layers], tokens)
+        self._map_cache(layers, lambda heads: layer_width(heads) * dtype.itemsize, tokens)
         return [
             tensor_layer(heads, torch.from_numpy(self._cache.layer(index)).view(dtype))
             for index, heads in enumerate(layers)
         ]
 
-    def _map_cache(self, layer_bytes: list[int], tokens: int | None) -> None:
-        self.blocks = count_host_blocks(layer_bytes, self._group, tokens)
-        self._cache = KVCache(max(self.blocks, warmup_check.BLOCKS), layer_bytes, self._int8_cache)
+    def _map_cache(self, layers: Sequence[Heads], size: Callable[[Heads], int], tokens: int | None) -> None:
+        layout = CacheLayout(self._int8_cache, full=dict(enumerate(map(size, layers))))
+        self._cache = HostCache(layout, self._group, tokens, warmup_check.BLOCKS)
+        self.blocks = self._cache.blocks
         self._block_bytes = self._cache.block_bytes
 
     def _replace_embeddings(self, _module: Any, _inputs: Any, output: torch.Tensor) -> None:

@@ -24,7 +24,7 @@ class PaddedMetadata:
 
     def __init__(self, rows: int, table_width: int, spare_block: int, device: torch.device) -> None:
         # Each spare row is the first token of a sequence of its own, in a block that no request ever gets.
-        self._padding: Span = (0, [0], [spare_block])
+        self._padding = Span(0, [0], [spare_block])
         self.rows, self._device = rows, device
         blank = build_metadata([self._padding] * rows, range(rows), device)
         self._metadata = replace(blank, tables=blank.tables.repeat(1, table_width))
@@ -34,8 +34,8 @@ class PaddedMetadata:
         return replace(self._metadata)
 
     def fill(self, spans: Sequence[Span], wanted: Sequence[int]) -> None:
-        padded = [*spans, *[self._padding] * (self.rows - sum(len(tokens) for _, tokens, _ in spans))]
-        padded += [(0, [], [])] * (self.rows - len(padded))
+        padded = [*spans, *[self._padding] * (self.rows - sum(len(span.tokens) for span in spans))]
+        padded += [Span(0, [], [])] * (self.rows - len(padded))
         step = build_metadata(padded, [*wanted, *[0] * (self.rows - len(wanted))], self._device)
         for name in ("tokens", "positions", "slots", "starts", "wanted"):
             getattr(self._metadata, name).copy_(getattr(step, name))
@@ -72,7 +72,7 @@ class Graphs:
 
     def replay(self, spans: Sequence[Span], wanted: Sequence[int]) -> torch.Tensor | None:
         """The wanted logits, or None if the step is too large for every graph."""
-        rows = max(sum(len(tokens) for _, tokens, _ in spans), len(wanted))
+        rows = max(sum(len(span.tokens) for span in spans), len(wanted))
         if not (size := min((size for size in self._graphs if size >= rows), default=0)):
             return None
         padded, replay = self._graphs[size]
@@ -106,9 +106,9 @@ class Graphs:
         rows, device = padded.rows, self._gpu.device
         lengths = [2, *[1] * (rows - 3)] if rows > 2 else [1] * rows  # from three rows on, one is spare
         self._run(
-            build_metadata([(0, [next(tokens)], [block]) for block in range(len(lengths))], [0], device)
+            build_metadata([Span(0, [next(tokens)], [block]) for block in range(len(lengths))], [0], device)
         )
-        spans = [(1, [next(tokens) for _ in range(n)], [block]) for block, n in enumerate(lengths)]
+        spans = [Span(1, [next(tokens) for _ in range(n)], [block]) for block, n in enumerate(lengths)]
         wanted = range(sum(lengths))[::-1]
         padded.fill(spans, wanted)
         logits = replay()[: len(wanted)].clone()  # first, so that it can't read the eager step's keys

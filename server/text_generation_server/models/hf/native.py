@@ -15,7 +15,7 @@ from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.hf.attention import Attend
 from text_generation_server.models.hf.attention_metadata import AttentionMetadata
 from text_generation_server.models.hf.paged import Heads
-from text_generation_server.models.kv_cache import KVCache
+from text_generation_server.models.kv_cache import HostCache
 from text_generation_server.models.weights.onednn import Packer, Product, is_stand_in, stand_in
 from text_generation_server.models.weights.packed import (
     Packed,
@@ -75,45 +75,39 @@ def layer_bytes(heads: Heads, int8_cache: bool) -> int:
     return heads.keys * head_words(heads.key_size, int8_cache) * 4
 
 
-def native_layers(runtime: Runtime, layers: Sequence[Heads], cache: KVCache, rows: int) -> list[Attend]:
+def native_layers(runtime: Runtime, layers: Sequence[Heads], cache: HostCache, rows: int) -> list[Attend]:
     arena = Arena()
 
     @functools.cache
     def buffers(queries: int, keys: int, size: int) -> tuple[NDArray[Any], ...]:
-        angles = arena.zeros((rows, size), np.float32)
-        angles[:, : size // 2] = 1  # no turn: the model has rotated its queries and keys already
         qkv = arena.zeros((rows, (queries + 2 * keys) * size), np.float32)
-        return qkv, angles, arena.zeros((rows, padded(queries * size)), activation_type(runtime))
+        return qkv, arena.zeros((rows, padded(queries * size)), activation_type(runtime))
 
     def layer(index: int, heads: Heads) -> Attend:
         size = heads.key_size
-        qkv, angles, output = buffers(heads.queries, heads.keys, size)
+        qkv, output = buffers(heads.queries, heads.keys, size)
         program = runtime.program()
         program.attention(
             qkv,
-            angles,
+            qkv[:, :0],  # no angles: the model has turned its queries and keys already
             cache.layer(index),
             output,
             group_sizes=[heads.queries // heads.keys] * heads.keys,
             head_dim=size,
             window=heads.window,
-            query_norm=None,
-            key_norm=None,
-            epsilon=0,
+            scale=heads.scale,
             softcap=heads.softcap,
             sinks=None if heads.sinks is None else heads.sinks.detach().float().numpy(),
-            int8_cache=cache.int8,
+            int8_cache=cache.layout.int8,
         )
         inputs = torch.from_numpy(qkv).view(rows, -1, size)
         results = torch.from_numpy(output)[:, : heads.queries * size].view(rows, heads.queries, size)
         if results.dtype == torch.uint16:
             results = results.view(torch.bfloat16)
-        rescale = heads.scale * size**0.5  # the kernel divides by the root of the size
 
         def attend(
             query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, step: AttentionMetadata
         ) -> torch.Tensor:
-            query = query if abs(rescale - 1) < 1e-9 else query * rescale
             torch.cat([query, key, value], 1, out=inputs[: len(query)])
             program.run(step.spans, [])
             return results[: len(query)].to(torch.float32, copy=True)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from text_generation_server.kernels import Runtime
-from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.hf.native import native_product
 from text_generation_server.models.hf.stored import StoredWeight, StoredWeights
 from text_generation_server.models.weights.matrices import Matrices
@@ -75,7 +75,7 @@ class PackedLayers:
         if piece not in self._packed:
             name, rows, columns = piece
             self._packed[piece] = self._matrices.pack(
-                {name: rows}, columns=columns, is_vocabulary=is_vocabulary
+                [(name, rows)], columns=columns, is_vocabulary=is_vocabulary
             )
         return self._packed[piece]
 
@@ -89,7 +89,7 @@ class _Table(nn.Embedding):
         found = np.empty((len(tokens), padded(width)), np.float32)
         program = self.runtime.program()
         program.embed(self.table, 0, height, width, found)
-        program.run([(0, tokens, [0] * -(-len(tokens) // BLOCK_TOKENS))], [])
+        program.run([Span(0, tokens, [0] * -(-len(tokens) // BLOCK_TOKENS))], [])
         return torch.from_numpy(found[:, :width]).reshape(*input.shape, width).to(self.weight.dtype)
 
 

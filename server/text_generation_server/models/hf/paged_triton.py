@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from text_generation_server.kernels.triton_attention import attend, merge
-from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.hf import paged
 from text_generation_server.models.hf.attention_metadata import AttentionMetadata, build_metadata
 from text_generation_server.models.hf.paged import Heads
@@ -82,7 +82,7 @@ def paged_attention(
 
 def agrees_with_reference(heads: Heads, device: torch.device, dtype: torch.dtype) -> bool:
     """Tries every kind of plan, which also compiles them before the first request."""
-    spans = [(70, [0], [8, 2, 6, 0, 4]), (0, [0] * 19, [7, 1]), (14, [0] * 3, [5, 3])]
+    spans = [Span(70, [0], [8, 2, 6, 0, 4]), Span(0, [0] * 19, [7, 1]), Span(14, [0] * 3, [5, 3])]
     metadata, generator = build_metadata(spans, [], device), torch.Generator().manual_seed(0)
     query, keys, values = (
         torch.randn(shape, generator=generator).to(device, dtype)

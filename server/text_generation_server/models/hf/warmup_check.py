@@ -45,7 +45,9 @@ class WarmupCheck:
         tables = [range(first, BLOCKS, 2) for first in range(2)]
         assert all(length <= len(tables[0]) * BLOCK_TOKENS for length in _LENGTHS)
         requests = list(zip(self._sequences, map(list, tables), strict=True))
-        alone = torch.cat([forward([(0, *request)], range(len(request[0]))).clone() for request in requests])
+        alone = torch.cat(
+            [forward([Span(0, *request)], range(len(request[0]))).clone() for request in requests]
+        )
         if not agree(alone, self._own, cache_dtype):
             raise StartupError("with paged attention it gives other logits than with its own")
         del self._own  # tens of MB, with a large vocabulary
@@ -53,8 +55,10 @@ class WarmupCheck:
         rows: list[list[torch.Tensor]] = [[], []]
         start = 0
         for size in _CHUNKS:
-            spans = [(start, chunk, table) for tokens, table in requests if (chunk := tokens[start:][:size])]
-            if sizes := [len(chunk) for _, chunk, _ in spans]:
+            spans = [
+                Span(start, chunk, table) for tokens, table in requests if (chunk := tokens[start:][:size])
+            ]
+            if sizes := [len(span.tokens) for span in spans]:
                 for each, logits in zip(rows, forward(spans, range(sum(sizes))).split(sizes), strict=False):
                     each.append(logits.clone())
             start += size

@@ -1,7 +1,7 @@
 """Chooses each matrix's format, and packs a checkpoint's slices in it."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,26 +62,27 @@ class Matrices:
 
     def pack(
         self,
-        parts: Mapping[str, range | None],
+        parts: Sequence[tuple[str, range | None]],
         join: Join = np.concatenate,
         columns: range | None = None,
         is_vocabulary: bool = False,
     ) -> Packed:
         """One matrix, of these rows of each tensor. Quantized blocks stay as they are where they can."""
-        checkpoint, kinds = self._checkpoint, set(map(self.stored_type, parts))
+        names = [name for name, _ in parts]
+        checkpoint, kinds = self._checkpoint, set(map(self.stored_type, names))
         quantized = kinds - {"BF16"}
         if quantized and self._quantize:
             raise StartupError(
                 f"the file's weights are {min(quantized)} already, and would lose more; leave --quantize out"
             )
         if isinstance(checkpoint, GgufCheckpoint) and len(kinds) == 1 and kinds <= block_formats().keys():
-            blocks = _joined([checkpoint.blocks(name, rows)[1] for name, rows in parts.items()], join)
-            return self._checked(pack_blocks(self._runtime, self._arena, blocks, min(kinds), columns), parts)
+            blocks = _joined([checkpoint.blocks(name, rows)[1] for name, rows in parts], join)
+            return self._checked(pack_blocks(self._runtime, self._arena, blocks, min(kinds), columns), names)
         if isinstance(checkpoint, Checkpoint) and quantized == kinds:
-            slices = [checkpoint.quantized(name, rows, columns) for name, rows in parts.items()]
-            return self._checked(self._pack_quantized(slices, join, kinds), parts)
+            slices = [checkpoint.quantized(name, rows, columns) for name, rows in parts]
+            return self._checked(self._pack_quantized(slices, join, kinds), names)
 
-        weights = _joined([checkpoint.matrix(name, rows, columns) for name, rows in parts.items()], join)
+        weights = _joined([checkpoint.matrix(name, rows, columns) for name, rows in parts], join)
         format = format_for(self._quantize, weights.shape[1], is_vocabulary)
         if quantized == kinds:
             format = "Q6_K" if max(map(_bits, kinds)) < 5 and weights.shape[1] % 256 == 0 else "Q8_0"

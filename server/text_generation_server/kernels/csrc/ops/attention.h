@@ -15,11 +15,7 @@ struct Softmax {
   Floats sum;
 
   INLINE void cap(int n, float limit) {
-    for (int i = 0; i < n; i += LANES) {
-      const Floats x = load(scores + i) * (2 * scale / limit), small = exp(smaller(x, -x));
-      const Floats size = limit * (1.0f - small) / (1.0f + small);
-      store(scores + i, select(x < 0, -size, size));
-    }
+    for (int i = 0; i < n; i += LANES) store(scores + i, capped(load(scores + i) * (2 * scale / limit), limit));
     scale = 1;
   }
 
@@ -85,7 +81,7 @@ void attend_to(const Attention& op, const Piece& piece, int kv_head) {
     float *vectors = totals + count * width, *unrounded = vectors + count * width;
     float* value_scales = unrounded + count * width;
     const int ahead_count = next_head_follows && first == 0 ? AHEAD_BLOCKS : 0;
-    const Queries<INT8> q{op,     kv_head, piece.blocks + first_block,          block_count, ahead_count, span, width,
+    const Queries<INT8> q{op,     kv_head, table_of(op, piece) + first_block,   block_count, ahead_count, span, width,
                           scores, totals,  reinterpret_cast<Factor*>(vectors), unrounded,   value_scales};
     const auto row_of = [&](int i) { return piece.row + (first + i) / group; };
     const auto column_of = [&](int i) { return (first_head + (first + i) % group) * dim; };
@@ -121,7 +117,11 @@ void attend_to(const Attention& op, const Piece& piece, int kv_head) {
       Activation* output = op.output.row<Activation>(row_of(i)) + column_of(i);
       const float sink = op.sinks ? std::exp(op.sinks[column_of(i) / dim] - softmax[i].max * softmax[i].scale) : 0;
       const float inverse = 1.0f / (sum_lanes(softmax[i].sum) + sink);
-      for (int d = 0; d < dim; d += LANES) store_some(output + d, dim - d, load(totals + i * width + d) * inverse);
+      const float* gates = op.gate.data ? op.gate.row<float>(row_of(i)) + column_of(i) : nullptr;
+      for (int d = 0; d < dim; d += LANES) {
+        const Floats mean = load(totals + i * width + d) * inverse;
+        store_some(output + d, dim - d, gates ? times_sigmoid(mean, load_some(gates + d, dim - d, 0)) : mean);
+      }
     }
   }
 }

@@ -24,6 +24,7 @@
 #include "block_formats.h"
 #include "quantize.h"
 #include "packing.h"
+#include "activations.h"
 #include "linear_outputs.h"
 #include "block_inputs.h"
 #include "block_linear.h"
@@ -39,7 +40,9 @@
 
 constexpr Isa describe(const char* name) {
   return {name, LANES, PANEL_COLUMNS, GROUP_PANELS * PANEL_COLUMNS, sizeof(Activation), FULL_STORAGE,
-          pack_column, pack_blocks, span_bytes, round_inputs, linear, embed, add_norm, store_keys_values, attend,
+          pack_column, pack_blocks, span_bytes, round_inputs, linear, embed,
+          add_norm, sum_squares, norm_share, gate,
+          store_keys_values, attend,
           mask, temperature, top_k, top_p, min_p, typical_p, pick, best,
           read_all, multiply_idly};
 }

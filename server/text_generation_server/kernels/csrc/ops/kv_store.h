@@ -2,14 +2,24 @@
 
 constexpr float LARGEST_VALUE = 4090;  // as a 16-bit integer; see LARGEST_SUM
 
+INLINE const int32_t* table_of(const Attention& op, const Piece& piece) {
+  return op.window ? piece.window_blocks : piece.blocks;
+}
+
 template <bool INT8>
 INLINE uint32_t* head_in_block(const Attention& op, int block, int kv_head) {
   return op.cache.row<uint32_t>(block) + kv_head * HeadLayout{op.head_dim, INT8}.words();
 }
 
+INLINE void clip(const Attention& op, float* head) {
+  if (op.clip)
+    for (int i = 0; i < op.head_dim; ++i) head[i] = head[i] > op.clip ? op.clip : head[i] < -op.clip ? -op.clip : head[i];
+}
+
 INLINE void norm_and_rotate(const Attention& op, float* head, const float* norm, const float* angles) {
   if (norm) rms_norm(head, norm, op.head_dim, op.epsilon, head);
-  const int half = op.head_dim / 2;
+  clip(op, head);
+  const int half = op.turned / 2;
   for (int i = 0; i < half; i += LANES) {
     const int left = half - i;
     const Floats a = load_some(head + i, left, 0), b = load_some(head + half + i, left, 0);
@@ -97,13 +107,13 @@ INLINE void store_8_bits(uint32_t* head, int slot, float* key, const float* valu
 // Rotates the piece's queries in place, and writes its keys and values to the cache.
 void store_keys_values(const Attention& op, const Piece& piece, int kv_head) {
   const int dim = op.head_dim, query_heads = op.first_query.back(), kv_heads = op.first_query.size() - 1;
-  const int block = piece.blocks[piece.position / BLOCK_TOKENS];
+  const int block = table_of(op, piece)[piece.position / BLOCK_TOKENS];
   float* spare = scratch(2 * round_up(dim, LANES));
 
   for (int i = 0; i < piece.count; ++i) {
     float* heads = op.qkv.row<float>(piece.row + i);
     const float* angles = op.angles.row<float>(piece.row + i);
-    if (piece.count > 1 && kv_head + 1 < kv_heads) {  // rows lie too far apart for the hardware to follow them all
+    if (op.stores && piece.count > 1 && kv_head + 1 < kv_heads) {  // rows lie too far apart for the hardware to follow them all
       const auto fetch = [&](int first, int end) {
         for (int d = first * dim; d < end * dim; d += 16) __builtin_prefetch(heads + d, 0, 2);
       };
@@ -111,11 +121,17 @@ void store_keys_values(const Attention& op, const Piece& piece, int kv_head) {
       fetch(op.first_query[kv_head + 1], op.first_query[kv_head + 2]);
       fetch(next_key, next_key + 1), fetch(next_key + kv_heads, next_key + kv_heads + 1);
     }
-    for (int h = op.first_query[kv_head]; h < op.first_query[kv_head + 1]; ++h)
-      norm_and_rotate(op, heads + h * dim, op.query_norm, angles);
-    float* key = heads + (query_heads + kv_head) * dim;
-    const float* value = key + kv_heads * dim;
+    const float growth = op.growth ? 1 + op.growth * std::log(1.0f + (piece.position + i) / op.growth_period) : 1;
+    for (int h = op.first_query[kv_head]; h < op.first_query[kv_head + 1]; ++h) {
+      float* query = heads + h * dim;
+      norm_and_rotate(op, query, op.query_norm, angles);
+      if (growth != 1) rescale(query, growth, nullptr, dim, query);
+    }
+    if (!op.stores) continue;
+    float *key = heads + (query_heads + kv_head) * dim, *value = key + kv_heads * dim;
     norm_and_rotate(op, key, op.key_norm, angles);
+    if (op.value_norm) rms_norm(value, nullptr, dim, op.epsilon, value);
+    clip(op, value);
 
     const int slot = (piece.position + i) % BLOCK_TOKENS;
     if (op.int8_cache) store_8_bits(head_in_block<true>(op, block, kv_head), slot, key, value, dim, spare);

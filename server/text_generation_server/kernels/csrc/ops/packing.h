@@ -26,8 +26,7 @@ void pack_column(const Matrix& matrix, int column, const uint16_t* weights) {
   }
 }
 
-void embed(const Embed& op, int token, int row) {
-  float* out = op.output.row<float>(row);
+void read_column(const Embed& op, int token, float* out) {
   if (token < op.first_token || token >= op.end_token) {
     std::memset(out, 0, op.width * sizeof(float));
     return;
@@ -52,4 +51,11 @@ void embed(const Embed& op, int token, int row) {
       else reinterpret_cast<uint32_t*>(out)[first + i] = uint32_t(load<uint16_t>(chunk + 2 * at)) << 16;
     }
   }
+}
+
+void embed(const Embed& op, int token, int row) {
+  float* out = op.output.row<float>(row);
+  read_column(op, token, out);
+  if (op.scale != 1)
+    for (int i = 0; i < op.width; ++i) out[i] *= op.scale;
 }

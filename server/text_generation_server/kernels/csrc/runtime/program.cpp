@@ -14,22 +14,22 @@ void Program::add(const char* name, std::function<int()> count_tasks, std::funct
 }
 
 void Program::add_for_each_row(const char* name, std::function<void(int)> run) {
-  add(name, [rows = rows_] { return ceil_div(rows->size(), ROWS_PER_TASK); },
-      [rows = rows_, run](int task) {
-        const int end = std::min<int>((task + 1) * ROWS_PER_TASK, rows->size());
+  add(name, [view = view_] { return ceil_div(view->tokens.size(), ROWS_PER_TASK); },
+      [view = view_, run](int task) {
+        const int end = std::min<int>((task + 1) * ROWS_PER_TASK, view->tokens.size());
         for (int row = task * ROWS_PER_TASK; row < end; ++row) run(row);
       });
 }
 
 void Program::embed(const Embed& op) {
-  add_for_each_row("embed", [this, op](int row) { isa().embed(op, step_.tokens[row], row); });
+  add_for_each_row("embed", [this, op, view = view_](int row) { isa().embed(op, view->tokens[row], row); });
 }
 
 void Program::angles(std::vector<float> frequencies, float scale, Rows output) {
-  add_for_each_row("angles", [this, frequencies, scale, output](int row) {
+  add_for_each_row("angles", [view = view_, frequencies, scale, output](int row) {
     float* out = output.row<float>(row);
     for (size_t i = 0; i < frequencies.size(); ++i) {
-      const float angle = step_.positions[row] * frequencies[i];
+      const float angle = view->positions[row] * frequencies[i];
       out[i] = std::cos(angle) * scale;
       out[frequencies.size() + i] = std::sin(angle) * scale;
     }
@@ -38,6 +38,20 @@ void Program::angles(std::vector<float> frequencies, float scale, Rows output) {
 
 void Program::add_norm(const AddNorm& op) {
   add_for_each_row("norm", [this, op](int row) { isa().add_norm(op, row); });
+}
+
+void Program::sum_squares(Rows values, int width, Rows output) {
+  add_for_each_row("norm", [this, values, width, output](int row) {
+    *output.row<float>(row) = isa().sum_squares(values.row<float>(row), width);
+  });
+}
+
+void Program::norm_share(const NormShare& op) {
+  add_for_each_row("norm", [this, op](int row) { isa().norm_share(op, row); });
+}
+
+void Program::gate(const Gating& op) {
+  add_for_each_row("gate", [this, op](int row) { isa().gate(op, row); });
 }
 
 void Program::linear(Linear op, int most_tokens) {
@@ -54,10 +68,10 @@ void Program::linear(Linear op, int most_tokens) {
   }
   const int groups = op.weights.panels * isa().panel_columns / isa().group_columns;
   const int most_rows = std::max(48, ROW_BLOCK_BYTES / row_bytes);
-  add(op.needed.data ? "head" : "linear", [=, rows = rows_] { return ceil_div(rows->size(), most_rows) * groups; },
-      [this, op, groups, most_rows, rows = rows_](int task) {
+  add(op.needed.data ? "head" : "linear", [=, view = view_] { return ceil_div(view->tokens.size(), most_rows) * groups; },
+      [this, op, groups, most_rows, view = view_](int task) {
         // Blocks are cut at multiples of 12 rows, so that only the last has tiles that aren't full.
-        const int count = rows->size(), blocks = ceil_div(count, most_rows), dozens = ceil_div(count, 12);
+        const int count = view->tokens.size(), blocks = ceil_div(count, most_rows), dozens = ceil_div(count, 12);
         const int block = task / groups, first = dozens * block / blocks * 12;
         isa().linear(op, task % groups, first, std::min(dozens * (block + 1) / blocks * 12, count) - first);
       });
@@ -65,16 +79,16 @@ void Program::linear(Linear op, int most_tokens) {
 
 void Program::attention(const Attention& op) {
   const int kv_heads = op.first_query.size() - 1;
-  const auto count_tasks = [this, kv_heads] { return int(step_.pieces.size()) * kv_heads; };
+  const auto count_tasks = [view = view_, kv_heads] { return int(view->pieces.size()) * kv_heads; };
   // The heads of a token lie side by side, in its row and in its block.
-  add("store", count_tasks, [this, op, kv_heads](int task) {
-    isa().store_keys_values(op, step_.pieces[task / kv_heads], task % kv_heads);
+  add("store", count_tasks, [this, op, kv_heads, view = view_](int task) {
+    isa().store_keys_values(op, view->pieces[task / kv_heads], task % kv_heads);
   });
   // By sequence, then head, then piece, as the pieces of a sequence read the same keys.
-  add("attention", count_tasks, [this, op, kv_heads](int task) {
-    const auto [first, pieces] = step_.siblings[task / kv_heads];
+  add("attention", count_tasks, [this, op, kv_heads, view = view_](int task) {
+    const auto [first, pieces] = view->siblings[task / kv_heads];
     const int within = task - first * kv_heads;
-    isa().attend(op, step_.pieces[first + within % pieces], within / pieces);
+    isa().attend(op, view->pieces[first + within % pieces], within / pieces);
   });
 }
 
@@ -102,11 +116,30 @@ void Program::keep_wanted(std::vector<Rows> buffers) {
         for (size_t i = 0; i < step_.wanted.size(); ++i)
           std::memmove(buffer.row<char>(i), buffer.row<char>(step_.wanted[i]), buffer.stride);
       });
-  rows_ = &step_.wanted;
+  view_ = &kept_;
+}
+
+// The wanted rows, as a step in which each run of them within a piece is a sequence.
+static Step only_wanted(const Step& step) {
+  Step kept;
+  auto piece = step.pieces.begin();
+  for (int row : step.wanted) {
+    while (row >= piece->row + piece->count) ++piece;
+    const int place = kept.tokens.size();
+    if (place && row > piece->row && step.wanted[place - 1] == row - 1) {
+      ++kept.pieces.back().count;
+    } else {
+      kept.siblings.push_back({kept.pieces.size(), 1});
+      kept.pieces.push_back({place, step.positions[row], 1, piece->blocks, piece->window_blocks});
+    }
+    kept.tokens.push_back(step.tokens[row]), kept.positions.push_back(step.positions[row]);
+  }
+  return kept;
 }
 
 void Program::run(Step step) {
   step_ = std::move(step);
+  if (view_ == &kept_) kept_ = only_wanted(step_);
   for (size_t i = 0; i < phases_.size(); ++i) phases_[i].tasks = count_tasks_[i]();
   times_[0] = Clock::now();
   runtime_.pool.run(phases_, times_.data() + 1);

@@ -12,6 +12,7 @@ namespace tgs {
 struct Step {
   std::vector<int32_t> tokens;  // the sequences' tokens end to end; a token's index is its row
   std::vector<int32_t> positions;
+  std::vector<Sequence> sequences;
   std::vector<Piece> pieces;
   std::vector<std::pair<int, int>> siblings;  // for each piece, the first of its sequence, and how many that has
   std::vector<int32_t> wanted;  // ascending rows whose logits are needed
@@ -24,6 +25,9 @@ class Program {
   void embed(const Embed& op);
   void angles(std::vector<float> frequencies, float scale, Rows output);
   void add_norm(const AddNorm& op);
+  void sum_squares(Rows values, int width, Rows output);
+  void norm_share(const NormShare& op);
+  void gate(const Gating& op);
   void linear(Linear op, int most_tokens);
   void attention(const Attention& op);
   // Waits until every rank has got here. `counters` is shared memory, one row for each rank.
@@ -43,8 +47,8 @@ class Program {
   void add_for_each_row(const char* name, std::function<void(int)> run);
 
   Runtime& runtime_;
-  Step step_;
-  const std::vector<int32_t>* rows_ = &step_.tokens;  // as many as the kernel being recorded works on
+  Step step_, kept_;           // the second has only the wanted rows, and no `sequences`
+  const Step* view_ = &step_;  // the one that the kernel being recorded works on
   std::vector<std::function<int()>> count_tasks_;
   std::map<std::pair<int, int>, std::unique_ptr<CacheLine[]>> rounded_;  // one buffer of each shape
   std::vector<Phase> phases_;

@@ -1,0 +1,52 @@
+// Reads a step from Python's spans, and runs a program over it.
+
+inline void check_table(const std::vector<int32_t>& table, int end, py::ssize_t blocks) {
+  require(size_t(end) <= table.size() * BLOCK_TOKENS, "a sequence has too few blocks");
+  for (int32_t block : table) require(0 <= block && block < blocks, "no such block");
+}
+
+inline void add_span(const CheckedProgram& p, Step& step, py::handle span) {
+  const auto tokens = span.attr("tokens").cast<std::vector<int32_t>>();
+  Sequence& s = step.sequences.emplace_back();
+  s.row = step.tokens.size(), s.count = tokens.size(), s.start = span.attr("start").cast<int>();
+  s.blocks = span.attr("blocks").cast<std::vector<int32_t>>();
+  s.window_blocks = span.attr("window_blocks").cast<std::optional<std::vector<int32_t>>>().value_or(s.blocks);
+  s.slot = span.attr("slot").cast<int>(), s.restore = span.attr("restore").cast<std::optional<int>>().value_or(s.slot);
+  s.snapshots = span.attr("snapshots").cast<std::vector<std::pair<int, int>>>();
+  s.accepted = span.attr("accepted").cast<int>(), s.drafted = span.attr("drafted").cast<int>();
+  s.adapter = span.attr("adapter").cast<int>();
+
+  const int end = s.start + s.count;
+  require(s.start >= 0, "a sequence has too few blocks");
+  check_table(s.blocks, end, p.blocks), check_table(s.window_blocks, end, p.window_blocks);
+  for (int position = s.start; position < end;) {
+    const int count = std::min(end - position, BLOCK_TOKENS - position % BLOCK_TOKENS);
+    step.pieces.push_back({int(step.positions.size()), position, count, s.blocks.data(), s.window_blocks.data()});
+    for (int i = 0; i < count; ++i) step.positions.push_back(position++);
+  }
+  const int first = step.siblings.size();
+  step.siblings.resize(step.pieces.size(), {first, int(step.pieces.size()) - first});
+  step.tokens.insert(step.tokens.end(), tokens.begin(), tokens.end());
+}
+
+inline void run_step(CheckedProgram& p, const std::vector<py::object>& spans, std::vector<int32_t> wanted) {
+  Step step;
+  step.sequences.reserve(spans.size());  // pieces point into them
+  for (const py::object& span : spans) add_span(p, step, span);
+  require(py::ssize_t(step.tokens.size()) <= p.most_rows, "the step has more tokens than the buffers have rows");
+  for (size_t i = 0; i < wanted.size(); ++i)
+    require(wanted[i] > (i ? wanted[i - 1] : -1) && size_t(wanted[i]) < step.tokens.size(),
+            "wanted rows must ascend within the step");
+  step.wanted = std::move(wanted);
+  py::gil_scoped_release unlocked;
+  p.program.run(std::move(step));
+}
+
+// For kernels that know nothing of sequences.
+inline void run_rows(CheckedProgram& p, py::ssize_t rows) {
+  require(rows <= p.most_rows, "the buffers differ in their rows");
+  Step step;
+  step.tokens.resize(rows);
+  py::gil_scoped_release unlocked;
+  p.program.run(std::move(step));
+}
