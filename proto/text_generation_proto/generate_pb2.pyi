@@ -169,6 +169,7 @@ class InfoResponse(_message.Message):
     WEIGHT_BLOCKS_FIELD_NUMBER: _builtins.int
     VISION_FIELD_NUMBER: _builtins.int
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     block_tokens: _builtins.int
     blocks: _builtins.int
     max_positions: _builtins.int
@@ -190,6 +191,10 @@ class InfoResponse(_message.Message):
     def sampling_defaults(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Rank 0 only. From the model's generation config, by the names of a request's fields."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the LoRA adapters. One that is named as --model-id is the model's own."""
+
     def __init__(
         self,
         *,
@@ -204,10 +209,11 @@ class InfoResponse(_message.Message):
         weight_blocks: _builtins.int = ...,
         vision: Global___Vision | None = ...,
         sampling_defaults: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tokenizer", b"tokenizer", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "blocks", b"blocks", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "max_positions", b"max_positions", "sampling_defaults", b"sampling_defaults", "tokenizer", b"tokenizer", "vision", b"vision", "weight_blocks", b"weight_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "backend", b"backend", "block_tokens", b"block_tokens", "blocks", b"blocks", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "max_positions", b"max_positions", "sampling_defaults", b"sampling_defaults", "tokenizer", b"tokenizer", "vision", b"vision", "weight_blocks", b"weight_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -834,6 +840,7 @@ class Slice(_message.Message):
     CHOOSE_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
     DRAFTED_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     start: _builtins.int
     """The position of the first token."""
@@ -843,6 +850,8 @@ class Slice(_message.Message):
     """Whether to choose the token that follows the last one."""
     drafted: _builtins.int
     """How many of the last `tokens` are only a guess. Tokens are chosen for as long as they agree with it."""
+    adapter: _builtins.int
+    """Counts through `InfoResponse.adapters` from 1; 0 is the base model."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -862,10 +871,11 @@ class Slice(_message.Message):
         choose: _builtins.bool = ...,
         scored: _abc.Iterable[_builtins.int] | None = ...,
         drafted: _builtins.int = ...,
+        adapter: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choose", b"choose", "drafted", b"drafted", "id", b"id", "kept_blocks", b"kept_blocks", "new_blocks", b"new_blocks", "scored", b"scored", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "choose", b"choose", "drafted", b"drafted", "id", b"id", "kept_blocks", b"kept_blocks", "new_blocks", b"new_blocks", "scored", b"scored", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

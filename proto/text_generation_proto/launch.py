@@ -78,6 +78,8 @@ class ShardSettings(Settings, flags.GpuFlags):
     interface: str = "lo"  # over which the ranks exchange tensors
     ping_seconds: float = PING_SECONDS  # of silence, after which the router counts as cut off
     model_folder: str  # or a GGUF file
+    # The LoRA adapters by name, in the order in which `Span.adapter` counts them from 1.
+    adapter_folders: dict[str, str] = field(default_factory=dict)
     draft_folder: str | None = None  # the same for --draft-model; only rank 0 needs it
     device: str  # "cpu", or "cuda" for the visible GPU whose number is the local rank
 

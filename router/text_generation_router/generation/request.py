@@ -20,6 +20,12 @@ class GenerateRequest:
     ignore_eos: bool = False
     score_prompt: bool = False
     cache_scope: int = 0  # of 256 bits; only requests with the same one reuse each other's work
+    adapter: int = 0  # counted from 1; 0 is the base model
+
+    @property
+    def prefix_scope(self) -> int:
+        """The root of its prefix. Keys and values depend on the adapter, as grammars and images don't."""
+        return self.adapter << 256 | self.cache_scope
 
     @property
     def has_tools(self) -> bool:

@@ -127,7 +127,8 @@ class Generation:
         prompt, scoring = self.request.prompt, self.request.score_prompt and not self.tokens
         known = cache_tokens(prompt, self.request.images)
         draft = self._to_repeat(len(self.tokens))
-        return SequenceState(self.id, known, len(prompt) * scoring, draft, scope=self.request.cache_scope)
+        scope, adapter = self.request.prefix_scope, self.request.adapter
+        return SequenceState(self.id, known, len(prompt) * scoring, draft, scope=scope, adapter=adapter)
 
     def _to_repeat(self, left: int) -> list[int]:
         """The next of its last `left` tokens."""

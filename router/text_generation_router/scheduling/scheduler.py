@@ -24,6 +24,7 @@ class SequenceState:
     # turn out right to `computed`.
     draft: list[int] = field(default_factory=list)
     scope: int = 0  # it shares blocks only with sequences that have the same
+    adapter: int = 0  # passed on to its slices
     computed: int = 0
     cached: int | None = None  # the tokens that it found in the prefix cache, when first admitted
     table: BlockTable = field(default_factory=BlockTable)
@@ -41,6 +42,7 @@ class Slice(NamedTuple):
     choose: bool
     scored: list[int]
     drafted: int
+    adapter: int
 
 
 class Scheduler:
@@ -135,4 +137,5 @@ class Scheduler:
             choose=end == len(known),
             scored=known[start + 1 : min(end + 1, sequence.score_until)],
             drafted=len(draft),
+            adapter=sequence.adapter,
         )

@@ -29,7 +29,7 @@ class ModelRunner:
         for piece in step.slices:
             table = self._block_tables[piece.id]
             table[piece.kept_blocks :] = piece.new_blocks
-            spans.append(Span(piece.start, list(piece.tokens), table))
+            spans.append(Span(piece.start, list(piece.tokens), table, adapter=piece.adapter))
             wanted += range(rows, rows + len(piece.scored))
             rows += len(piece.tokens)
             if piece.choose:

@@ -99,6 +99,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
         weight_blocks=decoder.weight_blocks,
         vision=vision,
         sampling_defaults=sampling_defaults(folder) if sampler else None,
+        adapters=list(settings.adapter_folders),
     )
     logger.info(
         "Shard %d is loaded: %s backend, %s, %s kernels, %d thread(s)",
