@@ -19,6 +19,8 @@ from text_generation_server.models.fused.decoder import FusedDecoder
 from text_generation_server.models.fused.families import read_architecture
 
 BLOCKS = 64
+SLOTS = 16
+MOST_DRAFTED = 8
 STEP_TOKENS = 256
 
 
@@ -49,21 +51,23 @@ def load(folder, isa, threads=2, group=None, quantize=None, int8_cache=False):
         cache_tokens=BLOCKS * BLOCK_TOKENS,
         quantize=quantize,
         int8_cache=int8_cache,
+        most_drafted=MOST_DRAFTED,
     )
 
 
 def logits_of(decoder, sequences, seed, longest_chunk=40):
-    """Every position's logits, from steps of random chunks of all sequences in scattered blocks."""
+    """Every position's logits, from steps of random chunks, in scattered blocks and slots."""
     rng = random.Random(seed)
     free = rng.sample(range(BLOCKS), BLOCKS)
     tables = [[free.pop() for _ in range(0, len(tokens), BLOCK_TOKENS)] for tokens in sequences]
+    slots = random.Random(seed).sample(range(SLOTS), SLOTS)
     results = [[] for _ in sequences]
     while pending := [i for i, tokens in enumerate(sequences) if len(results[i]) < len(tokens)]:
         spans, owners = [], []
         for i in rng.sample(pending, rng.randint(1, len(pending))):
             start = len(results[i])
             chunk = sequences[i][start : start + rng.choice([1, 2, rng.randint(1, longest_chunk)])]
-            spans.append(Span(start, chunk, tables[i]))
+            spans.append(Span(start, chunk, tables[i], slot=slots[i % SLOTS]))
             owners += [i] * len(chunk)
         for i, row in zip(owners, decoder.forward(spans, range(len(owners))).numpy().copy(), strict=True):
             results[i].append(row)

@@ -25,8 +25,9 @@ class Span(NamedTuple):
     # The table for layers with a window, if it is another. Entries that the span doesn't see mean nothing.
     window_blocks: Sequence[int] | None = None
     slot: int = 0
-    restore: int | None = None  # a slot whose state the span starts from, in place of its own
-    # Positions, each with a slot that gets the state of the tokens before it. None lies among the drafts.
+    restore: int | None = None  # a snapshot to start from instead. No span of the step writes it
+    # Ascending positions, each with a slot that gets the state of the tokens before it. They lie after the
+    # run's beginning, and none lies among the drafts.
     snapshots: Sequence[tuple[int, int]] = ()
     accepted: int = 0
     drafted: int = 0
