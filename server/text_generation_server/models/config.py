@@ -11,6 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.gguf.config import model_settings
 from text_generation_server.models.gguf.file import is_gguf, open_gguf
+from text_generation_server.models.language_half import WRAPPERS, language_config
 from text_generation_server.models.multimodal import why_no_images
 from text_generation_server.models.quantization import CONFIG_KEYS, Scheme, read_scheme
 
@@ -40,9 +41,14 @@ class ModelConfig:
         return why_no_images(self.whole) is None
 
     @property
+    def is_wrapped(self) -> bool:
+        """Whether its language half is loaded alone."""
+        return _is_wrapped(self.whole, self.remote_code)
+
+    @property
     def decoder(self) -> Any:
         """What a backend loads. A vision tower that takes images is loaded apart from it."""
-        return self.text if self.takes_images else self.whole
+        return self.text if self.is_wrapped else self.whole
 
 
 def read_config(
@@ -61,12 +67,13 @@ def read_config(
     if has_code and not trust_remote_code:
         logger.warning("transformers' code runs this model. To run its own, pass --trust-remote-code")
 
+    remote_code = has_code and trust_remote_code
+    if _is_wrapped(whole, remote_code):
+        whole.text_config = language_config(whole)
     text = whole.get_text_config(decoder=True)
     for part in (whole, text):  # or transformers would load the weights with other libraries' kernels
         for key in CONFIG_KEYS:
             vars(part).pop(key, None)
-    if why_no_images(whole) is None:  # the head belongs to the whole, but is loaded with the language half
-        text.tie_word_embeddings = bool(text.tie_word_embeddings or whole.tie_word_embeddings)
     stated = (getattr(text, key, None) for key in _POSITION_KEYS)
     positions = next((value for value in stated if isinstance(value, int) and value > 0), max_total_tokens)
     if positions is None:
@@ -75,7 +82,11 @@ def read_config(
         _scale_rope(text, rope_scaling, rope_factor)
         positions = int(positions * rope_factor)
     longest = min(positions, max_total_tokens or positions)
-    return ModelConfig(folder, whole, has_code and trust_remote_code, positions, longest, scheme)
+    return ModelConfig(folder, whole, remote_code, positions, longest, scheme)
+
+
+def _is_wrapped(whole: Any, remote_code: bool) -> bool:
+    return why_no_images(whole) is None or (whole.model_type in WRAPPERS and not remote_code)
 
 
 def _read_json(folder: Path, trust_remote_code: bool) -> tuple[Any, bool, Scheme | None]:

@@ -26,8 +26,12 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
     """Older models keep these settings in config.json."""
     if is_gguf(folder):
         return sampling_settings(open_gguf(folder))
-    own = folder / "generation_config.json"
-    return dict(json.loads((own if own.exists() else folder / "config.json").read_bytes()))
+    if (own := folder / "generation_config.json").exists():
+        return dict(json.loads(own.read_bytes()))
+    config = dict(json.loads((folder / "config.json").read_bytes()))
+    if config.get("eos_token_id") is None:
+        config["eos_token_id"] = (config.get("text_config") or {}).get("eos_token_id")
+    return config
 
 
 def sampling_defaults(folder: Path) -> dict[str, float]:

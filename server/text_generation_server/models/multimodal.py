@@ -11,8 +11,6 @@ from typing import Any
 from transformers.utils import logging as transformers_logging
 
 MODEL_TYPES = ("idefics3", "llava", "llava_next", "smolvlm")
-# From the names of a checkpoint's tensors to those that its language half has as a model of its own.
-LANGUAGE_NAMES = {r"^model\.(?:text_model|language_model)\.": "model.", r"^language_model\.(?=.)": ""}
 
 _LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")
 # Others scale or cap their logits as a model of their own, and don't as a part of these.
@@ -20,7 +18,7 @@ _LANGUAGE_TYPES = ("gemma", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwe
 _OBSTACLES = {
     ("gemma3", "paligemma"): "the tokens of an image attend to each other in both directions",
     ("qwen3_vl",): "an image has positions of its own, and is added to several layers",
-    ("qwen2_vl", "qwen2_5_vl", "qwen3_5", "glm4v"): "an image has positions of its own",
+    ("qwen2_vl", "qwen2_5_vl", "qwen3_5", "qwen4", "glm4v"): "an image has positions of its own",
     ("mllama", "idefics"): "images enter through cross-attention",
 }
 

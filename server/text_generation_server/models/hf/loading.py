@@ -18,7 +18,8 @@ from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.gguf.file import is_gguf
 from text_generation_server.models.hf.awq_activations import scale_activations
 from text_generation_server.models.hf.stored import StoredWeights
-from text_generation_server.models.multimodal import LANGUAGE_NAMES, has_vision, loading_half, why_no_images
+from text_generation_server.models.language_half import LANGUAGE_NAMES
+from text_generation_server.models.multimodal import loading_half
 from text_generation_server.models.weights.pretrained import from_pretrained
 
 logger = logging.getLogger(__name__)
@@ -50,8 +51,9 @@ def _load(
     config: ModelConfig, group: RankGroup, device: torch.device, dtype: torch.dtype, defer: bool
 ) -> tuple[Any, StoredWeights | None]:
     if not (config.remote_code or type(config.decoder) in MODEL_FOR_CAUSAL_LM_MAPPING):
-        reason = why_no_images(config.whole) if has_vision(config.whole) else None
-        raise StartupError(reason or "it is not a causal language model")
+        if config.text is config.whole:
+            raise StartupError("it is not a causal language model")
+        raise StartupError(f"its language model, {config.text.model_type}, is not known to run alone")
     options = {"trust_remote_code": config.remote_code, "attn_implementation": "eager"}
     _check_structure(config.text)
     placement: dict[str, Any] = {"device_map": device}
@@ -70,12 +72,12 @@ def _load(
         )
         placement = {"distributed_config": split}
 
-    key_mapping = LANGUAGE_NAMES if config.takes_images else None
+    key_mapping = LANGUAGE_NAMES if config.is_wrapped else None
     model_class, stored = AutoModelForCausalLM, None
     if on_demand:
         stored = StoredWeights(config.folder, skeleton, dtype, key_mapping, defer)
         model_class, placement["state_dict"] = type(skeleton), stored.state_dict
-    with loading_half() if config.takes_images else nullcontext():
+    with loading_half() if config.is_wrapped else nullcontext():
         model, report = from_pretrained(
             model_class,
             None if stored else config.folder,

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.gguf.file import is_gguf
-from text_generation_server.models.multimodal import LANGUAGE_NAMES
+from text_generation_server.models.language_half import LANGUAGE_NAMES
 from text_generation_server.models.quantization import read_scheme
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
 from text_generation_server.models.weights.layouts import FLOATS, Layout, Stored, find_layout, is_quantized
