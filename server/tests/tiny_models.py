@@ -96,9 +96,17 @@ SAFETENSORS_FAMILIES = {
     "olmo3": ("olmo3", _ALTERNATING | {"eos_token_id": 2, "num_key_value_heads": 3, "rope_scaling": YARN}),
 }
 
+_DELTA_NET = {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 20}
+_DELTA_NET |= {"linear_value_head_dim": 44, "head_dim": 32}
+_DELTA_NET |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+HYBRID_FAMILIES = {
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 50, "conv_bias": True}),
+    "qwen3.5": ("qwen3_5_text", _DELTA_NET),
+}
+
 
 def save_tiny_model(folder, family, **overrides):
-    model_type, settings = (FAMILIES | STOCK_FAMILIES | SAFETENSORS_FAMILIES)[family]
+    model_type, settings = (FAMILIES | STOCK_FAMILIES | SAFETENSORS_FAMILIES | HYBRID_FAMILIES)[family]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **BASE | settings | overrides))
     # The default initialisation has no biases, unit norms and nearly uniform attention, and so would
@@ -107,6 +115,8 @@ def save_tiny_model(folder, family, **overrides):
         for name, value in model.named_parameters():
             if "norm" in name:
                 value.uniform_(0.5, 1.5)
+            elif name.endswith("A_log"):  # some heads remember for hundreds of tokens
+                value.copy_(torch.linspace(-6, 0, len(value))[torch.randperm(len(value))])
             else:
                 value.normal_(0, 0.3 if value.ndim == 1 else 1.3 / value.shape[-1] ** 0.5)
         for name, value in model.named_buffers():

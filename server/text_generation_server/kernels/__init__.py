@@ -14,7 +14,18 @@ if BUILT or TYPE_CHECKING:
         Runtime,
         available_isas,
         block_formats,
+        convolution_words,
         head_words,
+        scan_words,
     )
 
-__all__ = ["BUILT", "Program", "Runtime", "available_isas", "block_formats", "head_words"]
+__all__ = [
+    "BUILT",
+    "Program",
+    "Runtime",
+    "available_isas",
+    "block_formats",
+    "convolution_words",
+    "head_words",
+    "scan_words",
+]

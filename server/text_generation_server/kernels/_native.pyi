@@ -11,6 +11,12 @@ _Norm: TypeAlias = tuple[_Floats, float, bool]  # weights, epsilon, and whether 
 # See models/weights/packed.py.
 _Packed: TypeAlias = tuple[NDArray[np.uint8], str, int, int, NDArray[np.int32] | None]
 
+def convolution_words(channels: int, taps: int, gated: bool, most_drafted: int, /) -> int:
+    """The 32-bit words that a convolution keeps in a slot."""
+
+def scan_words(group_sizes: Sequence[int], key_dim: int, value_dim: int, most_drafted: int, /) -> int:
+    """The 32-bit words that a scan keeps in a slot."""
+
 def head_words(head_dim: int, int8_cache: bool, /) -> int:
     """The 32-bit words that one KV head of one layer takes in a block."""
 
@@ -150,6 +156,51 @@ class Program:
 
         `group_sizes` counts each KV head's query heads. As many dimensions turn as `angles` has columns.
         """
+
+    def convolution(
+        self,
+        inputs: _Floats,
+        slots: _Words,
+        output: _Floats | _Activations,
+        *,
+        most_drafted: int,
+        weights: _Floats,
+        bias: _Floats | None = None,
+        gates: _Floats | None = None,
+    ) -> None:
+        """With `weights` of [taps, channels]. See `Convolution` in ops.h."""
+
+    def scan(
+        self,
+        mixed: _Floats,
+        slots: _Words,
+        output: _Floats,
+        *,
+        most_drafted: int,
+        group_sizes: Sequence[int],
+        key_dim: int,
+        value_dim: int,
+        steps: _Floats,
+        step_bias: _Floats,
+        rates: _Floats,
+        betas: _Floats,
+    ) -> None:
+        """See `Scan` in ops.h. `group_sizes` counts each key head's value heads.
+
+        `mixed` has queries, keys and values, and room for three more numbers a value head. It is overwritten.
+        """
+
+    def gated_norm(
+        self,
+        values: _Floats,
+        gates: _Floats,
+        heads: int,
+        weight: _Floats,
+        epsilon: float,
+        output: _Activations,
+        /,
+    ) -> None:
+        """The RMS norm of each head, times the SiLU of its gates."""
 
     def barrier(self, counters: NDArray[np.uint64], rank: int, /) -> None:
         """Wait for every rank. `counters` is shared memory with a row for each."""

@@ -7,6 +7,7 @@ namespace {
 #include "bindings/step.h"
 #include "bindings/attention.h"
 #include "bindings/linear.h"
+#include "bindings/recurrent.h"
 #include "bindings/rows.h"
 
 template <class T>
@@ -138,6 +139,7 @@ PYBIND11_MODULE(_native, module) {
   program.def("run", &run_step).def("timings", [](const CheckedProgram& p) { return p.program.timings(); });
   bind_attention(program);
   bind_linear(program);
+  bind_recurrent(module, program);
   bind_rows(program);
 }
 

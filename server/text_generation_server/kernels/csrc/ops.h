@@ -184,6 +184,72 @@ struct Sequence {
   int accepted, drafted, adapter;
 };
 
+// What a recurrent kernel keeps of each sequence. A slot is float32: the state, then a row of inputs for each draft.
+struct Slots {
+  Rows memory;
+  int state_words;
+  Rows inputs;  // float32; all that a token does to the state follows from its row
+  int input_words;
+
+  float* draft(int slot, int i) const { return memory.row<float>(slot) + state_words + size_t(i) * input_words; }
+  const float* input(const Sequence& s, int position) const {
+    return position < s.start ? draft(s.restore, position - s.start + s.accepted)
+                              : inputs.row<float>(s.row + position - s.start);
+  }
+};
+
+constexpr int CHANNEL_RUN = 256;  // channels of a convolution that one task has
+
+// Causal, of each channel by itself. The state is [run][taps - 1][channel of the run], the last inputs in order.
+struct Convolution {
+  Slots slots;
+  int channels, taps;
+  const float *weights, *bias;  // [taps][channels]; the bias may be null
+  // Without gates, the output is float32 and has gone through SiLU. With them, it is activations that they have
+  // multiplied, and a row of inputs has two factors for each channel, `channels` apart.
+  Rows gates, output;
+
+  static constexpr int parts(int channels) { return ceil_div(channels, CHANNEL_RUN); }
+  static constexpr int part_words(int taps) { return (taps - 1) * CHANNEL_RUN; }
+};
+
+constexpr int STATE_COLUMNS = 32;  // of a head's state, which one task has. They don't depend on the others.
+
+// Each value head has a state S of [key_dim][value_dim], stored as [strip][key_dim][STATE_COLUMNS]. A row of inputs
+// has keys, values, each value head's decay and strength, and each key head's product of its query and key.
+struct ScanLayout {
+  int key_heads, value_heads, key_dim, value_dim;
+
+  constexpr int values() const { return key_heads * key_dim; }
+  constexpr int decays() const { return values() + value_heads * value_dim; }
+  constexpr int strengths() const { return decays() + value_heads; }
+  constexpr int overlaps() const { return strengths() + value_heads; }
+  constexpr int input_words() const { return overlaps() + key_heads; }
+  constexpr int strips() const { return ceil_div(value_dim, STATE_COLUMNS); }
+  constexpr int parts() const { return value_heads * strips(); }
+  constexpr int part_words() const { return key_dim * STATE_COLUMNS; }
+};
+
+// The gated delta rule. With step = softplus(steps + step_bias), strength = sigmoid(betas), and q and k of length 1:
+//   S *= exp(rate * step);  S += k (strength * (v - k S));  output = q S / sqrt(key_dim)
+struct Scan {
+  Slots slots;  // its inputs come with keys and values, and `prepare_scan` does the rest
+  ScanLayout layout;
+  std::vector<int> key_head;  // of each value head
+  Rows queries, steps, betas;
+  const float *rates, *step_bias;
+  Rows output;  // float32
+};
+
+// output = norm(each head of the values) * silu(gates)
+struct GatedNorm {
+  Rows values, gates;
+  int heads, head_dim;
+  const float* weight;
+  float epsilon;
+  Rows output;  // activations
+};
+
 // A token from a row of logits, and what turns that row into logprobs.
 struct Pick {
   int token;  // -1 when the row holds NaN, +inf or nothing but -inf
@@ -216,6 +282,10 @@ struct Isa {
   void (*gate)(const Gating&, int row);
   void (*store_keys_values)(const Attention&, const Piece&, int kv_head);
   void (*attend)(const Attention&, const Piece&, int kv_head);
+  void (*convolve)(const Convolution&, const Sequence&, int part);
+  void (*prepare_scan)(const Scan&, int row);
+  void (*scan)(const Scan&, const Sequence&, int part);
+  void (*gated_norm)(const GatedNorm&, int row);
 
   void (*mask)(float* logits, int n, const uint32_t* allowed);
   void (*temperature)(float* logits, int n, double temperature);

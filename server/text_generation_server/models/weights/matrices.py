@@ -38,6 +38,11 @@ class Matrices:
         self._checkpoint, self._runtime, self._quantize = checkpoint, runtime, quantize
         self._arena = Arena()
         self._logged: set[str] = set()
+        self._unquantized: set[str] = set()
+
+    def leave_unquantized(self, names: Iterable[str]) -> None:
+        """`--quantize` passes over these tensors."""
+        self._unquantized.update(names if self._quantize else ())
 
     def stored_type(self, name: str) -> str:
         """A GGUF type, or one such as "INT4". Floats of 16 bits or more count as "BF16"."""
@@ -50,7 +55,7 @@ class Matrices:
     def sort_of(self, name: str) -> Hashable:
         """Tensors of one sort can be packed as one matrix, and lose nothing by it."""
         layout = self._checkpoint.layout(name) if isinstance(self._checkpoint, Checkpoint) else None
-        return self.stored_type(name), layout and layout.groups().tobytes()
+        return self.stored_type(name), layout and layout.groups().tobytes(), name in self._unquantized
 
     def are_equal(self, first: str, second: str, rows: range) -> bool:
         if isinstance(checkpoint := self._checkpoint, GgufCheckpoint):
@@ -83,7 +88,8 @@ class Matrices:
             return self._checked(self._pack_quantized(slices, join, kinds), names)
 
         weights = _joined([checkpoint.matrix(name, rows, columns) for name, rows in parts], join)
-        format = format_for(self._quantize, weights.shape[1], is_vocabulary)
+        quantize = None if self._unquantized.issuperset(names) else self._quantize
+        format = format_for(quantize, weights.shape[1], is_vocabulary)
         if quantized == kinds:
             format = "Q6_K" if max(map(_bits, kinds)) < 5 and weights.shape[1] % 256 == 0 else "Q8_0"
         for kind in sorted(quantized - {format}):

@@ -5,6 +5,30 @@ inline void check_table(const std::vector<int32_t>& table, int end, py::ssize_t 
   for (int32_t block : table) require(0 <= block && block < blocks, "no such block");
 }
 
+// Sequences run side by side, so a slot that one of them writes is no other's.
+inline void check_slots(const CheckedProgram& p, const std::vector<Sequence>& sequences) {
+  std::map<int, const Sequence*> writers;
+  const auto check_written = [&](int slot, const Sequence& s) {
+    require(0 <= slot && slot < p.slots, "no such slot");
+    require(writers.emplace(slot, &s).second, "a step writes a slot twice");
+  };
+  for (const Sequence& s : sequences) {
+    require(0 <= s.accepted && s.accepted <= s.start && 0 <= s.drafted && s.drafted - s.count <= s.accepted,
+            "a sequence has fewer tokens than drafts");
+    require(std::max(s.accepted, s.drafted) <= p.most_drafted, "a slot has no room for so many drafts");
+    check_written(s.slot, s);
+    for (auto [position, slot] : s.snapshots) {
+      require(s.start - s.accepted <= position && position <= s.start + s.count - s.drafted,
+              "a snapshot lies outside its span's certain tokens");
+      check_written(slot, s);
+    }
+  }
+  for (const Sequence& s : sequences) {
+    require(0 <= s.restore && s.restore < p.slots, "no such slot");
+    require(!writers.count(s.restore) || writers[s.restore] == &s, "a step restores from a slot that it writes");
+  }
+}
+
 inline void add_span(const CheckedProgram& p, Step& step, py::handle span) {
   const auto tokens = span.attr("tokens").cast<std::vector<int32_t>>();
   Sequence& s = step.sequences.emplace_back();
@@ -33,6 +57,7 @@ inline void run_step(CheckedProgram& p, const std::vector<py::object>& spans, st
   Step step;
   step.sequences.reserve(spans.size());  // pieces point into them
   for (const py::object& span : spans) add_span(p, step, span);
+  if (p.slots != INT_MAX) check_slots(p, step.sequences);
   require(py::ssize_t(step.tokens.size()) <= p.most_rows, "the step has more tokens than the buffers have rows");
   for (size_t i = 0; i < wanted.size(); ++i)
     require(wanted[i] > (i ? wanted[i - 1] : -1) && size_t(wanted[i]) < step.tokens.size(),

@@ -34,6 +34,9 @@
 #include "kv_store.h"
 #include "attention_tiles.h"
 #include "attention.h"
+#include "slots.h"
+#include "convolution.h"
+#include "scan.h"
 #include "cutoff.h"
 #include "sampling.h"
 #include "probes.h"
@@ -43,6 +46,7 @@ constexpr Isa describe(const char* name) {
           pack_column, pack_blocks, span_bytes, round_inputs, linear, embed,
           add_norm, sum_squares, norm_share, gate,
           store_keys_values, attend,
+          convolve, prepare_scan, scan, gated_norm,
           mask, temperature, top_k, top_p, min_p, typical_p, pick, best,
           read_all, multiply_idly};
 }

@@ -58,6 +58,16 @@ void add_norm(const AddNorm& op, int row) {
   if (op.output.data) normalize(op.norm, residual, width, sum, op.output.row<Activation>(row));
 }
 
+void gated_norm(const GatedNorm& op, int row) {
+  for (int head = 0, width = op.head_dim; head < op.heads; ++head) {
+    const float *x = op.values.row<float>(row) + head * width, *gates = op.gates.row<float>(row) + head * width;
+    const float scale = inverse_rms(sum_squares(x, width), width, op.epsilon);
+    for (int i = 0, left = width; left > 0; i += LANES, left -= LANES)
+      store_some(op.output.row<Activation>(row) + head * width + i, left,
+                 load_some(x + i, left, 0) * scale * load_some(op.weight + i, left, 0) * silu(load_some(gates + i, left, 0)));
+  }
+}
+
 void norm_share(const NormShare& op, int row) {
   float squares = 0, *values = op.values.row<float>(row);
   for (const Rows& each : op.squares) squares += *each.row<float>(row);

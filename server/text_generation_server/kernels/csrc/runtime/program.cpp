@@ -92,6 +92,35 @@ void Program::attention(const Attention& op) {
   });
 }
 
+// All parts of a state read the accepted drafts' inputs, so the new ones replace them in a phase of their own.
+void Program::add_recurrent(const char* name, const Slots& slots, int parts,
+                            std::function<void(const Sequence&, int)> run) {
+  const std::vector<Sequence>& sequences = step_.sequences;
+  add(name, [&sequences, parts] { return int(sequences.size()) * parts; },
+      [&sequences, parts, run](int task) { run(sequences[task / parts], task % parts); });
+  const auto has_drafts = [](const Sequence& s) { return s.drafted > 0; };
+  add(name, [=, &sequences] { return std::any_of(sequences.begin(), sequences.end(), has_drafts) ? sequences.size() : 0; },
+      [&sequences, slots](int task) {
+        const Sequence& s = sequences[task];
+        for (int i = 0; i < s.drafted; ++i)
+          std::memmove(slots.draft(s.slot, i), slots.input(s, s.start + s.count - s.drafted + i), 4 * slots.input_words);
+      });
+}
+
+void Program::convolution(const Convolution& op) {
+  add_recurrent("convolve", op.slots, op.parts(op.channels),
+                [this, op](const Sequence& s, int part) { isa().convolve(op, s, part); });
+}
+
+void Program::scan(const Scan& op) {
+  add_for_each_row("norm", [this, op](int row) { isa().prepare_scan(op, row); });
+  add_recurrent("scan", op.slots, op.layout.parts(), [this, op](const Sequence& s, int part) { isa().scan(op, s, part); });
+}
+
+void Program::gated_norm(const GatedNorm& op) {
+  add_for_each_row("norm", [this, op](int row) { isa().gated_norm(op, row); });
+}
+
 void Program::barrier(Rows counters, int rank, int ranks) {
   add("barrier", [] { return 1; },
       [=](int) {

@@ -30,6 +30,9 @@ class Program {
   void gate(const Gating& op);
   void linear(Linear op, int most_tokens);
   void attention(const Attention& op);
+  void convolution(const Convolution& op);
+  void scan(const Scan& op);
+  void gated_norm(const GatedNorm& op);
   // Waits until every rank has got here. `counters` is shared memory, one row for each rank.
   void barrier(Rows counters, int rank, int ranks);
   // Moves the wanted rows to the top of the buffers; the kernels after this one see only those.
@@ -45,6 +48,7 @@ class Program {
  private:
   void add(const char* name, std::function<int()> count_tasks, std::function<void(int)> run);
   void add_for_each_row(const char* name, std::function<void(int)> run);
+  void add_recurrent(const char* name, const Slots& slots, int parts, std::function<void(const Sequence&, int)> run);
 
   Runtime& runtime_;
   Step step_, kept_;           // the second has only the wanted rows, and no `sequences`
