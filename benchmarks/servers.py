@@ -54,8 +54,9 @@ def read_configs(path: Path) -> tuple[str, list[Config]]:
     """The model, and the servers that run it."""
     try:
         given = tomllib.loads(path.read_text("utf-8-sig"))
-        shared = {"workloads": given.get("workloads")}
-        model, configs = given["model"], [Config(**shared | entry) for entry in given["server"]]
+        shared = {key: given[key] for key in ("workloads", "request") if key in given}
+        model = os.path.expandvars(given["model"])
+        configs = [Config(**shared | entry) for entry in given["server"]]
     except KeyError as missing:
         sys.exit(f"{path}: {missing} is missing")
     except (OSError, TypeError, tomllib.TOMLDecodeError) as error:
