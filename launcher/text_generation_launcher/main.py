@@ -9,8 +9,9 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.metadata import version
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from text_generation_launcher.cluster import network
 from text_generation_launcher.cluster.settings import under_torchrun, with_remote_shards
@@ -25,6 +26,10 @@ from text_generation_launcher.processes.settings import router_settings, shard_s
 from text_generation_launcher.processes.supervisor import Supervisor
 from text_generation_proto.launch import StartupError
 from text_generation_proto.logs import configure_logging
+
+if TYPE_CHECKING:  # imported late, so that --help and mistakes in the flags are answered at once
+    from text_generation_launcher.model.adapters import Adapters
+    from text_generation_launcher.model.download import ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -88,11 +93,13 @@ def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> N
     address = network.address_towards(torchrun.master_addr, torchrun.master_port)
     host.bind(address, flags.shard_port + rank, "--shard-port").close()  # before a long load
     templates = _get_templates(flags) if rank == 0 else ChatTemplates()
+    adapters = _get_adapters(flags)
     draft_folder = _get_draft_model(flags) if rank == 0 else None
-    model_folder, model_sha = _get_model(flags)
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
+    model_folder, model_sha = _get_model(flags, adapters, private)
     settings = shard_settings(flags, private, rank, "", model_folder, draft_folder, templates)
-    settings = under_torchrun(settings, flags, torchrun, address, model_sha)
+    settings = replace(settings, adapter_folders=adapters.folders)
+    settings = under_torchrun(settings, flags, torchrun, address, model_sha, adapters.digests())
     shard = Child(f"shard {rank}", "text_generation_server", settings)
     watchdog = ShardWatchdog(shard, settings.ping_seconds)
     cleanup.callback(watchdog.stop)
@@ -107,14 +114,16 @@ def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> N
 
 def _start(flags: Flags, listener: socket.socket, cleanup: ExitStack) -> Supervisor:
     templates = _get_templates(flags)
+    adapters = None if flags.shard_host else _get_adapters(flags)
     draft_folder = None if flags.shard_host else _get_draft_model(flags)
-    model_folder, model_sha = ("", None) if flags.shard_host else _get_model(flags)
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
+    model_folder, model_sha = _get_model(flags, adapters, private) if adapters else ("", None)
     started = itertools.count()
 
     def start_shard(rank: int) -> Child:
         rendezvous = f"{private}/rendezvous-{next(started) // flags.num_shard}"
         settings = shard_settings(flags, private, rank, rendezvous, model_folder, draft_folder, templates)
+        settings = replace(settings, adapter_folders=adapters.folders if adapters else {})
         return Child(f"shard {rank}", "text_generation_server", settings)
 
     ranks = range(0 if flags.shard_host else flags.num_shard)
@@ -132,28 +141,37 @@ def _get_templates(flags: Flags) -> ChatTemplates:
     return read_chat_templates(path) if (path := flags.tokenizer_config_path) else ChatTemplates()
 
 
-def _get_model(flags: Flags) -> tuple[str, str | None]:
-    return _download(flags, "--model-id", flags.model_id, flags.revision, flags.num_shard)
+def _get_adapters(flags: Flags) -> "Adapters":
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    from text_generation_launcher.model.adapters import find_adapters
+
+    with disable_progress_bars():
+        return ThreadPoolExecutor(1).submit(find_adapters, flags).result()
+
+
+def _get_model(flags: Flags, adapters: "Adapters", private: str) -> tuple[str, str | None]:
+    folder, sha = _download(flags, adapters.base, flags.num_shard)
+    return adapters.model_folder(folder, private), sha
 
 
 def _get_draft_model(flags: Flags) -> str | None:
-    return _download(flags, "--draft-model", flags.draft_model, None, 1)[0] if flags.draft_model else None
-
-
-def _download(
-    flags: Flags, flag: str, model: str, revision: str | None, shards: int
-) -> tuple[str, str | None]:
-    # Imported late, so that --help and mistakes in the flags are answered at once.
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
     from text_generation_launcher.model.download import ModelSource
 
-    source = ModelSource(model, revision, flags.huggingface_hub_cache, flags.trust_remote_code, flag)
+    if not flags.draft_model:
+        return None
+    cache, with_code = flags.huggingface_hub_cache, flags.trust_remote_code
+    return _download(flags, ModelSource(flags.draft_model, None, cache, with_code, "--draft-model"), 1)[0]
+
+
+def _download(flags: Flags, source: "ModelSource", shards: int) -> tuple[str, str | None]:
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
     with disable_progress_bars():
         heads = source.config().get("num_attention_heads")
     if isinstance(heads, int) and shards > heads:
         raise StartupError(
-            f"cannot split {model} over {shards} shards: it has {heads} attention heads; "
+            f"cannot split {source.model_id} over {shards} shards: it has {heads} attention heads; "
             f"use --num-shard {heads} or fewer"
         )
     if flags.json_output:

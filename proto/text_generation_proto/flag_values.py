@@ -118,6 +118,22 @@ def names(text: str) -> list[str]:
     return [] if text == "none" else text.replace(",", " ").split()
 
 
+def adapters(text: str) -> list[tuple[str, str]]:
+    """Each name with its folder or REPO@revision. Only the disk can tell whether an @ is part of a path."""
+    found = []
+    for item in filter(None, map(str.strip, text.split(","))):
+        if item.startswith(("/", "~", ".")):
+            name, source = item, item
+        elif "=" in item:
+            name, source = (part.strip() for part in item.split("=", 1))
+        else:
+            name, source = item.partition("@")[0], item
+        if not (name and source and name.isprintable()):
+            raise argparse.ArgumentTypeError(f"{item!r} is not of the form NAME=PATH, NAME=REPO or REPO")
+        found.append((name, source))
+    return found
+
+
 def named_import(text: str) -> list[tuple[str, str]]:
     if not (found := re.fullmatch(rf"({_NAME})\s*=\s*([\w.]+:[\w.]+)", text.strip())):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=module:Class")

@@ -64,6 +64,8 @@ class Section:
 _POSITIVE, _NATURAL = values.whole_number(1), values.whole_number(0)
 _BYTES = values.whole_number(2**20, 2**50)  # at least 1 MiB, to catch a value meant in other units
 _SECONDS = values.number_between(0, 10**6)
+# What the clients of TGI, huggingface_hub and LoRAX send for a model that their user has not named.
+_STAND_INS = ("tgi", "dummy", "__base_model__")
 
 
 # fmt: off
@@ -73,6 +75,8 @@ class ModelFlags(Section, title="model"):
     revision: str | None = flag(None, str, "its branch, tag or commit (default: main)", shared=True)
     served_model_name: list[str] = flag(list, values.names, repeats=True,
         help="NAME,NAME: what /v1/models and the metrics call the model (default: --model-id)")
+    lora_adapters: list[tuple[str, str]] = flag(list, values.adapters, repeats=True, shared=True,
+        help="NAME=PATH,NAME=REPO@revision,REPO: LoRA adapters that requests may pick")
     backend: str | None = flag(None, values.one_of("fused", "transformers"), shared=True,
         help="fused or transformers (default: fused, where it applies)")
     dtype: str | None = flag(None, values.one_of("bfloat16", "float16", "float32"), shared=True,
@@ -90,6 +94,11 @@ class ModelFlags(Section, title="model"):
     rope_factor: float | None = flag(None, values.rope_factor, shared=True,
         help="how many times longer the context becomes")
     huggingface_hub_cache: str | None = flag(None, str, "where downloads are kept")
+
+    @property
+    def base_names(self) -> set[str]:
+        """What a request may call the model, where any other name has to be an adapter's."""
+        return {self.model_id, *self.served_model_name, *_STAND_INS}
 
 
 class ShardingFlags(Section, title="sharding"):

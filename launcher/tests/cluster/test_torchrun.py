@@ -27,7 +27,7 @@ def start(line, environment):
 def shard(line="", **variables):
     flags = start(line, TORCHRUN | variables)
     settings = shard_settings(flags, "private", flags.torchrun.rank, "", "folder", None, ChatTemplates())
-    return under_torchrun(settings, flags, flags.torchrun, "127.0.0.1", None)
+    return under_torchrun(settings, flags, flags.torchrun, "127.0.0.1", None, {})
 
 
 def test_a_shard_takes_its_rank_from_the_variables(caplog):

@@ -50,7 +50,7 @@ def test_switches_and_old_names():
         ("--max-input-length 5 --max-input-tokens 5", {}, "--max-input-length"),
         ("--max-input-tokens 9 --max-total-tokens 9", {}, "--max-total-tokens"),
         ("--max-total-tokens 99 --max-batch-total-tokens 32", {}, "--max-batch-total-tokens"),
-        ("--lora-adapters a,b", {}, "--lora-adapters"),
+        ("--weights-cache-override a", {}, "--weights-cache-override"),
         ("--warper my_module.Class", {}, "NAME=module:Class"),
         ("--default-warper dry=[1]", {}, "JSON object"),
         ("--watermark-gamma nan", {}, "--watermark-gamma"),

@@ -9,6 +9,7 @@ from text_generation_proto.launch import StartupError
 
 SWITCH = None
 WORKING = [
+    ("--lora-adapters", "a/b,c/d@main", [("a/b", "a/b"), ("c/d", "c/d@main")]),
     ("--model-id", "a/b", "a/b"),
     ("--revision", "refs/pr/2", "refs/pr/2"),
     ("--trust-remote-code", SWITCH, True),
@@ -66,7 +67,6 @@ REFUSED = [
     ("--kv-cache-dtype", "fp8_e5m2"),
     ("--rope-scaling", "yarn"),
     ("--rope-factor", "0.5"),
-    ("--lora-adapters", "a/b,c/d@main"),
     ("--weights-cache-override", "/data"),
     ("--ngrok", SWITCH),
     ("--ngrok-authtoken", "token"),

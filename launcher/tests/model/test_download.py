@@ -1,10 +1,9 @@
-"""Which of a model's files are fetched, and which are refused."""
+"""Which of a model's files are fetched."""
 
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 
 from text_generation_launcher.model import download
-from text_generation_proto.launch import StartupError
 
 
 @pytest.fixture
@@ -31,15 +30,3 @@ def test_of_subfolders_only_templates_are_fetched(fetch_from_hub):
     wanted = {"config.json", "model.safetensors", "additional_chat_templates/tool_use.jinja"}
     others = {"original/params.json", "fp8/model.safetensors", "onnx/model.onnx", "demo/app.py"}
     assert fetch_from_hub(wanted | others) == wanted
-
-
-def test_an_adapter_on_the_hub_is_refused(fetch_from_hub):
-    with pytest.raises(StartupError, match="LoRA adapter"):
-        fetch_from_hub(["config.json", "model.safetensors", "adapter_config.json"])
-
-
-@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
-def test_a_folder_with_an_adapter_is_refused_before_its_config_is_read(tmp_path, name):
-    (tmp_path / name).touch()
-    with pytest.raises(StartupError, match=f"{name}.*merge"):
-        download.ModelSource(str(tmp_path), None, None, False).config()

@@ -16,9 +16,15 @@ _SHARED = [flag for flag in FLAGS if flag.shared]
 
 
 def under_torchrun(
-    shard: ShardSettings, flags: Flags, torchrun: TorchrunEnv, address: str, model_sha: str | None
+    shard: ShardSettings,
+    flags: Flags,
+    torchrun: TorchrunEnv,
+    address: str,
+    model_sha: str | None,
+    adapter_digests: dict[str, str],
 ) -> ShardSettings:
     found = {"the model's commit": json.dumps(model_sha), "the device": json.dumps(flags.device)}
+    found["the digest of each adapter"] = json.dumps(adapter_digests or None)
     return replace(
         shard,
         address=network.join_address(address, flags.shard_port + torchrun.rank),

@@ -39,9 +39,18 @@ def resolve(flags: Flags, environment: Mapping[str, str]) -> Flags:
         )
     if flags.draft_model and not flags.speculate:
         raise StartupError("--speculate 0 leaves --draft-model nothing to guess; drop one of them")
+    _check_adapter_names(flags)
     if not flags.shard_host:
         flags = _with_gpus(replace(flags, gpus=find_gpus(environment)))
     return _with_budgets(_with_shards(_with_hosts(flags, environment)))
+
+
+def _check_adapter_names(flags: Flags) -> None:
+    names = [name for name, _ in flags.lora_adapters]
+    for name in names:
+        if name in flags.base_names or names.count(name) > 1:
+            fault = "means the base model" if name in flags.base_names else "is given twice"
+            raise StartupError(f"--lora-adapters: the name {name!r} {fault}; choose another, as in NAME=PATH")
 
 
 def _with_gpus(flags: Flags) -> Flags:

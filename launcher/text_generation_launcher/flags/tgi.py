@@ -16,7 +16,6 @@ IGNORED = [
 
 # The operator relies on the effect of these, and this server doesn't have it.
 REFUSED = [
-    Flag("lora_adapters", "merge the adapter into the model"),
     Flag("weights_cache_override", "point --model-id at the folder"),
     Flag("ngrok", "run the tunnel beside the server", parse=None),
     Flag("ngrok_authtoken", "run the tunnel beside the server"),

@@ -23,7 +23,6 @@ _ALLOW_PATTERNS = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja"]
 # Other formats of the same weights. Of subfolders only templates are wanted: additional_chat_templates/.
 _IGNORE_PATTERNS = ["*/*.json", "*/*.safetensors", "*/*.model", "*/*.txt", "*/*.py", "consolidated*"]
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,10 @@ class ModelSource:
         return Path(self.model_id).expanduser().is_file()
 
     @property
+    def is_gguf(self) -> bool:
+        return bool(self.is_file or self.tag or (self.model_id.endswith(".gguf") and not self.is_folder))
+
+    @property
     def name(self) -> str:
         """The model's id without the tag that chooses a GGUF file."""
         name, _, tag = self.model_id.rpartition(":")
@@ -59,7 +62,6 @@ class ModelSource:
         if self.model_id.endswith(".gguf") and not self.is_folder and not _HUB_ID.fullmatch(self.model_id):
             raise StartupError(f"there is no file {self.model_id!r}; for one on the Hub, use REPO:Q4_K_M")
         path = self._fetch(config_only=True) / "config.json"
-        self._refuse_adapter(path.parent)
         try:
             return dict(json.loads(path.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
@@ -73,13 +75,12 @@ class ModelSource:
         if self.tag:
             return self._download_gguf()
         folder = self._fetch(config_only=False)
-        self._refuse_adapter(folder)
         if not any(folder.glob("*.safetensors")):
             self._refuse_only_gguf()
         return folder, None if self.is_folder else folder.name
 
     def _download_gguf(self) -> tuple[Path, str | None]:
-        model = choose(self.flag, self.name, self.tag, gguf_models(self._files()))
+        model = choose(self.flag, self.name, self.tag, gguf_models(self.files()))
         if self.is_folder:
             return Path(self.name).expanduser().resolve() / model, None
         with self._hub() as options:
@@ -87,7 +88,14 @@ class ModelSource:
             folder = Path(snapshot_download(self.name, allow_patterns=patterns, **options))
         return folder / model, folder.name
 
-    def _files(self) -> list[str]:
+    def fetch_only(self, patterns: list[str]) -> Path:
+        """A folder with those of its files that match, if any do."""
+        if self.is_folder:
+            return Path(self.name).expanduser().resolve()
+        with self._hub() as options:
+            return Path(snapshot_download(self.name, allow_patterns=patterns, **options))
+
+    def files(self) -> list[str]:
         if self.is_folder:
             return _files_under(Path(self.name).expanduser())
         with self._hub() as options:
@@ -101,17 +109,10 @@ class ModelSource:
                 raise
 
     def _refuse_only_gguf(self) -> None:
-        files = self._files()
+        files = self.files()
         has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in files)
         if (models := gguf_models(files)) and not has_safetensors:
             raise StartupError(f"{self.name!r} holds GGUF files; {advice(self.flag, self.name, models)}")
-
-    def _refuse_adapter(self, folder: Path) -> None:
-        if found := [name for name in _ADAPTER_FILES if (folder / name).exists()]:
-            raise StartupError(
-                f"{self.model_id!r} holds a LoRA adapter ({found[0]}), and adapters are not served; "
-                "merge it with PEFT's merge_and_unload(), or serve a folder without the adapter_* files"
-            )
 
     def _fetch(self, config_only: bool) -> Path:
         if self.is_folder:
@@ -146,7 +147,8 @@ class ModelSource:
         except errors.GatedRepoError as error:
             raise StartupError(f"{name!r} is gated; accept its terms on the Hub and set HF_TOKEN") from error
         except errors.RevisionNotFoundError as error:
-            raise StartupError(f"{name!r} has no revision {self.revision!r}; check --revision") from error
+            flag = "--revision" if self.flag == "--model-id" else self.flag
+            raise StartupError(f"{name!r} has no revision {self.revision!r}; check {flag}") from error
         except Exception as error:  # the Hub's own errors, those of its HTTP library, and a full disk
             no_file = f"there is no file {name!r}, and " if name.endswith(".gguf") else ""
             raise StartupError(

@@ -83,6 +83,7 @@ def _load_model(
         backend=None,
         dtype=None,
         quantize=None,
+        adapter_folders={},
         max_batch_prefill_tokens=PASS_ROWS,
         max_batch_total_tokens=None,
     )
