@@ -99,7 +99,10 @@ SAFETENSORS_FAMILIES = {
 _DELTA_NET = {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 20}
 _DELTA_NET |= {"linear_value_head_dim": 44, "head_dim": 32}
 _DELTA_NET |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 22, "mamba_chunk_size": 32, "mamba_proj_bias": True}
+_MAMBA |= {"layer_types": _DELTA_NET["layer_types"], "shared_intermediate_size": 100, "logits_scaling": 2.0}
 HYBRID_FAMILIES = {
+    "granite4": ("granitemoehybrid", _MAMBA | _MULTIPLIERS | {"num_local_experts": 0}),
     "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 50, "conv_bias": True}),
     "qwen3.5": ("qwen3_5_text", _DELTA_NET),
 }

@@ -183,7 +183,9 @@ class Program:
         steps: _Floats,
         step_bias: _Floats,
         rates: _Floats,
-        betas: _Floats,
+        betas: _Floats | None = None,
+        skips: _Floats | None = None,
+        gates: _Floats | None = None,
     ) -> None:
         """See `Scan` in ops.h. `group_sizes` counts each key head's value heads.
 

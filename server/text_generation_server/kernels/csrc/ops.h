@@ -230,15 +230,19 @@ struct ScanLayout {
   constexpr int part_words() const { return key_dim * STATE_COLUMNS; }
 };
 
-// The gated delta rule. With step = softplus(steps + step_bias), strength = sigmoid(betas), and q and k of length 1:
-//   S *= exp(rate * step);  S += k (strength * (v - k S));  output = q S / sqrt(key_dim)
+// With step = softplus(steps + step_bias), each token begins with S *= exp(rate * step). Then comes one of
+//   the delta rule, where q and k have length 1:  S += k (sigmoid(beta) * (v - k S));  output = q S / sqrt(key_dim)
+//   Mamba-2's:                                    S += k (step * v);  output = (q S + skip * v) * silu(gate)
 struct Scan {
   Slots slots;  // its inputs come with keys and values, and `prepare_scan` does the rest
   ScanLayout layout;
   std::vector<int> key_head;  // of each value head
-  Rows queries, steps, betas;
+  Rows queries, steps;
   const float *rates, *step_bias;
-  Rows output;  // float32
+  Rows output;         // float32
+  Rows betas;          // for the delta rule
+  const float* skips;  // null for the delta rule
+  Rows gates;
 };
 
 // output = norm(each head of the values) * silu(gates)

@@ -50,14 +50,17 @@ inline void convolution(CheckedProgram& p, py::array inputs, py::array slots, py
 
 inline void scan(CheckedProgram& p, py::array mixed, py::array slots, py::array output, int most_drafted,
                  std::vector<int> group_sizes, int key_dim, int value_dim, py::array steps, py::array step_bias,
-                 py::array rates, py::array betas) {
+                 py::array rates, std::optional<py::array> betas, std::optional<py::array> skips,
+                 std::optional<py::array> gates) {
+  require(bool(betas) != bool(skips) && bool(skips) == bool(gates), "a scan has betas, or else skips and gates");
   const ScanLayout layout = scan_layout(group_sizes, key_dim, value_dim);
   const int heads = layout.value_heads, query_words = layout.key_heads * key_dim;
   const Rows queries = p.floats(mixed, query_words + layout.input_words());
   const Rows inputs{queries.data + 4 * query_words, queries.stride};
   p.program.scan({as_slots(p, slots, layout.parts() * layout.part_words(), inputs, layout.input_words(), most_drafted),
-                  layout, key_heads_of(group_sizes), queries, p.floats(steps, heads), p.floats(betas, heads),
-                  p.vector(rates, heads), p.vector(step_bias, heads), p.floats(output, heads * value_dim)});
+                  layout, key_heads_of(group_sizes), queries, p.floats(steps, heads), p.vector(rates, heads),
+                  p.vector(step_bias, heads), p.floats(output, heads * value_dim), betas ? p.floats(*betas, heads) : Rows{},
+                  p.vector(skips, heads), gates ? p.floats(*gates, heads * value_dim) : Rows{}});
 }
 
 inline void gated_norm(CheckedProgram& p, py::array values, py::array gates, int heads, py::array weight, float epsilon,
@@ -73,6 +76,7 @@ inline void bind_recurrent(py::module_& module, ProgramClass& program) {
       .def("convolution", &convolution, "inputs"_a, "slots"_a, "output"_a, py::kw_only(), "most_drafted"_a, "weights"_a,
            "bias"_a = py::none(), "gates"_a = py::none())
       .def("scan", &scan, "mixed"_a, "slots"_a, "output"_a, py::kw_only(), "most_drafted"_a, "group_sizes"_a, "key_dim"_a,
-           "value_dim"_a, "steps"_a, "step_bias"_a, "rates"_a, "betas"_a)
+           "value_dim"_a, "steps"_a, "step_bias"_a, "rates"_a, "betas"_a = py::none(), "skips"_a = py::none(),
+           "gates"_a = py::none())
       .def("gated_norm", &gated_norm);
 }

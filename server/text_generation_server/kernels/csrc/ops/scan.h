@@ -13,7 +13,7 @@ void prepare_scan(const Scan& op, int row) {
   float* inputs = op.slots.inputs.row<float>(row);
   for (int head = 0, width = at.key_dim; head < at.key_heads; ++head) {
     float *query = op.queries.row<float>(row) + head * width, *key = inputs + head * width;
-    scale_to_length(query, width, 1 / __builtin_sqrtf(width)), scale_to_length(key, width, 1);
+    if (!op.skips) scale_to_length(query, width, 1 / __builtin_sqrtf(width)), scale_to_length(key, width, 1);
     Floats products{};
     for (int i = 0; i < width; i += LANES)
       products = fma(load_some(query + i, width - i, 0), load_some(key + i, width - i, 0), products);
@@ -23,7 +23,7 @@ void prepare_scan(const Scan& op, int row) {
     const float x = op.steps.row<float>(row)[head] + op.step_bias[head];
     const float step = x > 20 ? x : std::log1p(std::exp(x)), exponent = op.rates[head] * step;
     inputs[at.decays() + head] = exponent < -30 ? 0 : std::exp(exponent);  // times the floor, it is still normal
-    inputs[at.strengths() + head] = 1 / (1 + std::exp(-op.betas.row<float>(row)[head]));
+    inputs[at.strengths() + head] = op.skips ? step : 1 / (1 + std::exp(-op.betas.row<float>(row)[head]));
   }
 }
 
@@ -55,8 +55,12 @@ void scan(const Scan& op, const Sequence& s, int part) {
     Floats delta[STATE_VECTORS];
     UNROLL for (int v = 0; v < STATE_VECTORS; ++v) {
       const int left = columns - v * LANES;
-      delta[v] = (load_some(value + v * LANES, left, 0) - decay * recalled[v]) * inputs[at.strengths() + head];
-      if (row >= 0) store_some(op.output.row<float>(row) + column + v * LANES, left, fma(delta[v], overlap, decay * answer[v]));
+      const Floats x = load_some(value + v * LANES, left, 0);
+      delta[v] = (op.skips ? x : x - decay * recalled[v]) * inputs[at.strengths() + head];
+      if (row < 0 || left <= 0) continue;
+      Floats y = fma(delta[v], overlap, decay * answer[v]);
+      if (op.skips) y = (y + op.skips[head] * x) * silu(load_some(op.gates.row<float>(row) + column + v * LANES, left, 0));
+      store_some(op.output.row<float>(row) + column + v * LANES, left, y);
     }
 
     for (int i = 0; i < key_dim; ++i) {

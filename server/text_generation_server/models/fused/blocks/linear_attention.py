@@ -112,6 +112,51 @@ class DeltaNet(_LinearAttention):
         )
 
 
+@dataclass(frozen=True)
+class Mamba2(_LinearAttention):
+    """Its C, B and x are queries, keys and values. Its norm spans all heads, and so all ranks."""
+
+    bias: bool = False
+
+    def shapes(self) -> Shapes:
+        outputs = self.norm.width + self.convolution.channels + self.value_heads
+        projection = linear_shapes(f"{self.name}.in_proj", outputs, self.hidden_size, self.bias)
+        return self._shapes(self.bias) | projection | {f"{self.name}.D": (self.value_heads,)}
+
+    def load(self, loader: Loader) -> Record:
+        heads, size = loader.shard.heads(self.value_heads, self.key_heads), self.norm.width
+        values = rows_of(heads.queries, self.value_dim)
+        keys, queries = (
+            rows_of(heads.keys, self.key_dim, size + i * self.key_heads * self.key_dim) for i in (0, 1)
+        )
+        # The outputs are the gates, the convolution's channels, and the steps.
+        rows = [rows_of(channels, 1, size) for channels in (queries, keys, values)]
+        rows += [values, rows_of(heads.queries, 1, size + self.convolution.channels)]
+        projections = loader.side_by_side([(f"{self.name}.in_proj", each) for each in rows])
+        *_, gates, steps, width = accumulate(map(len, rows))
+        scan = self._load_scan(loader, heads, [queries, keys, values])
+        skips = loader.checkpoint.vector(f"{self.name}.D", heads.queries)
+        weight = loader.norm(self.norm).weight[values.start : values.stop].copy()
+        out = loader.partial_sum(f"{self.name}.out_proj", values)
+
+        def record(graph: Graph, inputs: Buffer) -> list[Buffer]:
+            projected = graph.side_by_side(inputs, projections, width)
+            scanned = scan(
+                graph, projected, steps=projected[:, steps:], skips=skips, gates=projected[:, gates:]
+            )
+            graph.wrote_cache(scanned)
+            squares, normed = graph.shared("squares", 1), graph.activations("attended", len(values))
+            graph.program.sum_squares(scanned[:, : len(values)], squares[graph.group.rank])
+            graph.barrier()
+            graph.program.norm_share(scanned, list(squares), weight, size, self.norm.epsilon)
+            graph.program.add_norm(
+                scanned, [], len(values), output=normed
+            )  # which only makes activations of it
+            return graph.project_out(normed, out)
+
+        return record
+
+
 def _by_key_head(name: str, kinds: list[tuple[range, int, int]]) -> list[list[Part]]:
     """Each kind of output comes with the heads that are wanted, how many a key head has, and their size."""
     *firsts, period = accumulate((count * size for _, count, size in kinds), initial=0)

@@ -1,11 +1,14 @@
 """The families in which most layers have a state of fixed size in place of attention."""
 
+import math
 from collections.abc import Callable
 
 from text_generation_server.kernels.memory import round_up
 from text_generation_server.models.fused.architecture import Block, Sublayer
+from text_generation_server.models.fused.blocks.attention import Rope
 from text_generation_server.models.fused.blocks.convolution import Convolution, GatedConvolution
-from text_generation_server.models.fused.blocks.linear_attention import DeltaNet
+from text_generation_server.models.fused.blocks.linear_attention import DeltaNet, Mamba2
+from text_generation_server.models.fused.families.dense import granite_ends
 from text_generation_server.models.fused.families.layer import (
     Family,
     Layer,
@@ -76,7 +79,37 @@ def _lfm2(feed_forward: Callable[[Layer], Block]) -> Family:
     )
 
 
+def _granite_mixer(layer: Layer) -> Block:
+    config, name = layer.config, f"{layer.name}.mamba"
+    if layer.kind != "linear_attention":
+        unturned = {} if config.position_embedding_type == "rope" else {"rope": Rope()}
+        return layer.attention(bias=config.attention_bias, scale=config.attention_multiplier, **unturned)
+    if config.mamba_n_groups != 1:
+        raise Unsupported("the model has several mamba_n_groups")
+    if config.time_step_limit not in (None, (0, math.inf)):
+        raise Unsupported("the model has a time_step_limit")
+    heads, key_dim, value_dim = config.mamba_n_heads, config.mamba_d_state, config.mamba_d_head
+    convolution = _convolution(
+        layer, name, heads * value_dim + 2 * key_dim, config.mamba_d_conv, config.mamba_conv_bias
+    )
+    norm = layer.norm("mamba.norm", heads * value_dim)
+    return Mamba2(
+        name, config.hidden_size, 1, heads, key_dim, value_dim, convolution, norm, config.mamba_proj_bias
+    )
+
+
+def _granite(layer: Layer) -> list[Sublayer]:
+    config = layer.config
+    if config.num_local_experts:
+        raise Unsupported("the model has experts")
+    mlp = layer.mlp(
+        "shared_mlp", ("input_linear", "input_linear", "output_linear"), config.shared_intermediate_size
+    )
+    return layer.pre_norm(_granite_mixer(layer), mlp, config.residual_multiplier)
+
+
 FAMILIES = {
+    "granitemoehybrid": Family(_granite, ends=granite_ends),
     "lfm2": _lfm2(_lfm2_mlp),
     "qwen3_5_text": _qwen(Layer.mlp),
 }
