@@ -5,7 +5,6 @@ One that is accepted and disagrees makes this script fail.
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import random
 import re
@@ -42,10 +41,11 @@ def load(folder, group=None, dtype=torch.bfloat16, native=True, quantize=None, i
         group or RankGroup(0, 1, folder),
         device=torch.device("cpu"),
         dtype=dtype,
-        step_tokens=64,
-        cache_tokens=_BLOCKS * BLOCK_TOKENS,
+        step_tokens=256,
+        cache_tokens=64 * BLOCK_TOKENS,
         quantize=quantize,
         int8_cache=int8_cache,
+        most_drafted=8,
     )
 
 
@@ -57,7 +57,7 @@ def errors_of(decoder, folder, **loading):
     rows = [[] for _ in _SEQUENCES]
     while pending := [i for i, tokens in enumerate(_SEQUENCES) if len(rows[i]) < len(tokens)]:
         spans = [
-            Span(len(rows[i]), _SEQUENCES[i][len(rows[i]) :][: rng.choice([1, 5, 21])], tables[i])
+            Span(len(rows[i]), _SEQUENCES[i][len(rows[i]) :][: rng.choice([1, 5, 21])], tables[i], slot=i)
             for i in pending
         ]
         owners = [i for i, span in zip(pending, spans, strict=True) for _ in span.tokens]
@@ -126,15 +126,6 @@ def _quieten():
     transformers.logging.disable_progress_bar()
 
 
-def _by_its_config(folder, name):
-    """The title of the list for a model that the script can't build."""
-    with contextlib.suppress(Exception):
-        transformers.CONFIG_MAPPING[name]().save_pretrained(folder)
-        if "recurrent" in (reason := _verdict(try_models([folder])[0])):
-            return f"Refused: {reason}"
-    return "Not tried: the script can't shrink its config"
-
-
 def _verdict(result):
     if isinstance(result, float):
         return "served" if result < ROUNDING else "WRONG"
@@ -155,7 +146,7 @@ def main() -> None:
                 folder = save_tiny(Path(root) / name, name)
             except Exception as error:
                 print(name, "not built:", repr(error)[:200], flush=True)
-                lists[_by_its_config(Path(root) / name, name)].append(name)
+                lists["Not tried: the script can't shrink its config"].append(name)
                 continue
             (result,) = try_models([folder])
             print(name, str(result)[:300], flush=True)
@@ -169,19 +160,21 @@ def main() -> None:
             lists[titles.get(_verdict(result), "Served on 1 shard")].append(folder.name)
     if wrong := lists.get("WRONG"):
         sys.exit(f"accepted, but with other logits than transformers': {', '.join(wrong)}")
-    if not options.types:
-        _write(lists)
+    if options.types:
+        print(_listed(lists))
+    else:
+        lead = "\nModel types in transformers"
+        before = PAGE.read_text().partition(lead)[0]
+        PAGE.write_text(f"{before}{lead} {transformers.__version__}:\n\n{_listed(lists)}\n")
 
 
-def _write(lists):
+def _listed(lists):
     order = sorted(
         lists, key=lambda title: (not title.startswith("Served"), title[0] == "N", -len(lists[title]))
     )
     items = (f"- **{title}** ({len(lists[title])}): {', '.join(lists[title])}" for title in order)
     wrapped = (textwrap.fill(item, 120, subsequent_indent="  ", break_on_hyphens=False) for item in items)
-    lead = "\nModel types in transformers"
-    before = PAGE.read_text().partition(lead)[0]
-    PAGE.write_text(f"{before}{lead} {transformers.__version__}:\n\n" + "\n".join(wrapped) + "\n")
+    return "\n".join(wrapped)
 
 
 if __name__ == "__main__":

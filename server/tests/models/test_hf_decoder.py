@@ -80,7 +80,7 @@ def test_two_shards_agree_with_transformers_or_say_why_not(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
-        ("lfm2", "convolution"),
+        ("minimax", "recurrent"),
         ("bloom", "attention interface"),
         ("llama4_text", "place in the batch"),
         ("roberta", "other logits than with its own"),

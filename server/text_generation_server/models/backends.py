@@ -126,6 +126,7 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
             step_tokens=settings.max_batch_prefill_tokens,
             cache_tokens=settings.max_batch_total_tokens,
             graph_sizes=settings.cuda_graphs or [],
+            most_drafted=settings.speculate,
         )
 
     from text_generation_server.models.hf.decoder import HfDecoder
@@ -140,4 +141,5 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
         cache_tokens=settings.max_batch_total_tokens,
         quantize=settings.quantize,
         int8_cache=settings.kv_cache_dtype == "int8",
+        most_drafted=settings.speculate,
     )

@@ -12,10 +12,12 @@ from transformers import AttentionInterface
 
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.hf.attention_metadata import AttentionMetadata
+from text_generation_server.models.hf.indexer import Index, indexed_attention
 from text_generation_server.models.hf.paged import Heads, paged_attention
 
-# Stores the keys and values, and attends. The tensors are [rows, heads, size].
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AttentionMetadata], torch.Tensor]
+# Stores the keys and values, and attends. It takes queries, keys and values as [rows, heads, size], the
+# metadata and, in a layer with an indexer, the `Index`.
+Attend = Callable[..., torch.Tensor]
 
 _NAME = "text_generation_paged"
 
@@ -35,35 +37,45 @@ class PagedAttention:
     def begin(self, metadata: AttentionMetadata) -> None:
         self._metadata, self._next = metadata, 0
 
-    def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *index: Index
+    ) -> torch.Tensor:
         self._next += 1
         query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-        return self.layers[self._next - 1](query, key, value, self._metadata)[None]
+        return self.layers[self._next - 1](query, key, value, self._metadata, *index)[None]
 
 
 def _attend(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    return module._paged_attention(query, key, value), None
+    index = [options["indices"]] if "indices" in options else []
+    return module._paged_attention(query, key, value, *index), None
 
 
 def layer_width(heads: Heads) -> int:
     """The numbers that one block holds for this layer."""
-    return BLOCK_TOKENS * heads.keys * (heads.key_size + heads.value_size)
+    pooled = heads.indexer.block_keys * heads.indexer.size if heads.indexer else 0
+    return BLOCK_TOKENS * heads.keys * (heads.key_size + heads.value_size) + pooled
 
 
 def tensor_layer(heads: Heads, memory: torch.Tensor, kernel: Any = paged_attention) -> Attend:
     """Over `memory` [blocks, layer_width]. `kernel` does what `paged_attention` does."""
-    keys, values = (
-        part.unflatten(1, (BLOCK_TOKENS, heads.keys, -1))
-        for part in memory.tensor_split([BLOCK_TOKENS * heads.keys * heads.key_size], 1)
-    )
+    ends = [BLOCK_TOKENS * heads.keys * size for size in (heads.key_size, heads.key_size + heads.value_size)]
+    *parts, pooled = memory.tensor_split(ends, 1)
+    keys, values = (part.unflatten(1, (BLOCK_TOKENS, heads.keys, -1)) for part in parts)
 
     def attend(
-        query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, metadata: AttentionMetadata
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        metadata: AttentionMetadata,
+        index: Index | None = None,
     ) -> torch.Tensor:
         keys[metadata.places] = key.to(keys.dtype)
         values[metadata.places] = value.to(values.dtype)
+        if index:
+            groups = pooled.unflatten(1, (-1, index.indexer.size))
+            return indexed_attention(query, keys, values, groups, metadata, heads, index)
         result: torch.Tensor = kernel(query, keys, values, metadata, heads)
         return result
 

@@ -13,7 +13,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from text_generation_proto.launch import StartupError
+from text_generation_server.models.hf.indexer import Index
+from text_generation_server.models.hf.mixers import Mixers, check_mixers
 from text_generation_server.models.hf.paged import Heads
+from text_generation_server.models.hf.states import StateProbe, StateShape
 
 _NAME = "text_generation_probe"
 _TOKENS = 5
@@ -25,6 +28,7 @@ _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position", "token_type_ids"}
 @dataclass
 class AttentionProbe:
     layers: list[Heads] = field(default_factory=list)
+    states: list[StateShape] = field(default_factory=list)  # of convolutions and recurrences
     # Layers whose weights the model also uses in other ways, so that they must stay as they are.
     spared: set[nn.Module] = field(default_factory=set)
     width: int = 0  # of the logits
@@ -56,7 +60,9 @@ def probe_attention(model: Any, positions: int) -> AttentionProbe:
         **options: Any,
     ) -> tuple[torch.Tensor, None]:
         window = next((window for made, window in masks if made is attention_mask), None)
-        if window is None:
+        index = options.get("indices")
+        indexer = index.indexer if isinstance(index, Index) else None  # whose selection is the mask
+        if window is None and not indexer:
             raise StartupError("its attention does not use a plain causal mask")
         if not (query.shape[::2] == key.shape[::2] == value.shape[::2] == (1, _TOKENS)):
             raise StartupError("its attention does not have one key and one value for each token")
@@ -70,9 +76,10 @@ def probe_attention(model: Any, positions: int) -> AttentionProbe:
                 key_size=key.shape[3],
                 value_size=value.shape[3],
                 scale=float(options.get("scaling") or query.shape[3] ** -0.5),
-                window=window(),
+                window=window() if window else 0,
                 softcap=float(options.get("softcap") or 0),
                 sinks=options.get("s_aux"),
+                indexer=indexer,
             )
         )
         return query.new_zeros(1, _TOKENS, query.shape[1], value.shape[3]), None
@@ -82,10 +89,11 @@ def probe_attention(model: Any, positions: int) -> AttentionProbe:
     model.set_attn_implementation(_NAME)
     # At the last positions, so that a table that is too short for them shows now.
     places = torch.arange(positions - _TOKENS, positions, device=model.device)[None]
-    with _Uses(model, probe.spared):
+    with _Uses(model, probe.spared), Mixers(model).over(StateProbe(probe.states)):
         logits = model(input_ids=torch.ones_like(places), position_ids=places, use_cache=False).logits
     model.set_attn_implementation("eager")
-    if not probe.layers:
+    check_mixers(model.config.get_text_config(), probe.states)
+    if not probe.layers and not probe.states:
         raise StartupError("it does not attend through transformers' attention interface")
     probe.width = logits.shape[-1]
     return probe

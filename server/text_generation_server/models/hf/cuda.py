@@ -36,6 +36,7 @@ class CudaDecoder(HfDecoder):
         step_tokens: int,
         cache_tokens: int | None,
         graph_sizes: Sequence[int],
+        most_drafted: int = 0,
     ) -> None:
         self._gpu = gpu
         self._graph_sizes = {min(size, step_tokens) for size in graph_sizes}
@@ -50,6 +51,7 @@ class CudaDecoder(HfDecoder):
             dtype=dtype,
             step_tokens=step_tokens,
             cache_tokens=cache_tokens,
+            most_drafted=most_drafted,
         )
 
     def forward(
@@ -82,6 +84,7 @@ class CudaDecoder(HfDecoder):
         self._heads = layers
         self._block_bytes = sum(map(layer_width, layers)) * self._dtype.itemsize
         self.kernels, self._kernel = self._choose_kernel()
+        self._allocate_slots(warmup_check.SLOTS)
         return self._pool(warmup_check.BLOCKS)
 
     def _choose_kernel(self) -> tuple[str, Callable[..., torch.Tensor]]:
@@ -105,6 +108,10 @@ class CudaDecoder(HfDecoder):
             fault or "it fails on another shard",
         )
         return "torch", paged.paged_attention
+
+    def _allocate_slots(self, slots: int) -> None:
+        sizes = self._layout.states.values()
+        self._place_states(torch.zeros(slots, size, dtype=torch.uint8, device=self._device) for size in sizes)
 
     def _pool(self, blocks: int) -> list[Attend]:
         options: dict[str, Any] = {"dtype": self._dtype, "device": self._device}

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +21,10 @@ from text_generation_server.models.hf.attention import Attend, PagedAttention, l
 from text_generation_server.models.hf.attention_metadata import AttentionMetadata, build_metadata
 from text_generation_server.models.hf.attention_probe import probe_attention
 from text_generation_server.models.hf.loading import is_quantized, load_for_packing, load_model
+from text_generation_server.models.hf.mixers import Mixers
 from text_generation_server.models.hf.paged import Heads
 from text_generation_server.models.hf.rope import fix_frequencies
+from text_generation_server.models.hf.states import StateStep, add_states, state_layer
 from text_generation_server.models.kv_cache import CacheLayout, HostCache
 from text_generation_server.models.weights.onednn import is_stand_in, onednn_packer, pack_linears
 
@@ -50,10 +52,11 @@ class HfDecoder:
         cache_tokens: int | None,
         quantize: str | None = None,
         int8_cache: bool = False,
+        most_drafted: int = 0,
     ) -> None:
         self.max_positions = config.max_positions
         self._runtime, self._group, self._device, self._dtype = runtime, group, device, dtype
-        self._int8_cache = int8_cache
+        self._layout = CacheLayout(int8_cache, most_drafted)
         self._embedded: Embedded | None = None
         try:
             self._load(config, quantize)
@@ -79,10 +82,14 @@ class HfDecoder:
         """The logits of the wanted rows."""
         self._attention.begin(metadata)
         keep = {"logits_to_keep": metadata.wanted} if self._selects_rows else {}
-        # The whole model is called, as some adjust their logits after the head.
-        logits: torch.Tensor = self._model(
-            input_ids=metadata.tokens[None], position_ids=metadata.positions[None], use_cache=False, **keep
-        ).logits[0]
+        with self._mixers.over(StateStep(self._states, metadata.spans, self._device)):
+            # The whole model is called, as some adjust their logits after the head.
+            logits: torch.Tensor = self._model(
+                input_ids=metadata.tokens[None],
+                position_ids=metadata.positions[None],
+                use_cache=False,
+                **keep,
+            ).logits[0]
         return (logits if keep else logits[metadata.wanted]).float()
 
     def discard_from(self, block: int) -> None:
@@ -122,13 +129,15 @@ class HfDecoder:
         model.get_input_embeddings().register_forward_hook(self._replace_embeddings)
 
         self._check = warmup_check.WarmupCheck(model, probe.width, config.longest)
+        self._mixers, self._state_shapes = Mixers(model), probe.states
+        add_states(self._layout, probe.states)
         self._attention = PagedAttention(model, self._allocate(probe.layers, rows, cache_tokens))
         self.weight_blocks = self.weight_bytes // self._block_bytes
         # Activations or a cache of 8 bits round about as bfloat16 does.
-        coarse = self._packed or self._int8_cache
+        coarse = self._packed or self._layout.int8
         dtype = torch.bfloat16 if coarse else torch.float32 if self._runtime else self._dtype
         in_bfloat16 = self._runtime and self._runtime.activation_size == 2
-        self._check.run(self.forward, dtype, torch.bfloat16 if in_bfloat16 else dtype)
+        self._check.run(self.forward, dtype, torch.bfloat16 if in_bfloat16 else dtype, self._layout)
 
     def _collectives(self) -> Collectives | None:
         if self._group.size == 1:
@@ -152,9 +161,11 @@ class HfDecoder:
             from text_generation_server.models.hf import native
 
             if all(map(native.can_attend, layers)):
-                self._map_cache(layers, lambda heads: native.layer_bytes(heads, self._int8_cache), tokens)
+                self._map_cache(layers, lambda heads: native.layer_bytes(heads, self._layout.int8), tokens)
                 return native.native_layers(self._runtime, layers, self._cache, rows)
-        if self._int8_cache:
+        if any(heads.indexer for heads in layers) and self._layout.int8:
+            raise StartupError("the C++ kernels don't attend through an indexer; use --kv-cache-dtype auto")
+        if self._layout.int8:
             raise StartupError(
                 "the C++ kernels attend only over keys and values of one even size; use --kv-cache-dtype auto"
             )
@@ -166,10 +177,18 @@ class HfDecoder:
         ]
 
     def _map_cache(self, layers: Sequence[Heads], size: Callable[[Heads], int], tokens: int | None) -> None:
-        layout = CacheLayout(self._int8_cache, full=dict(enumerate(map(size, layers))))
-        self._cache = HostCache(layout, self._group, tokens, warmup_check.BLOCKS)
+        self._layout.full = dict(enumerate(map(size, layers)))
+        self._cache = HostCache(self._layout, self._group, tokens, warmup_check.BLOCKS)
+        self._place_states(torch.from_numpy(self._cache.layer(name)) for name in self._layout.states)
         self.blocks = self._cache.blocks
         self._block_bytes = self._cache.block_bytes
+
+    def _place_states(self, memories: Iterable[torch.Tensor]) -> None:
+        """For each layer, [slots, its bytes], as numbers of any type."""
+        self._states = [
+            state_layer(shape, self._layout.most_drafted, memory.view(torch.float32))
+            for shape, memory in zip(self._state_shapes, memories, strict=True)
+        ]
 
     def _replace_embeddings(self, _module: Any, _inputs: Any, output: torch.Tensor) -> None:
         if self._embedded:

@@ -24,8 +24,6 @@ from text_generation_server.models.weights.pretrained import from_pretrained
 
 logger = logging.getLogger(__name__)
 
-_STATEFUL_LAYERS = ("conv", "mamba", "linear_attention", "recurrent", "hybrid")
-
 
 def load_model(config: ModelConfig, group: RankGroup, device: torch.device, dtype: torch.dtype) -> Any:
     """With all its weights in `dtype`."""
@@ -100,8 +98,5 @@ def _load(
 
 def _check_structure(text: Any) -> None:
     """Refuses, before any weights are read, what the check at warm-up would refuse or could not see."""
-    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
-    if any(word in kind for kind in kinds for word in _STATEFUL_LAYERS):
-        raise StartupError("it has recurrent or convolution layers, whose state the KV cache can't hold")
     if getattr(text, "attn_temperature_tuning", False):
         raise StartupError("it scales each query by its place in the batch")

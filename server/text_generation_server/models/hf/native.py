@@ -68,7 +68,7 @@ def widen(model: nn.Module) -> None:
 
 
 def can_attend(heads: Heads) -> bool:
-    return heads.key_size == heads.value_size and heads.key_size % 2 == 0
+    return heads.key_size == heads.value_size and heads.key_size % 2 == 0 and not heads.indexer
 
 
 def layer_bytes(heads: Heads, int8_cache: bool) -> int:

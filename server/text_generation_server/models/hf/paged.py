@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -9,6 +10,18 @@ from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.hf.attention_metadata import AttentionMetadata
 
 _MOST_SCORES = 1 << 26  # at once; a whole step's would take tens of GB at the end of a long context
+
+
+class Indexer(NamedTuple):
+    """Selects the tokens that a query sees; see indexer.py."""
+
+    size: int  # of a query or a pooled key
+    group: int  # the tokens whose keys are pooled
+    budget: int  # in tokens
+
+    @property
+    def block_keys(self) -> int:
+        return -(-BLOCK_TOKENS // self.group)
 
 
 @dataclass(frozen=True)
@@ -23,6 +36,7 @@ class Heads:
     window: int  # the tokens that a query sees, itself included; 0 for all
     softcap: float  # scores become softcap * tanh(score / softcap); 0 for none
     sinks: torch.Tensor | None  # [queries], a score that takes part in the softmax and has no value
+    indexer: Indexer | None = None
 
 
 def paged_attention(
@@ -34,7 +48,7 @@ def paged_attention(
     Their blocks need not be adjacent, and places that no token of the sequence has filled may hold NaN.
     """
     outputs, row = [], 0
-    for table, start, end in _runs(metadata, heads.queries):
+    for table, start, end in split_spans(metadata, heads.queries):
         count = end - start
         first = max(start - heads.window + 1, 0) // BLOCK_TOKENS if heads.window else 0
         blocks, offset = table[first : -(-end // BLOCK_TOKENS)], first * BLOCK_TOKENS
@@ -60,7 +74,7 @@ def paged_attention(
     return torch.cat(outputs).to(query.dtype)
 
 
-def _runs(metadata: AttentionMetadata, query_heads: int) -> Iterator[tuple[torch.Tensor, int, int]]:
+def split_spans(metadata: AttentionMetadata, query_heads: int) -> Iterator[tuple[torch.Tensor, int, int]]:
     """The spans in pieces, each with its block table, its first position and the one after its last."""
     for table, (start, tokens, *_) in zip(metadata.tables, metadata.spans, strict=True):
         end = start + len(tokens)

@@ -1,0 +1,138 @@
+"""Runs a hybrid model's own convolution and recurrent layers on a flattened step.
+
+In transformers, all that such a layer does across tokens happens in one of a few functions, of which each
+family has a copy. During a step, ours stand in for those and apply them to each span from its own state. The
+rest of the layer sees the step's rows together, so its weights are read once.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from text_generation_proto.launch import StartupError
+from text_generation_server.models.hf.indexer import index_tokens
+from text_generation_server.models.hf.states import States, StateShape
+
+_CHUNK = 64  # the tokens that a scan solves together. It pads to a multiple, so we give it fewer if there are
+_RECURRENT_KINDS = ("mamba", "linear_attention", "recurrent", "hybrid")
+
+Stock = Callable[..., Any]
+
+
+def _convolution(
+    states: States, stock: Stock, inputs: torch.Tensor, weight: torch.Tensor, *more: Any, **options: Any
+) -> torch.Tensor:
+    def convolve(rows: torch.Tensor) -> Any:
+        return stock(rows.T[None], weight, *more, **options)[0].T
+
+    history = (weight.shape[-1] - 1) * options.get("dilation", 1)
+    return states.look_back(inputs[0].T, history, convolve).T[None]
+
+
+def _ngram_embedding(
+    states: States, stock: Stock, module: Any, tokens: torch.Tensor, *_: Any, **__: Any
+) -> torch.Tensor:
+    def embed(rows: torch.Tensor) -> Any:
+        return stock(module, rows.T, None)[0]
+
+    return states.look_back(tokens.T, module.context_len, embed, module.eos_token_id)[None]
+
+
+def _delta_rule(
+    states: States, stock: Stock, *qkv: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, **options: Any
+) -> tuple[torch.Tensor, None]:
+    def scan(state: torch.Tensor | None, *inputs: torch.Tensor) -> Any:
+        chunk = min(inputs[0].shape[1], _CHUNK)
+        ours = {"chunk_size": chunk, "initial_state": state, "output_final_state": True}
+        return stock(*inputs, **options | ours)
+
+    return states.recur([*qkv, g, beta], scan).to(qkv[0].dtype), None
+
+
+def _mamba2(states: States, stock: Stock, *arguments: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Also for single tokens, since transformers' function for those ignores the limits of the time step."""
+    x, dt, a, b, c = arguments
+
+    def scan(state: torch.Tensor | None, *inputs: torch.Tensor) -> Any:
+        chunk = min(inputs[0].shape[1], _CHUNK)
+        ours = {"chunk_size": chunk, "initial_states": state, "return_final_states": True}
+        return stock(*inputs[:2], a, *inputs[2:], **options | ours)
+
+    return states.recur([x, dt, b, c], scan)
+
+
+def _mamba(states: States, _stock: Stock, *arguments: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Written out, since transformers' scan always starts from zero."""
+    x, dt, a, b, c = arguments
+
+    def scan(state: torch.Tensor | None, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        state, results = a.new_zeros(1, *a.shape) if state is None else state, []
+        for value, step, write, read in zip(*(each[..., None].unbind(1) for each in inputs), strict=True):
+            state = state * (step * a).exp() + step * value * write.mT
+            results.append((state @ read)[..., 0])
+        return torch.stack(results, 1), state
+
+    bias = options["delta_bias"]
+    steps = nn.functional.softplus(dt if bias is None else dt + bias[:, None])
+    scanned = states.recur([each.mT for each in (x, steps, b, c)], scan).mT
+    return ((scanned + x * options["D"][:, None]) * nn.functional.silu(options["z"])).to(x.dtype)
+
+
+_FUNCTIONS: dict[str, Stock] = {
+    "causal_conv1d_fn": _convolution,
+    "torch_chunk_gated_delta_rule": _delta_rule,
+    "chunk_kimi_delta_attention": _delta_rule,
+    "mamba2_chunk_scan": _mamba2,
+    "mamba_selective_scan": _mamba,
+}
+# The `forward` of classes whose names end so.
+_MODULES: dict[str, Stock] = {"TextNGramEmbedding": _ngram_embedding, "QSAIndexer": index_tokens}
+
+
+class Mixers:
+    def __init__(self, model: nn.Module) -> None:
+        classes = {type(module) for module in model.modules()}
+        self._replacements: list[tuple[Any, str, Stock]] = [
+            (code, name, ours)
+            for code in {sys.modules.get(each.__module__) for each in classes}
+            for name, ours in _FUNCTIONS.items()
+            if hasattr(code, name)
+        ]
+        for each in classes:
+            for ending, ours in _MODULES.items():
+                if each.__name__.endswith(ending):
+                    self._replacements.append((each, "forward", ours))
+                if each.__name__.endswith(ending) and ours is index_tokens:
+                    code = sys.modules[each.__module__]
+                    self._replacements.append((code, "build_attention_mask_from_topk", lambda *_, **__: None))
+
+    @contextmanager
+    def over(self, states: States) -> Iterator[None]:
+        """While this lasts, no other thread may run a model of the same family."""
+        stock = [(owner, name, getattr(owner, name)) for owner, name, _ in self._replacements]
+        for owner, name, ours in self._replacements:
+            # Unwrapped, it is transformers' own code and not an optional package's, whose arguments differ.
+            setattr(owner, name, _bound(ours, states, inspect.unwrap(getattr(owner, name))))
+        try:
+            yield
+        finally:
+            for each in stock:
+                setattr(*each)
+
+
+def check_mixers(text: Any, found: Sequence[StateShape]) -> None:
+    """Refuses a model whose config names layers that went through none of our functions."""
+    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
+    recurs = any(shape.state != (0,) for shape in found)
+    for kind in kinds:
+        if (not recurs and any(word in kind for word in _RECURRENT_KINDS)) or (not found and "conv" in kind):
+            raise StartupError("its recurrent or convolution layers are of a kind whose state we can't keep")
+
+
+def _bound(ours: Stock, states: States, stock: Stock) -> Stock:
+    return lambda *arguments, **options: ours(states, stock, *arguments, **options)  # which can be a method
