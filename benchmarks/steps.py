@@ -31,8 +31,8 @@ from text_generation_server.models.fused.blocks.attention import Attention
 from text_generation_server.models.fused.decoder import FusedDecoder, Span
 from text_generation_server.models.fused.families import read_architecture
 
-STEP_TOKENS, CACHE_TOKENS = 512, 36_000
-KERNELS = ("linear", "head", "attention", "store", "norm", "round", "barrier", "other")
+STEP_TOKENS, CACHE_TOKENS, MOST_DRAFTED = 512, 36_000, 11
+KERNELS = ("linear", "head", "attention", "store", "scan", "convolve", "norm", "round", "barrier", "other")
 
 
 def sequences(contexts: list[int], rows: list[int], shared: int = 0) -> list[Span]:
@@ -44,15 +44,17 @@ def sequences(contexts: list[int], rows: list[int], shared: int = 0) -> list[Spa
             context,
             [(context + 37 * i) % 1000 for i in range(count)],
             common + [next(free) for _ in range(len(common) * BLOCK_TOKENS, context + count, BLOCK_TOKENS)],
+            slot=slot,
         )
-        for context, count in zip(contexts, rows, strict=True)
+        for slot, (context, count) in enumerate(zip(contexts, rows, strict=True))
     ]
 
 
 def shapes() -> Iterator[tuple[str, list[Span], bool]]:
     """A name, the step, and whether every row wants logits or only each sequence's last."""
     for rows in (1, 2, 4, 6, 8, 12):
-        yield f"draft-{rows}", sequences([192], [rows]), True
+        (span,) = sequences([192], [rows])
+        yield f"draft-{rows}", [span._replace(accepted=(rows - 1) // 2, drafted=rows - 1)], True
     for rows in (16, 128):
         yield f"batch-{rows}", sequences([128 + 128 * i // rows for i in range(rows)], [1] * rows), True
     yield "prefix-16x1", sequences([1040] * 16, [1] * 16, shared=1000), False
@@ -105,6 +107,7 @@ def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
         step_tokens=STEP_TOKENS,
         cache_tokens=CACHE_TOKENS,
         quantize=flags.quantize,
+        most_drafted=MOST_DRAFTED,
     )
     hardware = Hardware(runtime)
     if rank == 0:
@@ -113,8 +116,11 @@ def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:
     for name, spans, all_rows in shapes():
         if not any(fnmatch.fnmatch(name, pattern) for pattern in flags.patterns):
             continue
+        layout = decoder.cache.layout
+        if any(len(decoder.cache.layer(layer)) < len(spans) for layer in layout.states):
+            continue  # the cache has too few slots
         # Untouched blocks would all be one page of zeros, which never leaves the processor's cache.
-        for layer in decoder.cache.layout.names:
+        for layer in (*layout.full, *layout.windowed):
             decoder.cache.layer(layer)[: max(max(span.blocks) for span in spans) + 1] = 0x3C003C00
         ends = list(itertools.accumulate(len(span.tokens) for span in spans))
         wanted = range(ends[-1]) if all_rows else [end - 1 for end in ends]
