@@ -96,6 +96,10 @@ class ModelFlags(Section, title="model"):
     huggingface_hub_cache: str | None = flag(None, str, "where downloads are kept")
 
     @property
+    def model_names(self) -> list[str]:
+        return self.served_model_name or [self.model_id]
+
+    @property
     def base_names(self) -> set[str]:
         """What a request may call the model, where any other name has to be an adapter's."""
         return {self.model_id, *self.served_model_name, *_STAND_INS}

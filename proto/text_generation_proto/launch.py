@@ -90,10 +90,6 @@ class RouterSettings(Settings, RouterFlags, flags.AddressFlags):
     model_sha: str | None
     compute_type: str | None  # for the x-compute-type header
 
-    @property
-    def model_names(self) -> list[str]:
-        return self.served_model_name or [self.model_id]
-
 
 S = TypeVar("S", bound=Settings)
 

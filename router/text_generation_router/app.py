@@ -42,7 +42,9 @@ def create_app(context: AppContext) -> FastAPI:
     app = FastAPI(openapi_url=None)
     description = _describe(context)
     names = context.settings.model_names
-    served = {name: {"id": name, "object": "model", "created": 0, "owned_by": names[0]} for name in names}
+    entry = {"object": "model", "created": 0, "owned_by": names[0]}
+    served = {name: {"id": name} | entry for name in names}
+    served |= {name: {"id": name} | entry | {"parent": names[0]} for name in context.adapters.names}
 
     def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def respond(request: Request) -> Response:
@@ -77,7 +79,8 @@ def create_app(context: AppContext) -> FastAPI:
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> dict[str, Any]:
-        return served.get(name, served[names[0]])  # any name selects it
+        context.adapters.pick(None, name)  # which refuses the names that a request can't use
+        return served.get(name, served[names[0]])
 
     @app.get("/warpers")
     async def warpers() -> dict[str, Any]:
@@ -136,6 +139,7 @@ def _describe(context: AppContext) -> dict[str, Any]:
         "kernels": model.kernels,
         "model_dtype": model.dtype,
         "model_device_type": model.device,
+        "lora_adapters": context.adapters.names,
         "tool_format": context.chat.format.tools.name,
         "max_batch_prefill_tokens": settings.max_batch_prefill_tokens,
         "max_batch_total_tokens": model.blocks * model.block_tokens,

@@ -19,6 +19,7 @@ __all__ = [
     "HeadersTooLarge",
     "InvalidRequest",
     "MalformedBody",
+    "ModelNotFound",
     "NotFound",
     "Overloaded",
     "RequestError",
@@ -59,6 +60,10 @@ class Unauthorized(RequestError):
 
 class NotFound(RequestError):
     status, error_type = 404, "not_found"
+
+
+class ModelNotFound(NotFound):
+    code = "model_not_found"
 
 
 class WrongMethod(RequestError):

@@ -17,6 +17,7 @@ from text_generation_router.app import create_app
 from text_generation_router.chat.model import ChatModel
 from text_generation_router.engine.engine import Engine
 from text_generation_router.errors import TemplateError
+from text_generation_router.frontend.adapters import Adapters
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.generation.limits import TokenLimits
 from text_generation_router.http.access import with_access_control
@@ -119,9 +120,10 @@ async def _connect(settings: RouterSettings, tracer: Tracer | None) -> AppContex
             (settings.max_concurrent_requests, "--max-concurrent-requests"),
         ),
     }
-    bodies, reporter = BodyParser(settings.max_body_values, lengths), StatsReporter(metrics, tracer)
+    bodies, adapters = BodyParser(settings.max_body_values, lengths), Adapters(model.adapters, settings)
+    reporter = StatsReporter(metrics, tracer, model.adapters)
     return AppContext(
-        settings, model, limits, bodies, tokenizer, chat, engine, shards, reader, metrics, reporter
+        settings, model, adapters, limits, bodies, tokenizer, chat, engine, shards, reader, metrics, reporter
     )
 
 

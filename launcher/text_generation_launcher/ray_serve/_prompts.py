@@ -13,13 +13,15 @@ _KEYS = ("instances", "inputs", "prompt", "system", "instructions", "messages", 
 # Inside a string, quotes are escaped, so a prompt's text can't match. No closing quote is asked for:
 # overlong salts would each be read in vain, and not count towards the limit.
 _SALT = re.compile(rb'"(?:cache_salt|extra_key)"\s*:\s*("(?:[^"\\]|\\.){0,8192})')
+_ADAPTER = re.compile(rb'"(?:model|adapter_id)"\s*:\s*("(?:[^"\\]|\\.){0,1024})')
 _MOST_SALTS = 16  # /vertex has one for each instance
 
 
 def routing_scope(caller: bytes, body: bytes) -> str:
     """Which replica a prompt goes to can be told by its speed, so routing is kept apart as the caches are."""
     salts = [found[1] for found in islice(_SALT.finditer(body), _MOST_SALTS)]
-    return hashlib.sha256(b"".join([caller, *salts])).hexdigest()[:32]
+    adapters = [found[1] for found in islice(_ADAPTER.finditer(body), _MOST_SALTS)]
+    return hashlib.sha256(b"".join([caller, *salts, b"\0", *adapters])).hexdigest()[:32]
 
 
 def prompt_of(body: bytes) -> str:

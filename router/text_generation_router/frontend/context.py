@@ -8,6 +8,7 @@ from text_generation_proto.generate_pb2 import InfoResponse
 from text_generation_proto.launch import RouterSettings
 from text_generation_router.chat.model import ChatModel
 from text_generation_router.engine.engine import Engine
+from text_generation_router.frontend.adapters import Adapters
 from text_generation_router.generation.limits import TokenLimits
 from text_generation_router.http.body_parser import BodyParser
 from text_generation_router.http.connection import PEER
@@ -22,6 +23,7 @@ from text_generation_router.text.tokenizer import Tokenizer
 class AppContext:
     settings: RouterSettings
     model: InfoResponse
+    adapters: Adapters
     limits: TokenLimits
     bodies: BodyParser
     tokenizer: Tokenizer

@@ -32,6 +32,10 @@ Count = Annotated[int, Field(ge=1, lt=2**32)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**32)]
 _TokenKey = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 Biases = Annotated[dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
+ModelName = Annotated[
+    Annotated[str, Field(max_length=1024)] | None,
+    Field(description="The model or one of its adapters. Without adapters, any name will do"),
+]
 _Factor = Annotated[float, Field(ge=1e-30, le=1e30)]  # well inside float32, in which it is applied
 _Probability = Annotated[float, Field(gt=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -141,6 +145,7 @@ class CommonOptions(CheckedModel):
     refused = unsupported.OPTIONS
     other_names = SPELLINGS
 
+    adapter_id: str | None = Field(default=None, description="One of the adapters that /v1/models lists")
     best_of: Count | None = Field(default=None, description="Sample this many, and keep the likeliest")
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = Field(
         default=None,
@@ -164,6 +169,7 @@ class CommonOptions(CheckedModel):
     max_new_tokens: Count | None = Field(default=None, description="By default, the rest of the context")
     min_new_tokens: CountOrZero | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    model: ModelName = None
     on_length: Literal["close", "cut"] | None = Field(
         default=None,
         description="`cut`, the usual default, ends at the budget; `close` steers to a valid end within it",

@@ -24,6 +24,7 @@ class RequestParams:
     """A request, less its prompt. Beside `options` stand the settings that routes spell differently."""
 
     options: CommonOptions
+    adapter: int
     output_spec: OutputSpec
     max_new_tokens: int | None
     sample: bool  # unless the options decide otherwise
@@ -129,6 +130,7 @@ async def to_requests(
                 ignore_eos=bool(options.ignore_eos),
                 score_prompt=params.score_prompt,
                 cache_scope=salted(options.cache_salt),
+                adapter=params.adapter,
             )
             if request.ignore_eos and request.guided:
                 # No text can follow EOS under a grammar, so it is put off for as long as the grammar allows.

@@ -37,8 +37,11 @@ OPTIONS = {
     ),
     # Adapters
     **_each(
-        "adapter_id merged_adapters lora lora_path lora_request lora_name", "merge the adapter into the model"
+        "merged_adapters adapter adapters adapter_name adapter_names adapter_path adapter_version "
+        "lora lora_id lora_name lora_path lora_request lora_adapter lora_adapters",
+        "pick one of --lora-adapters with `adapter_id` or `model`",
     ),
+    **_each("adapter_source", "adapters are loaded at start-up, by --lora-adapters", "hub", "local"),
     # Constraints
     **_each(
         "structural_tag grammar_lazy grammar_triggers allowed_token_ids schema guided_decoding",
@@ -132,6 +135,6 @@ HARMLESS = frozenset(
         *("user", "store", "metadata", "service_tier", "prediction", "prompt_cache_key", "safety_identifier"),
         *("model", "models", "mode", "stream", "stream_options", "parallel_tool_calls", "cache_prompt"),
         *("keep_alive", "use_cache", "wait_for_model", "num_ctx", "mirostat_tau", "mirostat_eta"),
-        *("adapter_source", "guided_decoding_backend", "content", "type", "step", "speed", "dont_load_model"),
+        *("guided_decoding_backend", "content", "type", "step", "speed", "dont_load_model"),
     }
 )

@@ -72,6 +72,7 @@ class Metrics:
         self.accepted = Counter("tgi_draft_accepted_tokens", "Those of them that held")
         self.draft_seconds = Counter("tgi_draft_seconds", "Seconds spent on guessing")
         self.warper_seconds = Counter("tgi_warper_seconds", "Seconds spent in each warper", "warper", [])
+        self.adapter_requests = Counter("tgi_adapter_requests", "Requests for each adapter", "adapter", [])
         self.preemptions = Counter("tgi_request_preemptions", "Requests paused for want of KV blocks")
         self.restarts = Counter("tgi_shard_restarts", "Times that the shards have come back")
 

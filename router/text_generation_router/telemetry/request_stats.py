@@ -60,7 +60,8 @@ Tracer = Callable[[RequestStats, Fields, float], None]
 
 
 class StatsReporter:
-    def __init__(self, metrics: Metrics, tracer: Tracer | None) -> None:
+    def __init__(self, metrics: Metrics, tracer: Tracer | None, adapters: Sequence[str]) -> None:
+        self._adapters = adapters
         self._metrics = metrics
         self._tracer = tracer
 
@@ -71,9 +72,13 @@ class StatsReporter:
 
     def end(self, stats: RequestStats) -> None:
         now = time.perf_counter()
+        numbers = sorted({each.request.adapter for each in stats.generations} - {0})
+        adapters = [self._adapters[number - 1] for number in numbers]
         if stats.route not in _NOT_GENERATING:
             self._count(stats, now)
-        fields = _fields(stats, now)
+        for name in adapters:
+            self._metrics.adapter_requests.add(1, name)
+        fields = _fields(stats, now) | ({"adapter": ",".join(adapters)} if adapters else {})
         logger.info("Request", extra={"fields": fields})
         if self._tracer:
             self._tracer(stats, fields, now)

@@ -45,7 +45,8 @@ def test_the_models_import_only_the_standard_library_numpy_and_their_own_files(t
 
 def test_every_parameter_that_shapes_an_answer_has_a_tensor():
     only_about_the_report = {"details", "decoder_input_details", "return_full_text", "top_n_tokens"}
-    assert set(INPUTS) - {"text_input"} == set(GenerateParameters.model_fields) - only_about_the_report
+    parameters = set(GenerateParameters.model_fields) - {"model"}  # which means the same as `adapter_id`
+    assert set(INPUTS) - {"text_input"} == parameters - only_about_the_report
 
 
 def test_a_server_that_cannot_take_a_request_now_is_unavailable():

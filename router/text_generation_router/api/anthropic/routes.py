@@ -3,7 +3,6 @@
 from text_generation_router.api.anthropic.body import CountTokensBody, MessagesBody
 from text_generation_router.api.anthropic.reply import MessageWriter
 from text_generation_router.api.anthropic.request import to_chat
-from text_generation_router.api.openai.common import model_name
 from text_generation_router.api.translation.request import ChatRequest
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.responder import Responder
@@ -13,7 +12,7 @@ async def messages(raw: bytes, responder: Responder) -> None:
     body, context = await responder.context.bodies.parse(MessagesBody, raw), responder.context
     omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
     chat = await _to_chat(body, len(raw), context)
-    await chat.answer(responder, MessageWriter(model_name(body.model, context), omits_thinking))
+    await chat.answer(responder, MessageWriter(chat.model_name(context), omits_thinking))
 
 
 async def count_tokens(raw: bytes, responder: Responder) -> None:

@@ -35,7 +35,7 @@ async def read_chat(body: ChatBody, size: int, context: AppContext) -> tuple[Req
         raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
     top_logprobs = "top_logprobs", body.top_logprobs
     limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
-    params = body.to_params(output_spec, (limit, getattr(body, limit)), top_logprobs, is_chat=True)
+    params = body.to_params(context, output_spec, (limit, getattr(body, limit)), top_logprobs, is_chat=True)
     check_limits(params, context)
     images = await context.images.read(list(islice(image_sources(body), context.settings.max_images + 1)))
     prompt = await context.chat.prompt(lambda: to_conversation(body, output_spec), size)

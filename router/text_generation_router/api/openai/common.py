@@ -34,7 +34,6 @@ class StreamOptions(CheckedModel):
 
 
 class OpenaiOptions(CommonOptions):
-    model: Annotated[str, Field(max_length=1024)] | None = Field(default=None, description="Any name will do")
     # Some clients type this as a list, and send an empty one.
     logit_bias: Biases | Annotated[list[float], Field(max_length=0)] | None = None
     n: Count | None = None
@@ -46,6 +45,7 @@ class OpenaiOptions(CommonOptions):
 
     def to_params(
         self,
+        context: AppContext,
         output_spec: OutputSpec,
         max_tokens: tuple[str, int | None],
         top_logprobs: tuple[str, int | None],
@@ -62,6 +62,7 @@ class OpenaiOptions(CommonOptions):
             raise InvalidRequest("`best_of` above `n` can't be streamed", "best_of")
         return RequestParams(
             options=self,
+            adapter=context.adapters.pick(self.adapter_id, self.model),
             output_spec=output_spec,
             max_new_tokens=max_tokens[1],
             sample=self.do_sample is not False,
@@ -109,7 +110,7 @@ async def answer(
         "id": f"{writer.id_prefix}-{secrets.token_hex(12)}",
         "object": writer.chunk_object if body.stream else writer.whole_object,
         "created": int(time.time()),
-        "model": model_name(body.model, responder.context),
+        "model": responder.context.adapters.answer_name(body.adapter_id, body.model),
         "system_fingerprint": _FINGERPRINT,
     }
     async with responder.generate(requests, characters) as group:
@@ -145,10 +146,6 @@ def finish_reason(generation: Generation) -> str | None:
 
 def logprob(value: float) -> float:
     return value if math.isfinite(value) else _IMPOSSIBLE
-
-
-def model_name(name: str | None, context: AppContext) -> str:
-    return context.settings.model_names[0] if name in (None, "", "tgi") else str(name)
 
 
 def _usage(

@@ -45,6 +45,7 @@ async def completions(raw: bytes, responder: Responder) -> None:
         )
     # A step always gives a token. With `max_tokens` 0, which asks for the prompt's logprobs, it is dropped.
     params = body.to_params(
+        context,
         read_output_spec(body, context),
         ("max_tokens", 1 if body.max_tokens == 0 else body.max_tokens),
         ("logprobs", body.logprobs),

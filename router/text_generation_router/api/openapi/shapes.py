@@ -240,6 +240,7 @@ class Model(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
+    parent: NotRequired[str]  # of an adapter
 
 
 class Models(TypedDict):
@@ -280,6 +281,7 @@ class Info(TypedDict):
     kernels: str
     model_dtype: str
     model_device_type: str
+    lora_adapters: list[str]
     tool_format: str
     max_batch_prefill_tokens: int
     max_batch_total_tokens: int

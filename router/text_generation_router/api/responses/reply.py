@@ -7,7 +7,6 @@ from typing import Any
 
 from text_generation_proto.dialects import RESPONSES, to_json
 from text_generation_router.api.openai.chat import token_logprobs
-from text_generation_router.api.openai.common import model_name
 from text_generation_router.api.responses.request import ResponseRequest
 from text_generation_router.api.responses.store import StoredItem, StoredResponse, item_id
 from text_generation_router.api.translation.history import pack_thought
@@ -103,7 +102,8 @@ class ResponseWriter(ReplyWriter):
         if self._keep:
             inputs = self._request.items
             items = [*inputs, *(StoredItem(item["id"], to_json(item).encode()) for item in output)]
-            self._response["store"] = self._keep(StoredResponse(self.whole(), items, len(inputs)))
+            stored = StoredResponse(self.whole(), items, len(inputs), self._response["model"])
+            self._response["store"] = self._keep(stored)
         return [self._event("incomplete" if cut else "completed", response=self._response)]
 
     def _event(self, name: str, **fields: Any) -> Event:
@@ -162,7 +162,7 @@ def _new_response(request: ResponseRequest, context: AppContext) -> dict[str, An
         "status": "in_progress",
         "error": None,
         "incomplete_details": None,
-        "model": model_name(request.body.model, context),
+        "model": request.chat.model_name(context),
         "output": [],
         "usage": None,
         **request.settings,

@@ -1,6 +1,7 @@
 """The routes under /v1/responses."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
@@ -64,8 +65,13 @@ class ResponsesApi:
         bodies, settings = self._context.bodies, self._context.settings
         body = await bodies.parse(ResponsesBody, raw)
         given = body.input if isinstance(body.input, list) else []
-        previous = body.previous_response_id
-        earlier = self._store.get(caller, previous, "previous_response_id").items if previous else ()
+        earlier: Sequence[StoredItem] = ()
+        if body.previous_response_id:
+            previous = self._store.get(caller, body.previous_response_id, "previous_response_id")
+            earlier = previous.items
+            names_none = not (body.model or (body.model_extra or {}).get("adapter_id"))
+            if names_none and previous.model in self._context.adapters.names:
+                body.model = previous.model
         what = "with the previous response's items, the length of "
         check_limit("input", what, len(earlier) + len(given), settings.max_messages, "--max-messages")
         referred = {

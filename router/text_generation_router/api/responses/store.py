@@ -24,6 +24,7 @@ class StoredResponse(NamedTuple):
     json: bytes
     items: Sequence[StoredItem]
     inputs: int  # how many of those; the rest are its output
+    model: str = ""  # as the response names it
 
     @property
     def size(self) -> int:

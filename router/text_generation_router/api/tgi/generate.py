@@ -16,6 +16,7 @@ from text_generation_router.frontend.fields import (
     CheckedModel,
     CountOrZero,
     Items,
+    ModelName,
 )
 from text_generation_router.frontend.requests import RequestParams, check_limits, to_requests
 from text_generation_router.frontend.responder import Responder
@@ -56,6 +57,7 @@ class GenerateBody(CheckedModel):
     }
 
     inputs: Annotated[str, Field(min_length=1)]
+    model: ModelName = None
     # As in TGI, no parameters at all means sampling, and an empty object means greedy.
     parameters: GenerateParameters | None = None
     stream: bool | None = Field(default=None, description="Answer with events, as /generate_stream does")
@@ -63,6 +65,10 @@ class GenerateBody(CheckedModel):
     @property
     def streams(self) -> bool:
         return bool(self.stream or (self.parameters and self.parameters.stream))
+
+    def pick_adapter(self, context: AppContext) -> int:
+        given = self.parameters
+        return context.adapters.pick(given and given.adapter_id, given and given.model, self.model)
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -92,6 +98,7 @@ async def generate_requests(body: GenerateBody, context: AppContext, stream: boo
     given = body.parameters or GenerateParameters(do_sample=True)
     params = RequestParams(
         options=given,
+        adapter=body.pick_adapter(context),
         output_spec=read_output_spec(given, context, default_choice="required"),
         max_new_tokens=given.max_new_tokens,
         sample=bool(given.do_sample),

@@ -15,7 +15,9 @@ class DetokenizeBody(CheckedModel):
 
 
 async def tokenize(raw: bytes, responder: Responder) -> None:
-    inputs = (await responder.context.bodies.parse(GenerateBody, raw)).inputs
+    body = await responder.context.bodies.parse(GenerateBody, raw)
+    body.pick_adapter(responder.context)  # all have one tokenizer, but an unknown one is refused
+    inputs = body.inputs
     prompt, image_spans = await read_inputs(inputs, responder.context)
     tokens = await _token_spans(prompt.text, responder.context, True)
     end = end_byte = 0

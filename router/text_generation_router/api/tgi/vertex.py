@@ -12,7 +12,7 @@ from text_generation_router.api.tgi.generate import (
     generated_text,
 )
 from text_generation_router.errors import InvalidRequest
-from text_generation_router.frontend.fields import CheckedModel, Items
+from text_generation_router.frontend.fields import CheckedModel, Items, ModelName
 from text_generation_router.frontend.requests import to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.unsupported import Unsupported
@@ -38,13 +38,16 @@ class VertexBody(CheckedModel):
     )
 
     instances: Annotated[Items[_Instance], Field(min_length=1)]
+    model: ModelName = None  # for those that name none
 
 
 async def vertex(raw: bytes, responder: Responder) -> None:
     context = responder.context
-    instances = (await context.bodies.parse(VertexBody, raw)).instances
+    whole = await context.bodies.parse(VertexBody, raw)
+    instances = whole.instances
     batches: list[list[GenerateRequest]] = []
     for body in instances:
+        body.model = body.model or whole.model
         if body.streams if isinstance(body, GenerateBody) else body.stream:
             raise InvalidRequest("`stream` is not supported here; use /generate_stream", "stream")
         if isinstance(body, GenerateBody):

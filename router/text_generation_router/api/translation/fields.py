@@ -1,12 +1,12 @@
 """The bases of a protocol's body, and of the typed objects in it."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from text_generation_router.api.openai.messages import ChatBody
-from text_generation_router.frontend.fields import CheckedModel, Items, StrictModel
+from text_generation_router.frontend.fields import CheckedModel, Items, ModelName, StrictModel
 from text_generation_router.frontend.unsupported import OPTIONS, Unsupported
 
 # The chat route takes these, but a reply here would not show what they ask for.
@@ -28,7 +28,7 @@ class ProtocolBody(CheckedModel):
     model_config = ConfigDict(extra="allow")
     other_names = (*ChatBody.model_fields, *ChatBody.other_names)
 
-    model: Annotated[str, Field(max_length=1024)] | None = Field(default=None, description="Any name will do")
+    model: ModelName = None
     stream: bool | None = None
     temperature: float | None = Field(default=None, description="0 is greedy")
     top_p: float | None = None

@@ -26,7 +26,7 @@ class ChatRequest:
 
     def __init__(self, body: ProtocolBody, size: int) -> None:
         """`size` is about the bytes of the conversation."""
-        self.fields = {"stream": body.stream, "temperature": body.temperature, "top_p": body.top_p}
+        self.fields = {name: getattr(body, name) for name in ProtocolBody.model_fields}
         self.fields |= body.model_extra or {}
         self.paths: dict[str, str] = {}
         self._size = size
@@ -50,6 +50,9 @@ class ChatRequest:
         if given is not None and given != {"type": "text"}:
             self.set("response_format", given, path)
             self.paths["json_schema"] = path
+
+    def model_name(self, context: AppContext) -> str:
+        return context.adapters.answer_name(self.fields.get("adapter_id"), self.fields["model"])
 
     async def count_tokens(self, context: AppContext) -> int:
         with self._in_callers_words():

@@ -1,7 +1,7 @@
 // Connects to the server, and joins the cards into one request.
 
 import { Answer } from "./answer.js";
-import { byId, element } from "./dom.js";
+import { byId, element, option } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
 import { Input } from "./input.js";
 import { Fault, write } from "./json.js";
@@ -21,7 +21,9 @@ class Playground {
   #running = null; // the AbortController of the answer under way
   #reply = null; // the end of the last answer in a chat, and the input that it answers
 
-  constructor(description, warpers) {
+  constructor(description, warpers, adapters) {
+    byId("adapters").hidden = adapters.length === 0;
+    byId("adapter").append(option("", "None"), ...adapters.map((name) => option(name)));
     this.#sampling = new Sampling(description);
     this.#warpers = new Warpers(warpers);
     const installed = (name) => warpers.some((warper) => warper.name === name);
@@ -76,7 +78,8 @@ class Playground {
   #request() {
     const { isChat } = this.#input;
     const { max_new_tokens: budget, ...sampling } = this.#sampling.read();
-    const shared = { ...this.#structure.read(), ...this.#warpers.read(), ...sampling };
+    const adapter = { adapter_id: byId("adapter").value || undefined };
+    const shared = { ...adapter, ...this.#structure.read(), ...this.#warpers.read(), ...sampling };
     if (isChat) return { isChat, body: { ...this.#input.read(), ...shared, max_tokens: budget } };
     // A chat samples unless it is told not to, and /generate only if it is told to.
     const greedy = "temperature" in sampling && Number(write(sampling.temperature)) === 0;
@@ -140,7 +143,7 @@ async function connect() {
     byId("gate").hidden = true;
     document.querySelector("main").hidden = false;
     if (playground) playground.recheck();
-    else playground = new Playground(description, warpers);
+    else playground = new Playground(description, warpers, info.lora_adapters);
   } catch (error) {
     if (!(error instanceof server.Refusal)) throw error;
     if (error.status !== 401) openGate(`Not connected: ${error.message}`, server.hasKey());

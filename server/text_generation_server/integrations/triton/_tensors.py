@@ -46,6 +46,7 @@ PARAMETERS = {
     "logit_bias": _JSON,
     "watermark": _FLAG,
     "cache_salt": _TEXT,
+    "adapter_id": _TEXT,
 }
 INPUTS = {"text_input": _TEXT, "stream": _FLAG, **PARAMETERS}
 OUTPUTS = {"text_output": _TEXT, "details": _JSON}
