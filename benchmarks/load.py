@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 import aiohttp
@@ -90,12 +91,13 @@ class Client:
     url: str
     fields: Body = field(default_factory=dict)  # added to every request
     timeout: float = 600  # seconds for one request
+    models: Sequence[str] = ()  # that the requests of a run name in turn
 
     def send(
         self, bodies: Sequence[Body], clients: int = 1, on_reply: Callable[[int, Reply], None] | None = None
     ) -> list[Reply]:
         """Each client sends its next request when its last one ends."""
-        replies = [self._unsent(body) for body in bodies]
+        replies = self._unsent(bodies)
         pending = enumerate(replies)
 
         async def client(session: aiohttp.ClientSession) -> None:
@@ -116,7 +118,7 @@ class Client:
 
         The newcomer's reply is the last.
         """
-        streams, late = [self._unsent(body) for body in running], self._unsent(newcomer)
+        *streams, late = self._unsent([*running, newcomer])
 
         async def until(reached: Callable[[Reply], bool]) -> None:
             while not all(stream.ended or reached(stream) for stream in streams):
@@ -134,8 +136,9 @@ class Client:
         uvloop.run(run())
         return [*streams, late]
 
-    def _unsent(self, body: Body) -> Reply:
-        return Reply(merged(_STREAMED_AND_GREEDY | body, self.fields))
+    def _unsent(self, bodies: Sequence[Body]) -> list[Reply]:
+        turns = cycle([self.fields | {"model": name} for name in self.models] or [self.fields])
+        return [Reply(merged(_STREAMED_AND_GREEDY | body, next(turns))) for body in bodies]
 
     def _session(self) -> aiohttp.ClientSession:
         # llama.cpp closes a connection after a stream, which would race with the next request on it.

@@ -44,6 +44,7 @@ class Config:
     against: str = PEERS
     workloads: list[str] | None = None
     request: dict[str, Any] = field(default_factory=dict)
+    models: list[str] = field(default_factory=list)
     dialect: str = ""
 
     def takes(self, workload: str) -> bool:
@@ -130,7 +131,7 @@ class Server:
                 raise ServerError(f"{self.config.name} does not answer at {self.url}\n{log}")
             time.sleep(0.1)
         self.seconds_to_ready = time.perf_counter() - self._born
-        return Client(self.url, {"model": model} | self.config.request, timeout)
+        return Client(self.url, {"model": model} | self.config.request, timeout, self.config.models)
 
     def pause(self) -> None:
         _each(psutil.Process.suspend, self._processes())

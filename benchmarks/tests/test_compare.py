@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from benchmarks import compare, report
-from benchmarks.servers import Config
+from benchmarks.servers import Config, Server
 from benchmarks.workloads import Vocabulary
 
 VALUES = {"boolean": True, "integer": 7, "string": "x"}
@@ -121,6 +121,13 @@ def test_servers_get_the_same_natural_requests_and_none_twice(url, received, tmp
     for body in chats:
         if "response_format" in body:
             assert json.dumps(schema) in body["messages"][0]["content"] and body["show_schema"] is False
+
+
+def test_requests_name_the_models_in_turn(url, received):
+    config = Config("mock", url=url, request={"fault": ""}, models=["a", "b", "c"])
+    with Server(config, "mock") as server:
+        server.connect().send([{"prompt": "Hi", "max_tokens": 1}] * 6, clients=2)
+    assert Counter(body["model"] for body in received) == {"a": 2, "b": 2, "c": 2}
 
 
 @pytest.mark.parametrize(
