@@ -18,6 +18,7 @@ from text_generation_server.integrations._vocabularies import byte_vocabulary
 # Pages whose requests need more than a plain server, and the tests that run them.
 ELSEWHERE = {
     "warpers.md": "integration-tests/test_warpers.py",
+    "lora.md": "integration-tests/test_adapters.py",
     "vllm.md": "host-tests/test_vllm.py",
     "triton.md": "host-tests/test_triton.py",
 }
