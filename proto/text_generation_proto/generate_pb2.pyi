@@ -166,9 +166,14 @@ class InfoResponse(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
-    WEIGHT_BLOCKS_FIELD_NUMBER: _builtins.int
+    IDLE_BLOCKS_FIELD_NUMBER: _builtins.int
+    IDLE_SLOTS_FIELD_NUMBER: _builtins.int
     VISION_FIELD_NUMBER: _builtins.int
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
+    WINDOW_BLOCKS_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
+    MOST_DRAFTED_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     block_tokens: _builtins.int
     blocks: _builtins.int
@@ -177,8 +182,15 @@ class InfoResponse(_message.Message):
     kernels: _builtins.str
     dtype: _builtins.str
     device: _builtins.str
-    weight_blocks: _builtins.int
-    """How many blocks take as much memory as the weights."""
+    idle_blocks: _builtins.int
+    """How many unused blocks, and how many snapshots, the prefix cache should keep unless it is told."""
+    idle_slots: _builtins.int
+    window_blocks: _builtins.int
+    """Of the layers that see only the last `window` tokens. Both are 0 if all layers keep the whole context."""
+    window: _builtins.int
+    slots: _builtins.int
+    """For the states of recurrent layers; 0 if there are none. Each has room for `most_drafted` drafts."""
+    most_drafted: _builtins.int
     @_builtins.property
     def tokenizer(self) -> Global___Tokenizer:
         """Rank 0 only. The router gets its tokenizer from here, so the two can't disagree."""
@@ -206,14 +218,19 @@ class InfoResponse(_message.Message):
         dtype: _builtins.str = ...,
         device: _builtins.str = ...,
         tokenizer: Global___Tokenizer | None = ...,
-        weight_blocks: _builtins.int = ...,
+        idle_blocks: _builtins.int = ...,
+        idle_slots: _builtins.int = ...,
         vision: Global___Vision | None = ...,
         sampling_defaults: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        window_blocks: _builtins.int = ...,
+        window: _builtins.int = ...,
+        slots: _builtins.int = ...,
+        most_drafted: _builtins.int = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tokenizer", b"tokenizer", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "backend", b"backend", "block_tokens", b"block_tokens", "blocks", b"blocks", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "max_positions", b"max_positions", "sampling_defaults", b"sampling_defaults", "tokenizer", b"tokenizer", "vision", b"vision", "weight_blocks", b"weight_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "backend", b"backend", "block_tokens", b"block_tokens", "blocks", b"blocks", "device", b"device", "dtype", b"dtype", "idle_blocks", b"idle_blocks", "idle_slots", b"idle_slots", "kernels", b"kernels", "max_positions", b"max_positions", "most_drafted", b"most_drafted", "sampling_defaults", b"sampling_defaults", "slots", b"slots", "tokenizer", b"tokenizer", "vision", b"vision", "window", b"window", "window_blocks", b"window_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -832,6 +849,65 @@ class Slice(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Window(_message.Message):
+        """The table of the windowed layers. Entries before the window mean nothing."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEPT_BLOCKS_FIELD_NUMBER: _builtins.int
+        NEW_BLOCKS_FIELD_NUMBER: _builtins.int
+        kept_blocks: _builtins.int
+        @_builtins.property
+        def new_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            kept_blocks: _builtins.int = ...,
+            new_blocks: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["kept_blocks", b"kept_blocks", "new_blocks", b"new_blocks"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class State(_message.Message):
+        """The fields of the same names in `Span`, which explains them."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SLOT_FIELD_NUMBER: _builtins.int
+        RESTORE_FIELD_NUMBER: _builtins.int
+        SNAPSHOTS_FIELD_NUMBER: _builtins.int
+        ACCEPTED_FIELD_NUMBER: _builtins.int
+        DRAFTED_FIELD_NUMBER: _builtins.int
+        slot: _builtins.int
+        restore: _builtins.int
+        accepted: _builtins.int
+        drafted: _builtins.int
+        @_builtins.property
+        def snapshots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """Each snapshot's position, and then its slot."""
+
+        def __init__(
+            self,
+            *,
+            slot: _builtins.int = ...,
+            restore: _builtins.int | None = ...,
+            snapshots: _abc.Iterable[_builtins.int] | None = ...,
+            accepted: _builtins.int = ...,
+            drafted: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_restore", b"_restore", "restore", b"restore"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_restore", b"_restore", "accepted", b"accepted", "drafted", b"drafted", "restore", b"restore", "slot", b"slot", "snapshots", b"snapshots"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__restore: _TypeAlias = _typing.Literal["restore"]  # noqa: Y015
+        _WhichOneofArgType__restore: _TypeAlias = _typing.Literal["_restore", b"_restore"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__restore) -> _WhichOneofReturnType__restore | None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
@@ -841,6 +917,8 @@ class Slice(_message.Message):
     SCORED_FIELD_NUMBER: _builtins.int
     DRAFTED_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     start: _builtins.int
     """The position of the first token."""
@@ -860,6 +938,12 @@ class Slice(_message.Message):
     def scored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Prompt tokens whose logprobs are wanted. Each follows the one at the same index of `tokens`."""
 
+    @_builtins.property
+    def window(self) -> Global___Slice.Window:
+        """Each only for a model with such layers."""
+
+    @_builtins.property
+    def state(self) -> Global___Slice.State: ...
     def __init__(
         self,
         *,
@@ -872,10 +956,12 @@ class Slice(_message.Message):
         scored: _abc.Iterable[_builtins.int] | None = ...,
         drafted: _builtins.int = ...,
         adapter: _builtins.int = ...,
+        window: Global___Slice.Window | None = ...,
+        state: Global___Slice.State | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "choose", b"choose", "drafted", b"drafted", "id", b"id", "kept_blocks", b"kept_blocks", "new_blocks", b"new_blocks", "scored", b"scored", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "choose", b"choose", "drafted", b"drafted", "id", b"id", "kept_blocks", b"kept_blocks", "new_blocks", b"new_blocks", "scored", b"scored", "start", b"start", "state", b"state", "tokens", b"tokens", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -885,19 +971,44 @@ Global___Slice: _TypeAlias = Slice  # noqa: Y015
 class Step(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Unused(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        BLOCKS_FIELD_NUMBER: _builtins.int
+        WINDOW_BLOCKS_FIELD_NUMBER: _builtins.int
+        SLOTS_FIELD_NUMBER: _builtins.int
+        blocks: _builtins.int
+        window_blocks: _builtins.int
+        slots: _builtins.int
+        def __init__(
+            self,
+            *,
+            blocks: _builtins.int = ...,
+            window_blocks: _builtins.int = ...,
+            slots: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "slots", b"slots", "window_blocks", b"window_blocks"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SLICES_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     UNUSED_FROM_FIELD_NUMBER: _builtins.int
     IMAGE_TOKENS_FIELD_NUMBER: _builtins.int
     IMAGE_ROWS_FIELD_NUMBER: _builtins.int
-    unused_from: _builtins.int
-    """When set, no block from this number on is in use, and their memory may be given back."""
     image_rows: _builtins.bytes
     @_builtins.property
     def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]: ...
     @_builtins.property
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Requests that have ended."""
+
+    @_builtins.property
+    def unused_from(self) -> Global___Step.Unused:
+        """When set, nothing from these numbers on is in use, and that memory may be given back."""
 
     @_builtins.property
     def image_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -908,17 +1019,15 @@ class Step(_message.Message):
         *,
         slices: _abc.Iterable[Global___Slice] | None = ...,
         released: _abc.Iterable[_builtins.int] | None = ...,
-        unused_from: _builtins.int | None = ...,
+        unused_from: Global___Step.Unused | None = ...,
         image_tokens: _abc.Iterable[_builtins.int] | None = ...,
         image_rows: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_unused_from", b"_unused_from", "unused_from", b"unused_from"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["unused_from", b"unused_from"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unused_from", b"_unused_from", "image_rows", b"image_rows", "image_tokens", b"image_tokens", "released", b"released", "slices", b"slices", "unused_from", b"unused_from"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_rows", b"image_rows", "image_tokens", b"image_tokens", "released", b"released", "slices", b"slices", "unused_from", b"unused_from"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__unused_from: _TypeAlias = _typing.Literal["unused_from"]  # noqa: Y015
-    _WhichOneofArgType__unused_from: _TypeAlias = _typing.Literal["_unused_from", b"_unused_from"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__unused_from) -> _WhichOneofReturnType__unused_from | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
 

@@ -29,6 +29,8 @@ from text_generation_router.images.store import ImageStore
 from text_generation_router.playground import page
 from text_generation_router.scheduling.prefix_cache import PrefixCache
 from text_generation_router.scheduling.scheduler import Scheduler
+from text_generation_router.scheduling.states import States
+from text_generation_router.scheduling.windows import Windows
 from text_generation_router.shards.client import ShardClient
 from text_generation_router.shards.remote import RemoteShards
 from text_generation_router.telemetry.metrics import Metrics
@@ -38,6 +40,7 @@ from text_generation_router.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _LEAST_IDLE_BLOCKS = 256  # that the prefix cache keeps by default, however small the model
+_TOKENS_PER_SNAPSHOT, _LEAST_SNAPSHOTS = 512, 8  # the first is of --prefix-cache-tokens
 
 
 async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) -> None:
@@ -129,11 +132,12 @@ async def _connect(settings: RouterSettings, tracer: Tracer | None) -> AppContex
 
 def _scheduler(settings: RouterSettings, model: InfoResponse) -> Scheduler:
     kept = settings.prefix_cache_tokens if settings.prefix_caching else 0
-    most_idle = (
-        max(model.weight_blocks, _LEAST_IDLE_BLOCKS) if kept is None else -(-kept // model.block_tokens)
-    )
+    most_idle = max(model.idle_blocks, _LEAST_IDLE_BLOCKS) if kept is None else -(-kept // model.block_tokens)
     cache = PrefixCache(model.blocks, model.block_tokens, most_idle)
-    return Scheduler(cache, settings.max_batch_prefill_tokens, settings.max_batch_size)
+    windows = Windows(cache, model.window_blocks, model.window, most_idle) if model.window else None
+    snapshots = max(model.idle_slots if kept is None else kept // _TOKENS_PER_SNAPSHOT, _LEAST_SNAPSHOTS)
+    states = States(cache, model.slots, model.most_drafted, most_idle and snapshots) if model.slots else None
+    return Scheduler(cache, settings.max_batch_prefill_tokens, settings.max_batch_size, windows, states)
 
 
 def _on_restart(context: AppContext, announce_ready: Callable[[], None], model: InfoResponse) -> Scheduler:

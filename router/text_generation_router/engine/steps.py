@@ -17,7 +17,7 @@ class StepWriter:
         self.released: list[int] = []  # requests that the shards have yet to forget
         self._scheduler = scheduler
         self._images = images
-        self._touched_blocks = 0
+        self._touched: tuple[int, ...] = (0, 0, 0)  # of blocks, window blocks and slots
 
     def next_step(self, generations: Mapping[int, Generation]) -> pb.Step | None:
         preemptions = self._scheduler.preemptions
@@ -29,10 +29,11 @@ class StepWriter:
         step = pb.Step(released=self.released)
         self.released = []
         # Memory that is given back has to be faulted in again, so that is done only after a burst.
-        unused_from = self._scheduler.cache.allocator.unused_from
-        if unused_from < self._touched_blocks * 3 // 4:
-            step.unused_from = self._touched_blocks = unused_from
-        self._touched_blocks = max(self._touched_blocks, unused_from)
+        unused_from = self._scheduler.unused_from
+        if any(now < most * 3 // 4 for now, most in zip(unused_from, self._touched, strict=True)):
+            unused = step.unused_from
+            unused.blocks, unused.window_blocks, unused.slots = self._touched = unused_from
+        self._touched = tuple(map(max, self._touched, unused_from))
         now = time.perf_counter()
         image_rows: list[memoryview] = []
         tokens = 0

@@ -1,1 +1,1 @@
-"""Which tokens each step computes, and in which KV blocks. It works on ints alone."""
+"""Which tokens each step computes, and in which KV blocks and state slots. It works on ints alone."""

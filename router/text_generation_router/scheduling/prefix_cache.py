@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from text_generation_router.scheduling.blocks import BlockAllocator
+from text_generation_router.scheduling.side_pool import SidePool
 
 _Key = tuple[int, tuple[int, ...]]  # the serial number of the block before, and the tokens
 
@@ -28,7 +29,8 @@ class BlockTable:
     """The blocks of one sequence."""
 
     blocks: list[int] = field(default_factory=list)
-    published: int = 0  # how many of them the cache has seen
+    # What the cache has for the full ones. That is another block where two sequences computed the same.
+    chain: list[CachedBlock] = field(default_factory=list)
     last_serial: int = 0
 
 
@@ -42,10 +44,16 @@ class PrefixCache:
         self._by_key: dict[_Key, CachedBlock] = {}
         self._by_block: dict[int, CachedBlock] = {}
         self._idle: OrderedDict[int, CachedBlock] = OrderedDict()  # by block, least recently used first
+        self._side_pools: list[SidePool] = []
 
     @property
     def available(self) -> int:
         return self.allocator.free + len(self._idle)
+
+    def add_side_pool(self, pool: SidePool) -> SidePool:
+        """What it keeps beside a block goes when the block does."""
+        self._side_pools.append(pool)
+        return pool
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
@@ -68,7 +76,7 @@ class PrefixCache:
             cached.users += 1
             self._idle.pop(cached.block, None)
         return BlockTable(
-            [cached.block for cached in prefix], len(prefix), prefix[-1].serial if prefix else ~scope
+            [cached.block for cached in prefix], list(prefix), prefix[-1].serial if prefix else ~scope
         )
 
     def grow(self, table: BlockTable, tokens: int) -> bool:
@@ -88,12 +96,19 @@ class PrefixCache:
         They may be shared within the very step that computes them, as each layer stores the keys and
         values of all tokens before any token attends.
         """
-        while self._most_idle and (end := (table.published + 1) * self.block_tokens) <= computed:
+        while self._most_idle and (end := (len(table.chain) + 1) * self.block_tokens) <= computed:
             key = table.last_serial, tuple(tokens[end - self.block_tokens : end])
+            block = table.blocks[len(table.chain)]
             if (cached := self._by_key.get(key)) is None:
-                cached = CachedBlock(key, next(self._serials), table.blocks[table.published])
-                self._by_key[key] = self._by_block[cached.block] = cached
-            table.published, table.last_serial = table.published + 1, cached.serial
+                cached = self._by_key[key] = self._by_block[block] = CachedBlock(
+                    key, next(self._serials), block
+                )
+            elif not cached.users:  # the new block replaces it, or it might go before those that follow
+                del self._idle[cached.block], self._by_block[cached.block]
+                self.allocator.give_back(cached.block)
+                cached.block, cached.users, self._by_block[block] = block, 1, cached
+            table.chain.append(cached)
+            table.last_serial = cached.serial
 
     def release(self, table: BlockTable) -> None:
         # From the end, so that a block is evicted before those that it depends on.
@@ -111,3 +126,5 @@ class PrefixCache:
         block, cached = self._idle.popitem(last=False)
         del self._by_key[cached.key], self._by_block[block]
         self.allocator.give_back(block)
+        for pool in self._side_pools:
+            pool.forget(cached.serial)

@@ -9,7 +9,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from text_generation_router.scheduling.prefix_cache import BlockTable, PrefixCache
+from text_generation_router.scheduling.prefix_cache import BlockTable, CachedBlock, PrefixCache
+from text_generation_router.scheduling.resume_points import resume_points
+from text_generation_router.scheduling.states import States, StateSlice, StateSlot
+from text_generation_router.scheduling.windows import Windows, WindowSlice, WindowTable
 
 # Prompt tokens that one step gives logprobs for. Each takes a whole row of logits.
 _SCORED_PER_STEP = 128
@@ -29,6 +32,12 @@ class SequenceState:
     cached: int | None = None  # the tokens that it found in the prefix cache, when first admitted
     table: BlockTable = field(default_factory=BlockTable)
     announced: int = 0  # how many of its blocks the shards know
+    window: WindowTable | None = None
+    state: StateSlot | None = None
+    prompt_length: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
 
 
 class Slice(NamedTuple):
@@ -43,14 +52,24 @@ class Slice(NamedTuple):
     scored: list[int]
     drafted: int
     adapter: int
+    window: WindowSlice | None
+    state: StateSlice | None
 
 
 class Scheduler:
     """First come, first served. Each sequence must fit the cache when it has it to itself."""
 
-    def __init__(self, cache: PrefixCache, step_tokens: int, max_running: int | None = None) -> None:
+    def __init__(
+        self,
+        cache: PrefixCache,
+        step_tokens: int,
+        max_running: int | None = None,
+        windows: Windows | None = None,
+        states: States | None = None,
+    ) -> None:
+        """`windows` and `states` are for a model with windowed layers, and with recurrent ones."""
         self.admissions = self.preemptions = 0
-        self.cache = cache
+        self.cache, self.windows, self.states = cache, windows, states
         self._step_tokens = step_tokens
         self._max_running = max_running or step_tokens
         self._waiting: deque[SequenceState] = deque()
@@ -59,6 +78,15 @@ class Scheduler:
     @property
     def running(self) -> tuple[SequenceState, ...]:
         return tuple(self._running)
+
+    @property
+    def unused_from(self) -> tuple[int, int, int]:
+        """The block, the window block and the slot from which on none is in use."""
+        return (
+            self.cache.allocator.unused_from,
+            self.windows.pool.allocator.unused_from if self.windows else 0,
+            self.states.pool.allocator.unused_from if self.states else 0,
+        )
 
     def add(self, sequence: SequenceState) -> None:
         self._waiting.append(sequence)
@@ -70,6 +98,8 @@ class Scheduler:
 
     def schedule(self) -> list[Slice]:
         """The next step, whose tokens count as computed from now on. Empty when there is no work."""
+        if self.windows or self.states:
+            self._begin_step()
         slices: list[Slice] = []
         budget, scoring = self._step_tokens, _SCORED_PER_STEP
         while budget and scoring and (len(slices) < len(self._running) or self._admit()):
@@ -78,48 +108,95 @@ class Scheduler:
                 break
             # However much this one has to catch up on, every later one still gets a token.
             later = len(self._running) - len(slices) - 1
-            slices.append(self._take(sequence, budget - later, scoring))
+            slices.append(self._take(sequence, budget - later, scoring, later))
             budget -= len(slices[-1].tokens)
             scoring -= len(slices[-1].scored)
         return slices
 
+    def _begin_step(self) -> None:
+        for sequence in self.running:
+            if sequence.state and sequence.computed < sequence.state.certain:  # a replay's draft has failed
+                self._preempt(sequence)
+            elif self.windows and sequence.window:
+                self.cache.publish(sequence.table, sequence.tokens, sequence.computed)  # drafts that held
+                self.windows.slide(sequence.window, sequence.table.chain, sequence.computed)
+        if self.windows:
+            self.windows.trim(len(self._running))
+        if self.states:
+            self.states.begin_step()
+
     def _admit(self) -> bool:
         if not self._waiting or len(self._running) == self._max_running:
             return False
-        sequence, cache = self._waiting[0], self.cache
-        found = [] if sequence.score_until else cache.find(sequence.tokens, sequence.scope)
+        sequence, cache, windows, states = self._waiting[0], self.cache, self.windows, self.states
+        matched = [] if sequence.score_until else cache.find(sequence.tokens, sequence.scope)
+        found = self._resumable(matched)
         needed = cache.blocks_for(len(sequence.tokens)) - sum(cached.users > 0 for cached in found)
         # A spare block for each running sequence, or the newcomer would soon be preempted again.
-        if needed + len(self._running) > cache.available:
+        spare = len(self._running)
+        if (
+            needed + spare > cache.available
+            or (windows and not windows.can_start(found, len(sequence.tokens), spare))
+            or (states and not states.can_start(found))
+        ):
             return False
         sequence.table = cache.share(found, sequence.scope)
         sequence.computed = len(found) * cache.block_tokens
+        if windows or states:
+            prompt, size = sequence.prompt_length, cache.block_tokens
+            points = resume_points(prompt, sequence.computed, len(matched) * size, size)
+            sequence.window = windows and windows.start(found, points)
+            sequence.state = states and states.start(found, points, prompt)
         if sequence.cached is None:
             sequence.cached = sequence.computed
         self._running.append(self._waiting.popleft())
         self.admissions += 1
         return True
 
+    def _resumable(self, matched: list[CachedBlock]) -> list[CachedBlock]:
+        """As many of these blocks as all kinds of layers can go on from."""
+        with_window = self.windows.resumable(matched) if self.windows else range(len(matched) + 1)
+        for count in range(len(matched), 0, -1):
+            if count in with_window and (not self.states or self.states.can_resume(matched, count)):
+                return matched[:count]
+        return []
+
     def _make_room(self, sequence: SequenceState) -> bool:
         """Preempts the newest sequences as needed. False if this one was among them."""
-        while not self.cache.grow(sequence.table, len(sequence.tokens)):
-            victim = self._running.pop()
-            self._release(victim)
-            self._waiting.appendleft(victim)
-            self.preemptions += 1
+        while not self.cache.grow(sequence.table, len(sequence.tokens)) or (
+            self.windows
+            and sequence.window
+            and self.windows.grow(sequence.window, sequence.computed + 1) <= sequence.computed
+        ):
+            self._preempt(victim := self._running[-1])
             if victim is sequence:
                 return False
         return True
 
+    def _preempt(self, sequence: SequenceState) -> None:
+        self._running.remove(sequence)
+        self._release(sequence)
+        self._waiting.appendleft(sequence)
+        self.preemptions += 1
+
     def _release(self, sequence: SequenceState) -> None:
         self.cache.publish(sequence.table, sequence.tokens, min(sequence.computed, len(sequence.tokens)))
+        if self.windows and sequence.window:
+            self.windows.release(sequence.window, sequence.table.chain)
+        if self.states and sequence.state:
+            self.states.release(sequence.state)
         self.cache.release(sequence.table)
         sequence.table, sequence.computed, sequence.announced = BlockTable(), 0, 0
+        sequence.window = sequence.state = None
 
-    def _take(self, sequence: SequenceState, budget: int, scoring: int) -> Slice:
+    def _take(self, sequence: SequenceState, budget: int, scoring: int, later: int) -> Slice:
         start, kept, known, table = sequence.computed, sequence.announced, sequence.tokens, sequence.table
+        windows, window, states, state = self.windows, sequence.window, self.states, sequence.state
         if sequence.score_until - (start + 1) > scoring:
             budget = min(budget, scoring)
+        if windows and window:
+            wanted = min(start + budget, len(known) + len(sequence.draft))
+            budget = min(budget, windows.grow(window, wanted, spare=later) - start)
         end = sequence.computed = min(start + budget, len(known))
         self.cache.publish(table, known, end)
         draft = sequence.draft[: start + budget - end]
@@ -138,4 +215,6 @@ class Scheduler:
             scored=known[start + 1 : min(end + 1, sequence.score_until)],
             drafted=len(draft),
             adapter=sequence.adapter,
+            window=windows and window and windows.advance(window, table.chain),
+            state=states and state and states.advance(state, table.chain, start, end, len(draft)),
         )

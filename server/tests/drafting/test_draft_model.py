@@ -75,8 +75,8 @@ class Machine:
             logits[row, : len(PIECES)] = model(texts[at], self.error)
         return logits[:, : self.width]
 
-    def discard_from(self, block):
-        self._slots = {slot: token for slot, token in self._slots.items() if slot[0] < block}
+    def discard_from(self, unused):
+        self._slots = {slot: token for slot, token in self._slots.items() if slot[0] < unused.blocks}
 
     def start(self, draft_model=True, most=8):
         costs = PassCosts(8)

@@ -31,6 +31,7 @@ _QUANTIZE = "int4"  # it guesses worse than int8, but saves more time than that 
 _CACHE_TOKENS = 32_768
 _CACHE_SHARE = 8  # it gets this fraction of what the served model's cache would
 _KEPT_CONTEXTS = 4
+_LEAST_SLOTS = 4
 
 
 def load_drafter(
@@ -51,12 +52,14 @@ def load_drafter(
     except StartupError as error:
         raise StartupError(f"--draft-model {settings.draft_model}: {error}") from error
     tokens = min(_CACHE_TOKENS, settings.max_batch_total_tokens or _CACHE_TOKENS)
-    blocks = max(min(-(-tokens // BLOCK_TOKENS), decoder.blocks // _CACHE_SHARE), 1)
+    counts = decoder.capacity.counts  # windowed layers keep the whole of a context here
+    blocks = max(min(-(-tokens // BLOCK_TOKENS), (counts.window_blocks or counts.blocks) // _CACHE_SHARE), 1)
+    slots = min(counts.slots, max(counts.slots // _CACHE_SHARE, _LEAST_SLOTS))
     kept = _KEPT_CONTEXTS if measured and settings.prefix_caching else 0
     share = _size(own) / _size(config)
     proposer = ModelProposer(
         decoder,
-        Contexts(blocks, decoder.max_positions, kept),
+        Contexts(blocks, decoder.max_positions, kept, slots),
         chooser,
         PassCosts(_KNEE, scale=_HOPEFUL_SCALE) if measured else PassCosts(knee, scale=share),
         (lambda: time.perf_counter() / costs.scale) if measured else None,

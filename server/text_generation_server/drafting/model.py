@@ -180,7 +180,8 @@ class ModelProposer:
         most = _TRIAL_ROWS if self._clock and not self._costs.known else PASS_ROWS
         for index, chain in enumerate(chains):
             room = max(most - rows - (len(chains) - index - 1), 1)
-            span, done = self._contexts.read(chain.draft.request, chain.ahead.input_ids.numpy(), room)
+            text = chain.ahead.input_ids.numpy()
+            span, done = self._contexts.read(chain.draft.request, text, chain.start, room)
             spans.append(span._replace(tokens=[min(token, self._own_width - 1) for token in span.tokens]))
             rows += len(span[1])
             if done:

@@ -41,11 +41,28 @@ class Embedded(NamedTuple):
     values: torch.Tensor  # [rows, hidden]
 
 
+class PerPool(NamedTuple):
+    """A number for each of the cache's three pools."""
+
+    blocks: int = 0
+    window_blocks: int = 0
+    slots: int = 0
+
+
+class Capacity(NamedTuple):
+    """What a decoder's cache holds. It has no window blocks or slots unless its layers need them."""
+
+    counts: PerPool
+    sizes: PerPool = PerPool()  # the bytes of one entry, on the rank that has most
+    window: int = 0  # the tokens that a query of a windowed layer sees, at most
+    most_drafted: int = 0  # that a slot has room for
+
+
 class Decoder(Protocol):
     """One rank's part of a model. All ranks must call `forward` with the same arguments."""
 
-    blocks: int
-    weight_blocks: int  # how many blocks take as much memory as the weights
+    capacity: Capacity
+    weight_bytes: int
     max_positions: int
     # `needed[i, g]` says whether the i-th wanted row needs the logits of tokens 64g to 64g + 63. Where it
     # doesn't, they may hold anything. Rank 0 writes it between steps. None if all are computed anyway.
@@ -59,5 +76,5 @@ class Decoder(Protocol):
         They last until the next call, and rank 0 may edit them.
         """
 
-    def discard_from(self, block: int) -> None:
-        """This block and all later ones are unused, so their memory may be given back."""
+    def discard_from(self, unused: PerPool) -> None:
+        """These entries and all later ones are unused, so their memory may be given back."""

@@ -1,7 +1,7 @@
 """The memory behind the KV blocks and the state slots. The router decides which sequence has which."""
 
 import mmap
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -9,18 +9,19 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels.memory import map_private, round_up
-from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.capacity import plan_capacity
+from text_generation_server.models.decoder import Capacity, PerPool
 
 _PAGE = 4096
 _CACHE_LINE = 64
 # Free blocks below this offset stay resident, which saves the next requests their page faults.
 _RETAINED_BYTES = 256 << 20
-# Of the host's memory that is free once the weights are loaded, the part that KV blocks may grow into
+# Of the host's memory that is free once the weights are loaded, the part that the cache may grow into
 # when no limit is given. The rest is for whatever else runs on the machine.
 _DEFAULT_CACHE_SHARE = 0.5
+_MAPPED_SLOTS = 32  # at least, for the checks at start-up
 
 
 @dataclass
@@ -46,14 +47,28 @@ class CacheLayout:
     def add_state(self, name: Hashable, size: int) -> None:
         self.states[name] = round_up(size, _CACHE_LINE)
 
+    def plan(
+        self,
+        group: RankGroup,
+        free: int,
+        tokens: int | None,
+        share: float = 1,
+        entry_bytes: Callable[[Iterable[int]], int] = sum,
+    ) -> Capacity:
+        """The same on all ranks. Without a number of `tokens`, it takes this `share` of the `free` bytes."""
+        pools = self.full, self.windowed, self.states
+        sizes = PerPool(*(-group.minimum(-entry_bytes(pool.values())) for pool in pools))
+        return plan_capacity(sizes, self.window, self.most_drafted, group.minimum(free), share, tokens)
+
 
 class Pool:
     """Blocks or slots. Each is contiguous over all layers, so only the used ones take memory."""
 
     def __init__(self, count: int, layer_bytes: Mapping[Hashable, int]) -> None:
-        self.entry_bytes = _entry_bytes(layer_bytes)
+        self.entry_bytes = _entry_bytes(layer_bytes.values())
         self._memory = map_private(max(count * self.entry_bytes, 1))
-        entries = np.frombuffer(self._memory, np.uint8, count * self.entry_bytes).reshape(count, -1)
+        entries = np.frombuffer(self._memory, np.uint8, count * self.entry_bytes)
+        entries = entries.reshape(count, self.entry_bytes)
         starts = accumulate(layer_bytes.values(), initial=0)
         self.layers = {
             name: entries[:, start : start + size].view(np.uint32)
@@ -74,38 +89,27 @@ class HostCache:
         self, layout: CacheLayout, group: RankGroup, tokens: int | None, least_blocks: int = 0
     ) -> None:
         self.layout = layout
-        self.block_bytes = _entry_bytes(layout.full) + _entry_bytes(layout.windowed)
         group.minimum(0)  # free memory means something only once every rank has its weights
-        fitting = group.minimum(_available_memory() // group.local_size // self.block_bytes)
-        self.blocks = count_blocks(tokens, int(fitting * _DEFAULT_CACHE_SHARE), fitting)
-        mapped = max(self.blocks, least_blocks)
-        self._blocks = Pool(mapped, layout.full), Pool(mapped, layout.windowed)
-        self._states = Pool(32, layout.states)
+        free = _available_memory() // group.local_size
+        self.capacity = layout.plan(group, free, tokens, _DEFAULT_CACHE_SHARE, _entry_bytes)
+        # Only what is touched takes memory. A span without window blocks has its blocks in both pools.
+        blocks = max(self.capacity.counts.blocks, least_blocks)
+        slots = max(self.capacity.counts.slots, _MAPPED_SLOTS)
+        self._pools = Pool(blocks, layout.full), Pool(blocks, layout.windowed), Pool(slots, layout.states)
 
     def layer(self, name: Hashable) -> NDArray[np.uint32]:
         """[blocks or slots, this layer's words]"""
-        return next(pool.layers[name] for pool in (*self._blocks, self._states) if name in pool.layers)
+        return next(pool.layers[name] for pool in self._pools if name in pool.layers)
 
-    def discard_from(self, block: int) -> None:
-        for pool in self._blocks:
-            pool.discard_from(block)
-
-
-def count_blocks(tokens: int | None, default: int, fitting: int) -> int:
-    blocks = default if tokens is None else round_up(tokens, BLOCK_TOKENS) // BLOCK_TOKENS
-    if blocks < 1:
-        raise StartupError("no memory is left for the KV cache once the weights are loaded")
-    if blocks > fitting:
-        raise StartupError(
-            f"--max-batch-total-tokens {tokens} needs more memory than is free; "
-            f"{fitting * BLOCK_TOKENS} tokens would fit"
-        )
-    return blocks
+    def discard_from(self, unused: PerPool) -> None:
+        for pool, entry in zip(self._pools, unused, strict=True):
+            pool.discard_from(entry)
 
 
-def _entry_bytes(layer_bytes: Mapping[Hashable, int]) -> int:
+def _entry_bytes(layer_bytes: Iterable[int]) -> int:
     # An odd number of pages: at a power of two, one head's blocks would all share a few cache sets.
-    return (round_up(sum(layer_bytes.values()), _PAGE) // _PAGE | 1) * _PAGE if layer_bytes else 0
+    pages = round_up(sum(layer_bytes), _PAGE) // _PAGE
+    return (pages | 1) * _PAGE if pages else 0
 
 
 def _available_memory() -> int:

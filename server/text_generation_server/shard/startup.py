@@ -27,6 +27,7 @@ from text_generation_server.models.backends import (
     start_runtime,
     weight_type,
 )
+from text_generation_server.models.capacity import idle_counts
 from text_generation_server.models.config import ModelConfig, read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.generation_config import sampling_defaults
@@ -87,16 +88,23 @@ def load_shard(settings: ShardSettings) -> ShardService:
     )
     release_memory()  # before the weights add to it
     decoder = load_decoder(backend, config, settings, group)
+    # A GPU's pools cost no more when they are full.
+    idle = decoder.capacity.counts if backend.gpu else idle_counts(decoder.capacity, decoder.weight_bytes)
     info = pb.InfoResponse(
         block_tokens=BLOCK_TOKENS,
-        blocks=decoder.blocks,
+        blocks=decoder.capacity.counts.blocks,
+        window_blocks=decoder.capacity.counts.window_blocks,
+        slots=decoder.capacity.counts.slots,
+        window=decoder.capacity.window,
+        most_drafted=decoder.capacity.most_drafted,
         max_positions=decoder.max_positions,
         backend=backend.name,
         kernels=backend.runtime.isa if backend.runtime else getattr(decoder, "kernels", "torch"),
         dtype=weight_type(backend, config, settings),
         device=settings.device,
         tokenizer=tokens,
-        weight_blocks=decoder.weight_blocks,
+        idle_blocks=idle.blocks,
+        idle_slots=idle.slots,
         vision=vision,
         sampling_defaults=sampling_defaults(folder) if sampler else None,
         adapters=list(settings.adapter_folders),

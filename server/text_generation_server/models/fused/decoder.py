@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels import Runtime
-from text_generation_server.models.decoder import Embedded, Span
+from text_generation_server.models.decoder import Embedded, PerPool, Span
 from text_generation_server.models.fused.architecture import EMBEDDING, HEAD, Architecture, Sublayer
 from text_generation_server.models.fused.graph import Buffer, Graph
 from text_generation_server.models.fused.loader import Linear, LoadedNorm, Loader
@@ -47,10 +47,9 @@ class FusedDecoder:
         loader = Loader(checkpoint, runtime, Shard(group.rank, group.size), layout, quantize)
         record = _load(model, loader)
         self.cache = HostCache(layout, group, cache_tokens)
-        self.blocks = self.cache.blocks
+        self.capacity = self.cache.capacity
         self.max_positions = model.max_positions
         self.weight_bytes = loader.weight_bytes
-        self.weight_blocks = self.weight_bytes // self.cache.block_bytes
 
         logits = group.shared_zeros((step_tokens, padded(model.vocab_size)), np.float32)
         self._logits = torch.from_numpy(logits)[:, : model.vocab_size]
@@ -75,8 +74,8 @@ class FusedDecoder:
             self._given[rows] = 0
         return self._logits[: len(wanted)]
 
-    def discard_from(self, block: int) -> None:
-        self.cache.discard_from(block)
+    def discard_from(self, unused: PerPool) -> None:
+        self.cache.discard_from(unused)
 
     def timings(self) -> list[tuple[str, float]]:
         """The kernels of the last step in order, with the seconds that each took."""

@@ -9,14 +9,14 @@ import torch
 from text_generation_proto.launch import StartupError
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import ModelConfig
-from text_generation_server.models.decoder import BLOCK_TOKENS, Embedded, Span
+from text_generation_server.models.decoder import BLOCK_TOKENS, Capacity, Embedded, PerPool, Span
 from text_generation_server.models.gpu import Gpu
 from text_generation_server.models.hf import paged, warmup_check
 from text_generation_server.models.hf.attention import Attend, layer_width, tensor_layer
 from text_generation_server.models.hf.decoder import HfDecoder
 from text_generation_server.models.hf.graphs import Graphs
 from text_generation_server.models.hf.paged import Heads
-from text_generation_server.models.kv_cache import count_blocks
+from text_generation_server.models.kv_cache import CacheLayout
 from text_generation_server.sampling.torch_ops import WORKING_BYTES
 
 logger = logging.getLogger(__name__)
@@ -62,15 +62,13 @@ class CudaDecoder(HfDecoder):
             return logits
         return super().forward(spans, wanted, embedded)
 
-    def discard_from(self, block: int) -> None:
+    def discard_from(self, unused: PerPool) -> None:
         """The pool keeps its memory, as the graphs hold its addresses."""
 
     def _set_up(self, config: ModelConfig, rows: int, cache_tokens: int | None, quantize: str | None) -> None:
         super()._set_up(config, rows, cache_tokens, quantize)  # over a pool of a few blocks
-        self.blocks = self._count_blocks(
-            rows, min(config.longest, cache_tokens or config.longest), cache_tokens
-        )
-        self.weight_blocks = self.blocks  # so the prefix cache may fill the pool, which costs nothing more
+        self.capacity = self._plan(rows, min(config.longest, cache_tokens or config.longest), cache_tokens)
+        self.blocks = self.capacity.counts.blocks
         spare_block = max(self.blocks, self._least_blocks)
         self._attention.layers = self._pool(spare_block + 1)
         if self.kernels == "triton":
@@ -120,7 +118,7 @@ class CudaDecoder(HfDecoder):
             for heads in self._heads
         ]
 
-    def _count_blocks(self, rows: int, longest: int, tokens: int | None) -> int:
+    def _plan(self, rows: int, longest: int, tokens: int | None) -> Capacity:
         """What fits beside a largest step: all rows, at the end of the context, and logits for each."""
         ids, table = self._check.tokens(rows), [0] * -(-longest // BLOCK_TOKENS)
         parts = [ids[first : first + longest] for first in range(0, rows, longest)]
@@ -135,10 +133,10 @@ class CudaDecoder(HfDecoder):
             ) from error
         graphs = step * sum(self._graph_sizes) // rows
         left = self._gpu.free_bytes() - step - graphs - self._set_aside
-        fitting = self._group.minimum(max(int(left * _POOL_SHARE) // self._block_bytes - 1, 0))
-        if not fitting:
+        free = self._group.minimum(int(left * _POOL_SHARE) - self._block_bytes)  # less the spare block
+        if free < self._block_bytes:
             raise StartupError(
                 f"no GPU memory is left for the KV cache beside the weights and a step of {rows} tokens; "
                 "lower --max-batch-prefill-tokens, or raise --cuda-memory-fraction or --num-shard"
             )
-        return count_blocks(tokens, fitting, fitting)
+        return CacheLayout(full={"all": self._block_bytes}).plan(self._group, free, tokens)

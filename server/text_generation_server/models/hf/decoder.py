@@ -15,7 +15,7 @@ from text_generation_server.distributed import tensor_parallel
 from text_generation_server.distributed.collectives import Collectives, SharedMemoryCollectives
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import ModelConfig
-from text_generation_server.models.decoder import Embedded, Span
+from text_generation_server.models.decoder import Embedded, PerPool, Span
 from text_generation_server.models.hf import warmup_check
 from text_generation_server.models.hf.attention import Attend, PagedAttention, layer_width, tensor_layer
 from text_generation_server.models.hf.attention_metadata import AttentionMetadata, build_metadata
@@ -92,8 +92,8 @@ class HfDecoder:
             ).logits[0]
         return (logits if keep else logits[metadata.wanted]).float()
 
-    def discard_from(self, block: int) -> None:
-        self._cache.discard_from(block)
+    def discard_from(self, unused: PerPool) -> None:
+        self._cache.discard_from(unused)
 
     def _load(self, config: ModelConfig, quantize: str | None) -> None:
         group, stored = self._group, None
@@ -132,7 +132,6 @@ class HfDecoder:
         self._mixers, self._state_shapes = Mixers(model), probe.states
         add_states(self._layout, probe.states)
         self._attention = PagedAttention(model, self._allocate(probe.layers, rows, cache_tokens))
-        self.weight_blocks = self.weight_bytes // self._block_bytes
         # Activations or a cache of 8 bits round about as bfloat16 does.
         coarse = self._packed or self._layout.int8
         dtype = torch.bfloat16 if coarse else torch.float32 if self._runtime else self._dtype
@@ -180,8 +179,7 @@ class HfDecoder:
         self._layout.full = dict(enumerate(map(size, layers)))
         self._cache = HostCache(self._layout, self._group, tokens, warmup_check.BLOCKS)
         self._place_states(torch.from_numpy(self._cache.layer(name)) for name in self._layout.states)
-        self.blocks = self._cache.blocks
-        self._block_bytes = self._cache.block_bytes
+        self.capacity = self._cache.capacity
 
     def _place_states(self, memories: Iterable[torch.Tensor]) -> None:
         """For each layer, [slots, its bytes], as numbers of any type."""
