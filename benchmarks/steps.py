@@ -92,7 +92,7 @@ def work(model: Architecture, decoder: FusedDecoder, spans: list[Span], wanted: 
     # After the last layer's attention, only the wanted rows go on.
     products -= (rows - wanted) * (sizes[-1] + heads[-1] * model.hidden_size)
     blocks = len({block for span in spans for block in span.blocks})
-    return decoder.weight_bytes + blocks * decoder.cache.block_bytes, 2 * products
+    return decoder.weight_bytes + blocks * sum(decoder.capacity.sizes[:2]), 2 * products
 
 
 def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:

@@ -15,7 +15,7 @@ MOST_DRAFTED = 4
 
 
 class Shard:
-    """A state is the tuple of its tokens, and a block has a digest of those for each. It checks every read."""
+    """A state is the tuple of its tokens, and a block has a digest of those for each. Reads are checked."""
 
     def __init__(
         self, blocks=1000, step_tokens=128, slots=0, window=0, window_blocks=100, idle=1000, block=BLOCK

@@ -49,23 +49,33 @@ def model(tokens, error=0):
 class Machine:
     """A served model whose rows are nearly free up to `knee`, and a draft model with a paged cache."""
 
-    def __init__(self, knee=10, error=0.15, share=0.06, blocks=512, positions=4096, width=0, timed=True):
+    def __init__(
+        self, knee=10, error=0.15, share=0.06, blocks=512, positions=4096, width=0, timed=True, slots=0
+    ):
         self.now, self.steps, self.passes, self.drafted, self.accepted = 0, 0, [], 0, 0
         self.knee, self.error, self.share, self.timed = knee, error, share, timed
         self.blocks, self.positions, self.width = blocks, positions, len(PIECES) + width
-        self._slots = {}
+        self._slots, self.states, self._states = {}, slots, {}
 
     def cost(self, rows):
         return max(1, rows / self.knee) + 0.15 * min(1, rows / self.knee)
 
     def forward(self, spans, wanted):
         texts = []
-        for start, tokens, table, *_ in spans:
+        for span in spans:
+            start, tokens, table, *_ = span
             end = start + len(tokens)
             assert tokens and end <= self.positions and max(table) < self.blocks and max(tokens) < self.width
             slots = [(table[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(end)]
             self._slots.update(zip(slots[start:], tokens, strict=True))
             text = [self._slots[slot] for slot in slots]
+            if self.states:
+                state, drafts = self._states[span.slot] if start else ([], [])
+                assert state + drafts[: span.accepted] + tokens == text
+                assert (
+                    span.slot < self.states and 0 <= span.accepted <= len(drafts) and 0 <= span.drafted <= 8
+                )
+                self._states[span.slot] = text[: end - span.drafted], text[end - span.drafted :]
             texts += [text[max(at - 19, 0) : at + 1] for at in range(start, end)]
         assert len(texts) <= PASS_ROWS
         self.passes.append((len(spans), len(texts)))
@@ -77,12 +87,13 @@ class Machine:
 
     def discard_from(self, unused):
         self._slots = {slot: token for slot, token in self._slots.items() if slot[0] < unused.blocks}
+        self._states = {slot: state for slot, state in self._states.items() if slot < unused.slots}
 
     def start(self, draft_model=True, most=8):
         costs = PassCosts(8)
         proposer = ModelProposer(
             self,
-            Contexts(self.blocks, self.positions, kept=4 * self.timed),
+            Contexts(self.blocks, self.positions, kept=4 * self.timed, slots=self.states),
             CHOOSER,
             PassCosts(8, scale=0.04),
             (lambda: self.now / costs.scale) if self.timed else None,
@@ -157,6 +168,11 @@ def test_it_saves_time_and_changes_no_token_or_logprob(machine, batch):
     assert speed_up(mixed, batch, knee=30, **machine) > 1.2
 
 
+@pytest.mark.parametrize("machine", [{"slots": 8}, {"slots": 2}, {"slots": 3, "positions": 48}], ids=str)
+def test_a_recurrent_draft_model_takes_only_certain_tokens_into_its_states(machine, caplog):
+    assert speed_up(mixed, 3, knee=30, **machine) > 1.1 and "has failed" not in caplog.text
+
+
 @pytest.mark.parametrize("index", range(5))
 def test_the_served_model_as_its_own_draft_is_right_under_any_settings(index):
     machine = Machine(knee=100, error=0, share=0.01).start()
@@ -215,6 +231,15 @@ def test_a_next_turn_goes_on_from_what_was_read_for_the_same_caller(scope):
     machine.passes, machine.steps = [], 0
     machine.serve([request(prompt=[*first.input_ids.tolist(), 5, 6], scope=scope)])
     assert (machine.passes[0][1] > 100) == bool(scope) and machine.steps < 20
+
+
+@pytest.mark.parametrize(("dropped", "reads_again"), [(0, False), (20, True)])
+def test_a_recurrent_one_goes_on_only_if_the_next_turn_has_all_that_it_read(dropped, reads_again, caplog):
+    machine = Machine(error=0, slots=2).start()
+    machine.serve([first := request(prompt=100)])
+    machine.passes, machine.steps = [], 0
+    machine.serve([request(prompt=[*first.input_ids.tolist()[: 148 - dropped], 5, 6])])
+    assert (machine.passes[0][1] > 100) == reads_again and machine.steps < 20 and not caplog.text
 
 
 def test_without_a_clock_a_requests_drafts_depend_on_it_alone():

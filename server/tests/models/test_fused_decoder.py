@@ -68,7 +68,7 @@ def test_quantized_logits_stay_close_and_ignore_their_company(smollm, models, is
 
 def test_an_8_bit_cache_is_small_and_stays_close(smollm):
     plain, narrow = (load(smollm[0], BEST, int8_cache=each) for each in (False, True))
-    assert narrow.cache.block_bytes < 0.56 * plain.cache.block_bytes
+    assert sum(narrow.capacity.sizes) < 0.56 * sum(plain.capacity.sizes)
     assert divergence_of(plain, *smollm) < divergence_of(narrow, *smollm) < 0.002
 
 
