@@ -16,7 +16,6 @@ from text_generation_server.models.hf.attention import Attend, layer_width, tens
 from text_generation_server.models.hf.decoder import HfDecoder
 from text_generation_server.models.hf.graphs import Graphs
 from text_generation_server.models.hf.paged import Heads
-from text_generation_server.models.kv_cache import CacheLayout
 from text_generation_server.sampling.torch_ops import WORKING_BYTES
 
 logger = logging.getLogger(__name__)
@@ -71,6 +70,7 @@ class CudaDecoder(HfDecoder):
         self.blocks = self.capacity.counts.blocks
         spare_block = max(self.blocks, self._least_blocks)
         self._attention.layers = self._pool(spare_block + 1)
+        self._allocate_slots(max(self.capacity.counts.slots, warmup_check.SLOTS))
         if self.kernels == "triton":
             table_width = min(-(-config.longest // BLOCK_TOKENS), self.blocks)
             self.graphs.capture(self._graph_sizes, table_width, spare_block, self._check, self._dtype)
@@ -139,4 +139,5 @@ class CudaDecoder(HfDecoder):
                 f"no GPU memory is left for the KV cache beside the weights and a step of {rows} tokens; "
                 "lower --max-batch-prefill-tokens, or raise --cuda-memory-fraction or --num-shard"
             )
-        return CacheLayout(full={"all": self._block_bytes}).plan(self._group, free, tokens)
+        self._layout.full = {"all": self._block_bytes}
+        return self._layout.plan(self._group, free, tokens)
