@@ -17,6 +17,7 @@ from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.fused.decoder import FusedDecoder
 from text_generation_server.models.fused.families import read_architecture
+from text_generation_server.models.lora.adapter import read_adapters
 
 BLOCKS = 64
 SLOTS = 16
@@ -41,10 +42,12 @@ def make_runtime(isa, threads=2):
     return module.Runtime(name, threads)
 
 
-def load(folder, isa, threads=2, group=None, quantize=None, int8_cache=False):
+def load(folder, isa, threads=2, group=None, quantize=None, int8_cache=False, adapters=()):
+    """`adapters` are folders."""
+    architecture = read_architecture(config := read_config(folder))
     return FusedDecoder(
         folder,
-        read_architecture(read_config(folder)),
+        architecture,
         make_runtime(isa, threads),
         group or RankGroup(0, 1, folder),
         step_tokens=STEP_TOKENS,
@@ -52,10 +55,11 @@ def load(folder, isa, threads=2, group=None, quantize=None, int8_cache=False):
         quantize=quantize,
         int8_cache=int8_cache,
         most_drafted=MOST_DRAFTED,
+        adapters=read_adapters({each.name: each for each in adapters}, architecture.layers, config),
     )
 
 
-def logits_of(decoder, sequences, seed, longest_chunk=40):
+def logits_of(decoder, sequences, seed, longest_chunk=40, adapters=None):
     """Every position's logits, from steps of random chunks, in scattered blocks and slots."""
     rng = random.Random(seed)
     free = rng.sample(range(BLOCKS), BLOCKS)
@@ -67,7 +71,8 @@ def logits_of(decoder, sequences, seed, longest_chunk=40):
         for i in rng.sample(pending, rng.randint(1, len(pending))):
             start = len(results[i])
             chunk = sequences[i][start : start + rng.choice([1, 2, rng.randint(1, longest_chunk)])]
-            spans.append(Span(start, chunk, tables[i], slot=slots[i % SLOTS]))
+            adapter = adapters[i] if adapters else 0
+            spans.append(Span(start, chunk, tables[i], slot=slots[i % SLOTS], adapter=adapter))
             owners += [i] * len(chunk)
         for i, row in zip(owners, decoder.forward(spans, range(len(owners))).numpy().copy(), strict=True):
             results[i].append(row)
@@ -78,14 +83,18 @@ def _run_rank(rank, ranks, rendezvous, jobs):
     torch.set_num_threads(1)
     group = RankGroup(rank, ranks, rendezvous)
     results = []
-    for folder, isa, sequences, seeds in jobs:
-        decoder = load(folder, isa, 1, group)
-        results.append([logits_of(decoder, sequences, seed) for seed in seeds])
+    for folder, isa, sequences, seeds, *adapted in jobs:
+        folders, adapters = adapted or ((), None)
+        decoder = load(folder, isa, 1, group, adapters=folders)
+        results.append([logits_of(decoder, sequences, seed, adapters=adapters) for seed in seeds])
     return results if rank == 0 else None
 
 
 def run_sharded(ranks, jobs):
-    """For each (folder, isa, sequences, seeds), rank 0's `logits_of` under each seed."""
+    """For each (folder, isa, sequences, seeds), rank 0's `logits_of` under each seed.
+
+    A job may go on with the folders of adapters, and each sequence's adapter.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["transformers.models.llama.modeling_llama"])
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, context) as pool:

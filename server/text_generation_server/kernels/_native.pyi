@@ -17,6 +17,9 @@ def convolution_words(channels: int, taps: int, gated: bool, most_drafted: int, 
 def scan_words(group_sizes: Sequence[int], key_dim: int, value_dim: int, most_drafted: int, /) -> int:
     """The 32-bit words that a scan keeps in a slot."""
 
+# See models/fused/lora.py.
+_Lora: TypeAlias = tuple[_Words, _Floats, _Words, NDArray[np.int32]]
+
 def head_words(head_dim: int, int8_cache: bool, /) -> int:
     """The 32-bit words that one KV head of one layer takes in a block."""
 
@@ -123,10 +126,12 @@ class Program:
         gate: str | None = None,
         softcap: float = 0,
         needed: NDArray[np.bool_] | None = None,
+        loras: Sequence[_Lora | None] = (),
     ) -> None:
         """Write float32 products; with the `gate` "silu" or "gelu", gate(x) * up as activations.
 
         `needed` has a flag for each 64 outputs of a row. Where it is false they may be left out.
+        `loras` has what each adapter adds to the products of its spans' rows.
         """
 
     def attention(

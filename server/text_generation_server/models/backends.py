@@ -13,6 +13,7 @@ from text_generation_server.models.decoder import Decoder
 from text_generation_server.models.gguf.config import quantized_types
 from text_generation_server.models.gguf.file import is_gguf, open_gguf
 from text_generation_server.models.gpu import Gpu, refuse_unnoticed_gpu
+from text_generation_server.models.lora.adapter import read_adapters
 
 if TYPE_CHECKING:
     from text_generation_server.kernels import Runtime
@@ -101,9 +102,10 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
         from text_generation_server.models.fused.families import read_architecture
 
         assert backend.runtime
+        architecture = read_architecture(config)
         decoder = FusedDecoder(
             config.folder,
-            read_architecture(config),
+            architecture,
             backend.runtime,
             group,
             step_tokens=settings.max_batch_prefill_tokens,
@@ -111,6 +113,7 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
             quantize=settings.quantize,
             int8_cache=settings.kv_cache_dtype == "int8",
             most_drafted=settings.speculate,
+            adapters=read_adapters(settings.adapter_folders, architecture.layers, config),
         )
         group.close()
         return decoder

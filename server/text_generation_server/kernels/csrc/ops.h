@@ -106,6 +106,35 @@ struct Linear {
   Rows rounded;       // the input as integers, if the weights are
 };
 
+constexpr int LORA_STRIP = 16;  // ranks that are packed together
+
+// What one adapter adds to a linear layer, in pairs of bfloat16. `strips` is 0 if it adds nothing.
+struct Lora {
+  // The even vectors of a group of columns, or the odd ones, and the ranks that they depend on.
+  struct Half {
+    int32_t start, first_pair, pairs;  // `start` counts the pairs of all earlier halves
+  };
+  int strips;
+  const uint32_t* a;    // [strip][pair of inputs][rank]
+  const float* scales;  // for each rank
+  const uint32_t* b;    // [half][pair of ranks][column]
+  const Half* halves;
+};
+
+// Ascending rows of a step that share an adapter.
+struct AdapterRows {
+  static constexpr int MOST = 16;
+  int adapter, count, rows[MOST];
+};
+
+struct Loras {
+  std::vector<Lora> by_adapter;
+  int pairs;    // of inputs
+  Rows shrunk;  // activations; each row's ranks
+
+  const Lora& of(const AdapterRows& run) const { return by_adapter[run.adapter - 1]; }
+};
+
 struct Gating {
   Rows gates, values;
   int width;
@@ -279,6 +308,8 @@ struct Isa {
   int (*span_bytes)(Storage);  // of rounded inputs
   void (*round_inputs)(const Linear&, int row);
   void (*linear)(const Linear&, int group, int first_row, int rows);
+  void (*shrink)(Rows input, const Loras&, const AdapterRows&, int strip);
+  void (*adapted_linear)(const Linear&, const Loras&, const std::vector<AdapterRows>&, int group, int first_row, int rows);
   void (*embed)(const Embed&, int token, int row);
   void (*add_norm)(const AddNorm&, int row);
   float (*sum_squares)(const float* values, int width);

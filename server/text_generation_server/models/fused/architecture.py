@@ -6,6 +6,7 @@ from typing import Protocol
 
 from text_generation_server.models.fused.graph import Buffer, Graph
 from text_generation_server.models.fused.loader import Loader, Norm, Shapes
+from text_generation_server.models.lora.matching import Layers, LayerShape
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
@@ -57,3 +58,14 @@ class Architecture:
         for sublayer in self.sublayers:
             shapes |= sublayer.shapes()
         return shapes | self.final_norm.shapes()
+
+    @property
+    def layers(self) -> Layers:
+        """Those that an adapter may target."""
+        layers = {}
+        for key, shape in self.shapes.items():
+            if len(shape) == 2 and (name := key.removesuffix(".weight")) != key:
+                is_table = name.startswith(EMBEDDING)
+                inputs, outputs = shape if is_table else shape[::-1]
+                layers[name] = LayerShape(inputs, outputs, is_table, name == HEAD)
+        return layers

@@ -1,6 +1,7 @@
 """The fused CPU decoder."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,10 @@ from text_generation_server.models.decoder import Embedded, PerPool, Span
 from text_generation_server.models.fused.architecture import EMBEDDING, HEAD, Architecture, Sublayer
 from text_generation_server.models.fused.graph import Buffer, Graph
 from text_generation_server.models.fused.loader import Linear, LoadedNorm, Loader
+from text_generation_server.models.fused.lora import EmbeddingLoras
 from text_generation_server.models.fused.sharding import Shard
 from text_generation_server.models.kv_cache import CacheLayout, HostCache
+from text_generation_server.models.lora.adapter import Adapter
 from text_generation_server.models.weights.checkpoint import open_checkpoint
 from text_generation_server.models.weights.packed import Packed, padded
 
@@ -39,12 +42,14 @@ class FusedDecoder:
         quantize: str | None = None,
         int8_cache: bool = False,
         most_drafted: int = 0,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         # Of tied tensors, a writer may have kept either.
         optional = {f"{EMBEDDING}.weight", f"{HEAD}.weight"} if model.tied_embeddings else set()
         checkpoint = open_checkpoint(folder, model.shapes, optional)
         layout = CacheLayout(int8_cache, most_drafted)
-        loader = Loader(checkpoint, runtime, Shard(group.rank, group.size), layout, quantize)
+        loader = Loader(checkpoint, runtime, Shard(group.rank, group.size), layout, quantize, adapters)
+        _check_copies(adapters, loader)
         record = _load(model, loader)
         self.cache = HostCache(layout, group, cache_tokens)
         self.capacity = self.cache.capacity
@@ -57,20 +62,23 @@ class FusedDecoder:
         if group.rank == 0:
             self.needed[:] = True
         graph = Graph(runtime, group, self.cache, step_tokens, model.hidden_size)
-        # Added to the embeddings. It is zero, except in the rows of an image during a step.
+        # Added to the embeddings. It is zero, except during a step, in the rows of an image or an adapter.
         self._given = graph.floats("given", model.hidden_size)
         record(graph, self._given, logits, self.needed)
+        loader.loras.check_applied(graph.adapted | {EMBEDDING})
+        self._embedding_loras = EmbeddingLoras(adapters, EMBEDDING, model.embedding_scale)
         self._program = graph.program
 
     def forward(
         self, spans: Sequence[Span], wanted: Sequence[int], embedded: Embedded | None = None
     ) -> torch.Tensor:
-        if embedded is None:
-            self._program.run(spans, wanted)
-        else:
-            rows = list(embedded.rows)
-            self._given[rows, : embedded.values.shape[1]] = embedded.values.numpy()
-            self._program.run(_without_tokens(spans, set(rows)), wanted)
+        rows = self._embedding_loras.write(spans, self._given)
+        if embedded is not None:
+            self._given[list(embedded.rows), : embedded.values.shape[1]] = embedded.values.numpy()
+            spans = _without_tokens(spans, set(embedded.rows))
+            rows += embedded.rows
+        self._program.run(spans, wanted)
+        if rows:
             self._given[rows] = 0
         return self._logits[: len(wanted)]
 
@@ -142,4 +150,13 @@ def _load_tables(loader: Loader, words: range) -> tuple[Packed, Linear]:
     tied = len(stored) == 1 or loader.matrices.are_equal(f"{HEAD}.weight", f"{EMBEDDING}.weight", words)
     head = embedding if tied else loader.table(HEAD, words)
     loader.weight_bytes += head.panels.nbytes
-    return embedding, Linear(head)
+    return embedding, Linear(head, None, loader.loras.pack([(HEAD, words)], np.concatenate), [HEAD])
+
+
+def _check_copies(adapters: Sequence[Adapter], loader: Loader) -> None:
+    for adapter in adapters:
+        for layer, saved in adapter.copies.items():
+            names = (f"{name}.weight" for name in (layer, EMBEDDING, HEAD))  # the others if they are tied
+            if name := next(filter(loader.checkpoint.__contains__, names), None):
+                read = partial(loader.checkpoint.tensor, name, torch.float32)
+                adapter.check_copy(layer, saved, read, loader.matrices.stored_type(name) != "BF16")

@@ -20,6 +20,7 @@ class Graph:
     def __init__(self, runtime: Runtime, group: RankGroup, cache: HostCache, rows: int, hidden: int) -> None:
         self.runtime, self.group, self.cache, self.rows = runtime, group, cache, rows
         self.program = runtime.program()
+        self.adapted: set[str] = set()  # the layers to which adapters are applied
         self._arena = Arena()
         self._buffers: dict[Hashable, Buffer] = {}
         self._lasting: dict[Hashable, Buffer] = {}
@@ -46,7 +47,8 @@ class Graph:
         return self._lasting[name]
 
     def linear(self, inputs: Buffer, linear: Linear, output: Buffer, **options: Any) -> None:
-        self.program.linear(inputs, linear.weights, linear.bias, output, **options)
+        self.program.linear(inputs, linear.weights, linear.bias, output, loras=linear.loras, **options)
+        self.adapted.update(linear.layers)
 
     def side_by_side(self, inputs: Buffer, linears: Mapping[int, Linear], width: int) -> Buffer:
         output = self.floats("projected", width + padded(1))

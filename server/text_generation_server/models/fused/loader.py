@@ -12,12 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_generation_server.kernels import Runtime
+from text_generation_server.models.fused.lora import Loras, PackedLora
 from text_generation_server.models.fused.sharding import Shard
 from text_generation_server.models.kv_cache import CacheLayout
+from text_generation_server.models.lora.adapter import Adapter
 from text_generation_server.models.weights.checkpoint import Checkpoint
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
 from text_generation_server.models.weights.matrices import Join, Matrices
 from text_generation_server.models.weights.packed import Packed, interleave, pad_outputs
+from text_generation_server.models.weights.quantized import Index
 
 Shapes = dict[str, tuple[int, ...]]
 Vector = NDArray[np.float32]
@@ -47,6 +50,8 @@ class LoadedNorm(NamedTuple):
 class Linear(NamedTuple):
     weights: Packed
     bias: Vector | None = None
+    loras: Sequence[PackedLora | None] = ()  # by adapter
+    layers: Sequence[str] = ()  # those that it is made of
 
 
 def linear_shapes(name: str, outputs: int, inputs: int, bias: bool = False) -> Shapes:
@@ -62,9 +67,11 @@ class Loader:
         shard: Shard,
         cache: CacheLayout,
         quantize: str | None,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         self.checkpoint, self.runtime, self.shard, self.cache = checkpoint, runtime, shard, cache
         self.matrices = Matrices(checkpoint, runtime, quantize)
+        self.loras = Loras(adapters, runtime)
         self.weight_bytes = 0  # of the matrices that steps multiply by
 
     def norm(self, norm: Norm) -> LoadedNorm:
@@ -80,7 +87,8 @@ class Loader:
         biases = [
             self.checkpoint.vector(f"{n}.bias", rows) for n, rows in parts if f"{n}.bias" in self.checkpoint
         ]
-        return Linear(weights, pad_outputs(join(biases)) if biases else None)
+        loras = self.loras.pack([(name, self._stored(name, 0, rows)) for name, rows in parts], join)
+        return Linear(weights, pad_outputs(join(biases)) if biases else None, loras, [n for n, _ in parts])
 
     def side_by_side(self, parts: Sequence[Part]) -> dict[int, Linear]:
         """By first output. There are several if the parts' formats differ."""
@@ -95,15 +103,22 @@ class Loader:
 
     def partial_sum(self, name: str, inputs: range) -> Linear:
         weights = self._counted(self.matrices.pack([(f"{name}.weight", None)], columns=inputs))
+        loras = self.loras.pack([(name, None)], np.concatenate, self._stored(name, 1, inputs))
         if self.shard.rank or f"{name}.bias" not in self.checkpoint:  # it is added once, not on each rank
-            return Linear(weights)
-        return Linear(weights, pad_outputs(self.checkpoint.vector(f"{name}.bias")))
+            return Linear(weights, None, loras, [name])
+        return Linear(weights, pad_outputs(self.checkpoint.vector(f"{name}.bias")), loras, [name])
 
     def undo_act_order(self, name: str, sources: Iterable[str]) -> None:
         """Sorts a layer's inputs by group, and likewise the outputs of the layers that make them."""
         if isinstance(self.checkpoint, Checkpoint):
             tensors = [f"{source}.{kind}" for source in sources for kind in ("weight", "bias")]
             self.checkpoint.sort_inputs(f"{name}.weight", tensors)
+
+    def _stored(self, name: str, axis: int, part: range) -> Index:
+        """Where these outputs or inputs of a layer were before `undo_act_order`."""
+        if isinstance(self.checkpoint, Checkpoint):
+            return self.checkpoint.index(f"{name}.weight", axis, part)
+        return part
 
     def _counted(self, weights: Packed) -> Packed:
         self.weight_bytes += weights.panels.nbytes

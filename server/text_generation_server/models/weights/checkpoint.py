@@ -74,7 +74,7 @@ class Checkpoint:
             self._orders |= {(name, 1): order} | {(source, 0): order for source in sources}
 
     def quantized(self, name: str, rows: range | None = None, columns: range | None = None) -> Quantized:
-        return self._layouts[name].read(self._index(name, 0, rows), self._index(name, 1, columns))
+        return self._layouts[name].read(self.index(name, 0, rows), self.index(name, 1, columns))
 
     def matrix(
         self, name: str, rows: range | None = None, columns: range | None = None
@@ -96,15 +96,16 @@ class Checkpoint:
     ) -> torch.Tensor:
         if name in self._layouts:
             return self.quantized(name, rows, columns).dequantize(dtype)
-        return self._rows(name, rows)[:, as_index(self._index(name, 1, columns))].to(dtype)
+        return self._rows(name, rows)[:, as_index(self.index(name, 1, columns))].to(dtype)
 
     def _rows(self, name: str, rows: range | None) -> torch.Tensor:
-        values = self._plain[name].read()[as_index(self._index(name, 0, rows))]
+        values = self._plain[name].read()[as_index(self.index(name, 0, rows))]
         if self._scheme and values.numel() and not all(end.isfinite() for end in values.aminmax()):
             raise corrupt(name)  # as when a quantizer overflows float16
         return values
 
-    def _index(self, name: str, axis: int, part: range | None) -> Index:
+    def index(self, name: str, axis: int, part: range | None) -> Index:
+        """Where the file has these rows or columns. See `sort_inputs`."""
         part = range(self._shapes[name][axis]) if part is None else part
         order = self._orders.get((name, axis))
         return part if order is None else order[part.start : part.stop]

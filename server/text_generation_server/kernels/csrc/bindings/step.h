@@ -39,6 +39,8 @@ inline void add_span(const CheckedProgram& p, Step& step, py::handle span) {
   s.snapshots = span.attr("snapshots").cast<std::vector<std::pair<int, int>>>();
   s.accepted = span.attr("accepted").cast<int>(), s.drafted = span.attr("drafted").cast<int>();
   s.adapter = span.attr("adapter").cast<int>();
+  require(0 <= s.adapter && s.adapter <= p.adapters, "no such adapter");
+  step.adapters.resize(s.row + s.count, s.adapter);
 
   const int end = s.start + s.count;
   require(s.start >= 0, "a sequence has too few blocks");

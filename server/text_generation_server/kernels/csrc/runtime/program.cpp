@@ -54,7 +54,21 @@ void Program::gate(const Gating& op) {
   add_for_each_row("gate", [this, op](int row) { isa().gate(op, row); });
 }
 
-void Program::linear(Linear op, int most_tokens) {
+// One phase rounds the inputs, if the weights are integers, and shrinks them for the adapters.
+void Program::prepare_inputs(const Linear& op, const Loras& loras, int strips) {
+  const auto rounding = [view = view_, rounds = op.rounded.data != nullptr] {
+    return rounds ? ceil_div(view->tokens.size(), ROWS_PER_TASK) : 0;
+  };
+  add("round", [=, view = view_] { return rounding() + int(view->adapted.size()) * strips; },
+      [this, op, loras, strips, rounding, view = view_](int task) {
+        if (const int rest = task - rounding(); rest >= 0)
+          return isa().shrink(op.input, loras, view->adapted[rest / strips], rest % strips);
+        const int end = std::min<int>((task + 1) * ROWS_PER_TASK, view->tokens.size());
+        for (int row = task * ROWS_PER_TASK; row < end; ++row) isa().round_inputs(op, row);
+      });
+}
+
+void Program::linear(Linear op, int most_tokens, Loras loras) {
   int row_bytes = std::max(1, 2 * op.weights.pairs() * isa().activation_size);
   if (op.weights.storage != BFLOAT16) {
     // An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
@@ -64,16 +78,26 @@ void Program::linear(Linear op, int most_tokens) {
     auto& memory = rounded_[{lines, most_tokens}];
     if (!memory) memory.reset(new CacheLine[size_t(lines) * most_tokens]);
     op.rounded = {reinterpret_cast<char*>(memory.get()), size_t(row_bytes = lines * 64)};
-    add_for_each_row("round", [this, op](int row) { isa().round_inputs(op, row); });
   }
+  int strips = 0;
+  for (const Lora& lora : loras.by_adapter) strips = std::max(strips, lora.strips);
+  if (strips) {
+    const int lines = ceil_div(strips * LORA_STRIP * isa().activation_size, 64);
+    auto& memory = shrunk_[{lines, most_tokens}];
+    if (!memory) memory.reset(new CacheLine[size_t(lines) * most_tokens]);
+    loras.shrunk = {reinterpret_cast<char*>(memory.get()), size_t(lines) * 64};
+  }
+  if (op.rounded.data || strips) prepare_inputs(op, loras, strips);
   const int groups = op.weights.panels * isa().panel_columns / isa().group_columns;
   const int most_rows = std::max(48, ROW_BLOCK_BYTES / row_bytes);
   add(op.needed.data ? "head" : "linear", [=, view = view_] { return ceil_div(view->tokens.size(), most_rows) * groups; },
-      [this, op, groups, most_rows, view = view_](int task) {
+      [this, op, loras, groups, most_rows, view = view_](int task) {
         // Blocks are cut at multiples of 12 rows, so that only the last has tiles that aren't full.
         const int count = view->tokens.size(), blocks = ceil_div(count, most_rows), dozens = ceil_div(count, 12);
         const int block = task / groups, first = dozens * block / blocks * 12;
-        isa().linear(op, task % groups, first, std::min(dozens * (block + 1) / blocks * 12, count) - first);
+        const int rows = std::min(dozens * (block + 1) / blocks * 12, count) - first;
+        if (!loras.shrunk.data || view->adapted.empty()) isa().linear(op, task % groups, first, rows);
+        else isa().adapted_linear(op, loras, view->adapted, task % groups, first, rows);
       });
 }
 
@@ -162,13 +186,29 @@ static Step only_wanted(const Step& step) {
       kept.pieces.push_back({place, step.positions[row], 1, piece->blocks, piece->window_blocks});
     }
     kept.tokens.push_back(step.tokens[row]), kept.positions.push_back(step.positions[row]);
+    kept.adapters.push_back(step.adapters[row]);
   }
   return kept;
+}
+
+static std::vector<AdapterRows> group_by_adapter(const std::vector<int32_t>& adapters) {
+  std::vector<std::pair<int, int>> sorted;
+  for (size_t row = 0; row < adapters.size(); ++row)
+    if (adapters[row]) sorted.push_back({adapters[row], row});
+  std::sort(sorted.begin(), sorted.end());
+  std::vector<AdapterRows> runs;
+  for (const auto& [adapter, row] : sorted) {
+    if (runs.empty() || runs.back().adapter != adapter || runs.back().count == AdapterRows::MOST)
+      runs.push_back({adapter, 0, {}});
+    runs.back().rows[runs.back().count++] = row;
+  }
+  return runs;
 }
 
 void Program::run(Step step) {
   step_ = std::move(step);
   if (view_ == &kept_) kept_ = only_wanted(step_);
+  for (Step* view : {&step_, &kept_}) view->adapted = group_by_adapter(view->adapters);
   for (size_t i = 0; i < phases_.size(); ++i) phases_[i].tasks = count_tasks_[i]();
   times_[0] = Clock::now();
   runtime_.pool.run(phases_, times_.data() + 1);

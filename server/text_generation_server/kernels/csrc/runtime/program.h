@@ -15,6 +15,8 @@ struct Step {
   std::vector<Sequence> sequences;
   std::vector<Piece> pieces;
   std::vector<std::pair<int, int>> siblings;  // for each piece, the first of its sequence, and how many that has
+  std::vector<int32_t> adapters;  // of each row; 0 for none
+  std::vector<AdapterRows> adapted;
   std::vector<int32_t> wanted;  // ascending rows whose logits are needed
 };
 
@@ -28,7 +30,7 @@ class Program {
   void sum_squares(Rows values, int width, Rows output);
   void norm_share(const NormShare& op);
   void gate(const Gating& op);
-  void linear(Linear op, int most_tokens);
+  void linear(Linear op, int most_tokens, Loras loras = {});
   void attention(const Attention& op);
   void convolution(const Convolution& op);
   void scan(const Scan& op);
@@ -47,6 +49,7 @@ class Program {
 
  private:
   void add(const char* name, std::function<int()> count_tasks, std::function<void(int)> run);
+  void prepare_inputs(const Linear& op, const Loras& loras, int strips);
   void add_for_each_row(const char* name, std::function<void(int)> run);
   void add_recurrent(const char* name, const Slots& slots, int parts, std::function<void(const Sequence&, int)> run);
 
@@ -55,6 +58,7 @@ class Program {
   const Step* view_ = &step_;  // the one that the kernel being recorded works on
   std::vector<std::function<int()>> count_tasks_;
   std::map<std::pair<int, int>, std::unique_ptr<CacheLine[]>> rounded_;  // one buffer of each shape
+  std::map<std::pair<int, int>, std::unique_ptr<CacheLine[]>> shrunk_;   // likewise
   std::vector<Phase> phases_;
   std::vector<const char*> names_;
   std::vector<Clock::time_point> times_{1};  // the start of the last step, then the end of each phase

@@ -1,0 +1,115 @@
+"""Finds the layer of each of an adapter's tensors. Names and shapes are enough, so no weights are needed."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from text_generation_proto.launch import StartupError
+from text_generation_server.models.config import ModelConfig
+from text_generation_server.models.lora.settings import MERGE, Settings, Unfit, parse_settings
+from text_generation_server.models.multimodal import has_vision
+from text_generation_server.models.weights.checkpoint import own_name
+
+_FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+_COPY = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)?\.weight")
+_EXPERT = re.compile(r"\.experts\.")
+_TOWER = re.compile(r"\.(vis(ion|ual)\w*|audio\w*|embed_(vision|audio)|multi_modal_projector|connector)\.")
+
+
+class LayerShape(NamedTuple):
+    inputs: int  # an embedding counts as a linear layer with an input for each token
+    outputs: int
+    is_embedding: bool = False
+    is_head: bool = False
+
+
+Layers = Mapping[str, LayerShape]  # by `own_name`
+
+
+class Target(NamedTuple):
+    a: str  # the key of a tensor [rank, inputs]
+    b: str  # [outputs, rank]
+    scale: float
+
+
+class Match(NamedTuple):
+    """By layer."""
+
+    targets: dict[str, Target]
+    copies: dict[str, str]  # the keys of the model's own embedding and head, which peft may save too
+
+
+def refusal(name: str, why: object) -> StartupError:
+    return StartupError(f"cannot serve the adapter {name!r}: {why}")
+
+
+def match_adapter(
+    name: str, raw_settings: Any, shapes: Mapping[str, Sequence[int]], layers: Layers, config: ModelConfig
+) -> Match:
+    """From the contents of its adapter_config.json, and the shapes of its tensors."""
+    if has_vision(config.whole) and not config.takes_images:  # so no token passes through those layers
+        shapes = {key: shape for key, shape in shapes.items() if not _TOWER.search(key)}
+    try:
+        return _match(parse_settings(raw_settings), {key: tuple(s) for key, s in shapes.items()}, layers)
+    except Unfit as error:
+        raise refusal(name, error) from error
+    except re.error as error:
+        raise refusal(name, f"its pattern {error.pattern!r} is not valid: {error}") from error
+
+
+def _match(settings: Settings, shapes: dict[str, tuple[int, ...]], layers: Layers) -> Match:
+    match, modules = Match({}, {}), {}
+    for key, shape in sorted(shapes.items()):
+        if factor := _FACTOR.fullmatch(key):
+            modules[factor[1]] = key
+        elif (copy := _COPY.fullmatch(key)) and _is_vocabulary(layer := layers.get(own_name(copy[1]))):
+            assert layer
+            _check_shape(key, shape, layer[:2] if layer.is_embedding else layer[1::-1], layer)
+            match.copies[own_name(copy[1])] = key
+    for module, key in modules.items():
+        match.targets[own_name(module)] = _target(settings, module, key, shapes, layers)
+    used = {key for target in match.targets.values() for key in (target.a, target.b)}
+    if unused := shapes.keys() - used - set(match.copies.values()):
+        raise Unfit(f"it has the tensor {min(unused)}, which is no A or B of a layer; {MERGE}")
+    if not modules:
+        raise Unfit("it has no tensors for the language model")
+
+    # In training, the layers may have had the prefix of a vision-language model.
+    prefixes = (m.removesuffix(own_name(m).removeprefix("model.")) for m in modules if own_name(m) != m)
+    prefix = next(filter(None, prefixes), "model.")
+    for name in sorted(layers.keys() - match.targets.keys()):
+        if settings.targets(module := re.sub(r"^model\.", prefix, name)) and not _EXPERT.search(module):
+            raise Unfit(f"it targets {module}, but has no tensors for it; is it for another model?")
+    return match
+
+
+def _target(
+    settings: Settings, module: str, key: str, shapes: dict[str, tuple[int, ...]], layers: Layers
+) -> Target:
+    if _EXPERT.search(key):
+        raise Unfit(f"it has {key}, and adapters on experts are not served; {MERGE}")
+    if not (layer := layers.get(own_name(module))):
+        if _TOWER.search(key):
+            raise Unfit(f"it has {key}, and adapters on a vision tower are not served; {MERGE}")
+        raise Unfit(f"it has {key}, but the model has no linear layer or embedding {module}")
+    if settings.targets(module) is False:
+        raise Unfit(f"it has {key}, but its adapter_config.json does not target {module}")
+    rank, kind = settings.rank(module), "lora_embedding_{}" if layer.is_embedding else "lora_{}.weight"
+    a, b = (f"base_model.model.{module}.{kind.format(letter)}" for letter in "AB")
+    for each, expected in ((a, (rank, layer.inputs)), (b, (layer.outputs, rank))):
+        if each not in shapes:
+            raise Unfit(f"it lacks the tensor {each}")
+        _check_shape(each, shapes[each], expected, layer)
+    return Target(a, b, settings.scale(module))
+
+
+def _is_vocabulary(layer: LayerShape | None) -> bool:
+    return layer is not None and (layer.is_embedding or layer.is_head)
+
+
+def _check_shape(key: str, shape: tuple[int, ...], expected: tuple[int, ...], layer: LayerShape) -> None:
+    if shape != expected:
+        tokens = layer.inputs if layer.is_embedding else layer.outputs
+        resized = _is_vocabulary(layer) and tokens in expected and tokens not in shape
+        why = f"a resized vocabulary is not served; {MERGE}" if resized else "is it for another model?"
+        raise Unfit(f"{key} has the shape {shape}, but the model and its settings imply {expected}; {why}")
