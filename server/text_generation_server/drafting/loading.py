@@ -87,7 +87,6 @@ def _load_model(
         dtype=None,
         quantize=None,
         adapter_folders={},
-        adapter_folders={},
         max_batch_prefill_tokens=PASS_ROWS,
         max_batch_total_tokens=None,
     )
