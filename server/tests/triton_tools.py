@@ -24,10 +24,12 @@ RAGGED = [(150, 1), (0, 37), (15, 1), (61, 9), (0, 1)]
 
 
 def make_heads(
-    queries=4, keys=2, key_size=16, value_size=None, window=0, softcap=0.0, sinks=False, device="cpu"
+    queries=4, keys=2, key_size=16, value_size=None, window=0, softcap=0.0, sinks=False, device="cpu", chunk=0
 ):
     sinks = torch.linspace(-2, 4, queries, device=device) if sinks else None
-    return Heads(queries, keys, key_size, value_size or key_size, key_size**-0.5, window, softcap, sinks)
+    return Heads(
+        queries, keys, key_size, value_size or key_size, key_size**-0.5, window, softcap, sinks, chunk
+    )
 
 
 def make_step(heads, dtype, shapes=RAGGED, device="cpu"):

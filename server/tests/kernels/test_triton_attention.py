@@ -26,6 +26,7 @@ EVERYTHING = {"queries": 6, "key_size": 24, "value_size": 10, "window": 70, "sof
         ({"queries": 19, "keys": 1, "window": 5}, torch.float32, Plan(True, 1)),
         (EVERYTHING | {"queries": 4}, torch.float32, Plan(True, 2)),
         (EVERYTHING | {"queries": 3, "keys": 1}, torch.bfloat16, Plan(True, 3)),
+        ({"queries": 2, "keys": 1, "chunk": 7}, torch.float32, Plan(True, 2)),
         # Wide heads get tiles of 16 keys, so that some queries see nothing in a tile, or in a whole split.
         ({"queries": 1, "keys": 1, "key_size": 200, "window": 2}, torch.float32, Plan(True, 2)),
     ],

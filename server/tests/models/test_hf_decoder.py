@@ -82,7 +82,6 @@ def test_two_shards_agree_with_transformers_or_say_why_not(tiny, tmp_path):
     [
         ("minimax", "recurrent"),
         ("bloom", "attention interface"),
-        ("llama4_text", "place in the batch"),
         ("roberta", "other logits than with its own"),
     ],
 )
@@ -106,6 +105,15 @@ def test_the_warm_up_notices_a_layer_that_mixes_neighbouring_tokens(tiny, monkey
 def test_a_window_longer_than_the_warm_up_is_found_in_the_mask(tmp_path):
     save_tiny(tmp_path, "phimoe", sliding_window=40)  # which does not pass it to its attention
     assert errors_of(load(tmp_path, dtype=torch.float32, native=False), tmp_path).max() < 1e-4
+
+
+@pytest.mark.parametrize("chunk", [27, 5])
+def test_llama_4_attends_in_chunks_and_is_tuned_by_position(tmp_path, chunk):
+    layers = {"no_rope_layers": [1, 0], "layer_types": ["chunked_attention", "full_attention"]}
+    tuning = {"attention_chunk_size": chunk, "floor_scale": 4, "attn_scale": 0.5, "moe_layers": [1]}
+    save_tiny(tmp_path, "llama4_text", num_hidden_layers=2, **layers, **tuning)
+    assert errors_of(load(tmp_path, dtype=torch.float32, native=False), tmp_path).max() < 1e-4
+    assert kernel_error(tmp_path) < ROUNDING
 
 
 def test_weights_that_a_model_uses_outside_their_layer_stay_usable(tiny, monkeypatch):

@@ -156,6 +156,7 @@ class Program:
         softcap: float = 0,
         sinks: _Floats | None = None,
         gate: _Floats | None = None,
+        chunk: int = 0,
     ) -> None:
         """Rotate, store keys and values, and attend. See `Attention` in ops.h.
 

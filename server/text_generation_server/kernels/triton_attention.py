@@ -33,6 +33,7 @@ def attend(
     VALUE_SIZE: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNK: tl.constexpr,
     SOFTCAP: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
@@ -74,6 +75,8 @@ def attend(
     low = tl.full((), 0, tl.int32)
     if WINDOW:
         low = tl.maximum(start + first_query // GROUP - WINDOW + 1, 0)
+    if CHUNK:
+        low = (start + first_query // GROUP) // CHUNK * CHUNK
     high = start + (tl.minimum(first_query + TILE_QUERIES, count) - 1) // GROUP + 1
     if log_sums is not None:
         share = tl.cdiv(high - low, splits * TILE_KEYS) * TILE_KEYS
@@ -107,6 +110,8 @@ def attend(
         seen = filled[None, :] & (theirs[None, :] <= own[:, None])
         if WINDOW:
             seen &= theirs[None, :] > own[:, None] - WINDOW
+        if CHUNK:
+            seen &= theirs[None, :] >= own[:, None] // CHUNK * CHUNK
         scores = tl.where(seen, scores, float("-inf"))
 
         new_best = tl.maximum(best, tl.max(scores, 1))

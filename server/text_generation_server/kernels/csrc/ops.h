@@ -196,6 +196,7 @@ struct Attention {
   float softcap = 0;             // scores become softcap * tanh(score / softcap); 0 for none
   const float* sinks = nullptr;  // for each query head, a score that has no value
   Rows gate{};                   // float32; the output is multiplied by its sigmoid
+  int chunk = 0;                 // instead of a window: a query sees only its own run of this many tokens
 };
 
 // Consecutive tokens of one sequence that lie in one block.

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -34,21 +34,26 @@ class AttentionProbe:
     width: int = 0  # of the logits
 
 
+class _Reach(NamedTuple):
+    window: int = 0
+    chunk: int = 0
+
+
 def probe_attention(model: Any, positions: int) -> AttentionProbe:
-    """Refuses a model that needs more than causal attention with a window, a soft cap and sinks."""
+    """Refuses a model that needs more than causal attention with a window or chunks, a soft cap and sinks."""
     probe = AttentionProbe()
-    masks: list[tuple[torch.Tensor, Callable[[], int]]] = []  # each with a way to find its window
+    masks: list[tuple[torch.Tensor, Callable[[], _Reach]]] = []  # each with a way to find its reach
 
     def mask(**arguments: Any) -> torch.Tensor:
         @functools.cache
-        def window() -> int:
+        def reach() -> _Reach:
             try:
-                return _window(arguments["mask_function"], min(positions, _MOST_POSITIONS))
+                return _reach(arguments["mask_function"], min(positions, _MOST_POSITIONS))
             except IndexError:  # it looks up which tokens are images, so it knows only these few
-                return _window(arguments["mask_function"], _TOKENS) or local_size
+                return _Reach(_reach(arguments["mask_function"], _TOKENS).window or local_size)
 
         local_size: int = arguments.get("local_size") or 0
-        masks.append((eager_mask(**arguments), window))
+        masks.append((eager_mask(**arguments), reach))
         return masks[-1][0]
 
     def attend(
@@ -59,10 +64,15 @@ def probe_attention(model: Any, positions: int) -> AttentionProbe:
         attention_mask: torch.Tensor | None,
         **options: Any,
     ) -> tuple[torch.Tensor, None]:
+<<<<<<< HEAD
         window = next((window for made, window in masks if made is attention_mask), None)
         index = options.get("indices")
         indexer = index.indexer if isinstance(index, Index) else None  # whose selection is the mask
         if window is None and not indexer:
+=======
+        reach = next((reach for made, reach in masks if made is attention_mask), None)
+        if reach is None:
+>>>>>>> 71ee9b7 (Serve Llama 4 on the transformers backend)
             raise StartupError("its attention does not use a plain causal mask")
         if not (query.shape[::2] == key.shape[::2] == value.shape[::2] == (1, _TOKENS)):
             raise StartupError("its attention does not have one key and one value for each token")
@@ -76,7 +86,12 @@ def probe_attention(model: Any, positions: int) -> AttentionProbe:
                 key_size=key.shape[3],
                 value_size=value.shape[3],
                 scale=float(options.get("scaling") or query.shape[3] ** -0.5),
+<<<<<<< HEAD
                 window=window() if window else 0,
+=======
+                window=reach().window,
+                chunk=reach().chunk,
+>>>>>>> 71ee9b7 (Serve Llama 4 on the transformers backend)
                 softcap=float(options.get("softcap") or 0),
                 sinks=options.get("s_aux"),
                 indexer=indexer,
@@ -99,15 +114,29 @@ def probe_attention(model: Any, positions: int) -> AttentionProbe:
     return probe
 
 
-def _window(sees: Callable[..., torch.Tensor], positions: int) -> int:
+def _reach(sees: Callable[..., torch.Tensor], positions: int) -> _Reach:
     """What a mask function allows. That is surer than the config, where windows have many names."""
-    # On the CPU, where an index out of range is an exception and not the end of the device.
     keys, zero = torch.arange(positions), torch.tensor(0)
-    window = int(sees(zero, zero, keys[-1], keys).sum())
-    for query in (keys[-1], keys[-2], keys[positions // 2], keys[1]):
-        if not torch.equal(sees(zero, zero, query, keys), (keys <= query) & (keys > query - window)):
-            raise StartupError("its attention is neither causal nor causal within a sliding window")
-    return window if window < positions else 0
+    with _OnCpu():
+        size = max(int(sees(zero, zero, keys, zero).sum()), 1)  # the queries that see the first token
+        queries = keys[[-1, -2, positions // 2, 1, min(size + 1, positions - 1)], None]
+        seen = torch.stack([sees(zero, zero, query[0], keys) for query in queries])
+    for reach, first in (
+        (_Reach(window=size), queries - size + 1),
+        (_Reach(chunk=size), queries // size * size),
+    ):
+        if torch.equal(seen, (keys <= queries) & (keys >= first)):
+            return reach if size < positions else _Reach()
+    raise StartupError("its attention is neither causal nor causal within a sliding window or a chunk")
+
+
+class _OnCpu(TorchFunctionMode):
+    """There an index out of range is an exception, and not the end of the device."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(
+            *(each.cpu() if isinstance(each, torch.Tensor) else each for each in args), **kwargs or {}
+        )
 
 
 class _Uses(TorchFunctionMode):

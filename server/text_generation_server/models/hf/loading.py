@@ -18,6 +18,7 @@ from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.gguf.file import is_gguf
 from text_generation_server.models.hf.awq_activations import scale_activations
 from text_generation_server.models.hf.stored import StoredWeights
+from text_generation_server.models.hf.temperature_tuning import tune_by_position
 from text_generation_server.models.language_half import LANGUAGE_NAMES
 from text_generation_server.models.multimodal import loading_half
 from text_generation_server.models.weights.pretrained import from_pretrained
@@ -93,10 +94,17 @@ def _load(
         stored.state_dict.clear()  # which keeps the files open
     if config.scheme and config.scheme.name == "awq":
         scale_activations(model, config.folder, group, device)
+    tune_by_position(model)
     return model.requires_grad_(False), stored
 
 
 def _check_structure(text: Any) -> None:
     """Refuses, before any weights are read, what the check at warm-up would refuse or could not see."""
+<<<<<<< HEAD
     if getattr(text, "attn_temperature_tuning", False):
         raise StartupError("it scales each query by its place in the batch")
+=======
+    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
+    if any(word in kind for kind in kinds for word in _STATEFUL_LAYERS):
+        raise StartupError("it has recurrent or convolution layers, whose state the KV cache can't hold")
+>>>>>>> 71ee9b7 (Serve Llama 4 on the transformers backend)

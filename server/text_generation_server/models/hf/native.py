@@ -95,6 +95,7 @@ def native_layers(runtime: Runtime, layers: Sequence[Heads], cache: HostCache, r
             group_sizes=[heads.queries // heads.keys] * heads.keys,
             head_dim=size,
             window=heads.window,
+            chunk=heads.chunk,
             scale=heads.scale,
             softcap=heads.softcap,
             sinks=None if heads.sinks is None else heads.sinks.detach().float().numpy(),

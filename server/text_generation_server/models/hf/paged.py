@@ -2,7 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+<<<<<<< HEAD
 from typing import NamedTuple
+=======
+from typing import Any
+>>>>>>> 71ee9b7 (Serve Llama 4 on the transformers backend)
 
 import torch
 
@@ -36,7 +40,17 @@ class Heads:
     window: int  # the tokens that a query sees, itself included; 0 for all
     softcap: float  # scores become softcap * tanh(score / softcap); 0 for none
     sinks: torch.Tensor | None  # [queries], a score that takes part in the softmax and has no value
+<<<<<<< HEAD
     indexer: Indexer | None = None
+=======
+    chunk: int = 0  # instead of a window: a query sees only its own run of this many tokens
+
+    def first_seen(self, position: Any) -> Any:
+        """By the query at this position, or at each of a tensor's. It may be negative."""
+        if self.chunk:
+            return position - position % self.chunk
+        return position - self.window + 1 if self.window else position * 0
+>>>>>>> 71ee9b7 (Serve Llama 4 on the transformers backend)
 
 
 def paged_attention(
@@ -50,7 +64,7 @@ def paged_attention(
     outputs, row = [], 0
     for table, start, end in split_spans(metadata, heads.queries):
         count = end - start
-        first = max(start - heads.window + 1, 0) // BLOCK_TOKENS if heads.window else 0
+        first = max(heads.first_seen(start), 0) // BLOCK_TOKENS
         blocks, offset = table[first : -(-end // BLOCK_TOKENS)], first * BLOCK_TOKENS
         key, value = (  # [keys, seen, size]
             cache.index_select(0, blocks).flatten(0, 1)[: end - offset].transpose(0, 1).float()
@@ -60,9 +74,12 @@ def paged_attention(
         scores = (mine * heads.scale @ key.mT).view(heads.queries, count, -1)
         if heads.softcap:
             scores = (scores / heads.softcap).tanh_().mul_(heads.softcap)
-        if count > 1 or heads.window:
-            ago = metadata.positions[row : row + count, None] - torch.arange(offset, end, device=query.device)
-            scores.masked_fill_((ago < 0) | (ago >= (heads.window or end)), -torch.inf)
+        if count > 1 or heads.window or heads.chunk:
+            own, theirs = (
+                metadata.positions[row : row + count, None],
+                torch.arange(offset, end, device=query.device),
+            )
+            scores.masked_fill_((theirs > own) | (theirs < heads.first_seen(own)), -torch.inf)
         if heads.sinks is None:
             weights = scores.softmax(-1)
         else:

@@ -64,6 +64,7 @@ def paged_attention(
         VALUE_SIZE=heads.value_size,
         SCALE=heads.scale,
         WINDOW=heads.window,
+        CHUNK=heads.chunk,
         SOFTCAP=heads.softcap,
         BLOCK_TOKENS=BLOCK_TOKENS,
         TILE_QUERIES=tile_queries,

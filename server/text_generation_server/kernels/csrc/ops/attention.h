@@ -57,6 +57,7 @@ struct Softmax {
 };
 
 INLINE int first_visible(const Attention& op, int position) {
+  if (op.chunk) return position - position % op.chunk;
   return op.window && position >= op.window ? position - op.window + 1 : 0;
 }
 
