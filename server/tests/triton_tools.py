@@ -28,7 +28,7 @@ def make_heads(
 ):
     sinks = torch.linspace(-2, 4, queries, device=device) if sinks else None
     return Heads(
-        queries, keys, key_size, value_size or key_size, key_size**-0.5, window, softcap, sinks, chunk
+        queries, keys, key_size, value_size or key_size, key_size**-0.5, window, softcap, sinks, chunk=chunk
     )
 
 

@@ -64,15 +64,10 @@ def probe_attention(model: Any, positions: int) -> AttentionProbe:
         attention_mask: torch.Tensor | None,
         **options: Any,
     ) -> tuple[torch.Tensor, None]:
-<<<<<<< HEAD
-        window = next((window for made, window in masks if made is attention_mask), None)
+        reach = next((reach for made, reach in masks if made is attention_mask), None)
         index = options.get("indices")
         indexer = index.indexer if isinstance(index, Index) else None  # whose selection is the mask
-        if window is None and not indexer:
-=======
-        reach = next((reach for made, reach in masks if made is attention_mask), None)
-        if reach is None:
->>>>>>> 71ee9b7 (Serve Llama 4 on the transformers backend)
+        if reach is None and not indexer:
             raise StartupError("its attention does not use a plain causal mask")
         if not (query.shape[::2] == key.shape[::2] == value.shape[::2] == (1, _TOKENS)):
             raise StartupError("its attention does not have one key and one value for each token")
@@ -86,12 +81,8 @@ def probe_attention(model: Any, positions: int) -> AttentionProbe:
                 key_size=key.shape[3],
                 value_size=value.shape[3],
                 scale=float(options.get("scaling") or query.shape[3] ** -0.5),
-<<<<<<< HEAD
-                window=window() if window else 0,
-=======
-                window=reach().window,
-                chunk=reach().chunk,
->>>>>>> 71ee9b7 (Serve Llama 4 on the transformers backend)
+                window=reach().window if reach else 0,
+                chunk=reach().chunk if reach else 0,
                 softcap=float(options.get("softcap") or 0),
                 sinks=options.get("s_aux"),
                 indexer=indexer,

@@ -54,7 +54,6 @@ def _load(
             raise StartupError("it is not a causal language model")
         raise StartupError(f"its language model, {config.text.model_type}, is not known to run alone")
     options = {"trust_remote_code": config.remote_code, "attn_implementation": "eager"}
-    _check_structure(config.text)
     placement: dict[str, Any] = {"device_map": device}
     decoder, on_demand = copy.deepcopy(config.decoder), defer or is_quantized(config)
     if group.size > 1 or on_demand:
@@ -96,15 +95,3 @@ def _load(
         scale_activations(model, config.folder, group, device)
     tune_by_position(model)
     return model.requires_grad_(False), stored
-
-
-def _check_structure(text: Any) -> None:
-    """Refuses, before any weights are read, what the check at warm-up would refuse or could not see."""
-<<<<<<< HEAD
-    if getattr(text, "attn_temperature_tuning", False):
-        raise StartupError("it scales each query by its place in the batch")
-=======
-    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
-    if any(word in kind for kind in kinds for word in _STATEFUL_LAYERS):
-        raise StartupError("it has recurrent or convolution layers, whose state the KV cache can't hold")
->>>>>>> 71ee9b7 (Serve Llama 4 on the transformers backend)

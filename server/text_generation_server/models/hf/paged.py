@@ -2,11 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-<<<<<<< HEAD
-from typing import NamedTuple
-=======
-from typing import Any
->>>>>>> 71ee9b7 (Serve Llama 4 on the transformers backend)
+from typing import Any, NamedTuple
 
 import torch
 
@@ -40,9 +36,7 @@ class Heads:
     window: int  # the tokens that a query sees, itself included; 0 for all
     softcap: float  # scores become softcap * tanh(score / softcap); 0 for none
     sinks: torch.Tensor | None  # [queries], a score that takes part in the softmax and has no value
-<<<<<<< HEAD
     indexer: Indexer | None = None
-=======
     chunk: int = 0  # instead of a window: a query sees only its own run of this many tokens
 
     def first_seen(self, position: Any) -> Any:
@@ -50,7 +44,6 @@ class Heads:
         if self.chunk:
             return position - position % self.chunk
         return position - self.window + 1 if self.window else position * 0
->>>>>>> 71ee9b7 (Serve Llama 4 on the transformers backend)
 
 
 def paged_attention(
@@ -75,10 +68,8 @@ def paged_attention(
         if heads.softcap:
             scores = (scores / heads.softcap).tanh_().mul_(heads.softcap)
         if count > 1 or heads.window or heads.chunk:
-            own, theirs = (
-                metadata.positions[row : row + count, None],
-                torch.arange(offset, end, device=query.device),
-            )
+            own = metadata.positions[row : row + count, None]
+            theirs = torch.arange(offset, end, device=query.device)
             scores.masked_fill_((theirs > own) | (theirs < heads.first_seen(own)), -torch.inf)
         if heads.sinks is None:
             weights = scores.softmax(-1)
