@@ -1,5 +1,7 @@
 """Small random models of each family, with sizes that are awkward on purpose."""
 
+import re
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -90,10 +92,33 @@ SAFETENSORS_FAMILIES = {
         "gemma4_unified_text",
         _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
+    "gemma4-experts": (
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+        | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 70},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        _EXPERTS
+        | _ALTERNATING
+        | {"intermediate_size": 160, "head_dim": 32, "rope_parameters": YARN, "swiglu_limit": 1.5},
+    ),
+    "granitemoe": ("granitemoe", _MULTIPLIERS | _EXPERTS | {"logits_scaling": 2.0, "intermediate_size": 37}),
+    "granitemoeshared": ("granitemoeshared", _MULTIPLIERS | _EXPERTS | {"shared_intermediate_size": 70}),
     "ministral": ("ministral", _ALTERNATING | {"head_dim": 16}),
     "ministral3": ("ministral3", {"rope_parameters": _GROWING, "head_dim": 32}),
     "olmo": ("olmo", {"eos_token_id": 2, "clip_qkv": 1.5}),
     "olmo3": ("olmo3", _ALTERNATING | {"eos_token_id": 2, "num_key_value_heads": 3, "rope_scaling": YARN}),
+    "olmoe": (
+        "olmoe",
+        {"num_experts": 7, "num_experts_per_tok": 3, "clip_qkv": 1.5, "eos_token_id": 2},
+    ),
+    "qwen2moe": (
+        "qwen2_moe",
+        {"num_experts": 5, "num_experts_per_tok": 2, "mlp_only_layers": [1]}
+        | {"moe_intermediate_size": 70, "shared_expert_intermediate_size": 130},
+    ),
 }
 
 _DELTA_NET = {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 20}
@@ -101,10 +126,24 @@ _DELTA_NET |= {"linear_value_head_dim": 44, "head_dim": 32}
 _DELTA_NET |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 22, "mamba_chunk_size": 32, "mamba_proj_bias": True}
 _MAMBA |= {"layer_types": _DELTA_NET["layer_types"], "shared_intermediate_size": 100, "logits_scaling": 2.0}
+_MIXTURE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 70}
+_SHARING = _MIXTURE | {"shared_expert_intermediate_size": 130}
 HYBRID_FAMILIES = {
     "granite4": ("granitemoehybrid", _MAMBA | _MULTIPLIERS | {"num_local_experts": 0}),
+    "granite4-moe": ("granitemoehybrid", _MAMBA | _MULTIPLIERS | _EXPERTS),
     "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 50, "conv_bias": True}),
+    "lfm2-moe": (
+        "lfm2_moe",
+        _MIXTURE
+        | {
+            "layer_types": ["conv", "full_attention", "conv"],
+            "num_dense_layers": 1,
+            "routed_scaling_factor": 1.5,
+        },
+    ),
     "qwen3.5": ("qwen3_5_text", _DELTA_NET),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA_NET | _SHARING),
+    "qwen3-next": ("qwen3_next", _DELTA_NET | _SHARING | {"mlp_only_layers": [1]}),
 }
 
 
@@ -125,5 +164,36 @@ def save_tiny_model(folder, family, **overrides):
         for name, value in model.named_buffers():
             if name.endswith("layer_scalar"):
                 value.uniform_(0.5, 1.5)
+        _keep_routers_from_ties(model)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100KB" if family == "llama3" else "1GB")
     return folder
+
+
+def _keep_routers_from_ties(model):
+    """Rounding would settle a near tie either way, and change the logits as much as a mistake does.
+
+    So routers look mostly at the first dimensions, where each token has evenly spaced values in an order of
+    its own, and layers add little.
+    """
+    named = dict(model.named_parameters()) | dict(model.named_buffers())
+    routers = [
+        value for name, value in named.items() if re.search(r"\.(gate|router|router.proj).weight", name)
+    ]
+    if not routers:
+        return
+    count, hidden = routers[0].shape
+    table = model.get_input_embeddings().weight
+    table[:, :count] = torch.rand(len(table), count).argsort() / (count - 1) - 0.5
+    for router in routers:
+        router *= 0.01
+        router[torch.randperm(count), range(count)] = 3
+    for name, value in named.items():
+        if re.search(r"(o_proj|out_proj|down_proj|w2|output_linear)([._](weight|bias))?$", name):
+            by_input = model.config.model_type == "gpt_oss" or value.ndim < 3
+            value.transpose(0, 0 if name.endswith(".weight") else -1 if by_input else 1)[:count] *= 0.01
+        elif value.shape == (hidden,) and re.search(r"norm|router.scale", name):
+            value[:count] = 1
+        elif name.endswith("router.bias"):
+            value.uniform_(-0.1, 0.1)
+        elif name.endswith("expert_bias"):  # beyond the range of a sigmoid, or nothing
+            value.zero_()[torch.randperm(count)[:2]] = torch.tensor([2.0, -2.0])

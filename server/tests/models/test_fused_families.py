@@ -15,7 +15,7 @@ from text_generation_server.models.fused.families import why_not_fused
 
 SEQUENCES = comparing.SEQUENCES[3:]  # for shorter ones, transformers takes LongRoPE's short factors
 BEST = available_isas()[0]
-FAMILIES = sorted((STOCK_FAMILIES | SAFETENSORS_FAMILIES).keys() - {"mixtral", "qwen3moe"})
+FAMILIES = sorted(STOCK_FAMILIES | SAFETENSORS_FAMILIES)
 
 
 @pytest.fixture(scope="module")

@@ -134,6 +134,42 @@ class Program:
         `loras` has what each adapter adds to the products of its spans' rows.
         """
 
+    def route(
+        self,
+        logits: _Floats,
+        chosen: int,
+        scales: _Floats,
+        *,
+        normalized: bool,
+        sigmoid: bool = False,
+        bias: _Floats | None = None,
+    ) -> None:
+        """Choose each token's experts, for the next two calls. See `Router` in ops.h.
+
+        Each choice gets a slot: a row in buffers that have `chosen` times as many as the others.
+        """
+
+    def linear_by_expert(
+        self,
+        input: _Activations,
+        layers: Sequence[tuple[_Packed, _Floats | None]],
+        output: _Floats | _Activations,
+        *,
+        gate: str | None = None,
+        clamp: tuple[float, float] | None = None,
+    ) -> None:
+        """Like `linear`, into slots. With a gate it reads the tokens' rows, and without one slots."""
+
+    def mix(
+        self,
+        products: _Floats,
+        width: int,
+        output: _Floats,
+        shared: Sequence[_Floats] = (),
+        shared_gate: _Floats | None = None,
+    ) -> None:
+        """Add up each token's slots. See `Mix` in ops.h."""
+
     def attention(
         self,
         qkv: _Floats,

@@ -9,6 +9,7 @@ namespace {
 #include "bindings/linear.h"
 #include "bindings/recurrent.h"
 #include "bindings/rows.h"
+#include "bindings/experts.h"
 
 template <class T>
 void pack_columns(Runtime& runtime, const py::array_t<T, py::array::c_style>& weights, const Matrix& matrix,
@@ -138,6 +139,7 @@ PYBIND11_MODULE(_native, module) {
   ProgramClass program(module, "Program", py::module_local());
   program.def("run", &run_step).def("timings", [](const CheckedProgram& p) { return p.program.timings(); });
   bind_attention(program);
+  bind_experts(program);
   bind_linear(program);
   bind_recurrent(module, program);
   bind_rows(program);

@@ -93,7 +93,12 @@ struct Matrix {
 constexpr int scales_at(int pairs) { return round_up(pairs, 16); }
 
 // What a gate goes through before it multiplies its value. GELU is the approximation by tanh.
-enum Gate { NO_GATE, SILU, GELU };
+enum Gate { NO_GATE, SILU, GELU, CLAMPED };
+
+// gpt-oss's gate: x * sigmoid(slope * x) * (value + 1), where x and the value's size are at most `limit`.
+struct Clamp {
+  float slope, limit;
+};
 
 struct Linear {
   Rows input;  // activations
@@ -104,6 +109,7 @@ struct Linear {
   float softcap;      // outputs become softcap * tanh(output / softcap); 0 for none
   Rows needed;        // or null; a byte for each NEED_COLUMNS columns, 0 where the row may go without them
   Rows rounded;       // the input as integers, if the weights are
+  Clamp clamp;        // for a CLAMPED gate
 };
 
 constexpr int LORA_STRIP = 16;  // ranks that are packed together
@@ -140,6 +146,30 @@ struct Gating {
   int width;
   Gate gate;
   Rows output;  // activations
+};
+
+// A token goes to the experts of the best scores, which are the softmax of its logits or their sigmoids.
+struct Router {
+  Rows logits;
+  int experts, chosen;
+  bool sigmoid;
+  bool normalized;      // the scores of the chosen are divided by their sum
+  const float* bias;    // or null; added to the sigmoids, but only to choose
+  const float* scales;  // of each expert's output, beside its score
+};
+
+struct Choice {
+  int expert, slot;  // see runtime/routing.h
+  float weight;
+};
+
+// output = sigmoid(shared_gate) * sum of shared + the weighted sum of a token's products
+struct Mix {
+  Rows products;  // by slot
+  int width;      // of whole vectors
+  std::vector<Rows> shared;
+  Rows shared_gate;  // or null
+  Rows output;
 };
 
 struct Embed {
@@ -316,6 +346,7 @@ struct Isa {
   float (*sum_squares)(const float* values, int width);
   void (*norm_share)(const NormShare&, int row);
   void (*gate)(const Gating&, int row);
+  void (*mix)(const Mix&, const Choice*, int count, int row);
   void (*store_keys_values)(const Attention&, const Piece&, int kv_head);
   void (*attend)(const Attention&, const Piece&, int kv_head);
   void (*convolve)(const Convolution&, const Sequence&, int part);

@@ -90,6 +90,12 @@ class Loader:
         loras = self.loras.pack([(name, self._stored(name, 0, rows)) for name, rows in parts], join)
         return Linear(weights, pad_outputs(join(biases)) if biases else None, loras, [n for n, _ in parts])
 
+    def unquantized(self, names: Sequence[str]) -> Linear:
+        """Whole, for a router: rounding its weights or inputs to 8 bits would change its choices."""
+        weights = self._counted(self.matrices.pack_unquantized([f"{name}.weight" for name in names]))
+        biases = [self.checkpoint.vector(f"{n}.bias") for n in names if f"{n}.bias" in self.checkpoint]
+        return Linear(weights, pad_outputs(np.concatenate(biases)) if biases else None)
+
     def side_by_side(self, parts: Sequence[Part]) -> dict[int, Linear]:
         """By first output. There are several if the parts' formats differ."""
         linears, first = {}, 0

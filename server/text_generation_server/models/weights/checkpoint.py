@@ -16,9 +16,11 @@ from text_generation_proto.launch import StartupError
 from text_generation_server.models.gguf.file import is_gguf
 from text_generation_server.models.language_half import LANGUAGE_NAMES
 from text_generation_server.models.quantization import read_scheme
+from text_generation_server.models.weights.experts import by_expert
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
-from text_generation_server.models.weights.layouts import FLOATS, Layout, Stored, find_layout, is_quantized
+from text_generation_server.models.weights.layouts import FLOATS, Layout, find_layout, is_quantized
 from text_generation_server.models.weights.quantized import Index, Quantized, as_index, corrupt
+from text_generation_server.models.weights.stored import Stored, list_file
 
 logger = logging.getLogger(__name__)
 
@@ -140,13 +142,10 @@ def _list_tensors(folder: Path) -> dict[str, Stored]:
     tensors = {}
     for path in _weight_files(folder):
         try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    tensor = file.get_slice(key)
-                    tensors[own_name(key)] = Stored(path, key, tensor.get_dtype(), tuple(tensor.get_shape()))
+            tensors |= {own_name(stored.key): stored for stored in list_file(path)}
         except (OSError, SafetensorError) as error:
             raise StartupError(f"cannot read {path}: {error}") from error
-    return tensors
+    return by_expert(tensors) | tensors
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -2,35 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import safe_open
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.quantization import Scheme
 from text_generation_server.models.weights.quantized import Index, Quantized, as_index, corrupt, unpack
+from text_generation_server.models.weights.stored import Stored
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 _BYTES = {"I8": "INT8", "F8_E4M3": "FP8", "F8_E5M2": "FP8_E5M2"}
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where a word has each of its eight outputs
-
-
-class Stored(NamedTuple):
-    path: Path
-    key: str
-    dtype: str
-    shape: tuple[int, ...]
-
-    def read(self) -> torch.Tensor:
-        # The tensor is a mapping of the file, so only what is used is ever read; and as each tensor has
-        # its own mapping, the pages leave this process when the tensor does.
-        with safe_open(self.path, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(self.key)
-        return tensor
 
 
 class Layout(ABC):

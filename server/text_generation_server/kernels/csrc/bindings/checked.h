@@ -93,6 +93,7 @@ struct CheckedProgram {
   Program program;
   std::vector<py::array> arrays;
   int adapters = INT_MAX;
+  int experts = 0, chosen = 0;  // of the last router
   py::ssize_t most_rows = INT_MAX, blocks = INT_MAX, window_blocks = INT_MAX;
   py::ssize_t slots = INT_MAX, most_drafted = INT_MAX;  // as long as there is no recurrent kernel
 };

@@ -9,6 +9,12 @@ INLINE Floats gated(Gate gate, Floats x, Floats value) {
   return times_sigmoid(x, gate == GELU ? x * fma(x * x, splat(0.07135482f), splat(1.59576912f)) : x) * value;
 }
 
+INLINE Floats gated(Clamp clamp, Floats x, Floats value) {
+  const Floats limit = splat(clamp.limit);
+  x = smaller(limit, x);
+  return times_sigmoid(x, x * clamp.slope) * (larger(-limit, smaller(limit, value)) + 1.0f);
+}
+
 // limit * tanh(x), from 2x.
 INLINE Floats capped(Floats twice, float limit) {
   const Floats small = exp(smaller(twice, -twice)), size = limit * (1.0f - small) / (1.0f + small);

@@ -30,6 +30,7 @@
 #include "block_linear.h"
 #include "linear.h"
 #include "lora.h"
+#include "experts.h"
 #include "norm.h"
 #include "hadamard.h"
 #include "kv_store.h"
@@ -45,7 +46,7 @@
 constexpr Isa describe(const char* name) {
   return {name, LANES, PANEL_COLUMNS, GROUP_PANELS * PANEL_COLUMNS, sizeof(Activation), FULL_STORAGE,
           pack_column, pack_blocks, span_bytes, round_inputs, linear, shrink, adapted_linear, embed,
-          add_norm, sum_squares, norm_share, gate,
+          add_norm, sum_squares, norm_share, gate, mix,
           store_keys_values, attend,
           convolve, prepare_scan, scan, gated_norm,
           mask, temperature, top_k, top_p, min_p, typical_p, pick, best,

@@ -4,7 +4,8 @@
 OUT_OF_LINE void write_through_function(const Linear& op, int row, int column, const Floats* sums, int vectors) {
   if (op.gate) {
     Activation* out = op.output.row<Activation>(row) + column / 2;
-    for (int v = 0; v < vectors; v += 2) store(out + v / 2 * LANES, gated(op.gate, sums[v], sums[v + 1]));
+    for (int v = 0; v < vectors; v += 2, out += LANES)
+      store(out, op.gate == CLAMPED ? gated(op.clamp, sums[v], sums[v + 1]) : gated(op.gate, sums[v], sums[v + 1]));
   } else {
     float* out = op.output.row<float>(row) + column;
     for (int v = 0; v < vectors; ++v) store(out + v * LANES, capped(sums[v] * (2 / op.softcap), op.softcap));

@@ -54,6 +54,25 @@ void Program::gate(const Gating& op) {
   add_for_each_row("gate", [this, op](int row) { isa().gate(op, row); });
 }
 
+int Program::input_bytes(const Matrix& weights) const {
+  const int pairs = weights.pairs(), chunk_bytes = 4 * (scales_at(pairs) + ceil_div(pairs, CHUNK_PAIRS));
+  if (weights.storage == BFLOAT16) return 2 * pairs * isa().activation_size;
+  const int span_bytes = weights.spans() * isa().span_bytes(weights.storage);
+  // An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
+  return 64 * (ceil_div(is_quantized(weights.storage) ? span_bytes : chunk_bytes, 64) | 1);
+}
+
+int Program::rows_in_block(int input_bytes) { return std::max(48, ROW_BLOCK_BYTES / std::max(1, input_bytes)); }
+
+// Null if the weights multiply activations as they are.
+Rows Program::rounded_inputs(const Matrix& weights, int most_tokens) {
+  if (weights.storage == BFLOAT16) return {};
+  const int lines = input_bytes(weights) / 64;
+  auto& memory = rounded_[{lines, most_tokens}];
+  if (!memory) memory.reset(new CacheLine[size_t(lines) * most_tokens]);
+  return {reinterpret_cast<char*>(memory.get()), size_t(lines) * 64};
+}
+
 // One phase rounds the inputs, if the weights are integers, and shrinks them for the adapters.
 void Program::prepare_inputs(const Linear& op, const Loras& loras, int strips) {
   const auto rounding = [view = view_, rounds = op.rounded.data != nullptr] {
@@ -69,16 +88,7 @@ void Program::prepare_inputs(const Linear& op, const Loras& loras, int strips) {
 }
 
 void Program::linear(Linear op, int most_tokens, Loras loras) {
-  int row_bytes = std::max(1, 2 * op.weights.pairs() * isa().activation_size);
-  if (op.weights.storage != BFLOAT16) {
-    // An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
-    const int pairs = op.weights.pairs(), chunk_bytes = 4 * (scales_at(pairs) + ceil_div(pairs, CHUNK_PAIRS));
-    const int span_bytes = op.weights.spans() * isa().span_bytes(op.weights.storage);
-    const int lines = ceil_div(is_quantized(op.weights.storage) ? span_bytes : chunk_bytes, 64) | 1;
-    auto& memory = rounded_[{lines, most_tokens}];
-    if (!memory) memory.reset(new CacheLine[size_t(lines) * most_tokens]);
-    op.rounded = {reinterpret_cast<char*>(memory.get()), size_t(row_bytes = lines * 64)};
-  }
+  op.rounded = rounded_inputs(op.weights, most_tokens);
   int strips = 0;
   for (const Lora& lora : loras.by_adapter) strips = std::max(strips, lora.strips);
   if (strips) {
@@ -89,7 +99,7 @@ void Program::linear(Linear op, int most_tokens, Loras loras) {
   }
   if (op.rounded.data || strips) prepare_inputs(op, loras, strips);
   const int groups = op.weights.panels * isa().panel_columns / isa().group_columns;
-  const int most_rows = std::max(48, ROW_BLOCK_BYTES / row_bytes);
+  const int most_rows = rows_in_block(input_bytes(op.weights));
   add(op.needed.data ? "head" : "linear", [=, view = view_] { return ceil_div(view->tokens.size(), most_rows) * groups; },
       [this, op, loras, groups, most_rows, view = view_](int task) {
         // Blocks are cut at multiples of 12 rows, so that only the last has tiles that aren't full.

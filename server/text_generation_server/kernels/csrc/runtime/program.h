@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 
+#include "routing.h"
 #include "runtime.h"
 
 namespace tgs {
@@ -31,6 +32,11 @@ class Program {
   void norm_share(const NormShare& op);
   void gate(const Gating& op);
   void linear(Linear op, int most_tokens, Loras loras = {});
+  // The next two work on the choices of the last `route`.
+  void route(const Router& op, int most_tokens);
+  // Writes a row for each slot, and reads one for each token or slot.
+  void linear_by_expert(std::vector<Linear> experts, bool reads_tokens, int most_tokens);
+  void mix(const Mix& op);
   void attention(const Attention& op);
   void convolution(const Convolution& op);
   void scan(const Scan& op);
@@ -52,6 +58,9 @@ class Program {
   void prepare_inputs(const Linear& op, const Loras& loras, int strips);
   void add_for_each_row(const char* name, std::function<void(int)> run);
   void add_recurrent(const char* name, const Slots& slots, int parts, std::function<void(const Sequence&, int)> run);
+  int input_bytes(const Matrix& weights) const;  // of a row, as the tiles read it
+  static int rows_in_block(int input_bytes);
+  Rows rounded_inputs(const Matrix& weights, int most_tokens);
 
   Runtime& runtime_;
   Step step_, kept_;           // the second has only the wanted rows, and no `sequences`
@@ -59,6 +68,7 @@ class Program {
   std::vector<std::function<int()>> count_tasks_;
   std::map<std::pair<int, int>, std::unique_ptr<CacheLine[]>> rounded_;  // one buffer of each shape
   std::map<std::pair<int, int>, std::unique_ptr<CacheLine[]>> shrunk_;   // likewise
+  Routing routing_;
   std::vector<Phase> phases_;
   std::vector<const char*> names_;
   std::vector<Clock::time_point> times_{1};  // the start of the last step, then the end of each phase

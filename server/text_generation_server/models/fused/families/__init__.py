@@ -6,10 +6,10 @@ Those would say the same, but importing one takes over 100 MB.
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.fused.architecture import Architecture
-from text_generation_server.models.fused.families import dense, gemma, hybrid
+from text_generation_server.models.fused.families import dense, experts, gemma, hybrid
 from text_generation_server.models.fused.families.layer import Family, Unsupported
 
-FAMILIES: dict[str, Family] = dense.FAMILIES | gemma.FAMILIES | hybrid.FAMILIES
+FAMILIES: dict[str, Family] = dense.FAMILIES | experts.FAMILIES | gemma.FAMILIES | hybrid.FAMILIES
 
 
 def why_not_fused(source: ModelConfig) -> str | None:

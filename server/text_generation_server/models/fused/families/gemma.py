@@ -5,7 +5,10 @@ from typing import Any
 
 from text_generation_server.models.fused.architecture import Block, Sublayer
 from text_generation_server.models.fused.blocks.attention import Attention
+from text_generation_server.models.fused.blocks.experts import MlpAndExperts
 from text_generation_server.models.fused.blocks.layer_inputs import LayerEmbeddings, LayerInput
+from text_generation_server.models.fused.blocks.mlp import Mlp
+from text_generation_server.models.fused.families.experts import experts, router
 from text_generation_server.models.fused.families.layer import (
     Family,
     Layer,
@@ -49,8 +52,6 @@ def _gemma3(layer: Layer) -> list[Sublayer]:
 
 def _gemma4(layer: Layer) -> list[Sublayer]:
     config = layer.config
-    if getattr(config, "enable_moe_block", False):
-        raise Unsupported("it has experts")
     attention = _attention(layer, scale=1.0, norms=layer.head_norms(), value_norm=True)
     if config.attention_k_eq_v and layer.kind != "sliding_attention":
         attention = replace(attention, projections=("q_proj", "k_proj", "k_proj"))
@@ -61,8 +62,21 @@ def _gemma4(layer: Layer) -> list[Sublayer]:
         attention = replace(attention, keys_from=f"model.layers.{alike[-1]}.self_attn")
         size *= 2 if config.use_double_wide_mlp else 1
     mlp = layer.mlp(size=size, activation=config.hidden_activation)
-    *sublayers, last = _with_layer_input(layer, _sandwich(layer, attention, mlp))
+    feed_forward = _with_experts(layer, mlp) if getattr(config, "enable_moe_block", False) else mlp
+    *sublayers, last = _with_layer_input(layer, _sandwich(layer, attention, feed_forward))
     return [*sublayers, replace(last, scalar=f"{layer.name}.layer_scalar")]
+
+
+def _with_experts(layer: Layer, mlp: Mlp) -> Block:
+    config, scales = layer.config, f"{layer.name}.router.per_expert_scale"
+    gate = router(layer, "router.proj", config.num_experts, config.top_k_experts, scales=scales)
+    return MlpAndExperts(
+        mlp,
+        experts(layer, gate, config.moe_intermediate_size, "experts", config.hidden_activation),
+        (layer.norm("post_feedforward_layernorm_1"), layer.norm("post_feedforward_layernorm_2")),
+        layer.norm("pre_feedforward_layernorm_2"),
+        f"{layer.name}.router.scale",
+    )
 
 
 def _with_layer_input(layer: Layer, sublayers: list[Sublayer]) -> list[Sublayer]:

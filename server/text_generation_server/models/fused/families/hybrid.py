@@ -9,6 +9,12 @@ from text_generation_server.models.fused.blocks.attention import Rope
 from text_generation_server.models.fused.blocks.convolution import Convolution, GatedConvolution
 from text_generation_server.models.fused.blocks.linear_attention import DeltaNet, Mamba2
 from text_generation_server.models.fused.families.dense import granite_ends
+from text_generation_server.models.fused.families.experts import (
+    granite_feed_forward,
+    lfm2_experts,
+    qwen_experts,
+    qwen_feed_forward,
+)
 from text_generation_server.models.fused.families.layer import (
     Family,
     Layer,
@@ -68,6 +74,12 @@ def _lfm2_mlp(layer: Layer) -> Block:
     return layer.mlp("feed_forward", ("w1", "w3", "w2"), size, "silu")
 
 
+def _lfm2_mlp_or_experts(layer: Layer) -> Block:
+    if layer.index < layer.config.num_dense_layers:
+        return layer.mlp("feed_forward", ("w1", "w3", "w2"), activation="silu")
+    return lfm2_experts(layer)
+
+
 def _lfm2(feed_forward: Callable[[Layer], Block]) -> Family:
     return Family(
         lambda layer: [
@@ -100,16 +112,15 @@ def _granite_mixer(layer: Layer) -> Block:
 
 def _granite(layer: Layer) -> list[Sublayer]:
     config = layer.config
-    if config.num_local_experts:
-        raise Unsupported("the model has experts")
-    mlp = layer.mlp(
-        "shared_mlp", ("input_linear", "input_linear", "output_linear"), config.shared_intermediate_size
-    )
-    return layer.pre_norm(_granite_mixer(layer), mlp, config.residual_multiplier)
+    feed_forward = granite_feed_forward(layer, config.shared_intermediate_size)
+    return layer.pre_norm(_granite_mixer(layer), feed_forward, config.residual_multiplier)
 
 
 FAMILIES = {
     "granitemoehybrid": Family(_granite, ends=granite_ends),
     "lfm2": _lfm2(_lfm2_mlp),
+    "lfm2_moe": _lfm2(_lfm2_mlp_or_experts),
+    "qwen3_5_moe_text": _qwen(qwen_experts),
     "qwen3_5_text": _qwen(Layer.mlp),
+    "qwen3_next": _qwen(qwen_feed_forward, interleaved=True),
 }
