@@ -14,7 +14,9 @@ SEQUENCES = tuple(tuple(_rng.choices(range(100), k=length)) for length in (1, 16
 
 @functools.cache
 def reference(folder, sequences, dtype):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
     with torch.no_grad():
         return torch.cat([model(torch.tensor([tokens])).logits[0] for tokens in sequences]).float().numpy()
 
