@@ -143,4 +143,6 @@ def _describe(context: AppContext) -> dict[str, Any]:
         "tool_format": context.chat.format.tools.name,
         "max_batch_prefill_tokens": settings.max_batch_prefill_tokens,
         "max_batch_total_tokens": model.blocks * model.block_tokens,
+        "max_batch_window_tokens": model.window_blocks * model.block_tokens or None,
+        "state_slots": model.slots or None,
     }

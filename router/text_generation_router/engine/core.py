@@ -51,7 +51,7 @@ class EngineCore:
         return time.monotonic() - self._slow_began_at if self._slow_prepares.locked() else 0
 
     def load(self) -> EngineLoad:
-        cache = self._scheduler.cache
+        cache, windows, states = self._scheduler.cache, self._scheduler.windows, self._scheduler.states
         running = [
             each for each in self._scheduler.running if each.id in self._scheduled
         ]  # none once stopped
@@ -62,6 +62,11 @@ class EngineCore:
             computed_tokens=sum(each.computed for each in running),
             blocks=cache.allocator.blocks,
             block_tokens=cache.block_tokens,
+            used_window_blocks=windows.pool.allocator.blocks - windows.pool.available if windows else 0,
+            window_blocks=windows.pool.allocator.blocks if windows else 0,
+            slots=states.pool.allocator.blocks if states else 0,
+            most_running=states.most_running if states else 0,
+            snapshots=len(states.pool.by_serial) if states else 0,
         )
 
     async def run(self) -> None:

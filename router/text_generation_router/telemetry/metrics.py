@@ -18,6 +18,20 @@ class EngineLoad(NamedTuple):
     computed_tokens: int
     blocks: int
     block_tokens: int
+    used_window_blocks: int = 0
+    window_blocks: int = 0
+    slots: int = 0
+    most_running: int = 0  # of those
+    snapshots: int = 0
+
+    @property
+    def usage(self) -> float:
+        """Of whichever is nearest to keeping a request waiting."""
+        return max(
+            self.used_blocks / self.blocks,
+            self.used_window_blocks / self.window_blocks if self.window_blocks else 0,
+            self.running / self.most_running if self.slots else 0,
+        )
 
 
 class Metrics:
@@ -94,9 +108,16 @@ class Metrics:
             # Kubernetes' inference gateways read these names unless they are told others.
             ("vllm:num_requests_waiting", "Waiting requests", model, load.waiting),
             ("vllm:num_requests_running", "Running requests", model, load.running),
-            ("vllm:kv_cache_usage_perc", "The share of blocks in use", model, load.used_blocks / load.blocks),
+            ("vllm:kv_cache_usage_perc", "The share of the cache in use", model, load.usage),
             ("vllm:cache_config_info", "The shape of the KV cache", cache, 1),
         ]
+        if load.window_blocks:
+            used, room = load.used_window_blocks * load.block_tokens, load.window_blocks * load.block_tokens
+            gauges.append(("tgi_window_cache_tokens", "Room that requests hold in windowed layers", {}, used))
+            gauges.append(("tgi_window_cache_max_tokens", "Room in windowed layers", {}, room))
+        if load.slots:
+            gauges.append(("tgi_state_slots", "Room for states of recurrent layers", {}, load.slots))
+            gauges.append(("tgi_state_snapshots", "States that the prefix cache keeps", {}, load.snapshots))
         for name, meaning, labels, value in gauges:
             lines += heading(name, "gauge", meaning), sample(name, labels, value)
         return "\n".join([*lines, ""])

@@ -43,6 +43,16 @@ def idle_counts(capacity: Capacity, weight_bytes: int) -> PerPool:
     return PerPool(blocks, blocks, weight_bytes // 2 // sizes.slots if sizes.slots else 0)
 
 
+def describe(capacity: Capacity) -> str:
+    counts = capacity.counts
+    text = f"{counts.blocks * BLOCK_TOKENS} tokens"
+    if capacity.window:
+        text += f" ({counts.window_blocks * BLOCK_TOKENS} in layers with a window of {capacity.window})"
+    if counts.slots:
+        text += f" and {counts.slots} recurrent states of {capacity.sizes.slots / 1e6:.3g} MB a shard"
+    return text
+
+
 def _least_window_blocks(window: int) -> int:
     return -(-window // BLOCK_TOKENS) + 1 + _CHUNK_BLOCKS
 

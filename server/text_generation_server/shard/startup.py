@@ -27,7 +27,7 @@ from text_generation_server.models.backends import (
     start_runtime,
     weight_type,
 )
-from text_generation_server.models.capacity import idle_counts
+from text_generation_server.models.capacity import describe, idle_counts
 from text_generation_server.models.config import ModelConfig, read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.generation_config import sampling_defaults
@@ -113,6 +113,8 @@ def load_shard(settings: ShardSettings) -> ShardService:
         "Shard %d is loaded: %s backend, %s, %s kernels, %d thread(s)",
         *(settings.rank, info.backend, info.dtype, info.kernels, settings.shard_threads),
     )
+    if settings.rank == 0:
+        logger.info("The cache holds %s", describe(decoder.capacity))
     service = ShardService(info, ModelRunner(decoder), sampler, images)
     if joined:
         service.greeting = pb.Greeting(

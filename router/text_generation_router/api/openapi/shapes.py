@@ -285,3 +285,5 @@ class Info(TypedDict):
     tool_format: str
     max_batch_prefill_tokens: int
     max_batch_total_tokens: int
+    max_batch_window_tokens: int | None
+    state_slots: int | None
