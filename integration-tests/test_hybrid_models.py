@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TEXT = "Grace Brewster Hopper of New York City wrote the first compiler for the Remington Rand company. "
 GRAMMAR = {"type": "regex", "value": r"([ab] is the name of a thing; ){6}"}
-LOOPING = {"repetition_penalty": 0.2}  # so that n-grams guess right
+# Two words that mostly take turns, so that n-grams mostly guess right.
+LOOPING = {"logit_bias": {"260": 100, "282": 100}, "frequency_penalty": 2}
 BUDGETS = ["--max-batch-prefill-tokens", 24, "--max-batch-total-tokens", 320]
 SLOW = pytest.mark.slow
 

@@ -82,6 +82,8 @@ class PrefixCache:
     def grow(self, table: BlockTable, tokens: int) -> bool:
         """Extend `table` to hold `tokens`, or leave it is and return False."""
         missing = self.blocks_for(tokens) - len(table.blocks)
+        if missing <= 0:
+            return True
         if missing > self.available:
             return False
         for _ in range(missing):

@@ -199,11 +199,11 @@ class Scheduler:
             budget = min(budget, windows.grow(window, wanted, spare=later) - start)
         end = sequence.computed = min(start + budget, len(known))
         self.cache.publish(table, known, end)
-        draft = sequence.draft[: start + budget - end]
-        # A guess is not worth a block that another sequence may need.
-        spare = self.cache.available > len(self._running) + self.cache.blocks_for(len(draft))
-        if draft and not (spare and self.cache.grow(table, end + len(draft))):
-            del draft[len(table.blocks) * self.cache.block_tokens - end :]
+        if draft := sequence.draft[: start + budget - end]:
+            # A guess is not worth a block that another sequence may need.
+            spare = self.cache.available > len(self._running) + self.cache.blocks_for(len(draft))
+            if not (spare and self.cache.grow(table, end + len(draft))):
+                del draft[len(table.blocks) * self.cache.block_tokens - end :]
         sequence.announced = len(table.blocks)
         return Slice(
             id=sequence.id,
