@@ -79,7 +79,7 @@ def logits_of(decoder, sequences, seed, longest_chunk=40, adapters=None):
     return [np.stack(rows) for rows in results]
 
 
-def _run_rank(rank, ranks, rendezvous, jobs):
+def _run_rank(rank, ranks, rendezvous, jobs, load):
     torch.set_num_threads(1)
     group = RankGroup(rank, ranks, rendezvous)
     results = []
@@ -90,7 +90,7 @@ def _run_rank(rank, ranks, rendezvous, jobs):
     return results if rank == 0 else None
 
 
-def run_sharded(ranks, jobs):
+def run_sharded(ranks, jobs, load=load):
     """For each (folder, isa, sequences, seeds), rank 0's `logits_of` under each seed.
 
     A job may go on with the folders of adapters, and each sequence's adapter.
@@ -99,7 +99,7 @@ def run_sharded(ranks, jobs):
     context.set_forkserver_preload(["transformers.models.llama.modeling_llama"])
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, context) as pool:
         rendezvous = Path(folder) / "rendezvous"
-        futures = [pool.submit(_run_rank, rank, ranks, rendezvous, jobs) for rank in range(ranks)]
+        futures = [pool.submit(_run_rank, rank, ranks, rendezvous, jobs, load) for rank in range(ranks)]
         try:
             return [future.result(timeout=300) for future in futures][0]  # noqa: RUF015
         except BaseException:

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from fake_device import Tape, reads_values
+from tiny_adapters import peft_logits, save_adapter, stock_model
 from transformers import AutoModelForCausalLM
 
 from benchmarks.tiny_configs import save_tiny
@@ -81,10 +82,10 @@ def kernel(monkeypatch):
     monkeypatch.setattr(paged_triton, "paged_attention", static_attention)
 
 
-def load(folder, gpu, sizes=(1, 4, 8), group=None, cache_tokens=None):
+def load(folder, gpu, sizes=(1, 4, 8), group=None, cache_tokens=None, **more):
     group = group or RankGroup(0, 1, folder)
     options = {"dtype": torch.float32, "step_tokens": 26, "cache_tokens": cache_tokens, "graph_sizes": sizes}
-    return CudaDecoder(read_config(folder), gpu, group, **options)
+    return CudaDecoder(read_config(folder), gpu, group, **options, **more)
 
 
 def warnings_in(caplog):
@@ -206,3 +207,15 @@ def test_a_gpu_that_torch_cannot_use_is_refused():
 def test_free_memory_is_within_the_fraction(fraction, free):
     with cuda_with(mem_get_info=(600, 1000), memory_reserved=100):
         assert Gpu(1, fraction).free_bytes() == free
+
+
+def test_a_step_with_an_adapter_runs_outside_the_graphs(folder, tmp_path):
+    save_adapter(stock_model(folder), tmp_path, target_modules=["v_proj", "down_proj"])
+    decoder = load(folder, gpu := FakeGpu(), adapter_folders={"mine": tmp_path})
+    texts, replays = [[5, 6, 7], [8, 9]], gpu.replays
+    expected = list(map(torch.tensor, peft_logits(stock_model(folder), [tmp_path], texts, [0, 1])))
+    spans = [Span(0, text, [n], adapter=n) for n, text in enumerate(texts)]
+    torch.testing.assert_close(decoder.forward(spans, range(5)), torch.cat(expected), atol=1e-4, rtol=0)
+    assert gpu.replays == replays
+    torch.testing.assert_close(decoder.forward(spans[:1], range(3)), expected[0], atol=1e-4, rtol=0)
+    assert gpu.replays == replays + 1

@@ -55,7 +55,7 @@ def assert_within_bfloat16_rounding(logits, folder, folders):
         assert np.abs(ours - right).mean() <= 1.2 * np.abs(theirs - right).mean()
 
 
-@pytest.mark.parametrize("family", ["llama-biases", "llama-narrow", "phi3", "granite", "gemma4"])
+@pytest.mark.parametrize("family", ["llama-biases", "llama-narrow", "phi3", "granite", "qwen3.5"])
 def test_mixed_steps_agree_with_peft(adapted, family):
     folder, folders = adapted(family)
     logits = logits_of(load(folder, BEST, 1, adapters=folders), SEQUENCES, 0, adapters=ADAPTERS)

@@ -130,6 +130,7 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
             cache_tokens=settings.max_batch_total_tokens,
             graph_sizes=settings.cuda_graphs or [],
             most_drafted=settings.speculate,
+            adapter_folders=settings.adapter_folders,
         )
 
     from text_generation_server.models.hf.decoder import HfDecoder
@@ -145,4 +146,5 @@ def load_decoder(backend: Backend, config: ModelConfig, settings: ShardSettings,
         quantize=settings.quantize,
         int8_cache=settings.kv_cache_dtype == "int8",
         most_drafted=settings.speculate,
+        adapter_folders=settings.adapter_folders,
     )

@@ -1,7 +1,7 @@
 """A stock model on a GPU: the Triton kernel, a KV pool in the memory that is left, and graphs."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ class CudaDecoder(HfDecoder):
         cache_tokens: int | None,
         graph_sizes: Sequence[int],
         most_drafted: int = 0,
+        adapter_folders: Mapping[str, str] | None = None,
     ) -> None:
         self._gpu = gpu
         self._graph_sizes = {min(size, step_tokens) for size in graph_sizes}
@@ -51,13 +52,15 @@ class CudaDecoder(HfDecoder):
             step_tokens=step_tokens,
             cache_tokens=cache_tokens,
             most_drafted=most_drafted,
+            adapter_folders=adapter_folders,
         )
 
     def forward(
         self, spans: Sequence[Span], wanted: Sequence[int], embedded: Embedded | None = None
     ) -> torch.Tensor:
         self._gpu.enter()
-        if spans and not embedded and (logits := self.graphs.replay(spans, wanted)) is not None:
+        is_plain = not embedded and not any(span.adapter for span in spans)  # as the graphs were captured
+        if spans and is_plain and (logits := self.graphs.replay(spans, wanted)) is not None:
             return logits
         return super().forward(spans, wanted, embedded)
 

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +21,13 @@ from text_generation_server.models.hf.attention import Attend, PagedAttention, l
 from text_generation_server.models.hf.attention_metadata import AttentionMetadata, build_metadata
 from text_generation_server.models.hf.attention_probe import probe_attention
 from text_generation_server.models.hf.loading import is_quantized, load_for_packing, load_model
+from text_generation_server.models.hf.lora import Loras
 from text_generation_server.models.hf.mixers import Mixers
 from text_generation_server.models.hf.paged import Heads
 from text_generation_server.models.hf.rope import fix_frequencies
 from text_generation_server.models.hf.states import StateStep, add_states, state_layer
 from text_generation_server.models.kv_cache import CacheLayout, HostCache
+from text_generation_server.models.lora.matching import AdapterRefused
 from text_generation_server.models.weights.onednn import is_stand_in, onednn_packer, pack_linears
 
 if TYPE_CHECKING:
@@ -53,15 +55,18 @@ class HfDecoder:
         quantize: str | None = None,
         int8_cache: bool = False,
         most_drafted: int = 0,
+        adapter_folders: Mapping[str, str] | None = None,
     ) -> None:
         self.max_positions = config.max_positions
         self._runtime, self._group, self._device, self._dtype = runtime, group, device, dtype
         self._layout = CacheLayout(int8_cache, most_drafted)
         self._embedded: Embedded | None = None
         try:
-            self._load(config, quantize)
+            self._load(config, quantize, adapter_folders or {})
             with torch.no_grad():
                 self._set_up(config, max(step_tokens, warmup_check.LEAST_STEP_TOKENS), cache_tokens, quantize)
+        except AdapterRefused:
+            raise
         except Exception as error:  # a model's code can fail in any way where we bend it
             logger.debug("The model could not be set up", exc_info=True)
             reason = error if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
@@ -75,7 +80,8 @@ class HfDecoder:
             return torch.empty(0, self._width, device=self._device)
         self._embedded = embedded
         # Not every head copes with no rows at all.
-        return self.run(build_metadata(spans, wanted or [0], self._device))[: len(wanted)]
+        with self._loras.over(spans, rows := wanted or [0]):
+            return self.run(build_metadata(spans, rows, self._device))[: len(wanted)]
 
     @torch.no_grad()
     def run(self, metadata: AttentionMetadata) -> torch.Tensor:
@@ -95,12 +101,13 @@ class HfDecoder:
     def discard_from(self, unused: PerPool) -> None:
         self._cache.discard_from(unused)
 
-    def _load(self, config: ModelConfig, quantize: str | None) -> None:
+    def _load(self, config: ModelConfig, quantize: str | None, adapter_folders: Mapping[str, str]) -> None:
         group, stored = self._group, None
         if self._runtime and (quantize or is_quantized(config)):
             self._model, stored = load_for_packing(config, group, self._dtype)
         else:
             self._model = load_model(config, group, self._device, self._dtype)
+        self._loras = Loras(self._model, adapter_folders, config, stored)
         if group.size > 1:
             tensor_parallel.unwrap(self._model, group.rank)
         self._packed: PackedLayers | None = None
@@ -124,6 +131,7 @@ class HfDecoder:
             self._packed.restore(probe.spared)
             self.weight_bytes += self._packed.nbytes
         self._pack(probe.spared, quantize)
+        self._loras.attach(torch.float32 if self._runtime else self._dtype, probe.spared)
         if collectives:
             tensor_parallel.connect(model, collectives)
         model.get_input_embeddings().register_forward_hook(self._replace_embeddings)
@@ -137,6 +145,7 @@ class HfDecoder:
         dtype = torch.bfloat16 if coarse else torch.float32 if self._runtime else self._dtype
         in_bfloat16 = self._runtime and self._runtime.activation_size == 2
         self._check.run(self.forward, dtype, torch.bfloat16 if in_bfloat16 else dtype, self._layout)
+        self._loras.probe(self.forward, self._check.tokens(warmup_check.LEAST_STEP_TOKENS))
 
     def _collectives(self) -> Collectives | None:
         if self._group.size == 1:

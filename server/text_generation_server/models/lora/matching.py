@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.lora.settings import MERGE, Settings, Unfit, parse_settings
-from text_generation_server.models.multimodal import has_vision
 from text_generation_server.models.weights.checkpoint import own_name
 
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _COPY = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)?\.weight")
-_EXPERT = re.compile(r"\.experts\.")
+_EXPERT = re.compile(r"\.experts\.|experts\.\d")
 _TOWER = re.compile(r"\.(vis(ion|ual)\w*|audio\w*|embed_(vision|audio)|multi_modal_projector|connector)\.")
 
 
@@ -39,16 +38,21 @@ class Match(NamedTuple):
     copies: dict[str, str]  # the keys of the model's own embedding and head, which peft may save too
 
 
-def refusal(name: str, why: object) -> StartupError:
-    return StartupError(f"cannot serve the adapter {name!r}: {why}")
+class AdapterRefused(StartupError):
+    """The model itself could be served."""
+
+
+def refusal(name: str, why: object) -> AdapterRefused:
+    return AdapterRefused(f"cannot serve the adapter {name!r}: {why}")
 
 
 def match_adapter(
     name: str, raw_settings: Any, shapes: Mapping[str, Sequence[int]], layers: Layers, config: ModelConfig
 ) -> Match:
     """From the contents of its adapter_config.json, and the shapes of its tensors."""
-    if has_vision(config.whole) and not config.takes_images:  # so no token passes through those layers
+    if config.text is not config.whole and not config.takes_images:  # so nothing passes through the towers
         shapes = {key: shape for key, shape in shapes.items() if not _TOWER.search(key)}
+        layers = {key: layer for key, layer in layers.items() if not _TOWER.search(f".{key}")}
     try:
         return _match(parse_settings(raw_settings), {key: tuple(s) for key, s in shapes.items()}, layers)
     except Unfit as error:
@@ -75,8 +79,8 @@ def _match(settings: Settings, shapes: dict[str, tuple[int, ...]], layers: Layer
         raise Unfit("it has no tensors for the language model")
 
     # In training, the layers may have had the prefix of a vision-language model.
-    prefixes = (m.removesuffix(own_name(m).removeprefix("model.")) for m in modules if own_name(m) != m)
-    prefix = next(filter(None, prefixes), "model.")
+    inner = (module for module in modules if own_name(module).startswith("model."))
+    prefix = next((each.removesuffix(own_name(each).removeprefix("model.")) for each in inner), "model.")
     for name in sorted(layers.keys() - match.targets.keys()):
         if settings.targets(module := re.sub(r"^model\.", prefix, name)) and not _EXPERT.search(module):
             raise Unfit(f"it targets {module}, but has no tensors for it; is it for another model?")
