@@ -75,8 +75,9 @@ class Experts:
         # The gate of the shared expert is one more logit.
         routing = loader.unquantized([router.name, *([self.shared_gate] if self.shared_gate else [])])
         options = self._load_options(loader)
-        gate_ups = [loader.gate_up((each.gate, inner), (each.up, inner)) for each in self.each]
-        downs = [loader.linear([(each.down, outer)]) for each in self.each]
+        # Their weights and biases. They take no adapters.
+        gate_ups = [loader.gate_up((each.gate, inner), (each.up, inner))[:2] for each in self.each]
+        downs = [loader.linear([(each.down, outer)])[:2] for each in self.each]
         shared = self.shared.load(loader) if self.shared else None
 
         def record(graph: Graph, inputs: Buffer, router_inputs: Buffer | None = None) -> list[Buffer]:
