@@ -260,7 +260,7 @@ struct Slots {
 
 constexpr int CHANNEL_RUN = 256;  // channels of a convolution that one task has
 
-// Causal, of each channel by itself. The state is [run][taps - 1][channel of the run], the last inputs in order.
+// Causal, of each channel by itself. The state is the last inputs, as [vector of channels][taps - 1][lane].
 struct Convolution {
   Slots slots;
   int channels, taps;

@@ -1,26 +1,35 @@
 // The short causal convolution of recurrent layers.
 
 void convolve(const Convolution& op, const Sequence& s, int part) {
-  const int channels = op.channels, kept = op.taps - 1;
-  const int first = part * CHANNEL_RUN, count = std::min(channels - first, CHANNEL_RUN);
-  const float *weights = op.weights + first, *bias = op.bias ? op.bias + first : nullptr;
-  const bool gated = op.gates.data;
+  const int first = part * CHANNEL_RUN, count = std::min(op.channels - first, CHANNEL_RUN);
   run_sequence(op.slots, s, part, op.part_words(op.taps), [&](const float* before, float* after, const float* inputs, int row) {
-    inputs += first;
-    for (int factor = 0; factor <= gated; ++factor) prefetch_later_row(inputs + factor * channels, count, op.slots.inputs);
+    const size_t channels = op.channels, kept = op.taps - 1;
+    const float *weights = op.weights + first, *bias = op.bias ? op.bias + first : nullptr;
+    const float *values = inputs + first, *factors = op.gates.data ? values + channels : nullptr;
+    prefetch_later_row(values, count, op.slots.inputs);
+    if (factors) prefetch_later_row(factors, count, op.slots.inputs);
+
+    Floats sums[CHANNEL_RUN / LANES];
     for (int i = 0, left = count; left > 0; i += LANES, left -= LANES) {
-      Floats x = load_some(inputs + i, left, 0), sum = bias ? load_some(bias + i, left, 0) : Floats{};
-      if (gated) x *= load_some(inputs + channels + i, left, 0);
-      for (int tap = kept - 1; tap >= 0; --tap) {  // each input moves back one place
-        sum = fma(x, load_some(weights + (tap + 1) * channels + i, left, 0), sum);
-        const Floats older = load(before + tap * CHANNEL_RUN + i);
-        store(after + tap * CHANNEL_RUN + i, x);
+      Floats x = load_some(values + i, left, 0), sum = bias ? load_some(bias + i, left, 0) : Floats{};
+      if (factors) x *= load_some(factors + i, left, 0);
+      ROLLED for (size_t tap = kept; tap > 0; --tap, before += LANES, after += LANES) {  // each input moves back one place
+        sum = fma(x, load_some(weights + tap * channels + i, left, 0), sum);
+        const Floats older = load(before);
+        store(after, x);
         x = older;
       }
-      if (row < 0) continue;
-      sum = fma(x, load_some(weights + i, left, 0), sum);
-      if (!gated) store_some(op.output.row<float>(row) + first + i, left, silu(sum));
-      else store_some(op.output.row<Activation>(row) + first + i, left, sum * load_some(op.gates.row<float>(row) + first + i, left, 0));
+      sums[i / LANES] = fma(x, load_some(weights + i, left, 0), sum);
+    }
+
+    if (row < 0) return;
+    if (factors) {
+      const float* gates = op.gates.row<float>(row) + first;
+      Activation* output = op.output.row<Activation>(row) + first;
+      for (int i = 0; i < count; i += LANES) store_some(output + i, count - i, sums[i / LANES] * load_some(gates + i, count - i, 0));
+    } else {
+      float* output = op.output.row<float>(row) + first;
+      for (int i = 0; i < count; i += LANES) store_some(output + i, count - i, silu(sums[i / LANES]));
     }
   });
 }

@@ -42,7 +42,7 @@ void scan(const Scan& op, const Sequence& s, int part) {
     prefetch_later_row(value, columns, op.slots.inputs), prefetch_later_row(inputs + at.decays() + head, 1, op.slots.inputs);
 
     Floats recalled[STATE_VECTORS] = {}, answer[STATE_VECTORS] = {};
-    for (int i = 0; i < key_dim; ++i) {
+    PRAGMA(GCC unroll 4) for (int i = 0; i < key_dim; ++i) {
       __builtin_prefetch(next_strip + i * STATE_COLUMNS / 2, 0, 2);
       UNROLL for (int v = 0; v < STATE_VECTORS; ++v) {
         Floats state = load(before + i * STATE_COLUMNS + v * LANES);
@@ -63,7 +63,7 @@ void scan(const Scan& op, const Sequence& s, int part) {
       store_some(op.output.row<float>(row) + column + v * LANES, left, y);
     }
 
-    for (int i = 0; i < key_dim; ++i) {
+    PRAGMA(GCC unroll 4) for (int i = 0; i < key_dim; ++i) {
       __builtin_prefetch(next_strip + (key_dim + i) * STATE_COLUMNS / 2, 0, 2);
       const Floats k = splat(key[i]);
       UNROLL for (int v = 0; v < STATE_VECTORS; ++v) {
