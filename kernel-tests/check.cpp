@@ -1,7 +1,7 @@
 // Runs every set of kernels that the processor has on seeded data, and prints the name of each that is right.
 // It needs no Python, so an emulator can run it. With an argument, it only names the sets.
 //
-// Products, norms, attention and sampling are held against plain arithmetic in double precision. The weights
+// Products, norms, attention, recurrences and sampling are held against plain arithmetic in double precision. The weights
 // that blocks stand for are read back as embeddings, and their digest must be the same on every set.
 #include <cstdio>
 #include <cstdlib>
@@ -176,6 +176,66 @@ void check_attention(Runtime& runtime, bool int8_cache) {
   }
 }
 
+// Two tokens as drafts, and then the rest after the first of them.
+void run_with_drafts(Program& program, Table& inputs, int tokens) {
+  const Table given = inputs;
+  for (int accepted : {0, 1}) {
+    const int count = accepted ? tokens - 1 : 2;
+    std::copy(given.lines.begin() + accepted * given.stride / 64, given.lines.end(), inputs.lines.begin());
+    Step step = step_of(count);
+    step.sequences.push_back({0, count, accepted, {}, {}, 0, 0, {}, accepted, accepted ? 0 : 2});
+    program.run(step);
+  }
+  inputs.lines = given.lines;
+}
+
+void check_convolution(Runtime& runtime) {
+  constexpr int N = 21, TAPS = 3, TOKENS = 6, STATE = Convolution::part_words(TAPS);
+  Table inputs(TOKENS, 3 * N), slot(1, STATE + 4 * N), output(TOKENS, N, runtime.isa.activation_size);
+  std::vector<float> weights(TAPS * N);
+  for (float& weight : weights) weight = between(-9, 9);
+  for (int i = 0; i < TOKENS * 3 * N; ++i) inputs.set(i % TOKENS, i / TOKENS, between(-9, 9));
+  const Rows rows = inputs, gates{rows.data + 4 * 2 * N, rows.stride};
+  Program program(runtime);
+  program.convolution({{slot, STATE, rows, 2 * N}, N, TAPS, weights.data(), nullptr, gates, output});
+  run_with_drafts(program, inputs, TOKENS);
+  for (int row = 1; row < TOKENS; ++row)
+    for (int i = 0; i < N; ++i) {
+      double sum = 0;
+      for (int back = 0; back < TAPS && back <= row; ++back)
+        sum += weights[(TAPS - 1 - back) * N + i] * inputs(row - back, i) * inputs(row - back, N + i) * inputs(row, 2 * N + i);
+      expect(std::abs(output(row - 1, i) - sum) <= 0.004 * std::abs(sum), runtime, "a convolution");
+    }
+}
+
+// The delta rule for one head, with a decay and a strength of a half.
+void check_scan(Runtime& runtime) {
+  constexpr int KEY = 10, VALUE = 37, TOKENS = 6;
+  constexpr ScanLayout AT{1, 1, KEY, VALUE};
+  constexpr int STATE = AT.parts() * AT.part_words(), WORDS = KEY + AT.input_words();
+  Table mixed(TOKENS, WORDS), zeros(TOKENS, 1), slot(1, STATE + 2 * WORDS), output(TOKENS, VALUE);
+  for (int i = 0; i < TOKENS * WORDS; ++i) mixed.set(i % TOKENS, i / TOKENS, between(-127, 127) / 64.0f);
+  const Rows queries = mixed, inputs{queries.data + 4 * KEY, queries.stride};
+  const float rate = -1, bias = 0;
+  Program program(runtime);
+  program.scan({{slot, STATE, inputs, AT.input_words()}, AT, {0}, queries, zeros, &rate, &bias, output, zeros});
+  run_with_drafts(program, mixed, TOKENS);
+  for (int column = 0; column < VALUE; ++column) {
+    double state[KEY] = {};
+    for (int row = 0; row < TOKENS; ++row) {
+      double queried = 0, keyed = 0, recalled = 0, answer = 0;
+      for (int i = 0; i < KEY; ++i) queried += std::pow(mixed(row, i), 2), keyed += std::pow(mixed(row, KEY + i), 2);
+      const auto key = [&](int i) { return mixed(row, KEY + i) / std::sqrt(keyed); };
+      for (int i = 0; i < KEY; ++i) recalled += (state[i] /= 2) * key(i);
+      for (int i = 0; i < KEY; ++i) {
+        state[i] += key(i) * (mixed(row, 2 * KEY + column) - recalled) / 2;
+        answer += state[i] * mixed(row, i) / std::sqrt(queried * KEY);
+      }
+      expect(!row || std::abs(output(row - 1, column) - answer) < 1e-5, runtime, "a scan");
+    }
+  }
+}
+
 void check_sampling(Runtime& runtime) {
   constexpr int N = 1000, KEPT = 7;
   std::vector<float> logits(N);
@@ -200,6 +260,7 @@ int main(int arguments, char**) {
       for (int storage = Q8_0; storage < STORAGES; ++storage) digest += check_linear(runtime, Storage(storage));
       digest += check_linear(runtime, isa->full_storage);
       check_norm(runtime), check_attention(runtime, false), check_attention(runtime, true), check_sampling(runtime);
+      check_convolution(runtime), check_scan(runtime);
     }
     std::printf("%s %08x\n", isa->name, digest);
   }

@@ -69,7 +69,7 @@ class GatedConvolution:
         out = loader.partial_sum(f"{self.name}.out_proj", own)
 
         def record(graph: Graph, inputs: Buffer) -> list[Buffer]:
-            convolved = graph.activations("convolved", len(own))
+            convolved = graph.activations("convolved", len(own) or 1)
             convolve(graph, graph.side_by_side(inputs, projections, 3 * len(own)), convolved)
             return graph.project_out(convolved, out)
 
