@@ -93,10 +93,9 @@ class Windows:
         self._publish(table, chain)
         for entry in table.entries:
             self.pool.release(entry)
-        last = range(table.first - _TRAILING_BLOCKS, len(chain))
-        # From the end, so that a window outlasts the blocks after it.
-        for index in sorted(set(last).union(*table.worth_keeping), reverse=True):
-            if 0 <= index < len(chain):
+        windows = *table.worth_keeping, range(table.first - _TRAILING_BLOCKS, len(chain))
+        for index in reversed(range(len(chain))):  # so that a window outlasts the blocks after it
+            if any(index in window for window in windows):
                 self.pool.keep(chain[index].serial)
 
     def trim(self, running: int) -> None:
