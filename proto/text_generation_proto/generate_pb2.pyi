@@ -978,19 +978,25 @@ class Step(_message.Message):
         BLOCKS_FIELD_NUMBER: _builtins.int
         WINDOW_BLOCKS_FIELD_NUMBER: _builtins.int
         SLOTS_FIELD_NUMBER: _builtins.int
+        FREE_SLOTS_FIELD_NUMBER: _builtins.int
         blocks: _builtins.int
         window_blocks: _builtins.int
         slots: _builtins.int
+        @_builtins.property
+        def free_slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """The unused ones below `slots`. They are large, and snapshots outlast a burst all over its slots."""
+
         def __init__(
             self,
             *,
             blocks: _builtins.int = ...,
             window_blocks: _builtins.int = ...,
             slots: _builtins.int = ...,
+            free_slots: _abc.Iterable[_builtins.int] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "slots", b"slots", "window_blocks", b"window_blocks"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "free_slots", b"free_slots", "slots", b"slots", "window_blocks", b"window_blocks"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -42,7 +42,8 @@ class Shard:
         unused = self.scheduler.unused_from
         self.most_window_blocks = max(self.most_window_blocks, unused[1])
         self.memory = {at: text for at, text in self.memory.items() if at[1] < unused[at[0]]}
-        self.slots = {slot: state for slot, state in self.slots.items() if slot < unused[2]}
+        kept = set(range(unused[2])) - set(self.scheduler.free_slots)
+        self.slots = {slot: state for slot, state in self.slots.items() if slot in kept}
         texts = [
             (self.live[each.id].scope, *self.live[each.id].tokens[: each.start], *each.tokens)
             for each in slices

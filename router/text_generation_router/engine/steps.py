@@ -28,12 +28,7 @@ class StepWriter:
             return None
         step = pb.Step(released=self.released)
         self.released = []
-        # Memory that is given back has to be faulted in again, so that is done only after a burst.
-        unused_from = self._scheduler.unused_from
-        if any(now < most * 3 // 4 for now, most in zip(unused_from, self._touched, strict=True)):
-            unused = step.unused_from
-            unused.blocks, unused.window_blocks, unused.slots = self._touched = unused_from
-        self._touched = tuple(map(max, self._touched, unused_from))
+        self._give_back_memory(step)
         now = time.perf_counter()
         image_rows: list[memoryview] = []
         tokens = 0
@@ -50,6 +45,18 @@ class StepWriter:
             tokens += len(step_slice.tokens)
         step.image_rows = b"".join(image_rows)
         return step
+
+    def _give_back_memory(self, step: pb.Step) -> None:
+        """It has to be faulted in again, so that is done only after a burst."""
+        (blocks, window_blocks, slots), free_slots = self._scheduler.unused_from, self._scheduler.free_slots
+        needed = blocks, window_blocks, slots - len(free_slots)
+        if any(now < most * 3 // 4 for now, most in zip(needed, self._touched, strict=True)):
+            unused = pb.Step.Unused(
+                blocks=blocks, window_blocks=window_blocks, slots=slots, free_slots=free_slots
+            )
+            step.unused_from.CopyFrom(unused)
+            self._touched = needed
+        self._touched = tuple(map(max, self._touched, needed))
 
 
 def _without_digests(step_slice: Slice, prompt: list[int]) -> Slice:

@@ -88,6 +88,11 @@ class Scheduler:
             self.states.pool.allocator.unused_from if self.states else 0,
         )
 
+    @property
+    def free_slots(self) -> list[int]:
+        """Those below the highest in use."""
+        return self.states.pool.allocator.gaps if self.states else []
+
     def add(self, sequence: SequenceState) -> None:
         self._waiting.append(sequence)
 
@@ -145,8 +150,8 @@ class Scheduler:
         if windows or states:
             prompt, size = sequence.prompt_length, cache.block_tokens
             points = resume_points(prompt, sequence.computed, len(matched) * size, size)
-            sequence.window = windows and windows.start(found, points)
-            sequence.state = states and states.start(found, points, prompt)
+            sequence.window = windows.start(found, points) if windows else None
+            sequence.state = states.start(found, points, prompt) if states else None
         if sequence.cached is None:
             sequence.cached = sequence.computed
         self._running.append(self._waiting.popleft())
@@ -215,6 +220,6 @@ class Scheduler:
             scored=known[start + 1 : min(end + 1, sequence.score_until)],
             drafted=len(draft),
             adapter=sequence.adapter,
-            window=windows and window and windows.advance(window, table.chain),
-            state=states and state and states.advance(state, table.chain, start, end, len(draft)),
+            window=windows.advance(window, table.chain) if windows and window else None,
+            state=states.advance(state, table.chain, start, end, len(draft)) if states and state else None,
         )

@@ -6,8 +6,10 @@ import re
 import pytest
 
 from text_generation_proto.launch import StartupError
+from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.capacity import idle_counts, plan_capacity
 from text_generation_server.models.decoder import BLOCK_TOKENS, PerPool
+from text_generation_server.models.kv_cache import CacheLayout, HostCache
 
 KB, MB, GB = 1 << 10, 1 << 20, 1 << 30
 QWEN = PerPool(192 * KB, 0, 20 * MB)
@@ -35,6 +37,14 @@ def test_a_long_sequence_fits_where_its_whole_context_in_every_layer_would_not(s
     whole = 4 * GB // sum(sizes)
     assert counts(sizes, window).blocks >= 3 * whole
     assert counts(sizes, window, tokens=5 * whole * BLOCK_TOKENS).blocks == 5 * whole
+
+
+def test_free_slots_give_their_memory_back_and_the_others_keep_their_states(tmp_path):
+    cache = HostCache(CacheLayout(states={"layer": 100 * MB}), RankGroup(0, 1, tmp_path), 16)
+    states = cache.layer("layer")
+    states[:8, [0, -1]] = 1
+    cache.discard_from(PerPool(slots=7), [1, 4])  # the first few are never given back
+    assert states[:8, [0, -1]].sum(1).tolist() == [2, 2, 2, 2, 0, 2, 2, 0]
 
 
 def test_any_plan_fits_its_memory_and_one_longest_sequence():

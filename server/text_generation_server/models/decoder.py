@@ -76,5 +76,5 @@ class Decoder(Protocol):
         They last until the next call, and rank 0 may edit them.
         """
 
-    def discard_from(self, unused: PerPool) -> None:
-        """These entries and all later ones are unused, so their memory may be given back."""
+    def discard_from(self, unused: PerPool, free_slots: Sequence[int] = ()) -> None:
+        """These entries and all later ones are unused, as are those slots. Their memory may be given back."""

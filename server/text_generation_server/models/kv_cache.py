@@ -75,11 +75,12 @@ class Pool:
             for (name, size), start in zip(layer_bytes.items(), starts, strict=False)
         }
 
-    def discard_from(self, entry: int) -> None:
-        """Give the system back the memory of this entry and all later ones."""
-        start = round_up(max(entry * self.entry_bytes, _RETAINED_BYTES), mmap.PAGESIZE)
-        if start < len(self._memory):
-            self._memory.madvise(mmap.MADV_DONTNEED, start)
+    def discard(self, first: int, end: int | None = None) -> None:
+        """Give the system back the memory of these entries."""
+        start = round_up(max(first * self.entry_bytes, _RETAINED_BYTES), mmap.PAGESIZE)
+        stop = len(self._memory) if end is None else end * self.entry_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+        if start < stop:
+            self._memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 class HostCache:
@@ -101,9 +102,11 @@ class HostCache:
         """[blocks or slots, this layer's words]"""
         return next(pool.layers[name] for pool in self._pools if name in pool.layers)
 
-    def discard_from(self, unused: PerPool) -> None:
+    def discard_from(self, unused: PerPool, free_slots: Iterable[int]) -> None:
         for pool, entry in zip(self._pools, unused, strict=True):
-            pool.discard_from(entry)
+            pool.discard(entry)
+        for slot in free_slots:
+            self._pools[-1].discard(slot, slot + 1)
 
 
 def _entry_bytes(layer_bytes: Iterable[int]) -> int:

@@ -25,7 +25,9 @@ class ModelRunner:
             self._window_tables.pop(request, None)
         if step.HasField("unused_from"):
             unused = step.unused_from
-            self._decoder.discard_from(PerPool(unused.blocks, unused.window_blocks, unused.slots))
+            self._decoder.discard_from(
+                PerPool(unused.blocks, unused.window_blocks, unused.slots), unused.free_slots
+            )
 
         spans: list[Span] = []
         wanted: list[int] = []

@@ -82,8 +82,8 @@ class FusedDecoder:
             self._given[rows] = 0
         return self._logits[: len(wanted)]
 
-    def discard_from(self, unused: PerPool) -> None:
-        self.cache.discard_from(unused)
+    def discard_from(self, unused: PerPool, free_slots: Sequence[int] = ()) -> None:
+        self.cache.discard_from(unused, free_slots)
 
     def timings(self) -> list[tuple[str, float]]:
         """The kernels of the last step in order, with the seconds that each took."""

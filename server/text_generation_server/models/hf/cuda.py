@@ -64,7 +64,7 @@ class CudaDecoder(HfDecoder):
             return logits
         return super().forward(spans, wanted, embedded)
 
-    def discard_from(self, unused: PerPool) -> None:
+    def discard_from(self, unused: PerPool, free_slots: Sequence[int] = ()) -> None:
         """The pool keeps its memory, as the graphs hold its addresses."""
 
     def _set_up(self, config: ModelConfig, rows: int, cache_tokens: int | None, quantize: str | None) -> None:

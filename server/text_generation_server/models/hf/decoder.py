@@ -98,8 +98,8 @@ class HfDecoder:
             ).logits[0]
         return (logits if keep else logits[metadata.wanted]).float()
 
-    def discard_from(self, unused: PerPool) -> None:
-        self._cache.discard_from(unused)
+    def discard_from(self, unused: PerPool, free_slots: Sequence[int] = ()) -> None:
+        self._cache.discard_from(unused, free_slots)
 
     def _load(self, config: ModelConfig, quantize: str | None, adapter_folders: Mapping[str, str]) -> None:
         group, stored = self._group, None
