@@ -10,7 +10,7 @@ VOCABULARY, POSITIONS, LAYERS = 333, 256, 4
 _MOST_WEIGHTS = 20_000_000
 
 _SIZES = {
-    VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
+    VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     POSITIONS: "max_position_embeddings n_positions max_target_positions max_seq_len",
     LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth",
     64: "hidden_size n_embd d_model embed_dim embedding_size word_embed_proj_dim emb_dim d_embed",
@@ -30,8 +30,8 @@ _COUNTS = {
         num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads
         linear_num_heads""",
     2: """num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts zero_expert_num
-        linear_num_key_heads mamba_n_groups n_groups""",
-    1: "n_group topk_group first_k_dense_replace",
+        num_experts_per_token linear_num_key_heads mamba_n_groups n_groups""",
+    1: "n_group num_expert_group topk_group first_k_dense_replace",
     0: "num_kv_shared_layers",
 }
 _SMALL = {
@@ -114,7 +114,7 @@ def _shrink(config: PreTrainedConfig, changes: dict) -> PreTrainedConfig:
         settings["num_key_value_heads"] = settings["num_attention_heads"]
         for derived in ("head_dim", "qk_head_dim"):
             settings.pop(derived, None)
-    for derived in ("model_type", "attention_layers", "per_layer_config"):
+    for derived in ("model_type", "attention_layers", "per_layer_config", "hybrid_layer_ids"):
         settings.pop(derived, None)
     if "text_config" in settings:
         changes = {}

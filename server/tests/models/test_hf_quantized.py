@@ -3,6 +3,7 @@
 import mmap
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import gguf
 import pytest
@@ -155,6 +156,32 @@ def test_quantized_safetensors_are_not_widened(tmp_path, widened, family, quanti
     assert errors_of(load(model), folder).median() < ROUNDING
     assert not [name for name in widened if name.endswith(("proj.weight", "w1.weight", "dense.weight"))]
     assert errors_of(load(model, dtype=torch.float32, native=False), folder).max() < 1e-4
+
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantizer"),
+    [
+        ("qwen3_5_text", Integers("gptq", group=16, act_order=True)),
+        slow("qwen3_next", Integers("awq", group=16)),
+        slow("qwen4_moe_text", Fp8("block")),
+        slow("nemotron_h", Fp8("tensor")),
+        slow("granitemoehybrid", Integers("pack-quantized", group=32)),
+        slow("lfm2_moe", Integers("awq", group=32)),
+        slow("falcon_h1", Integers("gptq", group=32)),
+    ],
+)
+def test_hybrids_take_quantized_weights(tmp_path, family, quantizer):
+    """Their recurrences carry the rounding of one token's activations on to the next."""
+    plain = dict.fromkeys(["in_proj_a", "in_proj_b", "shared_expert_gate", "router", "ngram"])
+    model, folder = in_safetensors(tmp_path, family, quantizer, plain)
+    assert errors_of(load(model, dtype=torch.float32, native=False), folder).max() < 1e-4
+    decoders = [load(model), *(load(folder, quantize=each) for each in ("int8", "int4"))]
+    stored, int8, int4 = (errors_of(each, folder).median() for each in decoders)
+    print("ERR", family, stored, int8, int4)
+    assert stored < ROUNDING and int8 < 2 * ROUNDING and int4 < 0.8  # unrelated logits would give 1.4
 
 
 def with_scaled_activations(folder, family, down):
