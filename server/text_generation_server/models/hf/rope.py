@@ -23,8 +23,12 @@ def _tabulated(forward: Callable[..., Any], longest: int) -> Callable[..., Any]:
     tables: dict[tuple[Any, ...], tuple[torch.Tensor, ...]] = {}
 
     def look_up(x: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Qwen3.5 gives each token a position on three axes, which differ only within an image.
+        axes, positions = position_ids.shape[:-1], position_ids.flatten(0, -2)[:1]
         if (key := (x.dtype, *args, *kwargs.values())) not in tables:  # the arguments name a kind of layer
-            tables[key] = forward(x, torch.arange(longest, device=x.device)[None], *args, **kwargs)
-        return tuple(table[0][position_ids] for table in tables[key])
+            tables[key] = forward(
+                x, torch.arange(longest, device=x.device).expand(*axes, -1), *args, **kwargs
+            )
+        return tuple(table[0][positions] for table in tables[key])
 
     return look_up
