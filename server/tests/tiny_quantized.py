@@ -99,7 +99,7 @@ def save_quantized(source, folder, quantizer, exceptions=None):
     """Gives all weights as they now are. `exceptions` has another quantizer, or None, by part of a name."""
     shutil.copytree(source, folder, dirs_exist_ok=True)
     tensors = load_file(source / "model.safetensors")
-    weights = {name: value.float() for name, value in tensors.items()}
+    weights = {name: value.float() if value.is_floating_point() else value for name, value in tensors.items()}
     for name, value in weights.items():
         usual = quantizer if ".layers." in name and not re.search(r"vision|gate.weight", name) else None
         chosen = next((other for part, other in (exceptions or {}).items() if part in name), usual)

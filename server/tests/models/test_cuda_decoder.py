@@ -4,9 +4,13 @@ import contextlib
 import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from comparing import SEQUENCES, reference
+from decoding import MOST_DRAFTED, STEP_TOKENS
 from fake_device import Tape, reads_values
+from playing import played_logits
 from tiny_adapters import peft_logits, save_adapter, stock_model
 from transformers import AutoModelForCausalLM
 
@@ -85,7 +89,7 @@ def kernel(monkeypatch):
 def load(folder, gpu, sizes=(1, 4, 8), group=None, cache_tokens=None, **more):
     group = group or RankGroup(0, 1, folder)
     options = {"dtype": torch.float32, "step_tokens": 26, "cache_tokens": cache_tokens, "graph_sizes": sizes}
-    return CudaDecoder(read_config(folder), gpu, group, **options, **more)
+    return CudaDecoder(read_config(folder, max_total_tokens=256), gpu, group, **options | more)
 
 
 def warnings_in(caplog):
@@ -129,6 +133,21 @@ def test_the_pool_takes_what_a_largest_step_and_the_graphs_leave(folder):
         load(folder, FakeGpu(10))
     with pytest.raises(StartupError, match=r"does not fit on the GPU.*--max-batch-prefill-tokens"):
         load(folder, mock.Mock(device=FakeGpu.device, **{"peak_bytes.side_effect": torch.OutOfMemoryError}))
+
+
+@pytest.mark.parametrize(
+    "family", ["bamba", *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen4_text", "mamba2"))]
+)
+def test_a_hybrids_states_are_in_the_pool_and_its_steps_run_without_graphs(tmp_path, caplog, family):
+    gpu = FakeGpu(1000)
+    decoder = load(save_tiny(tmp_path, family), gpu, step_tokens=STEP_TOKENS, most_drafted=MOST_DRAFTED)
+    counts, sizes = decoder.capacity.counts, decoder.capacity.sizes
+    held = sum(layer.states.untyped_storage().nbytes() for layer in decoder._states)
+    assert held == counts.slots * sizes.slots > 0
+    assert held + counts.blocks * sizes.blocks < 1000 * BLOCK_BYTES - STEP_BYTES
+    logits = np.concatenate(played_logits(decoder, SEQUENCES[1:3], seed=0))
+    np.testing.assert_allclose(logits, reference(tmp_path, SEQUENCES[1:3], torch.float32), atol=1e-4)
+    assert not decoder.graphs.sizes and not warnings_in(caplog)
 
 
 def test_a_graph_that_fails_or_differs_is_dropped_with_a_warning(folder, caplog):

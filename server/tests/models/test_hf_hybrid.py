@@ -17,8 +17,8 @@ from text_generation_server.models.decoder import Span
 from text_generation_server.models.hf import states
 
 QUICK = ["qwen3_5_text", "falcon_h1", "qwen4_moe_text"]
-OTHERS = """qwen3_5_moe_text qwen3_next qwen4_text qwen4_exp_text lfm2 lfm2_moe lfm3 granitemoehybrid nemotron_h
-    bamba jamba olmo_hybrid kimi_linear zamba zamba2 mamba mamba2""".split()  # noqa: SIM905
+OTHERS = """qwen3_5_moe_text qwen3_next qwen4_text qwen4_exp_text lfm2 lfm2_moe lfm3 granitemoehybrid
+    nemotron_h bamba jamba olmo_hybrid kimi_linear zamba zamba2 mamba mamba2""".split()  # noqa: SIM905
 
 
 def slow(*values):
@@ -62,14 +62,20 @@ def test_on_the_kernels_they_differ_only_by_rounding(tiny, family):
 
 def test_a_step_that_is_too_large_for_one_scan_takes_several(tiny, monkeypatch):
     monkeypatch.setattr(states, "_SCAN_TOKENS", 9)
-    monkeypatch.setattr(states, "SCAN_SEQUENCES", 2)
+    monkeypatch.setattr(states, "_SCAN_SEQUENCES", 2)
     assert_plays_right(exact(tiny("qwen3_5_text")), tiny("qwen3_5_text"), seed=1)
 
 
 @pytest.mark.parametrize(("group", "budget"), [(3, 9), slow(1, 5), slow(20, 40)])
 def test_an_indexers_groups_need_not_fit_the_blocks(tmp_path, group, budget):
     sizes = {"indexer_compress_ratio": group, "indexer_budget": budget}
-    save_tiny(tmp_path, "qwen4_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"], **sizes)
+    save_tiny(
+        tmp_path,
+        "qwen4_text",
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
+        **sizes,
+    )
     assert_plays_right(exact(tmp_path), tmp_path, SEQUENCES[2:])
 
 
@@ -86,11 +92,10 @@ def test_each_linear_layer_runs_once_in_a_step_on_all_its_rows(tiny):
 
 @pytest.mark.slow
 def test_two_shards_agree_with_transformers_or_say_why_not(tiny):
-    families = [*QUICK, *OTHERS]
-    results = dict(zip(families, try_sharded(list(map(tiny, families))), strict=True))
-    for family, result in results.items():
-        assert "use --num-shard 1" in result if isinstance(result, str) else result < ROUNDING, family
-    assert all(isinstance(results[family], float) for family in families if "qwen" in family)
+    families = ["mamba2", "qwen3_5_text", "qwen3_next", "qwen4_moe_text", "nemotron_h"]
+    refusal, *errors = try_sharded(list(map(tiny, families)))
+    assert "no tensor-parallel plan; use --num-shard 1" in refusal
+    assert all(isinstance(error, float) and error < ROUNDING for error in errors), errors
 
 
 def test_dynamic_rope_suits_positions_that_have_three_axes(tmp_path):

@@ -174,13 +174,11 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
     ],
 )
 def test_hybrids_take_quantized_weights(tmp_path, family, quantizer):
-    """Their recurrences carry the rounding of one token's activations on to the next."""
     plain = dict.fromkeys(["in_proj_a", "in_proj_b", "shared_expert_gate", "router", "ngram"])
     model, folder = in_safetensors(tmp_path, family, quantizer, plain)
     assert errors_of(load(model, dtype=torch.float32, native=False), folder).max() < 1e-4
     decoders = [load(model), *(load(folder, quantize=each) for each in ("int8", "int4"))]
     stored, int8, int4 = (errors_of(each, folder).median() for each in decoders)
-    print("ERR", family, stored, int8, int4)
     assert stored < ROUNDING and int8 < 2 * ROUNDING and int4 < 0.8  # unrelated logits would give 1.4
 
 

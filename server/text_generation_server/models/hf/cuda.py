@@ -16,6 +16,7 @@ from text_generation_server.models.hf.attention import Attend, layer_width, tens
 from text_generation_server.models.hf.decoder import HfDecoder
 from text_generation_server.models.hf.graphs import Graphs
 from text_generation_server.models.hf.paged import Heads
+from text_generation_server.models.hf.states import scan_bytes
 from text_generation_server.sampling.torch_ops import WORKING_BYTES
 
 logger = logging.getLogger(__name__)
@@ -69,6 +70,9 @@ class CudaDecoder(HfDecoder):
 
     def _set_up(self, config: ModelConfig, rows: int, cache_tokens: int | None, quantize: str | None) -> None:
         super()._set_up(config, rows, cache_tokens, quantize)  # over a pool of a few blocks
+        if self._state_shapes:  # how a step's spans are cut for a recurrence is decided on the host
+            self._graph_sizes = set()
+            self._set_aside += scan_bytes(self._state_shapes)
         self.capacity = self._plan(rows, min(config.longest, cache_tokens or config.longest), cache_tokens)
         self.blocks = self.capacity.counts.blocks
         spare_block = max(self.blocks, self._least_blocks)

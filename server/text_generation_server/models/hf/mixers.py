@@ -2,7 +2,8 @@
 
 In transformers, all that such a layer does across tokens happens in one of a few functions, of which each
 family has a copy. During a step, ours stand in for those and apply them to each span from its own state. The
-rest of the layer sees the step's rows together, so its weights are read once.
+rest of the layer sees the step's rows together, so its weights are read once, and a linear layer's
+rows are always the step's own.
 """
 
 import inspect
@@ -90,32 +91,27 @@ _FUNCTIONS: dict[str, Stock] = {
     "mamba2_chunk_scan": _mamba2,
     "mamba_selective_scan": _mamba,
 }
-# The `forward` of classes whose names end so.
-_MODULES: dict[str, Stock] = {"TextNGramEmbedding": _ngram_embedding, "QSAIndexer": index_tokens}
 
 
 class Mixers:
     def __init__(self, model: nn.Module) -> None:
-        classes = {type(module) for module in model.modules()}
-        self._replacements: list[tuple[Any, str, Stock]] = [
-            (code, name, ours)
-            for code in {sys.modules.get(each.__module__) for each in classes}
-            for name, ours in _FUNCTIONS.items()
-            if hasattr(code, name)
-        ]
-        for each in classes:
-            for ending, ours in _MODULES.items():
-                if each.__name__.endswith(ending):
-                    self._replacements.append((each, "forward", ours))
-                if each.__name__.endswith(ending) and ours is index_tokens:
-                    code = sys.modules[each.__module__]
-                    self._replacements.append((code, "build_attention_mask_from_topk", lambda *_, **__: None))
+        self._replacements: dict[tuple[Any, str], Stock] = {}  # by a Python module or a class, and a name
+        for kind in {type(module) for module in model.modules()}:
+            code = sys.modules.get(kind.__module__)
+            self._replacements |= {
+                (code, name): ours for name, ours in _FUNCTIONS.items() if hasattr(code, name)
+            }
+            if kind.__name__.endswith("TextNGramEmbedding"):
+                self._replacements[kind, "forward"] = _ngram_embedding
+            elif kind.__name__.endswith("QSAIndexer"):
+                self._replacements[kind, "forward"] = index_tokens
+                self._replacements[code, "build_attention_mask_from_topk"] = lambda *_, **__: None
 
     @contextmanager
     def over(self, states: States) -> Iterator[None]:
         """While this lasts, no other thread may run a model of the same family."""
-        stock = [(owner, name, getattr(owner, name)) for owner, name, _ in self._replacements]
-        for owner, name, ours in self._replacements:
+        stock = [(owner, name, getattr(owner, name)) for owner, name in self._replacements]
+        for (owner, name), ours in self._replacements.items():
             # Unwrapped, it is transformers' own code and not an optional package's, whose arguments differ.
             setattr(owner, name, _bound(ours, states, inspect.unwrap(getattr(owner, name))))
         try:

@@ -19,7 +19,8 @@ from text_generation_server.models.kv_cache import CacheLayout
 
 # A scan's working memory grows with its tokens and with its sequences, so one call takes at most these.
 _SCAN_TOKENS = 512
-SCAN_SEQUENCES = 32
+_SCAN_SEQUENCES = 32
+_SCAN_COPIES = 8  # of each sequence's state, that transformers' scans hold at once
 
 # From [tokens, width] to [tokens, ...], where a token's result depends on a few inputs before it.
 Causal = Callable[[torch.Tensor], torch.Tensor]
@@ -41,6 +42,12 @@ class StateShape(NamedTuple):
 def add_states(layout: CacheLayout, shapes: Sequence[StateShape]) -> None:
     for index, shape in enumerate(shapes):
         layout.add_state(("state", index), shape.numbers(layout.most_drafted) * torch.float32.itemsize)
+
+
+def scan_bytes(shapes: Sequence[StateShape]) -> int:
+    """The working memory for many short spans, which a step of a few long ones doesn't show."""
+    largest = max(math.prod(shape.state) for shape in shapes)
+    return _SCAN_SEQUENCES * _SCAN_COPIES * largest * torch.float32.itemsize
 
 
 class States(Protocol):
@@ -198,7 +205,7 @@ class StateStep:
     def _batches(self, pieces: dict[tuple[int, bool], list[tuple[int, int]]]) -> list[_Batch]:
         batches = []
         for (length, certain), alike in pieces.items():
-            size = min(SCAN_SEQUENCES, max(_SCAN_TOKENS // length, 1))
+            size = min(_SCAN_SEQUENCES, max(_SCAN_TOKENS // length, 1))
             for first in range(0, len(alike), size):
                 slots, starts = zip(*alike[first : first + size], strict=True)
                 rows = self._index([start + offset for start in starts for offset in range(length)])
