@@ -102,7 +102,7 @@ class ResponseWriter(ReplyWriter):
         if self._keep:
             inputs = self._request.items
             items = [*inputs, *(StoredItem(item["id"], to_json(item).encode()) for item in output)]
-            stored = StoredResponse(self.whole(), items, len(inputs), self._response["model"])
+            stored = StoredResponse(self.whole(), items, len(inputs), str(self._response["model"]))
             self._response["store"] = self._keep(stored)
         return [self._event("incomplete" if cut else "completed", response=self._response)]
 

@@ -67,8 +67,8 @@ class GenerateBody(CheckedModel):
         return bool(self.stream or (self.parameters and self.parameters.stream))
 
     def pick_adapter(self, context: AppContext) -> int:
-        given = self.parameters
-        return context.adapters.pick(given and given.adapter_id, given and given.model, self.model)
+        given = self.parameters or GenerateParameters()
+        return context.adapters.pick(given.adapter_id, given.model, self.model)
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
