@@ -133,6 +133,47 @@ uint32_t check_linear(Runtime& runtime, Storage storage) {
   return digest;
 }
 
+// Two adapters on a layer of zeros. All numbers are small integers, so the products are exact.
+void check_lora(Runtime& runtime) {
+  constexpr int INPUTS = 6, RANKS = 2 * LORA_STRIP, PAIRS = RANKS / 2;
+  const int lanes = runtime.isa.lanes;
+  const auto number = [](int adapter, int i, int j) { return float((adapter + 3 * i + i * j + j / 5) % 5 - 2); };
+  const auto pair = [&](int adapter, int i, int j) {
+    return bfloat16(number(adapter, i, 2 * j)) | uint32_t(bfloat16(number(adapter, i, 2 * j + 1))) << 16;
+  };
+  const std::vector<float> scales(RANKS, 2);
+  std::vector<uint32_t> a[2], b[2];
+  std::vector<Lora::Half> halves;
+  Loras loras{{}, INPUTS / 2, {}};
+  for (int half = 0; half < COLUMNS / lanes / 2; ++half) halves.push_back({half * PAIRS, 0, PAIRS});
+  for (int n = 0; n < 2; ++n) {
+    for (int i = 0; i < RANKS * INPUTS / 2; ++i)
+      a[n].push_back(pair(n, i / (LORA_STRIP * INPUTS / 2) * LORA_STRIP + i % LORA_STRIP, i / LORA_STRIP % (INPUTS / 2)));
+    for (int i = 0; i < COLUMNS * PAIRS; ++i) {
+      const int half = i / (2 * lanes * PAIRS), vector = half / 2 * 4 + half % 2 + i / lanes % 2 * 2;
+      b[n].push_back(pair(n, vector * lanes + i % lanes, i / (2 * lanes) % PAIRS));
+    }
+    loras.by_adapter.push_back({RANKS / LORA_STRIP, a[n].data(), scales.data(), b[n].data(), halves.data()});
+  }
+  Table zeros(COLUMNS, INPUTS), inputs(ROWS, INPUTS, runtime.isa.activation_size), outputs(ROWS, COLUMNS);
+  Step step = step_of(ROWS);
+  for (int row = 0; row < ROWS; ++row) {
+    step.adapters.push_back(between(0, 2));
+    for (int i = 0; i < INPUTS; ++i) inputs.set(row, i, between(-9, 9));
+  }
+  const Matrix matrix{Rows(zeros).data, COLUMNS / runtime.isa.panel_columns, INPUTS, runtime.isa.full_storage};
+  Program program(runtime);
+  program.linear({inputs, matrix, nullptr, outputs}, ROWS, loras);
+  program.run(step);
+  for (int row = 0; row < ROWS; ++row)
+    for (int column = 0, n = step.adapters[row] - 1; column < COLUMNS; ++column) {
+      double sum = 0;
+      for (int rank = 0; n >= 0 && rank < RANKS; ++rank)
+        for (int i = 0; i < INPUTS; ++i) sum += 2 * number(n, column, rank) * number(n, rank, i) * inputs(row, i);
+      expect(outputs(row, column) == sum, runtime, "an adapter");
+    }
+}
+
 void check_norm(Runtime& runtime) {
   constexpr int N = 100;
   Table residual(1, N), output(1, N, runtime.isa.activation_size);
@@ -259,6 +300,7 @@ int main(int arguments, char**) {
       random_bits.seed(0);
       for (int storage = Q8_0; storage < STORAGES; ++storage) digest += check_linear(runtime, Storage(storage));
       digest += check_linear(runtime, isa->full_storage);
+      check_lora(runtime);
       check_norm(runtime), check_attention(runtime, false), check_attention(runtime, true), check_sampling(runtime);
       check_convolution(runtime), check_scan(runtime);
     }

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 
 
 def stock_model(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **eager)
 
 
 def save_adapter(model, folder, safe_serialization=True, **settings):

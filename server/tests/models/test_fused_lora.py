@@ -80,6 +80,7 @@ def test_a_row_ignores_its_company_and_a_base_row_the_adapters(adapted, isa):
     assert_identical([found[::2, 128:], found[1::2, :128]], [expected[::2, 128:], expected[1::2, :128]])
 
 
+@pytest.mark.slow
 def test_shards_agree_with_peft(adapted):
     models = [adapted(family) for family in ("llama-biases", "llama-narrow", "phi3")]
     jobs = [(folder, BEST, SEQUENCES, (0, 1), folders, ADAPTERS) for folder, folders in models]
@@ -111,3 +112,11 @@ def test_a_layer_that_no_kernel_adapts_is_refused(adapted, tmp_path):
     save_adapter(stock_model(folder), tmp_path, target_modules=["embed_tokens_per_layer"])
     with pytest.raises(StartupError, match=r"can't adapt model\.embed_tokens_per_layer"):
         load(folder, BEST, adapters=[tmp_path])
+
+
+def test_a_shared_expert_and_its_gate_agree_with_peft(tmp_path):
+    folder = save_tiny_model(tmp_path / "model", "qwen2moe")
+    targets = ["o_proj", "shared_expert_gate", "shared_expert.down_proj"]
+    folders = [save_adapter(stock_model(folder), tmp_path / name, target_modules=[name]) for name in targets]
+    logits = logits_of(load(folder, BEST, 1, adapters=folders), SEQUENCES, 0, adapters=ADAPTERS)
+    assert_within_bfloat16_rounding(logits, folder, folders)

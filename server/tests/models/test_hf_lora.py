@@ -40,7 +40,7 @@ def errors_of(logits, expected):
     return [np.abs(ours - right).mean() / right.std() for ours, right in zip(logits, expected, strict=True)]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3", "bamba"])
+@pytest.mark.parametrize("family", ["gpt2", "phi", "gemma3", "bamba"])
 def test_mixed_steps_agree_with_peft(adapted, family):
     folder, folders, expected = adapted(family)
     decoder = load_stock(folder, adapters=folders)

@@ -49,8 +49,8 @@ class FusedDecoder:
         checkpoint = open_checkpoint(folder, model.shapes, optional)
         layout = CacheLayout(int8_cache, most_drafted)
         loader = Loader(checkpoint, runtime, Shard(group.rank, group.size), layout, quantize, adapters)
-        _check_copies(adapters, loader)
         record = _load(model, loader)
+        _check_copies(adapters, loader)
         self.cache = HostCache(layout, group, cache_tokens)
         self.capacity = self.cache.capacity
         self.max_positions = model.max_positions
@@ -155,8 +155,8 @@ def _load_tables(loader: Loader, words: range) -> tuple[Packed, Linear]:
 
 def _check_copies(adapters: Sequence[Adapter], loader: Loader) -> None:
     for adapter in adapters:
-        for layer, saved in adapter.copies.items():
+        for (layer, _), saved in adapter.copies.items():
             names = (f"{name}.weight" for name in (layer, EMBEDDING, HEAD))  # the others if they are tied
-            if name := next(filter(loader.checkpoint.__contains__, names), None):
-                read = partial(loader.checkpoint.tensor, name, torch.float32)
-                adapter.check_copy(layer, saved, read, loader.matrices.stored_type(name) != "BF16")
+            name = next(name for name in names if name in loader.checkpoint)
+            read = partial(loader.checkpoint.tensor, name, torch.float32)
+            adapter.check_copy(layer, saved, read, loader.matrices.stored_type(name) != "BF16")

@@ -94,7 +94,9 @@ class Loader:
         """Whole, for a router: rounding its weights or inputs to 8 bits would change its choices."""
         weights = self._counted(self.matrices.pack_unquantized([f"{name}.weight" for name in names]))
         biases = [self.checkpoint.vector(f"{n}.bias") for n in names if f"{n}.bias" in self.checkpoint]
-        return Linear(weights, pad_outputs(np.concatenate(biases)) if biases else None)
+        parts = [(name, range(len(self.checkpoint.matrix(f"{name}.weight")))) for name in names]
+        loras = self.loras.pack(parts, np.concatenate)
+        return Linear(weights, pad_outputs(np.concatenate(biases)) if biases else None, loras, names)
 
     def side_by_side(self, parts: Sequence[Part]) -> dict[int, Linear]:
         """By first output. There are several if the parts' formats differ."""

@@ -76,7 +76,7 @@ class Loras:
         """From [outputs, pairs of ranks]. Each half leaves out the zeros before and after its own ranks."""
         pairs, lanes = b.shape[1], self._lanes
         halves = b.reshape(-1, 2, 2, lanes, pairs).transpose(0, 2, 4, 1, 3).reshape(-1, pairs, 2 * lanes)
-        used = halves.any(2)
+        used = halves.max(2) != 0
         kept = (used.cumsum(1) > 0) & (used[:, ::-1].cumsum(1)[:, ::-1] > 0)
         counts = kept.sum(1)
         table = np.stack([counts.cumsum() - counts, kept.argmax(1), counts], 1).astype(np.int32)

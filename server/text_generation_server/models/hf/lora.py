@@ -33,7 +33,8 @@ def adaptable_layers(model: Any) -> Layers:
     layers, head = {}, model.get_output_embeddings()
     for name, module in _modules(model).items():
         inputs, outputs = module.weight.shape[:: -1 if isinstance(module, nn.Linear) else 1]
-        layers[name] = LayerShape(inputs, outputs, isinstance(module, nn.Embedding), module is head)
+        has_bias = getattr(module, "bias", None) is not None
+        layers[name] = LayerShape(inputs, outputs, isinstance(module, nn.Embedding), module is head, has_bias)
     return layers
 
 
@@ -126,11 +127,13 @@ class Loras:
 
     def _check_copies(self, adapter: Adapter, model: Any, stored: StoredWeights | None, coarse: bool) -> None:
         unread = {id(model.get_parameter(k)): v for k, v in stored.deferred.items()} if stored else {}
-        for layer, saved in adapter.copies.items():
-            rows, columns = _share(weight := self._modules[layer].weight)
-            own = weight.to_local() if isinstance(weight, DTensor) else weight
-            own = unread[id(weight)].read() if id(weight) in unread else own
-            adapter.check_copy(layer, saved[rows][:, columns], partial(_rows_of, own), coarse)
+        for (layer, parameter), saved in adapter.copies.items():
+            rows, columns = _share((module := self._modules[layer]).weight)
+            values = getattr(module, parameter)
+            own = values.to_local() if isinstance(values, DTensor) else values
+            own = unread[id(values)].read() if id(values) in unread else own
+            saved, own = (saved[None, rows], own[None]) if own.ndim == 1 else (saved[rows][:, columns], own)
+            adapter.check_copy(layer, saved, partial(_rows_of, own), coarse)
 
     def _refusal(self, layer: str, why: str) -> AdapterRefused:
         name = self._names[min(self._loras[layer]) - 1]

@@ -30,7 +30,7 @@ class Lora(NamedTuple):
 class Adapter:
     name: str
     loras: dict[str, Lora]  # by layer
-    copies: dict[str, torch.Tensor]  # see `Match`
+    copies: dict[tuple[str, str], torch.Tensor]  # see `Match`
 
     def check_copy(
         self, layer: str, saved: torch.Tensor, read: Callable[[range], torch.Tensor], is_quantized: bool
@@ -70,4 +70,4 @@ def _read(name: str, folder: Path, layers: Layers, config: ModelConfig) -> Adapt
         return values
 
     loras = {layer: Lora(checked(a), checked(b), scale) for layer, (a, b, scale) in match.targets.items()}
-    return Adapter(name, loras, {layer: checked(key) for layer, key in match.copies.items()})
+    return Adapter(name, loras, {place: checked(key) for place, key in match.copies.items()})

@@ -10,7 +10,7 @@ from text_generation_server.models.lora.settings import MERGE, Settings, Unfit, 
 from text_generation_server.models.weights.checkpoint import own_name
 
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
-_COPY = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)?\.weight")
+_COPY = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)?\.(weight|bias)")
 _EXPERT = re.compile(r"\.experts\.|experts\.\d")
 _TOWER = re.compile(r"\.(vis(ion|ual)\w*|audio\w*|embed_(vision|audio)|multi_modal_projector|connector)\.")
 
@@ -20,6 +20,15 @@ class LayerShape(NamedTuple):
     outputs: int
     is_embedding: bool = False
     is_head: bool = False
+    has_bias: bool = False
+
+    def copy_shape(self, parameter: str) -> tuple[int, ...] | None:
+        """None unless peft may save this parameter of the model's own along with an adapter."""
+        if parameter == "bias":
+            return (self.outputs,) if self.is_head and self.has_bias else None
+        if self.is_embedding:
+            return self.inputs, self.outputs
+        return (self.outputs, self.inputs) if self.is_head else None
 
 
 Layers = Mapping[str, LayerShape]  # by `own_name`
@@ -32,10 +41,9 @@ class Target(NamedTuple):
 
 
 class Match(NamedTuple):
-    """By layer."""
-
-    targets: dict[str, Target]
-    copies: dict[str, str]  # the keys of the model's own embedding and head, which peft may save too
+    targets: dict[str, Target]  # by layer
+    # By layer and parameter, the keys of the model's own embedding and head, which peft may save too.
+    copies: dict[tuple[str, str], str]
 
 
 class AdapterRefused(StartupError):
@@ -66,10 +74,10 @@ def _match(settings: Settings, shapes: dict[str, tuple[int, ...]], layers: Layer
     for key, shape in sorted(shapes.items()):
         if factor := _FACTOR.fullmatch(key):
             modules[factor[1]] = key
-        elif (copy := _COPY.fullmatch(key)) and _is_vocabulary(layer := layers.get(own_name(copy[1]))):
-            assert layer
-            _check_shape(key, shape, layer[:2] if layer.is_embedding else layer[1::-1], layer)
-            match.copies[own_name(copy[1])] = key
+        copy = _COPY.fullmatch(key)
+        if copy and (layer := layers.get(own_name(copy[1]))) and (expected := layer.copy_shape(copy[2])):
+            _check_shape(key, shape, expected, layer)
+            match.copies[own_name(copy[1]), copy[2]] = key
     for module, key in modules.items():
         match.targets[own_name(module)] = _target(settings, module, key, shapes, layers)
     used = {key for target in match.targets.values() for key in (target.a, target.b)}
@@ -107,13 +115,9 @@ def _target(
     return Target(a, b, settings.scale(module))
 
 
-def _is_vocabulary(layer: LayerShape | None) -> bool:
-    return layer is not None and (layer.is_embedding or layer.is_head)
-
-
 def _check_shape(key: str, shape: tuple[int, ...], expected: tuple[int, ...], layer: LayerShape) -> None:
     if shape != expected:
         tokens = layer.inputs if layer.is_embedding else layer.outputs
-        resized = _is_vocabulary(layer) and tokens in expected and tokens not in shape
+        resized = (layer.is_embedding or layer.is_head) and tokens in expected and tokens not in shape
         why = f"a resized vocabulary is not served; {MERGE}" if resized else "is it for another model?"
         raise Unfit(f"{key} has the shape {shape}, but the model and its settings imply {expected}; {why}")
