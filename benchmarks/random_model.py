@@ -50,8 +50,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 _TOKENIZER = "HuggingFaceTB/SmolLM3-3B"  # llama.cpp's converter takes only tokenizers that it knows
 _TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 TYPES = gguf.GGMLQuantizationType
 _CONVERTED_AS = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
+_CONVERTED_AS |= {"qwen3_5_text": "qwen35", "gpt_oss": "gpt-oss"}
 _OPTIONAL = {
     "attention.sliding_window": "sliding_window",
     "attention.scale": "attention_multiplier",
@@ -19,6 +20,10 @@ _OPTIONAL = {
     "expert_count": "num_local_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.time_step_rank": "linear_num_value_heads",
 }
 
 
@@ -28,7 +33,7 @@ def save_gguf(folder, path, kind="BF16", metadata=None, tensors=None, **writing)
     config, rope = model.config, model.config.rope_parameters
     family = _CONVERTED_AS.get(config.model_type, config.model_type)
     near, rope = rope.get("sliding_attention", {}), rope.get("full_attention", rope)
-    head_dim = model.model.layers[0].self_attn.head_dim
+    head_dim = model.model.layers[1].self_attn.head_dim
     settings = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -52,16 +57,23 @@ def save_gguf(folder, path, kind="BF16", metadata=None, tensors=None, **writing)
         settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
         settings["rope.scaling.attn_factor"] = model.model.rotary_emb.attention_scaling
     elif rope["rope_type"] != "default":
+        settings["rope.scaling.yarn_truncate"] = rope.get("truncate", True)
         settings["rope.scaling.type"], settings["rope.scaling.factor"] = rope["rope_type"], rope["factor"]
         settings["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[family.upper().replace("-", "_")], config.num_hidden_layers
+    )
     for name, array in _parameters(model):
-        if family.startswith("gemma") and name.endswith("norm.weight"):
+        if ".linear_attn." in name:
+            name, array = _delta_net(config, name, array)
+        elif family.startswith(("gemma", "qwen35")) and name.endswith("norm.weight"):
             array = array + 1
         if family in ("llama", "smollm3", "granite") and ("q_proj" in name or "k_proj" in name):
             array = array.reshape(-1, 2, head_dim // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
         arrays[names.get_name(name, (".weight", ".bias"))] = array
+    if family == "qwen35":
+        settings["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
 
     entries = {f"{family}.{key}": value for key, value in settings.items()}
     if (folder / "tokenizer.json").exists():
@@ -70,13 +82,33 @@ def save_gguf(folder, path, kind="BF16", metadata=None, tensors=None, **writing)
 
 
 def _parameters(model):
+    is_gpt_oss = model.config.model_type == "gpt_oss"
     for name, value in model.named_parameters():
         array = value.detach().numpy()
-        if name.endswith("experts.gate_up_proj"):
-            for part, half in zip(("gate", "up"), np.split(array, 2, 1), strict=True):
-                yield f"{name.replace('gate_up', part)}.weight", half.copy()
+        if is_gpt_oss and array.ndim == 3:
+            array = array.swapaxes(1, 2)
+        if not name.endswith((".weight", ".bias", ".A_log")):
+            name = name.replace("_bias", ".bias") if name.endswith("_bias") else f"{name}.weight"
+        if "experts.gate_up_proj" in name:
+            halves = (array[:, ::2], array[:, 1::2]) if is_gpt_oss else np.split(array, 2, 1)
+            for part, half in zip(("gate", "up"), halves, strict=True):
+                yield name.replace("gate_up", part), half.copy()
         else:
-            yield f"{name}.weight" if array.ndim == 3 else name, array
+            yield name, array.copy()
+
+
+def _delta_net(config, name, array):
+    """The file has the first value head of each key head, then the second of each, and so on."""
+    part, heads = name.split(".")[4], config.linear_num_value_heads
+    if part == "norm":
+        return name, array
+    size = 1 if part in ("A_log", "dt", "in_proj_a", "in_proj_b") else config.linear_value_head_dim
+    order = sorted(range(heads), key=lambda head: head % (heads // config.linear_num_key_heads))
+    places = np.array([head * size + within for head in order for within in range(size)])
+    if part == "out_proj":
+        return name, array[:, places].copy()
+    array[-len(places) :] = array[-len(places) :][places]
+    return name.replace(".dt.", ".dt_proj."), -np.exp(array) if part == "A_log" else array.squeeze()
 
 
 def smollm_tokenizer(folder, width):
@@ -109,7 +141,8 @@ def write_gguf(path, family, metadata, tensors, kind="BF16", **writing):
         if value is not None and key != "general.architecture":
             adders[type(value)](key, value)
     for name, array in tensors.items():
-        if array is not None and array.ndim > 1 and array.dtype == np.float32:
+        is_matrix = array is not None and array.ndim > 1 and not name.endswith((".bias", "conv1d.weight"))
+        if is_matrix and array.dtype == np.float32:
             stored = TYPES[kind if isinstance(kind, str) else kind(name)]
             writer.add_tensor(name, gguf.quantize(array, stored), raw_dtype=stored)
         elif array is not None:

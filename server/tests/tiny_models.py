@@ -45,32 +45,6 @@ _LONG_ROPE |= {"short_factor": [1.5] * 6, "long_factor": [4.0] * 6, "original_ma
 _MULTIPLIERS = {"attention_multiplier": 0.4, "embedding_multiplier": 3.0, "residual_multiplier": 0.5}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _PHI_TOKENS = {"pad_token_id": 0, "eos_token_id": 2}
-# More of those that GGUF files are read for.
-STOCK_FAMILIES = {
-    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0}),
-    "gemma3": (
-        "gemma3_text",
-        _GEMMA
-        | {
-            "num_hidden_layers": 7,
-            "rope_parameters": {"full_attention": LINEAR_ROPE, "sliding_attention": _NEAR_ROPE},
-        },
-    ),
-    "granite": ("granite", _MULTIPLIERS | {"logits_scaling": 2.0}),
-    "mixtral": ("mixtral", _EXPERTS | {"intermediate_size": 64}),
-    "olmo2": ("olmo2", {"eos_token_id": 2}),
-    "phi3": ("phi3", _PHI_TOKENS | {"sliding_window": 21}),
-    "phi3-long": (
-        "phi3",
-        _PHI_TOKENS | {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 64},
-    ),
-    "qwen3moe": (
-        "qwen3_moe",
-        _EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True, "head_dim": 32},
-    ),
-    "smollm3": ("smollm3", {"num_hidden_layers": 5, "pad_token_id": 0}),
-}
-
 _GEMMA4 = {"head_dim": 32, "global_head_dim": 48, "sliding_window": 21, "final_logit_softcapping": 3.0}
 _GEMMA4 |= {
     "num_hidden_layers": 5,
@@ -81,7 +55,16 @@ _ALTERNATING = {
     "sliding_window": 21,
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
-SAFETENSORS_FAMILIES = {
+DENSE_FAMILIES = {
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0}),
+    "gemma3": (
+        "gemma3_text",
+        _GEMMA
+        | {
+            "num_hidden_layers": 7,
+            "rope_parameters": {"full_attention": LINEAR_ROPE, "sliding_attention": _NEAR_ROPE},
+        },
+    ),
     "gemma4": (
         "gemma4_text",
         _GEMMA4
@@ -92,6 +75,20 @@ SAFETENSORS_FAMILIES = {
         "gemma4_unified_text",
         _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
+    "granite": ("granite", _MULTIPLIERS | {"logits_scaling": 2.0}),
+    "ministral": ("ministral", _ALTERNATING | {"head_dim": 16}),
+    "ministral3": ("ministral3", {"rope_parameters": _GROWING, "head_dim": 32}),
+    "olmo": ("olmo", {"eos_token_id": 2, "clip_qkv": 1.5}),
+    "olmo2": ("olmo2", {"eos_token_id": 2}),
+    "olmo3": ("olmo3", _ALTERNATING | {"eos_token_id": 2, "num_key_value_heads": 3, "rope_scaling": YARN}),
+    "phi3": ("phi3", _PHI_TOKENS | {"sliding_window": 21}),
+    "phi3-long": (
+        "phi3",
+        _PHI_TOKENS | {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 64},
+    ),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5, "pad_token_id": 0}),
+}
+EXPERT_FAMILIES = {
     "gemma4-experts": (
         "gemma4_text",
         _GEMMA4
@@ -106,10 +103,7 @@ SAFETENSORS_FAMILIES = {
     ),
     "granitemoe": ("granitemoe", _MULTIPLIERS | _EXPERTS | {"logits_scaling": 2.0, "intermediate_size": 37}),
     "granitemoeshared": ("granitemoeshared", _MULTIPLIERS | _EXPERTS | {"shared_intermediate_size": 70}),
-    "ministral": ("ministral", _ALTERNATING | {"head_dim": 16}),
-    "ministral3": ("ministral3", {"rope_parameters": _GROWING, "head_dim": 32}),
-    "olmo": ("olmo", {"eos_token_id": 2, "clip_qkv": 1.5}),
-    "olmo3": ("olmo3", _ALTERNATING | {"eos_token_id": 2, "num_key_value_heads": 3, "rope_scaling": YARN}),
+    "mixtral": ("mixtral", _EXPERTS | {"intermediate_size": 64}),
     "olmoe": (
         "olmoe",
         {"num_experts": 7, "num_experts_per_tok": 3, "clip_qkv": 1.5, "eos_token_id": 2},
@@ -118,6 +112,10 @@ SAFETENSORS_FAMILIES = {
         "qwen2_moe",
         {"num_experts": 5, "num_experts_per_tok": 2, "mlp_only_layers": [1]}
         | {"moe_intermediate_size": 70, "shared_expert_intermediate_size": 130},
+    ),
+    "qwen3moe": (
+        "qwen3_moe",
+        _EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True, "head_dim": 32},
     ),
 }
 
@@ -146,9 +144,26 @@ HYBRID_FAMILIES = {
     "qwen3-next": ("qwen3_next", _DELTA_NET | _SHARING | {"mlp_only_layers": [1]}),
 }
 
+_STATE = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 22, "mamba_chunk_size": 32}
+_FALCON = {"mamba_d_ssm": 64, "head_dim": 32, "mamba_rms_norm": True, "mamba_norm_before_gate": False}
+_FALCON |= {"key_multiplier": 0.5, "embedding_multiplier": 2.0, "ssm_multipliers": [0.5, 1.5, 0.7, 1.2, 2.0]}
+_NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 22, "head_dim": 32}
+_LATENT = {"moe_intermediate_size": 70, "moe_shared_expert_intermediate_size": 130, "moe_latent_size": 40}
+# These run only on the transformers backend.
+UNFUSED_FAMILIES = {
+    "bamba": ("bamba", _STATE | {"attn_layer_indices": [1]}),
+    "falcon-h1": ("falcon_h1", _STATE | _FALCON),
+    "nemotron-h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M*-"}),
+    "nemotron-h-moe": (
+        "nemotron_h",
+        _NEMOTRON | _LATENT | {"hybrid_override_pattern": "M*E", "routed_scaling_factor": 2.5},
+    ),
+}
+
 
 def save_tiny_model(folder, family, **overrides):
-    model_type, settings = (FAMILIES | STOCK_FAMILIES | SAFETENSORS_FAMILIES | HYBRID_FAMILIES)[family]
+    every = FAMILIES | DENSE_FAMILIES | EXPERT_FAMILIES | HYBRID_FAMILIES | UNFUSED_FAMILIES
+    model_type, settings = every[family]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **BASE | settings | overrides))
     # The default initialisation has no biases, unit norms and nearly uniform attention, and so would

@@ -6,7 +6,7 @@ import comparing
 import pytest
 from comparing import assert_identical, assert_within_bfloat16_rounding
 from decoding import load, logits_of, run_sharded
-from tiny_models import SAFETENSORS_FAMILIES, STOCK_FAMILIES, save_tiny_model
+from tiny_models import DENSE_FAMILIES, EXPERT_FAMILIES, save_tiny_model
 
 from text_generation_server.kernels import available_isas
 from text_generation_server.models.config import read_config
@@ -15,7 +15,7 @@ from text_generation_server.models.fused.families import why_not_fused
 
 SEQUENCES = comparing.SEQUENCES[3:]  # for shorter ones, transformers takes LongRoPE's short factors
 BEST = available_isas()[0]
-FAMILIES = sorted(STOCK_FAMILIES | SAFETENSORS_FAMILIES)
+FAMILIES = sorted(DENSE_FAMILIES | EXPERT_FAMILIES)
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,10 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from decoding import load, logits_of, run_sharded
+from decoding import load, logits_of, make_runtime, run_sharded
 from safetensors.torch import load_file
 from tiny_gguf import TYPES, save_gguf
-from tiny_models import FAMILIES, STOCK_FAMILIES, save_tiny_model
+from tiny_models import FAMILIES, save_tiny_model
 from transformers import AutoModelForCausalLM
 
 from text_generation_proto.launch import StartupError
@@ -21,11 +21,16 @@ from text_generation_server.models.config import read_config
 from text_generation_server.models.fused.families import read_architecture
 from text_generation_server.models.generation_config import sampling_defaults
 from text_generation_server.models.hf.loading import load_model
+from text_generation_server.models.hf.native import native_product
 from text_generation_server.models.weights.checkpoint import open_checkpoint
+from text_generation_server.models.weights.matrices import Matrices
 
 TOKENS = random.Random(0).choices(range(100), k=90)
-# GGUF has no way to give only some of Qwen's layers a window.
-CHANGES = {"qwen2": {"max_window_layers": 0}}
+# GGUF has no way to give only some of Qwen's layers a window, or gpt-oss another limit.
+CHANGES = {"qwen2": {"max_window_layers": 0}, "gpt-oss": {"swiglu_limit": 7.0}}
+# Those that tiny_gguf.py can write. host-tests/test_converted.py has all, from llama.cpp's converter.
+WRITTEN = [*FAMILIES, "gemma2", "gemma3", "gpt-oss", "granite", "mixtral", "olmo2", "phi3", "phi3-long"]
+WRITTEN += ["qwen3.5", "qwen3moe", "smollm3"]
 
 
 @pytest.fixture(scope="module")
@@ -58,18 +63,44 @@ def assert_transformers_agrees(path, folder):
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WRITTEN)
 def test_both_backends_give_the_logits_of_the_original(folder_of, family, tmp_path):
     path = save_gguf(folder_of(family), tmp_path / "model.gguf")
     assert_transformers_agrees(path, folder_of(family))
-    # The file has Llama 3's frequencies as divisors, which round their last bit.
-    tolerance = 0.03 if family == "llama3" else 0
+    # The file has Llama 3's frequencies as divisors and Qwen3.5's decays as powers, which round the last bit.
+    tolerance = 0.03 if family in ("llama3", "qwen3.5") else 0
     np.testing.assert_allclose(fused_logits(path), fused_logits(folder_of(family)), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("family", STOCK_FAMILIES)
-def test_the_transformers_backend_reads_more_families(folder_of, family, tmp_path):
-    assert_transformers_agrees(save_gguf(folder_of(family), tmp_path / "model.gguf"), folder_of(family))
+def test_merged_tensors_are_taken_apart_and_a_layer_that_drafts_is_passed_over(folder_of, tmp_path):
+    apart = save_gguf(folder_of("qwen3.5"), tmp_path / "apart.gguf", "F32")
+    stored = {each.name: np.array(each.data) for each in gguf.GGUFReader(apart).tensors}
+    tensors = {"blk.3.nextn.enorm.weight": np.ones(96, np.float32)}
+    for whole, parts in {
+        "0.attn_qkv_gate": ("0.attn_qkv", "0.attn_gate"),
+        "0.ssm_beta_alpha": ("0.ssm_beta", "0.ssm_alpha"),
+        "1.attn_qkv": ("1.attn_q", "1.attn_k", "1.attn_v"),
+    }.items():
+        names = [f"blk.{part}.weight" for part in parts]
+        tensors |= dict.fromkeys(names) | {f"blk.{whole}.weight": np.concatenate([stored[n] for n in names])}
+    drafting = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
+    merged = save_gguf(folder_of("qwen3.5"), tmp_path / "merged.gguf", "F32", drafting, tensors)
+    np.testing.assert_array_equal(fused_logits(merged), fused_logits(apart))
+
+
+@pytest.mark.parametrize("heads", [range(6), range(2), range(2, 6)])
+def test_reordered_value_heads_keep_their_blocks(tmp_path, heads):
+    """Heads of 48 end inside blocks, and a shard's heads are not neighbours in the file."""
+    folder = save_tiny_model(tmp_path, "qwen3.5", linear_value_head_dim=48, intermediate_size=64)
+    checkpoint = checkpoint_of(save_gguf(folder, tmp_path / "model.gguf", "Q4_0"))
+    name, runtime = "model.layers.0.linear_attn.out_proj.weight", make_runtime(available_isas()[0], 1)
+    columns = range(48 * heads.start, 48 * heads.stop)
+    packed = Matrices(checkpoint, runtime, None).pack([(name, None)], columns=columns)
+    assert packed.format == "Q4_0"
+    got = native_product(runtime, packed, 96, None)(torch.eye(len(columns), dtype=torch.bfloat16)).T.float()
+    torch.testing.assert_close(got, checkpoint.tensor(name, torch.float32, None, columns), atol=0, rtol=0.01)
+    original = load_file(folder / "model.safetensors")[name][:, columns].float()
+    assert (got - original).std() < 0.1 * original.std()
 
 
 @pytest.mark.parametrize(("family", "layers"), [("gemma2", 46), ("gemma3", 62)])
@@ -83,12 +114,17 @@ def test_the_largest_gemma_scales_its_queries_by_the_hidden_size(folder_of, tmp_
 @pytest.mark.parametrize(
     ("family", "metadata", "cause"),
     [
-        ("granite", {"granite.expert_count": 8}, "granite mixture of experts"),
+        ("granite", {"granite.expert_count": 8}, "lacks the tensor blk.0.ffn_down_exps"),
         ("granite", {"granite.rope.scaling.finetuned": False}, "turns RoPE off"),
-        ("olmo2", {"olmo2.attention.sliding_window": 8}, "window in only some layers"),
+        ("smollm3", {"smollm3.attention.sliding_window": 8}, "sliding_window is not supported"),
+        ("gemma3", {"gemma3.attention.sliding_window_pattern": [True]}, "for each layer"),
+        ("qwen3.5", {"qwen35.ssm.group_count": 4}, "in 4 groups"),
+        ("qwen3.5", {"qwen35.ssm.state_size": 2**31}, "state_size is 2147483648"),
+        ("qwen3.5", {"qwen35.nextn_predict_layers": 3}, "leaves no layer"),
+        ("qwen3.5", {"prism.hadamard.version": 1}, "rotated"),
         ("phi3", {"phi3.rope.dimension_count": 18}, "a head is 16 wide"),
         ("qwen3moe", {"qwen3moe.expert_used_count": 5}, "5 of its 4 experts"),
-        ("qwen3moe", {"qwen3moe.expert_count": 2**31}, "ffn_up_exps.weight has the shape"),
+        ("qwen3moe", {"qwen3moe.expert_count": 2**31}, "ffn_down_exps.weight has the shape"),
     ],
 )
 def test_what_a_family_cannot_take_is_refused(folder_of, tmp_path, family, metadata, cause):
@@ -177,7 +213,7 @@ def test_sampling_defaults_come_from_the_file(in_blocks, tmp_path):
         ({"general.architecture": "clip"}, {}, "vision tower"),
         ({"llama.rope.freq_base": -1.0}, {}, "corrupt: its llama.rope.freq_base is -1"),
         ({"llama.attention.layer_norm_rms_epsilon": float("nan")}, {}, "corrupt: .*epsilon is nan"),
-        ({"llama.expert_count": 8}, {}, "lacks the tensor blk.0.ffn_up_exps"),
+        ({"llama.expert_count": 8}, {}, "lacks the tensor blk.0.ffn_down_exps"),
         ({"llama.attention.temperature_scale": 0.1}, {}, "temperature_scale is not supported"),
         ({}, {"rope_factors_long.weight": np.ones(8, np.float32)}, "has the tensor rope_factors_long"),
         ({"llama.attention.causal": False}, {}, "not causal"),
@@ -188,7 +224,8 @@ def test_sampling_defaults_come_from_the_file(in_blocks, tmp_path):
         ({"llama.rope.dimension_count": 8}, {}, "dimension_count differs"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope'"),
         ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor is not supported"),
-        ({"llama.feed_forward_length": 2**31}, {}, r"blk.0.ffn_up.weight has the shape \(64, 96\)"),
+        ({"llama.feed_forward_length": 2**31}, {}, "differs from the width of its MLP, 64"),
+        ({"llama.attention.key_length": 300}, {}, "times its heads is 1800"),
         ({}, {"output_norm.weight": np.ones(32, np.float32)}, r"output_norm.weight has the shape \(32,\)"),
         ({}, {"blk.2.ffn_up.weight": None}, "lacks the tensor blk.2.ffn_up.weight"),
         ({}, {"blk.0.attn_q_norm.weight": np.ones(16, np.float32)}, "has the tensor blk.0.attn_q_norm"),

@@ -92,13 +92,16 @@ def test_sentencepiece_has_its_original_tokens(read, prefix, scored):
         ("smollm", "I|'|M| getURL|(|1|2|3|4|5|)|   |7"),
         ("llama-bpe", "I|'M| getURL|(|123|45|)|  | |7"),
         ("qwen2", "I|'M| getURL|(|1|2|3|4|5|)|  | |7"),
+        ("qwen2", "नमस|्त|े| |7"),
+        ("qwen35", "नमस्ते| |7"),
         ("gpt-4o", "I'M| get|URL|(|123|45|)|  | |7"),
         ("tekken", "I|'M| get|URL|(|1|2|3|4|5|)|  | |7"),
     ],
 )
 def test_text_is_cut_as_the_file_says(read, name, pieces):
-    cut = read(TINY, pre=name)[0].backend_tokenizer.pre_tokenizer.pre_tokenize_str(pieces.replace("|", ""))
-    assert "|".join(piece for piece, _ in cut).replace("Ġ", " ") == pieces
+    backend = read(TINY, pre=name)[0].backend_tokenizer
+    cut = backend.pre_tokenizer.pre_tokenize_str(pieces.replace("|", ""))
+    assert "|".join(backend.decoder.decode([piece]) for piece, _ in cut) == pieces
 
 
 def test_llama3_adds_bos_unless_told_not_to_and_takes_whole_words(read):
@@ -159,6 +162,39 @@ def test_an_ending_of_the_wrong_type_still_ends_but_an_html_tag_does_not(read, k
     )
     assert tokenizer.encode("a<end_of_turn>") == [4, 2]
     assert described.eos_ids == [1, 2]
+
+
+def test_gemma4_merges_as_the_file_says_and_keeps_its_markers_special(read):
+    tokenizer, _, described = read(
+        {},
+        model="gemma4",
+        tokens=[
+            "<eos>",
+            "<bos>",
+            "<|tool_call>",
+            "<|tool_response>",
+            "<turn|>",
+            "▁",
+            "a",
+            "aa",
+            "▁a",
+            "<0x62>",
+        ],
+        token_type=[3, 3, 4, 4, 3, 1, 1, 1, 1, 6],
+        merges=["▁ a", "a a"],
+        bos_token_id=1,
+        add_space_prefix=False,
+    )
+    assert tokenizer.encode("aa aab<|tool_call>") == [1, 7, 8, 6, 9, 2]
+    assert (sorted(described.special_ids), described.eos_ids) == ([0, 1, 2, 3, 4], [0, 3, 4])
+
+
+def test_the_end_of_a_message_does_not_end_a_turn_of_gpt_oss(read):
+    tokens = [*BYTES, "ab", "<|end|>", "<|return|>", "<|call|>"]
+    assert read(TINY, tokens=tokens, token_type=[1] * 257 + [3] * 3, eos_token_id=258)[2].eos_ids == [
+        258,
+        259,
+    ]
 
 
 @pytest.mark.parametrize(

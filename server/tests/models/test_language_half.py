@@ -10,7 +10,7 @@ from accelerate import init_empty_weights
 from comparing import SEQUENCES
 from decoding import load, logits_of
 from safetensors.torch import load_file, save_file
-from tiny_models import BASE, FAMILIES, SAFETENSORS_FAMILIES, STOCK_FAMILIES
+from tiny_models import BASE, DENSE_FAMILIES, EXPERT_FAMILIES, FAMILIES
 from tiny_vision import byte_tokenizer
 
 from text_generation_proto.launch import StartupError
@@ -24,7 +24,7 @@ from text_generation_server.models.tokenizer import load_tokenizer
 
 CPU = torch.device("cpu")
 TOKENS = SEQUENCES[3]
-KNOWN = FAMILIES | STOCK_FAMILIES | SAFETENSORS_FAMILIES
+KNOWN = FAMILIES | DENSE_FAMILIES | EXPERT_FAMILIES
 M_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 DELTA_NET = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 64}
 DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "moe_intermediate_size": 16}

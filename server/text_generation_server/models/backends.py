@@ -10,7 +10,6 @@ from text_generation_server import kernels
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.decoder import Decoder
-from text_generation_server.models.gguf.config import quantized_types
 from text_generation_server.models.gguf.file import is_gguf, open_gguf
 from text_generation_server.models.gpu import Gpu, refuse_unnoticed_gpu
 from text_generation_server.models.lora.adapter import read_adapters
@@ -86,7 +85,7 @@ def _why_not_fused(config: ModelConfig) -> str | None:
 
 def weight_type(backend: Backend, config: ModelConfig, settings: ShardSettings) -> str:
     """What /info calls the model's dtype. Without the kernels, all weights are widened."""
-    if backend.runtime and is_gguf(config.folder) and (types := quantized_types(open_gguf(config.folder))):
+    if backend.runtime and is_gguf(config.folder) and (types := open_gguf(config.folder).quantized_types()):
         return "+".join(types)
     if backend.runtime and config.scheme:
         return config.scheme.name

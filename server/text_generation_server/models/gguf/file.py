@@ -3,6 +3,7 @@
 import functools
 import math
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,11 +36,11 @@ class StoredTensor:
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # in NumPy's order, which is the reverse of GGML's
 
-    def matrix_at(self, index: int) -> "StoredTensor":
-        """One of a stack of matrices."""
-        (_, rows, width), (block_weights, block_bytes) = self.shape, GGML_QUANT_SIZES[self.type]
-        offset = self.offset + index * rows * width // block_weights * block_bytes
-        return replace(self, offset=offset, shape=(rows, width))
+    def at(self, index: int) -> "StoredTensor":
+        """One of a stack."""
+        shape, (block_weights, block_bytes) = self.shape[1:], GGML_QUANT_SIZES[self.type]
+        offset = self.offset + index * math.prod(shape) // block_weights * block_bytes
+        return replace(self, offset=offset, shape=shape)
 
     def read(self, rows: range) -> NDArray[np.uint8]:
         """A vector is one row. Nothing is mapped, so no page of the file stays resident."""
@@ -62,7 +63,8 @@ class StoredTensor:
         return values
 
     def vector(self) -> NDArray[np.float32]:
-        return self.decode(self.read(range(1))).reshape(-1)
+        flat = replace(self, shape=(math.prod(self.shape),))
+        return self.decode(flat.read(range(1))).reshape(-1)
 
 
 @dataclass(frozen=True)
@@ -102,9 +104,23 @@ class GgufFile:
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         if (found := self.tensors.get(name)) is None:
             raise self.refusal(f"it lacks the tensor {name}")
-        if found.shape != shape:
+        # Writers drop dimensions of one, and have Mamba's vectors in groups.
+        alike = [size for size in found.shape if size != 1] == [size for size in shape if size != 1]
+        if not (alike or shape == (math.prod(found.shape),)):
             raise self.refusal(f"{name} has the shape {found.shape}, but its metadata implies {shape}")
-        return found
+        return replace(found, shape=shape)
+
+    def quantized_types(self) -> list[str]:
+        """Of its tensors, the one with the most weights first. What the file calls itself may be untrue."""
+        weights: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            if GGML_QUANT_SIZES[tensor.type][0] > 1:
+                weights[tensor.type.name] += math.prod(tensor.shape)
+        return [name for name, _ in weights.most_common()]
+
+    def unplaced(self, name: str) -> StartupError:
+        family = self.need("general.architecture", str)
+        return self.refusal(f"it has the tensor {name}, for which a {family} model has no place")
 
     def refusal(self, reason: str) -> StartupError:
         return StartupError(f"cannot serve {self.path}: {reason}")

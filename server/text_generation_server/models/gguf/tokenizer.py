@@ -27,6 +27,7 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _QWEN2 = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_QWEN35 = _WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+") + r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
 _TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
@@ -40,10 +41,14 @@ _GPT4O = (
 _SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2,)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting((_LLAMA3,), True, adds_bos=True)),
+    "olmo": _Splitting((_GPT2,), nfc=True),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3", "lfm2", "falcon-h1"), _Splitting((_LLAMA3,), True, adds_bos=True)
+    ),
     "smaug-bpe": _Splitting((_LLAMA3,), whole_words=True),
     "dbrx": _Splitting((_LLAMA3,)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_QWEN2,), nfc=True)),
+    "qwen35": _Splitting((_QWEN35,), nfc=True),
     "gpt-4o": _Splitting((_GPT4O,)),
     **dict.fromkeys(("tekken", "pixtral"), _Splitting((_TEKKEN,), whole_words=True, adds_bos=True)),
 }
@@ -52,7 +57,9 @@ _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown",
 # The converter keeps only one of a model's EOS ids, so llama.cpp knows the others by their text.
 # Many files give them the wrong type.
 _ENDINGS = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"}
-_ENDINGS |= {"<eos>", "<end_of_turn>"}
+_ENDINGS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
+# The converter takes Gemma 4's markers for text, so that llama.cpp's parsers get to see them.
+_MARKERS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
 _ENDING_OR_TAG = "</s>"  # which is HTML in Gemma and Qwen
 # Phi-3's other added tokens swallow the spaces after them, which the file does not say.
 _KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
@@ -67,9 +74,8 @@ def read_tokenizer(file: GgufFile) -> tuple[Any, list[int]]:
         raise file.refusal("its tokens repeat, or don't each have a type")
     while types[-1] == TokenType.UNUSED:  # these only pad the vocabulary to the width of the logits
         del tokens[-1], types[-1]
-    types = [
-        TokenType.CONTROL if text in _ENDINGS else kind for text, kind in zip(tokens, types, strict=True)
-    ]
+    special = _ENDINGS | _MARKERS
+    types = [TokenType.CONTROL if text in special else kind for text, kind in zip(tokens, types, strict=True)]
 
     def named(name: str) -> int | None:
         token = file.get(key := f"tokenizer.ggml.{name}_token_id", int)
@@ -86,6 +92,8 @@ def read_tokenizer(file: GgufFile) -> tuple[Any, list[int]]:
         case "llama":
             backend, adds_bos = _sentencepiece(file, vocabulary, types), True
             strips = file.get("general.architecture", str) == "phi3"
+        case "gemma4":
+            backend, adds_bos = _with_spaces_marked(file, vocabulary, types, _merges(file)), True
         case other:
             raise file.refusal(f"its kind of tokenizer, {other!r}, is not supported")
     backend.add_tokens(
@@ -119,8 +127,14 @@ def read_tokenizer(file: GgufFile) -> tuple[Any, list[int]]:
 
     ends = [named(name) for name in ("eos", "eot", "eom")]
     endings = _ENDINGS | {_ENDING_OR_TAG}
+    if "<|return|>" in tokens:  # in gpt-oss this ends a message, of which a turn has several
+        endings.remove("<|end|>")
     ends += [i for i, text in enumerate(tokens) if text in endings and types[i] == TokenType.CONTROL]
     return tokenizer, [token for token in dict.fromkeys(ends) if token is not None]
+
+
+def _merges(file: GgufFile) -> list[Any]:
+    return [tuple(merge.split(" ")) for merge in file.need("tokenizer.ggml.merges", list)]
 
 
 def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
@@ -130,8 +144,7 @@ def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> tuple[Tokenizer, 
             "choose the model's safetensors"
         )
     splitting = _SPLITTINGS[name]
-    merges = [tuple(merge.split(" ")) for merge in file.need("tokenizer.ggml.merges", list)]
-    backend = Tokenizer(BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
+    backend = Tokenizer(BPE(vocabulary, _merges(file), ignore_merges=splitting.whole_words))
     if splitting.nfc:
         backend.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -147,6 +160,12 @@ def _sentencepiece(file: GgufFile, vocabulary: dict[str, int], types: list[int])
     scores = {text: stated[token] for text, token in pieces.items()}
     # A file that was converted without a tokenizer.model has one score for all. The ids then give the order.
     merges = generate_merges(pieces, scores if len(set(scores.values())) > 1 else None)
+    return _with_spaces_marked(file, vocabulary, types, merges)
+
+
+def _with_spaces_marked(
+    file: GgufFile, vocabulary: dict[str, int], types: list[int], merges: list[Any]
+) -> Tokenizer:
     unknown = next((text for text, token in vocabulary.items() if types[token] == TokenType.UNKNOWN), None)
     backend = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     encoding: list[Any] = [normalizers.Replace(" ", "▁")]

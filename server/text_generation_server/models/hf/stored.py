@@ -28,6 +28,7 @@ from transformers.core_model_loading import (
 from text_generation_proto.launch import StartupError
 from text_generation_server.kernels.memory import map_private
 from text_generation_server.models.gguf.file import is_gguf
+from text_generation_server.models.hf.gguf_names import AssembledWeight, Names, gguf_names
 from text_generation_server.models.weights.checkpoint import (
     Checkpoint,
     open_checkpoint,
@@ -37,9 +38,6 @@ from text_generation_server.models.weights.checkpoint import (
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
 from text_generation_server.models.weights.layouts import is_quantized
 from text_generation_server.models.weights.onednn import LEAST_WEIGHTS, has_plain_experts
-
-# A parameter's tensors in the checkpoint: for each expert, or else once, those whose rows it joins.
-Names = list[list[str]]
 
 _COMPARED_ROWS = 4096
 _SCALES = ("_scale", "_zero_point", ".scales")  # of activations and the KV cache
@@ -94,8 +92,6 @@ class StoredWeight:
                 yield name, part
 
     def _read(self, ranges: tuple[range, ...]) -> torch.Tensor:
-        if len(ranges) == 1:
-            return torch.from_numpy(self.checkpoint.vector(self.names[0][0], ranges[0]))
         *experts, rows, columns = ranges
         if not experts:  # without a copy, where the file has it so
             return self.checkpoint.tensor(self.names[0][0], self.dtype, rows, columns).contiguous()
@@ -115,17 +111,21 @@ class StoredWeights:
         self.state_dict: dict[str, Any] = {}
         parameters = dict(skeleton.named_parameters(remove_duplicate=False))
         if is_gguf(path):
-            found = {name: (name, _gguf_names(name, value.shape)) for name, value in parameters.items()}
+            matrices, others = gguf_names(skeleton)
+            found = {name: (name, names) for name, names in matrices.items()}
         else:
-            self.state_dict = stored_slices(path)
+            self.state_dict, others = stored_slices(path), []
             found = _find(self.state_dict, skeleton, key_mapping)
         shapes = {
             name: shape
             for parameter, (_, names) in found.items()
             for name, shape in _shapes(tuple(parameters[parameter].shape), names)
         }
+        for other in others:
+            shapes |= other.shapes()
         tied = {head: table for head, table in skeleton.all_tied_weights_keys.items() if head in found}
         self.checkpoint = open_checkpoint(path, shapes, {found[head][1][0][0] for head in tied})
+        self.state_dict |= {each.name: AssembledWeight(self.checkpoint, each, dtype) for each in others}
 
         self.deferred: dict[str, StoredWeight] = {}  # by the name of the parameter
         for parameter, (key, names) in found.items():
@@ -148,14 +148,6 @@ class StoredWeights:
         return all(
             (self.checkpoint.matrix(first, r) == self.checkpoint.matrix(second, r)).all() for r in runs
         )
-
-
-def _gguf_names(parameter: str, shape: torch.Size) -> Names:
-    if len(shape) < 3:
-        return [[parameter]]
-    experts, _, matrix = parameter.rpartition(".")
-    parts = ("gate_proj", "up_proj") if matrix == "gate_up_proj" else (matrix,)
-    return [[f"{experts}.{index}.{part}.weight" for part in parts] for index in range(shape[0])]
 
 
 def _find(

@@ -22,6 +22,7 @@ from text_generation_server.models.weights.packed import (
     pack,
     pack_blocks,
     pack_in_order,
+    pack_scattered,
 )
 from text_generation_server.models.weights.quantized import Quantized, corrupt
 from text_generation_server.models.weights.regroup import has_float16_scales, regroup
@@ -82,7 +83,12 @@ class Matrices:
             )
         if isinstance(checkpoint, GgufCheckpoint) and len(kinds) == 1 and kinds <= block_formats().keys():
             blocks = _joined([checkpoint.blocks(name, rows)[1] for name, rows in parts], join)
-            return self._checked(pack_blocks(self._runtime, self._arena, blocks, min(kinds), columns), names)
+            places = checkpoint.input_places(names[0])
+            if places is not None and len(places := places if columns is None else places[columns]):
+                packed = pack_scattered(self._runtime, self._arena, blocks, min(kinds), places)
+            else:
+                packed = pack_blocks(self._runtime, self._arena, blocks, min(kinds), columns)
+            return self._checked(packed, names)
         if isinstance(checkpoint, Checkpoint) and quantized == kinds:
             slices = [checkpoint.quantized(name, rows, columns) for name, rows in parts]
             return self._checked(self._pack_quantized(slices, join, kinds), names)

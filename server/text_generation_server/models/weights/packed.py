@@ -81,6 +81,18 @@ def pack_in_order(
     return pack_blocks(runtime, arena, blocks, format)._replace(inputs=int(order.max()) + 1, order=order)
 
 
+def pack_scattered(
+    runtime: Runtime, arena: Arena, blocks: NDArray[np.uint8], format: str, places: NDArray[np.intp]
+) -> Packed:
+    """From rows that have each input at its place. Blocks that hold no input are left out."""
+    weights, size = block_formats()[format]
+    kept, numbers = np.unique(places // weights, return_inverse=True)
+    order = np.full(len(kept) * weights, -1, np.int32)
+    order[numbers * weights + places % weights] = np.arange(len(places))
+    blocks = blocks.reshape(len(blocks), -1, size).take(kept, 1).reshape(len(blocks), -1)
+    return pack_in_order(runtime, arena, blocks, format, order)
+
+
 def is_finite(runtime: Runtime, packed: Packed) -> bool:
     """A scale that is not makes even its product with zeros NaN."""
     products = np.empty((1, len(packed.panels) * runtime.panel_columns), np.float32)
