@@ -7,7 +7,6 @@ import platform
 import signal
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
@@ -28,8 +27,7 @@ from text_generation_proto.launch import StartupError
 from text_generation_proto.logs import configure_logging
 
 if TYPE_CHECKING:  # imported late, so that --help and mistakes in the flags are answered at once
-    from text_generation_launcher.model.adapters import Adapters
-    from text_generation_launcher.model.download import ModelSource
+    from text_generation_launcher.processes.fetch import ModelFiles
 
 logger = logging.getLogger(__name__)
 
@@ -93,13 +91,11 @@ def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> N
     address = network.address_towards(torchrun.master_addr, torchrun.master_port)
     host.bind(address, flags.shard_port + rank, "--shard-port").close()  # before a long load
     templates = _get_templates(flags) if rank == 0 else ChatTemplates()
-    adapters = _get_adapters(flags)
-    draft_folder = _get_draft_model(flags) if rank == 0 else None
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
-    model_folder, model_sha = _get_model(flags, adapters, private)
-    settings = shard_settings(flags, private, rank, "", model_folder, draft_folder, templates)
-    settings = replace(settings, adapter_folders=adapters.folders)
-    settings = under_torchrun(settings, flags, torchrun, address, model_sha, adapters.digests())
+    files = _get_files(flags, private, rank, templates)
+    settings = shard_settings(flags, private, rank, "", files.model, files.draft, templates)
+    settings = replace(settings, adapter_folders=files.adapters.folders)
+    settings = under_torchrun(settings, flags, torchrun, address, files.sha, files.adapters.digests())
     shard = Child(f"shard {rank}", "text_generation_server", settings)
     watchdog = ShardWatchdog(shard, settings.ping_seconds)
     cleanup.callback(watchdog.stop)
@@ -114,23 +110,22 @@ def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> N
 
 def _start(flags: Flags, listener: socket.socket, cleanup: ExitStack) -> Supervisor:
     templates = _get_templates(flags)
-    adapters = None if flags.shard_host else _get_adapters(flags)
-    draft_folder = None if flags.shard_host else _get_draft_model(flags)
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
-    model_folder, model_sha = _get_model(flags, adapters, private) if adapters else ("", None)
+    files = None if flags.shard_host else _get_files(flags, private, 0, templates)
     started = itertools.count()
 
     def start_shard(rank: int) -> Child:
+        assert files
         rendezvous = f"{private}/rendezvous-{next(started) // flags.num_shard}"
-        settings = shard_settings(flags, private, rank, rendezvous, model_folder, draft_folder, templates)
-        settings = replace(settings, adapter_folders=adapters.folders if adapters else {})
+        settings = shard_settings(flags, private, rank, rendezvous, files.model, files.draft, templates)
+        settings = replace(settings, adapter_folders=files.adapters.folders)
         return Child(f"shard {rank}", "text_generation_server", settings)
 
     ranks = range(0 if flags.shard_host else flags.num_shard)
     supervisor = Supervisor(start_shard, ranks, flags.max_restarts, flags.start_timeout)
     cleanup.callback(supervisor.stop)
     supervisor.start_shards()
-    settings = router_settings(flags, private, listener.fileno(), model_sha, templates)
+    settings = router_settings(flags, private, listener.fileno(), files.sha if files else None, templates)
     if flags.shard_host:
         settings = with_remote_shards(settings, flags, flags.shard_host)
     supervisor.router = Child("the router", "text_generation_router", settings, [listener.fileno()])
@@ -141,41 +136,7 @@ def _get_templates(flags: Flags) -> ChatTemplates:
     return read_chat_templates(path) if (path := flags.tokenizer_config_path) else ChatTemplates()
 
 
-def _get_adapters(flags: Flags) -> "Adapters":
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+def _get_files(flags: Flags, private: str, rank: int, templates: ChatTemplates) -> "ModelFiles":
+    from text_generation_launcher.processes.fetch import fetch_files
 
-    from text_generation_launcher.model.adapters import find_adapters
-
-    with disable_progress_bars():
-        return ThreadPoolExecutor(1).submit(find_adapters, flags).result()
-
-
-def _get_model(flags: Flags, adapters: "Adapters", private: str) -> tuple[str, str | None]:
-    folder, sha = _download(flags, adapters.base, flags.num_shard)
-    return adapters.model_folder(folder, private), sha
-
-
-def _get_draft_model(flags: Flags) -> str | None:
-    from text_generation_launcher.model.download import ModelSource
-
-    if not flags.draft_model:
-        return None
-    cache, with_code = flags.huggingface_hub_cache, flags.trust_remote_code
-    return _download(flags, ModelSource(flags.draft_model, None, cache, with_code, "--draft-model"), 1)[0]
-
-
-def _download(flags: Flags, source: "ModelSource", shards: int) -> tuple[str, str | None]:
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    with disable_progress_bars():
-        heads = source.config().get("num_attention_heads")
-    if isinstance(heads, int) and shards > heads:
-        raise StartupError(
-            f"cannot split {source.model_id} over {shards} shards: it has {heads} attention heads; "
-            f"use --num-shard {heads} or fewer"
-        )
-    if flags.json_output:
-        disable_progress_bars()
-    # The library finishes its downloads before it lets an interrupt through, so it gets a thread.
-    folder, sha = ThreadPoolExecutor(1).submit(source.download).result()
-    return str(folder), sha
+    return fetch_files(flags, private, rank, templates)

@@ -82,6 +82,8 @@ class ShardSettings(Settings, flags.GpuFlags):
     adapter_folders: dict[str, str] = field(default_factory=dict)
     draft_folder: str | None = None  # the same for --draft-model; only rank 0 needs it
     device: str  # "cpu", or "cuda" for the visible GPU whose number is the local rank
+    check_only: bool = False  # before a download: answer whether the model would be served, and end
+    gguf_sizes: dict[str, int] = field(default_factory=dict)  # the other files of its repository, by tag
 
 
 class RouterSettings(Settings, RouterFlags, flags.AddressFlags):
@@ -92,6 +94,26 @@ class RouterSettings(Settings, RouterFlags, flags.AddressFlags):
 
 
 S = TypeVar("S", bound=Settings)
+
+
+def token_limits(settings: flags.BudgetFlags, positions: int, capacity: int) -> tuple[int, int]:
+    """The most tokens of a prompt and of a request, for a model's positions and a KV cache's tokens."""
+    total = settings.max_total_tokens or min(positions, capacity)
+    if total > positions:
+        raise StartupError(f"--max-total-tokens {total} exceeds the model's {positions} positions")
+    if total > capacity:
+        raise StartupError(
+            f"--max-total-tokens {total} exceeds the KV cache's {capacity} tokens; "
+            "lower it, or raise --max-batch-total-tokens"
+        )
+    prompt = settings.max_input_tokens or total - 1
+    if not 0 < prompt < total:
+        raise StartupError(f"--max-input-tokens {prompt} must be below the {total} total tokens of a request")
+    return prompt, total
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.{1 if size >= 1e10 else 2}f} GB"
 
 
 def run_child(kind: type[S], main: Callable[[S, Callable[[], None]], None]) -> NoReturn:

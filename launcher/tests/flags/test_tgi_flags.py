@@ -165,9 +165,9 @@ def test_the_environment_of_a_container(caplog):
 def test_each_name_of_the_hub_token(monkeypatch, tmp_path, name):
     def fetch(*_, token, **__):
         assert (token or get_token()) == "hf_example"
-        return tmp_path / "config.json"
+        return tmp_path
 
     (tmp_path / "config.json").write_text("{}")
     monkeypatch.setattr("os.environ", {name: "hf_example"})
-    monkeypatch.setattr(download, "hf_hub_download", fetch)
-    assert download.ModelSource("a/b", None, None, False).config() == {}
+    monkeypatch.setattr(download, "snapshot_download", fetch)
+    assert download.ModelSource("a/b", None, None, False).download()[0] == tmp_path

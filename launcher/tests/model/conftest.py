@@ -1,5 +1,6 @@
 """A Hub on loopback, on which every repository has the same files."""
 
+import contextlib
 import hashlib
 import http.server
 import json
@@ -18,18 +19,21 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.server.paths.append(path)
         name = path.partition("/resolve/")[2].partition("/")[2]
         if "/tree/" in path:
-            body = json.dumps(
-                [{"type": "file", "path": n, "size": len(self.content(n)), "oid": etag(n)} for n in files]
-            )
+            listed = [{"type": "file", "path": n, "size": self.size(n), "oid": etag(n)} for n in files]
+            body = json.dumps(listed).encode()
         elif "/api/" in path:
-            body = json.dumps({"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]})
+            siblings = [{"rfilename": n} for n in files]
+            body = json.dumps({"id": "a/b", "sha": self.server.commit, "siblings": siblings}).encode()
         else:
             body = self.content(name)
-        missing = name and name not in files
-        self.send_response(404 if missing else 200)
+        missing, part = name and name not in files, self.server.has_ranges and self.headers["range"]
+        if part:
+            first, last = map(int, part.removeprefix("bytes=").split("-"))
+            body = body[first : last + 1]
+        self.send_response(404 if missing else 206 if part else 200)
         if missing:
             self.send_header("x-error-code", "EntryNotFound")
-        self.send_header("x-repo-commit", COMMIT)
+        self.send_header("x-repo-commit", self.server.commit)
         self.send_header("etag", etag(name))
         self.send_header("content-length", str(len(body)))
         self.end_headers()
@@ -37,12 +41,19 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         name, body = self.do_HEAD()
-        if name:
+        if self.headers["range"]:
+            self.server.ranged_bytes += len(body)
+        elif name:
             self.server.fetched.append(name)
-        self.wfile.write(body.encode())
+        with contextlib.suppress(ConnectionError):  # the client may want only the start
+            self.wfile.write(body)
 
     def content(self, name):
-        return self.server.contents.get(name, "{}")
+        content = self.server.contents.get(name, "{}")
+        return content.encode() if isinstance(content, str) else content
+
+    def size(self, name):
+        return self.server.sizes.get(name) or len(self.content(name))
 
     def log_message(self, *_):
         pass
@@ -56,6 +67,7 @@ def etag(name):
 def hub(monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.contents, server.fetched, server.paths = [], {}, [], []
+        server.commit, server.sizes, server.has_ranges, server.ranged_bytes = COMMIT, {}, True, 0
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)

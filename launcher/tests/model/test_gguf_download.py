@@ -25,7 +25,7 @@ def hub(hub):
 def get(tmp_path):
     def get(model_id):
         source = ModelSource(str(model_id), None, str(tmp_path / "cache"), False)
-        source.config()
+        source.missing()
         return source.download()
 
     return get
@@ -69,7 +69,7 @@ def test_the_choices_are_listed(hub, get, model_id, beside, message):
     hub.files = FILES + beside
     with pytest.raises(StartupError, match=message):
         get(model_id)
-    assert hub.fetched == beside
+    assert not hub.fetched
 
 
 def test_files_on_disk(hub, get, tmp_path):
@@ -85,6 +85,6 @@ def test_files_on_disk(hub, get, tmp_path):
     for absent in (folder / "absent.gguf", "absent.gguf"):
         with pytest.raises(StartupError, match="there is no file"):
             get(absent)
-    with pytest.raises(StartupError, match=r"no file 'models/absent\.gguf'.*cannot get"):
+    with pytest.raises(StartupError, match=r"no file 'models/absent\.gguf'.*no config"):
         hub.files = []
         get("models/absent.gguf")

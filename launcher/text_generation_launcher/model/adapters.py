@@ -31,6 +31,10 @@ class Adapters:
     folders: dict[str, str]  # by name
     own: Path | None = None  # the one that --model-id names, which has that name among `folders`
 
+    @property
+    def are_on_disk(self) -> bool:
+        return all(any(Path(folder, name).is_file() for name in _WEIGHTS) for folder in self.folders.values())
+
     def digests(self) -> dict[str, str]:
         """For launchers on different hosts to compare."""
         return {name: _digest(Path(folder)) for name, folder in self.folders.items()}
@@ -57,13 +61,13 @@ class Adapters:
         return str(folder)
 
 
-def find_adapters(flags: ModelFlags) -> Adapters:
-    """Downloads those that aren't on disk, and nothing of the base."""
+def find_adapters(flags: ModelFlags, with_weights: bool = True) -> Adapters:
+    """Downloads those that aren't on disk, or only their configs, and nothing of the base."""
     model = ModelSource(flags.model_id, flags.revision, flags.huggingface_hub_cache, flags.trust_remote_code)
-    folders = {name: str(_fetch(_source(text, model))) for name, text in flags.lora_adapters}
+    folders = {name: str(_fetch(_source(text, model), with_weights)) for name, text in flags.lora_adapters}
     if not _holds_adapter(model):
         return Adapters(model, folders)
-    own = _fetch(model, *_OVERRIDES, "additional_chat_templates/*.jinja")
+    own = _fetch(model, with_weights, *_OVERRIDES, "additional_chat_templates/*.jinja")
     base = model if any(map(_is_base_weights, model.files())) else _base_of(model, own)
     return Adapters(base, folders | {flags.model_id: str(own)}, own)
 
@@ -96,12 +100,12 @@ def _holds_adapter(model: ModelSource) -> bool:
     return any((folder / name).exists() for name in (_CONFIG, *_WEIGHTS))
 
 
-def _fetch(source: ModelSource, *others: str) -> Path:
+def _fetch(source: ModelSource, with_weights: bool, *others: str) -> Path:
     for weights in _WEIGHTS:
-        folder = source.fetch_only([_CONFIG, weights, *others])
+        folder = source.fetch_only([_CONFIG, *others, *[weights] * with_weights])
         if not (folder / _CONFIG).is_file():
             raise StartupError(f"{source.flag}: {source.name!r} has no {_CONFIG}; name an adapter of PEFT's")
-        if (folder / weights).is_file():
+        if (folder / weights).is_file() or not (with_weights or source.is_folder):
             return folder
     raise StartupError(f"{source.flag}: the adapter {source.name!r} has no {_WEIGHTS[0]}")
 

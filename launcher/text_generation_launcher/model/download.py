@@ -1,25 +1,36 @@
 """Finds a model's files, downloading those that aren't on disk."""
 
 import glob
-import json
 import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import (
+    RepoFile,
+    constants,
+    errors,
+    hf_hub_url,
+    list_repo_tree,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import filter_repo_objects
 
-from text_generation_launcher.model.gguf_choice import advice, choose, gguf_models
+from text_generation_launcher.model.gguf_choice import advice, choose, gguf_models, tag_of
+from text_generation_launcher.model.gguf_header import copy_header
 from text_generation_proto.gguf_parts import parts_of
 from text_generation_proto.launch import StartupError
 
 logger = logging.getLogger(__name__)
 
-_ALLOW_PATTERNS = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja"]
+_WEIGHTS = "*.safetensors"
+_SMALL_PATTERNS = ["*.json", "*.model", "*.txt", "*.jinja"]
 # Other formats of the same weights. Of subfolders only templates are wanted: additional_chat_templates/.
 _IGNORE_PATTERNS = ["*/*.json", "*/*.safetensors", "*/*.model", "*/*.txt", "*/*.py", "consolidated*"]
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -55,18 +66,71 @@ class ModelSource:
     def tag(self) -> str:
         return self.model_id[len(self.name) + 1 :]
 
-    def config(self) -> dict[str, object]:
-        """Fetches config.json alone, so that a mistake is found before the weights are downloaded."""
-        if self.is_file or self.tag:
+    def missing(self) -> dict[str, int]:
+        """The sizes of the files of weights that `download` would fetch, as far as the Hub tells."""
+        if self.is_file or self.is_folder:
             return {}
-        if self.model_id.endswith(".gguf") and not self.is_folder and not _HUB_ID.fullmatch(self.model_id):
+        if self.is_gguf and not self.tag and not _HUB_ID.fullmatch(self.model_id):
             raise StartupError(f"there is no file {self.model_id!r}; for one on the Hub, use REPO:Q4_K_M")
-        path = self._fetch(config_only=True) / "config.json"
         try:
-            return dict(json.loads(path.read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            self._refuse_only_gguf()
-            raise StartupError(f"cannot read the config.json of {self.model_id!r}: {error}") from error
+            listed = self._listed
+        except Exception:  # `download` says why, or makes do with the cache
+            return {}
+        if self.tag:
+            names = [part for part in parts_of(self._chosen()) if part in listed]
+        else:
+            self._check_names(list(listed))
+            names = list(
+                filter_repo_objects(listed, allow_patterns=_WEIGHTS, ignore_patterns=_IGNORE_PATTERNS)
+            )
+        return {name: listed[name].size for name in names if not self._is_cached(listed[name])}
+
+    def preview(self, folder: Path) -> Path | None:
+        """As `download`, but the missing files are sparse, and hold at most a GGUF file's header.
+
+        None if the Hub doesn't give that header.
+        """
+        if not (missing := self.missing()):
+            return self.download()[0]
+        folder.mkdir()
+        if not self.tag:
+            for path in self._snapshot(_SMALL_PATTERNS).iterdir():
+                if path.name not in missing:
+                    (folder / path.name).symlink_to(path)
+            for name, size in missing.items():
+                (folder / name).touch()
+                os.truncate(folder / name, size)
+            return folder
+        try:
+            for part in (parts := parts_of(self._chosen())):
+                url = hf_hub_url(self.name, part, revision=self.revision)
+                copy_header(url, _token(), self._listed[part].size, folder / Path(part).name)
+        except Exception as error:
+            logger.warning("%s can't be checked before its download: %s", self.model_id, _first_line(error))
+            return None
+        return folder / Path(parts[0]).name
+
+    def gguf_sizes(self) -> dict[str, int]:
+        """Of the other GGUF files beside one that is missing, by tag."""
+        if not (self.tag and self.missing()):
+            return {}
+        listed, models = self._listed, gguf_models(self._listed)
+        return {
+            tag_of(model, models): sum(listed[part].size for part in parts_of(model) if part in listed)
+            for model in models
+            if model != self._chosen()
+        }
+
+    def bytes_to_download(self) -> int:
+        """Less what another launcher on this host has begun to write."""
+        if not (missing := self.missing()):
+            return 0
+        begun = sum(path.stat().st_size for path in self._blobs.glob("*.incomplete"))
+        return max(sum(missing.values()) - begun, 0)
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.cache or constants.HF_HUB_CACHE).expanduser()
 
     def download(self) -> tuple[Path, str | None]:
         """The model's folder or GGUF file, and its commit if it is from the Hub."""
@@ -74,13 +138,12 @@ class ModelSource:
             return Path(self.model_id).expanduser().absolute(), None
         if self.tag:
             return self._download_gguf()
-        folder = self._fetch(config_only=False)
-        if not any(folder.glob("*.safetensors")):
-            self._refuse_only_gguf()
+        folder = self._snapshot([*_SMALL_PATTERNS, _WEIGHTS])
+        self._check_names(_files_under(folder))
         return folder, None if self.is_folder else folder.name
 
     def _download_gguf(self) -> tuple[Path, str | None]:
-        model = choose(self.flag, self.name, self.tag, gguf_models(self.files()))
+        model = self._chosen()
         if self.is_folder:
             return Path(self.name).expanduser().resolve() / model, None
         with self._hub() as options:
@@ -100,7 +163,7 @@ class ModelSource:
             return _files_under(Path(self.name).expanduser())
         with self._hub() as options:
             try:
-                return list_repo_files(self.name, revision=self.revision, token=options["token"])
+                return list(self._listed)
             except Exception as error:  # as with other models, what is in the cache serves without the Hub
                 with suppress(errors.LocalEntryNotFoundError):
                     cached = snapshot_download(self.name, allow_patterns=[], local_files_only=True, **options)
@@ -108,36 +171,53 @@ class ModelSource:
                     return _files_under(Path(cached))
                 raise
 
-    def _refuse_only_gguf(self) -> None:
-        files = self.files()
+    @cached_property
+    def _listed(self) -> dict[str, RepoFile]:
+        tree = list_repo_tree(self.name, recursive=True, revision=self.revision, token=_token())
+        return {each.path: each for each in tree if isinstance(each, RepoFile)}
+
+    @property
+    def _blobs(self) -> Path:
+        return self.cache_folder / f"models--{self.name.replace('/', '--')}" / "blobs"
+
+    def _is_cached(self, file: RepoFile) -> bool:
+        """It may be so from another commit, or in a cache without links."""
+        found = try_to_load_from_cache(self.name, file.path, self.cache_folder, self.revision)
+        return (
+            isinstance(found, str) or (self._blobs / (file.lfs.sha256 if file.lfs else file.blob_id)).exists()
+        )
+
+    def _chosen(self) -> str:
+        return choose(self.flag, self.name, self.tag, gguf_models(self.files()))
+
+    def _check_names(self, files: list[str]) -> None:
         has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in files)
         if (models := gguf_models(files)) and not has_safetensors:
             raise StartupError(f"{self.name!r} holds GGUF files; {advice(self.flag, self.name, models)}")
+        if "config.json" not in files:
+            no_file = f"there is no file {self.name!r}, and " if self.is_gguf else ""
+            raise StartupError(
+                f"{no_file}{self.name!r} has no config.json; "
+                f"give {self.flag} a model in transformers' format, or a GGUF file"
+            )
 
-    def _fetch(self, config_only: bool) -> Path:
+    def _snapshot(self, patterns: list[str]) -> Path:
         if self.is_folder:
             return Path(self.name).expanduser().resolve()
+        allowed = [*patterns, "*.py"] if self.with_code else patterns
         with self._hub() as options:
-            if not config_only:
-                allowed = [*_ALLOW_PATTERNS, "*.py"] if self.with_code else _ALLOW_PATTERNS
-                return Path(
-                    snapshot_download(
-                        self.name, allow_patterns=allowed, ignore_patterns=_IGNORE_PATTERNS, **options
-                    )
+            return Path(
+                snapshot_download(
+                    self.name, allow_patterns=allowed, ignore_patterns=_IGNORE_PATTERNS, **options
                 )
-            try:
-                return Path(hf_hub_download(self.name, "config.json", **options)).parent
-            except errors.RemoteEntryNotFoundError:
-                self._refuse_only_gguf()
-                raise
+            )
 
     @contextmanager
     def _hub(self) -> Iterator[dict[str, Any]]:
         """Gives the options of a download, and turns its errors into advice."""
         name = self.name
-        token = None if os.environ.get("HF_TOKEN") else os.environ.get("HF_API_TOKEN")  # TGI's other name
         try:
-            yield {"revision": self.revision, "cache_dir": self.cache, "token": token}
+            yield {"revision": self.revision, "cache_dir": self.cache, "token": _token()}
         except StartupError:
             raise
         except errors.HFValidationError as error:
@@ -155,6 +235,10 @@ class ModelSource:
                 f"{no_file}cannot get the model {name!r}; check {self.flag}, the network, "
                 f"and HF_TOKEN if it is private ({_first_line(error)})"
             ) from error
+
+
+def _token() -> str | None:
+    return None if os.environ.get("HF_TOKEN") else os.environ.get("HF_API_TOKEN")  # TGI's other name
 
 
 def _files_under(folder: Path) -> list[str]:

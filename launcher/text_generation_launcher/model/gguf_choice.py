@@ -32,7 +32,7 @@ def choose(flag: str, source: str, tag: str, models: list[str]) -> str:
 
 
 def advice(flag: str, source: str, models: list[str], offered: list[str] | None = None) -> str:
-    tags = [_tag_of(model, models) for model in offered or models]
+    tags = [tag_of(model, models) for model in offered or models]
     return f"use {flag} {source}:TAG, where TAG is one of {', '.join(tags)}"
 
 
@@ -43,6 +43,6 @@ def _tagged(tag: str, models: list[str]) -> list[str]:
     return [model for model in models if word.search(PurePosixPath(model).name)]
 
 
-def _tag_of(model: str, models: list[str]) -> str:
+def tag_of(model: str, models: list[str]) -> str:
     """Its quantization if that tells it from the others, or else its name."""
     return next((tag for tag in _QUANTIZATION.findall(model)[::-1] if _tagged(tag, models) == [model]), model)

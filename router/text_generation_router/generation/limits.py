@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from text_generation_proto.flags import BudgetFlags
 from text_generation_proto.generate_pb2 import InfoResponse
-from text_generation_proto.launch import StartupError
+from text_generation_proto.launch import token_limits
 from text_generation_router.errors import ContextOverflow
 
 # TGI checks only this much of `max_new_tokens` against the context, so its clients send huge values
@@ -20,22 +20,7 @@ class TokenLimits:
     @classmethod
     def resolve(cls, settings: BudgetFlags, info: InfoResponse) -> "TokenLimits":
         capacity = min(info.blocks * info.block_tokens, settings.max_batch_total_tokens or info.max_positions)
-        total = settings.max_total_tokens or min(info.max_positions, capacity)
-        if total > info.max_positions:
-            raise StartupError(
-                f"--max-total-tokens {total} exceeds the model's {info.max_positions} positions"
-            )
-        if total > capacity:
-            raise StartupError(
-                f"--max-total-tokens {total} exceeds the KV cache's {capacity} tokens; "
-                "lower it, or raise --max-batch-total-tokens"
-            )
-        prompt = settings.max_input_tokens or total - 1
-        if not 0 < prompt < total:
-            raise StartupError(
-                f"--max-input-tokens {prompt} must be below the {total} total tokens of a request"
-            )
-        return cls(prompt, total)
+        return cls(*token_limits(settings, info.max_positions, capacity))
 
     def new_tokens(self, prompt_length: int, requested: int | None, name: str) -> int:
         """How many tokens may follow a prompt of this length. `name` is the field of `requested`."""

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +18,8 @@ from text_generation_server.grammar import Vocabulary
 from text_generation_server.models.backends import Backend, choose_backend, load_decoder, weight_type
 from text_generation_server.models.config import ModelConfig, read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS, Decoder
+from text_generation_server.models.footprint import check_memory
+from text_generation_server.models.plan import Plan
 from text_generation_server.models.tokenizer import load_tokenizer
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
 
@@ -47,10 +51,8 @@ def load_drafter(
     costs = PassCosts(knee, overlap=2 if measured else 1)
     if not settings.draft_folder:
         return Drafter(settings.speculate, costs, measured)
-    try:
-        own, decoder = _load_model(settings, runtime, vocabulary)
-    except StartupError as error:
-        raise StartupError(f"--draft-model {settings.draft_model}: {error}") from error
+    with about_draft(settings):
+        own, decoder = _load_model(plan_draft(settings, runtime, vocabulary))
     tokens = min(_CACHE_TOKENS, settings.max_batch_total_tokens or _CACHE_TOKENS)
     counts = decoder.capacity.counts  # windowed layers keep the whole of a context here
     blocks = max(min(-(-tokens // BLOCK_TOKENS), (counts.window_blocks or counts.blocks) // _CACHE_SHARE), 1)
@@ -69,9 +71,15 @@ def load_drafter(
     return Drafter(settings.speculate, costs, measured, [proposer])
 
 
-def _load_model(
-    settings: ShardSettings, runtime: "Runtime | None", vocabulary: Vocabulary
-) -> tuple[ModelConfig, Decoder]:
+@contextmanager
+def about_draft(settings: ShardSettings) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"--draft-model {settings.draft_model}: {error}") from error
+
+
+def plan_draft(settings: ShardSettings, runtime: "Runtime | None", vocabulary: Vocabulary) -> Plan:
     assert settings.draft_folder
     folder = Path(settings.draft_folder)
     config = read_config(
@@ -93,7 +101,13 @@ def _load_model(
     backend = choose_backend(config, alone, runtime)
     if runtime and weight_type(backend, config, alone) == backend.dtype:
         alone = replace(alone, quantize=_QUANTIZE)
-    decoder = load_decoder(backend, config, alone, RankGroup(0, 1, folder))
+    return Plan(config, backend, alone)
+
+
+def _load_model(plan: Plan) -> tuple[ModelConfig, Decoder]:
+    config, backend, alone = plan
+    check_memory(plan)
+    decoder = load_decoder(backend, config, alone, RankGroup(0, 1, config.folder))
     logger.info(
         "The draft model is loaded: %s backend, %s", backend.name, weight_type(backend, config, alone)
     )

@@ -4,7 +4,6 @@ import mmap
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +12,7 @@ from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels.memory import map_private, round_up
 from text_generation_server.models.capacity import plan_capacity
 from text_generation_server.models.decoder import Capacity, PerPool
+from text_generation_server.models.host_memory import available_memory
 
 _PAGE = 4096
 _CACHE_LINE = 64
@@ -91,7 +91,7 @@ class HostCache:
     ) -> None:
         self.layout = layout
         group.minimum(0)  # free memory means something only once every rank has its weights
-        free = _available_memory() // group.local_size
+        free = available_memory() // group.local_size
         self.capacity = layout.plan(group, free, tokens, _DEFAULT_CACHE_SHARE, _entry_bytes)
         # Only what is touched takes memory. A span without window blocks has its blocks in both pools.
         blocks = max(self.capacity.counts.blocks, least_blocks)
@@ -113,19 +113,3 @@ def _entry_bytes(layer_bytes: Iterable[int]) -> int:
     # An odd number of pages: at a power of two, one head's blocks would all share a few cache sets.
     pages = round_up(sum(layer_bytes), _PAGE) // _PAGE
     return (pages | 1) * _PAGE if pages else 0
-
-
-def _available_memory() -> int:
-    """The bytes that this process could still take, within its container's limit if it has one."""
-    meminfo = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    available = int(meminfo["MemAvailable"].split()[0]) * 1024
-    for folder, limit_file, used_key in (
-        (Path("/sys/fs/cgroup"), "memory.max", "anon"),
-        (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "total_rss"),
-    ):
-        try:
-            used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())[used_key]
-            available = min(available, int((folder / limit_file).read_text()) - int(used))
-        except (OSError, KeyError, ValueError):
-            continue  # the other version of cgroups, or the limit is "max"
-    return available

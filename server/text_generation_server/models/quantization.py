@@ -38,6 +38,7 @@ class Scheme:
     all_asymmetric: bool = False
     all_reordered: bool = False
     file_stem: str | None = None  # of the weights, if they aren't called "model"
+    least_bits: int = 4  # that the settings give a weight
 
 
 def read_scheme(folder: Path) -> Scheme | None:
@@ -79,6 +80,10 @@ def rounding_for(quantize: str | None, scheme: Scheme | None, is_gguf: bool = Fa
     return None
 
 
+def quantized_already(kind: str) -> StartupError:
+    return StartupError(f"the file's weights are {kind} already, and would lose more; leave --quantize out")
+
+
 def _scheme(settings: dict[str, Any]) -> Scheme:
     method = str(settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else None)).lower()
     for key in ("rotation", "rotation_config", "adapter", "is_marlin_format", "weight_scale_semantics"):
@@ -86,7 +91,7 @@ def _scheme(settings: dict[str, Any]) -> Scheme:
             raise _refusal(f"{method} with {key}")
     if method in ("fp8", "fbgemm_fp8"):
         block = settings.get("weight_block_size")
-        return Scheme("fp8", blocks=(_block(block),) if block else ())
+        return Scheme("fp8", blocks=(_block(block),) if block else (), least_bits=8)
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
     if method in ("auto-round", "intel/auto-round"):
@@ -128,6 +133,7 @@ def _scheme(settings: dict[str, Any]) -> Scheme:
         zeros_less_one=layout == "gptq",
         all_reordered=reordered,
         file_stem=settings.get("model_file_base_name"),
+        least_bits=bits,
     )
 
 
@@ -151,6 +157,7 @@ def _compressed_tensors(settings: dict[str, Any]) -> Scheme:
         tuple(_block(each["block_structure"]) for each in weights if each.get("block_structure")),
         all_asymmetric=not any(each.get("symmetric", True) for each in weights),
         all_reordered=all(each.get("actorder") in (True, "group", "dynamic") for each in weights),
+        least_bits=min((int(each.get("num_bits", 8)) for each in weights), default=8),
     )
 
 

@@ -79,9 +79,15 @@ def _marker_texts(templates: dict[str, str], tokens: dict[str, str], eos: list[s
 
 
 def _read_folder(folder: Path, trust_remote_code: bool) -> tuple[Any, list[int]]:
+    tekken = (folder / "tekken.json").exists()
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise FileNotFoundError(f"{folder} has no tokenizer.json")
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        only = ", only Mistral's tekken.json" if tekken else ""
+        raise FileNotFoundError(
+            f"{folder} has no tokenizer.json{only}; choose a copy of the model that has one, or a GGUF file"
+        )
+    # Some of Mistral's tokenizer.json split text otherwise than the tekken.json that they were made from.
+    options = {"fix_mistral_regex": True, "mistral_format": False} if tekken else {}
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     return tokenizer, _eos_ids(folder, tokenizer)
 
 

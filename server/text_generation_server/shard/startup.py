@@ -3,7 +3,6 @@
 import json
 import logging
 import sys
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,18 +21,17 @@ from text_generation_server.grammar import Vocabulary
 from text_generation_server.grammar.internal import CompilerPool, PoolLimits, SizeLimits
 from text_generation_server.models.backends import (
     Backend,
-    choose_backend,
     load_decoder,
     start_runtime,
     weight_type,
 )
 from text_generation_server.models.capacity import describe, idle_counts
-from text_generation_server.models.config import ModelConfig, read_config
+from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.decoder import BLOCK_TOKENS
+from text_generation_server.models.footprint import check_memory
 from text_generation_server.models.generation_config import sampling_defaults
-from text_generation_server.models.gguf.file import is_gguf
 from text_generation_server.models.multimodal import has_vision, why_no_images
-from text_generation_server.models.quantization import rounding_for
+from text_generation_server.models.plan import plan_model
 from text_generation_server.models.tokenizer import load_tokenizer
 from text_generation_server.models.vision.encoder import ImageEncoder
 from text_generation_server.sampling.ops import LogitOps, NativeOps
@@ -55,16 +53,8 @@ _RENDEZVOUS_TIMEOUT = timedelta(days=12)  # beyond any --start-timeout, which is
 
 def load_shard(settings: ShardSettings) -> ShardService:
     runtime = start_runtime(settings)
-    folder = Path(settings.model_folder)
-    config = read_config(
-        folder,
-        trust_remote_code=settings.trust_remote_code,
-        rope_scaling=settings.rope_scaling,
-        rope_factor=settings.rope_factor or 1.0,
-        max_total_tokens=settings.max_total_tokens,
-    )
-    settings = replace(settings, quantize=rounding_for(settings.quantize, config.scheme, is_gguf(folder)))
-    backend = choose_backend(config, settings, runtime)
+    config, backend, settings = plan = plan_model(settings, runtime)
+    folder = config.folder
     if not (backend.gpu or settings.trust_remote_code):
         # transformers' models import torch's compiler, which would load Triton, of no use on a CPU.
         sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
@@ -77,6 +67,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
         # These come before the decoder, whose KV cache takes the memory that is left.
         sampler = _sampler(settings, config, backend, runtime, tokenizer, vocabulary)
         images, vision = _vision(settings, config, tokenizer, backend)
+    check_memory(plan)  # no rank reads its weights before all have joined
     joined = _join_group(settings, backend) if settings.address else None
     group = RankGroup(
         settings.rank,

@@ -60,6 +60,11 @@ class Architecture:
         return shapes | self.final_norm.shapes()
 
     @property
+    def optional(self) -> set[str]:
+        """Of tied tensors, a writer may have kept either."""
+        return {f"{EMBEDDING}.weight", f"{HEAD}.weight"} if self.tied_embeddings else set()
+
+    @property
     def layers(self) -> Layers:
         """Those that an adapter may target."""
         layers = {}

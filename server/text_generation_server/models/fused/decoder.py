@@ -44,9 +44,7 @@ class FusedDecoder:
         most_drafted: int = 0,
         adapters: Sequence[Adapter] = (),
     ) -> None:
-        # Of tied tensors, a writer may have kept either.
-        optional = {f"{EMBEDDING}.weight", f"{HEAD}.weight"} if model.tied_embeddings else set()
-        checkpoint = open_checkpoint(folder, model.shapes, optional)
+        checkpoint = open_checkpoint(folder, model.shapes, model.optional)
         layout = CacheLayout(int8_cache, most_drafted)
         loader = Loader(checkpoint, runtime, Shard(group.rank, group.size), layout, quantize, adapters)
         record = _load(model, loader)

@@ -101,7 +101,9 @@ def probe_attention(model: Any, positions: int) -> AttentionProbe:
     check_mixers(model.config.get_text_config(), probe.states)
     if not probe.layers and not probe.states:
         raise StartupError("it does not attend through transformers' attention interface")
-    probe.width = logits.shape[-1]
+    probe.width, tokens = logits.shape[-1], model.config.get_text_config(decoder=True).vocab_size
+    if probe.width != tokens:
+        raise StartupError(f"it gives {probe.width} logits for its {tokens} tokens")
     return probe
 
 

@@ -122,8 +122,6 @@ class HfDecoder:
         with tensor_parallel.connected(model, collectives) if collectives else nullcontext():
             probe = probe_attention(model, config.longest)
         self._width = probe.width
-        if probe.width != config.text.vocab_size:
-            raise StartupError(f"it gives {probe.width} logits for its {config.text.vocab_size} tokens")
         self._selects_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
 
         self.weight_bytes = sum(each.nbytes for each in model.parameters() if not is_stand_in(each))
@@ -171,12 +169,8 @@ class HfDecoder:
             if all(map(native.can_attend, layers)):
                 self._map_cache(layers, lambda heads: native.layer_bytes(heads, self._layout.int8), tokens)
                 return native.native_layers(self._runtime, layers, self._cache, rows)
-        if any(heads.indexer for heads in layers) and self._layout.int8:
-            raise StartupError("the C++ kernels don't attend through an indexer; use --kv-cache-dtype auto")
         if self._layout.int8:
-            raise StartupError(
-                "the C++ kernels attend only over keys and values of one even size; use --kv-cache-dtype auto"
-            )
+            raise no_int8_cache(layers)
         dtype = torch.float32 if self._runtime else self._dtype
         self._map_cache(layers, lambda heads: layer_width(heads) * dtype.itemsize, tokens)
         return [
@@ -200,3 +194,12 @@ class HfDecoder:
     def _replace_embeddings(self, _module: Any, _inputs: Any, output: torch.Tensor) -> None:
         if self._embedded:
             output[0, list(self._embedded.rows)] = self._embedded.values.to(output)
+
+
+def no_int8_cache(layers: Sequence[Heads]) -> StartupError:
+    """For layers that the kernels don't all attend in."""
+    if any(heads.indexer for heads in layers):
+        return StartupError("the C++ kernels don't attend through an indexer; use --kv-cache-dtype auto")
+    return StartupError(
+        "the C++ kernels attend only over keys and values of one even size; use --kv-cache-dtype auto"
+    )

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.distributed.configuration_utils import DistributedConfig
 
@@ -46,19 +45,32 @@ def is_quantized(config: ModelConfig) -> bool:
     return is_gguf(config.folder) or config.scheme is not None
 
 
-def _load(
-    config: ModelConfig, group: RankGroup, device: torch.device, dtype: torch.dtype, defer: bool
-) -> tuple[Any, StoredWeights | None]:
+def build_skeleton(config: ModelConfig) -> Any:
+    """The whole model, on the meta device."""
+    _check_causal(config)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config.decoder), **_options(config))
+
+
+def _check_causal(config: ModelConfig) -> None:
     if not (config.remote_code or type(config.decoder) in MODEL_FOR_CAUSAL_LM_MAPPING):
         if config.text is config.whole:
             raise StartupError("it is not a causal language model")
         raise StartupError(f"its language model, {config.text.model_type}, is not known to run alone")
-    options = {"trust_remote_code": config.remote_code, "attn_implementation": "eager"}
+
+
+def _options(config: ModelConfig) -> dict[str, Any]:
+    return {"trust_remote_code": config.remote_code, "attn_implementation": "eager"}
+
+
+def _load(
+    config: ModelConfig, group: RankGroup, device: torch.device, dtype: torch.dtype, defer: bool
+) -> tuple[Any, StoredWeights | None]:
+    _check_causal(config)
     placement: dict[str, Any] = {"device_map": device}
     decoder, on_demand = copy.deepcopy(config.decoder), defer or is_quantized(config)
     if group.size > 1 or on_demand:
-        with init_empty_weights():
-            skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(decoder), **options)
+        skeleton = build_skeleton(config)
     if group.size > 1:
         check_plan(skeleton, config.text, group.size)
         os.environ["LOCAL_RANK"] = str(device.index or 0)  # where transformers looks for the device
@@ -83,7 +95,7 @@ def _load(
             key_mapping=key_mapping,
             dtype=dtype,
             **placement,
-            **options,
+            **_options(config),
         )
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"the checkpoint lacks {len(missing)} of its tensors, such as {missing[0]}")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.lora.matching import Layers, match_adapter, refusal
-from text_generation_server.models.lora.settings import MERGE
+from text_generation_server.models.lora.settings import MERGE, Unfit, parse_settings
 
 _COMPARED_ROWS = 4096
 # The share of a row's length by which it may be off in the model, for rounding alone.
@@ -45,6 +45,18 @@ class Adapter:
 
 def read_adapters(folders: Mapping[str, str], layers: Layers, config: ModelConfig) -> list[Adapter]:
     return [_read(name, Path(folder), layers, config) for name, folder in folders.items()]
+
+
+def check_adapters(folders: Mapping[str, str], layers: Layers | None, config: ModelConfig) -> None:
+    """Of those whose weights are yet to be downloaded, only the settings."""
+    for name, folder in folders.items():
+        if layers and any(Path(folder).glob("adapter_model.*")):
+            _read(name, Path(folder), layers, config)
+            continue
+        try:
+            parse_settings(json.loads((Path(folder) / "adapter_config.json").read_bytes()))
+        except (Unfit, OSError, ValueError) as error:
+            raise refusal(name, error) from error
 
 
 def _read(name: str, folder: Path, layers: Layers, config: ModelConfig) -> Adapter:

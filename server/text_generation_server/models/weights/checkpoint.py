@@ -122,7 +122,7 @@ def open_checkpoint(
 def stored_slices(folder: Path) -> dict[str, Any]:
     """Each tensor as its file names and stores it, unread."""
     slices: dict[str, Any] = {}
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         try:
             file = safe_open(path, "pt")
             slices |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
@@ -140,7 +140,7 @@ def own_name(key: str) -> str:
 
 def _list_tensors(folder: Path) -> dict[str, Stored]:
     tensors = {}
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         try:
             tensors |= {own_name(stored.key): stored for stored in list_file(path)}
         except (OSError, SafetensorError) as error:
@@ -148,7 +148,7 @@ def _list_tensors(folder: Path) -> dict[str, Stored]:
     return by_expert(tensors) | tensors
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     for stem in _stems(folder):
         if (single := folder / f"{stem}.safetensors").exists():
             return [single]
@@ -158,7 +158,10 @@ def _weight_files(folder: Path) -> list[Path]:
             except (OSError, ValueError, KeyError) as error:
                 raise StartupError(f"cannot read {index}: {error!r}") from error
             return [folder / name for name in sorted(set(names))]
-    raise StartupError(f"{folder} has no model.safetensors or model.safetensors.index.json")
+    raise StartupError(
+        f"{folder} has no model.safetensors or model.safetensors.index.json; "
+        "choose a copy of the model that has, or a GGUF file"
+    )
 
 
 def _stems(folder: Path) -> Iterator[str]:

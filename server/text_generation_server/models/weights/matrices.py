@@ -9,9 +9,9 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from text_generation_proto.launch import StartupError
 from text_generation_server.kernels import Runtime, block_formats
 from text_generation_server.kernels.memory import Arena
+from text_generation_server.models.quantization import quantized_already
 from text_generation_server.models.weights.checkpoint import Checkpoint
 from text_generation_server.models.weights.gguf_checkpoint import GgufCheckpoint
 from text_generation_server.models.weights.layouts import FLOATS
@@ -78,9 +78,7 @@ class Matrices:
         checkpoint, kinds = self._checkpoint, set(map(self.stored_type, names))
         quantized = kinds - {"BF16"}
         if quantized and self._quantize:
-            raise StartupError(
-                f"the file's weights are {min(quantized)} already, and would lose more; leave --quantize out"
-            )
+            raise quantized_already(min(quantized))
         if isinstance(checkpoint, GgufCheckpoint) and len(kinds) == 1 and kinds <= block_formats().keys():
             blocks = _joined([checkpoint.blocks(name, rows)[1] for name, rows in parts], join)
             places = checkpoint.input_places(names[0])
@@ -97,7 +95,7 @@ class Matrices:
         quantize = None if self._unquantized.issuperset(names) else self._quantize
         format = format_for(quantize, weights.shape[1], is_vocabulary)
         if quantized == kinds:
-            format = "Q6_K" if max(map(_bits, kinds)) < 5 and weights.shape[1] % 256 == 0 else "Q8_0"
+            format = _widened(kinds, weights.shape[1])
         for kind in sorted(quantized - {format}):
             shares = kind in block_formats() or isinstance(checkpoint, Checkpoint)
             why = "share a matrix with another type" if shares else "have no kernel"
@@ -134,6 +132,17 @@ class Matrices:
         if line not in self._logged:
             self._logged.add(line)
             logger.info(line)
+
+
+def format_for_stored(kind: str, quantize: str | None, inputs: int, is_vocabulary: bool) -> str:
+    """What `Matrices.pack` makes of one tensor of this GGUF type."""
+    if kind in FLOATS:
+        return format_for(quantize, inputs, is_vocabulary)
+    return kind if kind in block_formats() else _widened([kind], inputs)
+
+
+def _widened(kinds: Iterable[str], inputs: int) -> str:
+    return "Q6_K" if max(map(_bits, kinds)) < 5 and inputs % 256 == 0 else "Q8_0"
 
 
 def _joined(parts: list[NDArray[Any]], join: Join) -> NDArray[Any]:
