@@ -28,6 +28,8 @@ from text_generation_proto.gguf_parts import parts_of
 from text_generation_proto.launch import StartupError
 
 logger = logging.getLogger(__name__)
+# It would warn whenever we look for a file that most repositories don't have.
+logging.getLogger(snapshot_download.__module__).addFilter(lambda line: "No files matched" not in line.msg)
 
 _WEIGHTS = "*.safetensors"
 _SMALL_PATTERNS = ["*.json", "*.model", "*.txt", "*.jinja"]
