@@ -17,6 +17,7 @@ from text_generation_server.models.fused.families import why_not_fused
 
 BEST = available_isas()[0]
 TOKENS = SEQUENCES[3]
+PLAIN = {"granite4", "lfm2", "qwen3.5"}
 # Heads of the real sizes. Three shards split each of the two key heads.
 WIDE = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "hidden_size": 128, "intermediate_size": 128}
 WIDE |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
@@ -34,15 +35,24 @@ def models(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_agree_with_transformers_however_they_were_chunked_drafted_or_restored(models, variant, isa):
-    decoder, sequences = load(models[variant], isa), SEQUENCES[:4]
+def check_model(folder, isa):
+    decoder, sequences = load(folder, isa), SEQUENCES[:4]
     logits = logits_of(decoder, sequences, seed=0)
-    assert_within_bfloat16_rounding(logits, models[variant], sequences)
+    assert_within_bfloat16_rounding(logits, folder, sequences)
     for seed in range(3 if isa == BEST else 1):
         assert_identical(logits, played_logits(decoder, sequences, seed))
     some = [0, 5, 6, 16, 74]
     assert_identical([logits[-1][some]], [decoder.forward([Span(0, sequences[-1], range(5))], some).numpy()])
+
+
+@pytest.mark.parametrize("variant", sorted(VARIANTS.keys() - PLAIN))
+def test_logits_agree_with_transformers_however_they_were_chunked_drafted_or_restored(models, variant):
+    check_model(models[variant], BEST)
+
+
+@pytest.mark.parametrize("family", sorted(PLAIN))
+def test_each_kind_of_layer_does_so_on_each_instruction_set(models, family, isa):
+    check_model(models[family], isa)
 
 
 def test_shards_agree_with_transformers_and_ignore_chunking(models):
