@@ -56,7 +56,8 @@ class Checkpoint:
                 if packed
                 else f"the checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}"
             )
-        if rounded := {stored.dtype for stored in self._plain.values()} - {"BF16"}:
+        # Vectors, which hybrids store in float32 beside their bfloat16, lose nothing.
+        if rounded := {stored.dtype for stored in self._plain.values() if len(stored.shape) > 1} - {"BF16"}:
             logger.info("The checkpoint's %s weights are rounded to bfloat16", " and ".join(sorted(rounded)))
 
     def __contains__(self, name: str) -> bool:
