@@ -40,8 +40,8 @@ class _LinearAttention:
             "group_sizes": heads.group_sizes,
             "key_dim": self.key_dim,
             "value_dim": self.value_dim,
+            "most_drafted": loader.cache.most_drafted,
         }
-        sizes["most_drafted"] = loader.cache.most_drafted
         loader.cache.add_state(self.name, 4 * scan_words(*sizes.values()))
         rates = -np.exp(loader.checkpoint.vector(f"{self.name}.A_log", heads.queries))
         step_bias = loader.checkpoint.vector(f"{self.name}.dt_bias", heads.queries)
@@ -107,9 +107,8 @@ class DeltaNet(_LinearAttention):
             ]
         group = self.value_heads // self.key_heads
         key, value, number = (keys, 1, self.key_dim), (values, group, self.value_dim), (values, group, 1)
-        return _by_key_head(prefix + "qkvz", [key, key, value, value]) + _by_key_head(
-            prefix + "ba", [number] * 2
-        )
+        wide = _by_key_head(prefix + "qkvz", [key, key, value, value])
+        return wide + _by_key_head(prefix + "ba", [number, number])
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from text_generation_server.kernels.memory import round_up
 from text_generation_server.models.fused.architecture import Block, Sublayer
@@ -94,8 +95,8 @@ def _lfm2(feed_forward: Callable[[Layer], Block]) -> Family:
 def _granite_mixer(layer: Layer) -> Block:
     config, name = layer.config, f"{layer.name}.mamba"
     if layer.kind != "linear_attention":
-        unturned = {} if config.position_embedding_type == "rope" else {"rope": Rope()}
-        return layer.attention(bias=config.attention_bias, scale=config.attention_multiplier, **unturned)
+        attention = layer.attention(bias=config.attention_bias, scale=config.attention_multiplier)
+        return attention if config.position_embedding_type == "rope" else replace(attention, rope=Rope())
     if config.mamba_n_groups != 1:
         raise Unsupported("the model has several mamba_n_groups")
     if config.time_step_limit not in (None, (0, math.inf)):
