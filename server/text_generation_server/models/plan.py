@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from text_generation_proto.launch import ShardSettings, token_limits
 from text_generation_server.models.backends import Backend, choose_backend
 from text_generation_server.models.config import ModelConfig, read_config
-from text_generation_server.models.gguf.config import quantized_types
 from text_generation_server.models.gguf.file import is_gguf, open_gguf
 from text_generation_server.models.quantization import quantized_already, rounding_for
 
@@ -32,6 +31,6 @@ def plan_model(settings: ShardSettings, runtime: "Runtime | None") -> Plan:
     )
     token_limits(settings, config.max_positions, settings.max_batch_total_tokens or config.max_positions)
     settings = replace(settings, quantize=rounding_for(settings.quantize, config.scheme, is_gguf(folder)))
-    if settings.quantize and is_gguf(folder) and (types := quantized_types(open_gguf(folder))):
+    if settings.quantize and is_gguf(folder) and (types := open_gguf(folder).quantized_types()):
         raise quantized_already(types[0])
     return Plan(config, choose_backend(config, settings, runtime), settings)
