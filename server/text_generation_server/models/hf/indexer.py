@@ -85,7 +85,8 @@ def _select(
     own, lasts = positions[-len(queries) :, None], positions[group - 1 :: group]
     keys = pooled[table[lasts // BLOCK_TOKENS], lasts % BLOCK_TOKENS // group].float()
     scores = (queries @ keys.T).relu_().sum(1).masked_fill_(lasts > own, -torch.inf)
-    best = scores.topk(min(indexer.budget // group, len(lasts))).indices
+    # Scores may tie at zero, and `topk` would then choose by how the sequence was cut into steps.
+    best = scores.argsort(descending=True, stable=True)[:, : indexer.budget // group]
     chosen = torch.zeros(len(queries), len(lasts) + 1, dtype=torch.bool, device=table.device)
     chosen.scatter_(1, best, True).scatter_(1, (own + 1) // group, True)
     return chosen[:, positions // group] & (positions <= own)
