@@ -22,6 +22,7 @@ from text_generation_server.models.decoder import BLOCK_TOKENS, Span
 from text_generation_server.models.gpu import Gpu
 from text_generation_server.models.hf import paged_triton
 from text_generation_server.models.hf.cuda import CudaDecoder
+from text_generation_server.models.hf.states import GPU_SCAN_BYTES
 from text_generation_server.sampling.torch_ops import WORKING_BYTES
 
 BLOCK_BYTES = 2 * 2 * BLOCK_TOKENS * 2 * 16 * 4  # layers, keys and values, tokens, heads, size, float32
@@ -139,7 +140,7 @@ def test_the_pool_takes_what_a_largest_step_and_the_graphs_leave(folder):
     "family", ["bamba", *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen4_text", "mamba2"))]
 )
 def test_a_hybrids_states_are_in_the_pool_and_its_steps_run_without_graphs(tmp_path, caplog, family):
-    gpu = FakeGpu(1000)
+    gpu = FakeGpu(1000 + GPU_SCAN_BYTES // BLOCK_BYTES)
     decoder = load(save_tiny(tmp_path, family), gpu, step_tokens=STEP_TOKENS, most_drafted=MOST_DRAFTED)
     counts, sizes = decoder.capacity.counts, decoder.capacity.sizes
     held = sum(layer.states.untyped_storage().nbytes() for layer in decoder._states)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from comparing import SEQUENCES, reference
+from decoding import logits_of
 from playing import played_logits
 from transformers import AutoConfig
 from transformers.models.lfm2 import modeling_lfm2
@@ -62,7 +63,7 @@ def test_on_the_kernels_they_differ_only_by_rounding(tiny, family):
 
 def test_a_step_that_is_too_large_for_one_scan_takes_several(tiny, monkeypatch):
     monkeypatch.setattr(states, "_SCAN_TOKENS", 9)
-    monkeypatch.setattr(states, "_SCAN_SEQUENCES", 2)
+    monkeypatch.setitem(states._SCAN_BYTES, "cpu", 7000)  # two states
     assert_plays_right(exact(tiny("qwen3_5_text")), tiny("qwen3_5_text"), seed=1)
 
 
@@ -77,6 +78,13 @@ def test_an_indexers_groups_need_not_fit_the_blocks(tmp_path, group, budget):
         **sizes,
     )
     assert_plays_right(exact(tmp_path), tmp_path, SEQUENCES[2:])
+
+
+def test_an_indexers_ties_fall_the_same_way_in_any_chunks(tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    decoder = exact(save_tiny(tmp_path, "qwen4_text", indexer_n_heads=1, indexer_budget=32, **layers))
+    (whole,), (cut,) = (logits_of(decoder, SEQUENCES[3:4], 0, longest) for longest in (75, 5))
+    np.testing.assert_allclose(whole, cut, atol=1e-4)
 
 
 def test_each_linear_layer_runs_once_in_a_step_on_all_its_rows(tiny):

@@ -16,7 +16,7 @@ from text_generation_server.models.hf.attention import Attend, layer_width, tens
 from text_generation_server.models.hf.decoder import HfDecoder
 from text_generation_server.models.hf.graphs import Graphs
 from text_generation_server.models.hf.paged import Heads
-from text_generation_server.models.hf.states import scan_bytes
+from text_generation_server.models.hf.states import GPU_SCAN_BYTES
 from text_generation_server.sampling.torch_ops import WORKING_BYTES
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class CudaDecoder(HfDecoder):
         super()._set_up(config, rows, cache_tokens, quantize)  # over a pool of a few blocks
         if self._state_shapes:  # how a step's spans are cut for a recurrence is decided on the host
             self._graph_sizes = set()
-            self._set_aside += scan_bytes(self._state_shapes)
+            self._set_aside += GPU_SCAN_BYTES  # for many short spans, which the measured step lacks
         self.capacity = self._plan(rows, min(config.longest, cache_tokens or config.longest), cache_tokens)
         self.blocks = self.capacity.counts.blocks
         spare_block = max(self.blocks, self._least_blocks)

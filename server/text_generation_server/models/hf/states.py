@@ -17,10 +17,11 @@ from text_generation_server.host_to_device import indices
 from text_generation_server.models.decoder import Span
 from text_generation_server.models.kv_cache import CacheLayout
 
-# A scan's working memory grows with its tokens and with its sequences, so one call takes at most these.
+# One call of a scan takes at most this many tokens, and states of this many bytes unless it has only one.
+# On a CPU, larger tensors would miss the caches and fault in new pages, which takes several times as long.
 _SCAN_TOKENS = 512
-_SCAN_SEQUENCES = 32
-_SCAN_COPIES = 8  # of each sequence's state, that transformers' scans hold at once
+_SCAN_BYTES = {"cpu": 2 << 20, "cuda": 64 << 20}
+GPU_SCAN_BYTES = 8 * _SCAN_BYTES["cuda"]  # the working memory, as transformers' scans hold several copies
 
 # From [tokens, width] to [tokens, ...], where a token's result depends on a few inputs before it.
 Causal = Callable[[torch.Tensor], torch.Tensor]
@@ -42,12 +43,6 @@ class StateShape(NamedTuple):
 def add_states(layout: CacheLayout, shapes: Sequence[StateShape]) -> None:
     for index, shape in enumerate(shapes):
         layout.add_state(("state", index), shape.numbers(layout.most_drafted) * torch.float32.itemsize)
-
-
-def scan_bytes(shapes: Sequence[StateShape]) -> int:
-    """The working memory for many short spans, which a step of a few long ones doesn't show."""
-    largest = max(math.prod(shape.state) for shape in shapes)
-    return _SCAN_SEQUENCES * _SCAN_COPIES * largest * torch.float32.itemsize
 
 
 class States(Protocol):
@@ -106,13 +101,20 @@ class _Batch(NamedTuple):
     certain: bool  # whether the states take them in
 
 
+class _Round(NamedTuple):
+    """A piece of each run that has one left."""
+
+    batches: list[_Batch]
+    snapshots: list[tuple[int, int]]  # slots, each with one that then gets its state
+
+
 class StateStep:
     """The `States` of one step. Its indices are worked out once, for all layers."""
 
     def __init__(self, layers: Sequence[StateLayer], spans: Sequence[Span], device: torch.device) -> None:
         self._layers, self._spans, self._device = iter(layers), spans, device
-        self._runs: dict[int, _Runs] = {}
-        self._rounds: list[tuple[list[_Batch], list[tuple[int, int]]]] = []
+        self._runs: dict[int, _Runs] = {}  # by the length of the history
+        self._rounds: dict[int, list[_Round]] = {}  # by the most states in a batch
 
     def look_back(self, rows: torch.Tensor, history: int, function: Causal, blank: int = 0) -> torch.Tensor:
         runs = self._join(next(self._layers), rows, history, blank)
@@ -126,9 +128,11 @@ class StateStep:
                 states[span.slot].zero_()
             elif span.restore is not None:
                 states[span.slot] = states[span.restore]
-        self._rounds = self._rounds or self._cut_runs()
+        most = max(_SCAN_BYTES[self._device.type] // states[0].nbytes, 1)
+        if most not in self._rounds:
+            self._rounds[most] = self._cut_runs(most)
         results = None
-        for batches, snapshots in self._rounds:
+        for batches, snapshots in self._rounds[most]:
             for slots, rows, certain in batches:
                 parts = runs[rows].split([each.shape[1] for each in flat], 2)
                 shaped = (part.unflatten(2, each.shape[2:]) for part, each in zip(parts, inputs, strict=True))
@@ -180,8 +184,8 @@ class StateStep:
 
         return _Runs(places(read), self._index(order), self._index(rows), places(write), self._index(kept))
 
-    def _cut_runs(self) -> list[tuple[list[_Batch], list[tuple[int, int]]]]:
-        """Cuts each run wherever its state is wanted. A round has a piece of each, then their snapshots."""
+    def _cut_runs(self, most: int) -> list[_Round]:
+        """Cuts each run wherever its state is wanted."""
         pieces: dict[int, dict[tuple[int, bool], list[tuple[int, int]]]] = defaultdict(dict)
         snapshots = defaultdict(list)
         row = 0
@@ -200,12 +204,12 @@ class StateStep:
                 snapshots[turn] += [(span.slot, slot) for position, slot in span.snapshots if position == end]
                 row += end - start
         turns = sorted(pieces, key=lambda turn: (turn < 0, turn))
-        return [(self._batches(pieces[turn]), snapshots[turn]) for turn in turns]
+        return [_Round(self._batches(pieces[turn], most), snapshots[turn]) for turn in turns]
 
-    def _batches(self, pieces: dict[tuple[int, bool], list[tuple[int, int]]]) -> list[_Batch]:
+    def _batches(self, pieces: dict[tuple[int, bool], list[tuple[int, int]]], most: int) -> list[_Batch]:
         batches = []
         for (length, certain), alike in pieces.items():
-            size = min(_SCAN_SEQUENCES, max(_SCAN_TOKENS // length, 1))
+            size = min(most, max(_SCAN_TOKENS // length, 1))
             for first in range(0, len(alike), size):
                 slots, starts = zip(*alike[first : first + size], strict=True)
                 rows = self._index([start + offset for start in starts for offset in range(length)])
