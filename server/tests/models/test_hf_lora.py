@@ -7,6 +7,7 @@ import pytest
 import torch
 from comparing import SEQUENCES
 from decoding import logits_of, run_sharded
+from playing import played_logits
 from stock_decoding import load_stock
 from tiny_adapters import peft_logits, save_adapter, stock_model
 from transformers.models.llama import modeling_llama
@@ -48,6 +49,25 @@ def test_mixed_steps_agree_with_peft(adapted, family):
     spans = [Span(0, TEXTS[n], range(3 * n, 3 * n + 3), slot=n, adapter=ADAPTERS[n]) for n in range(3)]
     some = [3, 15, 20, 72]
     np.testing.assert_allclose(decoder.forward(spans, some), np.concatenate(expected)[some], atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen4_text", pytest.param("lfm2", marks=pytest.mark.slow)])
+def test_drafts_and_snapshots_keep_to_their_sequences_adapter(tmp_path, family):
+    folder = save_tiny(tmp_path, family)
+    adapter = save_adapter(stock_model(folder), folder / "0", target_modules="all-linear", r=4)
+    decoder, adapters = load_stock(folder, adapters=[adapter]), {}
+    plain = decoder.forward
+
+    def forward(spans, wanted):
+        """A sequence is known by its first block, and the first that runs gets the adapter."""
+        return plain(
+            [s._replace(adapter=adapters.setdefault(s.blocks[0], int(not adapters))) for s in spans], wanted
+        )
+
+    decoder.forward = forward
+    logits = played_logits(decoder, [TEXTS[2]] * 2, seed=0)
+    expected = peft_logits(stock_model(folder), [adapter], [TEXTS[2]] * 2, (0, 1))
+    assert min(max(errors_of(each, expected)) for each in (logits, logits[::-1])) < 1e-4
 
 
 @pytest.mark.parametrize(
