@@ -26,13 +26,14 @@ from text_generation_server.kernels import Runtime, available_isas
 from text_generation_server.kernels.memory import Arena
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import BLOCK_TOKENS
-from text_generation_server.models.fused.architecture import Architecture
+from text_generation_server.models.fused.architecture import Architecture, Block
 from text_generation_server.models.fused.blocks.attention import Attention
+from text_generation_server.models.fused.blocks.experts import Experts, MlpAndExperts
 from text_generation_server.models.fused.decoder import FusedDecoder, Span
 from text_generation_server.models.fused.families import read_architecture
 
 STEP_TOKENS, CACHE_TOKENS, MOST_DRAFTED = 512, 36_000, 11
-KERNELS = ("linear", "head", "attention", "store", "scan", "convolve", "norm", "round", "barrier", "other")
+KERNELS = ("linear", "experts", "route", "head", "attention", "store", "scan", "convolve", "norm", "round", "barrier", "other")
 
 
 def sequences(contexts: list[int], rows: list[int], shared: int = 0) -> list[Span]:
@@ -81,18 +82,25 @@ class Hardware:
         return self._runtime.read_speed(next(self._parts)), self._runtime.multiply_speed()
 
 
+def weights_for_a_token(block: Block) -> int:
+    weights = sum(math.prod(shape) for shape in block.shapes().values() if len(shape) == 2)
+    if isinstance(mixture := block.experts if isinstance(block, MlpAndExperts) else block, Experts):
+        weights -= (mixture.router.experts - mixture.router.chosen) * weights_for_a_token(mixture.each[0])
+    return weights
+
+
 def work(model: Architecture, decoder: FusedDecoder, spans: list[Span], wanted: int) -> tuple[float, float]:
     """The bytes that a step must read, and the operations in its matrix products."""
     rows = sum(len(span.tokens) for span in spans)
     seen = sum(len(tokens) * (start + (len(tokens) + 1) / 2) for start, tokens, *_ in spans)
     parts = [sublayer.block for sublayer in model.sublayers]
-    sizes = [sum(math.prod(shape) for shape in part.shapes().values() if len(shape) == 2) for part in parts]
+    sizes = list(map(weights_for_a_token, parts))
     heads = [part.query_heads * part.head_dim for part in parts if isinstance(part, Attention)]
     products = rows * sum(sizes) + 2 * seen * sum(heads) + wanted * model.vocab_size * model.hidden_size
     # After the last layer's attention, only the wanted rows go on.
     products -= (rows - wanted) * (sizes[-1] + heads[-1] * model.hidden_size)
     blocks = len({block for span in spans for block in span.blocks})
-    return decoder.weight_bytes + blocks * sum(decoder.capacity.sizes[:2]), 2 * products
+    return decoder.weights_read() + blocks * sum(decoder.capacity.sizes[:2]), 2 * products
 
 
 def run_rank(flags: argparse.Namespace, rank: int, rendezvous: Path) -> None:

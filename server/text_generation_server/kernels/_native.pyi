@@ -255,5 +255,8 @@ class Program:
     def timings(self) -> list[tuple[str, float]]:
         """Each kernel's name, and the seconds that it took in the last step."""
 
+    def unread_bytes(self) -> int:
+        """Of the experts that the last step had no use for."""
+
     def run(self, spans: Sequence[Any], wanted: Sequence[int], /) -> None:
         """Run a step, without the GIL. Each of `spans` is a `Span` of models/decoder.py."""

@@ -83,6 +83,10 @@ class FusedDecoder:
     def discard_from(self, unused: PerPool, free_slots: Sequence[int] = ()) -> None:
         self.cache.discard_from(unused, free_slots)
 
+    def weights_read(self) -> int:
+        """The bytes of those that the last step multiplied by."""
+        return self.weight_bytes - self._program.unread_bytes()
+
     def timings(self) -> list[tuple[str, float]]:
         """The kernels of the last step in order, with the seconds that each took."""
         return self._program.timings()

@@ -46,7 +46,7 @@ inline void mix(CheckedProgram& p, py::array products, int width, py::array outp
 }
 
 inline void bind_experts(ProgramClass& program) {
-  program
+  program.def("unread_bytes", [](const CheckedProgram& p) { return p.program.unread_bytes(); })
       .def("route", &route, "logits"_a, "chosen"_a, "scales"_a, py::kw_only(), "normalized"_a, "sigmoid"_a = false,
            "bias"_a = py::none())
       .def("linear_by_expert", &linear_by_expert, "input"_a, "layers"_a, "output"_a, py::kw_only(),

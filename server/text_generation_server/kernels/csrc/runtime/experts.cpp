@@ -91,7 +91,11 @@ void Program::linear_by_expert(std::vector<Linear> experts, bool reads_tokens, i
       for (int group = first_group; group < end_group; ++group) isa().linear(op, group, 0, count);
     }
   };
-  add("experts", count_tasks, [=](int task) { routing_.share_out(task, count_tasks(), groups, multiply); });
+  const size_t count = experts.size(), bytes = common.weights.column_bytes() * groups * isa().group_columns;
+  add("experts", count_tasks, [=](int task) {
+    if (!task) unread_bytes_ += (count - routing_.runs.size()) * bytes;
+    routing_.share_out(task, count_tasks(), groups, multiply);
+  });
 }
 
 void Program::mix(const Mix& op) {

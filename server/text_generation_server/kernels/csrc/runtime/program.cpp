@@ -220,6 +220,7 @@ void Program::run(Step step) {
   if (view_ == &kept_) kept_ = only_wanted(step_);
   for (Step* view : {&step_, &kept_}) view->adapted = group_by_adapter(view->adapters);
   for (size_t i = 0; i < phases_.size(); ++i) phases_[i].tasks = count_tasks_[i]();
+  unread_bytes_ = 0;
   times_[0] = Clock::now();
   runtime_.pool.run(phases_, times_.data() + 1);
 }

@@ -51,6 +51,8 @@ class Program {
   // Each kernel's name, and the seconds that it took in the last step.
   std::vector<std::pair<const char*, double>> timings() const;
 
+  size_t unread_bytes() const { return unread_bytes_; }  // of the experts that the last step had no use for
+
   const Isa& isa() const { return runtime_.isa; }
 
  private:
@@ -69,6 +71,7 @@ class Program {
   std::map<std::pair<int, int>, std::unique_ptr<CacheLine[]>> rounded_;  // one buffer of each shape
   std::map<std::pair<int, int>, std::unique_ptr<CacheLine[]>> shrunk_;   // likewise
   Routing routing_;
+  size_t unread_bytes_ = 0;
   std::vector<Phase> phases_;
   std::vector<const char*> names_;
   std::vector<Clock::time_point> times_{1};  // the start of the last step, then the end of each phase
