@@ -33,7 +33,20 @@ from text_generation_server.models.fused.decoder import FusedDecoder, Span
 from text_generation_server.models.fused.families import read_architecture
 
 STEP_TOKENS, CACHE_TOKENS, MOST_DRAFTED = 512, 36_000, 11
-KERNELS = ("linear", "experts", "route", "head", "attention", "store", "scan", "convolve", "norm", "round", "barrier", "other")
+KERNELS = (
+    "linear",
+    "experts",
+    "route",
+    "head",
+    "attention",
+    "store",
+    "scan",
+    "convolve",
+    "norm",
+    "round",
+    "barrier",
+    "other",
+)
 
 
 def sequences(contexts: list[int], rows: list[int], shared: int = 0) -> list[Span]:

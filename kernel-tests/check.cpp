@@ -174,6 +174,37 @@ void check_lora(Runtime& runtime) {
     }
 }
 
+// Each token takes two of three experts, which multiply their inputs by their own numbers.
+void check_experts(Runtime& runtime) {
+  constexpr int EXPERTS = 3;
+  const Isa& isa = runtime.isa;
+  Table packed(EXPERTS * COLUMNS, column_bytes(COLUMNS, isa.full_storage) / 4), logits(ROWS, EXPERTS);
+  Table inputs(ROWS, COLUMNS, isa.activation_size), products(2 * ROWS, COLUMNS), outputs(ROWS, COLUMNS);
+  std::vector<Linear> experts;
+  for (int expert = 0; expert < EXPERTS; ++expert) {
+    const Matrix matrix{Rows(packed).row<char>(expert * COLUMNS), COLUMNS / isa.panel_columns, COLUMNS, isa.full_storage};
+    for (int column = 0; column < COLUMNS; ++column) {
+      std::vector<uint16_t> weights(COLUMNS);
+      weights[column] = bfloat16(expert);
+      isa.pack_column(matrix, column, weights.data());
+    }
+    experts.push_back({inputs, matrix, nullptr, products});
+  }
+  for (int row = 0; row < ROWS; ++row) {
+    logits.set(row, row % EXPERTS, -1);
+    for (int i = 0; i < COLUMNS; ++i) inputs.set(row, i, between(-127, 127) / 64.0f);
+  }
+  const float scales[EXPERTS] = {1, 1, 1};
+  Program program(runtime);
+  program.route({logits, EXPERTS, 2, false, true, nullptr, scales}, ROWS);
+  program.linear_by_expert(experts, true, ROWS);
+  program.mix({products, COLUMNS, {}, {}, outputs});
+  program.run(step_of(ROWS));
+  for (int row = 0; row < ROWS; ++row)
+    for (int i = 0; i < COLUMNS; ++i)
+      expect(std::abs(outputs(row, i) - inputs(row, i) * (3 - row % EXPERTS) / 2) < 1e-3, runtime, "experts");
+}
+
 void check_norm(Runtime& runtime) {
   constexpr int N = 100;
   Table residual(1, N), output(1, N, runtime.isa.activation_size);
@@ -301,6 +332,7 @@ int main(int arguments, char**) {
       for (int storage = Q8_0; storage < STORAGES; ++storage) digest += check_linear(runtime, Storage(storage));
       digest += check_linear(runtime, isa->full_storage);
       check_lora(runtime);
+      check_experts(runtime);
       check_norm(runtime), check_attention(runtime, false), check_attention(runtime, true), check_sampling(runtime);
       check_convolution(runtime), check_scan(runtime);
     }

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from text_generation_server.drafting.costs import PassCosts
+from text_generation_server.drafting.costs import EXPERTS_OVERLAP, PassCosts
 from text_generation_server.drafting.proposer import Draft, Prices, keep_what_pays
 
 
@@ -25,6 +25,22 @@ def test_the_curve_is_found_despite_noise_stalls_and_a_changing_load(knee):
     for rows in (1, 2, 4, 9):
         assert costs(rows) / costs(1) == pytest.approx(true(rows) / true(1), rel=0.15)
     assert costs(1) == pytest.approx(load * true(1), rel=0.15)
+
+
+@pytest.mark.parametrize("experts", [32, 128])
+@pytest.mark.parametrize("overlap", [EXPERTS_OVERLAP, 2])
+def test_only_likely_drafts_pay_in_a_mixture_of_experts(experts, overlap):
+    def true(rows):  # with 8 experts for each token, which are half of what one reads
+        return 0.5 + 0.5 * experts / 8 * (1 - (1 - 8 / experts) ** rows) + rows / 20
+
+    rng, costs = random.Random(0), PassCosts(8, overlap)
+    for step in range(100):
+        rows = rng.choice([1, 1, 2, 4]) if step % 50 else 400
+        costs.record(rows, true(rows), follows=rows < 400)
+    for rows in (2, 4):
+        assert costs(rows) / costs(1) == pytest.approx(true(rows) / true(1), rel=0.15)
+    assert kept(costs.relative, 1, [0.25, 0.2, 0.15]) == [0]
+    assert kept(costs.relative, 1, [0.95, 0.9, 0.85]) == [3]
 
 
 def test_prompts_alone_correct_a_curve_that_allows_no_draft():

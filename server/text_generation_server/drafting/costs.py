@@ -7,8 +7,11 @@ from statistics import median_low
 import numpy as np
 
 # Reading the weights takes as long as computing `knee` rows. The two add up if `overlap` is 1, and the
-# larger it is, the better the shorter one hides behind the longer.
-_KNEES, _OVERLAPS = (axis.ravel() for axis in np.meshgrid(np.geomspace(0.5, 256, 55), (1, 1.4, 2, 3, 5)))
+# larger it is, the better the shorter one hides behind the longer. Below 1, the first rows cost most,
+# as in a mixture of experts, where each brings more weights to read.
+_CURVES = np.meshgrid(np.geomspace(0.5, 256, 55), (0.35, 0.5, 0.7, 1, 1.4, 2, 3, 5))
+_KNEES, _OVERLAPS = (axis.ravel() for axis in _CURVES)
+EXPERTS_OVERLAP = 0.5  # a first guess
 _MEMORY = 100  # evidence fades to 1/e over this many changes of the rows by a factor of e
 _OUTLIER = 0.8  # an error in the logarithm of a ratio, beyond which all count alike
 # So large a change comes from a prompt, whose rows are cheaper than a draft's: most need no logits.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from text_generation_proto.launch import ShardSettings, StartupError
 from text_generation_server.distributed.group import RankGroup
 from text_generation_server.drafting.contexts import Contexts
-from text_generation_server.drafting.costs import PassCosts
+from text_generation_server.drafting.costs import EXPERTS_OVERLAP, PassCosts
 from text_generation_server.drafting.drafter import Drafter
 from text_generation_server.drafting.model import PASS_ROWS, ModelProposer
 from text_generation_server.grammar import Vocabulary
@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 # The rows that take as long to compute as the weights to read, until or unless that is measured.
 _KNEE, _QUANTIZED_KNEE = 8, 3
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _HOPEFUL_SCALE = 0.04  # of a draft model's pass: so short that the model is tried, and so measured
 _QUANTIZE = "int4"  # it guesses worse than int8, but saves more time than that loses
 _CACHE_TOKENS = 32_768
@@ -48,7 +49,8 @@ def load_drafter(
 ) -> Drafter:
     measured = backend.name == "fused"
     knee = _KNEE if weight_type(backend, config, settings) == backend.dtype else _QUANTIZED_KNEE
-    costs = PassCosts(knee, overlap=2 if measured else 1)
+    has_experts = any(getattr(config.text, key, None) for key in _EXPERT_COUNTS)
+    costs = PassCosts(knee, overlap=EXPERTS_OVERLAP if has_experts else 2 if measured else 1)
     if not settings.draft_folder:
         return Drafter(settings.speculate, costs, measured)
     with about_draft(settings):

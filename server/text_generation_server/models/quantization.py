@@ -29,7 +29,7 @@ _GPTQ_BITS = (2, 3, 4, 8)
 
 @dataclass(frozen=True)
 class Scheme:
-    name: Literal["awq", "gptq", "compressed-tensors", "fp8"]
+    name: Literal["awq", "gptq", "compressed-tensors", "fp8", "mxfp4"]
     bits: tuple[int, ...] = ()  # that packed integers may have
     group_sizes: tuple[int, ...] = ()  # of inputs
     blocks: tuple[tuple[int, int], ...] = ()  # outputs and inputs that share a scale
@@ -92,6 +92,8 @@ def _scheme(settings: dict[str, Any]) -> Scheme:
     if method in ("fp8", "fbgemm_fp8"):
         block = settings.get("weight_block_size")
         return Scheme("fp8", blocks=(_block(block),) if block else (), least_bits=8)
+    if method == "mxfp4":
+        return Scheme("mxfp4", group_sizes=(32,))
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
     if method in ("auto-round", "intel/auto-round"):
@@ -184,5 +186,5 @@ def _require(what: str, value: object, known: Collection[object]) -> None:
 def _refusal(what: str) -> StartupError:
     return StartupError(
         f"{what} is not supported; choose the model in AWQ (GEMM), GPTQ, compressed-tensors "
-        "(W4A16, W8A8, FP8), FP8 or GGUF, or unquantized"
+        "(W4A16, W8A8, FP8), FP8, MXFP4 or GGUF, or unquantized"
     )

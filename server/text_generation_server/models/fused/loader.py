@@ -82,21 +82,14 @@ class Loader:
         """With a row for each of these tokens."""
         return self.matrices.pack([(f"{name}.weight", rows)], is_vocabulary=True)
 
-    def linear(self, parts: Sequence[Part], join: Join = np.concatenate) -> Linear:
-        weights = self._counted(self.matrices.pack([(f"{name}.weight", rows) for name, rows in parts], join))
+    def linear(self, parts: Sequence[Part], join: Join = np.concatenate, unquantized: bool = False) -> Linear:
+        pack = self.matrices.pack_unquantized if unquantized else self.matrices.pack
+        weights = self._counted(pack([(f"{name}.weight", rows) for name, rows in parts], join))
         biases = [
             self.checkpoint.vector(f"{n}.bias", rows) for n, rows in parts if f"{n}.bias" in self.checkpoint
         ]
         loras = self.loras.pack([(name, self._stored(name, 0, rows)) for name, rows in parts], join)
         return Linear(weights, pad_outputs(join(biases)) if biases else None, loras, [n for n, _ in parts])
-
-    def unquantized(self, names: Sequence[str]) -> Linear:
-        """Whole, for a router: rounding its weights or inputs to 8 bits would change its choices."""
-        weights = self._counted(self.matrices.pack_unquantized([f"{name}.weight" for name in names]))
-        biases = [self.checkpoint.vector(f"{n}.bias") for n in names if f"{n}.bias" in self.checkpoint]
-        parts = [(name, range(len(self.checkpoint.matrix(f"{name}.weight")))) for name in names]
-        loras = self.loras.pack(parts, np.concatenate)
-        return Linear(weights, pad_outputs(np.concatenate(biases)) if biases else None, loras, names)
 
     def side_by_side(self, parts: Sequence[Part]) -> dict[int, Linear]:
         """By first output. There are several if the parts' formats differ."""

@@ -28,7 +28,7 @@ from transformers.core_model_loading import (
 from text_generation_proto.launch import StartupError
 from text_generation_server.kernels.memory import map_private
 from text_generation_server.models.gguf.file import is_gguf
-from text_generation_server.models.hf.gguf_names import AssembledWeight, Names, gguf_names
+from text_generation_server.models.hf.gguf_names import Assembled, AssembledWeight, Names, gguf_names
 from text_generation_server.models.weights.checkpoint import (
     Checkpoint,
     open_checkpoint,
@@ -114,7 +114,8 @@ class StoredWeights:
             matrices, others = gguf_names(skeleton)
             found = {name: (name, names) for name, names in matrices.items()}
         else:
-            self.state_dict, others = stored_slices(path), []
+            self.state_dict = stored_slices(path)
+            others = _take_mxfp4(self.state_dict, parameters)
             found = _find(self.state_dict, skeleton, key_mapping)
         shapes = {
             name: shape
@@ -148,6 +149,14 @@ class StoredWeights:
         return all(
             (self.checkpoint.matrix(first, r) == self.checkpoint.matrix(second, r)).all() for r in runs
         )
+
+
+def _take_mxfp4(slices: dict[str, Any], parameters: dict[str, Any]) -> list[Assembled]:
+    """gpt-oss's experts, if they are stored as blocks and scales. It takes those out of `slices`."""
+    stacks = [name for name in parameters if slices.pop(f"{name}_blocks", None) is not None]
+    for name in stacks:
+        slices.pop(f"{name}_scales", None)
+    return [Assembled(name, tuple(parameters[name].shape), is_stack=True) for name in stacks]
 
 
 def _find(

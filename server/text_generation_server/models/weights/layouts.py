@@ -159,7 +159,7 @@ class _Awq(_Transposed):
 
 
 class _Scaled(Layout):
-    """compressed-tensors and FP8: a row for each output, and a scale for each cell of a grid."""
+    """compressed-tensors, FP8 and MXFP4: a row for each output, and a scale for each cell of a grid."""
 
     def _check(self) -> None:
         outputs, inputs, packed = self._outputs, self._inputs, self._find("weight_packed")
@@ -221,7 +221,7 @@ def find_layout(
 
 def is_quantized(key: str, dtype: str) -> bool:
     """Whether a stored tensor holds codes, which mean nothing without their scales."""
-    return key.endswith((".qweight", ".weight_packed")) or dtype in _BYTES
+    return key.endswith((".qweight", ".weight_packed", "_proj_blocks")) or dtype in _BYTES
 
 
 def _transpose(words: NDArray[np.int32]) -> NDArray[np.int32]:

@@ -102,9 +102,9 @@ class Matrices:
             self._log_once(f"{kind} weights that {why} are widened to {format}")
         return pack(self._runtime, self._arena, weights, format)
 
-    def pack_unquantized(self, names: Sequence[str]) -> Packed:
-        """One matrix of all their rows, in 16 bits whatever the file or `--quantize` say."""
-        return pack(self._runtime, self._arena, np.concatenate(list(map(self._checkpoint.matrix, names))))
+    def pack_unquantized(self, parts: Sequence[tuple[str, range]], join: Join) -> Packed:
+        """In 16 bits, whatever the file or `--quantize` say."""
+        return pack(self._runtime, self._arena, join([self._checkpoint.matrix(*part) for part in parts]))
 
     def _pack_quantized(self, slices: list[Quantized], join: Join, kinds: set[str]) -> Packed:
         what, is_empty = " and ".join(sorted(kinds)), not (len(slices[0].stream) and len(slices[0].groups))

@@ -5,6 +5,7 @@
 // of the panel at a time, and the other tiles read that from the first-level cache.
 
 constexpr int FIRST_TILE_ROWS = std::min(4, BLOCK_TILE_ROWS);
+constexpr size_t LONGEST_LEAD = 96 * 1024;  // of prefetching, which the second-level cache must hold
 
 // A span of a panel, unpacked.
 template <class M>
@@ -231,11 +232,14 @@ OUT_OF_LINE void write_rows(const Linear& op, int first_row, int rows, int panel
 template <Storage S, int R, int V>
 OUT_OF_LINE void few_rows(const Linear& op, int group, int first_row) {
   const size_t panel_bytes = op.weights.column_bytes() * PANEL_COLUMNS;
+  // A short panel ends before the processor has learned to fetch it, so the same place of the next pass is fetched.
+  const size_t pass_bytes = V / PANEL_VECTORS * panel_bytes;
+  const size_t lead = GROUP_PANELS > 1 && pass_bytes <= LONGEST_LEAD ? pass_bytes : PREFETCH_BYTES;
   ROLLED for (int panel = group * GROUP_PANELS; panel < (group + 1) * GROUP_PANELS; panel += V / PANEL_VECTORS) {
     Floats totals[R * V], results[R * V];  // only the second must lie in memory
     UNROLL for (Floats& total : totals) total = Floats{};
     const char* start = op.weights.data + panel * panel_bytes;
-    const Stream stream{start + PREFETCH_BYTES + FORMATS[S].bytes * PANEL_COLUMNS};  // a block's scales may come last
+    const Stream stream{start + lead + FORMATS[S].bytes * PANEL_COLUMNS};  // a block's scales may come last
     add_blocks<S, R, V, false>(totals, start, start + panel_bytes, panel_bytes,
                                {op.rounded.row<char>(first_row), op.rounded.stride}, stream, {});
     UNROLL for (int i = 0; i < R * V; ++i) results[i] = totals[i];

@@ -72,8 +72,9 @@ class Experts:
         """A `Record` that may also be given other inputs for the router."""
         router, hidden = self.router, self.hidden_size
         inner, outer = loader.shard.columns(self.size), loader.shard.columns(hidden)
-        # The gate of the shared expert is one more logit.
-        routing = loader.unquantized([router.name, *([self.shared_gate] if self.shared_gate else [])])
+        one_more = [(self.shared_gate, range(1))] if self.shared_gate else []
+        # Rounding to 8 bits would change its choices.
+        routing = loader.linear([(router.name, range(router.experts)), *one_more], unquantized=True)
         options = self._load_options(loader)
         # Their weights and biases. They take no adapters.
         gate_ups = [loader.gate_up((each.gate, inner), (each.up, inner))[:2] for each in self.each]
@@ -81,7 +82,7 @@ class Experts:
         shared = self.shared.load(loader) if self.shared else None
 
         def record(graph: Graph, inputs: Buffer, router_inputs: Buffer | None = None) -> list[Buffer]:
-            program, logits = graph.program, graph.floats("routing", router.experts + bool(self.shared_gate))
+            program, logits = graph.program, graph.floats("routing", router.experts + len(one_more))
             graph.linear(inputs if router_inputs is None else router_inputs, routing, logits)
             program.route(logits, router.chosen, **options)
 
