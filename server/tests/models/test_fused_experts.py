@@ -88,7 +88,8 @@ def test_the_transformers_backend_widens_mxfp4_exactly(mxfp4):
     assert model_sweep.load(folder).forward([Span(0, TOKENS, range(4))], [49]).isfinite().all()
 
 
-def test_quantized_experts_agree_with_transformers_on_one_shard_and_on_two(plain, mxfp4, tmp_path):
+def test_quantized_experts_agree_with_transformers_on_one_shard_and_on_three(plain, mxfp4, tmp_path):
+    """The first of three gets none of the few outputs of down_proj."""
     expected = {mxfp4[0]: mxfp4[2]}
     for index, quantizer in enumerate(QUANTIZERS):
         # One expert differs from the rest, and so can't share their rounded inputs.
@@ -97,7 +98,7 @@ def test_quantized_experts_agree_with_transformers_on_one_shard_and_on_two(plain
         expected[folder] = stock_logits(plain, weights, TOKENS)
         assert error_of(logits_from(folder), expected[folder]) < ROUNDING, quantizer
     jobs = [(folder, BEST, [TOKENS], (0, 1)) for folder in expected]
-    for logits, (first, second) in zip(expected.values(), run_sharded(2, jobs), strict=True):
+    for logits, (first, second) in zip(expected.values(), run_sharded(3, jobs), strict=True):
         assert error_of(first, logits) < ROUNDING
         assert_identical(first, second)
 

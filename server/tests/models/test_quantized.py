@@ -86,7 +86,7 @@ def test_the_kernels_keep_each_weight_of_any_share(tmp_path, isa):
     runtime = make_runtime(isa, 1)
     for quantizer, format in EXACT:
         checkpoint, weight = one_matrix(tmp_path, quantizer)
-        pack = functools.partial(Matrices(checkpoint, runtime, None).pack, {"x.weight": range(3, 62)})
+        pack = functools.partial(Matrices(checkpoint, runtime, None).pack, [("x.weight", range(3, 62))])
         assert pack().format == format
         for columns in (range(100, 500), range(384, 768)):
             seen = as_the_kernels_see(runtime, pack(columns=columns), 59)
