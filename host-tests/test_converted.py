@@ -14,7 +14,7 @@ import torch
 from decoding import load, logits_of
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
-from tiny_models import save_tiny_model
+from tiny_models import YARN, save_tiny_model
 from tokenizers.implementations import SentencePieceBPETokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaTokenizer
 
@@ -40,7 +40,7 @@ AS_THEY_ARE = """
 CASES = {family: {} for family in AS_THEY_ARE.split()} | {
     "bamba": {"attn_rotary_emb": 8},
     "gemma4": {"vocab_size_per_layer_input": VOCABULARY},
-    "gpt-oss": {"swiglu_limit": 7.0},
+    "gpt-oss": {"swiglu_limit": 7.0, "rope_parameters": YARN | {"truncate": False}},
     "granite4": {"mamba_proj_bias": False},
     "granite4-moe": {"mamba_proj_bias": False},
     "lfm2": {"conv_bias": False},
@@ -57,6 +57,7 @@ RESPELT = {
     "granite4-moe": {"full_attention": "attention"},
     "mistral": {"MistralForCausalLM": "Ministral3ForCausalLM"},  # as the language half of Mistral Small 3.1
     "nemotron-h": {"nemotron_h": "unknown", "num_experts_per_tok": "unknown"},  # or it assumes experts
+    "qwen3.5-moe": {"qwen3_5_moe_text": "qwen3_5_text"},  # or it is given another pre-tokenizer
 }
 
 
@@ -124,7 +125,7 @@ def add_spare_tensors(folder, family):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [(family, "") for family in sorted(CASES)]
-    + [(family, "--fuse-qkv --fuse-gate-up-exps") for family in ("qwen3.5-moe", "mixtral", "gpt-oss")],
+    + [("qwen3.5-moe", "--fuse-qkv --fuse-gate-up-exps"), ("llama3", "--fuse-qkv")],
 )
 @torch.no_grad()
 def test_a_converted_model_has_the_tokens_and_logits_of_the_original(convert, family, flags, tmp_path):
