@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,8 @@ from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels import available_isas
 from text_generation_server.models.config import read_config
 from text_generation_server.models.fused.families import why_not_fused
+from text_generation_server.models.gguf.file import open_gguf
+from text_generation_server.models.gguf.tokenizer import read_tokenizer
 from text_generation_server.models.hf.loading import load_model
 from text_generation_server.models.tokenizer import load_tokenizer
 
@@ -29,6 +32,7 @@ ROOT = Path(__file__).parents[1]
 SOURCE = Path(os.environ.get("HOSTS", ROOT / ".hosts")) / "llama_cpp/source/vendor/llama.cpp"
 PROSE = (ROOT / "LICENSE").read_text()
 TEXT = "Each Contributor grants a licence to reproduce the Work. " * 12
+BETWEEN_TEXTS = "\n__ggml_vocab_test__\n"
 VOCABULARY = 49152  # SmolLM2's, whose pre-tokenizer the converter knows
 
 AS_THEY_ARE = """
@@ -151,3 +155,13 @@ def test_a_converted_model_has_the_tokens_and_logits_of_the_original(convert, fa
         decoders = (load(model, available_isas()[0], threads=1) for model in (path, folder))
         got, expected = (logits_of(decoder, [tokens[:100]], seed=0)[0] for decoder in decoders)
         assert np.abs(got - expected).max() < 0.05
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "qwen35"])
+def test_text_is_cut_as_in_llama_cpps_own_tests(name):
+    path = SOURCE / f"models/ggml-vocab-{name}.gguf"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(BETWEEN_TEXTS).split(BETWEEN_TEXTS)
+    tokenizer, _ = read_tokenizer(open_gguf(path))
+    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
+        if unicodedata.is_normalized("NFC", text):  # Qwen's own tokenizer composes the rest, as we do
+            assert tokenizer.encode(text, add_special_tokens=False) == list(map(int, line.split()))

@@ -10,7 +10,7 @@ import pytest
 import torch
 from decoding import load, logits_of, make_runtime, run_sharded
 from safetensors.torch import load_file
-from tiny_gguf import TYPES, save_gguf
+from tiny_gguf import TYPES, save_gguf, write_gguf
 from tiny_models import FAMILIES, save_tiny_model
 from transformers import AutoModelForCausalLM
 
@@ -86,6 +86,35 @@ def test_merged_tensors_are_taken_apart_and_a_layer_that_drafts_is_passed_over(f
     drafting = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
     merged = save_gguf(folder_of("qwen3.5"), tmp_path / "merged.gguf", "F32", drafting, tensors)
     np.testing.assert_array_equal(fused_logits(merged), fused_logits(apart))
+
+
+def test_qwen3_nexts_projections_are_sorted_out_of_its_key_heads(tmp_path):
+    """Each of two key heads has a query, a key, two values and two gates, and then two of b and of a."""
+    rows = {"ssm_in": "qkvvzzQKVVZZ", "ssm_ba": "bbaaBBAA"}
+    tensors = {f"blk.0.{key}.weight": np.float32([[ord(c)] * 4 for c in text]) for key, text in rows.items()}
+    metadata = {"qwen3next.block_count": 1, "qwen3next.ssm.group_count": 2, "qwen3next.ssm.state_size": 1}
+    wanted = {"qkv": "qQkKvvVV", "z": "zzZZ", "b": "bbBB", "a": "aaAA"}
+    wanted = {f"model.layers.0.linear_attn.in_proj_{part}.weight": text for part, text in wanted.items()}
+    path = write_gguf(tmp_path / "model.gguf", "qwen3next", metadata, tensors)
+    checkpoint = open_checkpoint(path, {name: (len(text), 4) for name, text in wanted.items()}, set())
+    for name, text in wanted.items():
+        assert bytes(checkpoint.tensor(name, torch.uint8)[:, 0]).decode() == text
+
+
+@pytest.mark.parametrize(("up", "joined"), [("Q4_0", "Q4_0"), ("Q8_0", "F32")])
+def test_granites_shared_expert_is_joined_from_halves_of_any_types(tmp_path, up, joined):
+    kinds, rng = (
+        {"blk.0.ffn_gate_shexp.weight": "Q4_0", "blk.0.ffn_up_shexp.weight": up},
+        np.random.default_rng(0),
+    )
+    halves = {key: rng.standard_normal((5, 32), np.float32) for key in kinds}
+    path = write_gguf(tmp_path / "model.gguf", "granitemoe", {"granitemoe.block_count": 1}, halves, kinds.get)
+    name = "model.layers.0.shared_mlp.input_linear.weight"
+    checkpoint = open_checkpoint(path, {name: (10, 32)}, set())
+    rounded = [gguf.dequantize(gguf.quantize(halves[key], TYPES[k]), TYPES[k]) for key, k in kinds.items()]
+    for rows in (range(10), range(1, 4), range(3, 8), range(6, 9)):
+        assert checkpoint.blocks(name, rows)[0] == joined
+        np.testing.assert_array_equal(checkpoint.tensor(name, torch.float32, rows), np.vstack(rounded)[rows])
 
 
 @pytest.mark.parametrize("heads", [range(6), range(2), range(2, 6)])
