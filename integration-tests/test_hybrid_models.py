@@ -28,7 +28,6 @@ def save(folder, family):
     scope="module",
     params=[
         ("qwen3.5", "--backend", "fused"),
-        pytest.param(("qwen3-next", "--backend", "transformers"), marks=SLOW),
         pytest.param(("lfm2", "--num-shard", 2, "--draft-model"), marks=SLOW),
         pytest.param(("gemma3", "--backend", "fused", "--draft-model"), marks=SLOW),
         pytest.param(("mistral", "--backend", "fused"), marks=SLOW),

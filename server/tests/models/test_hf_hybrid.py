@@ -61,13 +61,21 @@ def test_on_the_kernels_they_differ_only_by_rounding(tiny, family):
     assert kernel_error(tiny(family)) < ROUNDING
 
 
+@pytest.mark.parametrize("family", [slow(each) for each in (*QUICK, "jamba")])
+def test_in_bfloat16_they_stay_as_close_as_transformers_does(tiny, family):
+    folder, sequences = tiny(family), SEQUENCES[:4]
+    right, rounded = (reference(folder, sequences, each) for each in (torch.float32, torch.bfloat16))
+    ours = np.concatenate(played_logits(load(folder, native=False), sequences, seed=0))
+    assert np.median(np.abs(ours - right)) < 1.25 * np.median(np.abs(rounded - right))
+
+
 def test_a_step_that_is_too_large_for_one_scan_takes_several(tiny, monkeypatch):
     monkeypatch.setattr(states, "_SCAN_TOKENS", 9)
     monkeypatch.setitem(states._SCAN_BYTES, "cpu", 7000)  # two states
     assert_plays_right(exact(tiny("qwen3_5_text")), tiny("qwen3_5_text"), seed=1)
 
 
-@pytest.mark.parametrize(("group", "budget"), [(3, 9), slow(1, 5), slow(20, 40)])
+@pytest.mark.parametrize(("group", "budget"), [slow(3, 9), slow(1, 5), slow(20, 40)])
 def test_an_indexers_groups_need_not_fit_the_blocks(tmp_path, group, budget):
     sizes = {"indexer_compress_ratio": group, "indexer_budget": budget}
     save_tiny(
@@ -106,6 +114,7 @@ def test_two_shards_agree_with_transformers_or_say_why_not(tiny):
     assert all(isinstance(error, float) and error < ROUNDING for error in errors), errors
 
 
+@pytest.mark.slow
 def test_dynamic_rope_suits_positions_that_have_three_axes(tmp_path):
     save_tiny(tmp_path, "qwen3_5_text", max_position_embeddings=30)
     decoder = exact(tmp_path, rope_scaling="dynamic", rope_factor=3, max_total_tokens=70)

@@ -51,7 +51,7 @@ def test_mixed_steps_agree_with_peft(adapted, family):
     np.testing.assert_allclose(decoder.forward(spans, some), np.concatenate(expected)[some], atol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["qwen4_text", pytest.param("lfm2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["lfm2", pytest.param("qwen4_text", marks=pytest.mark.slow)])
 def test_drafts_and_snapshots_keep_to_their_sequences_adapter(tmp_path, family):
     folder = save_tiny(tmp_path, family)
     adapter = save_adapter(stock_model(folder), folder / "0", target_modules="all-linear", r=4)

@@ -6,7 +6,6 @@ rest of the layer sees the step's rows together, so its weights are read once, a
 rows are always the step's own.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,25 +13,40 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.activations import ACT2FN
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.hf.indexer import index_tokens
 from text_generation_server.models.hf.states import States, StateShape
 
-_CHUNK = 64  # the tokens that a scan solves together. It pads to a multiple, so we give it fewer if there are
+_CHUNK = 64  # the tokens that a scan solves together
 _RECURRENT_KINDS = ("mamba", "linear_attention", "recurrent", "hybrid")
 
 Stock = Callable[..., Any]
 
 
 def _convolution(
-    states: States, stock: Stock, inputs: torch.Tensor, weight: torch.Tensor, *more: Any, **options: Any
+    states: States,
+    _stock: Stock,
+    inputs: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **_: Any,
 ) -> torch.Tensor:
-    def convolve(rows: torch.Tensor) -> Any:
-        return stock(rows.T[None], weight, *more, **options)[0].T
+    """Written out, since torch's convolution is slow on a CPU when each channel has its own taps."""
+    history = (weight.shape[1] - 1) * dilation
 
-    history = (weight.shape[-1] - 1) * options.get("dilation", 1)
-    return states.look_back(inputs[0].T, history, convolve).T[None]
+    def convolve(rows: torch.Tensor) -> torch.Tensor:
+        padded = nn.functional.pad(rows.float(), (0, 0, history, 0))
+        total = torch.zeros_like(padded[history:])
+        for tap, factors in enumerate(weight.T.float().contiguous()):
+            total.addcmul_(padded[tap * dilation :][: len(rows)], factors)
+        return total if bias is None else total.add_(bias)
+
+    convolved = states.look_back(inputs[0].T, history, convolve)
+    return (ACT2FN[activation](convolved) if activation else convolved).to(inputs.dtype).T[None]
 
 
 def _ngram_embedding(
@@ -48,11 +62,10 @@ def _delta_rule(
     states: States, stock: Stock, *qkv: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, **options: Any
 ) -> tuple[torch.Tensor, None]:
     def scan(state: torch.Tensor | None, *inputs: torch.Tensor) -> Any:
-        chunk = min(inputs[0].shape[1], _CHUNK)
-        ours = {"chunk_size": chunk, "initial_state": state, "output_final_state": True}
+        ours = {"chunk_size": _chunk(inputs[0]), "initial_state": state, "output_final_state": True}
         return stock(*inputs, **options | ours)
 
-    return states.recur([*qkv, g, beta], scan).to(qkv[0].dtype), None
+    return states.recur([*qkv, g, beta], scan), None
 
 
 def _mamba2(states: States, stock: Stock, *arguments: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -60,8 +73,7 @@ def _mamba2(states: States, stock: Stock, *arguments: torch.Tensor, **options: A
     x, dt, a, b, c = arguments
 
     def scan(state: torch.Tensor | None, *inputs: torch.Tensor) -> Any:
-        chunk = min(inputs[0].shape[1], _CHUNK)
-        ours = {"chunk_size": chunk, "initial_states": state, "return_final_states": True}
+        ours = {"chunk_size": _chunk(inputs[0]), "initial_states": state, "return_final_states": True}
         return stock(*inputs[:2], a, *inputs[2:], **options | ours)
 
     return states.recur([x, dt, b, c], scan)
@@ -73,7 +85,9 @@ def _mamba(states: States, _stock: Stock, *arguments: torch.Tensor, **options: A
 
     def scan(state: torch.Tensor | None, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         state, results = a.new_zeros(1, *a.shape) if state is None else state, []
-        for value, step, write, read in zip(*(each[..., None].unbind(1) for each in inputs), strict=True):
+        for value, step, write, read in zip(
+            *(each.float()[..., None].unbind(1) for each in inputs), strict=True
+        ):
             state = state * (step * a).exp() + step * value * write.mT
             results.append((state @ read)[..., 0])
         return torch.stack(results, 1), state
@@ -112,8 +126,7 @@ class Mixers:
         """While this lasts, no other thread may run a model of the same family."""
         stock = [(owner, name, getattr(owner, name)) for owner, name in self._replacements]
         for (owner, name), ours in self._replacements.items():
-            # Unwrapped, it is transformers' own code and not an optional package's, whose arguments differ.
-            setattr(owner, name, _bound(ours, states, inspect.unwrap(getattr(owner, name))))
+            setattr(owner, name, _bound(ours, states, getattr(owner, name)))
         try:
             yield
         finally:
@@ -128,6 +141,11 @@ def check_mixers(text: Any, found: Sequence[StateShape]) -> None:
     for kind in kinds:
         if (not recurs and any(word in kind for word in _RECURRENT_KINDS)) or (not found and "conv" in kind):
             raise StartupError("its recurrent or convolution layers are of a kind whose state we can't keep")
+
+
+def _chunk(inputs: torch.Tensor) -> int:
+    """A scan pads its tokens to a multiple of it. A GPU's optional kernels take only a few sizes."""
+    return min(inputs.shape[1], _CHUNK) if inputs.is_cpu else _CHUNK
 
 
 def _bound(ours: Stock, states: States, stock: Stock) -> Stock:

@@ -66,7 +66,7 @@ class StateProbe:
         return function(rows)
 
     def recur(self, inputs: Sequence[torch.Tensor], scan: Scan) -> torch.Tensor:
-        results, state = scan(None, *(each.float() for each in inputs))
+        results, state = scan(None, *inputs)
         self.shapes.append(StateShape(sum(each[0, 0].numel() for each in inputs), state=state.shape[1:]))
         return results
 
@@ -135,7 +135,10 @@ class StateStep:
         for batches, snapshots in self._rounds[most]:
             for slots, rows, certain in batches:
                 parts = runs[rows].split([each.shape[1] for each in flat], 2)
-                shaped = (part.unflatten(2, each.shape[2:]) for part, each in zip(parts, inputs, strict=True))
+                shaped = (
+                    part.unflatten(2, each.shape[2:]).to(each)
+                    for part, each in zip(parts, inputs, strict=True)
+                )
                 result, state = scan(states.index_select(0, slots), *shaped)
                 if results is None:
                     results = result.new_empty(len(runs), *result.shape[2:])
