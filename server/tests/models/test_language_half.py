@@ -32,6 +32,7 @@ DELTA_NET |= {"num_experts": 4, "num_experts_per_tok": 2, "shared_expert_interme
 # By the type of the language model.
 SETTINGS = dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), M_ROPE) | {
     "qwen3_vl_text": M_ROPE | {"head_dim": 16},
+    "qwen3_vl_moe_text": M_ROPE | {"moe_intermediate_size": 40, "num_experts": 4, "num_experts_per_tok": 3},
     "cohere2": {"logit_scale": 0.5},
     "granite": {"logits_scaling": 2.0},
     "llama4_text": {"intermediate_size_mlp": 64, "num_local_experts": 2, "head_dim": 16},
@@ -81,6 +82,7 @@ def assert_fused_gives(expected, folder):
         ("mistral3", "mistral", {"tie_word_embeddings": False}),
         ("mistral3", "ministral3", {"original_names": False}),
         ("llava", "granite", {}),
+        ("qwen3_5", None, {}),
         ("qwen2_5_vl", None, {}),
         ("qwen3_vl", None, {"tie_word_embeddings": True}),
     ],
@@ -117,6 +119,18 @@ def test_mistrals_published_layout_has_a_head_that_its_config_ties(tmp_path):
     del config["tie_word_embeddings"]
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert read_config(tmp_path).decoder.tie_word_embeddings
+    assert_fused_gives(expected, tmp_path)
+    np.testing.assert_allclose(stock_logits(tmp_path), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_qwen3_vls_experts_may_be_stored_either_way(tmp_path, transposed):
+    expected = save_wrapper(tmp_path, "qwen3_vl_moe", original_names=False)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors |= {
+        name: each.mT.contiguous() for name, each in tensors.items() if transposed and "experts" in name
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
     assert_fused_gives(expected, tmp_path)
     np.testing.assert_allclose(stock_logits(tmp_path), expected, atol=1e-3)
 

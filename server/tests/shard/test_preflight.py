@@ -137,7 +137,8 @@ def test_only_the_language_half_counts_and_a_draft_model_too(tmp_path, memory):
 @pytest.mark.parametrize(
     ("scheme", "stored", "flags", "needed"),
     [
-        ({"quant_method": "awq"}, 39.8, "", "39.8"),
+        ({"quant_method": "awq"}, 45, "", "40.6"),
+        ({"quant_method": "gptq", "bits": 4}, 35, "", "35.0"),  # some of whose layers must have fewer bits
         ({"quant_method": "gptq", "bits": 8}, 90, "", "7(6.9|7.0)"),
         ({"quant_method": "awq"}, 39.8, "--dtype float16", "141.1"),  # widened
     ],

@@ -56,7 +56,7 @@ def weight_bytes(plan: Plan) -> int:
     def size(shape: Shape, stored: str) -> int:
         is_vocabulary = shape[0] >= config.text.vocab_size
         if config.scheme and not is_vocabulary:
-            stored = "Q4_0" if config.scheme.least_bits < 8 else "Q8_0"
+            stored = "MXFP4" if config.scheme.least_bits < 8 else "Q8_0"  # the first is the smallest
         return _packed_bytes(
             runtime, shape, format_for_stored(stored, settings.quantize, shape[-1], is_vocabulary)
         )

@@ -24,8 +24,8 @@ _PLAIN_HEAD = {
 _WITH_PLAIN_HEADS = """
     cohere2_vision deepseek_vl deepseek_vl_hybrid exaone4_5 gemma3 glmasr got_ocr2 idefics2 idefics3
     internvl janus lfm2_vl lfm3_vl lighton_ocr llava llava_next_video llava_onevision minicpmv4_6
-    minicpmv4_7 mistral3 qwen2_5_vl qwen2_audio qwen2_vl qwen3_5 qwen3_5_moe qwen3_asr qwen3_vl qwen4
-    qwen4_moe smolvlm video_llama_3 video_llava vipllava voxtral
+    minicpmv4_7 mistral3 qwen2_5_vl qwen2_audio qwen2_vl qwen3_5 qwen3_5_moe qwen3_asr qwen3_vl qwen3_vl_moe
+    qwen4 qwen4_moe smolvlm video_llama_3 video_llava vipllava voxtral
 """
 # Each with the adjustments that it makes too.
 WRAPPERS: dict[str, tuple[str, ...]] = dict.fromkeys(_WITH_PLAIN_HEADS.split(), ()) | {
@@ -38,17 +38,20 @@ WRAPPERS: dict[str, tuple[str, ...]] = dict.fromkeys(_WITH_PLAIN_HEADS.split(), 
     "llava_next": ("logits_scaling",),
 }
 # These add only M-RoPE, which is RoPE where a token has one position on all axes, as in text.
-_WITHOUT_M_ROPE = {"qwen2_5_vl_text": "qwen2", "qwen2_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
+_WITHOUT_M_ROPE: dict[str, dict[str, Any]] = {
+    "qwen2_5_vl_text": {"model_type": "qwen2"},
+    "qwen2_vl_text": {"model_type": "qwen2"},
+    "qwen3_vl_moe_text": {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    "qwen3_vl_text": {"model_type": "qwen3"},
+}
 
 
 def language_config(whole: Any) -> Any:
     """That of a causal model which gives this wrapper's logits for text."""
     text = whole.text_config
-    if kind := _WITHOUT_M_ROPE.get(text.model_type):
-        settings = text.to_dict()
+    if changes := _WITHOUT_M_ROPE.get(text.model_type):
         rope = {key: value for key, value in text.rope_parameters.items() if "mrope" not in f"{key} {value}"}
-        del settings["model_type"]
-        text = AutoConfig.for_model(kind, **settings | {"rope_parameters": rope})
+        text = AutoConfig.for_model(**text.to_dict() | changes | {"rope_parameters": rope})
     for key, plain in _PLAIN_HEAD.items():
         if hasattr(text, key) and key not in WRAPPERS[whole.model_type]:
             setattr(text, key, plain)

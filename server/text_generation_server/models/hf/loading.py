@@ -8,6 +8,10 @@ from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    register_checkpoint_conversion_mapping,
+)
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from text_generation_proto.launch import StartupError
@@ -82,6 +86,11 @@ def _load(
         )
         placement = {"distributed_config": split}
 
+    if config.whole.model_type == "qwen3_vl_moe":  # whose experts may be stored transposed
+        both = [
+            each for kind in ("qwen3_moe", "qwen3_vl_moe") for each in get_checkpoint_conversion_mapping(kind)
+        ]
+        register_checkpoint_conversion_mapping("Qwen3MoeForCausalLM", both, overwrite=True)
     key_mapping = LANGUAGE_NAMES if config.is_wrapped else None
     model_class, stored = AutoModelForCausalLM, None
     if on_demand:

@@ -29,19 +29,27 @@ def by_expert(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
             found[name] = stored
     for name, stored in list(found.items()):
         if (match := _STACK.fullmatch(name)) and len(stored.shape) > 1:
-            # Of our families only gpt-oss has biases, and only it lays its experts out otherwise.
-            found |= _unstack(stored, *match.groups(), is_gpt_oss=f"{match[1]}.down_proj_bias" in tensors)
+            # Of our families only gpt-oss has biases, and only it interleaves its gates.
+            is_gpt_oss = f"{match[1]}.down_proj_bias" in tensors
+            transposed = not match[3] and (is_gpt_oss or _has_inputs_first(found, match[1]))
+            found |= _unstack(stored, *match.groups(), transposed, is_gpt_oss)
     return found
 
 
+def _has_inputs_first(tensors: Mapping[str, Stored], owner: str) -> bool:
+    """As Qwen3-VL's stacks may have."""
+    gate_up, down = (tensors.get(f"{owner}.{matrix}") for matrix in ("gate_up_proj", "down_proj"))
+    return bool(gate_up and down and len(down.shape) == 3 and gate_up.shape[-1] == 2 * down.shape[1])
+
+
 def _unstack(
-    stack: Stored, owner: str, matrix: str, part: str, is_gpt_oss: bool
+    stack: Stored, owner: str, matrix: str, part: str, transposed: bool, is_gpt_oss: bool
 ) -> Iterator[tuple[str, Stored]]:
     for index in range(stack.shape[0]):
         own = stack.at(index)
         if part == "_blocks":
             own = own.flattened()
-        elif is_gpt_oss and not part:
+        elif transposed:
             own = own.transposed()
         if matrix == "down_proj":
             yield f"{owner}.{index}.down_proj.{_PARTS[part]}", own
