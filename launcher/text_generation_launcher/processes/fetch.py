@@ -1,12 +1,12 @@
 """Gets the files that the shards load. A shard's own checks come before any download of weights."""
 
-import logging
+import json
 import select
 import shutil
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,8 +22,6 @@ from text_generation_launcher.processes.child import Child
 from text_generation_launcher.processes.settings import shard_settings
 from text_generation_launcher.processes.supervisor import EXIT_SECONDS
 from text_generation_proto.launch import StartupError, gigabytes
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -51,6 +49,7 @@ def fetch_files(flags: Flags, private: str, rank: int, templates: ChatTemplates)
         _check(flags, private, rank, templates, sources, adapters)  # which now sees the adapters' tensors too
         _check_disk(sources)
     (model, sha), *drafts = (_call(source.download, shown=not flags.json_output) for source in sources)
+    _check_heads(flags, model)
     draft = str(drafts[0][0]) if drafts else None
     return ModelFiles(adapters.model_folder(str(model), private), sha, draft, adapters)
 
@@ -70,6 +69,7 @@ def _check(
         )
         if base is None:
             return
+        _check_heads(flags, base)
         model, draft = adapters.model_folder(str(base), temporary), next(filter(None, drafts), None)
         settings = replace(
             shard_settings(flags, private, rank, "", model, draft and str(draft), templates),
@@ -89,6 +89,17 @@ def _check(
             raise StartupError(reason) from None
         finally:
             child.close(EXIT_SECONDS)
+
+
+def _check_heads(flags: Flags, model: Path) -> None:
+    """The shards would refuse too, but only once that many processes had started."""
+    with suppress(OSError, ValueError, TypeError, KeyError):  # which they report
+        config = json.loads((model / "config.json").read_bytes())
+        if flags.num_shard > (heads := config["num_attention_heads"]):
+            raise StartupError(
+                f"cannot split {flags.model_id} over {flags.num_shard} shards: "
+                f"it has {heads} attention heads; use --num-shard {heads} or fewer"
+            )
 
 
 def _check_disk(sources: list[ModelSource]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import transformers
+from tiny_gguf import save_gguf
 from tiny_models import save_tiny_model
 from tiny_vision import byte_tokenizer
 
@@ -18,6 +19,7 @@ from text_generation_server.models import footprint
 from text_generation_server.models.backends import load_decoder, start_runtime
 from text_generation_server.models.plan import plan_model
 from text_generation_server.shard.preflight import _check, check_without_weights
+from text_generation_server.shard.startup import load_shard
 
 SMALL = {"num_hidden_layers": 2, "eos_token_id": 0}
 # Llama 3.1 70B, which has 70,553,706,496 weights. Some kernels add a scale to every 256 of them.
@@ -157,3 +159,20 @@ def test_the_estimate_is_just_below_what_a_decoder_holds(tmp_path, flags):
     config, backend, settings = plan = plan_model(settings, start_runtime(settings))
     held = load_decoder(backend, config, settings, RankGroup(0, 1, tmp_path)).weight_bytes
     assert 0.98 * held < footprint.weight_bytes(plan) < 1.005 * held  # the fused decoder leaves out its norms
+
+
+def test_a_shard_checks_the_memory_before_it_reads_weights(tmp_path, memory):
+    memory(20)
+    with pytest.raises(StartupError, match=r"20\.0 GB are available"):
+        load_shard(settings_for(preview(tmp_path, "llama", **LLAMA_70B)))
+
+
+def test_a_gguf_file_is_offered_the_tags_that_fit(tmp_path, memory):
+    folder = save_tiny_model(tmp_path / "model", "llama2", intermediate_size=256)
+    save_gguf(folder, path := tmp_path / "m-Q8_0.gguf", "Q8_0")
+    settings = settings_for(path, gguf_sizes={"Q2_K": 100_000, "Q4_0": 200_000, "F16": 900_000})
+    memory(0.000_3)
+    with pytest.raises(StartupError, match=r"use the tag Q4_0 \(.*\) or Q2_K \([^)]*\), split"):
+        check_without_weights(settings)
+    with pytest.raises(StartupError, match="Q8_0 already"):
+        check_without_weights(replace(settings, quantize="int4"))

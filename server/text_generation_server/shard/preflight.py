@@ -30,15 +30,15 @@ def _check(settings: ShardSettings) -> None:
     runtime = start_runtime(settings)
     config, _, settings = plan = plan_model(settings, runtime)
     layers = _check_model(plan)
+    check_memory(plan)
     _, vocabulary, _ = load_tokenizer(
         config.folder, config.text.vocab_size, settings.trust_remote_code, config.takes_images, settings
     )
     check_adapters(settings.adapter_folders, layers, config)
-    draft = None
     if settings.draft_folder:
         with about_draft(settings):
             _check_model(draft := plan_draft(settings, runtime, vocabulary))
-    check_memory(plan, draft)
+        check_memory(plan, draft)
 
 
 def _check_model(plan: Plan) -> Layers | None:

@@ -58,6 +58,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
     if not (backend.gpu or settings.trust_remote_code):
         # transformers' models import torch's compiler, which would load Triton, of no use on a CPU.
         sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
+    check_memory(plan)  # no rank reads its weights before all have joined
 
     sampler, tokens, images, vision = None, None, None, None
     if settings.rank == 0:
@@ -67,7 +68,8 @@ def load_shard(settings: ShardSettings) -> ShardService:
         # These come before the decoder, whose KV cache takes the memory that is left.
         sampler = _sampler(settings, config, backend, runtime, tokenizer, vocabulary)
         images, vision = _vision(settings, config, tokenizer, backend)
-    check_memory(plan)  # no rank reads its weights before all have joined
+    if settings.draft_folder:
+        check_memory(plan)  # against what the draft model has left
     joined = _join_group(settings, backend) if settings.address else None
     group = RankGroup(
         settings.rank,

@@ -26,7 +26,7 @@ def probe_skeleton(skeleton: Any, positions: int) -> AttentionProbe:
             dtype = torch.bfloat16 if value.is_floating_point() else value.dtype
             zeros = torch.zeros((), dtype=dtype).expand(value.shape)
             setattr(module, name, nn.Parameter(zeros, False) if isinstance(value, nn.Parameter) else zeros)
-    with torch.no_grad(), _ShapesOnly():
+    with torch.no_grad(), _ShapesOnly():  # type: ignore[no-untyped-call]
         return probe_attention(skeleton.eval(), positions)
 
 
