@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import natural
 from benchmarks.load import Body, Client, Reply
-from benchmarks.tasks.task import closed_object, json_chat
+from benchmarks.tasks.task import chat, closed_object, json_chat
 from text_generation_launcher.model.download import ModelSource
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -78,7 +78,8 @@ class Workload:
         return [_completion(prompt, self.new_tokens) for prompt in prompts]
 
     def warm_up(self, client: Client) -> None:
-        _require_answers(client.send([_completion("Warming up", 4)] * 2, clients=2))
+        body = chat(None, "Warming up", 4) if self.deck else _completion("Warming up", 4)
+        _require_answers(client.send([body] * 2, clients=2))
 
     def send(self, client: Client, bodies: Sequence[Body]) -> list[Reply]:
         return client.send(bodies, self.clients)

@@ -1,7 +1,7 @@
 """What a GGUF file says of its model's shape, in its architecture's keys and in its tensors."""
 
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from text_generation_proto.launch import StartupError
 from text_generation_server.models.gguf.file import GgufFile, StoredTensor
@@ -50,7 +50,7 @@ class Hyperparameters:
     def each(self, key: str) -> list[int]:
         """For each layer, though the file may have one value for all."""
         stated = self.need(key, object)
-        values = stated if isinstance(stated, list) else [stated] * len(self.layers)
+        values: list[Any] = stated if isinstance(stated, list) else [stated] * len(self.layers)
         if len(values) < len(self.layers) or not all(isinstance(value, int) for value in values):
             raise self.refusal(key, "does not have a whole number for each layer")
         return values[: len(self.layers)]
