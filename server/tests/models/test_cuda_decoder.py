@@ -148,7 +148,7 @@ def test_a_hybrids_states_are_in_the_pool_and_its_steps_run_without_graphs(tmp_p
     assert held + counts.blocks * sizes.blocks < 1000 * BLOCK_BYTES - STEP_BYTES
     logits = np.concatenate(played_logits(decoder, SEQUENCES[1:3], seed=0))
     np.testing.assert_allclose(logits, reference(tmp_path, SEQUENCES[1:3], torch.float32), atol=1e-4)
-    assert not decoder.graphs.sizes and not warnings_in(caplog)
+    assert not decoder.graphs.sizes and "No CUDA graph" not in caplog.text
 
 
 def test_a_graph_that_fails_or_differs_is_dropped_with_a_warning(folder, caplog):

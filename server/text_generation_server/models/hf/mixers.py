@@ -2,8 +2,7 @@
 
 In transformers, all that such a layer does across tokens happens in one of a few functions, of which each
 family has a copy. During a step, ours stand in for those and apply them to each span from its own state. The
-rest of the layer sees the step's rows together, so its weights are read once, and a linear layer's
-rows are always the step's own.
+rest of the layer sees the step's rows together, so its weights are read once, and adapters need no case here.
 """
 
 import sys
@@ -95,7 +94,8 @@ def _mamba(states: States, _stock: Stock, *arguments: torch.Tensor, **options: A
     bias = options["delta_bias"]
     steps = nn.functional.softplus(dt if bias is None else dt + bias[:, None])
     scanned = states.recur([each.mT for each in (x, steps, b, c)], scan).mT
-    return ((scanned + x * options["D"][:, None]) * nn.functional.silu(options["z"])).to(x.dtype)
+    gated: torch.Tensor = (scanned + x * options["D"][:, None]) * nn.functional.silu(options["z"])
+    return gated.to(x.dtype)
 
 
 _FUNCTIONS: dict[str, Stock] = {

@@ -190,7 +190,7 @@ class StateStep:
     def _cut_runs(self, most: int) -> list[_Round]:
         """Cuts each run wherever its state is wanted."""
         pieces: dict[int, dict[tuple[int, bool], list[tuple[int, int]]]] = defaultdict(dict)
-        snapshots = defaultdict(list)
+        snapshots: dict[int, list[tuple[int, int]]] = defaultdict(list)
         row = 0
         for span in self._spans:
             first, certain = span.start - span.accepted, _certain_end(span)
