@@ -92,7 +92,7 @@ class Experts:
             own = gated[:, inner.start :]
             program.linear_by_expert(inputs, gate_ups, own, gate=self.activation, clamp=self.clamp)
             shared_parts = [part[:, outer.start :] for part in shared(graph, inputs)] if shared else []
-            if not shared:  # which ends in one
+            if not shared:  # or it has waited for the other ranks already
                 graph.barrier()
 
             products = self._slots(graph.floats("products", self._room(len(outer))), np.float32)
@@ -116,7 +116,7 @@ class Experts:
         }
 
     def _room(self, width: int) -> int:
-        """For a token's choices. Rows that lay a power of two apart would evict each other from the cache."""
+        """For a token's choices. Rows that lie a power of two apart would evict each other from the cache."""
         return self.router.chosen * (padded(width) | padded(1))
 
     def _slots(self, room: Buffer, dtype: type[np.generic]) -> Buffer:

@@ -1,5 +1,6 @@
 """Mixtures of experts. weights/experts.py gives their tensors the names that are used here."""
 
+from dataclasses import replace
 from typing import Any
 
 from text_generation_server.models.fused.architecture import Block, Sublayer
@@ -28,14 +29,13 @@ def experts(
 
 
 def qwen_experts(layer: Layer, normalized: bool = True, shared: bool = True) -> Experts:
-    config, sharing = layer.config, {}
-    if shared:
-        sharing = {
-            "shared": layer.mlp("mlp.shared_expert", size=config.shared_expert_intermediate_size),
-            "shared_gate": f"{layer.name}.mlp.shared_expert_gate",
-        }
+    config = layer.config
     gate = router(layer, "mlp.gate", config.num_experts, normalized=normalized)
-    return experts(layer, gate, config.moe_intermediate_size, **sharing)
+    mixture = experts(layer, gate, config.moe_intermediate_size)
+    if not shared:
+        return mixture
+    mlp = layer.mlp("mlp.shared_expert", size=config.shared_expert_intermediate_size)
+    return replace(mixture, shared=mlp, shared_gate=f"{layer.name}.mlp.shared_expert_gate")
 
 
 def qwen_feed_forward(layer: Layer, shared: bool = True) -> Block:
