@@ -110,7 +110,8 @@ def test_ctrl_c_stops_everything(tiny_model, sockets):
         assert "Traceback" not in server.log
 
 
-def test_ctrl_c_stops_a_download(tmp_path):
+def test_ctrl_c_stops_a_download(tmp_path, tiny_model):
+    files = {path.name: path.read_bytes() for path in Path(tiny_model).iterdir()}
     downloading, finished = threading.Event(), threading.Event()
 
     class Hub(http.server.BaseHTTPRequestHandler):
@@ -132,15 +133,14 @@ def test_ctrl_c_stops_a_download(tmp_path):
                 self.wfile.write(self.body())
 
         def body(self):
-            names = ["config.json", "model.safetensors"]
             if "/tree/" in self.path:
                 return json.dumps(
-                    [{"type": "file", "path": n, "size": 2, "oid": "1"} for n in names]
+                    [{"type": "file", "path": n, "size": len(data), "oid": "1"} for n, data in files.items()]
                 ).encode()
             if "/api/" in self.path:
-                siblings = [{"rfilename": name} for name in names]
+                siblings = [{"rfilename": name} for name in files]
                 return json.dumps({"id": "a/b", "sha": "0" * 40, "siblings": siblings}).encode()
-            return b"{}"
+            return files[Path(self.path).name]
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()

@@ -72,7 +72,7 @@ def _check(
         _check_heads(flags, base)
         model, draft = adapters.model_folder(str(base), temporary), next(filter(None, drafts), None)
         settings = replace(
-            shard_settings(flags, private, rank, "", model, draft and str(draft), templates),
+            shard_settings(flags, private, rank, "", model, str(draft) if draft else None, templates),
             check_only=True,
             adapter_folders=adapters.folders,
             gguf_sizes=sources[0].gguf_sizes(),

@@ -11,6 +11,7 @@ import torch
 import triton_tools
 from triton_tools import RAGGED, interpreting, make_heads, make_step
 
+from text_generation_server.models.decoder import Span
 from text_generation_server.models.hf import paged, paged_triton
 from text_generation_server.models.hf.graphs import PaddedMetadata
 from text_generation_server.models.hf.paged_triton import Plan
@@ -70,7 +71,7 @@ def test_a_padded_layout_with_empty_spans_and_stale_tables():
     query, keys, values, metadata, heads = make_step(make_heads(2, 1), torch.float32, [(70, 1), (15, 3)])
     keys[0] = values[0] = 0
     padded = PaddedMetadata(6, 7, 0, query.device)
-    padded.fill([(0, [0], [2**40] * 7)] * 6, [])
+    padded.fill([Span(0, [0], [2**40] * 7)] * 6, [])
     padded.fill(metadata.spans, [])
     with interpreting():
         rows = torch.cat([query, query[:2]])

@@ -170,9 +170,9 @@ def test_a_graph_that_fails_or_differs_is_dropped_with_a_warning(folder, caplog)
     assert_equals_transformers(folder, decoder)
 
 
-@pytest.mark.parametrize(("vote", "sizes"), [(0, []), (2, [1]), (3, [1]), (4, [1])])
+@pytest.mark.parametrize(("vote", "sizes"), [(0, []), (6, [1]), (7, [1]), (8, [1])])
 def test_the_veto_of_another_rank_counts(folder, caplog, vote, sizes):
-    """The votes are on the kernel and the pool, and then for each graph on its three stages."""
+    """The votes are one on the kernel, five on the pool, and then for each graph on its three stages."""
     votes = iter(range(100))
     group = mock.Mock(rank=0, size=1, minimum=lambda value: 0 if next(votes) == vote else value)
     assert load(folder, FakeGpu(), sizes=(1, 4), group=group).graphs.sizes == sizes

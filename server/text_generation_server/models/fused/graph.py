@@ -22,7 +22,7 @@ class Graph:
         self.program = runtime.program()
         self.adapted: set[str] = set()  # the layers to which adapters are applied
         self._arena = Arena()
-        self._buffers: dict[Hashable, Buffer] = {}
+        self._buffers: dict[tuple[Hashable, int, object], Buffer] = {}
         self._lasting: dict[Hashable, Buffer] = {}
         self._unwritten = len(cache.layout.names)
         self.residual = self.floats("residual", hidden)

@@ -140,7 +140,7 @@ def own_name(key: str) -> str:
 
 
 def _list_tensors(folder: Path) -> dict[str, Stored]:
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for path in weight_files(folder):
         try:
             tensors |= {own_name(stored.key): stored for stored in list_file(path)}

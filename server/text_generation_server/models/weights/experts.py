@@ -32,7 +32,7 @@ def by_expert(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
             # Of our families only gpt-oss has biases, and only it interleaves its gates.
             is_gpt_oss = f"{match[1]}.down_proj_bias" in tensors
             transposed = not match[3] and (is_gpt_oss or _has_inputs_first(found, match[1]))
-            found |= _unstack(stored, *match.groups(), transposed, is_gpt_oss)
+            found |= _unstack(stored, match[1], match[2], match[3], transposed, is_gpt_oss)
     return found
 
 
