@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -91,6 +92,26 @@ def test_weights_on_disk_start_no_process_even_at_a_later_commit(repository, get
     assert get().sha == repository.commit
     repository.commit = "d1" * 20
     assert get().sha == repository.commit and repository.fetched.count(WEIGHTS) == 1
+
+
+@pytest.mark.parametrize("model", ["a/b", "a/b:Q8_0"])
+def test_a_model_on_disk_does_not_wait_for_a_hub_that_is_down(repository, get, monkeypatch, tmp_path, model):
+    repository.files.append("m-Q8_0.gguf")
+    path, _ = ModelSource(model, None, str(tmp_path / "cache"), False).download()
+    monkeypatch.setattr(repository.RequestHandlerClass, "do_GET", lambda self: self.send_error(503))
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits to try again"))
+    assert get(model=model).model == str(path)
+
+
+def test_a_preview_has_the_weights_that_an_earlier_commit_brought(repository, tmp_path):
+    ModelSource("a/b", None, str(tmp_path / "cache"), False).download()
+    repository.commit = "d1" * 20
+    repository.files.append("model-2.safetensors")
+    source = ModelSource("a/b", None, str(tmp_path / "cache"), False)
+    source.fetch_only(["config.json"])
+    assert list(source.missing()) == ["model-2.safetensors"]
+    found = source.preview(tmp_path / "preview").glob("*.safetensors")
+    assert {path.name for path in found} == {WEIGHTS, "model-2.safetensors"}
 
 
 def test_a_repository_in_mistrals_own_format_is_refused(hub, get):

@@ -17,6 +17,7 @@ from huggingface_hub import (
     errors,
     hf_hub_url,
     list_repo_tree,
+    model_info,
     snapshot_download,
     try_to_load_from_cache,
 )
@@ -78,30 +79,25 @@ class ModelSource:
             listed = self._listed
         except Exception:  # `download` says why, or makes do with the cache
             return {}
-        if self.tag:
-            names = [part for part in parts_of(self._chosen()) if part in listed]
-        else:
+        if not self.tag:
             self._check_names(list(listed))
-            names = list(
-                filter_repo_objects(listed, allow_patterns=_WEIGHTS, ignore_patterns=_IGNORE_PATTERNS)
-            )
-        return {name: listed[name].size for name in names if not self._is_cached(listed[name])}
+        return {file.path: file.size for file in self._weights() if not self._is_cached(file)}
 
     def preview(self, folder: Path) -> Path | None:
-        """As `download`, but the missing files are sparse, and hold at most a GGUF file's header.
+        """As `download`, but if weights are missing, all their files are sparse, and hold at most a header.
 
-        None if the Hub doesn't give that header.
+        That is a GGUF file's. None if the Hub doesn't give it.
         """
-        if not (missing := self.missing()):
+        if not self.missing():
             return self.download()[0]
         folder.mkdir()
         if not self.tag:
             for path in self._snapshot(_SMALL_PATTERNS).iterdir():
-                if path.name not in missing:
+                if not path.match(_WEIGHTS):
                     (folder / path.name).symlink_to(path)
-            for name, size in missing.items():
-                (folder / name).touch()
-                os.truncate(folder / name, size)
+            for file in self._weights():  # those that an earlier commit brought aren't in the snapshot yet
+                with (folder / file.path).open("xb") as sparse:
+                    sparse.truncate(file.size)
             return folder
         try:
             for part in (parts := parts_of(self._chosen())):
@@ -127,8 +123,11 @@ class ModelSource:
         """Less what another launcher on this host has begun to write."""
         if not (missing := self.missing()):
             return 0
-        begun = sum(path.stat().st_size for path in self._blobs.glob("*.incomplete"))
-        return max(sum(missing.values()) - begun, 0)
+        left = sum(missing.values())
+        for path in self._blobs.glob("*.incomplete"):
+            with suppress(FileNotFoundError):  # it has just been completed
+                left -= path.stat().st_size
+        return max(left, 0)
 
     @property
     def cache_folder(self) -> Path:
@@ -175,8 +174,17 @@ class ModelSource:
 
     @cached_property
     def _listed(self) -> dict[str, RepoFile]:
-        tree = list_repo_tree(self.name, recursive=True, revision=self.revision, token=_token())
+        # Where the Hub can't be reached this fails at once. The listing would keep trying for 23 s.
+        commit = model_info(self.name, revision=self.revision or "main", token=_token()).sha
+        tree = list_repo_tree(self.name, recursive=True, revision=commit, token=_token())
         return {each.path: each for each in tree if isinstance(each, RepoFile)}
+
+    def _weights(self) -> list[RepoFile]:
+        listed = self._listed
+        if self.tag:
+            return [listed[part] for part in parts_of(self._chosen()) if part in listed]
+        names = filter_repo_objects(listed, allow_patterns=_WEIGHTS, ignore_patterns=_IGNORE_PATTERNS)
+        return [listed[name] for name in names]
 
     @property
     def _blobs(self) -> Path:
