@@ -117,9 +117,11 @@ def test_the_base_has_the_revision_that_the_adapter_names(hub):
         (None, "names no base model"),
         *((name, "no such folder") for name in ("/content/drive/m", "../m", "models/x/y", r"C:\m")),
         ("a", "holds an adapter too"),
+        ("o/absent", "cannot get the model"),
     ],
 )
-def test_refused_bases(base, message):
+def test_refused_bases(base, message, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     write("a", WEIGHTS, base_model_name_or_path=base)
     with pytest.raises(StartupError, match=f"{message}.*--model-id BASE --lora-adapters NAME=a"):
         find("a")

@@ -125,9 +125,12 @@ def _base_of(adapter: ModelSource, folder: Path) -> ModelSource:
     about = f"the base model of the adapter {adapter.name!r} is {name!r}"
     if not (_is_folder(name) or _may_be_on_hub(name)):
         raise StartupError(f"{about}, and this machine has no such folder; {instead}")
-    if _holds_adapter(base):
-        raise StartupError(f"{about}, which holds an adapter too; {instead}")
-    return base
+    try:
+        if not _holds_adapter(base):
+            return base
+    except StartupError as error:
+        raise StartupError(f"{error}; {instead}") from error
+    raise StartupError(f"{about}, which holds an adapter too; {instead}")
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Gets the files that the shards load. A shard's own checks come before any download of weights."""
 
 import json
+import logging
 import select
 import shutil
 import tempfile
@@ -23,6 +24,8 @@ from text_generation_launcher.processes.settings import shard_settings
 from text_generation_launcher.processes.supervisor import EXIT_SECONDS
 from text_generation_proto.launch import StartupError, gigabytes
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 
@@ -38,6 +41,11 @@ def fetch_files(flags: Flags, private: str, rank: int, templates: ChatTemplates)
     """For this rank and, without torchrun, the later ones."""
     adapters = _call(partial(find_adapters, flags, with_weights=False))
     sources = [adapters.base]
+    if adapters.base.model_id != flags.model_id:  # often a bitsandbytes copy, which is about to be refused
+        logger.info(
+            "The adapter's base model is %s; for another, use --model-id BASE --lora-adapters NAME=%s",
+            *(adapters.base.model_id, flags.model_id),
+        )
     if flags.draft_model and rank == 0:
         sources.append(
             replace(adapters.base, model_id=flags.draft_model, revision=None, flag="--draft-model")
@@ -62,6 +70,7 @@ def _check(
     sources: list[ModelSource],
     adapters: Adapters,
 ) -> None:
+    logger.info("Checking %s before weights are downloaded", flags.model_id)
     with tempfile.TemporaryDirectory(dir=private) as temporary:
         folders = [Path(temporary, name) for name in ("base", "draft")]
         base, *drafts = (
@@ -105,8 +114,8 @@ def _check_heads(flags: Flags, model: Path) -> None:
 def _check_disk(sources: list[ModelSource]) -> None:
     """The Hub's client would only warn."""
     needed, cache = sum(source.bytes_to_download() for source in sources), sources[0].cache_folder.absolute()
-    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
-    if needed > free:
+    total, _, free = shutil.disk_usage(next(each for each in (cache, *cache.parents) if each.exists()))
+    if total and needed > free:  # some mounts of object stores tell no sizes
         raise StartupError(
             f"the download needs {gigabytes(needed)}, and the disk of {cache} has {gigabytes(free)} free; "
             "make room, or change --huggingface-hub-cache"
