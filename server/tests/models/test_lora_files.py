@@ -111,6 +111,14 @@ def test_a_setting_that_cannot_be_applied_is_named(model, tmp_path, setting):
         read(model, changed(model, tmp_path, setting))
 
 
+def test_settings_that_change_nothing_are_accepted(model, tmp_path):
+    notes = {"unsloth_training_method": "qlora", "model_type": "llama", "lorap_emb_lr": 1e-6, "comment": ""}
+    for task in (None, "SEQ_2_SEQ_LM", "CASUAL_LM"):
+        path = changed(model, tmp_path, notes | {"task_type": task}) / "adapter_config.json"
+        path.write_text(path.read_text(), "utf-8-sig")
+        torch.testing.assert_close(read(model, tmp_path).loras, read(model, model / "adapter").loras)
+
+
 @pytest.mark.parametrize(
     ("settings", "tensors", "named"),
     [
@@ -165,3 +173,20 @@ def test_a_vision_tower_counts_only_where_images_pass_through_it(tmp_path):
     assert list(read(gemma, tmp_path / "text").loras) == [
         f"model.layers.{index}.self_attn.q_proj" for index in range(layers)
     ]
+
+
+def test_a_towers_tensors_are_idle_over_a_language_half_alone(model, tmp_path):
+    tower = {"base_model.model.model.visual.blocks.0.q_proj.lora_A.weight": torch.ones(8, 4)}
+    found = read(model, changed(model, tmp_path, tensors=tower))
+    assert found.loras.keys() == read(model, model / "adapter").loras.keys()
+
+
+def test_layers_that_share_keys_and_values_had_projections_in_earlier_transformers(tmp_path):
+    gemma = save_tiny_model(tmp_path / "gemma", "gemma4")
+    save_adapter(stock_model(gemma), gemma / "adapter", target_modules=["k_proj"])
+    key = "base_model.model.model.layers.{}.self_attn.k_proj.lora_A.weight".format
+    last = read_config(gemma).text.num_hidden_layers - 1
+    found = read(gemma, changed(gemma, tmp_path, tensors={key(last): torch.ones(8, 96)}))
+    assert found.loras.keys() == read(gemma, gemma / "adapter").loras.keys()
+    with refused("no linear layer"):
+        read(gemma, changed(gemma, tmp_path, tensors={key(last + 1): torch.ones(8, 96)}))

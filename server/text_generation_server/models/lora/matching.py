@@ -1,7 +1,7 @@
 """Finds the layer of each of an adapter's tensors. Names and shapes are enough, so no weights are needed."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from text_generation_proto.launch import StartupError
@@ -58,15 +58,27 @@ def match_adapter(
     name: str, raw_settings: Any, shapes: Mapping[str, Sequence[int]], layers: Layers, config: ModelConfig
 ) -> Match:
     """From the contents of its adapter_config.json, and the shapes of its tensors."""
-    if config.text is not config.whole and not config.takes_images:  # so nothing passes through the towers
-        shapes = {key: shape for key, shape in shapes.items() if not _TOWER.search(key)}
-        layers = {key: layer for key, layer in layers.items() if not _TOWER.search(f".{key}")}
+    is_idle = _idle_layers(config, layers)
+    used = {key: tuple(shape) for key, shape in shapes.items() if not is_idle(key)}
+    layers = {key: layer for key, layer in layers.items() if not is_idle(f".{key}.")}
     try:
-        return _match(parse_settings(raw_settings), {key: tuple(s) for key, s in shapes.items()}, layers)
+        return _match(parse_settings(raw_settings), used, layers)
     except Unfit as error:
         raise refusal(name, error) from error
     except re.error as error:
         raise refusal(name, f"its pattern {error.pattern!r} is not valid: {error}") from error
+
+
+def _idle_layers(config: ModelConfig, layers: Layers) -> Callable[[str], bool]:
+    """A test for the names of layers that were there in training, but that no token passes through here."""
+    text = config.text
+    # A language half may come alone, as in a GGUF file. In a plain model, such a name means something else.
+    is_plain = text is config.whole and any(_TOWER.search(f".{name}.") for name in layers)
+    towers = not (config.takes_images or is_plain)
+    count = getattr(text, "num_kv_shared_layers", None)
+    sharing = range(text.num_hidden_layers - count, text.num_hidden_layers) if count else ()
+    projections = [f".layers.{index}.self_attn.{kind}_proj." for index in sharing for kind in "kv"]
+    return lambda key: bool(towers and _TOWER.search(key)) or any(each in key for each in projections)
 
 
 def _match(settings: Settings, shapes: dict[str, tuple[int, ...]], layers: Layers) -> Match:

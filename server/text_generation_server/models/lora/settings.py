@@ -15,10 +15,13 @@ _IGNORED = {"peft_version", "auto_mapping", "base_model_name_or_path", "revision
 _IGNORED |= {"lora_dropout", "runtime_config", "merge_weights", "megatron_core", "qalora_group_size"}
 _IGNORED |= {"astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"}
 _IGNORED |= {"fan_in_fan_out", "ensure_weight_tying"}
+_IGNORED |= {"model_type", "lorap_lr_ratio", "lorap_emb_lr", "lora_dtype"}  # Cloudflare's and ms-swift's
+_NOTES = "unsloth_"  # so begin the keys that say how Unsloth trained it
+# Any other is left to the tensors, as published adapters of causal models have SEQ_2_SEQ_LM or a misspelling.
+_OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", None),
     "bias": ("none", None),
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
@@ -34,6 +37,7 @@ _MEANINGS = {
     "trainable_token_indices": "trained tokens are not served",
     "target_parameters": "adapters on experts and other bare parameters are not served",
 }
+_UNKNOWN = "this server does not apply that setting (delete it if it matters only in training)"
 MERGE = "merge the adapter into the model, and serve that"
 
 
@@ -86,15 +90,22 @@ def parse_settings(raw: Any) -> Settings:
     for key in sorted(
         raw.keys() - _IGNORED - Settings.model_fields.keys(), key=lambda k: (k != "peft_type", k)
     ):
-        value = raw[key]
-        if not (value in _CHOICES[key] if key in _CHOICES else value is False or value in (None, [], {})):
-            meaning = _MEANINGS.get(key, "this server does not apply that setting")
-            raise Unfit(f"it has {key}={json.dumps(value)[:200]}, and {meaning}; {MERGE}")
+        if not _is_served(key, raw[key]):
+            meaning = _MEANINGS.get(key, _UNKNOWN)
+            raise Unfit(f"it has {key}={json.dumps(raw[key])[:200]}, and {meaning}; {MERGE}")
     try:
         return Settings.model_validate({key: value for key, value in raw.items() if value is not None})
     except ValidationError as error:
         fault = error.errors()[0]
         raise Unfit(f"its {fault['loc'][0]} is not valid: {fault['msg']}") from error
+
+
+def _is_served(key: str, value: Any) -> bool:
+    if key == "task_type":
+        return value not in _OTHER_TASKS
+    if key in _CHOICES:
+        return value in _CHOICES[key]
+    return key.startswith(_NOTES) or value is False or value in (None, "", [], {})
 
 
 def _by_pattern(values: dict[str, _T], module: str, default: _T) -> _T:
