@@ -8,7 +8,7 @@ import pytest
 import transformers
 from tiny_gguf import save_gguf
 from tiny_models import save_tiny_model
-from tiny_vision import byte_tokenizer
+from tiny_vision import byte_tokenizer, save_tiny_vision_model
 
 from text_generation_launcher.flags.parser import parse_flags
 from text_generation_launcher.model.chat_template import ChatTemplates
@@ -93,6 +93,15 @@ def test_files_that_are_missing(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "1.safetensors"}}))
     with pytest.raises(StartupError, match=r"lacks 1\.safetensors"):
         check_without_weights(settings)
+
+
+def test_a_model_that_takes_images_needs_its_processor(tmp_path):
+    save_tiny_vision_model(tmp_path, "llava")
+    _check(settings_for(tmp_path))
+    for path in tmp_path.glob("*processor_config.json"):
+        path.unlink()
+    with pytest.raises(StartupError, match="image processor"):
+        check_without_weights(settings_for(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,13 @@ def _check(settings: ShardSettings) -> None:
     config, _, settings = plan = plan_model(settings, runtime)
     layers = _check_model(plan)
     check_memory(plan)
-    _, vocabulary, _ = load_tokenizer(
+    tokenizer, vocabulary, _ = load_tokenizer(
         config.folder, config.text.vocab_size, settings.trust_remote_code, config.takes_images, settings
     )
+    if config.takes_images:
+        from text_generation_server.models.vision.loading import load_processor
+
+        load_processor(config, tokenizer)
     check_adapters(settings.adapter_folders, layers, config)
     if settings.draft_folder:
         with about_draft(settings):

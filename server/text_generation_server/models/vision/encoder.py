@@ -6,11 +6,10 @@ from typing import Any, TypeVar
 import torch
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_proto.launch import StartupError
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.vision.families import family_of
 from text_generation_server.models.vision.image_file import ImageError, ImageFile
-from text_generation_server.models.vision.loading import load_tower
+from text_generation_server.models.vision.loading import load_processor, load_tower
 
 _T = TypeVar("_T")
 
@@ -25,17 +24,11 @@ class ImageEncoder:
         self, config: ModelConfig, tokenizer: Any, device: torch.device, dtype: torch.dtype, threads: int
     ) -> None:
         """`dtype` is that of the language half."""
-        token_id = config.whole.image_token_id
-        self._token = tokenizer.convert_ids_to_tokens(token_id)
-        if token_id not in tokenizer.added_tokens_decoder or token_id >= config.text.vocab_size:
-            raise StartupError(f"the tokenizer or the model lacks the image token {token_id} of config.json")
-        self.described = pb.Vision(token=self._token, token_id=token_id)
+        processor, self._token = load_processor(config, tokenizer)
+        self.described = pb.Vision(token=self._token, token_id=config.whole.image_token_id)
         # Few processors multiply 16-bit floats in hardware, and torch is many times slower on the others.
         tower = load_tower(config, device, torch.float32 if device.type == "cpu" else dtype)
-        try:
-            self._family = family_of(config.folder, tower, self._token)
-        except (OSError, ValueError, ImportError) as error:
-            raise StartupError(f"cannot load the model's image processor: {error}") from error
+        self._family = family_of(tower, processor, self._token)
         self._measuring = ThreadPoolExecutor(1, "measure")
         self._encoding = ThreadPoolExecutor(1, "tower")
         # torch keeps a count for each thread, but a new thread starts with the one that was set last.

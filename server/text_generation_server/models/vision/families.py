@@ -1,11 +1,9 @@
 """How each kind of model cuts an image into tiles, and what it writes for one in a prompt."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-import transformers
 from PIL.Image import Image
 
 
@@ -17,10 +15,8 @@ class Family(Protocol):
         """[rows, hidden], in pieces between which the work may be given up."""
 
 
-def family_of(folder: Path, model: Any, token: str) -> Family:
+def family_of(model: Any, processor: Any, token: str) -> Family:
     """`model` is transformers' own, without the head."""
-    # Pillow's, even where torchvision is installed: an image then gives the same pixels everywhere.
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     kind = {"llava": _Llava, "llava_next": _LlavaNext}.get(model.config.model_type, _Idefics3)
     return kind(model, processor, token)
 

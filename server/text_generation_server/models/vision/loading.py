@@ -1,9 +1,10 @@
-"""Loads a model's vision tower and projector, without its language half."""
+"""Loads a model's image processor, and its vision tower and projector without its language half."""
 
 import copy
 from typing import Any
 
 import torch
+import transformers
 from transformers import AutoModelForImageTextToText
 
 from text_generation_proto.launch import StartupError
@@ -15,6 +16,18 @@ from text_generation_server.models.weights.onednn import onednn_packer, pack_lin
 from text_generation_server.models.weights.pretrained import from_pretrained
 
 _LANGUAGE_PARTS = ("language_model", "text_model", "lm_head")
+
+
+def load_processor(config: ModelConfig, tokenizer: Any) -> tuple[Any, str]:
+    """With the token that stands for each row of an image."""
+    token_id = config.whole.image_token_id
+    if token_id not in tokenizer.added_tokens_decoder or token_id >= config.text.vocab_size:
+        raise StartupError(f"the tokenizer or the model lacks the image token {token_id} of config.json")
+    try:  # Pillow's, even where torchvision is installed: an image then gives the same pixels everywhere
+        processor = transformers.AutoImageProcessor.from_pretrained(config.folder, backend="pil")
+    except (OSError, ValueError, ImportError) as error:
+        raise StartupError(f"cannot load the model's image processor: {error}") from error
+    return processor, tokenizer.convert_ids_to_tokens(token_id)
 
 
 def load_tower(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Any:
