@@ -85,6 +85,20 @@ def test_a_second_turn_goes_on_from_the_first_and_gets_the_same_bits(server, tok
     assert complete(server, ids + tokenizer.encode(TEXT), cache_salt="cold") == (0, logprobs)
 
 
+def test_a_structured_chats_second_turn_reuses_all_that_it_has_in_common_with_the_first(server):
+    schema = {"type": "object", "properties": {"known": {"type": "boolean"}}, "required": ["known"]}
+    body = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+    messages, prompts = [{"role": "system", "content": TEXT * 2}], []
+    for question in (TEXT * 2, "And then?"):
+        body |= {"messages": [*messages, {"role": "user", "content": question}], "max_tokens": 16}
+        answer = server.http.post("/v1/chat/completions", json=body).json()
+        tokens = server.http.post("/chat_tokenize", json=body).json()["tokenize_response"]
+        messages = [*body["messages"], answer["choices"][0]["message"]]
+        prompts.append([token["id"] for token in tokens])
+    common = next(at for at, (first, second) in enumerate(zip(*prompts, strict=False)) if first != second)
+    assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == common // 16 * 16 > 0
+
+
 def test_the_room_is_reported_and_is_free_again(server):
     info, metrics = server.http.get("/info").json(), scrape(server)
     assert info["state_slots"] == metrics.get(("tgi_state_slots",))

@@ -16,6 +16,8 @@ from text_generation_router.chat.hints import Hint
 from text_generation_router.chat.history import one_call_a_turn
 from text_generation_router.chat.model import ChatModel, Conversation
 from text_generation_router.errors import TemplateError
+from text_generation_router.generation.forks import AnswerForks
+from text_generation_router.scheduling.resume_points import FORK_DELAY
 from text_generation_router.text.tokenizer import Tokenizer, as_shown
 from text_generation_server.grammar import Vocabulary
 
@@ -85,9 +87,9 @@ def result(call_id):
     return {"role": "tool", "content": "done", "tool_call_id": call_id}
 
 
-def prompt(ours, source, messages, **rest):
+def prompt(ours, source, messages, tails=False, **rest):
     chat = ChatModel({"default": source}, {}, ours)
-    return asyncio.run(chat.prompt(lambda: Conversation(messages, **rest), 0))
+    return asyncio.run(chat.prompt(lambda: Conversation(messages, **rest), 0, tails))
 
 
 def encode(ours, text):
@@ -120,6 +122,38 @@ def test_special_tokens_in_a_message_stay_the_same_text(pair, text):
     pieces = asyncio.run(ours.split(made, 10**4, add_special=False))
     assert [piece.id for piece in pieces] == encode(ours, made)
     assert pieces[-1].stop == len(as_shown(made).encode())
+
+
+@pytest.mark.parametrize(
+    ("hint", "next_turn"),
+    [(Hint(), "<think>"), (Hint(after="Short"), "\n\nShort</s>"), (Hint("In JSON"), "\n\nIn JSON</s>")],
+)
+def test_a_prompt_knows_where_the_next_turn_and_another_question_leave_it(pair, hint, next_turn):
+    _, ours = pair
+    source = TURNS.replace("assistant\n", "assistant\n<think>")
+    messages = [{"role": "system", "content": "the system"}, user("hello </s> é")]
+    made = prompt(ours, source, messages, tails=True, hint=hint)
+    assert made.tails[0].startswith(next_turn) and as_shown(made.tails[1]).startswith("hello </s> é")
+    ids = encode(ours, made.text)
+    for tail in made.tails:
+        fork = ours.before_tail(ids, tail)
+        assert len(ours.decode(ids[fork + 1 :])) < len(as_shown(tail)) <= len(ours.decode(ids[fork:]))
+
+
+def test_a_template_may_refuse_the_next_turn(plain):
+    source = "{% if messages | length > 1 %}{{ raise_exception('one only') }}{% endif %}" + TURNS
+    assert prompt(plain, source, [user("Hi")], tails=True).tails == ["Hi</s>\n<s>assistant\n"]
+
+
+def test_an_answer_forks_at_its_first_call_and_its_first_unusual_split(pair):
+    _, ours = pair
+    usual = encode(ours, "the user and the assistant say hello to the system, é. " * 6)
+    letters = [ours.token_bytes.index(letter) for letter in (b" ", b"t", b"h", b"e")]
+    for tokens, expected in ((usual, []), (usual[:-1] + letters + usual, [len(usual) - 1])):
+        forks = AnswerForks(3, ours)
+        found = [each for end in range(4, len(tokens)) for each in forks.find(tokens[:end], False, 16)]
+        assert found == expected
+    assert [forks.find(tokens, True, 16) for _ in range(2)] == [[len(tokens) - FORK_DELAY], []]
 
 
 def test_special_tokens_stay_text_in_tools_results_notes_and_variables(pair):

@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 
 from text_generation_router.scheduling.prefix_cache import PrefixCache
+from text_generation_router.scheduling.resume_points import FORK_DELAY
 from text_generation_router.scheduling.scheduler import Scheduler, SequenceState
 from text_generation_router.scheduling.states import States
 from text_generation_router.scheduling.windows import Windows
@@ -130,9 +131,45 @@ def test_a_second_turn_that_drops_the_thinking_starts_near_the_first_prompts_end
 
 
 @KINDS
-def test_prompts_that_arrive_together_compute_a_common_start_at_most_twice(kind):
+def test_prompts_that_arrive_together_compute_a_common_start_once(kind):
     shard = Shard(**kind, step_tokens=512)
-    assert shard.cached(*(words(0, 100) + words(n, 150) for n in range(1, 6)))[2:] == [96] * 3
+    assert shard.cached(*(words(0, 100) + words(n, 150) for n in range(1, 6))) == [0] + [96] * 4
+
+
+@KINDS
+def test_a_common_start_is_found_by_its_third_use(kind):
+    shard = Shard(**kind)
+    assert [shard.cached(words(0, 150) + words(n, 400))[0] for n in range(1, 4)][2] == 144
+
+
+@KINDS
+@pytest.mark.parametrize("fork", [20, 150, 299])
+def test_a_prompt_goes_on_from_a_fork_of_an_earlier_one(kind, fork):
+    shard = Shard(**kind)
+    shard.add(words(0, 300), forks=(fork,))
+    shard.answer(length=100)
+    assert shard.cached(words(0, fork) + words(1, 30)) == [fork // BLOCK * BLOCK]
+
+
+@KINDS
+@pytest.mark.parametrize("fork", [159, 160, 170])
+def test_a_fork_in_an_answer_counts_though_it_is_found_late(kind, fork):
+    shard = Shard(**kind)
+    first = shard.add(words(0, 100))
+    while len(first.tokens) < 400:
+        shard.step()
+        first.tokens.append(-1)
+        if len(first.tokens) == (fork // BLOCK + 1) * BLOCK + FORK_DELAY:
+            first.answer_forks.append(fork)
+    shard.remove(first)
+    assert shard.cached(first.tokens[:fork] + words(1, 30)) == [fork // BLOCK * BLOCK]
+
+
+@KINDS
+def test_a_second_turn_may_lack_the_last_tokens_of_the_first(kind):
+    shard = Shard(**kind)
+    (first,) = shard.answer(words(0, 100), length=94)
+    assert shard.cached(first.tokens[:-3] + words(1, 30)) == [176]
 
 
 @KINDS
@@ -196,7 +233,8 @@ def test_random_traffic_reads_its_own_tokens_finishes_and_frees_everything(seed)
             total, arrivals = rng.randint(2, blocks * block), arrivals - 1
             prompt = (rng.choice(ended) + some(total))[: rng.randint(1, total - 1)]
             scored = len(prompt) * (rng.random() < 0.1)
-            totals[shard.add(prompt, scope=rng.random() < 0.1, score_until=scored).id] = total
+            forks = (rng.randint(0, len(prompt)),)
+            totals[shard.add(prompt, scope=rng.random() < 0.1, score_until=scored, forks=forks).id] = total
         slices = shard.step()
         assert bool(slices) == bool(shard.live)
         assert sum(len(each.tokens) for each in slices) <= budget
@@ -207,6 +245,7 @@ def test_random_traffic_reads_its_own_tokens_finishes_and_frees_everything(seed)
                 accepted = rng.choice([each.drafted, rng.randint(0, each.drafted)])
                 sequence.tokens += sequence.draft[:accepted] + some(rng.choice([1, 1, 6]))
                 sequence.computed, sequence.score_until = sequence.computed + accepted, 0
+                sequence.answer_forks += [rng.randrange(len(sequence.tokens))] * (rng.random() < 0.1)
                 left = totals[each.id] - len(sequence.tokens)
                 sequence.draft = some(min(rng.choice([0, 2, MOST_DRAFTED, 11]), left - 1))
                 if left <= 0:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from text_generation_proto.formats.chat_format import read_chat_format
@@ -17,11 +17,13 @@ from text_generation_router.chat.plain_tools import plain_tools
 from text_generation_router.chat.roles import Roles
 from text_generation_router.errors import TemplateError
 from text_generation_router.images.image import Image
+from text_generation_router.scheduling.resume_points import common_length
 from text_generation_router.text.tokenizer import Tokenizer, as_shown
 
 # A usual conversation takes a tenth of this, which is less than the trip to a thread costs.
 _INLINE_SECONDS = 0.003
 _INLINE_BYTES = 2**16
+_OTHER_TEXT = "¤"  # with which hardly a message begins
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Prompt(NamedTuple):
     begun: str = ""  # the start of the reply, with which the text ends
     images: Sequence[Image] = ()  # whose texts it holds, in this order
     lead_in: str = ""  # a hint's. It is `begun`, unless the model may think first
+    tails: Sequence[str] = ()  # the ends of the text that later prompts are expected to write otherwise
 
     def thinking_opened(self, markers: ThinkingFormat | None) -> bool | None:
         """Whether it ends inside a thinking block; None if there can be none, or no longer."""
@@ -74,17 +77,38 @@ class ChatModel:
             self._templates, [tokenizer.decode([each]) for each in tokenizer.eos_ids]
         )
 
-    async def prompt(self, conversation: Callable[[], Conversation], size: int) -> Prompt:
+    async def prompt(
+        self, conversation: Callable[[], Conversation], size: int, tails: bool = False
+    ) -> Prompt:
         """`size` is about the bytes in the conversation. A large one is built off the event loop."""
+        build = self._with_tails if tails else self._prompt
         if size <= _INLINE_BYTES:
             with suppress(RenderTimeout):
-                return self._prompt(conversation(), self._limits._replace(seconds=_INLINE_SECONDS))
-        return await self._tokenizer.in_thread(lambda: self._prompt(conversation(), self._limits))
+                return build(conversation(), self._limits._replace(seconds=_INLINE_SECONDS))
+        return await self._tokenizer.in_thread(lambda: build(conversation(), self._limits))
 
     def adds_special(self, prompt: Prompt) -> bool:
         """Whether the tokenizer is to add BOS. Only the templates of vision-language models rely on that."""
         bos = self._tokens.get("bos_token")
         return bool(self._image_token) and not (bos and prompt.text.startswith(bos))
+
+    def _with_tails(self, conversation: Conversation, limits: RenderLimits) -> Prompt:
+        """Compares it with the next turn, where hints move and thinking may go, and with another question."""
+        prompt, messages, tails = self._prompt(conversation, limits), conversation.messages, []
+        question, answer = ({"role": role, "content": _OTHER_TEXT} for role in ("user", "assistant"))
+        last = messages[-1]["role"]
+        later = [[*messages, question] if last == "assistant" else [*messages, answer, question]]
+        if last == "user":
+            later.append([*messages[:-1], question])
+        for each in later:
+            try:
+                text = self._prompt(replace(conversation, messages=each), limits).text
+            except RenderTimeout:
+                raise
+            except TemplateError:  # then no such request will come
+                continue
+            tails.append(prompt.text[common_length(prompt.text, text) :])
+        return prompt._replace(tails=tails)
 
     def _prompt(self, conversation: Conversation, limits: RenderLimits) -> Prompt:
         messages = history.with_thoughts(list(map(self._message_as_text, conversation.messages)), self.format)

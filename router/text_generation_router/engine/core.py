@@ -223,6 +223,8 @@ class EngineCore:
                 self.retire(generation)
             elif reason := output.error or self._lack_of_room(generation):
                 self.fail(generation, GenerationFailed(reason))
+            elif self._scheduler.needs_forks:
+                generation.find_forks(self._scheduler.cache.block_tokens)
             advanced.append(generation)
         return advanced
 

@@ -38,6 +38,7 @@ class Engine:
     ) -> None:
         self.closed: str | None = None  # the reason, once no more work is taken
         self.admitted = 0
+        self.needs_forks = scheduler.needs_forks
         self._shards = shards
         self._tokenizer = tokenizer
         self._images = images

@@ -116,10 +116,12 @@ async def to_requests(
         )
         if (opened := prompt.thinking_opened(context.chat.format.thinking)) not in structures:
             structures[opened] = to_structure(params.output_spec, prompt, context, params.is_chat)
+        forks = tuple(context.tokenizer.before_tail(ids, tail) for tail in prompt.tails)
         for copy in range(params.copies):
             request = GenerateRequest(
                 prompt=ids,
                 images=images,
+                forks=forks,
                 max_new_tokens=room,
                 sampling=_sampling(params, copy),
                 structure=structures[opened],

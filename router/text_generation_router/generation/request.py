@@ -12,6 +12,7 @@ class GenerateRequest:
     max_new_tokens: int
     sampling: Sampling
     images: tuple[ImagePlaceholder, ...] = ()
+    forks: tuple[int, ...] = ()  # positions at which later prompts are expected to leave this one
     structure: Structure | None = None
     warpers: tuple[WarperCall, ...] = ()
     stop: tuple[str, ...] = ()

@@ -11,6 +11,7 @@ from text_generation_proto import generate_pb2 as pb
 from text_generation_router.chat.reply import PartKind, ReplyPart
 from text_generation_router.errors import RequestError
 from text_generation_router.generation.crashes import CrashCount
+from text_generation_router.generation.forks import AnswerForks
 from text_generation_router.generation.output import GenerationOutput
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.images.placeholders import cache_tokens
@@ -65,6 +66,7 @@ class Generation:
             self._hidden |= stop_ids
         self._ending = stop_ids if request.ignore_eos else stop_ids | tokenizer.eos_ids
         self._decoder = utf8_decoder()
+        self._forks = AnswerForks(len(request.prompt), tokenizer)
 
     @property
     def ended(self) -> bool:
@@ -118,6 +120,11 @@ class Generation:
             if self.finish_reason:
                 break
 
+    def find_forks(self, block_tokens: int) -> None:
+        """Tells the scheduler where the next turn will leave the tokens so far."""
+        sequence = self.sequence
+        sequence.answer_forks += self._forks.find(sequence.tokens, bool(self.output.calls), block_tokens)
+
     def notify(self) -> None:
         """Wake the reader, if there is anything that it waits for."""
         if self.group.streamed or self.ended:
@@ -128,7 +135,7 @@ class Generation:
         known = cache_tokens(prompt, self.request.images)
         draft = self._to_repeat(len(self.tokens))
         scope, adapter = self.request.prefix_scope, self.request.adapter
-        return SequenceState(self.id, known, len(prompt) * scoring, draft, scope=scope, adapter=adapter)
+        return SequenceState(self.id, known, len(prompt) * scoring, draft, scope, adapter, self.request.forks)
 
     def _to_repeat(self, left: int) -> list[int]:
         """The next of its last `left` tokens."""

@@ -47,6 +47,10 @@ class PrefixCache:
         self._side_pools: list[SidePool] = []
 
     @property
+    def shares(self) -> bool:
+        return self._most_idle > 0
+
+    @property
     def available(self) -> int:
         return self.allocator.free + len(self._idle)
 
@@ -98,7 +102,7 @@ class PrefixCache:
         They may be shared within the very step that computes them, as each layer stores the keys and
         values of all tokens before any token attends.
         """
-        while self._most_idle and (end := (len(table.chain) + 1) * self.block_tokens) <= computed:
+        while self.shares and (end := (len(table.chain) + 1) * self.block_tokens) <= computed:
             key = table.last_serial, tuple(tokens[end - self.block_tokens : end])
             block = table.blocks[len(table.chain)]
             if (cached := self._by_key.get(key)) is None:

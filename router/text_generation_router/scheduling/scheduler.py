@@ -7,15 +7,17 @@ preemption are all that one case.
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from text_generation_router.scheduling.prefix_cache import BlockTable, CachedBlock, PrefixCache
-from text_generation_router.scheduling.resume_points import resume_points
+from text_generation_router.scheduling.resume_points import add_shared_point, resume_points
 from text_generation_router.scheduling.states import States, StateSlice, StateSlot
 from text_generation_router.scheduling.windows import Windows, WindowSlice, WindowTable
 
 # Prompt tokens that one step gives logprobs for. Each takes a whole row of logits.
 _SCORED_PER_STEP = 128
+_COMPARED = 8  # waiting sequences, with each prompt that is being computed
 
 
 @dataclass(eq=False, slots=True)
@@ -28,10 +30,13 @@ class SequenceState:
     draft: list[int] = field(default_factory=list)
     scope: int = 0  # it shares blocks only with sequences that have the same
     adapter: int = 0  # passed on to its slices
+    forks: tuple[int, ...] = ()  # positions at which later prompts are expected to leave its prompt
+    answer_forks: list[int] = field(default_factory=list)  # which the owner appends as it finds them
     computed: int = 0
     cached: int | None = None  # the tokens that it found in the prefix cache, when first admitted
     table: BlockTable = field(default_factory=BlockTable)
     announced: int = 0  # how many of its blocks the shards know
+    points: set[int] = field(default_factory=set)  # to resume from
     window: WindowTable | None = None
     state: StateSlot | None = None
     prompt_length: int = field(init=False)
@@ -80,6 +85,11 @@ class Scheduler:
         return tuple(self._running)
 
     @property
+    def needs_forks(self) -> bool:
+        """Without recurrent or windowed layers, a sequence can start from any block."""
+        return bool(self.windows or self.states) and self.cache.shares
+
+    @property
     def unused_from(self) -> tuple[int, int, int]:
         """The block, the window block and the slot from which on none is in use."""
         return (
@@ -119,7 +129,9 @@ class Scheduler:
         return slices
 
     def _begin_step(self) -> None:
+        size = self.cache.block_tokens
         for sequence in self.running:
+            sequence.points.update(fork // size * size for fork in sequence.answer_forks)
             if sequence.state and sequence.computed < sequence.state.certain:  # a replay's draft has failed
                 self._preempt(sequence)
             elif self.windows and sequence.window:
@@ -149,7 +161,8 @@ class Scheduler:
         sequence.computed = len(found) * cache.block_tokens
         if windows or states:
             prompt, size = sequence.prompt_length, cache.block_tokens
-            points = resume_points(prompt, sequence.computed, len(matched) * size, size)
+            points = resume_points(prompt, sequence.forks, sequence.computed, len(matched) * size, size)
+            sequence.points = points  # which its window and its state share, as more are found later
             sequence.window = windows.start(found, points) if windows else None
             sequence.state = states.start(found, points, prompt) if states else None
         if sequence.cached is None:
@@ -165,6 +178,13 @@ class Scheduler:
             if count in with_window and (not self.states or self.states.can_resume(matched, count)):
                 return matched[:count]
         return []
+
+    def _expect_waiting(self, sequence: SequenceState) -> None:
+        """Adds the points from which the next sequences can go on, or they would compute all that again."""
+        size = self.cache.block_tokens
+        for other in islice(self._waiting, _COMPARED):
+            if other.scope == sequence.scope and not other.score_until:
+                add_shared_point(sequence.points, sequence.tokens, sequence.cached or 0, other.tokens, size)
 
     def _make_room(self, sequence: SequenceState) -> bool:
         """Preempts the newest sequences as needed. False if this one was among them."""
@@ -199,6 +219,8 @@ class Scheduler:
         windows, window, states, state = self.windows, sequence.window, self.states, sequence.state
         if sequence.score_until - (start + 1) > scoring:
             budget = min(budget, scoring)
+        if start < sequence.prompt_length and self.needs_forks:
+            self._expect_waiting(sequence)
         if windows and window:
             wanted = min(start + budget, len(known) + len(sequence.draft))
             budget = min(budget, windows.grow(window, wanted, spare=later) - start)

@@ -5,12 +5,14 @@ A sequence leaves a snapshot at each of its resume points, and one that rolls al
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TypedDict
 
 from text_generation_router.scheduling.prefix_cache import CachedBlock, PrefixCache
+from text_generation_router.scheduling.resume_points import FORK_DELAY
 from text_generation_router.scheduling.side_pool import Entry, SidePool
 
-_USUAL_SNAPSHOTS = 3  # of one running sequence
+_USUAL_SNAPSHOTS = 5  # of one running sequence
 
 
 class StateSlice(TypedDict):
@@ -32,7 +34,8 @@ class StateSlot:
     restore: int | None
     points: set[int]
     rolls_after: int | None  # a position. None once slots are too scarce for it
-    rolling: int | None = None  # the serial of the snapshot in its answer
+    # The serials of the snapshots in its answer, by position. The last but one awaits a late fork.
+    rolling: dict[int, int] = field(default_factory=dict)
     snapshots: list[int] = field(default_factory=list)  # those of the others that it has used or taken
 
 
@@ -71,6 +74,7 @@ class States:
         self._read += map(self.pool.share, serials)
         restore = self._read[-1].number if prefix else None
         certain = len(prefix) * self._block_tokens
+        serials += [prefix[point // self._block_tokens - 1].serial for point in points if point < certain]
         return StateSlot(self.pool.take(), certain, restore, points, prompt, snapshots=serials)
 
     def advance(
@@ -79,6 +83,7 @@ class States:
         """Over the known tokens from `start` to `end`, which `chain` has, and a draft after them."""
         snapshots: list[int] = []
         before, last_edge = state.certain, len(chain) * self._block_tokens
+        self._settle(state, end)
         if last_edge > before:
             for point in sorted(point for point in state.points if before < point <= last_edge):
                 state.snapshots.append(serial := chain[point // self._block_tokens - 1].serial)
@@ -100,21 +105,33 @@ class States:
     def release(self, state: StateSlot) -> None:
         self.running -= 1
         self.pool.release(state.entry)
-        for serial in state.snapshots:
+        for serial in (*state.snapshots, *state.rolling.values()):
             self.pool.keep(serial)
-        if state.rolling is not None:
-            self.pool.keep(state.rolling)
+
+    def _settle(self, state: StateSlot, end: int) -> None:
+        """A rolling snapshot stays if it is the last before a point, and goes once it can no longer be."""
+        for position, following in pairwise([*state.rolling, state.certain + 1]):
+            if any(position <= point < following for point in state.points):
+                state.snapshots.append(serial := state.rolling.pop(position))
+                self.pool.keep(serial)
+            elif following in state.rolling and following + FORK_DELAY <= end:
+                self._withdraw(state, position)
+
+    def _withdraw(self, state: StateSlot, position: int) -> None:
+        if (serial := state.rolling.pop(position)) not in self.pool.by_serial:
+            state.rolls_after = None  # it was evicted, and to take another would only evict someone else's
+        self.pool.withdraw(serial)
 
     def _roll(self, state: StateSlot, position: int, serial: int) -> list[int]:
-        if state.rolling is not None:
-            if state.rolling not in self.pool.by_serial:  # to take another would only evict someone else's
-                state.rolls_after = None
-                return []
-            self.pool.withdraw(state.rolling)
+        if not self.pool.allocator.free:  # so that it needs no second slot
+            for earlier in list(state.rolling):
+                self._withdraw(state, earlier)
+        if state.rolls_after is None:
+            return []
         for earlier in state.snapshots:  # which must outlast a long answer
             self.pool.keep(earlier)
-        taken = self._snapshot(position, serial)
-        state.rolling = serial if taken else None
+        if taken := self._snapshot(position, serial):
+            state.rolling[position] = serial
         return taken
 
     def _snapshot(self, position: int, serial: int) -> list[int]:

@@ -29,7 +29,7 @@ class WindowTable:
     entries: deque[Entry]
     first: int
     published: int
-    worth_keeping: list[range]
+    points: set[int]
     announced: int = 0
 
     @property
@@ -60,19 +60,16 @@ class Windows:
 
     def start(self, prefix: Sequence[CachedBlock], points: set[int]) -> WindowTable:
         entries = deque(self.pool.share(cached.serial) for cached in self._seen(prefix))
-        ends = self._before_edge, *(point // self._cache.block_tokens for point in points)
-        windows = [range(end - self._before_edge, end) for end in ends]
-        return WindowTable(entries, len(prefix) - len(entries), len(prefix), windows)
+        return WindowTable(entries, len(prefix) - len(entries), len(prefix), points)
 
     def slide(self, table: WindowTable, chain: Sequence[CachedBlock], position: int) -> None:
         """Gives up the blocks that a token at this position doesn't see."""
         while (table.first + 1) * self._cache.block_tokens <= position - self._window + 1:
             self._publish(table, chain)
             self.pool.release(table.entries.popleft())
-            if chain and any(table.first in window for window in table.worth_keeping):
-                self.pool.keep(chain[table.first].serial)
-            if chain and table.first >= _TRAILING_BLOCKS:
-                self.pool.withdraw(chain[table.first - _TRAILING_BLOCKS].serial)
+            if chain and (index := table.first - _TRAILING_BLOCKS) >= 0:
+                worth_it = any(index in window for window in self._worth_keeping(table))
+                (self.pool.keep if worth_it else self.pool.withdraw)(chain[index].serial)
             table.first += 1
 
     def grow(self, table: WindowTable, tokens: int, spare: int = 0) -> int:
@@ -93,13 +90,17 @@ class Windows:
         self._publish(table, chain)
         for entry in table.entries:
             self.pool.release(entry)
-        windows = *table.worth_keeping, range(table.first - _TRAILING_BLOCKS, len(chain))
+        windows = *self._worth_keeping(table), range(table.first - _TRAILING_BLOCKS, len(chain))
         for index in reversed(range(len(chain))):  # so that a window outlasts the blocks after it
             if any(index in window for window in windows):
                 self.pool.keep(chain[index].serial)
 
     def trim(self, running: int) -> None:
         self.pool.trim(_TRAILING_BLOCKS * running)
+
+    def _worth_keeping(self, table: WindowTable) -> list[range]:
+        ends = self._before_edge, *(point // self._cache.block_tokens for point in table.points)
+        return [range(end - self._before_edge, end) for end in ends]
 
     def _seen(self, prefix: Sequence[CachedBlock]) -> Sequence[CachedBlock]:
         return prefix[max(len(prefix) - self._before_edge, 0) :]

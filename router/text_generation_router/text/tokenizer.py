@@ -4,7 +4,7 @@ import asyncio
 import re
 import secrets
 import string
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, takewhile
 from typing import NamedTuple, TypeVar
@@ -14,6 +14,7 @@ from tokenizers import pre_tokenizers
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.errors import ContextOverflow, InvalidRequest
+from text_generation_router.text.detokenize import utf8_decoder
 
 # Up to about a millisecond of work, which is less than the trip to a thread costs on busy cores.
 _INLINE_CHARACTERS = 2000
@@ -70,6 +71,18 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.token_bytes[token] for token in ids).decode(errors="replace")
 
+    def survives_encoding(self, ids: Sequence[int]) -> list[bool]:
+        """For each token, whether it is there again once their text is encoded. For a few tokens only."""
+        decoder = utf8_decoder()
+        text = decoder.decode(b"".join(self.token_bytes[token] for token in ids))
+        again = self._places(self._encode(text, None, False), len(decoder.getstate()[0]))
+        return list(map(set(again).__contains__, self._places(ids, 0)))
+
+    def before_tail(self, ids: Sequence[int], tail: str) -> int:
+        """The number of tokens that lie wholly before this end of their text."""
+        lengths = accumulate((len(self.token_bytes[token]) for token in reversed(ids)), initial=0)
+        return max(len(ids) - sum(1 for _ in takewhile(len(as_shown(tail).encode()).__gt__, lengths)), 0)
+
     async def encode(
         self, text: str, limit: int, truncate: int | None, add_special: bool = True
     ) -> list[int]:
@@ -111,6 +124,11 @@ class Tokenizer:
             added = len(list(takewhile(bool, encoding.special_tokens_mask[: truncate - 1])))
             del ids[added : added + len(ids) - truncate]
         return ids
+
+    def _places(self, ids: Sequence[int], after: int) -> list[tuple[int, int]]:
+        """Each token with the bytes after it: from the end, as some tokenizers put a space before a text."""
+        lengths = (len(self.token_bytes[token]) for token in reversed(ids) if token < len(self.token_bytes))
+        return list(zip(reversed(ids), accumulate(lengths, initial=after), strict=False))[::-1]
 
     def _split(self, text: str, add_special: bool) -> list[TokenSpan]:
         (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special)

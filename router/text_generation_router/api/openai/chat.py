@@ -38,16 +38,18 @@ async def read_chat(body: ChatBody, size: int, context: AppContext) -> tuple[Req
     params = body.to_params(context, output_spec, (limit, getattr(body, limit)), top_logprobs, is_chat=True)
     check_limits(params, context)
     images = await context.images.read(list(islice(image_sources(body), context.settings.max_images + 1)))
-    prompt = await context.chat.prompt(lambda: to_conversation(body, output_spec), size)
+    tails = context.engine.needs_forks
+    prompt = await context.chat.prompt(lambda: to_conversation(body, output_spec), size, tails)
     if not images:
         return params, prompt
-    texts = prompt.text.split(context.model.vision.token)
+    texts = prompt.text.split(token := context.model.vision.token)
     if len(texts) != len(images) + 1:
         raise TemplateError(
             f"the chat template writes {len(texts) - 1} image token(s) for {len(images)} image(s); "
             "put images into user messages"
         )
-    return params, prompt._replace(text=interleave(texts, images), images=images)
+    ends = [interleave(tail.split(token), images[len(images) - tail.count(token) :]) for tail in prompt.tails]
+    return params, prompt._replace(text=interleave(texts, images), images=images, tails=ends)
 
 
 class _ChatChoiceWriter:
