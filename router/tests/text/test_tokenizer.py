@@ -17,3 +17,9 @@ def test_truncation_keeps_bos_as_the_tokenizer_itself_does(truncate):
 
     model.enable_truncation(truncate, direction="left")
     assert asyncio.run(ours.encode("a b c d", 100, truncate)) == model.encode("a b c d").ids
+
+
+def test_no_token_survives_a_text_that_the_tokenizer_refuses():
+    model = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}))
+    ours = Tokenizer(pb.Tokenizer(json=model.to_str(), token_bytes=[b"a", b"b"]), workers=1)
+    assert (ours.survives_encoding([1]), ours.survives_encoding([0, 1])) == ([True], [False, False])

@@ -75,13 +75,17 @@ class Tokenizer:
         """For each token, whether it is there again once their text is encoded. For a few tokens only."""
         decoder = utf8_decoder()
         text = decoder.decode(b"".join(self.token_bytes[token] for token in ids))
-        again = self._places(self._encode(text, None, False), len(decoder.getstate()[0]))
-        return list(map(set(again).__contains__, self._places(ids, 0)))
+        try:
+            again = set(self._places(self._encode(text, None, False), len(decoder.getstate()[0])))
+        except Exception:  # a tokenizer without an unknown token may refuse a text
+            again = set()
+        return [place in again for place in self._places(ids, 0)]
 
     def before_tail(self, ids: Sequence[int], tail: str) -> int:
         """The number of tokens that lie wholly before this end of their text."""
         lengths = accumulate((len(self.token_bytes[token]) for token in reversed(ids)), initial=0)
-        return max(len(ids) - sum(1 for _ in takewhile(len(as_shown(tail).encode()).__gt__, lengths)), 0)
+        size = len(as_shown(tail).encode())
+        return max(len(ids) - len(list(takewhile(lambda length: length < size, lengths))), 0)
 
     async def encode(
         self, text: str, limit: int, truncate: int | None, add_special: bool = True
@@ -127,7 +131,7 @@ class Tokenizer:
 
     def _places(self, ids: Sequence[int], after: int) -> list[tuple[int, int]]:
         """Each token with the bytes after it: from the end, as some tokenizers put a space before a text."""
-        lengths = (len(self.token_bytes[token]) for token in reversed(ids) if token < len(self.token_bytes))
+        lengths = (len(self.token_bytes[token]) for token in reversed(ids))
         return list(zip(reversed(ids), accumulate(lengths, initial=after), strict=False))[::-1]
 
     def _split(self, text: str, add_special: bool) -> list[TokenSpan]:
