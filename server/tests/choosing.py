@@ -26,8 +26,8 @@ def ops_for(isa):
     return NativeOps(make_runtime(isa))
 
 
-def chooser_for(isa, size):
-    return HeterogeneousNextTokenChooser(ops_for(isa), vocabulary_of(size), GAMMA, DELTA)
+def chooser_for(isa, size, suppressed=()):
+    return HeterogeneousNextTokenChooser(ops_for(isa), vocabulary_of(size), GAMMA, DELTA, suppressed)
 
 
 def random_state(rng, size):

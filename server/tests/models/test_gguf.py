@@ -19,7 +19,7 @@ from text_generation_server.distributed.group import RankGroup
 from text_generation_server.kernels import available_isas
 from text_generation_server.models.config import read_config
 from text_generation_server.models.fused.families import read_architecture
-from text_generation_server.models.generation_config import sampling_defaults
+from text_generation_server.models.generation_config import sampling_defaults, suppressed_tokens
 from text_generation_server.models.hf.loading import load_model
 from text_generation_server.models.hf.native import native_product
 from text_generation_server.models.weights.checkpoint import open_checkpoint
@@ -230,8 +230,10 @@ def test_a_split_file_is_read_from_any_part_and_needs_them_all(in_blocks, tmp_pa
 
 def test_sampling_defaults_come_from_the_file(in_blocks, tmp_path):
     stated = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
+    stated["tokenizer.ggml.suppress_tokens"] = [9, 7, 9, 5000]
     path = save_gguf(in_blocks, tmp_path / "model.gguf", metadata=stated)
     assert sampling_defaults(path) == {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+    assert suppressed_tokens(path, 300) == [7, 9]
 
 
 @pytest.mark.parametrize(

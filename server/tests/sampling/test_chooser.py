@@ -135,6 +135,17 @@ def test_the_grammar_comes_before_truncation_and_outranks_min_new_tokens(isa):
     assert tokens == [7, 7, 7, EOS]
 
 
+def test_a_suppressed_token_comes_only_where_a_grammar_allows_no_other(isa):
+    def guide(regex):
+        return GrammarGuide(compile_grammar({"type": "regex", "value": regex}, vocabulary_of(10)).matcher())
+
+    states = [SamplingState([1], Sampling(logit_bias={9: 100}))]
+    states += [SamplingState([1], Sampling(), guide(regex)) for regex in ("[28]", "8")]
+    chosen = chooser_for(isa, 10, suppressed=[8, 9])(torch.arange(10.0).repeat(3, 1), states)
+    assert [pick.token for pick in chosen] == [7, 2, 8]
+    assert chosen[0].logprob == pytest.approx(torch.arange(8.0).log_softmax(0)[7], abs=1e-4)
+
+
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 def test_a_row_without_a_distribution_fails_alone(isa, poison):
     scores = torch.arange(3 * 50.0).reshape(3, 50)

@@ -45,3 +45,14 @@ def sampling_defaults(folder: Path) -> dict[str, float]:
     if defaults:
         logger.info("The model's defaults for sampled requests are %s", json.dumps(defaults))
     return defaults
+
+
+def suppressed_tokens(folder: Path, width: int) -> list[int]:
+    """Gemma 4 12B would otherwise write the tokens that end an image or a sound into its text."""
+    stated = read_generation_config(folder).get("suppress_tokens") or []
+    if not (isinstance(stated, list) and all(type(token) is int for token in stated)):
+        logger.warning("The model's `suppress_tokens` is not a list of token ids, and is not used")
+        return []
+    if tokens := sorted({token for token in stated if 0 <= token < width}):
+        logger.info("The model's `suppress_tokens` keeps %d token(s) out of answers", len(tokens))
+    return tokens

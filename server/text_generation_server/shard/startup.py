@@ -29,7 +29,7 @@ from text_generation_server.models.capacity import describe, idle_counts
 from text_generation_server.models.config import ModelConfig
 from text_generation_server.models.decoder import BLOCK_TOKENS
 from text_generation_server.models.footprint import check_memory
-from text_generation_server.models.generation_config import sampling_defaults
+from text_generation_server.models.generation_config import sampling_defaults, suppressed_tokens
 from text_generation_server.models.multimodal import has_vision, why_no_images
 from text_generation_server.models.plan import plan_model
 from text_generation_server.models.tokenizer import load_tokenizer
@@ -129,8 +129,9 @@ def _sampler(
     ops: LogitOps = NativeOps(runtime) if runtime else TorchOps()
     compilers = CompilerPool(vocabulary, _grammar_limits(settings))
     warpers = Registry(tokenizer, settings.warper, settings.enable_warpers, settings.default_warper)
+    suppressed = suppressed_tokens(config.folder, vocabulary.size)
     chooser = HeterogeneousNextTokenChooser(
-        ops, vocabulary, settings.watermark_gamma, settings.watermark_delta
+        ops, vocabulary, settings.watermark_gamma, settings.watermark_delta, suppressed
     )
     lookahead = Lookahead(chooser, not settings.disable_jump_forward)
     drafter = load_drafter(settings, config, backend, runtime, vocabulary, chooser)

@@ -110,6 +110,16 @@ class HeterogeneousLogitBiasProcessor:
             _add(scores, *where, torch.cat([values for _, values in biases.values()]))
 
 
+class SuppressTokensLogitsProcessor:
+    """Lowers some tokens of every row so far that one comes only if a grammar allows no other."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._tokens = torch.tensor(tokens)
+
+    def __call__(self, _states: Sequence[SamplingState], scores: torch.Tensor) -> None:
+        scores[:, upload(self._tokens, scores.device)] -= 1e4
+
+
 class HeterogeneousGrammarLogitProcessor:
     """Removes the tokens that a request's grammar forbids, and EOS before `min_new_tokens`."""
 

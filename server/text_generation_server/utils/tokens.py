@@ -33,7 +33,12 @@ class HeterogeneousNextTokenChooser:
     """Requests with any mix of settings and grammars share a call; each brings its `SamplingState`."""
 
     def __init__(
-        self, ops: LogitOps, vocabulary: Vocabulary, watermark_gamma: float, watermark_delta: float
+        self,
+        ops: LogitOps,
+        vocabulary: Vocabulary,
+        watermark_gamma: float,
+        watermark_delta: float,
+        suppressed: Sequence[int] = (),
     ) -> None:
         self._ops = ops
         self.eos = vocabulary.eos_token_ids
@@ -45,6 +50,7 @@ class HeterogeneousNextTokenChooser:
             stages.HeterogeneousRepetitionPenaltyLogitsProcessor(),
             stages.HeterogeneousFrequencyPenaltyLogitsProcessor(),
             stages.HeterogeneousLogitBiasProcessor(),
+            *([stages.SuppressTokensLogitsProcessor(suppressed)] if suppressed else []),
             grammar,
             HeterogeneousProcessorWrapper(ops),
         ]

@@ -57,7 +57,8 @@ def model_settings(file: GgufFile) -> Settings:
 
 def sampling_settings(file: GgufFile) -> Settings:
     """As in generation_config.json."""
-    return {name: file.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
+    stated = {name: file.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
+    return stated | {"suppress_tokens": file.get("tokenizer.ggml.suppress_tokens", list)}
 
 
 def family_of(file: GgufFile) -> Family:
