@@ -72,6 +72,12 @@ def test_both_backends_give_the_logits_of_the_original(folder_of, family, tmp_pa
     np.testing.assert_allclose(fused_logits(path), fused_logits(folder_of(family)), atol=tolerance, rtol=0)
 
 
+def test_granite_4_without_mamba_states_its_kv_heads_for_each_layer(folder_of, tmp_path):
+    stated = {"granite.attention.head_count_kv": [2] * 3, "granite.expert_count": 0}
+    path = save_gguf(folder_of("granite"), tmp_path / "model.gguf", metadata=stated)
+    np.testing.assert_array_equal(fused_logits(path), fused_logits(folder_of("granite")))
+
+
 def test_merged_tensors_are_taken_apart_and_a_layer_that_drafts_is_passed_over(folder_of, tmp_path):
     apart = save_gguf(folder_of("qwen3.5"), tmp_path / "apart.gguf", "F32")
     stored = {each.name: np.array(each.data) for each in gguf.GGUFReader(apart).tensors}

@@ -39,7 +39,7 @@ _GPT4O = (
 )
 # By the value of tokenizer.ggml.pre.
 _SPLITTINGS = {
-    "gpt-2": _Splitting((_GPT2,)),
+    **dict.fromkeys(("gpt-2", "granite-docling"), _Splitting((_GPT2,))),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
     "olmo": _Splitting((_GPT2,), nfc=True),
     **dict.fromkeys(

@@ -158,8 +158,8 @@ FAMILIES = {
     ),
     "gemma4": Family("gemma4_text", _gemma4, rope.gemma4, uneven=True),
     "gpt-oss": Family("gpt_oss", _gpt_oss),
-    "granite": Family("granite", _granite, interleaved=True),
-    "granitemoe": Family("granite", _granite, interleaved=True),
+    # Granite 4 without Mamba layers is converted as these, and states its KV heads layer by layer.
+    **dict.fromkeys(("granite", "granitemoe"), Family("granite", _granite, uneven=True, interleaved=True)),
     "llama": Family("llama", _llama, interleaved=True),
     "mistral3": Family(
         "llama", _mistral3, partial(rope.usual, keys=["scaling.yarn_log_multiplier"]), interleaved=True
