@@ -74,6 +74,8 @@ def read_config(
     for part in (whole, text):  # or transformers would load the weights with other libraries' kernels
         for key in CONFIG_KEYS:
             vars(part).pop(key, None)
+    if text.model_type in ("gemma3_text", "olmo3"):
+        _nest_rope(text.rope_parameters)
     stated = (getattr(text, key, None) for key in _POSITION_KEYS)
     positions = next((value for value in stated if isinstance(value, int) and value > 0), max_total_tokens)
     if positions is None:
@@ -112,6 +114,15 @@ def _read_gguf(path: Path) -> Any:
         return AutoConfig.for_model(**model_settings(file))
     except (ValueError, KeyError, StrictDataclassError) as error:
         raise file.refusal(str(error)) from error
+
+
+def _nest_rope(rope: dict[str, Any]) -> None:
+    """Settings for no kind of layer, as transformers 5.2 wrote OLMo 3's, are for those without a window.
+
+    Later versions keep them and pass them over, which loses the YaRN.
+    """
+    if "full_attention" in rope:
+        rope["full_attention"] |= {key: rope.pop(key) for key in list(rope) if not key.endswith("_attention")}
 
 
 def _scale_rope(text: Any, kind: str, factor: float) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from text_generation_server.models.fused.architecture import Sublayer
 from text_generation_server.models.fused.blocks.attention import Rope
-from text_generation_server.models.fused.families.layer import Family, Layer
+from text_generation_server.models.fused.families.layer import Family, Layer, Unsupported
 from text_generation_server.models.fused.loader import Norm
 
 
@@ -23,7 +23,9 @@ def _ministral(layer: Layer) -> list[Sublayer]:
 
 def _ministral3(layer: Layer) -> list[Sublayer]:
     rope = layer.config.rope_parameters
-    growth = rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"]
+    growth = rope.get("llama_4_scaling_beta"), rope.get("original_max_position_embeddings")
+    if None in growth:
+        raise Unsupported("its RoPE lacks llama_4_scaling_beta or original_max_position_embeddings")
     return layer.pre_norm(layer.attention(window=layer.config.sliding_window, growth=growth), layer.mlp())
 
 
