@@ -103,6 +103,40 @@ def test_quantized_experts_agree_with_transformers_on_one_shard_and_on_three(pla
         assert_identical(first, second)
 
 
+@pytest.mark.parametrize(
+    ("quantizer", "spelling", "transposed"),
+    [
+        (Fp8("block"), "", False),
+        (Fp8("block"), "", True),
+        (Integers("pack-quantized", group=32), ".weight", False),
+    ],
+)
+def test_quantized_experts_may_be_stacked(tmp_path, quantizer, spelling, transposed):
+    source = save_tiny_model(tmp_path / "source", "qwen3moe", moe_intermediate_size=192, num_hidden_layers=1)
+    save_quantized(source, folder := tmp_path / "quantized", quantizer)
+    expected, stored = logits_from(folder), load_file(folder / "model.safetensors")
+    owner = "model.layers.0.mlp.experts"
+    for part in [name.partition(".weight")[2] for name in stored if ".experts.0.up_proj" in name]:
+        for stack, matrices in {"gate_up": ("gate", "up"), "down": ("down",)}.items():
+            each = [stored.pop(f"{owner}.{n}.{m}_proj.weight{part}") for n in range(4) for m in matrices]
+            whole = torch.cat(each).unflatten(0, (4, -1))
+            stored[f"{owner}.{stack}_proj{spelling}{part}"] = whole.mT.contiguous() if transposed else whole
+    save_file(stored, folder / "model.safetensors")
+    assert_identical(logits_from(folder), expected)
+
+
+def test_gemma_4s_experts_may_be_apart_and_named_as_in_vllm(tmp_path):
+    expected = logits_from(save_tiny_model(tmp_path, "gemma4-experts"))
+    stored = load_file(path := tmp_path / "model.safetensors")
+    for name in [name for name in stored if ".experts." in name]:
+        layer, stack = name.removesuffix("_proj").split(".experts.")
+        for index, expert in enumerate(stored.pop(name)):
+            for matrix, rows in zip(names := stack.split("_"), expert.chunk(len(names)), strict=True):
+                stored[f"{layer}.moe.experts.{index}.{matrix}_proj.weight"] = rows.clone()
+    save_file(stored, path)
+    assert_identical(logits_from(tmp_path), expected)
+
+
 def test_a_gguf_file_agrees_with_its_source(plain, tmp_path):
     assert_identical(logits_from(save_gguf(plain, tmp_path / "model.gguf", "F32")), logits_from(plain))
 

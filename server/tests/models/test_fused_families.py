@@ -1,12 +1,14 @@
 """The families beyond Llama's. test_fused_decoder.py has what they all share."""
 
 import json
+import shutil
 
 import comparing
 import pytest
 from comparing import assert_identical, assert_within_bfloat16_rounding
 from decoding import load, logits_of, run_sharded
-from tiny_models import DENSE_FAMILIES, EXPERT_FAMILIES, save_tiny_model
+from safetensors.torch import load_file, save_file
+from tiny_models import DENSE_FAMILIES, EXPERT_FAMILIES, YARN, save_tiny_model
 
 from text_generation_server.kernels import available_isas
 from text_generation_server.models.config import read_config
@@ -40,12 +42,28 @@ def test_shards_agree_with_transformers_and_ignore_chunking(models):
         assert_identical(first, second)
 
 
+def test_a_tied_model_may_be_saved_without_its_head(models, tmp_path):
+    shutil.copytree(models["gemma2"], tmp_path, dirs_exist_ok=True)
+    stored = load_file(path := tmp_path / "model.safetensors")
+    save_file({name.removeprefix("model."): value for name, value in stored.items()}, path)
+    assert_identical(
+        *(logits_of(load(each, BEST), SEQUENCES[:1], 0) for each in (tmp_path, models["gemma2"]))
+    )
+
+
+def test_olmo_3s_rope_may_name_no_kind_of_layer(models, tmp_path):
+    config = json.loads((models["olmo3"] / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_parameters": YARN}))
+    assert read_config(tmp_path).text.rope_parameters == config["rope_parameters"]
+
+
 @pytest.mark.parametrize(
     ("family", "change", "named"),
     [
         ("gemma3", {"use_bidirectional_attention": True}, "not causal"),
         ("gemma4", {"vocab_size_per_layer_input": 300}, "per-layer embedding"),
         ("gemma2", {"hidden_activation": "relu"}, "relu"),
+        ("ministral3", {"rope_parameters": YARN}, "llama_4_scaling_beta"),
     ],
 )
 def test_what_the_kernels_cannot_compute_is_named(models, tmp_path, family, change, named):

@@ -17,6 +17,10 @@ from text_generation_proto.launch import StartupError
 from text_generation_server.kernels import available_isas
 from text_generation_server.models.config import read_config
 from text_generation_server.models.decoder import Span
+from text_generation_server.models.fused.families import read_architecture
+from text_generation_server.models.fused.loader import Loader
+from text_generation_server.models.fused.sharding import Shard
+from text_generation_server.models.kv_cache import CacheLayout
 from text_generation_server.models.quantization import read_scheme, rounding_for
 from text_generation_server.models.weights.checkpoint import Checkpoint
 from text_generation_server.models.weights.matrices import Matrices
@@ -153,6 +157,18 @@ def test_models_give_their_weights_logits_on_any_shards_and_in_any_company(plain
         )
         np.testing.assert_array_equal(first, again)
         assert max((alone - expected).std(), (first[0] - expected).std()) < 0.035 * expected.std()
+
+
+def test_act_order_is_undone_where_one_matrix_has_gate_and_up(tmp_path):
+    source = save_tiny_model(tmp_path / "source", "phi3", intermediate_size=384, num_hidden_layers=1)
+    weights = save_quantized(source, folder := tmp_path / "gptq", ACT_ORDER)
+    model = read_architecture(read_config(folder))
+    checkpoint = Checkpoint(folder, model.shapes, set())
+    mlp = model.sublayers[1].block
+    mlp.load(Loader(checkpoint, make_runtime(BEST, 1), Shard(1, 3), CacheLayout(False, 0), None))
+    assert set(checkpoint.quantized(f"{mlp.down}.weight", None, range(128, 256)).groups) == {1}
+    expected, (logits,) = stock_logits(source, weights, TOKENS), logits_of(load(folder, BEST, 1), [TOKENS], 0)
+    assert (logits - expected).std() < 0.035 * expected.std()
 
 
 def test_either_of_two_tied_tensors_will_do(plain, tmp_path):

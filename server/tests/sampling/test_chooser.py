@@ -143,7 +143,7 @@ def test_a_suppressed_token_comes_only_where_a_grammar_allows_no_other(isa):
     states += [SamplingState([1], Sampling(), guide(regex)) for regex in ("[28]", "8")]
     chosen = chooser_for(isa, 10, suppressed=[8, 9])(torch.arange(10.0).repeat(3, 1), states)
     assert [pick.token for pick in chosen] == [7, 2, 8]
-    assert chosen[0].logprob == pytest.approx(torch.arange(8.0).log_softmax(0)[7], abs=1e-4)
+    assert chosen[0].logprob == pytest.approx(torch.arange(8.0).log_softmax(0)[7].item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])

@@ -74,7 +74,8 @@ class Checkpoint:
         """
         if (layout := self.layout(name)) and (np.diff(groups := layout.groups()) < 0).any():
             order = np.argsort(groups, kind="stable")
-            self._orders |= {(name, 1): order} | {(source, 0): order for source in sources}
+            rows = np.concatenate([order, len(order) + order])  # one tensor may hold two sources
+            self._orders |= {(name, 1): order} | {(source, 0): rows for source in sources}
 
     def quantized(self, name: str, rows: range | None = None, columns: range | None = None) -> Quantized:
         return self._layouts[name].read(self.index(name, 0, rows), self.index(name, 1, columns))
@@ -146,6 +147,8 @@ def _list_tensors(folder: Path) -> dict[str, Stored]:
             tensors |= {own_name(stored.key): stored for stored in list_file(path)}
         except (OSError, SafetensorError) as error:
             raise StartupError(f"cannot read {path}: {error}") from error
+    if "embed_tokens.weight" in tensors:  # it was saved without its head
+        tensors |= {f"model.{name}": stored for name, stored in tensors.items()}
     return by_expert(tensors) | tensors
 
 

@@ -10,13 +10,14 @@ _RENAMES = {
     ".block_sparse_moe.output_linear.weight": ".mlp.experts.down_proj",
     ".block_sparse_moe.router.layer.": ".mlp.router.",
     ".block_sparse_moe.": ".mlp.",
+    ".moe.experts.": ".experts.",  # vLLM's name for Gemma 4's, which quantizers take
     ".w1.": ".gate_proj.",
     ".w3.": ".up_proj.",
     ".w2.": ".down_proj.",
 }
-# MXFP4's parts get the names that they have in compressed-tensors.
-_PARTS = {"": "weight", "_bias": "bias", "_blocks": "weight_packed", "_scales": "weight_scale"}
-_STACK = re.compile(rf"(.*\.experts)\.(gate_up_proj|down_proj)({'|'.join(_PARTS)})")
+# Of gpt-oss. MXFP4's parts get the names that they have in compressed-tensors.
+_PARTS = {"_bias": "bias", "_blocks": "weight_packed", "_scales": "weight_scale"}
+_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?(\w*)")  # such as "_scale_inv"
 
 
 def by_expert(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
@@ -31,7 +32,7 @@ def by_expert(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
         if (match := _STACK.fullmatch(name)) and len(stored.shape) > 1:
             # Of our families only gpt-oss has biases, and only it interleaves its gates.
             is_gpt_oss = f"{match[1]}.down_proj_bias" in tensors
-            transposed = not match[3] and (is_gpt_oss or _has_inputs_first(found, match[1]))
+            transposed = match[3] not in _PARTS and (is_gpt_oss or _has_inputs_first(found, match[1]))
             found |= _unstack(stored, match[1], match[2], match[3], transposed, is_gpt_oss)
     return found
 
@@ -45,6 +46,7 @@ def _has_inputs_first(tensors: Mapping[str, Stored], owner: str) -> bool:
 def _unstack(
     stack: Stored, owner: str, matrix: str, part: str, transposed: bool, is_gpt_oss: bool
 ) -> Iterator[tuple[str, Stored]]:
+    kind = _PARTS.get(part, f"weight{part}")
     for index in range(stack.shape[0]):
         own = stack.at(index)
         if part == "_blocks":
@@ -52,10 +54,10 @@ def _unstack(
         elif transposed:
             own = own.transposed()
         if matrix == "down_proj":
-            yield f"{owner}.{index}.down_proj.{_PARTS[part]}", own
+            yield f"{owner}.{index}.down_proj.{kind}", own
             continue
         height = own.shape[0]
         halves = (range(0, height, 2), range(1, height, 2))
         halves = halves if is_gpt_oss else (range(height // 2), range(height // 2, height))
         for name, rows in zip(("gate_proj", "up_proj"), halves, strict=True):
-            yield f"{owner}.{index}.{name}.{_PARTS[part]}", own.rows(rows)
+            yield f"{owner}.{index}.{name}.{kind}", own.rows(rows)

@@ -29,8 +29,7 @@ class Mlp:
         columns = up_columns = loader.shard.columns(self.size)
         if self.gate == self.up:
             up_columns = range(self.size + columns.start, self.size + columns.stop)
-        else:
-            loader.undo_act_order(self.down, (self.gate, self.up))
+        loader.undo_act_order(self.down, (self.gate, self.up))
         gate_up = loader.gate_up((self.gate, columns), (self.up, up_columns))
         down = loader.partial_sum(self.down, columns)
 
