@@ -155,6 +155,8 @@ def test_a_prompt_goes_on_from_a_fork_of_an_earlier_one(kind, fork):
 @pytest.mark.parametrize("fork", [159, 160, 170])
 def test_a_fork_in_an_answer_counts_though_it_is_found_late(kind, fork):
     shard = Shard(**kind)
+    for n in range(2, 40):  # until snapshots fill the slots
+        shard.answer(words(n, 30))
     first = shard.add(words(0, 100))
     while len(first.tokens) < 400:
         shard.step()

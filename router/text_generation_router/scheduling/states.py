@@ -123,7 +123,8 @@ class States:
         self.pool.withdraw(serial)
 
     def _roll(self, state: StateSlot, position: int, serial: int) -> list[int]:
-        if not self.pool.allocator.free:  # so that it needs no second slot
+        # A second slot is not worth a snapshot that a running sequence may have left.
+        if not self.pool.allocator.free and self.pool.available <= _USUAL_SNAPSHOTS * self.running:
             for earlier in list(state.rolling):
                 self._withdraw(state, earlier)
         if state.rolls_after is None:
