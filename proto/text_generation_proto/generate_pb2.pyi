@@ -781,10 +781,13 @@ class PrepareRequest(_message.Message):
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     REPLAY_FIELD_NUMBER: _builtins.int
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     max_new_tokens: _builtins.int
     cache_scope: _builtins.bytes
     """Only requests with the same one may reuse what is cached from its content, such as its grammar."""
+    group: _builtins.int
+    """The choices of one HTTP request have the same, and share one allowance of the steps' time."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -808,10 +811,11 @@ class PrepareRequest(_message.Message):
         max_new_tokens: _builtins.int = ...,
         replay: _abc.Iterable[Global___Token] | None = ...,
         cache_scope: _builtins.bytes = ...,
+        group: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "structure", b"structure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "id", b"id", "max_new_tokens", b"max_new_tokens", "prompt", b"prompt", "replay", b"replay", "sampling", b"sampling", "structure", b"structure", "warpers", b"warpers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "group", b"group", "id", b"id", "max_new_tokens", b"max_new_tokens", "prompt", b"prompt", "replay", b"replay", "sampling", b"sampling", "structure", b"structure", "warpers", b"warpers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -925,7 +929,9 @@ class Slice(_message.Message):
     kept_blocks: _builtins.int
     """The block table becomes its first `kept_blocks` entries followed by `new_blocks`."""
     choose: _builtins.bool
-    """Whether to choose the token that follows the last one."""
+    """Whether to choose the token that follows the last one. If the request's grammar or warpers are slow,
+    it comes in the result of a later step, which may be an empty one that is sent just for that.
+    """
     drafted: _builtins.int
     """How many of the last `tokens` are only a guess. Tokens are chosen for as long as they agree with it."""
     adapter: _builtins.int

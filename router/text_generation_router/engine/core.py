@@ -85,6 +85,7 @@ class EngineCore:
         present = {step_slice.id for step_slice in self._step.slices} if self._step else set()
         if present:
             self._meter.lost()
+        present.update(each.id for each in self._scheduler.sequences if each.awaited)
         for request_id, task in self._preparing.items():
             task.cancel()
             if _has_slow_prepare(self._generations[request_id].request):
@@ -133,6 +134,7 @@ class EngineCore:
         request = generation.request
         message = pb.PrepareRequest(
             id=generation.id,
+            group=generation.group.id,
             prompt=request.prompt,
             sampling=request.sampling,
             structure=request.structure if request.guided else None,

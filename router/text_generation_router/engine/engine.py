@@ -45,7 +45,7 @@ class Engine:
         self._metrics = metrics
         self._max_requests = max_requests
         self._queue_seconds = queue_seconds
-        self._ids = itertools.count()
+        self._ids, self._group_ids = itertools.count(), itertools.count()
         self._generations: dict[int, Generation] = {}  # oldest first
         self._core = EngineCore(shards, scheduler, images, metrics, self._generations)
 
@@ -72,7 +72,7 @@ class Engine:
     @asynccontextmanager
     async def generate(self, requests: Sequence[GenerateRequest]) -> AsyncIterator[GenerationGroup]:
         """Entering refuses requests that can't run. Leaving cancels whatever is left of them."""
-        group = GenerationGroup()
+        group = GenerationGroup(next(self._group_ids))
         timer = asyncio.get_running_loop().call_later(self._queue_seconds, self._expire, group)
         async with AsyncExitStack() as held:
             try:

@@ -24,7 +24,7 @@ class StepWriter:
         slices = self._scheduler.schedule()
         if preempted := self._scheduler.preemptions - preemptions:
             logger.info("The KV cache is full (--max-batch-total-tokens): preempted %d request(s)", preempted)
-        if not slices and not self.released:
+        if not (slices or self.released or any(each.awaited for each in self._scheduler.sequences)):
             return None
         step = pb.Step(released=self.released)
         self.released = []
@@ -35,6 +35,7 @@ class StepWriter:
         for step_slice in slices:
             generation = generations[step_slice.id]
             generation.started_at = generation.started_at or now
+            generation.sequence.awaited = step_slice.choose
             request, end = generation.request, step_slice.start + len(step_slice.tokens)
             if request.images and step_slice.start < len(request.prompt):
                 step_slice = _without_digests(step_slice, request.prompt)

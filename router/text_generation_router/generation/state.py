@@ -111,7 +111,9 @@ class Generation:
         self.first_token_at = self.first_token_at or time.perf_counter()
         repeated = len(self.request.prompt) + len(self.tokens) - len(sequence.tokens)
         sequence.tokens += [token.id for token in tokens]
-        sequence.computed += output.accepted
+        if sequence.computed:  # or it was preempted while it awaited these
+            sequence.computed += output.accepted
+        sequence.awaited = False
         sequence.score_until = 0
         sequence.draft = self._to_repeat(repeated - len(tokens)) or output.draft[:]
         for token in tokens[repeated:] if repeated else tokens:
@@ -197,7 +199,8 @@ class GenerationUpdate(NamedTuple):
 class GenerationGroup:
     """The generations of one HTTP request. If one fails, they all do."""
 
-    def __init__(self) -> None:
+    def __init__(self, number: int = 0) -> None:
+        self.id = number
         self.generations: list[Generation] = []
         self.changed = asyncio.Event()
         self.streamed = False

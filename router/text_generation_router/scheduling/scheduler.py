@@ -33,6 +33,8 @@ class SequenceState:
     forks: tuple[int, ...] = ()  # positions at which later prompts are expected to leave its prompt
     answer_forks: list[int] = field(default_factory=list)  # which the owner appends as it finds them
     computed: int = 0
+    # Its next token has been asked for and has not come, so it sits the steps out. The owner sets this.
+    awaited: bool = False
     cached: int | None = None  # the tokens that it found in the prefix cache, when first admitted
     table: BlockTable = field(default_factory=BlockTable)
     announced: int = 0  # how many of its blocks the shards know
@@ -85,6 +87,10 @@ class Scheduler:
         return tuple(self._running)
 
     @property
+    def sequences(self) -> tuple[SequenceState, ...]:
+        return *self._running, *self._waiting
+
+    @property
     def needs_forks(self) -> bool:
         """Without recurrent or windowed layers, a sequence can start from any block."""
         return bool(self.windows or self.states) and self.cache.shares
@@ -117,12 +123,16 @@ class Scheduler:
             self._begin_step()
         slices: list[Slice] = []
         budget, scoring = self._step_tokens, _SCORED_PER_STEP
-        while budget and scoring and (len(slices) < len(self._running) or self._admit()):
-            sequence = self._running[len(slices)]
+        place = 0
+        while budget and scoring and (place < len(self._running) or self._admit()):
+            sequence = self._running[place]
+            place += 1
+            if sequence.awaited:
+                continue
             if not self._make_room(sequence):
                 break
             # However much this one has to catch up on, every later one still gets a token.
-            later = len(self._running) - len(slices) - 1
+            later = len(self._running) - place
             slices.append(self._take(sequence, budget - later, scoring, later))
             budget -= len(slices[-1].tokens)
             scoring -= len(slices[-1].scored)
@@ -131,6 +141,8 @@ class Scheduler:
     def _begin_step(self) -> None:
         size = self.cache.block_tokens
         for sequence in self.running:
+            if sequence.awaited:  # how much of its draft has held is not yet known
+                continue
             sequence.points.update(fork // size * size for fork in sequence.answer_forks)
             if sequence.state and sequence.computed < sequence.state.certain:  # a replay's draft has failed
                 self._preempt(sequence)
@@ -143,9 +155,10 @@ class Scheduler:
             self.states.begin_step()
 
     def _admit(self) -> bool:
-        if not self._waiting or len(self._running) == self._max_running:
+        sequence = next((each for each in self._waiting if not each.awaited), None)
+        if sequence is None or len(self._running) == self._max_running:
             return False
-        sequence, cache, windows, states = self._waiting[0], self.cache, self.windows, self.states
+        cache, windows, states = self.cache, self.windows, self.states
         matched = [] if sequence.score_until else cache.find(sequence.tokens, sequence.scope)
         found = self._resumable(matched)
         needed = cache.blocks_for(len(sequence.tokens)) - sum(cached.users > 0 for cached in found)
@@ -167,7 +180,8 @@ class Scheduler:
             sequence.state = states.start(found, points, prompt) if states else None
         if sequence.cached is None:
             sequence.cached = sequence.computed
-        self._running.append(self._waiting.popleft())
+        self._waiting.remove(sequence)
+        self._running.append(sequence)
         self.admissions += 1
         return True
 
