@@ -1,13 +1,21 @@
 """A compile is bounded, can be stopped, and holds up nobody else."""
 
 import json
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
 from serving import Server
-from worker_helpers import eventually, freeze_when_busy, is_running, long_grammar, workers_below
+from worker_helpers import (
+    eventually,
+    freeze_when_busy,
+    is_running,
+    long_grammar,
+    signal_each_worker,
+    workers_below,
+)
 
 from text_generation_proto.flags import GrammarFlags
 from text_generation_server.grammar.internal import SizeLimits
@@ -78,7 +86,7 @@ def test_others_go_on_beside_a_long_compile_and_after_its_worker_is_killed(serve
     next(events)
     with ThreadPoolExecutor(1) as pool:
         slow, worker = freeze_a_compile(
-            server, lambda: pool.submit(server.post, "a", grammar=long_grammar("a"))
+            server, lambda: pool.submit(server.post, "a", grammar=long_grammar("a", 1000), max_new_tokens=1)
         )
         try:
             assert len(list(islice(server.stream("b", ignore_eos=True, max_new_tokens=50), 50))) == 50
@@ -86,10 +94,35 @@ def test_others_go_on_beside_a_long_compile_and_after_its_worker_is_killed(serve
             assert not slow.done()
         finally:
             worker.kill()
-    assert_refused(slow.result(), "SIGKILL")
+    assert slow.result().status_code == 200
     assert_serves(server, "after")
     assert sum("token" in event for event in islice(events, 50)) == 50
     events.close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [
+        ("/generate_stream", "unavailable"),
+        ("/playground/check", "unavailable"),
+        ("/v1/completions", "server_error"),
+    ],
+)
+def test_losing_every_worker_is_a_503_that_is_not_remembered(server, path, kind):
+    asked = {"grammar": long_grammar(path, 1000)}
+    body = {
+        "/generate_stream": {"inputs": "a", "parameters": asked | {"max_new_tokens": 1}},
+        "/playground/check": asked,
+        "/v1/completions": asked | {"prompt": "a", "max_tokens": 1},
+    }[path]
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(server.http.post, path, json=body)
+        signal_each_worker(call, signal.SIGKILL, server.process.pid)
+    response = call.result()
+    assert (response.status_code, response.headers.get("retry-after")) == (503, "1"), response.text
+    assert f'"{kind}"' in response.text and "3 compiling processes were lost" in response.text
+    assert server.http.post(path, json=body).status_code == 200
 
 
 def test_hanging_up_kills_the_compile(server):

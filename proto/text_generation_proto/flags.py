@@ -179,7 +179,7 @@ class RequestFlags(Section, title="requests"):
     max_messages: int = flag(16_384, _POSITIVE, "in one chat request")
     max_tools: int = flag(1024, _NATURAL, "in one request")
     max_tool_name_length: int = flag(256, _POSITIVE, "in characters")
-    template_timeout: float = flag(10, _SECONDS, "seconds for the chat template to write a prompt")
+    template_timeout: float = flag(10, _SECONDS, "seconds of processor time for the chat template")
     max_template_characters: int = flag(32 << 20, _POSITIVE, "that the chat template may write")
     max_best_of: int = flag(128, _POSITIVE, "candidates of one request")
     max_top_n_tokens: int = flag(64, _NATURAL, "alternatives reported for each token")
@@ -226,7 +226,7 @@ class GrammarFlags(Section, title="grammars"):
     max_ebnf_bytes: int = flag(1 << 20, _POSITIVE, "in an EBNF grammar", shared=True)
     max_choice_bytes: int = flag(8 << 20, _POSITIVE, "in a list of choices", shared=True)
     grammar_compile_timeout: float = flag(20, values.number_between(0, 86400), shared=True,
-        help="seconds for one compile")
+        help="seconds of processor time for one compile")
     grammar_compile_memory: int = flag(2 << 30, _BYTES, "bytes for one compile", shared=True)
     grammar_workers: int = flag(4, values.whole_number(1, 64), shared=True,
         help="processes that may compile at once")

@@ -27,6 +27,7 @@ __all__ = [
     "TimedOut",
     "ToolError",
     "Unauthorized",
+    "Unavailable",
     "Unhealthy",
     "WrongMethod",
 ]
@@ -72,3 +73,9 @@ class WrongMethod(RequestError):
 
 class Draining(RequestError):
     status, error_type = 503, "draining"
+
+
+class Unavailable(RequestError):
+    """The server's own fault, which the same request may not meet again."""
+
+    status, error_type, retry_soon = 503, "unavailable", True

@@ -16,7 +16,10 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from text_generation_proto.errors import TemplateError
 
+# In this thread's processor time, so that a busy machine refuses nobody. That clock is slow to read, so
+# the second says when the deadline can come at the earliest, by the ordinary clock.
 _deadline: ContextVar[float] = ContextVar("deadline")
+_earliest: ContextVar[float] = ContextVar("earliest")
 
 
 class RenderLimits(NamedTuple):
@@ -32,8 +35,10 @@ class RenderTimeout(TemplateError):
 
 
 def _check_clock() -> None:
-    if time.monotonic() > _deadline.get():
-        raise TimeoutError
+    if (now := time.monotonic()) > _earliest.get():
+        if (left := _deadline.get() - time.thread_time()) < 0:
+            raise TimeoutError
+        _earliest.set(now + left)
 
 
 class _Sandbox(SandboxedEnvironment):
@@ -88,7 +93,8 @@ class ChatTemplate:
             raise TemplateError(f"the chat template is broken at line {error.lineno}: {error}") from None
 
     def render(self, variables: Mapping[str, Any], limits: RenderLimits = DEFAULT_LIMITS) -> str:
-        _deadline.set(time.monotonic() + limits.seconds)
+        _deadline.set(time.thread_time() + limits.seconds)
+        _earliest.set(time.monotonic() + limits.seconds)
         pieces, size = [], 0
         try:
             for piece in self._template.generate(variables):

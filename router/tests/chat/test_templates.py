@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 import tokenizers
@@ -212,6 +213,11 @@ def test_a_silent_endless_loop_meets_the_deadline():
     source = "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}"
     with pytest.raises(RenderTimeout):
         ChatTemplate(source).render({}, RenderLimits(seconds=0.01))
+
+
+def test_time_without_a_processor_is_not_laid_to_the_messages():
+    template = ChatTemplate("{{ wait(0.03) or 'a' }}{{ wait(0.03) or 'b' }}")
+    assert template.render({"wait": time.sleep}, RenderLimits(seconds=0.02)) == "ab"
 
 
 def test_a_template_too_slow_for_the_event_loop_still_renders(plain):

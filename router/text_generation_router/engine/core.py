@@ -157,7 +157,7 @@ class EngineCore:
         except RequestError as error:
             del self._preparing[generation.id]
             again = GenerationFailed(f"the shards restarted, and then refused the request: {error}")
-            self.fail(generation, again if generation.checked.is_set() else error)
+            self.fail(generation, again if generation.checked.is_set() and error.status < 500 else error)
         else:
             del self._preparing[generation.id]
             self._prepared.add(generation.id)

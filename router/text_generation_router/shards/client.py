@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 import grpc
 
 from text_generation_proto import generate_pb2 as pb
-from text_generation_router.errors import GenerationFailed, InvalidRequest, Unhealthy
+from text_generation_router.errors import GenerationFailed, InvalidRequest, Unavailable, Unhealthy
 from text_generation_router.shards.channels import ShardChannels, ShardLost
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class ShardClient:
         except grpc.aio.AioRpcError as error:
             if error.code() in _GONE:
                 raise channels.lose(ShardLost("shard 0 has stopped")) from error
-            raise GenerationFailed(f"the shard could not {purpose}: {error.details()}") from error
+            raise Unavailable(f"the server could not {purpose}; try again ({error.details()})") from error
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if channels.lost.done() and task and not task.cancelling():  # closing them cancelled it

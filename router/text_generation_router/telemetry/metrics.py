@@ -8,7 +8,10 @@ from text_generation_router.telemetry.prometheus import Counter, Histogram, head
 
 _SECONDS = list(accumulate([1.5] * 35, float.__mul__, initial=0.0001))[1:]
 _METHODS = "method", ("prefill", "decode")
-_FAILURES = "err", ("validation", "overloaded", "template", "generation", "incomplete", "dropped")
+_FAILURES = (
+    "err",
+    ("validation", "overloaded", "template", "generation", "incomplete", "dropped", "unavailable"),
+)
 
 
 class EngineLoad(NamedTuple):

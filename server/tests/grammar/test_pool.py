@@ -3,17 +3,26 @@
 import json
 import signal
 import sys
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 from grammar_helpers import BYTES, accepts, allowed, build
-from worker_helpers import eventually, freeze_when_busy, is_running, long_grammar, workers_below
+from worker_helpers import (
+    eventually,
+    freeze_when_busy,
+    is_running,
+    long_grammar,
+    signal_each_worker,
+    workers_below,
+)
 
 from text_generation_server.grammar import GrammarError
 from text_generation_server.grammar._compiler_pool.pickling import pack, unpack, unpack_slowly
 from text_generation_server.grammar._compiler_pool.pool import CompilerPool, PoolLimits
+from text_generation_server.grammar._compiler_pool.worker_process import WorkerProcess
+from text_generation_server.grammar._errors import CompilerFailed
 from text_generation_server.grammar._ir.expr import (
     EMPTY,
     NOTHING,
@@ -110,23 +119,62 @@ def test_the_memory_cap(start):
     assert accepts(clients.compile(QUICK), "quick")
 
 
-def test_a_crash_refuses_its_own_grammar_alone(start):
-    clients, worker = start(workers=1)
-    doomed = freeze_when_busy(worker, lambda: clients.send(long_grammar("doomed")))
-    queued = clients.send(QUICK)
-    worker.send_signal(signal.SIGABRT)
-    worker.resume()
-    with pytest.raises(GrammarError, match="SIGABRT"):
-        doomed.result(60)
-    assert accepts(queued.result(60), "quick")
+def test_a_grammar_that_crashes_twice_is_refused_alone(start):
+    clients, _ = start(workers=1)
+    doomed = clients.send(long_grammar("doomed"))
+    assert signal_each_worker(doomed, signal.SIGSEGV) == 2
+    for call in (doomed, clients.send(long_grammar("doomed"))):
+        with pytest.raises(GrammarError, match=r"crashes the compiler.*signal 11"):
+            call.result(60)
+    assert accepts(clients.compile(QUICK), "quick")
 
 
-def test_a_worker_that_dies_idle_costs_no_request(start):
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+def test_losing_every_worker_is_our_failure_and_is_not_remembered(start, number):
+    clients, _ = start(workers=1, seconds=10)
+    grammar = long_grammar("unlucky", rules=1000)
+    call = clients.send(grammar)
+    assert signal_each_worker(call, number) == 3
+    assert isinstance(call.exception(), CompilerFailed)
+    assert accepts(clients.compile(grammar), "a0")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_worker_that_is_lost_as_it_takes_a_job_costs_no_request(start, monkeypatch, number):
     clients, worker = start()
     assert accepts(clients.compile({"type": "regex", "value": "a"}), "a")
-    worker.kill()
+    monkeypatch.setattr(WorkerProcess, "is_ready", lambda self: True)  # as if it had just been asked
+    monkeypatch.setattr(PoolLimits, "stopped_seconds", 0.1)
+    worker.send_signal(number)
+    more_than_a_socket_holds = json.dumps(QUICK) + " " * 2**20
+    assert accepts(clients.pool.compile(more_than_a_socket_holds, Future()), "quick")
+    assert not is_running(worker)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
+def test_a_worker_that_is_lost_idle_costs_no_request(start, number):
+    clients, worker = start()
+    assert accepts(clients.compile({"type": "regex", "value": "a"}), "a")
+    worker.send_signal(number)
     eventually(lambda: not is_running(worker))
     assert accepts(clients.compile(QUICK), "quick")
+
+
+def test_time_without_a_processor_is_not_laid_to_the_grammar(start, monkeypatch):
+    clients, worker = start(seconds=0.2, workers=1)
+    assert accepts(clients.compile({"type": "regex", "value": "a"}), "a")
+    monkeypatch.setattr(WorkerProcess, "is_ready", lambda self: True)
+    worker.suspend()
+    call = clients.send(QUICK)
+    assert not wait([call], 0.3).done
+    worker.resume()
+    assert accepts(call.result(60), "quick")
+    with monkeypatch.context() as patch, pytest.raises(CompilerFailed, match="too busy"):
+        patch.setattr(PoolLimits, "wall_seconds", 0)
+        worker.suspend()
+        clients.compile({"type": "regex", "value": "b"})
+    assert accepts(clients.compile({"type": "regex", "value": "b"}), "b")
 
 
 def test_a_job_is_killed_when_its_last_client_leaves(start):
@@ -160,7 +208,7 @@ def test_a_worker_that_cannot_start_is_no_refusal(monkeypatch):
     with monkeypatch.context() as broken:
         broken.setattr(sys, "executable", "/no/such/python")
         pool = CompilerPool(BYTES, LIMITS)
-        with pytest.raises(RuntimeError, match="could be started"):
+        with pytest.raises(CompilerFailed, match="could be started"):
             pool.compile(json.dumps(QUICK), Future())
     try:
         assert accepts(pool.compile(json.dumps(QUICK), Future()), "quick")

@@ -1,6 +1,7 @@
 """Finds the compiling processes, and gives them work that lasts."""
 
 import time
+from concurrent.futures import wait
 
 import psutil
 import pytest
@@ -52,3 +53,15 @@ def freeze_when_busy(worker: psutil.Process, send):
     eventually(lambda: worker.cpu_times().user > before + 0.05)
     worker.suspend()
     return result
+
+
+def signal_each_worker(call, number, pid=None):
+    """Once it is at work on the job, until the call ends. Returns how many got the signal."""
+    began_with, hit = {}, set()
+    while not wait([call], 0.01).done:
+        for worker in set(workers_below(pid)) - hit:
+            used = worker.cpu_times().user
+            if used > began_with.setdefault(worker, used) + 0.05:
+                worker.send_signal(number)
+                hit.add(worker)
+    return len(hit)

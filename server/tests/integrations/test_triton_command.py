@@ -51,13 +51,14 @@ def test_every_parameter_that_shapes_an_answer_has_a_tensor():
 
 def test_a_server_that_cannot_take_a_request_now_is_unavailable():
     kinds = [each.error_type for each in (errors.Overloaded, errors.Draining, errors.Unhealthy)]
+    kinds.append(errors.Unavailable.error_type)
     program = f"""
 import sys
 sys.modules["triton_python_backend_utils"] = object()  # only Triton's own process has it
 from text_generation_server.integrations.triton._upstream import _failure
 print(*(_failure({{"error": "", "error_type": kind}}).code for kind in {kinds}))
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["UNAVAILABLE"] * 3
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["UNAVAILABLE"] * 4
 
 
 def test_a_second_run_replaces_its_own_files_and_keeps_the_rest(tmp_path):

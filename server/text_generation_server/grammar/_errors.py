@@ -5,6 +5,10 @@ class GrammarError(ValueError):
     """A grammar that can't be enforced exactly. The message is meant for its author."""
 
 
+class CompilerFailed(RuntimeError):
+    """The fault is ours or the machine's, and says nothing about the grammar."""
+
+
 class WorkBudget:
     """A bound on work that a short input can multiply, counted as the work is done."""
 

@@ -3,7 +3,7 @@
 from ._compile import compile_source, refusing_deep_nesting
 from ._compiler_pool.pool import CompilerPool, PoolLimits
 from ._engines.llguidance_syntax import write as llguidance_syntax
-from ._errors import brief
+from ._errors import CompilerFailed, brief
 from ._json.document import MAP_KEYWORDS, SCHEMA_KEYWORDS
 from ._json.slips import KNOWN_KEYS, likely_keyword
 from ._runtime.closing import Closer
@@ -33,6 +33,7 @@ __all__ = [
     "SCHEMA_KEYWORDS",
     "Bitmask",
     "Closer",
+    "CompilerFailed",
     "CompilerPool",
     "PoolLimits",
     "SizeLimits",

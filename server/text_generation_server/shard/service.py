@@ -12,6 +12,7 @@ import grpc
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.generate_pb2_grpc import ShardServicer
 from text_generation_server.grammar import GrammarError
+from text_generation_server.grammar.internal import CompilerFailed
 from text_generation_server.models.vision.encoder import ImageEncoder
 from text_generation_server.models.vision.image_file import ImageError
 from text_generation_server.shard.model_runner import ModelRunner
@@ -60,6 +61,9 @@ class ShardService(ShardServicer):
                 return pb.PrepareResponse(grammar_seconds=self._rank_0(context).prepare(request, gone))
         except GrammarError as error:
             return pb.PrepareResponse(refusal=f"invalid grammar: {error}")
+        except CompilerFailed as error:
+            logger.error("A grammar could not be compiled: %s", error)
+            context.abort(grpc.StatusCode.INTERNAL, f"it failed to compile the grammar: {error}")
         except WarperError as error:
             return pb.PrepareResponse(refusal=str(error))
 

@@ -32,7 +32,7 @@ _REFUSALS = {
     422: "A field, a length, the grammar, a tool or a warper",
     424: "The request failed while it ran, or the server is stopping",
     429: "The server is overloaded",
-    503: "The server is draining",
+    503: "The server is draining, or has failed to set the request up",
 }
 
 

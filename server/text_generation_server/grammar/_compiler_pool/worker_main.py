@@ -18,7 +18,7 @@ from pathlib import Path
 from .._compile import EngineSpec, lower_for_engine, refusing_deep_nesting
 from .._engines.llguidance import MAX_STACK, LlguidanceEngine
 from .._engines.rehearsal import rehearse
-from .._errors import GrammarError
+from .._errors import CompilerFailed, GrammarError
 from .._runtime.ending_costs import ending_costs_of
 from .._size_limits import SizeLimits
 from .._source import read_request
@@ -26,8 +26,7 @@ from .._tokenizer.token_index import TokenIndex
 from .pickling import pack, unpack
 
 _PR_SET_PDEATHSIG = 1
-# A quarter of a core beside a thread of the model. With less, a busy server would miss deadlines.
-_NICENESS = 5
+_NICENESS = 10  # a tenth of a core beside a thread of the model
 
 
 def main(connection: Connection, max_bytes: int) -> None:
@@ -76,7 +75,7 @@ def _answer(
         return MemoryError()
     except Exception as error:  # our fault, not the grammar's
         traceback.print_exc()
-        return RuntimeError(f"the grammar compiler raised {type(error).__name__}")
+        return CompilerFailed(f"the compiler raised {type(error).__name__}")
 
 
 if __name__ == "__main__":

@@ -2,14 +2,23 @@
 
 import mmap
 import os
-import signal
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from multiprocessing.connection import Pipe
-from pathlib import Path
+from typing import NamedTuple
 
+TICK = 0.05  # seconds between looks at a job that is waiting or running
 _START_SECONDS = 120
+
+
+class Usage(NamedTuple):
+    seconds: float  # of processor time
+    resident: int  # bytes
+    stopped: bool  # as by SIGSTOP
 
 
 class WorkerProcess:
@@ -17,7 +26,7 @@ class WorkerProcess:
 
     def __init__(self, vocabulary: bytes, max_bytes: int) -> None:
         """Returns when it is ready for work. Raises OSError or EOFError if it can't start."""
-        self.connection, theirs = Pipe()
+        self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [
@@ -33,32 +42,53 @@ class WorkerProcess:
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
             )
+        self._asking: threading.Thread | None = None
         try:
-            self.connection.send_bytes(vocabulary)
-            if not self.connection.poll(_START_SECONDS):
-                raise TimeoutError(f"no answer in {_START_SECONDS} s")
-            self.connection.recv_bytes()
+            ready, deadline = self.ask(vocabulary), time.monotonic() + _START_SECONDS
+            while not wait([ready], TICK).done:
+                if self.usage().stopped or time.monotonic() > deadline:
+                    raise TimeoutError(f"it was stopped, or gave no answer in {_START_SECONDS} s")
+            ready.result()
+            self.resident_at_start = self.usage().resident
         except BaseException:
             self.kill()
             raise
-        self.resident_at_start = self.resident()
 
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
+    def ask(self, message: bytes) -> Future[bytes]:
+        """Never blocks, as a process may stop in mid-message. The error is an OSError or an EOFError."""
+        answer: Future[bytes] = Future()
 
-    def resident(self) -> int:
-        """Its memory in bytes; 0 once it has ended."""
-        try:
-            pages = Path(f"/proc/{self._process.pid}/statm").read_bytes().split()[1]
-        except (OSError, IndexError):
-            return 0
-        return int(pages) * mmap.PAGESIZE
+        def exchange() -> None:
+            try:
+                self._connection.send_bytes(message)
+                answer.set_result(self._connection.recv_bytes())
+            except Exception as error:
+                answer.set_exception(error)
 
-    def kill(self, grace: float = 0) -> str:
-        """Returns how it ended. One that is already on its way out needs some seconds of `grace`."""
+        thread = threading.Thread(target=exchange, name="grammar exchange", daemon=True)
+        thread.start()
+        self._asking = thread
+        return answer
+
+    def is_ready(self) -> bool:
+        with suppress(OSError):
+            return self._process.poll() is None and not self.usage().stopped
+        return False
+
+    def usage(self) -> Usage:
+        """May raise OSError."""
+        with open(f"/proc/{self._process.pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()  # from the third of proc_pid_stat(5)
+        seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return Usage(seconds, int(fields[21]) * mmap.PAGESIZE, fields[0] in (b"T", b"t"))
+
+    def kill(self, grace: float = 0) -> int:
+        """Returns its status, or minus its signal. One that is on its way out needs seconds of `grace`."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(grace)
         self._process.kill()
         status = self._process.wait()
-        self.connection.close()
-        return signal.Signals(-status).name if status < 0 else f"status {status}"
+        if self._asking:
+            self._asking.join()
+        self._connection.close()
+        return status

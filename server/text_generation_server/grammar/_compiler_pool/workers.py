@@ -5,14 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from .._errors import CompilerFailed
 from .._runtime.cache import CompileJob
-from .worker_process import WorkerProcess
+from .worker_process import TICK, WorkerProcess
 
 logger = logging.getLogger(__name__)
 
-TICK = 0.05  # seconds between looks at a job that is waiting or running
 IDLE_SECONDS = 30.0  # after which a second idle process is stopped
 _MAX_LEFTOVER = 64 * 2**20  # bytes that jobs may leave behind in a process before it is replaced
 
@@ -41,7 +41,8 @@ class Workers:
         reusable = False
         try:
             yield worker
-            reusable = worker.resident() < worker.resident_at_start + _MAX_LEFTOVER
+            with suppress(OSError):
+                reusable = worker.usage().resident < worker.resident_at_start + _MAX_LEFTOVER
         finally:
             if not reusable:
                 worker.kill()
@@ -68,12 +69,12 @@ class Workers:
             self._waiting[job] = large
             try:
                 while not (job.abandoned or self.closed):
-                    self._idle = [entry for entry in self._idle if entry[0].is_alive()]
+                    self._drop_lost()
                     if self._idle and self._next_job() is job:
                         self._running[job] = large
                         return self._idle.pop()[0]
-                    if self._failed_starts > failed_starts and not (self._idle or self._running):
-                        raise RuntimeError("no process to compile grammars could be started")
+                    if self._failed_starts > failed_starts + 1 and not (self._idle or self._running):
+                        raise CompilerFailed("no process to compile grammars could be started")
                     if not self._changed.wait(TICK):
                         self.want_spare()
                 raise CancelledError
@@ -81,6 +82,11 @@ class Workers:
                 del self._waiting[job]
                 if self._idle:
                     self._changed.notify_all()
+
+    def _drop_lost(self) -> None:
+        for entry in [entry for entry in self._idle if not entry[0].is_ready()]:
+            self._idle.remove(entry)
+            entry[0].kill()
 
     def _next_job(self) -> CompileJob | None:
         room_for_large = sum(self._running.values()) < max(1, self._limit - 1)
@@ -103,10 +109,10 @@ class Workers:
     def _add(self) -> None:
         try:
             worker = self._start()
-        except (OSError, EOFError) as error:
+        except (OSError, EOFError, RuntimeError) as error:  # the last is for a lack of threads
             logger.error("A process to compile grammars failed to start: %r", error)
             self._failed_starts += 1
-            time.sleep(1)
+            time.sleep(0.5)
             return
         with self._changed:
             self._idle.append((worker, time.monotonic()))
@@ -115,7 +121,7 @@ class Workers:
     def _stop_idle(self, keep: int, after: float) -> None:
         stale = []
         with self._changed:
-            self._idle = [entry for entry in self._idle if entry[0].is_alive()]
+            self._drop_lost()
             while len(self._idle) > keep and time.monotonic() - self._idle[0][1] >= after:
                 stale.append(self._idle.pop(0)[0])
         for worker in stale:

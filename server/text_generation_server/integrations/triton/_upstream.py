@@ -23,6 +23,7 @@ _CODES: dict[str, Code] = {
     "overloaded": "UNAVAILABLE",
     "draining": "UNAVAILABLE",
     "healthcheck": "UNAVAILABLE",  # Ray has no replica
+    "unavailable": "UNAVAILABLE",
     "timeout": "UNAVAILABLE",
 }
 

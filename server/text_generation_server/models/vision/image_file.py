@@ -79,6 +79,8 @@ def _reading() -> Iterator[None]:
         raise ImageError(
             f"it has over {_MAX_PIXELS} pixels, more than any --max-image-pixels admits; scale it down"
         ) from None
+    except MemoryError:  # the machine's fault
+        raise
     except Exception as error:  # decoders raise all kinds
         raise ImageError(f"its file is damaged ({str(error)[:200]})") from None
 
