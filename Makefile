@@ -10,7 +10,7 @@ LIST_RAY := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["ray"], sep="\n")
 
 .PHONY: install run test gpu-kit test-gpu test-stress test-cluster test-integrations test-install lint
-.PHONY: test-agents test-kernels bench bench-compare bench-accuracy bench-sampling proto clean
+.PHONY: test-agents test-kernels bench bench-compare bench-accuracy bench-sampling bench-neighbours proto clean
 
 install: $(INSTALLED)
 
@@ -96,6 +96,9 @@ bench-accuracy: install
 
 bench-sampling: install
 	$(BIN)/python -m benchmarks.sampling $(ARGS)
+
+bench-neighbours: install
+	$(BIN)/python -m benchmarks.neighbours $(ARGS)
 
 proto: install
 	$(BIN)/python proto/make_stubs.py

@@ -6,7 +6,7 @@ The client shares the cores with the server, so it only stores what arrives, and
 import asyncio
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import cycle
@@ -19,7 +19,9 @@ import uvloop
 Body = dict[str, Any]
 
 _STREAMED_AND_GREEDY = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
+_PIECE_BYTES = 1 << 18
 _SETTLING_READS = 4  # of each stream, before it counts as running
+_AFTERMATH_SECONDS = 0.6  # in which the server cleans up after a request that was cut
 
 
 @dataclass
@@ -32,6 +34,8 @@ class Reply:
 
     @cached_property
     def events(self) -> list[tuple[float, dict[str, Any]]]:
+        if self.reads and self.body.get("stream") is False:
+            return [(self.reads[-1][0], json.loads(b"".join(data for _, data in self.reads)))]
         events, unfinished = [], b""
         for moment, data in self.reads:
             *lines, unfinished = (unfinished + data).split(b"\n")
@@ -66,9 +70,14 @@ class Reply:
         return self.usage.get("completion_tokens", 0)
 
     @property
+    def reported_error(self) -> str | None:
+        return next((str(event["error"]) for _, event in self.events if "error" in event), None)
+
+    @property
     def error(self) -> str | None:
-        reported = next((str(event["error"]) for _, event in self.events if "error" in event), None)
-        return self.refusal or reported or (None if self.usage else "the stream ended without usage")
+        return (
+            self.refusal or self.reported_error or (None if self.usage else "the stream ended without usage")
+        )
 
     @cached_property
     def document(self) -> dict[str, Any] | None:
@@ -84,6 +93,13 @@ class Reply:
 def merged(base: Body, extra: Body) -> Body:
     both = {key for key in base.keys() & extra.keys() if isinstance(base[key], dict)}
     return base | extra | {key: merged(base[key], extra[key]) for key in both}
+
+
+async def _in_pieces(data: bytes) -> AsyncIterator[bytes]:
+    """Lets the other streams be read while a large body is sent."""
+    for start in range(0, len(data), _PIECE_BYTES):
+        yield data[start : start + _PIECE_BYTES]
+        await asyncio.sleep(0)
 
 
 @dataclass(frozen=True)
@@ -136,6 +152,45 @@ class Client:
         uvloop.run(run())
         return [*streams, late]
 
+    def disturb(self, watched: Body, neighbour: Body, seconds: float, patience: float) -> list[Reply]:
+        """Keeps `neighbour` running beside a stream, whose reply is the first.
+
+        The neighbour is sent again when it ends, unless it was refused. It is cut `seconds` after its first
+        chunk, or `patience` after it was sent if none has come. The stream is cut a little later.
+        """
+        stream, first = self._unsent([watched, neighbour])
+        replies, payload = [first], json.dumps(first.body).encode()
+
+        async def until(reached: Callable[[], object]) -> None:
+            while not (stream.ended or reached()):
+                await asyncio.sleep(0.02)
+
+        async def repeat(session: aiohttp.ClientSession) -> None:
+            await self._stream(session, first, payload)
+            while not replies[-1].refusal:
+                replies.append(Reply(first.body))
+                await self._stream(session, replies[-1], payload)
+
+        def is_over() -> bool:
+            if first.reads:  # an answer that isn't streamed can't be read in part
+                receiving = first.body["stream"] is False and replies[-1].reads
+                return not receiving and time.perf_counter() > first.reads[0][0] + seconds
+            return bool(first.ended) or time.perf_counter() > first.sent + patience
+
+        async def run() -> None:
+            async with self._session() as session, asyncio.TaskGroup() as group:
+                watching = group.create_task(self._stream(session, stream))
+                await until(lambda: len(stream.reads) >= _SETTLING_READS)
+                first.sent, repeating = time.perf_counter(), group.create_task(repeat(session))
+                await until(is_over)
+                repeating.cancel()
+                end = time.perf_counter() + _AFTERMATH_SECONDS
+                await until(lambda: stream.reads[-1][0] > end)
+                watching.cancel()
+
+        uvloop.run(run())
+        return [stream, *replies]
+
     def _unsent(self, bodies: Sequence[Body]) -> list[Reply]:
         turns = cycle([self.fields | {"model": name} for name in self.models] or [self.fields])
         return [Reply(merged(_STREAMED_AND_GREEDY | body, next(turns))) for body in bodies]
@@ -145,16 +200,20 @@ class Client:
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(self.timeout))
 
-    async def _stream(self, session: aiohttp.ClientSession, reply: Reply) -> None:
+    async def _stream(self, session: aiohttp.ClientSession, reply: Reply, encoded: bytes = b"") -> None:
         route = "chat/completions" if "messages" in reply.body else "completions"
+        encoded = encoded or json.dumps(reply.body).encode()
+        data = encoded if len(encoded) <= _PIECE_BYTES else _in_pieces(encoded)
+        headers = {"Content-Type": "application/json", "Content-Length": str(len(encoded))}
         reply.sent = time.perf_counter()
         try:
-            async with session.post(f"{self.url}/v1/{route}", json=reply.body) as response:
+            async with session.post(f"{self.url}/v1/{route}", data=data, headers=headers) as response:
                 if response.status != 200:
                     reply.refusal = f"HTTP {response.status}: {(await response.text())[:300]}"
                 else:
-                    async for data in response.content.iter_any():
-                        reply.reads.append((time.perf_counter(), data))
+                    async for piece in response.content.iter_any():
+                        reply.reads.append((time.perf_counter(), piece))
         except (aiohttp.ClientError, TimeoutError) as error:
             reply.refusal = f"{type(error).__name__}: {error}"
-        reply.ended = time.perf_counter()
+        finally:
+            reply.ended = time.perf_counter()

@@ -4,6 +4,7 @@ A schema passes if it compiles, every valid instance gets to its end, and every 
 """
 
 import argparse
+import heapq
 import json
 import lzma
 import random
@@ -90,6 +91,25 @@ def report(results: dict[str, list[Result]], timed: bool) -> None:
         print(f"| {name} | {' | '.join(f'{p50:.2f}, {p99:.2f}' for p50, p99 in table)} |")
 
 
+def slowest(lines: list[bytes], results: list[Result], count: int) -> str:
+    """The schemas that are slowest to compile, at their worst token and on average, one on each line."""
+    costs: dict[str, Callable[[Result], float]] = {
+        "first mask": lambda result: result.first_mask or 0,
+        "worst token": lambda result: max(map(sum, result.masks), default=0),
+        "mean token": lambda result: sum(map(sum, result.masks)) / max(len(result.masks), 1),
+    }
+    reasons: dict[int, str] = {}
+    for reason, cost in costs.items():
+        others = ((cost(result), at) for at, result in enumerate(results) if at not in reasons)
+        reasons |= {at: reason for _, at in heapq.nlargest(count, others)}
+    cases = ((json.loads(lines[at]), reason) for at, reason in reasons.items())
+    entries = (
+        {"name": f"{case['name']} ({reason})", "grammar": {"type": "json", "value": case["schema"]}}
+        for case, reason in cases
+    )
+    return "".join(f"{json.dumps(entry)}\n" for entry in entries)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path, help="maskbench.jsonl, or the same as .xz")
@@ -97,6 +117,7 @@ def main() -> None:
     parser.add_argument("--no-masks", action="store_true", help="only pass or fail, which is much faster")
     parser.add_argument("--failures", action="store_true", help="list the schemas that our engine fails")
     parser.add_argument("--key-order", choices=KEY_ORDERS, help="of our engine (default: required)")
+    parser.add_argument("--slowest", type=Path, metavar="FILE", help="write 12 for `neighbours --grammars`")
     arguments = parser.parse_args()
 
     with (lzma.open if arguments.path.suffix == ".xz" else open)(arguments.path, "rb") as file:
@@ -111,6 +132,8 @@ def main() -> None:
             results[engine].append(measure(engines, engine, case["schema"], tests, not arguments.no_masks))
         if arguments.failures and (ours := results["ours"][-1]).outcome != "pass":
             print(f"{case['name']}: {ours.outcome}: {ours.detail}", flush=True)
+    if arguments.slowest:
+        arguments.slowest.write_text(slowest(lines, results["ours"], 4))
     report(results, not arguments.no_masks)
 
 
