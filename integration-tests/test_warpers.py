@@ -24,7 +24,7 @@ from serving import SMOLLM, Server, token_ids
 PROMPT = "One, two, one, two, one, two, one,"
 
 LOOSE_MODULE = '''
-import json
+import json, os, time
 
 class Witness:
     """Writes down what it saw."""
@@ -38,6 +38,23 @@ class Witness:
     def close(self):
         with open(f"{self.label}.closed", "a") as file:
             print(json.dumps(self.calls), file=file)
+
+class Stalling:
+    """Waits at one point of its life, for as long as a file of that name is there."""
+    def __init__(self, at: str):
+        self.at, self.calls = at, 0
+        self.reach("start")
+    def __call__(self, input_ids, scores):
+        self.calls += 1
+        self.reach(f"call{self.calls}")
+        return scores
+    def close(self):
+        self.reach("close")
+    def reach(self, point):
+        if point == self.at:
+            open(point, "w").close()
+            while os.path.exists(point):
+                time.sleep(0.01)
 '''
 
 OUTSIDE = [
@@ -74,6 +91,7 @@ def server(folder):
     subprocess.run([*pip, "--target", folder / "site", source], check=True)
     flags = ["--num-shard", 2, "--max-batch-total-tokens", 256, "--max-batch-prefill-tokens", 24]
     flags += ["--warper", "witness=loose:Witness", "--warper", "discourage=discourage:Discourage"]
+    flags += ["--warper", "stalling=loose:Stalling"]
     for kind, _ in OUTSIDE:
         flags += ["--warper", f"{kind.__name__}={kind.__module__}:{kind.__name__}"]
     with Server(SMOLLM, *flags, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder / "site")}) as running:
@@ -184,6 +202,22 @@ def test_a_failing_warper_ends_its_own_request_and_is_closed(server, folder):
         "error_type": "generation",
     }
     assert len(closings(folder, "failed")) == 1
+
+
+@pytest.mark.parametrize("point", ["start", "call3", "close"])
+def test_a_warper_that_stalls_holds_up_no_other_request_and_changes_no_token(server, folder, point):
+    sampled = {"temperature": 0.9, "seed": 3, "max_new_tokens": 8}
+    grammar = {"grammar": {"type": "regex", "value": "( [a-z]+,)+"}}
+    with ThreadPoolExecutor(1) as pool:
+        stalled = pool.submit(server.generate, PROMPT, **sampled, **grammar, **use("stalling", at=point))
+        while not (folder / point).exists() and not (stalled.done() and stalled.exception()):
+            time.sleep(0.01)
+        try:
+            same = server.generate(PROMPT, **sampled, **grammar, **use("stalling", at="never"))
+            assert stalled.done() == (point == "close")
+        finally:
+            (folder / point).unlink()
+    assert token_ids(stalled.result()) == token_ids(same)
 
 
 def test_hanging_up_closes_a_warper(server, folder):

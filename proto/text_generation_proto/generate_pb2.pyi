@@ -1162,10 +1162,13 @@ class Totals(_message.Message):
     FORCED_TOKENS_FIELD_NUMBER: _builtins.int
     WARPER_SECONDS_FIELD_NUMBER: _builtins.int
     DRAFT_SECONDS_FIELD_NUMBER: _builtins.int
+    SAT_OUT_FIELD_NUMBER: _builtins.int
     masks: _builtins.int
     mask_seconds: _builtins.float
     forced_tokens: _builtins.int
     draft_seconds: _builtins.float
+    sat_out: _builtins.int
+    """The late requests, summed over the steps that went on without them."""
     @_builtins.property
     def warper_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     def __init__(
@@ -1176,10 +1179,11 @@ class Totals(_message.Message):
         forced_tokens: _builtins.int = ...,
         warper_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         draft_seconds: _builtins.float = ...,
+        sat_out: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_seconds", b"draft_seconds", "forced_tokens", b"forced_tokens", "mask_seconds", b"mask_seconds", "masks", b"masks", "warper_seconds", b"warper_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_seconds", b"draft_seconds", "forced_tokens", b"forced_tokens", "mask_seconds", b"mask_seconds", "masks", b"masks", "sat_out", b"sat_out", "warper_seconds", b"warper_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

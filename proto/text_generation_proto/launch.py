@@ -76,6 +76,7 @@ class ShardSettings(Settings, flags.GpuFlags):
     rendezvous: str  # a file through which the ranks meet; each group has a new one
     address: str | None = None  # under torchrun, where to listen; the ranks then meet in its store
     interface: str = "lo"  # over which the ranks exchange tensors
+    step_timeout: float = 600  # after which a call of a warper or a grammar counts as hung
     ping_seconds: float = PING_SECONDS  # of silence, after which the router counts as cut off
     model_folder: str  # or a GGUF file
     # The LoRA adapters by name, in the order in which `Span.adapter` counts them from 1.

@@ -29,6 +29,7 @@ def shard_settings(
         model_folder=model_folder,
         draft_folder=draft_folder,
         device=flags.device,
+        step_timeout=flags.step_timeout,
     )
 
 

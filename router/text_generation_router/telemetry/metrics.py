@@ -85,6 +85,7 @@ class Metrics:
         self.masks = Counter("tgi_grammar_mask_count", "Masks computed")
         self.mask_seconds = Counter("tgi_grammar_mask_seconds", "Seconds spent on masks")
         self.forced = Counter("tgi_grammar_forced_tokens", "Tokens that a grammar wrote")
+        self.sat_out = Counter("tgi_request_missed_steps", "Steps that did not wait for a grammar or warper")
         self.drafted = Counter("tgi_draft_tokens", "Guessed tokens that a step has checked")
         self.accepted = Counter("tgi_draft_accepted_tokens", "Those of them that held")
         self.draft_seconds = Counter("tgi_draft_seconds", "Seconds spent on guessing")

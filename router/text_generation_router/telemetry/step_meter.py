@@ -49,6 +49,7 @@ class StepMeter:
             self._totals = now
             metrics.masks.add(now.masks - before.masks)
             metrics.mask_seconds.add(now.mask_seconds - before.mask_seconds)
+            metrics.sat_out.add(now.sat_out - before.sat_out)
             metrics.forced.add(now.forced_tokens - before.forced_tokens)
             metrics.draft_seconds.add(now.draft_seconds - before.draft_seconds)
             for name, total in now.warper_seconds.items():

@@ -15,6 +15,7 @@ from text_generation_server.drafting.costs import PassCosts
 from text_generation_server.drafting.drafter import Drafter
 from text_generation_server.grammar import compile_grammar
 from text_generation_server.sampling.guides.guide import GrammarGuide
+from text_generation_server.sampling.lanes import Lanes
 from text_generation_server.sampling.state import SamplingState
 from text_generation_server.shard.lookahead import Lookahead, RequestStep
 from text_generation_server.shard.sampler import Sampler
@@ -150,7 +151,8 @@ def test_scoring_a_prompt_waits_once_or_twice_more(top_n, waits):
             CHOOSER,
             Lookahead(CHOOSER, True),
             Drafter(0, PassCosts(8), measured=False),
-            Mock(build=lambda calls: [], seconds=dict),
+            Mock(build=lambda calls: [], seconds=dict, defaults=()),
+            Lanes(60),
         )
         sampling = Sampling(top_n_tokens=top_n)
         sampler.prepare(PrepareRequest(id=1, prompt=[1, 2, 3], max_new_tokens=5, sampling=sampling), Future())

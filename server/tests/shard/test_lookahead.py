@@ -20,16 +20,20 @@ from text_generation_server.drafting.drafter import Drafter
 from text_generation_server.grammar import Vocabulary, compile_grammar
 from text_generation_server.kernels import available_isas
 from text_generation_server.sampling.guides.guide import GrammarGuide
+from text_generation_server.sampling.jobs import Executor
+from text_generation_server.sampling.lanes import Lanes
 from text_generation_server.sampling.ngrams import NgramIndex
 from text_generation_server.sampling.state import SamplingState
 from text_generation_server.shard.lookahead import Lookahead, RequestStep
 from text_generation_server.shard.sampler import Sampler
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
+from text_generation_server.warpers.plugin import Plugin
 
 EOS = 0
 PIECES = ["</s>", *map(chr, range(32, 127)), '{"', '":', ' "', ' "a', '",', "name", "size", " true", "ab"]
 VOCABULARY = Vocabulary([piece.encode() for piece in PIECES], eos_token_ids=[EOS])
-CHOOSER = HeterogeneousNextTokenChooser(ops_for(available_isas()[0]), VOCABULARY, GAMMA, DELTA)
+OPS = ops_for(available_isas()[0])
+CHOOSER = HeterogeneousNextTokenChooser(OPS, VOCABULARY, GAMMA, DELTA)
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"type": "string", "pattern": "^[a-c]*$"}, "size": {"enum": [True, "larger", 12]}},
@@ -64,9 +68,10 @@ def random_states(seed):
     return states
 
 
-def generate(states, jump_forward, speculate):
+def generate(states, jump_forward, speculate, tardy=None):
     """Each choice's tokens, and how many steps they took in all."""
-    lookahead, drafter = Lookahead(CHOOSER, jump_forward), Drafter(speculate, PassCosts(8), measured=False)
+    chooser = HeterogeneousNextTokenChooser(OPS, VOCABULARY, GAMMA, DELTA, executor=tardy)
+    lookahead, drafter = Lookahead(chooser, jump_forward), Drafter(speculate, PassCosts(8), measured=False)
     outputs, steps = {state: [] for state in states}, 0
     for state in states:
         drafter.start(state)
@@ -76,7 +81,12 @@ def generate(states, jump_forward, speculate):
             known, draft = state.input_ids.tolist(), drafter.draft({1: state}, 1).get(1, [])
             turns.append(RequestStep(state, len(rows), draft))
             rows += [model(known + draft[:count]) for count in range(len(draft) + 1)]
-        lookahead.run(torch.stack(rows), turns)
+        lookahead.run(logits := torch.stack(rows), turns)
+        logits.fill_(torch.nan)  # as the next step may
+        while late := [turn for turn in turns if turn.state.late]:
+            while tardy.left:
+                tardy.left.pop().run()
+            lookahead.resume(late)
         steps += len(turns)
         for turn in turns:
             assert not turn.state.error and turn.state.left >= 0
@@ -99,6 +109,51 @@ def test_drafts_save_steps_and_change_no_token_or_logprob(jump_forward):
         assert drafted == plain
         saved += plain_steps - drafted_steps
     assert saved > 50  # so drafts did hold
+
+
+class Tardy(Executor):
+    """Leaves some jobs until the step is over."""
+
+    def __init__(self, seed):
+        self.rng, self.left, self.kinds = random.Random(seed), [], set()
+
+    def run(self, jobs):
+        for job in jobs:
+            if self.rng.random() < 0.6:
+                job.run()
+                continue
+            self.left.append(job)
+            self.kinds.add(job.work.func.__name__)
+            for state in job.states:
+                state.late = Future()
+
+
+class Rotating:
+    """Its result shows how often it was called."""
+
+    calls = 0
+
+    @staticmethod
+    def call_batch(warpers, input_ids, scores):
+        for warper, row in zip(warpers, scores, strict=True):
+            warper.calls += 1
+            row[warper.calls % 7 :: 7] += 3
+        return scores
+
+
+def test_a_request_that_is_late_at_any_point_gets_the_same_tokens():
+    def states(seed):
+        made = [*random_states(seed), make_state({"type": "regex", "value": r"(\d+,){9}"}, 30, top_k=3)]
+        for state in made[:2]:
+            state.warpers = [Plugin("rotating", Rotating).build("{}", None) for _ in range(2)]
+        return made
+
+    kinds = set()
+    for seed in range(6):
+        tardy = Tardy(seed)
+        assert generate(states(seed), True, 4, tardy) == generate(states(seed), True, 4)
+        kinds |= tardy.kinds
+    assert kinds == {"mask", "heed_ranking", "_run", "_check", "_accept_steered"}
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -141,12 +196,13 @@ def test_a_jump_is_cut_short_where_steering_each_token_is_costly(budget):
     assert text_of(output) == json.dumps(text)[:budget] and steps < 50
 
 
-@pytest.mark.parametrize("method", ["narrow", "choose"])
+@pytest.mark.parametrize("method", ["begin", "choose"])
 def test_a_step_during_shutdown_waits_instead_of_failing(method):
-    sampler = Sampler(Mock(), Mock(), CHOOSER, Lookahead(CHOOSER, True), Mock(), Mock(build=lambda calls: []))
+    warpers = Mock(build=lambda calls: [])
+    sampler = Sampler(Mock(), Mock(), CHOOSER, Lookahead(CHOOSER, True), Mock(), warpers, Lanes(60))
     sampler.prepare(PrepareRequest(id=1, prompt=[1], max_new_tokens=5), Future())
     sampler.close()
-    arguments = [np.ones((1, 2), bool)] if method == "narrow" else [model([1])[None], 0]
+    arguments = [np.ones((1, 2), bool)] if method == "begin" else [model([1])[None], 0]
     step = Step(slices=[Slice(id=1, tokens=[1], choose=True)])
     thread = threading.Thread(target=getattr(sampler, method), args=(step, *arguments), daemon=True)
     thread.start()

@@ -13,7 +13,7 @@ from text_generation_server.shard.request_states import RequestStates
     "order", [*permutations(["add", "cancel", "release"]), *permutations(["add", "close"])]
 )
 def test_an_ended_request_is_closed_once_and_forgotten_in_any_order(order):
-    states, gone, warper = RequestStates(), Future(), Mock()
+    states, gone, warper = RequestStates(SamplingState.close), Future(), Mock()
     events = {
         "add": lambda: states.add(7, SamplingState([1], Sampling(), warpers=[warper]), gone),
         "cancel": lambda: gone.set_result(None),

@@ -6,6 +6,7 @@ from text_generation_proto import generate_pb2 as pb
 from text_generation_server.drafting.costs import PassCosts
 from text_generation_server.drafting.lookup import LookupProposer
 from text_generation_server.drafting.proposer import Draft, Prices, Proposer, keep_what_pays
+from text_generation_server.sampling.jobs import Executor
 from text_generation_server.sampling.state import SamplingState
 
 
@@ -16,9 +17,16 @@ class Drafter:
     don't depend on a step's rows: on another, the machine's load would reach a seeded request's tokens.
     """
 
-    def __init__(self, most: int, costs: PassCosts, measured: bool, others: Sequence[Proposer] = ()) -> None:
+    def __init__(
+        self,
+        most: int,
+        costs: PassCosts,
+        measured: bool,
+        others: Sequence[Proposer] = (),
+        executor: Executor | None = None,
+    ) -> None:
         self._most, self._costs, self._measured = most, costs, measured
-        self._proposers = [LookupProposer(), *others]
+        self._proposers = [LookupProposer(executor or Executor()), *others]
         self._last_requests: set[int] = set()
 
     def start(self, state: SamplingState) -> None:

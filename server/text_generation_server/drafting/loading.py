@@ -52,7 +52,7 @@ def load_drafter(
     has_experts = any(getattr(config.text, key, None) for key in _EXPERT_COUNTS)
     costs = PassCosts(knee, overlap=EXPERTS_OVERLAP if has_experts else 2 if measured else 1)
     if not settings.draft_folder:
-        return Drafter(settings.speculate, costs, measured)
+        return Drafter(settings.speculate, costs, measured, executor=chooser.executor)
     with about_draft(settings):
         own, decoder = _load_model(plan_draft(settings, runtime, vocabulary))
     tokens = min(_CACHE_TOKENS, settings.max_batch_total_tokens or _CACHE_TOKENS)
@@ -70,7 +70,7 @@ def load_drafter(
         widths=(own.text.vocab_size, vocabulary.size),
         jump_forward=not settings.disable_jump_forward,
     )
-    return Drafter(settings.speculate, costs, measured, [proposer])
+    return Drafter(settings.speculate, costs, measured, [proposer], chooser.executor)
 
 
 @contextmanager

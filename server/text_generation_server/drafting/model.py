@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 
@@ -17,11 +18,13 @@ from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenCh
 
 logger = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+
 PASS_ROWS = 256  # at most, so that the reading of a long prompt is spread over steps
 # Its account is kept in the unit of `Prices`, which is about one step of the served model.
 _ALLOWANCE = 0.01  # of each step's time, that may be lost in finding out whether the model pays
 _MOST_CREDIT = 8  # so that old gains don't pay for new losses
-_LONGEST_PASS = 32  # that is charged. A longer one was a pause of the machine, or one request's grammar
+_LONGEST_PASS = 32  # that is charged. A longer one was a pause of the machine
 _WARM = 16  # tokens, for which a request counts as using the model after its last pass
 _PATIENCE = 2  # the worth in tokens that such a request may lose, before it too waits for the debt to be paid
 _TRIAL_ROWS = 16  # of a pass whose time is not yet known
@@ -160,15 +163,11 @@ class ModelProposer:
     def _chain(
         self, draft: Draft, request: _Request, prices: Prices, kept: int, displaced: float
     ) -> _Chain | None:
-        state = draft.state
-        try:
-            chain = _Chain(draft, request, prices, state.fork(), len(state.input_ids), kept, displaced)
-            draft.cut(kept)
-            for token in draft.tokens:
-                advance(chain.ahead, Chosen(token, 0, [], []))
-        except Exception:  # in the copy of its grammar
-            request.failed = True
+        state, tokens = draft.state, draft.tokens[:kept]
+        if (ahead := self._attempt(request, state, lambda: _through(state.fork(), tokens))) is None:
             return None
+        draft.cut(kept)
+        chain = _Chain(draft, request, prices, ahead, len(state.input_ids), kept, displaced)
         request.last = chain
         return chain if not kept or self._goes_on(chain) else None
 
@@ -194,7 +193,7 @@ class ModelProposer:
         picks = self._chooser(logits, [chain.ahead for chain in ready]) if ready else []
         for chain, chosen in zip(ready, picks, strict=True):
             if chosen is None:
-                chain.request.failed = True
+                chain.request.failed = not chain.ahead.late
             elif chosen.token not in self._chooser.eos:  # nothing that follows it is wanted
                 chain.drawn[len(chain.draft.tokens)] = probability = math.exp(chosen.logprob)
                 chain.draft.add(chosen.token, chain.request.acceptance.chance(probability))
@@ -212,20 +211,31 @@ class ModelProposer:
     def _goes_on(self, chain: _Chain) -> bool:
         """Adds the text that the grammar forces next, as the step will."""
         draft, ahead = chain.draft, chain.ahead
-        if ahead.guide and self._jump_forward:
-            try:
-                certain, _ = ahead.guide.forced()
-                length = len(draft.tokens)
-                for token in certain[: draft.most - length + 1]:
-                    draft.idle.add(len(draft.tokens) - 1)
-                    draft.add(token, 1)
-                draft.cut(draft.most)
-                for token in draft.tokens[length:]:
-                    advance(ahead, Chosen(token, 0, [], []))
-            except Exception:  # in the copy of its grammar
-                chain.request.failed = True
+        if (guide := ahead.guide) and self._jump_forward:
+            room = draft.most - len(draft.tokens)
+
+            def jump() -> list[int]:
+                certain = guide.forced()[0][: room + 1]
+                _through(ahead, certain[:room])
+                return certain
+
+            if (certain := self._attempt(chain.request, ahead, jump)) is None:
                 return False
+            for token in certain:
+                draft.idle.add(len(draft.tokens) - 1)
+                draft.add(token, 1)
+            draft.cut(draft.most)
         return len(draft.tokens) < draft.most
+
+    def _attempt(self, request: _Request, state: SamplingState, work: Callable[[], _T]) -> _T | None:
+        """None if the copy of its grammar is slow, or fails."""
+        if not state.guide:
+            return work()
+        try:
+            return self._chooser.executor.attempt([(state, work)])[0].result(0)
+        except Exception as error:
+            request.failed = not isinstance(error, TimeoutError)
+            return None
 
     def _settle(self, request: _Request) -> bool:
         """Learns from its last draft, and books what that saved. False if there was none."""
@@ -244,6 +254,12 @@ class ModelProposer:
         self._credit += saved
         request.balance += saved
         return True
+
+
+def _through(state: SamplingState, tokens: Sequence[int]) -> SamplingState:
+    for token in tokens:
+        advance(state, Chosen(token, 0, [], []))
+    return state
 
 
 def _gain(chance: float, prices: Prices, drafted: int) -> float:

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Sequence
+from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -41,6 +42,11 @@ class SamplingState:
         self.left = max_new_tokens
         self.masked = False  # whether `bitmask` has been worked out for the next token
         self.bitmask: NDArray[np.int32] | None = None  # of the tokens allowed there; None for all
+        self.ranks = 0  # how many of the best tokens there the guide has yet to heed
+        self.warped = 0  # the warpers that are through with the next token's scores
+        self.warping: torch.Tensor | None = None  # what the one after those has returned
+        self.late: Future[None] | None = None  # the end of a job that the step has not waited for
+        self.group = 0  # the same for the choices of one HTTP request
         self.ngrams: NgramIndex | None = None  # None for a request that gets no drafts
         self.likely: list[int] = []  # the usual split of forced text that the model may also end otherwise
         self.replay: Sequence[Token] = ()  # what earlier shards have generated for this request
@@ -66,7 +72,7 @@ class SamplingState:
         self.ngrams = NgramIndex(self._ids[: self._length].tolist())
 
     def append(self, token: int, forced: bool = False) -> None:
-        self.left, self.masked, self.likely = self.left - 1, False, []
+        self.left, self.masked, self.warped, self.likely = self.left - 1, False, 0, []
         if self.ngrams:
             self.ngrams.observe(token, forced)
         if self._length == len(self._ids):
@@ -87,6 +93,12 @@ class SamplingState:
         other = self.after([])
         other.guide, other.masked, other.replay = self.guide and self.guide.fork(), False, ()
         return other
+
+    def close(self) -> None:
+        if self.late:
+            self.late.result()
+        for warper in self.warpers:
+            warper.close()
 
     def fail(self, reason: str) -> None:
         """End this request alone. The first reason is the one that its client gets."""

@@ -15,9 +15,9 @@ import torch
 
 from text_generation_server.host_to_device import take_rows
 from text_generation_server.sampling.state import SamplingState
-from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenChooser, advance
+from text_generation_server.utils.tokens import Chosen, Draw, HeterogeneousNextTokenChooser, advance
 
-# Steering may work out the whole ending anew for each forced token, and the batch waits for it.
+# Steering may work out the whole ending anew for each forced token, and the client sees none meanwhile.
 _MOST_EFFORT_IN_A_JUMP = 20_000  # see Guide.effort
 
 
@@ -30,6 +30,8 @@ class RequestStep:
     draft: list[int]
     chosen: list[Chosen] = field(default_factory=list)
     accepted: int = 0  # of the draft
+    draw: Draw | None = None  # under way, while the state is `late`
+    logits: torch.Tensor | None = None  # a copy of its rows, once it has been late with a draft
 
 
 class Lookahead:
@@ -39,57 +41,67 @@ class Lookahead:
         self.forced_tokens = 0
 
     def run(self, logits: torch.Tensor, requests: Sequence[RequestStep]) -> None:
-        """Fills in `chosen` and `accepted`. Round n takes the requests whose drafts have held so far."""
+        """Fills in `chosen` and `accepted`, up to where a request is late.
+
+        Round n takes the requests whose drafts have held so far.
+        """
         while requests:
             ahead = [
-                (request, [request.state, *([] if logits.is_cpu else _futures(request))])
+                (request, [Draw(request.state, self._extend), *([] if logits.is_cpu else _futures(request))])
                 for request in requests
             ]
-            rows = [
-                request.row + request.accepted + n for request, states in ahead for n in range(len(states))
-            ]
-            picks = iter(self._chooser(take_rows(logits, rows), [c for _, states in ahead for c in states]))
-            requests = [
-                request
-                for request, states in ahead
-                if self._take(request, [(c, next(picks)) for c in states])
-            ]
+            rows = [request.row + request.accepted + n for request, draws in ahead for n in range(len(draws))]
+            self._chooser.run(take_rows(logits, rows), [draw for _, draws in ahead for draw in draws])
+            requests = []
+            for request, draws in ahead:
+                if self._take(request, draws):
+                    requests.append(request)
+                elif request.state.late and request.draft and request.logits is None:
+                    own = logits[request.row : request.row + 1 + len(request.draft)]
+                    request.logits, request.row = own.clone(), 0
 
-    def _take(self, request: RequestStep, picks: Sequence[tuple[SamplingState, Chosen | None]]) -> bool:
-        """The pick for the request's own state, then those for its futures as far as they come true."""
-        for state, chosen in picks:
-            if state is not request.state:
-                request.state.error = state.error
-                chosen = chosen and advance(request.state, chosen)
-            if not self._goes_on(request, chosen):
+    def resume(self, requests: Sequence[RequestStep]) -> None:
+        """The same, from where they were late, once those jobs have ended."""
+        draws = [request.draw for request in requests if request.draw]
+        self._chooser.resume(draws)
+        for request, draw in zip(requests, draws, strict=True):
+            if self._take(request, [draw]):
+                assert request.logits is not None
+                self.run(request.logits, [request])
+
+    def _take(self, request: RequestStep, draws: Sequence[Draw]) -> bool:
+        """The draw for the request's own state, then those for its futures as far as they come true."""
+        if request.state.late:
+            request.draw = draws[0]
+            return False
+        for draw in draws:
+            if draw.state is not request.state:
+                request.state.error = draw.state.error
+                draw.chosen = [advance(request.state, chosen) for chosen in draw.chosen]
+            if not self._goes_on(request, draw.chosen):
                 return False
         return True
 
-    def _goes_on(self, request: RequestStep, chosen: Chosen | None) -> bool:
-        if chosen is None:
+    def _goes_on(self, request: RequestStep, new: list[Chosen]) -> bool:
+        state = request.state
+        request.chosen += new  # even before an error, as they may complete a stop string
+        if state.error or (state.guide and new[0].token in self._chooser.eos):
             return False
-        state, new = request.state, [chosen]
-        if state.guide:
-            if chosen.token in self._chooser.eos:
-                request.chosen += new
-                return False
-            try:
-                new += self._jump(state)
-                if new[-1].complete and self._jumps(state) and state.left and self._chooser.must_end(state):
-                    new.append(_force(state, self._chooser.eos[0]))
-                elif new[-1].complete and not state.left:
-                    new[-1] = self._at_the_budget(state, new[-1])
-            except Exception as error:
-                state.fail_in_grammar(error)
-                request.chosen += new  # which may complete a stop string
-                return False
-        request.chosen += new
         self.forced_tokens += len(new) - 1
         for each in new:
             if request.draft[request.accepted : request.accepted + 1] != [each.token]:
                 return False
             request.accepted += 1
         return state.left > 0
+
+    def _extend(self, state: SamplingState, new: list[Chosen]) -> None:
+        if new[0].token in self._chooser.eos:
+            return
+        new += self._jump(state)
+        if new[-1].complete and self._jumps(state) and state.left and self._chooser.must_end(state):
+            new.append(_force(state, self._chooser.eos[0]))
+        elif new[-1].complete and not state.left:
+            new[-1] = self._at_the_budget(state, new[-1])
 
     def _at_the_budget(self, state: SamplingState, last: Chosen) -> Chosen:
         """A valid text that could have gone on is no whole answer: 487 may be the start of 4870."""
@@ -120,16 +132,14 @@ class Lookahead:
         return jumped
 
 
-def _futures(request: RequestStep) -> list[SamplingState]:
-    """The state after each token of its draft. Each round waits for a GPU, and with these one is enough.
+def _futures(request: RequestStep) -> list[Draw]:
+    """For the state after each token of its draft. Each round waits for a GPU, and with these one is enough.
 
-    Under a grammar the next mask is known only once a token has been taken.
+    Under a grammar the next mask is known only once a token has been taken, and a warper has state too.
     """
-    return (
-        []
-        if request.state.guide
-        else [request.state.after(request.draft[: n + 1]) for n in range(len(request.draft))]
-    )
+    if request.state.guide or request.state.warpers:
+        return []
+    return [Draw(request.state.after(request.draft[: n + 1])) for n in range(len(request.draft))]
 
 
 def _force(state: SamplingState, token: int) -> Chosen:

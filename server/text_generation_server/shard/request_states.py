@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 from text_generation_server.sampling.state import SamplingState
@@ -12,9 +12,10 @@ _EARLY_RELEASES = 4096
 
 
 class RequestStates:
-    """Each state that is added has its warpers closed once, even if its request has already ended."""
+    """Each state that is added is given to `end` once, even if its request has already ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, end: Callable[[SamplingState], None]) -> None:
+        self._end = end
         self._lock = threading.Lock()
         self._states: dict[int, SamplingState] = {}
         self._released_early: deque[int] = deque(maxlen=_EARLY_RELEASES)
@@ -29,7 +30,7 @@ class RequestStates:
             if not (gone.done() or self._closed or request in self._released_early):
                 self._states[request] = state
                 return
-        _close_warpers(state)
+        self._end(state)
 
     def release(self, requests: Iterable[int]) -> None:
         for request in requests:
@@ -37,15 +38,10 @@ class RequestStates:
                 if (state := self._states.pop(request, None)) is None:
                     self._released_early.append(request)
                     continue
-            _close_warpers(state)
+            self._end(state)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             requests = list(self._states)
         self.release(requests)
-
-
-def _close_warpers(state: SamplingState) -> None:
-    for warper in state.warpers:
-        warper.close()

@@ -2,7 +2,9 @@
 
 import threading
 import time
-from concurrent.futures import Future
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,13 +14,15 @@ from text_generation_proto import generate_pb2 as pb
 from text_generation_server.drafting.drafter import Drafter
 from text_generation_server.grammar.internal import CompilerPool
 from text_generation_server.sampling.guides.build import build_guide
+from text_generation_server.sampling.lanes import Lanes
 from text_generation_server.sampling.ops import GREEDY, LogitOps
 from text_generation_server.sampling.state import SamplingState
 from text_generation_server.shard.lookahead import Lookahead, RequestStep
 from text_generation_server.shard.request_states import RequestStates
-from text_generation_server.utils.logits_process import heeding_guide
 from text_generation_server.utils.tokens import Chosen, HeterogeneousNextTokenChooser
 from text_generation_server.warpers.registry import Registry
+
+_IDLE_SECONDS = 0.01  # for which an empty step waits for a late request, and so a newcomer for that step
 
 
 class Sampler:
@@ -30,6 +34,8 @@ class Sampler:
         lookahead: Lookahead,
         drafter: Drafter,
         warpers: Registry,
+        lanes: Lanes,
+        on_cpu: bool = True,
     ) -> None:
         self.warpers = warpers
         self._ops = ops
@@ -37,8 +43,10 @@ class Sampler:
         self._chooser = chooser
         self._lookahead = lookahead
         self._drafter = drafter
-        self._draft_seconds = 0.0
-        self._states = RequestStates()
+        self._draft_seconds, self._sat_out = 0.0, 0
+        self._lanes, self._on_cpu = lanes, on_cpu
+        self._states = RequestStates(lanes.leave)
+        self._late: dict[int, RequestStep] = {}  # those that an earlier step has not answered
         self._choosing = threading.Lock()
         self._going_on: list[SamplingState] = []  # after the last step
 
@@ -47,6 +55,11 @@ class Sampler:
 
         Raises GrammarError, WarperError or CancelledError.
         """
+        if request.HasField("structure") or request.warpers or self.warpers.defaults:
+            return self._lanes.set_up(partial(self._prepare, request, gone))
+        return self._prepare(request, gone)
+
+    def _prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> float:
         guide, start = None, time.perf_counter()
         if request.HasField("structure"):
             guide = build_guide(
@@ -59,23 +72,38 @@ class Sampler:
         warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
         state = SamplingState(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
         state.replay = list(request.replay)
-        state.cache_scope = request.cache_scope
+        state.cache_scope, state.group = request.cache_scope, request.group
         self._drafter.start(state)
+        self._lanes.join(state)
         self._states.add(request.id, state, gone)
         return seconds
 
-    def narrow(self, step: pb.Step, needed: NDArray[np.bool_]) -> None:
-        """Says which groups of 64 logits the step's rows need: under a tight mask, few."""
-        row = 0
+    def begin(self, step: pb.Step, needed: NDArray[np.bool_] | None) -> None:
+        """Works on the step's masks: beside a GPU's forward pass, and before one that needs all cores.
+
+        In `needed`, it says which groups of 64 logits the rows need: under a tight mask, few.
+        """
         with self._choosing:
-            for piece in step.slices:
-                rows = len(piece.scored) + (piece.drafted + 1 if piece.choose else 0)
-                needed[row : row + rows] = True
-                state = self._states[piece.id] if piece.choose else None
-                if state and (bitmask := self._chooser.mask(state)) is not None and not heeding_guide(state):
-                    groups = len(bitmask) // 2
-                    needed[row + len(piece.scored), :groups] = bitmask[: 2 * groups].view(np.int64) != 0
-                row += rows
+            self._lanes.waited = 0
+            if self._on_cpu:
+                self._lanes.wait()
+            states = (self._states[piece.id] for piece in step.slices)
+            self._lanes.start(self._chooser.grammar.mask_jobs(states))
+            if self._on_cpu:
+                self._lanes.wait()
+            if needed is not None:
+                self._narrow(step, needed)
+
+    def _narrow(self, step: pb.Step, needed: NDArray[np.bool_]) -> None:
+        row = 0
+        for piece in step.slices:
+            rows = len(piece.scored) + (piece.drafted + 1 if piece.choose else 0)
+            needed[row : row + rows] = True
+            state = self._states[piece.id]
+            if piece.choose and state.masked and (bitmask := state.bitmask) is not None and not state.ranks:
+                groups = len(bitmask) // 2
+                needed[row + len(piece.scored), :groups] = bitmask[: 2 * groups].view(np.int64) != 0
+            row += rows
 
     def choose(self, step: pb.Step, logits: torch.Tensor, start: float) -> pb.StepResult:
         """`logits` are in the order that `ModelRunner.run` gives them. The step began at `start`."""
@@ -84,56 +112,81 @@ class Sampler:
 
     def _choose(self, step: pb.Step, logits: torch.Tensor, start: float) -> pb.StepResult:
         result = pb.StepResult()
-        requests: list[RequestStep] = []
-        outputs: list[pb.Generation] = []
+        requests: dict[int, RequestStep] = {}
+        outputs: dict[int, pb.Generation] = {}
         row = 0
         for piece in step.slices:
-            output = result.generations.add(id=piece.id)
+            output = outputs[piece.id] = result.generations.add(id=piece.id)
             if piece.scored:
                 output.scored.extend(self._score(piece, logits, range(row, row := row + len(piece.scored))))
                 output.prompt_position = piece.start + 1
             if piece.choose:
                 draft = piece.tokens[-piece.drafted :] if piece.drafted else []
-                requests.append(RequestStep(self._states[piece.id], row, draft))
-                outputs.append(output)
+                requests[piece.id] = RequestStep(self._states[piece.id], row, draft)
                 row += 1 + len(draft)
 
-        self._states.release(step.released)
-        self._drafter.release(step.released)
-        self._lookahead.run(logits, requests)
+        self._release(step.released)
+        self._lookahead.run(logits, list(requests.values()))
+        requests |= self._resume(0 if step.slices else _IDLE_SECONDS)
         going_on: dict[int, SamplingState] = {}
         rows = sum(len(piece.tokens) for piece in step.slices if not piece.choose)  # those prompts go on too
-        for request, output in zip(requests, outputs, strict=True):
+        for number, request in requests.items():
+            if request.state.late:
+                self._late[number] = request
+                continue
+            if number not in outputs:
+                outputs[number] = result.generations.add(id=number)
+            output = outputs[number]
             output.tokens.extend(map(_token, request.chosen))
             output.accepted = request.accepted
             if request.state.error:
                 output.error = request.state.error
             elif request.state.left:
-                going_on[output.id] = request.state
+                going_on[number] = request.state
                 rows += max(len(request.chosen) - request.accepted, 1)
         self._going_on = list(going_on.values())
-        self._drafter.record(step, (chosen_at := time.perf_counter()) - start)
-        if drafts := self._drafter.draft(going_on, rows):
-            for output in outputs:
-                output.draft.extend(drafts.get(output.id, ()))
+        seconds = (chosen_at := time.perf_counter()) - start
+        self._drafter.record(step, seconds)
+        self._lanes.earn(seconds - self._lanes.waited if step.slices else 0)
+        for number, draft in self._drafter.draft(going_on, rows).items():
+            outputs[number].draft.extend(draft)
         self._draft_seconds += time.perf_counter() - chosen_at
         totals, grammar = result.totals, self._chooser.grammar
         totals.masks, totals.mask_seconds = grammar.masks, grammar.seconds
+        totals.sat_out = self._sat_out = self._sat_out + len(self._late) * bool(step.slices)
         totals.forced_tokens = self._lookahead.forced_tokens
         totals.draft_seconds = self._draft_seconds
         totals.warper_seconds.update(self.warpers.seconds())
         return result
 
     def anticipate(self) -> None:
-        """Computes the next step's masks, for which there is time while the router puts that together."""
-        for state in self._going_on:
-            self._chooser.mask(state)
+        """Starts on the next step's masks, for which there is time while the router puts that together."""
+        with self._choosing:
+            self._lanes.start(self._chooser.grammar.mask_jobs(self._going_on))
 
     def close(self) -> None:
         """For the end of the process: no step chooses a token after this."""
         self._choosing.acquire()
         self._states.close()
+        self._lanes.close()
         self._compilers.close()
+
+    def _release(self, requests: Sequence[int]) -> None:
+        self._states.release(requests)
+        self._drafter.release(requests)
+        for request in requests:
+            self._late.pop(request, None)
+
+    def _resume(self, patience: float) -> dict[int, RequestStep]:
+        """Goes on with the late requests whose jobs have ended."""
+        self._lanes.end_hung()
+        if not self._late:
+            return {}
+        jobs = {number: job for number, request in self._late.items() if (job := request.state.late)}
+        ended = wait(jobs.values(), patience, FIRST_COMPLETED).done
+        ready = {number: self._late.pop(number) for number, job in jobs.items() if job in ended}
+        self._lookahead.resume(list(ready.values()))
+        return ready
 
     def _score(self, piece: pb.Slice, logits: torch.Tensor, rows: range) -> list[pb.Token]:
         """Prompt tokens under the model's own distribution."""

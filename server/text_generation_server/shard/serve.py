@@ -17,7 +17,7 @@ _GRACE_SECONDS = 1  # for the launcher, which usually knows better why the strea
 
 
 def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
-    sys.setswitchinterval(0.0005)  # how long a step may wait for the GIL while a request is prepared
+    sys.setswitchinterval(0.0002)  # how long a step may wait for the GIL, which a slow request's job has
     gc.freeze()  # spares each full collection the million objects that the imports made
     gc.enable()
     service = load_shard(settings)

@@ -94,8 +94,8 @@ class ShardService(ShardServicer):
         for step in request_iterator:
             try:
                 self.stepping, start = True, time.perf_counter()
-                if self._sampler and self._runner.needed is not None:
-                    self._sampler.narrow(step, self._runner.needed)
+                if self._sampler:
+                    self._sampler.begin(step, self._runner.needed)
                 logits = self._runner.run(step)
                 if self._sampler:
                     result = self._sampler.choose(step, logits, start)

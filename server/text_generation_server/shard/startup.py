@@ -34,6 +34,7 @@ from text_generation_server.models.multimodal import has_vision, why_no_images
 from text_generation_server.models.plan import plan_model
 from text_generation_server.models.tokenizer import load_tokenizer
 from text_generation_server.models.vision.encoder import ImageEncoder
+from text_generation_server.sampling.lanes import Lanes
 from text_generation_server.sampling.ops import LogitOps, NativeOps
 from text_generation_server.sampling.torch_ops import TorchOps
 from text_generation_server.shard.lookahead import Lookahead
@@ -130,12 +131,13 @@ def _sampler(
     compilers = CompilerPool(vocabulary, _grammar_limits(settings))
     warpers = Registry(tokenizer, settings.warper, settings.enable_warpers, settings.default_warper)
     suppressed = suppressed_tokens(config.folder, vocabulary.size)
+    lanes = Lanes(settings.step_timeout)
     chooser = HeterogeneousNextTokenChooser(
-        ops, vocabulary, settings.watermark_gamma, settings.watermark_delta, suppressed
+        ops, vocabulary, settings.watermark_gamma, settings.watermark_delta, suppressed, lanes
     )
     lookahead = Lookahead(chooser, not settings.disable_jump_forward)
     drafter = load_drafter(settings, config, backend, runtime, vocabulary, chooser)
-    return Sampler(ops, compilers, chooser, lookahead, drafter, warpers)
+    return Sampler(ops, compilers, chooser, lookahead, drafter, warpers, lanes, on_cpu=not backend.gpu)
 
 
 def _vision(

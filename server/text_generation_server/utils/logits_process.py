@@ -4,11 +4,14 @@ Each is called with the step's sampling states and their scores, float32 [rows, 
 scores in place. A stage keeps nothing between steps and leaves rows that don't use it untouched, so
 a row's result never depends on its neighbours. The scores may be on any device, and no stage waits for it
 except where a guide heeds the best token: what depends on a request's tokens is worked out on the CPU.
+
+A stage that calls a guide or a warper does so in jobs. If one of those is late, the stage is called again
+with that row once the job has ended, and takes up the result from the state.
 """
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +20,7 @@ from numpy.typing import NDArray
 
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.host_to_device import upload
-from text_generation_server.sampling.guides.guide import Guide
+from text_generation_server.sampling.jobs import Executor, Job
 from text_generation_server.sampling.ops import GREEDY, LogitOps, Warp
 from text_generation_server.sampling.state import SamplingState
 
@@ -123,8 +126,8 @@ class SuppressTokensLogitsProcessor:
 class HeterogeneousGrammarLogitProcessor:
     """Removes the tokens that a request's grammar forbids, and EOS before `min_new_tokens`."""
 
-    def __init__(self, ops: LogitOps, vocabulary: Vocabulary) -> None:
-        self._ops = ops
+    def __init__(self, ops: LogitOps, vocabulary: Vocabulary, executor: Executor) -> None:
+        self._ops, self._executor = ops, executor
         self.masks, self.seconds = 0, 0.0
         allowed = np.zeros(-(-vocabulary.size // 32) * 32, bool)
         allowed[: vocabulary.size] = True
@@ -132,35 +135,47 @@ class HeterogeneousGrammarLogitProcessor:
         self._all_but_eos = np.packbits(allowed, bitorder="little").view(np.int32)
 
     def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
-        bitmasks = {row: bits for row, state in enumerate(states) if (bits := self.mask(state)) is not None}
-        if heeding := {row: guide for row in bitmasks if (guide := heeding_guide(states[row]))}:
-            top_n = [0 if guide.ranks == 1 else guide.ranks for guide in heeding.values()]
-            picks = self._ops.pick(scores, list(heeding), [GREEDY] * len(heeding), top_n)
-            for (row, guide), (best, _, ranking, _) in zip(heeding.items(), picks, strict=True):
-                guide.heed_ranking(ranking or [best], bitmasks[row])
-        if bitmasks:
-            self._ops.mask(scores, list(bitmasks), np.array(list(bitmasks.values())))
+        self._executor.run(self.mask_jobs(states))
+        rows = [row for row, state in enumerate(states) if _ready(state) and self.mask(state) is not None]
+        if heeding := [row for row in rows if states[row].ranks]:
+            self._heed([states[row] for row in heeding], scores, heeding)
+            rows = [row for row in rows if _ready(states[row])]
+        if rows:
+            self._ops.mask(scores, rows, np.array([states[row].bitmask for row in rows]))
+
+    def mask_jobs(self, states: Iterable[SamplingState]) -> list[Job]:
+        unmasked = (state for state in states if state.guide and not state.masked)
+        return [Job(functools.partial(self.mask, state), [state]) for state in unmasked]
 
     def mask(self, state: SamplingState) -> NDArray[np.int32] | None:
         """Of the request's next token; None if any may come. It is worked out when first asked for."""
         if not state.masked:
-            state.masked, state.bitmask = True, None
+            state.bitmask, state.ranks = None, 0
             if state.guide or too_early(state):
                 bitmask, start = np.empty_like(self._all_but_eos), time.perf_counter()
                 state.bitmask = bitmask if self._fill(state, bitmask) else None
                 self.masks, self.seconds = self.masks + 1, self.seconds + time.perf_counter() - start
+            state.masked = True  # last, as the step looks at this while the job runs
         return state.bitmask
 
     def must_end(self, state: SamplingState) -> bool:
         return (bitmask := self.mask(state)) is not None and not (bitmask & self._all_but_eos).any()
 
+    def _heed(self, states: Sequence[SamplingState], scores: torch.Tensor, rows: Sequence[int]) -> None:
+        top_n = [0 if state.ranks == 1 else state.ranks for state in states]
+        picks, jobs = self._ops.pick(scores, rows, [GREEDY] * len(rows), top_n), []
+        for state, (best, _, ranking, _) in zip(states, picks, strict=True):
+            assert state.guide and state.bitmask is not None
+            state.ranks = 0
+            heed = functools.partial(state.guide.heed_ranking, ranking or [best], state.bitmask)
+            jobs.append(Job(heed, [state]))
+        self._executor.run(jobs)
+
     def _fill(self, state: SamplingState, bitmask: NDArray[np.int32]) -> bool:
-        try:
-            masked = bool(state.guide and state.guide.fill(bitmask))
-        except Exception as error:
-            state.fail_in_grammar(error)
-            return False
-        if not too_early(state):
+        guide = state.guide
+        masked = bool(guide and guide.fill(bitmask))
+        if not too_early(state):  # or it asks for more, whatever the model likes best
+            state.ranks = guide.ranks if guide and masked and guide.heeds() else 0
             return masked
         if not masked:
             bitmask[:] = self._all_but_eos
@@ -169,9 +184,8 @@ class HeterogeneousGrammarLogitProcessor:
         return True
 
 
-def heeding_guide(state: SamplingState) -> Guide | None:
-    """The guide, if it must see the best of all logits. `min_new_tokens` asks for more whatever that is."""
-    return state.guide if state.guide and state.guide.heeds() and not too_early(state) else None
+def _ready(state: SamplingState) -> bool:
+    return not (state.late or state.error)
 
 
 def too_early(state: SamplingState) -> bool:

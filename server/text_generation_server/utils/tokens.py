@@ -1,14 +1,19 @@
 """Picks the next token of every request in a step."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import torch
 
+from text_generation_proto.generate_pb2 import Sampling
 from text_generation_server.grammar import Vocabulary
 from text_generation_server.host_to_device import upload
 from text_generation_server.sampling.guides.guide import Guide
+from text_generation_server.sampling.jobs import Executor, Job
 from text_generation_server.sampling.ops import GREEDY, LogitOps
 from text_generation_server.sampling.state import SamplingState
 from text_generation_server.sampling.steering import keep_fitting
@@ -29,6 +34,19 @@ class Chosen(NamedTuple):
     forced: bool = False  # no other text was allowed; worked out only for `Sampling.mark_forced`
 
 
+@dataclass(slots=True)
+class Draw:
+    """The choice of one request's next token. If the request is late, this is where it goes on from."""
+
+    state: SamplingState
+    # Under a guide, may add to `chosen` once that has its first token. It runs in the same job.
+    extend: Callable[[SamplingState, list[Chosen]], None] | None = None
+    chosen: list[Chosen] = field(default_factory=list)  # empty if the request fails
+    stage: int = 0  # the first that it has not passed
+    scores: torch.Tensor | None = None  # a copy of its row: as that stage gets it, or to steer with
+    misfit: Chosen | None = None  # a pick that leaves no room to finish
+
+
 class HeterogeneousNextTokenChooser:
     """Requests with any mix of settings and grammars share a call; each brings its `SamplingState`."""
 
@@ -39,10 +57,13 @@ class HeterogeneousNextTokenChooser:
         watermark_gamma: float,
         watermark_delta: float,
         suppressed: Sequence[int] = (),
+        executor: Executor | None = None,
     ) -> None:
         self._ops = ops
+        self.executor = executor = executor or Executor()
+        self._nobody = SamplingState([0], Sampling())  # stands in a late request's row
         self.eos = vocabulary.eos_token_ids
-        self.grammar = grammar = stages.HeterogeneousGrammarLogitProcessor(ops, vocabulary)
+        self.grammar = grammar = stages.HeterogeneousGrammarLogitProcessor(ops, vocabulary, executor)
         self.mask, self.must_end = grammar.mask, grammar.must_end
         # The grammar comes before the stages that truncate, or they could leave no legal token.
         self._stages: list[stages.Stage] = [
@@ -52,7 +73,7 @@ class HeterogeneousNextTokenChooser:
             stages.HeterogeneousLogitBiasProcessor(),
             *([stages.SuppressTokensLogitsProcessor(suppressed)] if suppressed else []),
             grammar,
-            HeterogeneousProcessorWrapper(ops),
+            HeterogeneousProcessorWrapper(ops, executor),
         ]
         self._shaping: list[stages.Stage] = [
             stages.HeterogeneousTemperatureLogitsWarper(ops),
@@ -63,34 +84,73 @@ class HeterogeneousNextTokenChooser:
         ]
 
     def __call__(self, scores: torch.Tensor, states: Sequence[SamplingState]) -> list[Chosen | None]:
-        """Edits `scores` [rows, vocabulary] and advances the states. One that fails gets None."""
-        for stage in self._stages:
+        """Edits `scores` [rows, vocabulary] and advances the states. One that fails or is late gets None."""
+        self.run(scores, draws := [Draw(state) for state in states])
+        return [draw.chosen[0] if draw.chosen and not draw.state.late else None for draw in draws]
+
+    def run(self, scores: torch.Tensor, draws: Sequence[Draw]) -> None:
+        """The same for draws that are at one stage. A late one keeps what it needs of `scores`."""
+        states, first = [draw.state for draw in draws], draws[0].stage
+        live = dict(enumerate(draws))
+        for number, stage in enumerate(self._stages[first:], first):
             stage(states, scores)
-        # Steering starts over from here, as truncation may remove every token that fits.
-        unshaped = [
-            scores[row].clone() if state.guide and state.guide.steers and state.sampling.sample else None
-            for row, state in enumerate(states)
-        ]
-        results: list[Chosen | None] = []
-        for row, (state, chosen) in enumerate(zip(states, self._pick(scores, states), strict=True)):
-            if chosen.token < 0:
-                state.fail("no token can be chosen: the logits hold NaN, or every token is forbidden")
-            try:
-                if state.guide and not state.error and not state.guide.fits(chosen.token):
-                    saved = unshaped[row]
-                    chosen = (
-                        self._steer(state, state.guide, scores[row] if saved is None else saved) or chosen
-                    )
-                if state.guide and state.sampling.mark_forced and not state.error:
-                    forced = self.must_end(state) or state.guide.demands(chosen.token)
-                    chosen = chosen._replace(forced=forced)
-                if state.replay and not state.error:
-                    chosen = _as_replayed(state, chosen)
-                results.append(None if state.error else advance(state, chosen))
-            except Exception as error:
-                state.fail_in_grammar(error)
-                results.append(None)
-        return results
+            for row in [row for row, state in enumerate(states) if state.late]:
+                draw, states[row] = live.pop(row), self._nobody
+                draw.stage, draw.scores = number, scores[row].clone()
+        for row, draw in live.items():
+            # Steering starts over from here, as truncation may remove every token that fits.
+            steers = draw.state.guide and draw.state.guide.steers and draw.state.sampling.sample
+            draw.stage, draw.scores = len(self._stages), scores[row].clone() if steers else None
+
+        picks, jobs = self._pick(scores, states), []
+        for row, draw in live.items():
+            if picks[row].token < 0:
+                draw.state.fail("no token can be chosen: the logits hold NaN, or every token is forbidden")
+            elif draw.state.guide:
+                jobs.append(Job(partial(self._check, draw, picks[row]), [draw.state]))
+            elif not draw.state.error:
+                self._accept(draw, picks[row])
+        self.executor.run(jobs)
+        for row, draw in live.items():
+            if (draw.state.late or draw.misfit) and draw.scores is None:
+                draw.scores = scores[row].clone()
+        self._steer_misfits(live.values())
+
+    def resume(self, draws: Iterable[Draw]) -> None:
+        """Goes on with draws whose late jobs have ended. They may be late again."""
+        by_stage: defaultdict[int, list[Draw]] = defaultdict(list)
+        for draw in draws:
+            draw.state.late = None
+            by_stage[draw.stage].append(draw)
+        self._steer_misfits(by_stage.pop(len(self._stages), ()))
+        for some in by_stage.values():
+            self.run(torch.stack([draw.scores for draw in some if draw.scores is not None]), some)
+
+    def _check(self, draw: Draw, pick: Chosen) -> None:
+        if draw.state.guide and not draw.state.guide.fits(pick.token):
+            draw.misfit = pick
+        else:
+            self._accept(draw, pick)
+
+    def _steer_misfits(self, draws: Iterable[Draw]) -> None:
+        misfits = [draw for draw in draws if not draw.state.late and draw.misfit]
+        self.executor.run([Job(partial(self._accept_steered, draw), [draw.state]) for draw in misfits])
+
+    def _accept_steered(self, draw: Draw) -> None:
+        pick, draw.misfit = draw.misfit, None
+        assert pick and draw.state.guide and draw.scores is not None
+        self._accept(draw, self._steer(draw.state, draw.state.guide, draw.scores) or pick)
+
+    def _accept(self, draw: Draw, chosen: Chosen) -> None:
+        state = draw.state
+        if state.guide and state.sampling.mark_forced:
+            chosen = chosen._replace(forced=self.must_end(state) or state.guide.demands(chosen.token))
+        if state.replay:
+            chosen = _as_replayed(state, chosen)
+        if not state.error:
+            draw.chosen.append(advance(state, chosen))
+            if state.guide and draw.extend:
+                draw.extend(state, draw.chosen)
 
     def _pick(self, scores: torch.Tensor, states: Sequence[SamplingState]) -> list[Chosen]:
         for stage in self._shaping:

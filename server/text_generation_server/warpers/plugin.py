@@ -81,6 +81,7 @@ class Warper:
         self.on_device = getattr(type(instance), "on_device", False) is True
         # Warpers with equal keys are called together.
         self.batch_key = (plugin, type(instance)) if self.batched else self
+        self.apart = False  # from other HTTP requests' warpers, once a call that it was in has been slow
 
     def close(self) -> None:
         with suppress(WarperError), self.plugin.running():  # the request is over, so it is only logged

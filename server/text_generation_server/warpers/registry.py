@@ -27,7 +27,7 @@ class Registry:
     ) -> None:
         """`extra` pairs names with "module:attribute". Those and `defaults` are enabled in any case."""
         self._tokenizer = tokenizer
-        self._defaults = defaults
+        self.defaults = defaults
         found: defaultdict[str, list[EntryPoint]] = defaultdict(list)
         for entry in (*entry_points(group=GROUP), *(EntryPoint(name, path, GROUP) for name, path in extra)):
             found[entry.name].append(entry)
@@ -48,7 +48,7 @@ class Registry:
         """The default warpers, then those of `calls`. The caller must close them."""
         built: list[Warper] = []
         try:
-            for name, params in (*self._defaults, *calls):
+            for name, params in (*self.defaults, *calls):
                 if name not in self._plugins:
                     raise WarperError(f"there is no warper {name!r}; available: {_listed(self._plugins)}")
                 built.append(self._plugins[name].build(params, self._tokenizer))
@@ -68,7 +68,7 @@ class Registry:
                 name=name,
                 description=plugin.description,
                 parameters=json.dumps(plugin.parameters.schema),
-                every_request=any(name == default for default, _ in self._defaults),
+                every_request=any(name == default for default, _ in self.defaults),
                 calls=plugin.calls,
                 seconds=plugin.seconds,
             )
