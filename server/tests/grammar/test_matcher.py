@@ -154,3 +154,38 @@ def test_a_work_limit_raises_and_spares_other_requests(monkeypatch):
     assert not greedy.is_terminated()
     assert modest.accept_tokens([*b"zz", EOS])
     assert grammar.matcher().accept_tokens([*b"yz", EOS])
+
+
+def test_a_mask_after_a_rollback_is_not_the_one_before_it():
+    """Both texts have as many lexemes, and end inside the same one."""
+    matcher = build("ebnf", 'root ::= "(" root ")" | "[" root "]" | "x"+').matcher()
+    assert matcher.accept_tokens(b"((x") and ord(")") in allowed(matcher)
+    matcher.rollback(3)
+    assert matcher.accept_tokens(b"[[x") and allowed(matcher) == [*b"]x"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_copies_that_share_a_parser_stay_independent(seed):
+    grammar, rng = build("ebnf", 'root ::= ("(" root ")" | "[" root "]" | "x"+ ",")*'), random.Random(seed)
+    walkers = [(grammar.matcher(), [])]
+    for _ in range(400):
+        matcher, history = rng.choice(walkers[-4:])
+        if rng.random() < 0.1:
+            walkers.append((matcher.copy(), history.copy()))
+        elif rng.random() < 0.1:
+            matcher.rollback(count := rng.randint(0, min(len(history), 3)))
+            del history[len(history) - count :]
+        fresh = grammar.matcher()
+        mask = allowed(matcher)
+        assert fresh.accept_tokens(history) and mask == allowed(fresh)
+        history.append(rng.choice([token for token in mask if token not in BYTES.eos_token_ids]))
+        assert matcher.accept_tokens(history[-1:])
+        assert matcher.forced_tokens() == (fresh.accept_tokens(history[-1:]) and fresh.forced_tokens())
+
+
+def test_looking_ahead_copies_no_parser():
+    matcher = build("json", {"type": "array", "items": PERSON}).matcher()
+    assert matcher.accept_tokens(b"[" + b'{"first name": "Ada", "age": 36}, ' * 30)
+    parser, twin = matcher._cursor._parser, matcher.copy()
+    assert twin.accept_tokens(twin.forced_tokens()) and allowed(twin) != allowed(matcher)
+    assert twin._cursor._parser is matcher._cursor._parser is parser

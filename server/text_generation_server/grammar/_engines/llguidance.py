@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from ctypes import addressof, c_char
 from time import thread_time
 from typing import TypeVar
 
@@ -12,6 +13,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from .._errors import GrammarError
 from .._tokenizer.token_index import Bitmask, TokenIndex
 from .cursor import Cursor
+from .shared_parser import SharedParser
+from .trail import NO_TRAIL, extended, route, shortened
 
 _T = TypeVar("_T")
 
@@ -182,17 +185,19 @@ class _Program:
 
 
 class _EarleyCursor:
-    __slots__ = ("_history", "_lexer", "_parser", "_program")
+    __slots__ = ("_complete", "_lexer", "_parser", "_program", "_trail")
 
     def __init__(self, program: _Program) -> None:
         self._program = program
-        self._history: list[int] = []
+        self._trail = NO_TRAIL  # of tokens
+        self._complete: bool | None = None
         self._replay()
 
     def fill(self, row: Bitmask) -> None:
         start = thread_time()
         try:
-            self._run(LLMatcher.unsafe_compute_mask_ptr, row.ctypes.data, row.nbytes)
+            address = addressof(c_char.from_buffer(row))
+            self._run(LLMatcher.unsafe_compute_mask_ptr, address, row.nbytes, masking=True)
             if (seconds := thread_time() - start) > _QUICK_MASK:
                 self._program.note_slow_mask(seconds - _QUICK_MASK)
                 if seconds > _MAX_MASK_SECONDS:
@@ -207,25 +212,25 @@ class _EarleyCursor:
         ahead = self.copy()
         for start in range(0, len(tokens), _TOKENS_PER_MASK):
             run = tokens[start : start + _TOKENS_PER_MASK]
-            ahead._run(LLMatcher.compute_bitmask)
+            ahead._run(LLMatcher.compute_bitmask, masking=True)
             if (valid := ahead.count_valid(run)) < len(run):
                 return start + valid
             ahead.advance(run)
         return len(tokens)
 
     def advance(self, tokens: list[int]) -> None:
-        self._run(LLMatcher.consume_tokens, tokens)
-        self._history += tokens
+        before, self._trail = self._trail, extended(self._trail, tokens)
+        try:
+            self._complete = self._run(LLMatcher.is_accepting)
+        except GrammarError:
+            self._trail = before
+            raise
 
     def retreat(self, count: int) -> None:
-        del self._history[len(self._history) - count :]
-        with self._lexer.lock:
-            done = not self._lexer.spent and self._parser.rollback(count)
-        if not done:
-            self._replay()
+        self._trail, self._complete = shortened(self._trail, count), None
 
     def is_complete(self) -> bool:
-        return self._run(LLMatcher.is_accepting)
+        return self._run(LLMatcher.is_accepting) if self._complete is None else self._complete
 
     def forced_bytes(self) -> bytes:
         return self._run(LLMatcher.compute_ff_bytes)
@@ -233,10 +238,10 @@ class _EarleyCursor:
     def copy(self) -> "_EarleyCursor":
         twin = _EarleyCursor.__new__(_EarleyCursor)
         twin._program, twin._lexer = self._program, self._lexer
-        twin._parser, twin._history = self._parser.deep_copy(), self._history.copy()
+        twin._parser, twin._trail, twin._complete = self._parser, self._trail, self._complete
         return twin
 
-    def _run(self, method: Callable[..., _T], *arguments: object) -> _T:
+    def _run(self, method: Callable[..., _T], *arguments: object, masking: bool = False) -> _T:
         """Call the parser, which never raises: it answers as if the text could end, and notes an error.
 
         Whoever finds the lexer spent moves to its successor. The call that spent it fails without waiting
@@ -244,29 +249,34 @@ class _EarleyCursor:
         """
         retried = False
         while True:
-            lexer = self._lexer
+            lexer, parser = self._lexer, self._parser
             with lexer.lock:
-                if not lexer.spent:
-                    result = method(self._parser, *arguments)
-                    if not self._parser.is_error():
+                if not (lexer.spent or parser.failed):
+                    if parser.at is not self._trail:
+                        parser = self._parser = parser.moved_to(self._trail)
+                    if masking:
+                        parser.prepare_mask()
+                    result = method(parser.matcher, *arguments)
+                    if not parser.matcher.is_error():
                         return result
-                    error = self._parser.get_error()
+                    error, parser.failed = parser.matcher.get_error(), True
                     if not _PARSER_ONLY.search(error):
                         lexer.spent = True
                         self._program.prepare_successor()
                     if retried or _LEXER_FULL not in error:
-                        raise _failure(self._parser)
+                        raise _failure(parser.matcher)
                     retried = True
             self._replay()
 
     def _replay(self) -> None:
         self._lexer = self._program.lexer()
-        self._parser = self._lexer.start.deep_copy()
-        for count, token in enumerate(self._history, 1):
+        matcher = self._lexer.start.deep_copy()
+        for count, token in enumerate(route(NO_TRAIL, self._trail)[1], 1):
             with self._lexer.lock:
-                self._parser.consume_token(token)
+                matcher.consume_token(token)
                 if count % _TOKENS_PER_MASK == 0:
-                    self._parser.compute_bitmask()
+                    matcher.compute_bitmask()
+        self._parser = SharedParser(matcher, self._trail, self._trail)
 
 
 def _parser(tokenizer: LLTokenizer, source: str, limits: LLParserLimits) -> LLMatcher:

@@ -12,6 +12,7 @@ from .._ir.automaton import Automaton
 from .._ir.expr import Expr, to_regex
 from .._tokenizer.token_index import Bitmask, TokenIndex
 from .cursor import MAX_FORCED_BYTES, Cursor
+from .trail import NO_TRAIL, Trail, extended, shortened
 
 # outlines-core tries every token that it is given in every state, without the GIL, and can't be
 # stopped. These bounds hold that to a few milliseconds.
@@ -48,7 +49,7 @@ def plan_table(expr: Expr, tokens: TokenIndex) -> TablePlan | None:
 
 def build_table(plan: TablePlan, tokens: TokenIndex) -> Callable[[], Cursor]:
     table = _Table(plan, tokens)
-    return lambda: _TableCursor(table, [table.start])
+    return lambda: _TableCursor(table, extended(NO_TRAIL, [table.start]))
 
 
 class _Table:
@@ -96,15 +97,15 @@ class _Table:
 class _TableCursor:
     __slots__ = ("_states", "_table")
 
-    def __init__(self, table: _Table, states: list[int]) -> None:
+    def __init__(self, table: _Table, states: Trail) -> None:
         self._table = table
         self._states = states
 
     def fill(self, row: Bitmask) -> None:
-        row[:] = self._table.mask(self._states[-1])
+        row[:] = self._table.mask(self._states[0])
 
     def count_valid(self, tokens: list[int]) -> int:
-        state = self._states[-1]
+        state = self._states[0]
         for valid, token in enumerate(tokens):
             if (state := self._table.index.get_next_state(state, token)) is None:
                 return valid
@@ -112,16 +113,16 @@ class _TableCursor:
 
     def advance(self, tokens: list[int]) -> None:
         for token in tokens:
-            self._states.append(self._table.index.get_next_state(self._states[-1], token))
+            self._states = extended(self._states, [self._table.index.get_next_state(self._states[0], token)])
 
     def retreat(self, count: int) -> None:
-        del self._states[len(self._states) - count :]
+        self._states = shortened(self._states, count)
 
     def is_complete(self) -> bool:
-        return bool(self._table.index.is_final_state(self._states[-1]))
+        return bool(self._table.index.is_final_state(self._states[0]))
 
     def forced_bytes(self) -> bytes:
-        return self._table.forced_bytes(self._states[-1])
+        return self._table.forced_bytes(self._states[0])
 
     def copy(self) -> Cursor:
-        return _TableCursor(self._table, self._states.copy())
+        return _TableCursor(self._table, self._states)
