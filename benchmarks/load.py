@@ -44,6 +44,11 @@ class Reply:
         return events
 
     @property
+    def answered(self) -> float | None:
+        """When more came than the comments that keep a stream alive. It parses nothing."""
+        return next((moment for moment, data in self.reads if data.strip(b": \n")), None)
+
+    @property
     def arrivals(self) -> list[float]:
         """When chunks came. Events that came in one read are one chunk."""
         return sorted({moment for moment, event in self.events if event.get("choices")})
@@ -172,9 +177,10 @@ class Client:
                 await self._stream(session, replies[-1], payload)
 
         def is_over() -> bool:
-            if first.reads:  # an answer that isn't streamed can't be read in part
-                receiving = first.body["stream"] is False and replies[-1].reads
-                return not receiving and time.perf_counter() > first.reads[0][0] + seconds
+            if first.body["stream"] is False and replies[-1].reads:  # a part of that can't be parsed
+                return bool(replies[-1].ended)
+            if answered := first.answered:
+                return time.perf_counter() > answered + seconds
             return bool(first.ended) or time.perf_counter() > first.sent + patience
 
         async def run() -> None:

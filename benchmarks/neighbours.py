@@ -47,7 +47,7 @@ class Watch:
 
     @property
     def answered(self) -> float | None:
-        return self.neighbours[0].reads[0][0] if self.neighbours[0].reads else None
+        return self.neighbours[0].answered
 
     @property
     def longest_gap(self) -> float:
