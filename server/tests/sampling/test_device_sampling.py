@@ -21,7 +21,7 @@ from text_generation_server.shard.lookahead import Lookahead, RequestStep
 from text_generation_server.shard.sampler import Sampler
 from text_generation_server.warpers import banned_phrases, dry
 from text_generation_server.warpers.plugin import Plugin
-from text_generation_server.warpers.spelling import Spelling
+from text_generation_server.warpers.spelling import SPELLINGS, Spelling
 
 SIZE = 300
 CHOOSER = chooser_for("torch", SIZE)
@@ -113,15 +113,14 @@ def test_steering_waits_twice_more():
     assert turn.chosen[0].steered and waits == 3
 
 
-def test_warpers_wait_once_for_each_place_in_the_list_however_many_requests_have_them(monkeypatch):
+def test_warpers_wait_once_for_each_place_in_the_list_however_many_requests_have_them():
     def bundled():
-        return [dry.Dry(None, multiplier=50), banned_phrases.BannedPhrases(None, ["1", "2"])]
+        return [dry.Dry(tokenizer, multiplier=50), banned_phrases.BannedPhrases(tokenizer, ["1", "2"])]
 
     def theirs():
         return [transformers.NoRepeatNGramLogitsProcessor(2), lambda _, scores: scores.numpy().all() * scores]
 
-    for module in (dry, banned_phrases):
-        monkeypatch.setattr(module, "spelling_of", lambda _: Spelling(vocabulary_of(SIZE)))
+    SPELLINGS[tokenizer := Mock()] = Spelling(vocabulary_of(SIZE).token_bytes, [0])
     for make in (bundled, theirs):
         turns, waits = step(lambda make=make: [warped(*make()), warped(), warped(*make()), warped(*make())])
         assert waits == 3 and not any(turn.state.error for turn in turns)
@@ -151,7 +150,7 @@ def test_scoring_a_prompt_waits_once_or_twice_more(top_n, waits):
             CHOOSER,
             Lookahead(CHOOSER, True),
             Drafter(0, PassCosts(8), measured=False),
-            Mock(build=lambda calls: [], seconds=dict, defaults=()),
+            Mock(build=lambda *_: [], seconds=dict, defaults=()),
             Lanes(60),
         )
         sampling = Sampling(top_n_tokens=top_n)

@@ -69,7 +69,9 @@ class Sampler:
                 lambda source: self._compilers.compile(source, gone, request.cache_scope),
             )
         seconds = time.perf_counter() - start if guide else 0
-        warpers = self.warpers.build([(call.name, call.params) for call in request.warpers])
+        warpers = self.warpers.build(
+            [(call.name, call.params) for call in request.warpers], request.cache_scope
+        )
         state = SamplingState(list(request.prompt), request.sampling, guide, warpers, request.max_new_tokens)
         state.replay = list(request.replay)
         state.cache_scope, state.group = request.cache_scope, request.group

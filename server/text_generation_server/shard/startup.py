@@ -43,6 +43,7 @@ from text_generation_server.shard.sampler import Sampler
 from text_generation_server.shard.service import ShardService
 from text_generation_server.utils.tokens import HeterogeneousNextTokenChooser
 from text_generation_server.warpers.registry import Registry
+from text_generation_server.warpers.spelling import SPELLINGS, Spelling
 
 if TYPE_CHECKING:
     from text_generation_server.kernels import Runtime
@@ -67,6 +68,7 @@ def load_shard(settings: ShardSettings) -> ShardService:
             folder, config.text.vocab_size, settings.trust_remote_code, config.takes_images, settings
         )
         # These come before the decoder, whose KV cache takes the memory that is left.
+        SPELLINGS[tokenizer] = Spelling(vocabulary.token_bytes, tokens.special_ids)
         sampler = _sampler(settings, config, backend, runtime, tokenizer, vocabulary)
         images, vision = _vision(settings, config, tokenizer, backend)
     if settings.draft_folder:

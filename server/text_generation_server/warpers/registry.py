@@ -11,6 +11,7 @@ from typing import Any
 from text_generation_proto.generate_pb2 import WarpersResponse
 from text_generation_proto.launch import StartupError
 from text_generation_server.warpers.plugin import Plugin, Warper, WarperError, describe_exception
+from text_generation_server.warpers.sharing import CACHE_SCOPE
 
 GROUP = "text_generation_server.warpers"
 
@@ -44,8 +45,9 @@ class Registry:
         except WarperError as error:
             raise StartupError(f"--default-warper: {error}") from error
 
-    def build(self, calls: Sequence[Call]) -> list[Warper]:
+    def build(self, calls: Sequence[Call], cache_scope: bytes = b"") -> list[Warper]:
         """The default warpers, then those of `calls`. The caller must close them."""
+        CACHE_SCOPE.set(cache_scope)
         built: list[Warper] = []
         try:
             for name, params in (*self.defaults, *calls):
