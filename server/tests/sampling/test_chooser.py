@@ -83,6 +83,15 @@ def test_ties_for_the_last_top_token_are_listed_up_to_a_bound(isa):
     assert (few.top_ids, flat.top_ids) == ([900, 5, 20, 700], list(range(18)))
 
 
+@pytest.mark.parametrize("run", [1, 7, 100])
+def test_the_top_tokens_of_rising_logits(isa, run):
+    scores = (torch.arange(20_000) // run).float()[None] / 1000
+    ranked = scores[0].sort(descending=True, stable=True)
+    tied = int((ranked.values >= ranked.values[4]).sum())
+    (chosen,) = chooser_for(isa, 20_000)(scores, [SamplingState([1], Sampling(top_n_tokens=5))])
+    assert chosen.top_ids == ranked.indices[: min(tied, 5 + 16)].tolist()
+
+
 @pytest.mark.parametrize("p", [0.001, 0.3, 0.77, 0.999])
 @pytest.mark.parametrize("levels", [1, 3, 1000, 10**6])
 def test_top_p_is_exact_on_flat_distributions(isa, p, levels):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from text_generation_proto.generate_pb2 import Sampling, Token
 from text_generation_server.grammar import GrammarError
+from text_generation_server.sampling.adjustments import Bias, Tally
 from text_generation_server.sampling.guides.guide import Guide
 from text_generation_server.sampling.ngrams import NgramIndex
 from text_generation_server.warpers.plugin import Warper
@@ -35,10 +36,7 @@ class SamplingState:
         self.guide = guide
         self.warpers = warpers
         self.prompt_length = self._length = len(prompt)
-        self.bias: tuple[torch.Tensor, torch.Tensor] | None = None  # ids and values
-        if sampling.logit_bias:
-            ids, values = zip(*sampling.logit_bias.items(), strict=True)
-            self.bias = torch.tensor(ids), torch.tensor(values, dtype=torch.float32)
+        self.bias = Bias.of(sampling.logit_bias) if sampling.logit_bias else None
         self.left = max_new_tokens
         self.masked = False  # whether `bitmask` has been worked out for the next token
         self.bitmask: NDArray[np.int32] | None = None  # of the tokens allowed there; None for all
@@ -53,6 +51,11 @@ class SamplingState:
         self.cache_scope = b""
         self.error: str | None = None
         self._ids = np.array(prompt, np.int64)
+        # For the penalties that it has: the tokens of prompt and output, and those of the output.
+        self.seen = Tally.of(self._ids) if sampling.repetition_penalty else None
+        self.said = (
+            Tally.of(self._ids[:0]) if sampling.frequency_penalty or sampling.presence_penalty else None
+        )
 
     @property
     def input_ids(self) -> torch.Tensor:
@@ -75,6 +78,10 @@ class SamplingState:
         self.left, self.masked, self.warped, self.likely = self.left - 1, False, 0, []
         if self.ngrams:
             self.ngrams.observe(token, forced)
+        if self.seen:
+            self.seen = self.seen.plus(token)
+        if self.said:
+            self.said = self.said.plus(token)
         if self._length == len(self._ids):
             self._ids = np.pad(self._ids, (0, self._length + 1))
         self._ids[self._length] = token

@@ -12,7 +12,7 @@ with that row once the job has ended, and takes up the result from the state.
 import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -32,18 +32,14 @@ def _rows_using(setting: str, states: Sequence[SamplingState]) -> tuple[list[int
     return rows, [getattr(states[row].sampling, setting) for row in rows]
 
 
-def _flatten(rows: list[int], ids: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The row and the token of every entry of `ids`, which holds a tensor of tokens for each of `rows`."""
-    return torch.tensor(rows).repeat_interleave(torch.tensor([len(part) for part in ids])), torch.cat(ids)
+def _places(ids: dict[int, NDArray[np.int64]], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The row and the token of every entry of `ids`, which holds tokens by row."""
+    rows = np.repeat(list(ids), [len(part) for part in ids.values()])
+    return _joined([rows], device), _joined(list(ids.values()), device)
 
 
-def _add(scores: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, values: torch.Tensor) -> None:
-    """No place may come twice."""
-    scores[upload(rows, scores.device), upload(tokens, scores.device)] += upload(values, scores.device)
-
-
-def _column(setting: str, states: Sequence[SamplingState]) -> torch.Tensor:
-    return torch.tensor([getattr(state.sampling, setting) for state in states], dtype=torch.float32)
+def _joined(parts: Sequence[NDArray[Any]], device: torch.device) -> torch.Tensor:
+    return upload(torch.from_numpy(np.concatenate(parts)), device)
 
 
 class HeterogeneousWatermarkLogitsProcessor:
@@ -64,9 +60,8 @@ class HeterogeneousWatermarkLogitsProcessor:
 
     def _draw_green_bits(self, previous: int, cache_scope: bytes) -> NDArray[np.uint8]:
         """The scope is only part of the cache's key: a quick answer would give away another's tokens."""
-        order = torch.randperm(
-            self._width, generator=torch.Generator().manual_seed(self._HASH_KEY * previous)
-        )
+        generator = torch.Generator().manual_seed(self._HASH_KEY * previous)
+        order = torch.randperm(self._width, generator=generator, dtype=torch.int32)
         green = np.zeros(self._width, bool)
         green[order[: int(self._gamma * self._width)].numpy()] = True
         return np.packbits(green)
@@ -76,10 +71,12 @@ class HeterogeneousRepetitionPenaltyLogitsProcessor:
     """Divides the positive logits of tokens in the prompt or output, and multiplies the negative."""
 
     def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
-        if rows := _rows_using("repetition_penalty", states)[0]:
-            places = _flatten(rows, [states[row].input_ids for row in rows])
-            where = tuple(upload(part, scores.device) for part in places)
-            penalty = upload(_column("repetition_penalty", states), scores.device)[where[0]]
+        if seen := {row: state.seen.ids for row, state in enumerate(states) if state.seen}:
+            where = _places(seen, scores.device)
+            penalties = torch.tensor(
+                [state.sampling.repetition_penalty for state in states], dtype=torch.float32
+            )
+            penalty = upload(penalties, scores.device)[where[0]]
             logits = scores[where]
             scores[where] = torch.where(logits < 0, logits * penalty, logits / penalty)
 
@@ -88,29 +85,30 @@ class HeterogeneousFrequencyPenaltyLogitsProcessor:
     """For each token in the output, subtracts its count times one penalty, and the presence penalty once."""
 
     def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
-        rows = [
-            row for row, c in enumerate(states) if c.sampling.frequency_penalty or c.sampling.presence_penalty
-        ]
-        if not rows:
-            return
-        width = scores.shape[1]
-        owners, tokens = _flatten(rows, [states[row].input_ids[states[row].prompt_length :] for row in rows])
-        places, counts = (owners * width + tokens).unique(return_counts=True)
-        owners = places // width
-        penalties = (
-            counts * _column("frequency_penalty", states)[owners]
-            + _column("presence_penalty", states)[owners]
-        )
-        _add(scores, owners, places % width, -penalties)
+        ids, penalties = {}, []
+        for row, state in enumerate(states):
+            if state.said:
+                ids[row], counts = state.said.ids, state.said.counts.astype(np.float32)
+                penalties.append(counts * state.sampling.frequency_penalty + state.sampling.presence_penalty)
+        if ids:
+            scores[_places(ids, scores.device)] -= _joined(penalties, scores.device)
 
 
 class HeterogeneousLogitBiasProcessor:
     """Adds a constant to the logits of given tokens."""
 
     def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
-        if biases := {row: state.bias for row, state in enumerate(states) if state.bias}:
-            where = _flatten(list(biases), [ids for ids, _ in biases.values()])
-            _add(scores, *where, torch.cat([values for _, values in biases.values()]))
+        ids, values = {}, []
+        for row, state in enumerate(states):
+            if (bias := state.bias) is None:
+                continue
+            if bias.ids is None:
+                scores[row, : len(bias.values)].add_(_joined([bias.values], scores.device))
+            else:
+                ids[row] = bias.ids
+                values.append(bias.values)
+        if ids:
+            scores[_places(ids, scores.device)] += _joined(values, scores.device)
 
 
 class SuppressTokensLogitsProcessor:

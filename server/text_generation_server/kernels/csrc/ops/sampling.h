@@ -147,8 +147,8 @@ Pick pick(const float* logits, int n, double uniform) {
 // Writes the `wanted` best tokens that are not removed, best first, then their ties. Returns how many.
 int best(const float* logits, int n, int wanted, int* tokens) {
   const int room = wanted + MAX_TIES;
-  int count = 0;
-  float bound = -FLT_MAX;  // the logit of the last wanted token so far
+  int count = 0, insertions = 0;
+  float bound = -FLT_MAX;  // no more than the logit of the last wanted token
   for (int i = 0; i < n; i += LANES) {
     for (unsigned found = lane_bits(load_some(logits + i, n - i, NEG_INF) >= bound); found; found &= found - 1) {
       const int token = i + __builtin_ctz(found);
@@ -156,7 +156,9 @@ int best(const float* logits, int n, int wanted, int* tokens) {
       int at = count < room ? count++ : room - 1;
       for (; at && logits[tokens[at - 1]] < logits[token]; --at) tokens[at] = tokens[at - 1];
       tokens[at] = token;
-      if (count >= wanted) bound = logits[tokens[wanted - 1]];
+      if (count >= wanted) bound = std::max(bound, logits[tokens[wanted - 1]]);
+      // A bias can make the logits rise along the row, so that every token would be inserted.
+      if (++insertions == 16 * room) bound = std::max(bound, find_cut({logits, nullptr, n}, wanted, scratch(2 * n)).key);
     }
   }
   while (count && logits[tokens[count - 1]] < bound) --count;
