@@ -107,6 +107,23 @@ def test_drafts_wait_once_and_under_a_grammar_once_more_for_each_that_holds():
     assert (turn.accepted, waits) == (2, 5)
 
 
+def test_a_draft_goes_on_where_the_watermark_of_a_later_token_is_late(monkeypatch):
+    def states():
+        return [SamplingState([1], Sampling(watermark=True))]
+
+    def run(jobs):
+        for job in jobs[:2]:
+            job.run()
+        for job in jobs[2:]:
+            job.states[0].late = Future()
+
+    logits = logits_for(5).index_fill(1, torch.tensor(7), 15)
+    (expected,), _ = step(states, [[7] * 4], logits)
+    monkeypatch.setattr(CHOOSER.executor, "run", run)
+    (turn,), waits = step(states, [[7] * 4], logits)
+    assert (turn.chosen, turn.accepted, waits) == (expected.chosen, 4, 3)
+
+
 def test_steering_waits_twice_more():
     logits = torch.zeros(1, SIZE).index_fill(1, torch.tensor(1), 30)
     (turn,), waits = step(lambda: [guided("1+2", budget=1, sample=True)], logits=logits)

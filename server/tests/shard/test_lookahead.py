@@ -146,6 +146,7 @@ def test_a_request_that_is_late_at_any_point_gets_the_same_tokens():
         made = [*random_states(seed), make_state({"type": "regex", "value": r"(\d+,){9}"}, 30, top_k=3)]
         for state in made[:2]:
             state.warpers = [Plugin("rotating", Rotating).build("{}", None) for _ in range(2)]
+        made[1].sampling.watermark = made[3].sampling.watermark = True
         return made
 
     kinds = set()
@@ -153,7 +154,7 @@ def test_a_request_that_is_late_at_any_point_gets_the_same_tokens():
         tardy = Tardy(seed)
         assert generate(states(seed), True, 4, tardy) == generate(states(seed), True, 4)
         kinds |= tardy.kinds
-    assert kinds == {"mask", "heed_ranking", "_run", "_check", "_accept_steered"}
+    assert kinds == {"_find_green", "mask", "heed_ranking", "_run", "_check", "_accept_steered"}
 
 
 @pytest.mark.parametrize("seed", range(8))

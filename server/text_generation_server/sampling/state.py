@@ -41,6 +41,7 @@ class SamplingState:
         self.masked = False  # whether `bitmask` has been worked out for the next token
         self.bitmask: NDArray[np.int32] | None = None  # of the tokens allowed there; None for all
         self.ranks = 0  # how many of the best tokens there the guide has yet to heed
+        self.green: NDArray[np.uint8] | None = None  # the watermark's bits there, until they are applied
         self.warped = 0  # the warpers that are through with the next token's scores
         self.warping: torch.Tensor | None = None  # what the one after those has returned
         self.late: Future[None] | None = None  # the end of a job that the step has not waited for

@@ -75,6 +75,8 @@ class Lookahead:
             request.draw = draws[0]
             return False
         for draw in draws:
+            if draw.state.late:  # a future, for which the request's own state stands in the next round
+                break
             if draw.state is not request.state:
                 request.state.error = draw.state.error
                 draw.chosen = [advance(request.state, chosen) for chosen in draw.chosen]
@@ -139,7 +141,8 @@ def _futures(request: RequestStep) -> list[Draw]:
     """
     if request.state.guide or request.state.warpers:
         return []
-    return [Draw(request.state.after(request.draft[: n + 1])) for n in range(len(request.draft))]
+    rest = request.draft[request.accepted :]
+    return [Draw(request.state.after(rest[: n + 1])) for n in range(len(rest))]
 
 
 def _force(state: SamplingState, token: int) -> Chosen:

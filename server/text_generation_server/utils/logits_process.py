@@ -47,16 +47,23 @@ class HeterogeneousWatermarkLogitsProcessor:
 
     _HASH_KEY = 15485863
 
-    def __init__(self, width: int, gamma: float, delta: float) -> None:
-        self._width, self._gamma, self._delta = width, gamma, delta
-        # A permutation of the vocabulary takes a hundred times as long as unpacking its bits.
+    def __init__(self, width: int, gamma: float, delta: float, executor: Executor) -> None:
+        self._width, self._gamma, self._delta, self._executor = width, gamma, delta, executor
+        # A permutation of the vocabulary takes a hundred times as long as unpacking its bits, so it is a job.
         self._green_bits = functools.lru_cache(4096)(self._draw_green_bits)
 
     def __call__(self, states: Sequence[SamplingState], scores: torch.Tensor) -> None:
-        for row in _rows_using("watermark", states)[0]:
-            bits = self._green_bits(int(states[row].input_ids[-1]), states[row].cache_scope)
-            green = np.unpackbits(bits, count=self._width)
-            scores[row].add_(upload(torch.from_numpy(green), scores.device).float(), alpha=self._delta)
+        if not (marked := {row: states[row] for row in _rows_using("watermark", states)[0]}):
+            return
+        waiting = (state for state in marked.values() if state.green is None)
+        self._executor.run([Job(functools.partial(self._find_green, state), [state]) for state in waiting])
+        for row, state in marked.items():
+            if not state.late and state.green is not None:
+                green, state.green = np.unpackbits(state.green, count=self._width), None
+                scores[row].add_(upload(torch.from_numpy(green), scores.device).float(), alpha=self._delta)
+
+    def _find_green(self, state: SamplingState) -> None:
+        state.green = self._green_bits(int(state.input_ids[-1]), state.cache_scope)
 
     def _draw_green_bits(self, previous: int, cache_scope: bytes) -> NDArray[np.uint8]:
         """The scope is only part of the cache's key: a quick answer would give away another's tokens."""

@@ -67,7 +67,9 @@ class HeterogeneousNextTokenChooser:
         self.mask, self.must_end = grammar.mask, grammar.must_end
         # The grammar comes before the stages that truncate, or they could leave no legal token.
         self._stages: list[stages.Stage] = [
-            stages.HeterogeneousWatermarkLogitsProcessor(vocabulary.size, watermark_gamma, watermark_delta),
+            stages.HeterogeneousWatermarkLogitsProcessor(
+                vocabulary.size, watermark_gamma, watermark_delta, executor
+            ),
             stages.HeterogeneousRepetitionPenaltyLogitsProcessor(),
             stages.HeterogeneousFrequencyPenaltyLogitsProcessor(),
             stages.HeterogeneousLogitBiasProcessor(),
