@@ -5,3 +5,4 @@ GRPC_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message
 
 # Prepare calls that may be slow, and so may be under way, at once. Each takes a thread of rank 0.
 MAX_PREPARING = 64
+SPARE_PREPARING = 8  # beyond those, for callers who have few under way

@@ -21,6 +21,13 @@ TOKENIZER = SimpleNamespace(
 )
 
 
+@asynccontextmanager
+async def generating(engine, request):
+    with engine.places.hold(0, lambda: False) as place:
+        async with engine.generate([request], place) as group:
+            yield group
+
+
 class FailingShard:
     """Chooses some tokens in one step, and then fails."""
 
@@ -51,7 +58,7 @@ async def text_after(tokens, **settings):
     loop = asyncio.create_task(engine.run(new_scheduler=None, report_hang=None))
     request = GenerateRequest(prompt=[1], max_new_tokens=9, sampling=pb.Sampling(), **settings)
     try:
-        async with engine.generate([request]) as group:
+        async with generating(engine, request) as group:
             await group.finished()
             return group.generations[0].text
     finally:
@@ -111,7 +118,7 @@ class FragileShards:
 @asynccontextmanager
 async def serving(shards, blocks_after_a_restart):
     metrics = Metrics("model", TokenLimits(31, 32))
-    engine = Engine(shards, Scheduler(PrefixCache(8, 4, 0), 8), TOKENIZER, None, metrics, 1, 60)
+    engine = Engine(shards, Scheduler(PrefixCache(8, 4, 0), 8), TOKENIZER, None, metrics, 2, 60)
     loop = asyncio.create_task(
         engine.run(lambda _: Scheduler(PrefixCache(blocks_after_a_restart, 4, 0), 8), report_hang=None)
     )
@@ -120,7 +127,7 @@ async def serving(shards, blocks_after_a_restart):
         request = GenerateRequest(
             prompt=[2] * prompt, max_new_tokens=tokens, sampling=pb.Sampling(), **settings
         )
-        async with engine.generate([request]) as group:
+        async with generating(engine, request) as group:
             await group.finished()
             return group.generations[0].text
 

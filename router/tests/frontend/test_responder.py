@@ -1,7 +1,7 @@
 import asyncio
-from contextlib import nullcontext
 from types import SimpleNamespace
 
+from text_generation_router.engine.places import Places
 from text_generation_router.frontend import responder
 from text_generation_router.telemetry.request_stats import RequestStats
 
@@ -9,7 +9,8 @@ from text_generation_router.telemetry.request_stats import RequestStats
 def test_a_silent_stream_gets_comments_but_none_before_it_opens_or_after_it_ends(monkeypatch):
     monkeypatch.setattr(responder, "_KEEP_ALIVE_SECONDS", 0.001)
     context = SimpleNamespace(
-        engine=SimpleNamespace(admit=nullcontext),
+        engine=SimpleNamespace(places=Places(1, fail=None)),
+        caller=lambda scope: b"",
         reporter=SimpleNamespace(begin=RequestStats.of, end=lambda stats: None),
     )
     sent = []

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from text_generation_router.scheduling.prefix_cache import PrefixCache
-from text_generation_router.scheduling.scheduler import Scheduler, SequenceState
+from text_generation_router.scheduling.scheduler import Scheduler
+from text_generation_router.scheduling.sequence import SequenceState
 
 BLOCK = 4
 

@@ -7,7 +7,8 @@ import pytest
 
 from text_generation_router.scheduling.prefix_cache import PrefixCache
 from text_generation_router.scheduling.resume_points import FORK_DELAY
-from text_generation_router.scheduling.scheduler import Scheduler, SequenceState
+from text_generation_router.scheduling.scheduler import Scheduler
+from text_generation_router.scheduling.sequence import SequenceState
 from text_generation_router.scheduling.states import States
 from text_generation_router.scheduling.windows import Windows
 
@@ -223,9 +224,12 @@ def test_random_traffic_reads_its_own_tokens_finishes_and_frees_everything(seed)
     rng = random.Random(seed)
     block, blocks, budget, idle = 4, rng.randint(2, 20), rng.randint(1, 30), rng.choice([0, 2, 100, 100])
     slots, window = rng.choice([1, 2, 3, 6, 20]) * (seed % 3 != 0), rng.randint(1, 14) * (seed % 3 != 1)
+    if seed % 10 == 0:
+        slots = window = 0
     window_blocks = min(blocks, -(-(window - 1) // block) + 1 + rng.choice([0, 1, 5, 20]))
     shard = Shard(blocks, budget, slots, window, window_blocks, idle, block)
-    arrivals, totals, ended = 20, {}, [[]]
+    arrivals, totals, ended, asked = 20, {}, [[]], {}
+    lateness, owners = rng.choice([0, 0, 0.3, 0.8]), rng.choice([1, 3])
 
     def some(count):
         return [int(rng.random() < 0.1) for _ in range(count)]
@@ -236,19 +240,33 @@ def test_random_traffic_reads_its_own_tokens_finishes_and_frees_everything(seed)
             prompt = (rng.choice(ended) + some(total))[: rng.randint(1, total - 1)]
             scored = len(prompt) * (rng.random() < 0.1)
             forks = (rng.randint(0, len(prompt)),)
-            totals[shard.add(prompt, scope=rng.random() < 0.1, score_until=scored, forks=forks).id] = total
+            whose = {"owner": (rng.randrange(owners), rng.randrange(owners)), "group": rng.randrange(4)}
+            sequence = shard.add(prompt, scope=rng.random() < 0.1, score_until=scored, forks=forks, **whose)
+            totals[sequence.id] = total
         slices = shard.step()
-        assert bool(slices) == bool(shard.live)
+        shard.scheduler.pacer.record(rng.expovariate(1))
+        asked = {
+            sequence: drafted
+            for sequence, drafted in asked.items()
+            if shard.live.get(sequence.id) is sequence
+        }
+        assert asked or bool(slices) == bool(shard.live)
+        assert not any(shard.live[each.id].awaited for each in slices)
         assert sum(len(each.tokens) for each in slices) <= budget
         if shard.live and rng.random() < 0.02:  # during the step
             shard.remove(rng.choice(list(shard.live.values())))
         for each in slices:
             if each.choose and (sequence := shard.live.get(each.id)):
-                accepted = rng.choice([each.drafted, rng.randint(0, each.drafted)])
+                sequence.awaited, asked[sequence] = True, each.drafted
+        for sequence in list(asked):
+            if sequence.id in shard.live and rng.random() >= lateness:
+                sequence.awaited, drafted = False, asked.pop(sequence)
+                accepted = rng.choice([drafted, rng.randint(0, drafted)])
                 sequence.tokens += sequence.draft[:accepted] + some(rng.choice([1, 1, 6]))
-                sequence.computed, sequence.score_until = sequence.computed + accepted, 0
+                sequence.computed += accepted if sequence.computed else 0  # or it was preempted meanwhile
+                sequence.score_until = 0
                 sequence.answer_forks += [rng.randrange(len(sequence.tokens))] * (rng.random() < 0.1)
-                left = totals[each.id] - len(sequence.tokens)
+                left = totals[sequence.id] - len(sequence.tokens)
                 sequence.draft = some(min(rng.choice([0, 2, MOST_DRAFTED, 11]), left - 1))
                 if left <= 0:
                     ended.append(sequence.tokens)
@@ -261,3 +279,4 @@ def test_random_traffic_reads_its_own_tokens_finishes_and_frees_everything(seed)
     for pool in (scheduler.cache, *(each.pool for each in (scheduler.windows, scheduler.states) if each)):
         assert pool.available == pool.allocator.blocks and pool.available - pool.allocator.free <= idle
     assert idle or scheduler.unused_from == (0, 0, 0)
+    assert not scheduler.sequences

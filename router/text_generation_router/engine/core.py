@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from text_generation_proto import MAX_PREPARING
+from text_generation_proto import MAX_PREPARING, SPARE_PREPARING
 from text_generation_proto import generate_pb2 as pb
+from text_generation_router.engine.prepare_slots import PrepareSlots
 from text_generation_router.engine.steps import StepWriter
 from text_generation_router.errors import GenerationFailed, InvalidRequest, RequestError
 from text_generation_router.generation.request import GenerateRequest
@@ -30,6 +31,7 @@ class EngineCore:
         metrics: Metrics,
         generations: dict[int, Generation],
     ) -> None:
+        self.slow_prepares = PrepareSlots(MAX_PREPARING, SPARE_PREPARING)
         self._scheduler = scheduler
         self._shards = shards
         self._generations = generations
@@ -42,13 +44,6 @@ class EngineCore:
         self._scheduled: set[int] = set()
         self._step: pb.Step | None = None  # the one under way
         self._work = asyncio.Event()
-        self._slow_prepares = asyncio.Semaphore(MAX_PREPARING)
-        self._slow_began_at = 0.0  # when one of those last began
-
-    @property
-    def congested_for(self) -> float:
-        """The seconds for which every thread that compiles grammars has been taken by the same requests."""
-        return time.monotonic() - self._slow_began_at if self._slow_prepares.locked() else 0
 
     def load(self) -> EngineLoad:
         cache, windows, states = self._scheduler.cache, self._scheduler.windows, self._scheduler.states
@@ -147,9 +142,7 @@ class EngineCore:
         try:
             if reason := self._lack_of_room(generation):
                 raise InvalidRequest(reason)
-            async with self._slow_prepares if slow else nullcontext():
-                if slow:
-                    self._slow_began_at = time.monotonic()
+            async with self.slow_prepares.hold(generation.group.owner) if slow else nullcontext():
                 if seconds := await self._shards.prepare(message):
                     self._metrics.grammar.observe(seconds)
         except ShardLost:
@@ -189,6 +182,7 @@ class EngineCore:
         while True:
             going = go_on()
             meter.begin()
+            began = time.perf_counter()
             step = self._step = self._writer.next_step(self._generations) if going else None
             try:
                 if step:
@@ -202,6 +196,8 @@ class EngineCore:
                 meter.answered(result := await channels.receive())
                 if advanced := self._record(result):
                     meter.recorded()
+                # With the router's own part: a stream waits for that too, and on a GPU it can be the larger.
+                self._scheduler.pacer.record(time.perf_counter() - began)
             else:
                 advanced = []
                 self._work.clear()

@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from text_generation_proto import MAX_PREPARING
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.engine.core import EngineCore
+from text_generation_router.engine.places import Place, Places
 from text_generation_router.errors import GenerationFailed, Overloaded, RequestError
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import Generation, GenerationGroup
@@ -21,8 +22,6 @@ from text_generation_router.telemetry.metrics import EngineLoad, Metrics
 from text_generation_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
-
-_CONGESTED_SECONDS = 1  # a burst of grammars that compile quickly moves faster than this
 
 
 class Engine:
@@ -37,13 +36,12 @@ class Engine:
         queue_seconds: float,
     ) -> None:
         self.closed: str | None = None  # the reason, once no more work is taken
-        self.admitted = 0
+        self.places = Places(max_requests, self._fail)
         self.needs_forks = scheduler.needs_forks
         self._shards = shards
         self._tokenizer = tokenizer
         self._images = images
         self._metrics = metrics
-        self._max_requests = max_requests
         self._queue_seconds = queue_seconds
         self._ids, self._group_ids = itertools.count(), itertools.count()
         self._generations: dict[int, Generation] = {}  # oldest first
@@ -56,26 +54,16 @@ class Engine:
     def load(self) -> EngineLoad:
         return self._core.load()
 
-    @contextmanager
-    def admit(self, slots: int = 1) -> Iterator[None]:
-        """Holds some of the server's slots. Take one first, so that a refusal costs next to nothing."""
-        if self.admitted + slots > self._max_requests:
-            raise Overloaded(
-                f"the server has {self._max_requests} requests (--max-concurrent-requests); try again soon"
-            )
-        self.admitted += slots
-        try:
-            yield
-        finally:
-            self.admitted -= slots
-
     @asynccontextmanager
-    async def generate(self, requests: Sequence[GenerateRequest]) -> AsyncIterator[GenerationGroup]:
+    async def generate(
+        self, requests: Sequence[GenerateRequest], place: Place, salt: int = 0
+    ) -> AsyncIterator[GenerationGroup]:
         """Entering refuses requests that can't run. Leaving cancels whatever is left of them."""
-        group = GenerationGroup(next(self._group_ids))
+        group = GenerationGroup(next(self._group_ids), (place.owner[0], salt))
         timer = asyncio.get_running_loop().call_later(self._queue_seconds, self._expire, group)
         async with AsyncExitStack() as held:
             try:
+                held.enter_context(self.places.resize(place, group, len(requests)))
                 for request in requests:
                     await self._check(request, group)
                 if images := [placeholder.image for request in requests for placeholder in request.images]:
@@ -123,7 +111,7 @@ class Engine:
     async def _check(self, request: GenerateRequest, group: GenerationGroup) -> None:
         if self.closed:
             raise GenerationFailed(self.closed)
-        if request.guided and self._core.congested_for > _CONGESTED_SECONDS:
+        if request.guided and self._core.slow_prepares.congested(group.owner):
             raise Overloaded(f"{MAX_PREPARING} requests are waiting for their grammars; try again soon")
         generation = Generation(next(self._ids), request, self._tokenizer, group)
         group.generations.append(generation)
@@ -134,7 +122,7 @@ class Engine:
             raise generation.error
 
     def _expire(self, group: GenerationGroup) -> None:
-        if not any(generation.started_at for generation in group.generations):
+        if not group.begun:
             error = Overloaded(f"the request waited {self._queue_seconds:g} s (--queue-timeout); try again")
             self._fail(group, error)
 

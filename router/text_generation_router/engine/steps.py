@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.generation.state import Generation
 from text_generation_router.images.store import ImageStore
-from text_generation_router.scheduling.scheduler import Scheduler, Slice
+from text_generation_router.scheduling.scheduler import Scheduler
+from text_generation_router.scheduling.sequence import Slice
 
 logger = logging.getLogger(__name__)
 

@@ -51,7 +51,8 @@ class Responder(Response):
             body = await read_body(receive)
             self._received_at = stats.received_at = time.perf_counter()
             if body is not None:
-                with self.context.engine.admit():
+                caller = int.from_bytes(self.caller)
+                with self.context.engine.places.hold(caller, lambda: b"cache_salt" in body) as self._place:
                     await self._run_until_disconnect(body)
         except RequestError as error:
             if self._streaming:
@@ -79,12 +80,11 @@ class Responder(Response):
         context = self.context
         compute_type = context.settings.compute_type or f"{context.settings.num_shard}-{context.model.device}"
         self._extra_headers |= {"x-compute-type": compute_type, "x-compute-characters": str(characters)}
-        with context.engine.admit(len(requests) - 1):
-            caller = b"" if context.settings.share_cache else self.caller
-            async with context.engine.generate(
-                [for_caller(each, caller) for each in requests]
-            ) as self._group:
-                yield self._group
+        # Callers that trust each other with their caches still get a share each.
+        caller, salt = b"" if context.settings.share_cache else self.caller, requests[0].cache_scope
+        scoped = [for_caller(each, caller) for each in requests]
+        async with context.engine.generate(scoped, self._place, salt) as self._group:
+            yield self._group
 
     async def reply(self, content: Any, usage: tuple[int, int] | None = None) -> None:
         """`usage` is the tokens of the prompts and of the outputs, for the headers. Bytes are JSON."""

@@ -15,7 +15,7 @@ from text_generation_router.generation.forks import AnswerForks
 from text_generation_router.generation.output import GenerationOutput
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.images.placeholders import cache_tokens
-from text_generation_router.scheduling.scheduler import SequenceState
+from text_generation_router.scheduling.sequence import Owner, SequenceState
 from text_generation_router.text.detokenize import utf8_decoder
 from text_generation_router.text.tokenizer import Tokenizer
 
@@ -135,9 +135,17 @@ class Generation:
     def _new_sequence(self) -> SequenceState:
         prompt, scoring = self.request.prompt, self.request.score_prompt and not self.tokens
         known = cache_tokens(prompt, self.request.images)
-        draft = self._to_repeat(len(self.tokens))
-        scope, adapter = self.request.prefix_scope, self.request.adapter
-        return SequenceState(self.id, known, len(prompt) * scoring, draft, scope, adapter, self.request.forks)
+        return SequenceState(
+            self.id,
+            known,
+            score_until=len(prompt) * scoring,
+            draft=self._to_repeat(len(self.tokens)),
+            scope=self.request.prefix_scope,
+            adapter=self.request.adapter,
+            forks=self.request.forks,
+            owner=self.group.owner,
+            group=self.group.id,
+        )
 
     def _to_repeat(self, left: int) -> list[int]:
         """The next of its last `left` tokens."""
@@ -199,11 +207,16 @@ class GenerationUpdate(NamedTuple):
 class GenerationGroup:
     """The generations of one HTTP request. If one fails, they all do."""
 
-    def __init__(self, number: int = 0) -> None:
+    def __init__(self, number: int = 0, owner: Owner = (0, 0)) -> None:
         self.id = number
+        self.owner = owner
         self.generations: list[Generation] = []
         self.changed = asyncio.Event()
         self.streamed = False
+
+    @property
+    def begun(self) -> bool:
+        return any(generation.started_at for generation in self.generations)
 
     @property
     def ended(self) -> bool:

@@ -5,66 +5,42 @@ first under a token budget. Prefill, chunked prefill, decoding, forced tokens an
 preemption are all that one case.
 """
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
 
+from text_generation_router.scheduling.pacing import Pacer
 from text_generation_router.scheduling.prefix_cache import BlockTable, CachedBlock, PrefixCache
 from text_generation_router.scheduling.resume_points import add_shared_point, resume_points
-from text_generation_router.scheduling.states import States, StateSlice, StateSlot
-from text_generation_router.scheduling.windows import Windows, WindowSlice, WindowTable
+from text_generation_router.scheduling.sequence import SequenceState, Slice
+from text_generation_router.scheduling.shares import Shares
+from text_generation_router.scheduling.states import States
+from text_generation_router.scheduling.windows import Windows
 
 # Prompt tokens that one step gives logprobs for. Each takes a whole row of logits.
 _SCORED_PER_STEP = 128
 _COMPARED = 8  # waiting sequences, with each prompt that is being computed
+_PACED_PROMPTS = 2  # of one owner, at a time
 
 
-@dataclass(eq=False, slots=True)
-class SequenceState:
-    id: int
-    tokens: list[int]  # the owner appends each token that is chosen
-    score_until: int = 0  # logprobs are wanted for the tokens before this position
-    # A guess at the next tokens, which is computed too if there is room. The owner adds those that
-    # turn out right to `computed`.
-    draft: list[int] = field(default_factory=list)
-    scope: int = 0  # it shares blocks only with sequences that have the same
-    adapter: int = 0  # passed on to its slices
-    forks: tuple[int, ...] = ()  # positions at which later prompts are expected to leave its prompt
-    answer_forks: list[int] = field(default_factory=list)  # which the owner appends as it finds them
-    computed: int = 0
-    # Its next token has been asked for and has not come, so it sits the steps out. The owner sets this.
-    awaited: bool = False
-    cached: int | None = None  # the tokens that it found in the prefix cache, when first admitted
-    table: BlockTable = field(default_factory=BlockTable)
-    announced: int = 0  # how many of its blocks the shards know
-    points: set[int] = field(default_factory=set)  # to resume from
-    window: WindowTable | None = None
-    state: StateSlot | None = None
-    prompt_length: int = field(init=False)
+@dataclass(slots=True)
+class _Step:
+    """One that is being filled."""
 
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-
-
-class Slice(NamedTuple):
-    """The fields of the message of the same name."""
-
-    id: int
-    start: int
-    tokens: list[int]
-    kept_blocks: int
-    new_blocks: list[int]
-    choose: bool
-    scored: list[int]
-    drafted: int
-    adapter: int
-    window: WindowSlice | None
-    state: StateSlice | None
+    ready: deque[SequenceState]  # the running sequences whose turn is yet to come
+    behind: list[SequenceState]  # those that had a block or more to compute
+    budget: int
+    admitting: bool
+    scoring: int = _SCORED_PER_STEP
+    slices: list[Slice] = field(default_factory=list)
 
 
 class Scheduler:
-    """First come, first served. Each sequence must fit the cache when it has it to itself."""
+    """`Shares` says whose turn it is, and `Pacer` how many rows that turn may have.
+
+    Each sequence must fit the cache when it has it to itself.
+    """
 
     def __init__(
         self,
@@ -77,18 +53,22 @@ class Scheduler:
         """`windows` and `states` are for a model with windowed layers, and with recurrent ones."""
         self.admissions = self.preemptions = 0
         self.cache, self.windows, self.states = cache, windows, states
+        self.pacer = Pacer()
+        self._shares = Shares()
+        self._steps = 0
         self._step_tokens = step_tokens
-        self._max_running = max_running or step_tokens
-        self._waiting: deque[SequenceState] = deque()
-        self._running: list[SequenceState] = []  # oldest first
+        self._most_running = min(
+            step_tokens, max_running or step_tokens, states.most_running if states else step_tokens
+        )
 
     @property
     def running(self) -> tuple[SequenceState, ...]:
-        return tuple(self._running)
+        """Oldest first."""
+        return tuple(self._shares.running)
 
     @property
     def sequences(self) -> tuple[SequenceState, ...]:
-        return *self._running, *self._waiting
+        return *self._shares.running, *self._shares.waiting()
 
     @property
     def needs_forks(self) -> bool:
@@ -110,33 +90,37 @@ class Scheduler:
         return self.states.pool.allocator.gaps if self.states else []
 
     def add(self, sequence: SequenceState) -> None:
-        self._waiting.append(sequence)
+        self._shares.add(sequence)
 
     def remove(self, sequence: SequenceState) -> None:
         """Its blocks are free for the next step. One that is under way may still write to them."""
-        (self._running if sequence.table.blocks else self._waiting).remove(sequence)
+        self._shares.remove(sequence)
         self._release(sequence)
 
     def schedule(self) -> list[Slice]:
         """The next step, whose tokens count as computed from now on. Empty when there is no work."""
+        self._steps += 1
+        shares, size = self._shares, self.cache.block_tokens
+        # All preemption comes first, since others may build on a slice's blocks once it is in the step.
         if self.windows or self.states:
             self._begin_step()
-        slices: list[Slice] = []
-        budget, scoring = self._step_tokens, _SCORED_PER_STEP
-        place = 0
-        while budget and scoring and (place < len(self._running) or self._admit()):
-            sequence = self._running[place]
-            place += 1
-            if sequence.awaited:
-                continue
-            if not self._make_room(sequence):
-                break
-            # However much this one has to catch up on, every later one still gets a token.
-            later = len(self._running) - place
-            slices.append(self._take(sequence, budget - later, scoring, later))
-            budget -= len(slices[-1].tokens)
-            scoring -= len(slices[-1].scored)
-        return slices
+        for sequence in self.running:
+            if sequence in shares.running and not sequence.awaited:
+                self._make_room(sequence)
+        if shares.contested:
+            self._make_way()
+
+        ready = deque(shares.in_turn())
+        self.pacer.begin(ready)
+        behind = [each for each in ready if each.pending >= size]
+        step = _Step(ready, behind, self._step_tokens, admitting=not self.pacer.probing)
+        while ready and step.budget:
+            if shares.contested and ready[0].pending >= size:
+                self._admit(step, before=ready[0])
+            self._serve(step, ready.popleft())
+        self._admit(step)
+        shares.end_step()
+        return step.slices
 
     def _begin_step(self) -> None:
         size = self.cache.block_tokens
@@ -150,26 +134,101 @@ class Scheduler:
                 self.cache.publish(sequence.table, sequence.tokens, sequence.computed)  # drafts that held
                 self.windows.slide(sequence.window, sequence.table.chain, sequence.computed)
         if self.windows:
-            self.windows.trim(len(self._running))
+            self.windows.trim(len(self._shares.running))
         if self.states:
             self.states.begin_step()
 
-    def _admit(self) -> bool:
-        sequence = next((each for each in self._waiting if not each.awaited), None)
-        if sequence is None or len(self._running) == self._max_running:
-            return False
-        cache, windows, states = self.cache, self.windows, self.states
-        matched = [] if sequence.score_until else cache.find(sequence.tokens, sequence.scope)
-        found = self._resumable(matched)
-        needed = cache.blocks_for(len(sequence.tokens)) - sum(cached.users > 0 for cached in found)
-        # A spare block for each running sequence, or the newcomer would soon be preempted again.
-        spare = len(self._running)
-        if (
-            needed + spare > cache.available
-            or (windows and not windows.can_start(found, len(sequence.tokens), spare))
-            or (states and not states.can_start(found))
+    def _make_room(self, sequence: SequenceState) -> None:
+        """For its next slice. It may be among those that are preempted for that."""
+        while not self.cache.grow(sequence.table, len(sequence.tokens)) or (
+            self.windows
+            and sequence.window
+            and self.windows.grow(sequence.window, sequence.computed + 1) <= sequence.computed
         ):
+            self._preempt(victim := self._shares.victim())
+            if victim is sequence:
+                return
+
+    def _next_up(self) -> Iterator[SequenceState]:
+        """A request may pass one that is held back. If it passed many, all would end as late as the last."""
+        held_back = self.pacer.held_back
+        prompts = Counter(each.owner for each in held_back.values() if not each.decoding)
+        return (each for each in self._shares.next_up(held_back) if prompts[each.owner] < _PACED_PROMPTS)
+
+    def _make_way(self) -> None:
+        """For the next sequence to be admitted, at the cost of those who hold far more than its owner."""
+        if sequence := next(self._next_up(), None):
+            weight = self._weight(sequence)
+            while not self._fits(sequence, self._prefix(sequence)[1]) and (
+                victim := self._shares.victim_for(sequence, weight)
+            ):
+                self._preempt(victim)
+
+    def _weight(self, sequence: SequenceState) -> int:
+        """The largest part that it takes of anything that can run out, as so many KV blocks."""
+        blocks, tokens = self.cache.allocator.blocks, len(sequence.tokens)
+        weight = max(self.cache.blocks_for(tokens), blocks // self._most_running)
+        if windows := self.windows:
+            return max(weight, blocks * windows.blocks_for(tokens) // windows.pool.allocator.blocks)
+        return weight
+
+    def _admit(self, step: _Step, before: SequenceState | None = None) -> None:
+        """As many as there is room for, or only those whose turn comes `before` that sequence's."""
+        while step.admitting and self._spare_rows(step) > 0:
+            for sequence in islice(self._next_up(), _COMPARED):
+                if before and self._shares.turn(sequence) >= self._shares.turn(before):
+                    return
+                matched, found = self._prefix(sequence)
+                if not self._awaits_prefix(sequence, len(found), step.behind):
+                    break
+            else:
+                return
+            # Nobody passes one that doesn't fit, or small requests could keep a large one out for good.
+            step.admitting = self._fits(sequence, found) and bool(step.scoring or not sequence.score_until)
+            if step.admitting:
+                self._start(sequence, matched, found)
+                self._serve(step, sequence, least=1)  # its snapshot is held for this step only
+                if sequence.pending >= self.cache.block_tokens:
+                    step.behind.append(sequence)
+
+    def _prefix(self, sequence: SequenceState) -> tuple[list[CachedBlock], list[CachedBlock]]:
+        """Its cached blocks, and as many of those as all kinds of layers can go on from."""
+        matched = [] if sequence.score_until else self.cache.find(sequence.tokens, sequence.scope)
+        with_window = self.windows.resumable(matched) if self.windows else range(len(matched) + 1)
+        for count in range(len(matched), 0, -1):
+            if count in with_window and (not self.states or self.states.can_resume(matched, count)):
+                return matched, matched[:count]
+        return matched, []
+
+    def _awaits_prefix(self, sequence: SequenceState, found: int, behind: list[SequenceState]) -> bool:
+        """Whether one of these is about to compute a block that it would otherwise compute too."""
+        if sequence.score_until or not self.cache.shares:
             return False
+        size = self.cache.block_tokens
+        for other in behind:
+            end = (max(other.computed // size, found) + 1) * size
+            if (
+                other.scope == sequence.scope
+                and end < len(sequence.tokens)
+                and other.tokens[end - size : end] == sequence.tokens[end - size : end]
+                and other.tokens[:end] == sequence.tokens[:end]
+            ):
+                return True
+        return False
+
+    def _fits(self, sequence: SequenceState, found: list[CachedBlock]) -> bool:
+        needed = self.cache.blocks_for(len(sequence.tokens)) - sum(cached.users > 0 for cached in found)
+        # A spare block for each running sequence, or the newcomer would soon be preempted again.
+        running = len(self._shares.running)
+        return (
+            running < self._most_running
+            and needed + running <= self.cache.available
+            and (not self.windows or self.windows.can_start(found, len(sequence.tokens), running))
+            and (not self.states or self.states.can_start(found))
+        )
+
+    def _start(self, sequence: SequenceState, matched: list[CachedBlock], found: list[CachedBlock]) -> None:
+        cache, windows, states = self.cache, self.windows, self.states
         sequence.table = cache.share(found, sequence.scope)
         sequence.computed = len(found) * cache.block_tokens
         if windows or states:
@@ -180,42 +239,20 @@ class Scheduler:
             sequence.state = states.start(found, points, prompt) if states else None
         if sequence.cached is None:
             sequence.cached = sequence.computed
-        self._waiting.remove(sequence)
-        self._running.append(sequence)
+        self._shares.start(sequence, self._weight(sequence))
+        self._make_room(sequence)  # which is there, as it fits
         self.admissions += 1
-        return True
-
-    def _resumable(self, matched: list[CachedBlock]) -> list[CachedBlock]:
-        """As many of these blocks as all kinds of layers can go on from."""
-        with_window = self.windows.resumable(matched) if self.windows else range(len(matched) + 1)
-        for count in range(len(matched), 0, -1):
-            if count in with_window and (not self.states or self.states.can_resume(matched, count)):
-                return matched[:count]
-        return []
 
     def _expect_waiting(self, sequence: SequenceState) -> None:
         """Adds the points from which the next sequences can go on, or they would compute all that again."""
         size = self.cache.block_tokens
-        for other in islice(self._waiting, _COMPARED):
+        for other in islice(self._shares.waiting(like=sequence), _COMPARED):
             if other.scope == sequence.scope and not other.score_until:
                 add_shared_point(sequence.points, sequence.tokens, sequence.cached or 0, other.tokens, size)
 
-    def _make_room(self, sequence: SequenceState) -> bool:
-        """Preempts the newest sequences as needed. False if this one was among them."""
-        while not self.cache.grow(sequence.table, len(sequence.tokens)) or (
-            self.windows
-            and sequence.window
-            and self.windows.grow(sequence.window, sequence.computed + 1) <= sequence.computed
-        ):
-            self._preempt(victim := self._running[-1])
-            if victim is sequence:
-                return False
-        return True
-
     def _preempt(self, sequence: SequenceState) -> None:
-        self._running.remove(sequence)
+        self._shares.pause(sequence)
         self._release(sequence)
-        self._waiting.appendleft(sequence)
         self.preemptions += 1
 
     def _release(self, sequence: SequenceState) -> None:
@@ -228,21 +265,38 @@ class Scheduler:
         sequence.table, sequence.computed, sequence.announced = BlockTable(), 0, 0
         sequence.window = sequence.state = None
 
-    def _take(self, sequence: SequenceState, budget: int, scoring: int, later: int) -> Slice:
+    def _spare_rows(self, step: _Step) -> int:
+        """Each later sequence still gets a token, unless so many would leave another owner nothing."""
+        later = len(step.ready)
+        return step.budget - (min(later, self._step_tokens // 2) if self._shares.contested else later)
+
+    def _serve(self, step: _Step, sequence: SequenceState, least: int = 0) -> None:
+        rows = min(sequence.pending + len(sequence.draft), max(self._spare_rows(step), 1))
+        if sequence.score_until - (sequence.computed + 1) > step.scoring:
+            rows = min(rows, step.scoring)
+        if not (rows := rows and max(self.pacer.grant(sequence, rows), least)):
+            return
+        step.slices.append(taken := self._take(sequence, rows, len(step.ready)))
+        step.budget -= len(taken.tokens)
+        step.scoring -= len(taken.scored)
+        sequence.last_step = self._steps
+        self.pacer.count(sequence, taken)
+        self._shares.count(sequence, len(taken.tokens))
+        if taken.new_blocks:
+            self._shares.weigh(sequence, self._weight(sequence))
+
+    def _take(self, sequence: SequenceState, budget: int, later: int) -> Slice:
         start, kept, known, table = sequence.computed, sequence.announced, sequence.tokens, sequence.table
         windows, window, states, state = self.windows, sequence.window, self.states, sequence.state
-        if sequence.score_until - (start + 1) > scoring:
-            budget = min(budget, scoring)
         if start < sequence.prompt_length and self.needs_forks:
             self._expect_waiting(sequence)
         if windows and window:
-            wanted = min(start + budget, len(known) + len(sequence.draft))
-            budget = min(budget, windows.grow(window, wanted, spare=later) - start)
+            budget = min(budget, windows.grow(window, start + budget, spare=later) - start)
         end = sequence.computed = min(start + budget, len(known))
         self.cache.publish(table, known, end)
         if draft := sequence.draft[: start + budget - end]:
             # A guess is not worth a block that another sequence may need.
-            spare = self.cache.available > len(self._running) + self.cache.blocks_for(len(draft))
+            spare = self.cache.available > len(self._shares.running) + self.cache.blocks_for(len(draft))
             if not (spare and self.cache.grow(table, end + len(draft))):
                 del draft[len(table.blocks) * self.cache.block_tokens - end :]
         sequence.announced = len(table.blocks)

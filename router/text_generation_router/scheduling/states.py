@@ -64,9 +64,7 @@ class States:
         """Not from a snapshot that this step writes. To wait for that is cheaper than to do without it."""
         snapshot = self.pool.by_serial[prefix[-1].serial] if prefix else None
         idle = snapshot is not None and not snapshot.users
-        return (
-            self.running < self.most_running and snapshot not in self._written and self.pool.available > idle
-        )
+        return snapshot not in self._written and self.pool.available > idle
 
     def start(self, prefix: Sequence[CachedBlock], points: set[int], prompt: int) -> StateSlot:
         self.running += 1

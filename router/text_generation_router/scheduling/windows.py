@@ -53,10 +53,12 @@ class Windows:
                 found.add(count)
         return found
 
+    def blocks_for(self, tokens: int) -> int:
+        return min(self._cache.blocks_for(tokens), self._before_edge + 1)
+
     def can_start(self, prefix: Sequence[CachedBlock], tokens: int, spare: int) -> bool:
-        needed = min(self._cache.blocks_for(tokens), self._before_edge + 1)
         in_use = sum(self.pool.by_serial[cached.serial].users > 0 for cached in self._seen(prefix))
-        return needed - in_use + spare <= self.pool.available
+        return self.blocks_for(tokens) - in_use + spare <= self.pool.available
 
     def start(self, prefix: Sequence[CachedBlock], points: set[int]) -> WindowTable:
         entries = deque(self.pool.share(cached.serial) for cached in self._seen(prefix))

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from text_generation_proto import GRPC_OPTIONS, MAX_PREPARING
+from text_generation_proto import GRPC_OPTIONS, MAX_PREPARING, SPARE_PREPARING
 from text_generation_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to_server
 from text_generation_proto.launch import ShardSettings, StartupError
 from text_generation_proto.remote import SECRET_HEADER
@@ -32,7 +32,8 @@ def listen(service: ShardServicer, settings: ShardSettings) -> grpc.Server:
             ("grpc.http2.max_pings_without_data", 0),
         ]
     # Threads for the requests being prepared, for the stream of steps, and for quick calls.
-    server = grpc.server(ThreadPoolExecutor(MAX_PREPARING + 8), interceptors=guards, options=options)
+    threads = ThreadPoolExecutor(MAX_PREPARING + SPARE_PREPARING + 8)
+    server = grpc.server(threads, interceptors=guards, options=options)
     add_ShardServicer_to_server(service, server)
     address = settings.address or settings.shard_address(settings.rank)
     try:

@@ -1,0 +1,140 @@
+"""Keeps what one HTTP request adds to a step in proportion to the steps that the others would take alone.
+
+It is told how long each step took, and reads no clock. While no other request is decoding, it limits nothing.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from text_generation_router.scheduling.sequence import SequenceState, Slice
+
+_ADDED_STEPS = 5  # what one request may add to a step, in usual steps of the rest
+# A request may always have these rows, as the kernels waste time on fewer. No usual step has a longer slice.
+_LEAST_ROWS = 16
+_HEAVY_STEPS = 3  # a step that takes so many usual ones shows what rows cost
+_SAMPLES = 3  # of usual steps of one size
+_PROBE_AFTER, _PROBE_APART = 32, 4  # steps without such a sample, and at least between two probes
+
+# Work is counted in rows at the start of a prompt. These are on the dear side, as for a small model.
+_ATTENDED = 2048  # tokens before a row that double its work
+_READ = 256  # tokens before a slice whose keys and values take as long to read as one row takes
+_LOGITS = 2  # for a row whose logits are used
+
+
+class _Prices(NamedTuple):
+    """The seconds of one step, over its rows and over its work.
+
+    Rows of any other kind are no dearer than both say, and more rows are no dearer each.
+    """
+
+    row: float
+    work: float
+
+
+@dataclass(slots=True)
+class _UsualSteps:
+    samples: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=_SAMPLES))  # rows, seconds
+    latest: int = 0
+
+
+class Pacer:
+    """For each step: `begin`, then `grant` and `count` for each slice, then `record`."""
+
+    def __init__(self) -> None:
+        # The groups that got fewer rows than they wanted, each with the first sequence that did.
+        self.held_back: dict[int, SequenceState] = {}
+        # Whether this step leaves those out, and all prompts, to find how long a usual one takes.
+        self.probing = False
+        self._prices = _Prices(row=3600, work=3600)  # until the first step
+        self._usual: dict[int, _UsualSteps] = {}  # by the bits of their rows
+        self._steps = 0
+        self._probed_at = -_PROBE_APART
+        # All that follows is of the current step.
+        self._decoding: dict[int, int] = {}  # rows, by group
+        self._all_decoding = 0
+        self._spent: dict[int, tuple[int, float]] = {}  # rows and work, by group
+        self._usual_seconds: dict[int, float] = {}  # by rows, as far as they were needed
+        self._usual_rows: int | None = 0  # None once the step is no usual one
+
+    def begin(self, ready: Iterable[SequenceState]) -> None:
+        decoding = self._decoding = {}
+        for sequence in ready:
+            if sequence.decoding:
+                rows = min(sequence.pending, _LEAST_ROWS)
+                decoding[sequence.group] = decoding.get(sequence.group, 0) + rows
+        self._all_decoding = sum(decoding.values())
+        self._spent, self._usual_seconds, self._usual_rows = {}, {}, 0
+        self.probing = bool(self.held_back) and self._probe_is_due()
+        if self.probing:
+            self._probed_at = self._steps
+        else:
+            self.held_back = {}
+
+    def grant(self, sequence: SequenceState, wanted: int) -> int:
+        """How many of these rows it may have."""
+        group = sequence.group
+        if group in self.held_back:
+            return 0
+        if self.probing:
+            return min(wanted, _LEAST_ROWS) if sequence.decoding else 0
+        rest = self._all_decoding - self._decoding.get(group, 0)
+        rows, work = self._spent.get(group, (0, 0))
+        least = 0 if rows else _LEAST_ROWS
+        if not rest or wanted <= least:
+            return wanted
+        if rest not in self._usual_seconds:
+            self._usual_seconds[rest] = self._usual_step(rest)
+        seconds, start = _ADDED_STEPS * self._usual_seconds[rest], sequence.computed
+        each = _work(start, 1, sequence.decoding or sequence.score_until > 0) - (
+            reading := _work(start, 0, 0)
+        )
+        fitting = min(
+            seconds / self._prices.row - rows, (seconds / self._prices.work - work - reading) / each
+        )
+        if (granted := max(int(fitting), least)) < wanted:
+            self.held_back[group] = sequence
+        return min(granted, wanted)
+
+    def count(self, sequence: SequenceState, taken: Slice) -> None:
+        length, logits = len(taken.tokens), len(taken.scored) + taken.choose + taken.drafted
+        rows, work = self._spent.get(sequence.group, (0, 0))
+        self._spent[sequence.group] = rows + length, work + _work(taken.start, length, logits)
+        if taken.start < sequence.prompt_length or length > _LEAST_ROWS:
+            self._usual_rows = None
+        elif self._usual_rows is not None:
+            self._usual_rows += length - taken.drafted
+
+    def record(self, seconds: float) -> None:
+        if not self._spent or seconds <= 0:
+            return
+        self._steps += 1
+        limited = bool(self.held_back) and not self.probing
+        if self._usual_rows and not limited:
+            usual = self._usual.setdefault(self._usual_rows.bit_length(), _UsualSteps())
+            usual.samples.append((self._usual_rows, seconds))
+            usual.latest = self._steps
+        rows, work = map(sum, zip(*self._spent.values(), strict=True))
+        prices = _Prices(seconds / rows, seconds / work)
+        # A light step's time is mostly what any step takes, so it counts only if it shows rows to be cheaper.
+        heavy = limited or seconds > _HEAVY_STEPS * min(self._usual_seconds.values(), default=seconds)
+        if heavy or prices.row < self._prices.row or prices.work < self._prices.work:
+            self._prices = prices
+
+    def _usual_step(self, rows: int) -> float:
+        """The seconds, on the low side: whatever disturbs a measurement makes it longer."""
+        if usual := self._usual.get(rows.bit_length()):
+            return min(seconds * min(rows / measured, 1) for measured, seconds in usual.samples)
+        return rows * self._prices.row
+
+    def _probe_is_due(self) -> bool:
+        rest = sum(rows for group, rows in self._decoding.items() if group not in self.held_back)
+        if not rest or self._steps - self._probed_at < _PROBE_APART:
+            return False
+        usual = self._usual.get(rest.bit_length())
+        return not usual or self._steps - usual.latest >= _PROBE_AFTER
+
+
+def _work(start: int, rows: int, logits: int) -> float:
+    return start / _READ + rows * (1 + start / _ATTENDED) + logits * _LOGITS
