@@ -157,6 +157,22 @@ class Client:
         uvloop.run(run())
         return [*streams, late]
 
+    def overtake(self, backlog: Sequence[Body], newcomer: Body) -> list[Reply]:
+        """Sends `newcomer` at the backlog's first chunk, and then cuts the backlog. Its reply is the last."""
+        *earlier, late = self._unsent([*backlog, newcomer])
+
+        async def run() -> None:
+            async with self._session() as session, asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._stream(session, reply)) for reply in earlier]
+                while not any(reply.reads or reply.ended for reply in earlier):
+                    await asyncio.sleep(0.02)
+                await self._stream(session, late)
+                for task in tasks:
+                    task.cancel()
+
+        uvloop.run(run())
+        return [*earlier, late]
+
     def disturb(self, watched: Body, neighbour: Body, seconds: float, patience: float) -> list[Reply]:
         """Keeps `neighbour` running beside a stream, whose reply is the first.
 

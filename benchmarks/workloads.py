@@ -149,6 +149,29 @@ class Stall(Workload):
         }
 
 
+class Newcomer(Workload):
+    """One caller sends all its requests at once. Then another, told apart by its salt, sends a short one."""
+
+    metrics = ("ms to the first token",)
+    lower_is_better = True
+
+    def bodies(self, vocabulary: Vocabulary, rng: random.Random) -> list[Body]:
+        late = _completion(vocabulary.text(rng, 32), 1) | {"cache_salt": "newcomer"}
+        return [*super().bodies(vocabulary, rng), late]
+
+    def send(self, client: Client, bodies: Sequence[Body]) -> list[Reply]:
+        return client.overtake(bodies[:-1], bodies[-1])
+
+    def figures(self, replies: Sequence[Reply]) -> Figures:
+        *backlog, late = replies
+        _require_answers([late, *(reply for reply in backlog if reply.refusal)])
+        first = late.arrivals[0]
+        return {
+            "ms to the first token": 1000 * (first - late.sent),
+            "requests that began sooner": sum(min(each.arrivals, default=first) < first for each in backlog),
+        }
+
+
 class Documents(Workload):
     """Chats that each bring their own schema. `prompt_tokens` is the user's words, without the template."""
 
@@ -198,6 +221,7 @@ WORKLOADS = {
     "crowd": Workload(clients=128, requests=128, prompt_tokens=64, new_tokens=64),
     "long": LongContext(clients=1, requests=1, prompt_tokens=8000, new_tokens=64),
     "stall": Stall(clients=16, requests=16, prompt_tokens=4000, new_tokens=1024),
+    "newcomer": Newcomer(clients=1, requests=32, prompt_tokens=1000, new_tokens=32),
 }
 
 

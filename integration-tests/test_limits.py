@@ -100,6 +100,22 @@ def test_each_choice_of_each_prompt_takes_a_place(server):
     assert not_now.status_code == 429 and "--max-concurrent-requests" in not_now.text
 
 
+def test_a_caller_that_has_every_place_keeps_out_no_other(server):
+    body = {"prompt": "a", "max_tokens": 1}
+    backlog = {"prompt": ["a"] * 341, "n": 3, "max_tokens": 64, "ignore_eos": True, "stream": True}
+    with ExitStack() as held:
+
+        def open_stream(body):
+            return held.enter_context(server.http.stream("POST", COMPLETIONS, json=body))
+
+        eventually(lambda: open_stream(backlog).status_code != 429)
+        for headers, fields in ({"x-api-key": "another"}, {}), ({}, {"cache_salt": "a user"}):
+            newest = open_stream(body | {"stream": True})
+            assert server.http.post(COMPLETIONS, json=body).status_code == 429
+            assert server.http.post(COMPLETIONS, json=body | fields, headers=headers).status_code == 200
+            assert b"this caller the most" in newest.read()
+
+
 def test_a_slow_template_is_stopped(server):
     assert (
         "1 s for these messages (--template-timeout)"

@@ -171,7 +171,7 @@ class ShortcutFlags(Section, title="shortcuts"):
 
 
 class RequestFlags(Section, title="requests"):
-    max_concurrent_requests: int = flag(1024, _POSITIVE, "queued and running; the next gets a 429")
+    max_concurrent_requests: int = flag(1024, _POSITIVE, "queued and running; the busiest caller gets a 429")
     queue_timeout: float = flag(600, _SECONDS, "seconds that a request may wait for its first step")
     max_stop_sequences: int = flag(64, _NATURAL, "in one request")
     max_stop_length: int = flag(1024, _POSITIVE, "characters in a stop string")

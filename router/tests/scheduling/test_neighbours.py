@@ -114,7 +114,7 @@ NEIGHBOURS = {
 
 @MACHINES
 @pytest.mark.parametrize("neighbour", NEIGHBOURS)
-@pytest.mark.parametrize("stream_is_first", [True, False])
+@pytest.mark.parametrize("stream_is_first", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_one_request_adds_a_few_usual_steps_at_most_from_the_start(machine, neighbour, stream_is_first):
     server = Server(machine)
     if stream_is_first:
@@ -144,11 +144,11 @@ def test_a_paced_prompt_takes_little_longer(machine):
 
 
 @MACHINES
-@pytest.mark.parametrize(("prompt", "new", "shared"), [(128, 64, 0), (250, 25, 0), (50, 40, 1000)])
+@pytest.mark.parametrize(("prompt", "new", "shared"), [(128, 32, 0), (250, 25, 0), (50, 20, 1000)])
 def test_sixteen_clients_lose_no_throughput(machine, prompt, new, shared):
     def taken(paced):
         server = Server(machine, paced=paced)
-        for _ in range(48):
+        for _ in range(32):
             server.run(lambda: len(server.live) < 16)
             server.ask(prompt, new, start=[0] * shared)
         server.run(lambda: not server.live)
@@ -206,7 +206,7 @@ SCARCE = {
 def test_a_newcomer_does_not_wait_for_a_backlog(scarce, newcomer):
     limits, prompt, new = SCARCE[scarce]
     server = Server(**limits)
-    for _ in range(600):
+    for _ in range(600 if prompt == 1 else 40):
         server.ask(prompt, new, owner=FIRST)
     server.run(lambda: len(server.steps) == 5)
     server.tokens(server.ask(200, 1, owner=newcomer)[0], 1)

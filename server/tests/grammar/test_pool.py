@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from grammar_helpers import BYTES, accepts, allowed, build
@@ -22,6 +23,7 @@ from text_generation_server.grammar import GrammarError
 from text_generation_server.grammar._compiler_pool.pickling import pack, unpack, unpack_slowly
 from text_generation_server.grammar._compiler_pool.pool import CompilerPool, PoolLimits
 from text_generation_server.grammar._compiler_pool.worker_process import WorkerProcess
+from text_generation_server.grammar._compiler_pool.workers import Workers
 from text_generation_server.grammar._errors import CompilerFailed
 from text_generation_server.grammar._ir.expr import (
     EMPTY,
@@ -34,6 +36,7 @@ from text_generation_server.grammar._ir.expr import (
     Seq,
     Text,
 )
+from text_generation_server.grammar._runtime.cache import CompileJob
 
 LIMITS = PoolLimits(seconds=600, memory=2**31, workers=2, cache_bytes=2**29, refusal_seconds=600)
 QUICK = {"type": "regex", "value": "quick"}
@@ -202,6 +205,23 @@ def test_large_jobs_leave_a_worker_for_the_others_and_spares_are_stopped(start, 
     gone.set_result(None)
     monkeypatch.setattr("text_generation_server.grammar._compiler_pool.workers.IDLE_SECONDS", 0)
     eventually(lambda: len(workers_below()) == 1)
+
+
+def test_scopes_take_turns_at_a_worker():
+    usage = SimpleNamespace(resident=0)
+    process = SimpleNamespace(is_ready=lambda: True, usage=lambda: usage, resident_at_start=0, kill=list)
+    workers, served = Workers(lambda: process, limit=1), []
+
+    def run(job):
+        with workers.lend(job, large=False):
+            served.append(job.scope)
+
+    with ThreadPoolExecutor(4) as threads, workers.lend(CompileJob(None, b"a"), large=False):
+        for scope in b"a", b"a", b"a", b"b":
+            threads.submit(run, job := CompileJob(None, scope))
+            eventually(lambda job=job: job in workers._waiting)
+    workers.close()
+    assert served == [b"b", b"a", b"a", b"a"]
 
 
 def test_a_worker_that_cannot_start_is_no_refusal(monkeypatch):

@@ -18,7 +18,7 @@ _MAX_LEFTOVER = 64 * 2**20  # bytes that jobs may leave behind in a process befo
 
 
 class Workers:
-    """Jobs are served in order, except that large ones never take the last process from the others."""
+    """Scopes take turns with their jobs. Large ones never take the last process from small ones."""
 
     def __init__(self, start: Callable[[], WorkerProcess], limit: int) -> None:
         self.closed = False
@@ -48,6 +48,8 @@ class Workers:
                 worker.kill()
             with self._changed:
                 del self._running[job]
+                for other in [each for each in self._waiting if each.scope == job.scope]:
+                    self._waiting[other] = self._waiting.pop(other)
                 if reusable:
                     self._idle.append((worker, time.monotonic()))
                 else:

@@ -28,8 +28,9 @@ class MemoryAccount:
 class CompileJob:
     """One compile, shared by all who wait for it. It should stop once it is `abandoned`."""
 
-    def __init__(self, account: MemoryAccount) -> None:
+    def __init__(self, account: MemoryAccount, scope: bytes) -> None:
         self.account = account
+        self.scope = scope
         self.abandoned = False
         self.waiters = 0
         self.outcome: Future[Grammar] = Future()
@@ -64,7 +65,7 @@ class GrammarCache:
             if known := self._look_up(key):
                 return known
             if key not in self._running:
-                self._running[key] = CompileJob(MemoryAccount(self, key))
+                self._running[key] = CompileJob(MemoryAccount(self, key), scope)
             job = self._running[key]
             job.waiters += 1
             first = job.waiters == 1
