@@ -1,6 +1,7 @@
 """Requests of every kind for one batch, and ways to disturb the server under them."""
 
 import random
+import re
 import time
 
 import psutil
@@ -29,6 +30,18 @@ KINDS = [
     {"do_sample": True, "grammar": {"type": "ebnf", "value": 'root ::= x{30}\nx ::= "(" x ")" | [0-9] ";"'}},
     {"ignore_eos": True, "do_sample": True, "warpers": [{"name": "dry"}]},
 ]
+# These fall behind the steps. They need a server with the `FLAGS` of benchmarks/slow_warpers.py.
+SLOW_KINDS = [
+    {"warpers": [{"name": "slow", "params": {"seconds": 0.05}}]},
+    {"warpers": [{"name": "slow_batch", "params": {"seconds": 0.05}}], "watermark": True},
+    {"warpers": [{"name": "slow", "params": {"seconds": 0.3, "where": "close"}}, {"name": "dry"}]},
+    {"grammar": {"type": "ebnf", "value": 's ::= s s | s s s | [a-z ] | "(" s ")"'}, "on_length": "close"},
+]
+
+
+def slow_requests(tokens):
+    sampled = {"inputs": "a quiet river", "do_sample": True, "ignore_eos": True, "details": True}
+    return [sampled | {"seed": seed, "max_new_tokens": tokens} | kind for seed, kind in enumerate(SLOW_KINDS)]
 
 
 def mixed_requests(count, tokens):
@@ -46,6 +59,10 @@ def shards_of(server):
     """In the order of their ranks."""
     children = sorted(psutil.Process(server.process.pid).children(), key=lambda child: child.pid)
     return [child for child in children if "text_generation_server" in child.cmdline()]
+
+
+def metric(server, name):
+    return float(re.search(rf"^{name}\S* (\S+)$", server.http.get("/metrics").text, re.M)[1])
 
 
 def wait_for_health(server, status, seconds=120):

@@ -1,6 +1,7 @@
 """Faults that take a timeout to find, and signals that come in the middle of a recovery."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import psutil
@@ -17,8 +18,16 @@ if os.path.exists("never-load"):
 
 
 class Stuck:
+    def __init__(self, in_a_kernel: bool = False):
+        self.in_a_kernel = in_a_kernel
+
     def __call__(self, input_ids, scores):
-        time.sleep(10_000)
+        if not self.in_a_kernel:
+            time.sleep(10_000)
+        from text_generation_server.sampling.ops import NativeOps
+
+        NativeOps.pick = lambda *_: time.sleep(10_000)
+        return scores
 """
 LONG = {"inputs": "a", "ignore_eos": True, "max_new_tokens": 2000}
 
@@ -29,6 +38,22 @@ def start(tiny_model, tmp_path):
     return lambda *flags: Server(tiny_model, "--warper", "stuck=stuck:Stuck", *flags, cwd=tmp_path)
 
 
+def test_a_warper_that_never_returns_fails_its_request_alone_and_nothing_restarts(start):
+    with start("--step-timeout", 4) as server:
+        undisturbed = list(server.stream(**LONG | {"max_new_tokens": 20}))
+        with ThreadPoolExecutor(1) as pool:
+            failed = pool.submit(server.post, "a", warpers=[{"name": "stuck"}])
+            while not failed.done():
+                assert list(server.stream(**LONG | {"max_new_tokens": 20})) == undisturbed
+        assert failed.result().status_code == 424 and "4 s (--step-timeout)" in failed.result().text
+        *_, last = server.stream("a", warpers=[{"name": "stuck"}])  # with no other request to drive the steps
+        assert "--step-timeout" in last["error"]
+        assert 'stuck.py", line 14, in __call__' in server.log
+        assert "Restarting" not in server.log
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+
+
 def test_a_step_that_never_ends_fails_its_request_alone_while_the_others_are_kept_alive(start):
     with start("--step-timeout", 8) as server:
         parameters = dict(LONG)
@@ -36,14 +61,14 @@ def test_a_step_that_never_ends_fails_its_request_alone_while_the_others_are_kep
         with server.http.stream("POST", "/generate_stream", json=body) as response:
             lines = response.iter_lines()
             first = next(lines)
-            stuck = server.post("a", warpers=[{"name": "stuck"}])
+            stuck = server.post("a", warpers=[{"name": "stuck", "params": {"in_a_kernel": True}}])
             lines = [first, *lines]
         assert stuck.status_code == 424 and "also when it ran alone" in stuck.text
         assert ":" in lines
         events = [json.loads(line.removeprefix("data:")) for line in lines if line.startswith("data:")]
         assert events == list(server.stream(**LONG))
         assert "a step took over 8 s (--step-timeout)" in server.log
-        assert 'stuck.py", line 10 in __call__' in server.log
+        assert 'stuck.py", line 17 in <lambda>' in server.log
 
 
 def test_sigterm_in_the_middle_of_a_restart_still_drains(start):

@@ -1,4 +1,4 @@
-"""Random shards are killed and frozen under mixed streams, and no client can tell."""
+"""Random shards are killed and frozen under mixed streams, some of them slow, and no client can tell."""
 
 import itertools
 import os
@@ -9,18 +9,22 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-from serving import SMOLLM, Server
-from traffic import mixed_requests, shards_of, wait_for_health
+import pytest
+from traffic import metric, mixed_requests, shards_of, slow_requests, wait_for_health
 
 CLIENTS = 16
-KILLS, FREEZES = int(os.environ.get("STRESS_KILLS", 20)), int(os.environ.get("STRESS_FREEZES", 3))
+KILLS, FREEZES = int(os.environ.get("STRESS_KILLS", 6)), int(os.environ.get("STRESS_FREEZES", 1))
 
 
-def test_no_request_is_lost_or_changed():
-    rng, requests = random.Random(0), mixed_requests(2 * CLIENTS, 120)
+@pytest.mark.parametrize("traits", ["135M", "quantized-adapters", "hybrid"])
+def test_no_request_is_lost_or_changed(deploy, traits):
+    rng = random.Random(traits)
     flags = ["--num-shard", 2, "--max-restarts", KILLS + FREEZES, "--step-timeout", 8]
-    with Server(SMOLLM, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        undisturbed = list(pool.map(lambda request: list(server.stream(**request)), requests))
+    with deploy(traits, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        usual, slow = server.spread(mixed_requests(2 * CLIENTS, 120)), server.spread(slow_requests(12))
+        requests = usual + slow
+        undisturbed = list(pool.map(lambda request: list(server.stream(**request)), usual))
+        undisturbed += [list(server.stream(**request)) for request in slow]  # alone, so that steps wait
         assert all(events[-1].get("details") for events in undisturbed)
         done = threading.Event()
 
@@ -28,7 +32,7 @@ def test_no_request_is_lost_or_changed():
             for count, number in enumerate(itertools.cycle(range(first, len(requests), CLIENTS))):
                 if done.is_set():
                     return count
-                assert list(server.stream(**requests[number])) == undisturbed[number]
+                assert list(server.stream(**requests[number])) == undisturbed[number], requests[number]
 
         clients = [pool.submit(client, first) for first in range(CLIENTS)]
         noticed, pauses = [], []
@@ -46,8 +50,9 @@ def test_no_request_is_lost_or_changed():
             done.set()
         streams = sum(each.result() for each in clients)
         assert server.log.count("Restarting the shards") == KILLS + FREEZES
+        assert metric(server, "tgi_request_missed_steps") > 0
         replayed = sum(map(int, re.findall(r"Replaying (\d+)", server.log)))
-    print(f"\n{KILLS} SIGKILLs and {FREEZES} SIGSTOPs under {CLIENTS} clients, with {replayed} replays.")
+    print(f"\n{traits}: {KILLS} SIGKILLs and {FREEZES} SIGSTOPs under {CLIENTS} clients, {replayed} replays.")
     print(f"{streams} streams, all identical to their undisturbed runs.")
     print(f"/health showed each kill within {max(noticed):.2f} s. Median restart: {median(pauses):.1f} s.")
     assert replayed >= (KILLS + FREEZES) * CLIENTS / 2

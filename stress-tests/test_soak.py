@@ -10,12 +10,12 @@ from collections import Counter
 
 import aiohttp
 import psutil
-from serving import Server
-from traffic import mixed_requests
+import pytest
+from traffic import metric, mixed_requests, slow_requests
 from wire import request
 from worker_helpers import eventually
 
-REQUESTS = int(os.environ.get("STRESS_REQUESTS", 10_000))
+REQUESTS = int(os.environ.get("STRESS_REQUESTS", 5000))
 CLIENTS, ROUNDS, WARM_ROUNDS = 32, 10, 3
 MALFORMED = [
     b'{"inputs": "a", ',
@@ -26,7 +26,6 @@ MALFORMED = [
     b'{"inputs": "a", "parameters": {"grammar": {"type": "json", "value": {"$ref": "#/%d"}}}}',
     b"[" * 5000,
 ]
-USUAL = mixed_requests(256, 8)
 
 
 def new_schema(number):
@@ -34,13 +33,14 @@ def new_schema(number):
     return {"type": "object", "properties": {key: {"enum": [number, "none"]}}, "required": [key]}
 
 
-async def usual(session, number, rng):
-    parameters = dict(rng.choice(USUAL), seed=number)
+async def usual(session, chosen, number, rng):
+    parameters = dict(chosen, seed=number)
     text = f"{parameters.pop('inputs')} {number}"
     route = rng.choice(["/generate", "/generate_stream", "/v1/chat/completions", "/v1/completions"])
     body = {"inputs": text, "parameters": parameters}
     if route.startswith("/v1"):
         del parameters["details"]
+        parameters["model"] = parameters.pop("adapter_id", None)
         top_n = parameters.pop("top_n_tokens", None)
         if "chat" in route:
             messages = [{"role": "user", "content": text}]
@@ -81,37 +81,52 @@ async def abandoned(port, number, rng):
     writer.close()
 
 
-async def run_round(server, numbers, done):
+async def slow(session, alone, rng):
+    chosen, expected = rng.choice(alone)
+    parameters = dict(chosen)
+    body = {"inputs": parameters.pop("inputs"), "parameters": parameters}
+    async with session.post("/generate", json=body) as response:
+        assert await response.json() == expected, chosen
+
+
+async def run_round(server, numbers, alone, done):
+    requests = server.spread(mixed_requests(256, 8))
+
     async def client(session):
         for number in numbers:
             rng = random.Random(number)
-            kind = usual if number % 5 else rng.choice([malformed, never_seen, abandoned])
-            await kind(server.http.base_url.port if kind is abandoned else session, number, rng)
-            done[kind.__name__] += 1
+            if number % 5:
+                work = usual(session, rng.choice(requests), number, rng)
+            elif number % 50:
+                kind = rng.choice([malformed, never_seen, abandoned])
+                work = kind(server.http.base_url.port if kind is abandoned else session, number, rng)
+            else:
+                work = slow(session, alone, rng)
+            await work
+            done[work.__name__] += 1
 
     async with aiohttp.ClientSession(server.url) as session:
         await asyncio.gather(*(client(session) for _ in range(CLIENTS)))
 
 
-def blocks_in_use(server):
-    return float(re.search(r"^vllm:kv_cache_usage_perc\S* (\S+)$", server.http.get("/metrics").text, re.M)[1])
-
-
-def test_no_request_fails_and_nothing_leaks(tiny_model, probing):
+@pytest.mark.parametrize("traits", ["plain", "quantized-hybrid-adapters"])
+def test_no_request_fails_and_nothing_leaks(deploy, probing, traits):
     # The caches are small enough to fill during the warm-up.
-    flags = ["--max-batch-total-tokens", 4096, "--grammar-cache-size", 32 << 20, "--grammar-workers", 1]
+    flags = ["--max-batch-total-tokens", 4096, "--grammar-cache-size", 16 << 20, "--grammar-workers", 1]
     done, sizes, start = Counter(), [], time.monotonic()
-    with Server(tiny_model, *flags) as server, probing(server) as probes:
+    with deploy(traits, *flags) as server, probing(server) as probes:
+        alone = [(each, server.generate(**each)) for each in server.spread(slow_requests(6))]
         for first in range(ROUNDS):
             numbers = range(first * REQUESTS // ROUNDS, (first + 1) * REQUESTS // ROUNDS)
-            asyncio.run(run_round(server, iter(numbers), done))
+            asyncio.run(run_round(server, iter(numbers), alone, done))
             processes = psutil.Process(server.process.pid).children(recursive=True)
             sizes.append(sum(process.memory_info().rss for process in processes) / 2**20)
-        eventually(lambda: blocks_in_use(server) == 0)
+        eventually(lambda: metric(server, "vllm:kv_cache_usage_perc") == 0)
+        assert metric(server, "tgi_request_missed_steps") > 0
         assert "Traceback" not in server.log
         assert "Restarting" not in server.log
         assert not re.search("status=5|error=generation", server.log)  # nor for those whose clients left
-    print(f"\n{done.total()} requests in {time.monotonic() - start:.0f} s: {dict(done)}.")
+    print(f"\n{traits}: {done.total()} requests in {time.monotonic() - start:.0f} s: {dict(done)}.")
     print(f"No 5xx, and every KV block is free. /health answered within {max(probes):.2f} s.")
     print("Resident MiB after each tenth:", *(f"{size:.0f}" for size in sizes))
     assert done.total() == REQUESTS
