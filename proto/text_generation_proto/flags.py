@@ -229,7 +229,7 @@ class GrammarFlags(Section, title="grammars"):
         help="seconds of processor time for one compile")
     grammar_compile_memory: int = flag(2 << 30, _BYTES, "bytes for one compile", shared=True)
     grammar_workers: int = flag(4, values.whole_number(1, 64), shared=True,
-        help="processes that may compile at once")
+        help="processes that may compile at once, and that may run slow grammars")
     grammar_cache_size: int = flag(512 << 20, _BYTES, "bytes of compiled grammars to keep", shared=True)
     grammar_refusal_seconds: int = flag(60, _NATURAL, "how long a refused grammar is remembered", shared=True)
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from grammar_helpers import BYTES, accepts, allowed, build
+from grammar_helpers import BYTES, allowed, build
+from grammar_helpers import accepts as loaded_accepts
 from worker_helpers import (
     eventually,
     freeze_when_busy,
@@ -20,7 +21,8 @@ from worker_helpers import (
 )
 
 from text_generation_server.grammar import GrammarError
-from text_generation_server.grammar._compiler_pool.pickling import pack, unpack, unpack_slowly
+from text_generation_server.grammar._compiler_pool.compiled import load_grammar
+from text_generation_server.grammar._compiler_pool.pickling import pack, unpack
 from text_generation_server.grammar._compiler_pool.pool import CompilerPool, PoolLimits
 from text_generation_server.grammar._compiler_pool.worker_process import WorkerProcess
 from text_generation_server.grammar._compiler_pool.workers import Workers
@@ -40,6 +42,10 @@ from text_generation_server.grammar._runtime.cache import CompileJob
 
 LIMITS = PoolLimits(seconds=600, memory=2**31, workers=2, cache_bytes=2**29, refusal_seconds=600)
 QUICK = {"type": "regex", "value": "quick"}
+
+
+def accepts(compiled, text):
+    return loaded_accepts(load_grammar(compiled.packed, BYTES), text)
 
 
 class Clients:
@@ -94,7 +100,8 @@ def test_a_worker_gives_what_this_process_would(start):
         long_grammar("large costs", rules=400),
     ]:
         compiled = clients.compile(grammar)
-        assert allowed(compiled.matcher()) == allowed(build(grammar["type"], grammar["value"]).matcher())
+        wanted = allowed(build(grammar["type"], grammar["value"]).matcher())
+        assert allowed(load_grammar(compiled.packed, BYTES).matcher()) == wanted
         assert clients.compile(grammar) is compiled
     for grammar, named in [({"type": "regex", "value": r"(a+)\1"}, "reference"), ({"type": "yaml"}, "value")]:
         with pytest.raises(GrammarError, match=named):
@@ -236,13 +243,12 @@ def test_a_worker_that_cannot_start_is_no_refusal(monkeypatch):
         pool.close()
 
 
-@pytest.mark.parametrize("read", [unpack, unpack_slowly])
-def test_expressions_keep_their_identities_at_any_depth(read):
+def test_expressions_keep_their_identities_at_any_depth():
     shared = Intersection((Chars(((97, 99),)), Ref("r")), (Text("b" * 100_000), NOTHING))
     deep = shared
     for _ in range(20_000):
         deep = Alt((Seq((Repeat(deep, 0, None), shared)), EMPTY))
-    deep, by_node = read(pack((deep, {shared: 1})))
+    deep, by_node = unpack(pack((deep, {shared: 1})))
     (shared,) = by_node
     for _ in range(20_000):
         sequence, empty = deep.items

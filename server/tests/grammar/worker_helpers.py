@@ -22,7 +22,7 @@ def is_running(process: psutil.Process) -> bool:
         return False
 
 
-def workers_below(pid: int | None = None) -> list[psutil.Process]:
+def workers_below(pid: int | None = None, program: str = "worker_main") -> list[psutil.Process]:
     """Those that have started up, which is when they lower their priority.
 
     Without a launcher's `pid`, this process's own: not those of the servers that other tests keep running.
@@ -30,10 +30,7 @@ def workers_below(pid: int | None = None) -> list[psutil.Process]:
     parent, found = psutil.Process(pid), []
     for child in parent.children(recursive=pid is not None):
         try:
-            if (
-                "text_generation_server.grammar._compiler_pool.worker_main" in child.cmdline()
-                and child.nice() > parent.nice()
-            ):
+            if any(word.endswith(f".{program}") for word in child.cmdline()) and child.nice() > parent.nice():
                 found.append(child)
         except psutil.NoSuchProcess:
             pass

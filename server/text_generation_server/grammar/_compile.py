@@ -12,7 +12,7 @@ from ._engines.outlines import TablePlan, build_table, plan_table
 from ._engines.rehearsal import rehearse
 from ._errors import GrammarError
 from ._ir.alphabet import writable
-from ._ir.expr import Expr, Repeat, Text, is_plain, shortest, shortest_of_each
+from ._ir.expr import MAX_REQUIRED_LENGTH, Expr, Repeat, Text, is_plain, shortest, shortest_of_each
 from ._ir.grammar_ir import GrammarIR, Uniqueness
 from ._runtime.cache import MemoryAccount
 from ._runtime.ending_costs import EndingCosts, ending_costs_of
@@ -24,7 +24,7 @@ from ._vocabulary import Vocabulary
 
 # Estimates for the cache, in bytes.
 _IR_PER_CHARACTER = 40  # of the text written for llguidance
-_COSTS_IN_USE = 5 * 2**20  # what the parser that reads the ending costs may remember
+COSTS_IN_USE = 5 * 2**20  # what the parser that reads the ending costs may remember
 
 
 class EngineSpec(NamedTuple):
@@ -72,42 +72,36 @@ def lower_for_engine(
     table = None
     if source.syntax in ("regex", "choice") and is_plain(expr := ir.terminals[ir.start]):
         table = plan_table(expr, tokens)
-    return EngineSpec(table or write(ir), left_to_guard(ir), bool(table) or _demands_little(ir)), ir
+    return EngineSpec(table or write(ir), left_to_guard(ir), bool(table) or demands_little(ir)), ir
 
 
-def _demands_little(ir: GrammarIR) -> bool:
+def demands_little(ir: GrammarIR, most: int = MAX_REQUIRED_LENGTH) -> bool:
     """A short schema can force gigabytes of text, which llguidance would list whole, with the GIL."""
     try:
-        terminals = {name: t if isinstance(t, Text) else _as_short(t) for name, t in ir.terminals.items()}
-        shortest_of_each(terminals | ir.rules, lambda _, why: GrammarError(why))
+        terminals = {
+            name: t if isinstance(t, Text) else _as_short(t, most) for name, t in ir.terminals.items()
+        }
+        shortest_of_each(terminals | ir.rules, lambda _, why: GrammarError(why), most)
     except GrammarError:
         return False
     return True
 
 
-@lru_cache(64)  # most schemas share their terminals for numbers and strings
-def _as_short(expr: Expr) -> Expr:
+@lru_cache(128)  # most schemas share their terminals for numbers and strings
+def _as_short(expr: Expr, most: int) -> Expr:
     """An expression that is quicker to measure, and whose shortest match is as long."""
-    length = shortest(expr, {}) if is_plain(expr) else math.inf
+    length = shortest(expr, {}, most) if is_plain(expr) else math.inf
     return Repeat(Text(" "), int(length), None) if length < math.inf else expr
 
 
-def build_grammar(
-    spec: EngineSpec, ending_costs: Callable[[], EndingCosts], vocabulary: Vocabulary, account: MemoryAccount
-) -> Grammar:
+def build_engine(
+    spec: EngineSpec, vocabulary: Vocabulary, charge: Callable[[int], None], paced: bool = False
+) -> Callable[[], Cursor]:
     """The second half, which hardly holds the GIL."""
-    start: Callable[[], Cursor]
-    if isinstance(spec.engine, TablePlan):
-        account.charge(spec.engine.size)
-        start = build_table(spec.engine, vocabulary._tokens)
-    else:
-        start = vocabulary._llguidance.compile(spec.engine, account.charge)
-
-    def costs_in_use() -> EndingCosts:
-        account.charge(_COSTS_IN_USE)
-        return ending_costs()
-
-    return Grammar(vocabulary._tokens, start, spec.uniqueness, costs_in_use, spec.lists_forced)
+    if isinstance(spec.engine, str):
+        return vocabulary._llguidance.compile(spec.engine, charge, paced)
+    charge(spec.engine.size)
+    return build_table(spec.engine, vocabulary._tokens)
 
 
 def _build(source: Source, vocabulary: Vocabulary, account: MemoryAccount) -> Grammar:
@@ -116,4 +110,10 @@ def _build(source: Source, vocabulary: Vocabulary, account: MemoryAccount) -> Gr
     if isinstance(spec.engine, str):
         rehearse(ir, vocabulary._llguidance)
         account.charge(len(spec.engine) * _IR_PER_CHARACTER)
-    return build_grammar(spec, lambda: ending_costs_of(ir, tokens), vocabulary, account)
+    start = build_engine(spec, vocabulary, account.charge)
+
+    def ending_costs() -> EndingCosts:
+        account.charge(COSTS_IN_USE)
+        return ending_costs_of(ir, tokens)
+
+    return Grammar(tokens, start, spec.uniqueness, ending_costs, spec.lists_forced)

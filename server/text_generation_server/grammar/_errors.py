@@ -1,5 +1,7 @@
 """How a grammar is refused."""
 
+from ._allowance import check
+
 
 class GrammarError(ValueError):
     """A grammar that can't be enforced exactly. The message is meant for its author."""
@@ -21,6 +23,7 @@ class WorkBudget:
         return self._left
 
     def spend(self, amount: int) -> None:
+        check()
         self._left -= amount
         if self._left < 0:
             raise GrammarError(self._refusal)

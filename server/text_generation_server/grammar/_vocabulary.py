@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from ._engines.llguidance import LlguidanceEngine
 from ._runtime.cache import GrammarCache
+from ._runtime.matcher import Grammar
 from ._tokenizer.token_bytes import read_tokens
 from ._tokenizer.token_index import TokenIndex
 
@@ -50,7 +51,7 @@ class Vocabulary:
 
         self._tokens = TokenIndex(self.token_bytes, self.eos_token_ids, self.special_token_ids, encode)
         self._llguidance = LlguidanceEngine(self._tokens)
-        self._cache = GrammarCache()
+        self._cache = GrammarCache[Grammar]()
 
     @classmethod
     def from_tokenizer(

@@ -1,7 +1,11 @@
 """What the rest of the server may use beyond the public names. It can change in any release."""
 
+from ._allowance import Allowance, TooSlow
 from ._compile import compile_source, refusing_deep_nesting
+from ._compiler_pool.compiled import Compiled, load_grammar
 from ._compiler_pool.pool import CompilerPool, PoolLimits
+from ._compiler_pool.worker_process import WorkerProcess
+from ._compiler_pool.worker_setup import run_worker
 from ._engines.llguidance_syntax import write as llguidance_syntax
 from ._errors import CompilerFailed, brief
 from ._json.document import MAP_KEYWORDS, SCHEMA_KEYWORDS
@@ -31,14 +35,18 @@ __all__ = [
     "KNOWN_KEYS",
     "MAP_KEYWORDS",
     "SCHEMA_KEYWORDS",
+    "Allowance",
     "Bitmask",
     "Closer",
+    "Compiled",
     "CompilerFailed",
     "CompilerPool",
     "PoolLimits",
     "SizeLimits",
     "Source",
     "TokenIndex",
+    "TooSlow",
+    "WorkerProcess",
     "allowed_tokens",
     "brief",
     "check_keys",
@@ -48,6 +56,7 @@ __all__ = [
     "least_budget",
     "likely_keyword",
     "llguidance_syntax",
+    "load_grammar",
     "lower",
     "read_key_order",
     "read_on_length",
@@ -55,6 +64,7 @@ __all__ = [
     "read_source",
     "read_tokens",
     "refusing_deep_nesting",
+    "run_worker",
     "token_index",
     "tokens_in",
     "walk",

@@ -94,6 +94,8 @@ class Lanes(Executor):
     def leave(self, state: SamplingState) -> None:
         """Skips its jobs that have not begun, and closes its warpers after the others."""
         state.fail("the request has ended")
+        if state.guide:
+            state.guide.abandon()
         with self._lock:
             lane = self._lanes[state.group]
             lane.members -= 1

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_server.drafting.drafter import Drafter
-from text_generation_server.grammar.internal import CompilerPool
-from text_generation_server.sampling.guides.build import build_guide
+from text_generation_server.sampling.guides.movable import Guides
 from text_generation_server.sampling.lanes import Lanes
 from text_generation_server.sampling.ops import GREEDY, LogitOps
 from text_generation_server.sampling.state import SamplingState
@@ -29,7 +28,7 @@ class Sampler:
     def __init__(
         self,
         ops: LogitOps,
-        compilers: CompilerPool,
+        guides: Guides,
         chooser: HeterogeneousNextTokenChooser,
         lookahead: Lookahead,
         drafter: Drafter,
@@ -39,7 +38,7 @@ class Sampler:
     ) -> None:
         self.warpers = warpers
         self._ops = ops
-        self._compilers = compilers
+        self._guides = guides
         self._chooser = chooser
         self._lookahead = lookahead
         self._drafter = drafter
@@ -62,12 +61,7 @@ class Sampler:
     def _prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> float:
         guide, start = None, time.perf_counter()
         if request.HasField("structure"):
-            guide = build_guide(
-                request.structure,
-                request.max_new_tokens,
-                self._compilers.vocabulary,
-                lambda source: self._compilers.compile(source, gone, request.cache_scope),
-            )
+            guide = self._guides.build(request, gone)
         seconds = time.perf_counter() - start if guide else 0
         warpers = self.warpers.build(
             [(call.name, call.params) for call in request.warpers], request.cache_scope
@@ -171,7 +165,7 @@ class Sampler:
         self._choosing.acquire()
         self._states.close()
         self._lanes.close()
-        self._compilers.close()
+        self._guides.close()
 
     def _release(self, requests: Sequence[int]) -> None:
         self._states.release(requests)

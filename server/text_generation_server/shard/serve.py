@@ -19,6 +19,7 @@ _GRACE_SECONDS = 1  # for the launcher, which usually knows better why the strea
 def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
     sys.setswitchinterval(0.0002)  # how long a step may wait for the GIL, which a slow request's job has
     gc.freeze()  # spares each full collection the million objects that the imports made
+    gc.set_threshold(700, 10, 2)  # a full collection holds the GIL, so little garbage may pile up for one
     gc.enable()
     service = load_shard(settings)
     gc.freeze()

@@ -34,6 +34,7 @@ from text_generation_server.models.multimodal import has_vision, why_no_images
 from text_generation_server.models.plan import plan_model
 from text_generation_server.models.tokenizer import load_tokenizer
 from text_generation_server.models.vision.encoder import ImageEncoder
+from text_generation_server.sampling.guides.movable import Guides
 from text_generation_server.sampling.lanes import Lanes
 from text_generation_server.sampling.ops import LogitOps, NativeOps
 from text_generation_server.sampling.torch_ops import TorchOps
@@ -130,7 +131,7 @@ def _sampler(
     vocabulary: Vocabulary,
 ) -> Sampler:
     ops: LogitOps = NativeOps(runtime) if runtime else TorchOps()
-    compilers = CompilerPool(vocabulary, _grammar_limits(settings))
+    guides = Guides(CompilerPool(vocabulary, _grammar_limits(settings)))
     warpers = Registry(tokenizer, settings.warper, settings.enable_warpers, settings.default_warper)
     suppressed = suppressed_tokens(config.folder, vocabulary.size)
     lanes = Lanes(settings.step_timeout)
@@ -139,7 +140,7 @@ def _sampler(
     )
     lookahead = Lookahead(chooser, not settings.disable_jump_forward)
     drafter = load_drafter(settings, config, backend, runtime, vocabulary, chooser)
-    return Sampler(ops, compilers, chooser, lookahead, drafter, warpers, lanes, on_cpu=not backend.gpu)
+    return Sampler(ops, guides, chooser, lookahead, drafter, warpers, lanes, on_cpu=not backend.gpu)
 
 
 def _vision(

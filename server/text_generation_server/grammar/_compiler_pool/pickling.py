@@ -2,13 +2,11 @@
 
 import io
 import pickle
-import time
 from typing import Any
 
 from .._ir.expr import EMPTY, NOTHING, Expr, children
 
 _SINGLETONS = (EMPTY, NOTHING)  # compared by identity
-_PAUSE = 0.004  # seconds before each frame of 64 KiB, which takes about as long to read
 
 
 def pack(value: object) -> bytes:
@@ -19,11 +17,6 @@ def pack(value: object) -> bytes:
 
 def unpack(data: bytes) -> Any:
     return pickle.loads(data)
-
-
-def unpack_slowly(data: bytes) -> Any:
-    """Leaves the GIL to other threads for about half of the time."""
-    return pickle.load(_SlowFile(data))
 
 
 class _Pickler(pickle.Pickler):
@@ -64,14 +57,3 @@ def _singleton(index: int) -> Expr:
 
 def _node(below: list[Expr], kind: type[Expr], fields: tuple[Any, ...]) -> Expr:
     return kind(*fields)
-
-
-class _SlowFile:
-    def __init__(self, data: bytes) -> None:
-        self._file = io.BytesIO(data)
-        self.readline = self._file.readline
-
-    def read(self, size: int) -> bytes:
-        if size > 1024:  # a frame, not its header
-            time.sleep(_PAUSE)
-        return self._file.read(size)

@@ -3,27 +3,21 @@
 import logging
 import signal
 import time
-from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass
-from typing import Any
 
-from .._compile import build_grammar
 from .._errors import CompilerFailed, GrammarError
-from .._runtime.cache import CompileJob, GrammarCache, MemoryAccount
-from .._runtime.ending_costs import EndingCosts
-from .._runtime.matcher import Grammar
+from .._runtime.cache import CompileJob, GrammarCache
 from .._size_limits import DEFAULT_SIZES, SizeLimits
 from .._vocabulary import Vocabulary
-from .pickling import pack, unpack, unpack_slowly
+from .compiled import Compiled
+from .pickling import pack, unpack
 from .worker_process import TICK, WorkerProcess
 from .workers import Workers
 
 logger = logging.getLogger(__name__)
 
 _LARGE_REQUEST = 16 * 2**10  # characters
-_SMALL_COSTS = 32 * 2**10  # bytes of pickle, which a step can afford to read: about 2 ms
-_BYTES_PER_PACKED_BYTE = 8  # of ending costs, once they are read
 _TRIES = 3  # processes that one compile may lose
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)  # other signals come from outside
 
@@ -60,14 +54,18 @@ class CompilerPool:
     def __init__(self, vocabulary: Vocabulary, limits: PoolLimits) -> None:
         """Returns at once, while the first process starts."""
         self.vocabulary = vocabulary
-        self._limits = limits
-        self._cache = GrammarCache(limits.cache_bytes, limits.refusal_seconds)
-        tokens = pack(
+        self.limits = limits
+        self._cache = GrammarCache[Compiled](limits.cache_bytes, limits.refusal_seconds)
+        self._tokens = pack(
             (vocabulary.token_bytes, vocabulary.eos_token_ids, vocabulary.special_token_ids, limits.sizes)
         )
-        self._workers = Workers(lambda: WorkerProcess(tokens, limits.memory), limits.workers)
+        self._workers = Workers(lambda: self.start_process(f"{__package__}.worker_main"), limits.workers)
 
-    def compile(self, request: str, gone: Future[None], scope: bytes = b"") -> Grammar:
+    def start_process(self, program: str) -> WorkerProcess:
+        """Of a module that calls `run_worker`."""
+        return WorkerProcess(program, self._tokens, self.limits.memory)
+
+    def compile(self, request: str, gone: Future[None], scope: bytes = b"") -> Compiled:
         """`request` is for `read_request`. Even parsing that is left to the other process.
 
         Only calls with the same `scope` share a grammar, a compile or a refusal.
@@ -78,17 +76,15 @@ class CompilerPool:
     def close(self) -> None:
         self._workers.close()
 
-    def _build(self, request: str, job: CompileJob) -> Grammar:
+    def _build(self, request: str, job: CompileJob) -> Compiled:
         answer = self._ask_until_answered(request, job)
-        if isinstance(answer, Exception):
-            raise answer
-        spec, packed = answer
-        ending_costs = _receive_costs(packed, job.account)
+        if isinstance(error := unpack(answer), Exception):
+            raise error
         if job.abandoned:
             raise CancelledError
-        return build_grammar(spec, ending_costs, self.vocabulary, job.account)
+        return Compiled(answer, self.vocabulary, job.account)
 
-    def _ask_until_answered(self, request: str, job: CompileJob) -> Any:
+    def _ask_until_answered(self, request: str, job: CompileJob) -> bytes:
         """Anything may kill a process, so only a second crash is laid to the grammar."""
         losses: list[_WorkerLost] = []
         while len(losses) < _TRIES:
@@ -102,8 +98,8 @@ class CompilerPool:
                     raise GrammarError(f"it crashes the compiler, whose process {lost}") from None
         raise CompilerFailed(f"{_TRIES} compiling processes were lost, and the last {losses[-1]}")
 
-    def _ask(self, worker: WorkerProcess, request: str, job: CompileJob) -> Any:
-        limits, began_at, stopped_for = self._limits, time.monotonic(), 0.0
+    def _ask(self, worker: WorkerProcess, request: str, job: CompileJob) -> bytes:
+        limits, began_at, stopped_for = self.limits, time.monotonic(), 0.0
         try:
             before = worker.usage()
             ceiling = max(before.resident, worker.resident_at_start) + limits.memory
@@ -125,8 +121,8 @@ class CompilerPool:
                 if time.monotonic() - began_at > limits.wall_seconds:
                     raise CompilerFailed(f"the machine was too busy to do so in {limits.wall_seconds:g} s")
                 self._workers.want_spare()
-            answer = unpack(reply.result())
-            if isinstance(answer, MemoryError) or worker.usage().resident > ceiling:
+            answer = reply.result()
+            if isinstance(unpack(answer), MemoryError) or worker.usage().resident > ceiling:
                 raise self._too_much_memory()
             return answer
         except (EOFError, OSError):
@@ -136,15 +132,6 @@ class CompilerPool:
 
     def _too_much_memory(self) -> GrammarError:
         return GrammarError(
-            f"compiling it takes more than {self._limits.memory} bytes of memory "
+            f"compiling it takes more than {self.limits.memory} bytes of memory "
             "(--grammar-compile-memory); make it smaller or simpler"
         )
-
-
-def _receive_costs(packed: bytes, account: MemoryAccount) -> Callable[[], EndingCosts]:
-    """Large costs are read now, because whoever asks for them may be in the middle of a step."""
-    account.charge(len(packed) * _BYTES_PER_PACKED_BYTE)
-    if len(packed) <= _SMALL_COSTS:
-        return lambda: unpack(packed)
-    ending_costs: EndingCosts = unpack_slowly(packed)
-    return lambda: ending_costs

@@ -1,4 +1,4 @@
-"""The parent's end of one compiling process."""
+"""The parent's end of one process for grammars."""
 
 import mmap
 import os
@@ -24,25 +24,18 @@ class Usage(NamedTuple):
 class WorkerProcess:
     """The kernel kills it when the thread that created it ends, so that thread must be a lasting one."""
 
-    def __init__(self, vocabulary: bytes, max_bytes: int) -> None:
-        """Returns when it is ready for work. Raises OSError or EOFError if it can't start."""
+    def __init__(self, program: str, vocabulary: bytes, max_bytes: int) -> None:
+        """Returns when `program`, a module, is ready. Raises OSError or EOFError if it can't start."""
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    f"{__package__}.worker_main",
-                    str(theirs.fileno()),
-                    str(max_bytes),
-                ],
+                [sys.executable, "-P", "-m", program, str(theirs.fileno()), str(max_bytes)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
             )
-        self._asking: threading.Thread | None = None
+        self._exchanging = threading.Lock()
         try:
             ready, deadline = self.ask(vocabulary), time.monotonic() + _START_SECONDS
             while not wait([ready], TICK).done:
@@ -54,20 +47,23 @@ class WorkerProcess:
             self.kill()
             raise
 
+    def exchange(self, message: bytes) -> bytes:
+        """Blocks until the answer, or until `kill`. Raises OSError or EOFError."""
+        with self._exchanging:
+            self._connection.send_bytes(message)
+            return self._connection.recv_bytes()
+
     def ask(self, message: bytes) -> Future[bytes]:
         """Never blocks, as a process may stop in mid-message. The error is an OSError or an EOFError."""
         answer: Future[bytes] = Future()
 
         def exchange() -> None:
             try:
-                self._connection.send_bytes(message)
-                answer.set_result(self._connection.recv_bytes())
+                answer.set_result(self.exchange(message))
             except Exception as error:
                 answer.set_exception(error)
 
-        thread = threading.Thread(target=exchange, name="grammar exchange", daemon=True)
-        thread.start()
-        self._asking = thread
+        threading.Thread(target=exchange, name="grammar exchange", daemon=True).start()
         return answer
 
     def is_ready(self) -> bool:
@@ -88,7 +84,6 @@ class WorkerProcess:
             self._process.wait(grace)
         self._process.kill()
         status = self._process.wait()
-        if self._asking:
-            self._asking.join()
-        self._connection.close()
+        with self._exchanging:
+            self._connection.close()
         return status

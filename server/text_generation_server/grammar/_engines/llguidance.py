@@ -6,12 +6,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from ctypes import addressof, c_char
 from time import thread_time
-from typing import TypeVar
+from typing import Self, TypeVar
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from .._allowance import TooSlow, check, excuse
 from .._errors import GrammarError
-from .._tokenizer.token_index import Bitmask, TokenIndex
+from .._tokenizer.token_index import Bitmask, TokenIndex, tokens_in
 from .cursor import Cursor
 from .shared_parser import SharedParser
 from .trail import NO_TRAIL, extended, route, shortened
@@ -35,6 +37,18 @@ def _limits(step_lexer_fuel: int) -> LLParserLimits:
 _LIMITS = _limits(8_000_000)
 _REHEARSAL_LIMITS = _limits(5_000_000)  # an answer may find a harder way
 _REHEARSED_MASKS = 6
+# All calls but a mask hold the GIL. A *paced* grammar keeps each to about 15 ms, or raises TooSlow.
+_PACED_LIMITS = LLParserLimits(
+    max_grammar_size=_LIMITS.max_grammar_size,
+    initial_lexer_fuel=_LIMITS.initial_lexer_fuel,
+    step_lexer_fuel=200_000,
+    step_max_items=200_000,
+    max_items_in_row=4000,
+    max_lexer_states=_LIMITS.max_lexer_states,
+    verbose_errors=False,
+)
+_PACED_BYTES = 32  # of the tokens in one call, as no limit counts the items that those take
+_EXCUSED_MASK = 0.004  # seconds; a slower mask warns that the calls after it will be slow too
 _TOKENS_PER_MASK = 256  # in a long run of them, as only a mask renews the lexer's fuel
 
 # Those limits miss the items that an ambiguous grammar derives many times over. That work grows a little
@@ -76,20 +90,26 @@ class LlguidanceEngine:
         self._tokens = tokens
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokenizer(tokens)), eos_token=list(tokens.eos))
 
-    def compile(self, rules: str, charge: Callable[[int], None] = lambda size: None) -> Callable[[], Cursor]:
+    def compile(
+        self, rules: str, charge: Callable[[int], None] = lambda size: None, paced: bool = False
+    ) -> Callable[[], Cursor]:
         """`rules` is in llguidance's syntax, so a client's text must reach it only in escaped form.
 
         `charge` is told of each change in the bytes that the grammar is estimated to hold.
         """
-        program = _Program(self._tokenizer, _EXACT_MASKS + rules, charge)
+        program = _Program(self._tokenizer, _EXACT_MASKS + rules, charge, paced)
         # A grammar that can't even start is refused now, and the first mask finds a warm lexer.
         first = program.lexer().start.deep_copy()
         start = thread_time()
-        first.compute_bitmask()
+        mask = first.compute_bitmask()
         if first.is_error():
-            raise _failure(first)
+            raise program.failure(first)
         charge(min(int((thread_time() - start) * _GROWTH_PER_SECOND), _MAX_GROWTH))
-        return lambda: _EarleyCursor(program)
+        if not paced:
+            return lambda: _EarleyCursor(program)
+        tokens = self._tokens
+        opening = tokens_in(np.frombuffer(mask, np.int32, tokens.words) & ~tokens.eos_mask)[:1].tolist()
+        return lambda: _PacedCursor(program, tokens.text, opening)
 
     def copes(self, rules: str, text: str) -> bool:
         """Whether the first masks along `text`, a match, stay well within the limits on work."""
@@ -134,7 +154,10 @@ class _Lexer:
 class _Program:
     """Keeps a grammar supplied with a lexer that works."""
 
-    def __init__(self, tokenizer: LLTokenizer, source: str, charge: Callable[[int], None]) -> None:
+    def __init__(
+        self, tokenizer: LLTokenizer, source: str, charge: Callable[[int], None], paced: bool
+    ) -> None:
+        self._paced = paced
         self._tokenizer = tokenizer
         self._source = source
         self._charge = charge
@@ -153,6 +176,9 @@ class _Program:
                 self._charge(-self._size - self._growth)
                 self._growth = 0
             return self._lexer
+
+    def failure(self, parser: LLMatcher) -> Exception:
+        return TooSlow() if self._paced and _OVER_A_LIMIT.search(parser.get_error()) else _failure(parser)
 
     def prepare_successor(self) -> None:
         with self._lock:
@@ -176,11 +202,13 @@ class _Program:
         return successor
 
     def _build(self) -> _Lexer:
-        parser = _parser(self._tokenizer, self._source, _LIMITS)
+        parser = _parser(self._tokenizer, self._source, _PACED_LIMITS if self._paced else _LIMITS)
         if parser.is_error():
             raise _failure(parser)
         if warnings := parser.get_grammar_warnings():  # each one says that something is not enforced
             raise GrammarError(f"the grammar can't be enforced exactly: {warnings[0]}")
+        if self._paced:
+            parser.deep_copy().compute_bitmask()  # until its first mask, a lexer has the fuel for being built
         return _Lexer(parser)
 
 
@@ -199,6 +227,7 @@ class _EarleyCursor:
             address = addressof(c_char.from_buffer(row))
             self._run(LLMatcher.unsafe_compute_mask_ptr, address, row.nbytes, masking=True)
             if (seconds := thread_time() - start) > _QUICK_MASK:
+                excuse(min(seconds, _EXCUSED_MASK))
                 self._program.note_slow_mask(seconds - _QUICK_MASK)
                 if seconds > _MAX_MASK_SECONDS:
                     raise GrammarError(f"{_TOO_MUCH_WORK} (a mask took more than {_MAX_MASK_SECONDS} s)")
@@ -235,8 +264,8 @@ class _EarleyCursor:
     def forced_bytes(self) -> bytes:
         return self._run(LLMatcher.compute_ff_bytes)
 
-    def copy(self) -> "_EarleyCursor":
-        twin = _EarleyCursor.__new__(_EarleyCursor)
+    def copy(self) -> Self:
+        twin = object.__new__(type(self))
         twin._program, twin._lexer = self._program, self._lexer
         twin._parser, twin._trail, twin._complete = self._parser, self._trail, self._complete
         return twin
@@ -264,7 +293,7 @@ class _EarleyCursor:
                         lexer.spent = True
                         self._program.prepare_successor()
                     if retried or _LEXER_FULL not in error:
-                        raise _failure(parser.matcher)
+                        raise self._program.failure(parser.matcher)
                     retried = True
             self._replay()
 
@@ -272,11 +301,60 @@ class _EarleyCursor:
         self._lexer = self._program.lexer()
         matcher = self._lexer.start.deep_copy()
         for count, token in enumerate(route(NO_TRAIL, self._trail)[1], 1):
+            check()
             with self._lexer.lock:
                 matcher.consume_token(token)
                 if count % _TOKENS_PER_MASK == 0:
                     matcher.compute_bitmask()
         self._parser = SharedParser(matcher, self._trail, self._trail)
+
+
+class _PacedCursor(_EarleyCursor):
+    """Gives the answers of a cursor with the usual limits, or raises TooSlow."""
+
+    __slots__ = ("_opening", "_text")
+
+    def __init__(self, program: _Program, text: list[bytes], opening: list[int]) -> None:
+        """The grammar's text may begin with `opening`."""
+        self._text, self._opening = text, opening
+        super().__init__(program)
+
+    def count_valid(self, tokens: list[int]) -> int:
+        if len(tokens) < 2 or sum(len(self._text[token]) for token in tokens) <= _PACED_BYTES:
+            return super().count_valid(tokens)
+        ahead = self.copy()
+        for valid, token in enumerate(tokens):
+            if valid and not valid % _TOKENS_PER_MASK:
+                ahead._run(LLMatcher.compute_bitmask, masking=True)
+            if not ahead.count_valid([token]):
+                return valid
+            ahead.advance([token])
+        return len(tokens)
+
+    def advance(self, tokens: list[int]) -> None:
+        for token in tokens:
+            super().advance([token])
+
+    def forced_bytes(self) -> bytes:
+        if forced := super().forced_bytes():
+            self._run(LLMatcher.compute_bitmask, masking=True)  # it reports a limit that has cut them short
+        return forced
+
+    def copy(self) -> Self:
+        twin = super().copy()
+        twin._text, twin._opening = self._text, self._opening
+        return twin
+
+    def _run(self, method: Callable[..., _T], *arguments: object, masking: bool = False) -> _T:
+        """Most calls don't report that the lexer is spent. It then refuses every token."""
+        for _ in range(2):  # other requests may have filled the first
+            check()
+            result, lexer = super()._run(method, *arguments, masking=masking), self._lexer
+            with lexer.lock:
+                if lexer.start.validate_tokens(self._opening) == len(self._opening):
+                    return result
+                lexer.spent = True
+        raise TooSlow
 
 
 def _parser(tokenizer: LLTokenizer, source: str, limits: LLParserLimits) -> LLMatcher:

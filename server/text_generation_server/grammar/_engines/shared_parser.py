@@ -27,8 +27,8 @@ class SharedParser:
             if back > _MOST_SHARED:
                 parser = SharedParser(self.matcher.deep_copy(), self.at, self._masked)
             parser.matcher.rollback(back)
-            if ahead:
-                parser.matcher.consume_tokens(ahead)
+            for token in ahead:  # one call would hold the GIL throughout
+                parser.matcher.consume_token(token)
         parser.at = trail
         return parser
 
@@ -44,5 +44,6 @@ class SharedParser:
             if back:
                 self.matcher.rollback(len(ahead))
                 self.matcher.compute_bitmask()
-                self.matcher.consume_tokens(ahead)
+                for token in ahead:
+                    self.matcher.consume_token(token)
         self._masked = self.at

@@ -12,6 +12,7 @@ from os.path import commonprefix
 from typing import Any
 from weakref import WeakValueDictionary
 
+from .._allowance import check
 from .charsets import ANY
 from .expr import Alt, Chars, Expr, Intersection, Ref, Repeat, Rest, Seq, Shuffle, Text
 
@@ -85,6 +86,7 @@ class Derivatives:
     def step(self, state: State, symbol: Any) -> State:
         following = state.after.get(symbol)
         if following is None:
+            check()
             following = self._derive(state, symbol)
             if self._room > 0 and state not in (DONE, DEAD, SETTLED):
                 self._room -= 1

@@ -213,7 +213,7 @@ def is_plain(expr: Expr) -> bool:
     return True
 
 
-def shortest(expr: Expr, rules: Mapping[str, float]) -> float:
+def shortest(expr: Expr, rules: Mapping[str, float], most: int = MAX_REQUIRED_LENGTH) -> float:
     """The length of the shortest match, given those of the rules; infinite if there is none."""
     match expr:
         case Text(value):
@@ -223,22 +223,24 @@ def shortest(expr: Expr, rules: Mapping[str, float]) -> float:
         case Ref(name):
             length = rules.get(name, math.inf)
         case Seq(items):
-            length = sum([shortest(item, rules) for item in items])
+            length = sum([shortest(item, rules, most) for item in items])
         case Alt(items):
-            length = min([shortest(item, rules) for item in items], default=math.inf)
+            length = min([shortest(item, rules, most) for item in items], default=math.inf)
         case Repeat(item, least, _):
-            once = shortest(item, rules)
+            once = shortest(item, rules, most)
             length = once * least if least else 0
         case Intersection(keep, _):  # a lower bound
-            length = max([shortest(item, rules) for item in keep])
+            length = max([shortest(item, rules, most) for item in keep])
         case Shuffle(plan, items):  # a lower bound
-            length = plan.shortest([shortest(item, rules) for item in items])
-    if MAX_REQUIRED_LENGTH < length < math.inf:
-        raise GrammarError(f"one part demands more than {MAX_REQUIRED_LENGTH} characters; lower its minimum")
+            length = plan.shortest([shortest(item, rules, most) for item in items])
+    if most < length < math.inf:
+        raise GrammarError(f"one part demands more than {most} characters; lower its minimum")
     return length
 
 
-def shortest_of_each(rules: Rules, error_in: Callable[[str, str], GrammarError]) -> dict[str, float]:
+def shortest_of_each(
+    rules: Rules, error_in: Callable[[str, str], GrammarError], most: int = MAX_REQUIRED_LENGTH
+) -> dict[str, float]:
     """For the rules that match some text. It is quickest if each comes after those that it uses."""
     users: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for name, body in reversed(rules.items()):
@@ -250,7 +252,7 @@ def shortest_of_each(rules: Rules, error_in: Callable[[str, str], GrammarError])
     while pending:
         queued.remove(name := pending.popleft())
         try:
-            length = shortest(rules[name], lengths)
+            length = shortest(rules[name], lengths, most)
         except GrammarError as error:
             raise error_in(name, str(error)) from None
         if length < lengths.get(name, math.inf):

@@ -6,9 +6,11 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from typing import Any, Generic, TypeVar
 
 from .._errors import GrammarError
-from .matcher import Grammar
+
+_G = TypeVar("_G")  # a compiled grammar
 
 MAX_REFUSALS = 1024  # each is a digest and a message
 
@@ -16,7 +18,7 @@ MAX_REFUSALS = 1024  # each is a digest and a message
 class MemoryAccount:
     """The estimated bytes that one grammar holds. They grow as it is used."""
 
-    def __init__(self, cache: "GrammarCache", key: bytes) -> None:
+    def __init__(self, cache: "GrammarCache[Any]", key: bytes) -> None:
         self.key = key
         self.size = 0
         self._cache = cache
@@ -33,10 +35,10 @@ class CompileJob:
         self.scope = scope
         self.abandoned = False
         self.waiters = 0
-        self.outcome: Future[Grammar] = Future()
+        self.outcome: Future[Any] = Future()
 
 
-class GrammarCache:
+class GrammarCache(Generic[_G]):
     """Drops the least recently used. A dropped grammar lives on for the matchers that it has."""
 
     def __init__(self, max_bytes: int = 512 * 2**20, refusal_seconds: float = 60) -> None:
@@ -44,17 +46,17 @@ class GrammarCache:
         self._refusal_seconds = refusal_seconds
         self._lock = threading.Lock()
         self._size = 0
-        self._ready: OrderedDict[bytes, tuple[Grammar, MemoryAccount]] = OrderedDict()
+        self._ready: OrderedDict[bytes, tuple[_G, MemoryAccount]] = OrderedDict()
         self._running: dict[bytes, CompileJob] = {}
         self._refused: OrderedDict[bytes, tuple[str, float]] = OrderedDict()  # why, and until when
 
     def get(
         self,
         text: str,
-        build: Callable[[CompileJob], Grammar],
+        build: Callable[[CompileJob], _G],
         gone: Future[None] | None = None,
         scope: bytes = b"",
-    ) -> Grammar:
+    ) -> _G:
         """The grammar that `text` stands for, from `build` unless it is known or already being built.
 
         With `gone`, `build` gets a thread of its own, and CancelledError is raised once `gone` is done.
@@ -76,14 +78,15 @@ class GrammarCache:
             else:
                 if first:
                     threading.Thread(target=self._run, args=(job, build), name="grammar", daemon=True).start()
-                wait((job.outcome, gone), return_when=FIRST_COMPLETED)  # type: ignore[misc]
+                wait((job.outcome, gone), return_when=FIRST_COMPLETED)
                 if not job.outcome.done():
                     raise CancelledError
-            return job.outcome.result()
+            grammar: _G = job.outcome.result()
+            return grammar
         finally:
             self._leave(job)
 
-    def _look_up(self, key: bytes) -> Grammar | None:
+    def _look_up(self, key: bytes) -> _G | None:
         if key in self._ready:
             self._ready.move_to_end(key)
             return self._ready[key][0]
@@ -94,7 +97,7 @@ class GrammarCache:
             del self._refused[key]
         return None
 
-    def _run(self, job: CompileJob, build: Callable[[CompileJob], Grammar]) -> None:
+    def _run(self, job: CompileJob, build: Callable[[CompileJob], _G]) -> None:
         try:
             grammar = build(job)
         except BaseException as error:

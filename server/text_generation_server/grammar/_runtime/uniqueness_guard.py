@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from .._allowance import check
 from .._engines.cursor import Cursor
 from .._errors import GrammarError, WorkBudget
 from .._ir.grammar_ir import Uniqueness
@@ -249,6 +250,7 @@ class UniquenessGuard:
 
     def _permits(self, tokens: list[int], scan: JsonScanner | None) -> bool:
         """`scan` is the one after `tokens`, which the engine allows."""
+        check()
         if scan is None:
             return False
         cornered = self._key_sets is not None and self._key_sets.is_cornered(scan)

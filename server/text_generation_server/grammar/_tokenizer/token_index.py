@@ -29,7 +29,7 @@ class TokenIndex:
         self.stands_in_for: TokenIndex | None = None
         self.words = (len(self.text) + 31) // 32
         self.eos_mask = self.mask_of(eos)
-        self._encode = encode
+        self.encode = encode
 
         # Among tokens with equal bytes the highest id sorts last, and `_greedy` takes it: SentencePiece
         # numbers its byte fallbacks before the pieces that a model expects to see.
@@ -103,8 +103,13 @@ class TokenIndex:
     @cached_property
     def _by_text(self) -> tuple[dict[bytes, int], dict[bytes, int]]:
         """Each text's token, and the length of the longest token with given first two bytes."""
-        reach = {data[:2]: len(data) for data in sorted(self._sorted, key=len)}
-        return dict(zip(self._sorted, self._ids.tolist(), strict=True)), reach
+        by_text: dict[bytes, int] = {}
+        reach: dict[bytes, int] = {}
+        for data, token in zip(self._sorted, self._ids.tolist(), strict=True):  # builtins would hold the GIL
+            by_text[data] = token
+            if len(data) > reach.get(start := data[:2], 0):
+                reach[start] = len(data)
+        return by_text, reach
 
     def filler(self, alphabet: int, length: int) -> list[str]:
         """Few tokens' texts that have `length` characters, all of an ASCII `alphabet`; or none at all."""
@@ -128,10 +133,10 @@ class TokenIndex:
             text = data.decode()
         except UnicodeDecodeError as error:
             text = data[: error.start].decode()
-        if self._encode and text:
+        if self.encode and text:
             # SentencePiece puts a space before a text; a line break in front takes that space.
             for lead in ("", "\n"):
-                if tokens := self._tail_spelling(self._encode(lead + text), text.encode()):
+                if tokens := self._tail_spelling(self.encode(lead + text), text.encode()):
                     return tokens
         return self._greedy(data)
 

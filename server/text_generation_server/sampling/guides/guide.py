@@ -72,6 +72,9 @@ class Guide:
         """About the microseconds that steering has taken. It is counted, not timed, so it is repeatable."""
         return 0
 
+    def abandon(self) -> None:
+        """Its request has ended. Any thread may say so, even during another call, which may then fail."""
+
 
 # Makes the guide for a later part, given the tokens that are left when it starts.
 GuideFactory = Callable[[int], Guide]

@@ -1,0 +1,269 @@
+"""A request's guide, which starts in rank 0 and moves to a host if it is too much work there.
+
+Threads can't hide that work from the steps: most of it holds the GIL. A moved guide gets all the calls
+again that it has had, so the answer is the same wherever and whenever it moves.
+"""
+
+import copy
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from text_generation_proto.generate_pb2 import PrepareRequest, Structure
+from text_generation_server.grammar import Grammar, GrammarError
+from text_generation_server.grammar.internal import CALLS, Allowance, Bitmask, Compiled, CompilerPool, TooSlow
+from text_generation_server.sampling.guides.build import build_guide
+from text_generation_server.sampling.guides.call_log import Call, new_log
+from text_generation_server.sampling.guides.guide import Guide
+from text_generation_server.sampling.guides.host_messages import Answer, Status
+from text_generation_server.sampling.guides.hosts import Host, HostLost, Hosts
+
+# Seconds of processor time in rank 0, for all the choices of a request together. Quick masks are free.
+_SAVED = 0.15
+_FOR_A_CHOICE = 0.002
+_FOR_A_TOKEN = 0.001
+
+_TRIES = 3  # hosts that one call may lose
+
+_METHODS = [call.name for call in Call]
+_numbers = count()
+
+
+class Guides:
+    """Makes the guides of requests."""
+
+    def __init__(self, compilers: CompilerPool) -> None:
+        self._compilers = compilers
+        self._hosts = Hosts(compilers)
+        self._allowances: weakref.WeakValueDictionary[int, Allowance] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def build(self, request: PrepareRequest, gone: Future[None]) -> "MovableGuide":
+        """Raises GrammarError, CompilerFailed or CancelledError."""
+        structure, grammars = Structure(), {}
+        structure.CopyFrom(request.structure)
+
+        def key_of(text: str) -> str:
+            compiled = self._compilers.compile(text, gone, request.cache_scope)
+            grammars[compiled.key] = compiled
+            return compiled.key
+
+        if text := structure.grammar:
+            structure.grammar = key_of(text)
+        if structure.HasField("calls"):
+            structure.calls.grammar = key_of(CALLS + structure.calls.grammar)
+        record = _Record(self._hosts, structure.SerializeToString(), request.max_new_tokens, grammars)
+        guide = MovableGuide(self._allowance(request.group), record)
+        try:
+            paced = {key: compiled.paced() for key, compiled in grammars.items()}
+            guide.start(lambda: self._build_here(record, paced))
+        except TooSlow:
+            building = [record]  # `gone` is also done once the call has succeeded
+            gone.add_done_callback(lambda _: _abandon_all(building))
+            try:
+                guide.move()
+            except BaseException:
+                record.abandon()
+                raise
+            finally:
+                building.clear()
+        return guide
+
+    def close(self) -> None:
+        self._hosts.close()
+        self._compilers.close()
+
+    def _build_here(self, record: "_Record", grammars: dict[str, Grammar]) -> Guide:
+        return build_guide(
+            Structure.FromString(record.structure),
+            record.budget,
+            self._compilers.vocabulary,
+            lambda key: grammars[key.removeprefix(CALLS)],
+        )
+
+    def _allowance(self, group: int) -> Allowance:
+        with self._lock:
+            allowance = self._allowances.setdefault(group, Allowance(_SAVED))
+        allowance.widen(_FOR_A_CHOICE)
+        return allowance
+
+
+class _Record:
+    """All that a host needs to take a guide over."""
+
+    def __init__(self, hosts: Hosts, structure: bytes, budget: int, grammars: dict[str, Compiled]) -> None:
+        self.structure, self.budget = structure, budget
+        self.log = new_log()
+        self._hosts, self._grammars = hosts, grammars
+        self._number = next(_numbers)
+        self._host: Host | None = None
+        self._drop: Callable[[], object] = lambda: None
+        self._abandoned = False
+
+    def ask(self, method: str, *arguments: object) -> Answer:
+        losses = 0
+        while True:
+            try:
+                host = self._host or self._move_in()
+                return host.ask(method, self._number, *arguments, grammars=self._grammars)
+            except HostLost as lost:
+                self._host = None
+                self._drop()
+                if (losses := losses + lost.suspect) == _TRIES:
+                    raise lost.error from None
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        self._drop()
+
+    def _move_in(self) -> Host:
+        number, grammars = self._number, self._grammars
+        if self._abandoned:
+            raise GrammarError("its request has ended")
+        host = self._hosts.place(number, set(grammars))
+        self._drop = weakref.finalize(self, host.drop, number)
+        if self._abandoned:  # meanwhile
+            self._drop()
+        opening = self.structure, self.budget, list(grammars), self.log
+        answer = host.ask("open", number, *opening, grammars=grammars)
+        while not answer.result:
+            answer = host.ask("replay", number, grammars=grammars)
+        self._host = host
+        return host
+
+
+def _abandon_all(records: list[_Record]) -> None:
+    for record in records:
+        record.abandon()
+
+
+class MovableGuide(Guide):
+    """Its calls may block, and must not overlap. Its attributes, `fork` and `abandon` never block."""
+
+    def __init__(self, allowance: Allowance, record: _Record | None) -> None:
+        """Without a record it is a fork, which gives up its grammar instead of moving."""
+        self._allowance, self._record = allowance, record
+        self._here: Guide | None = None
+        self._status = Status.of(Guide())  # once it has moved
+
+    def start(self, build: Callable[[], Guide]) -> None:
+        self._become(self._allowance.run(build))
+
+    def move(self) -> None:
+        """The request's other choices follow, each at its next call."""
+        self._here = None
+        if self._record:
+            self._allowance.revoke()
+            self._show(self._record.ask("replay").status)
+        else:
+            self._allowance = Allowance(math.inf)
+            self._become(Guide())
+
+    def abandon(self) -> None:
+        if self._record:
+            self._record.abandon()
+
+    def fill(self, row: Bitmask) -> bool:
+        return self._call(Call.fill, (), row)  # type: ignore[no-any-return]
+
+    def allows(self, token: int) -> bool:
+        return bool(self._call(Call.allows, (token,), token))
+
+    def advance(self, token: int) -> Guide:
+        self._allowance.earn(_FOR_A_TOKEN)
+        overruled = self.overruled
+        after = self._call(Call.advance, (token,), token)
+        if after is False or after is self._here:
+            return self
+        successor = copy.copy(self)
+        if isinstance(after, Guide):
+            successor._become(after)
+        self.overruled = overruled
+        return successor
+
+    def is_complete(self) -> bool:
+        return self._peek("is_complete") if self._here else self._status.complete
+
+    def forced(self) -> tuple[list[int], list[int]]:
+        certain, likely = self._call(Call.forced, ())
+        return certain, likely
+
+    def demands(self, token: int) -> bool:
+        return bool(self._call(Call.demands, (token,), token))
+
+    def heeds(self) -> bool:
+        return self._peek("heeds") if self._here else self._status.heeds
+
+    def heed(self, best: int, row: Bitmask) -> None:
+        self.heed_ranking([best], row)
+
+    def heed_ranking(self, ranking: Sequence[int], row: Bitmask) -> None:
+        self._call(Call.heed_ranking, ranking, ranking, row)
+        if self._here:
+            self.overruled = self._here.overruled
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        return int(self._call(Call.count_allowed, tokens, tokens))
+
+    def fork(self) -> Guide:
+        fork = MovableGuide(self._allowance, None)
+        with suppress(TooSlow):
+            if here := self._here:
+                fork.start(here.fork)
+                return fork
+        return Guide()
+
+    def fits(self, token: int) -> bool:
+        return bool(self._call(Call.fits, (token,), token))
+
+    def way_out(self) -> int | None:
+        return self._call(Call.way_out, ())  # type: ignore[no-any-return]
+
+    def reserve(self) -> int | None:
+        return self._call(Call.reserve, ())  # type: ignore[no-any-return]
+
+    def effort(self) -> float:
+        return self._here.effort() if self._here else self._status.effort
+
+    def _call(self, call: Call, tokens: Sequence[int], *arguments: Any) -> Any:
+        """`arguments` are those of the method, which has a row last if at all."""
+        record = self._record
+        while self._here:
+            try:
+                result = self._allowance.run(getattr(self._here, _METHODS[call]), *arguments)
+                break
+            except TooSlow:
+                self.move()
+        else:
+            assert record
+            result, status, row = record.ask("call", call, list(tokens))
+            self._show(status)
+            if row:
+                arguments[-1][:] = np.frombuffer(row, np.int32)
+        if record:
+            record.log.extend((call, len(tokens), *tokens))
+        return result
+
+    def _peek(self, method: str) -> bool:
+        """For a question that is quick and changes nothing."""
+        try:
+            return bool(getattr(self._here, method)())
+        except TooSlow:
+            self.move()
+            return bool(getattr(self, method)())
+
+    def _become(self, guide: Guide) -> None:
+        self._here = guide
+        self.steers, self.bound = guide.steers, guide.bound
+        self.overruled, self.ranks = guide.overruled, guide.ranks
+
+    def _show(self, status: Status) -> None:
+        self._status = status
+        self.steers, self.bound, self.overruled, self.ranks = status[:4]
