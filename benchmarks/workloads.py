@@ -132,7 +132,7 @@ class Stall(Workload):
 
     def figures(self, replies: Sequence[Reply]) -> Figures:
         *streams, late = replies
-        _require_answers([late, *(stream for stream in streams if stream.ended)])
+        _require_answers([late, *(stream for stream in streams if stream.refusal or stream.reported_error)])
         if any(0 < stream.ended < late.ended for stream in streams):
             raise RunError("a stream ended before the long prompt was answered")
         gaps = sorted(

@@ -24,7 +24,10 @@ class StepWriter:
         preemptions = self._scheduler.preemptions
         slices = self._scheduler.schedule()
         if preempted := self._scheduler.preemptions - preemptions:
-            logger.info("The KV cache is full (--max-batch-total-tokens): preempted %d request(s)", preempted)
+            logger.info(
+                "Out of room (--max-batch-total-tokens or --max-batch-size): preempted %d request(s)",
+                preempted,
+            )
         if not (slices or self.released or any(each.awaited for each in self._scheduler.sequences)):
             return None
         step = pb.Step(released=self.released)

@@ -6,7 +6,7 @@ preemption are all that one case.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -157,12 +157,12 @@ class Scheduler:
 
     def _make_way(self) -> None:
         """For the next sequence to be admitted, at the cost of those who hold far more than its owner."""
-        if sequence := next(self._next_up(), None):
-            weight = self._weight(sequence)
-            while not self._fits(sequence, self._prefix(sequence)[1]) and (
-                victim := self._shares.victim_for(sequence, weight)
-            ):
-                self._preempt(victim)
+        sequence = next(self._next_up(), None)
+        while sequence and not self._fits(sequence, found := self._prefix(sequence)[1]):
+            victim = self._shares.victim_for(sequence, self._weight(sequence))
+            if not victim or self._awaits_prefix(sequence, len(found), self._shares.running):
+                return
+            self._preempt(victim)
 
     def _weight(self, sequence: SequenceState) -> int:
         """The largest part that it takes of anything that can run out, as so many KV blocks."""
@@ -200,12 +200,12 @@ class Scheduler:
                 return matched, matched[:count]
         return matched, []
 
-    def _awaits_prefix(self, sequence: SequenceState, found: int, behind: list[SequenceState]) -> bool:
+    def _awaits_prefix(self, sequence: SequenceState, found: int, others: Iterable[SequenceState]) -> bool:
         """Whether one of these is about to compute a block that it would otherwise compute too."""
         if sequence.score_until or not self.cache.shares:
             return False
         size = self.cache.block_tokens
-        for other in behind:
+        for other in others:
             end = (max(other.computed // size, found) + 1) * size
             if (
                 other.scope == sequence.scope
