@@ -1,13 +1,18 @@
 """Shards that die or hang, under open requests."""
 
 import os
+import shutil
+import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from pathlib import Path
 
 import psutil
 import pytest
 from serving import Server
 from traffic import mixed_requests, shards_of, wait_for_health
+from worker_helpers import eventually
 
 WARPERS = '''
 import os, random, signal
@@ -48,8 +53,10 @@ class Counting:
 
 
 def test_streams_go_on_unchanged_after_a_kill_and_a_hang_until_the_restarts_run_out(tiny_model):
-    requests = mixed_requests(8, 300)
-    with Server(tiny_model, "--num-shard", 2, "--max-restarts", 2, "--step-timeout", 8) as server:
+    requests, sockets = mixed_requests(8, 300), tempfile.mkdtemp()
+    flags = ["--num-shard", 2, "--max-restarts", 2, "--step-timeout", 8, "--shard-uds-path", f"{sockets}/s"]
+    with Server(tiny_model, *flags) as server:
+        shutil.rmtree(sockets)  # as a cleaner may
         streams = [server.stream(**request) for request in requests]
         with ThreadPoolExecutor(len(streams)) as pool:
             starts = list(pool.map(lambda stream: list(islice(stream, 5)), streams))
@@ -101,3 +108,28 @@ def test_a_request_that_keeps_killing_the_shard_fails_alone(tiny_model, tmp_path
         assert "can't be resumed" in restless[-1]["error"] and "'restless'" in restless[-1]["error"]
         assert whole == [list(server.stream(**request)) for request in innocent]
         assert "\ntgi_shard_restarts 4\n" in server.http.get("/metrics").text
+
+
+@pytest.mark.slow
+def test_a_cleaner_that_never_rests_costs_no_restart(tiny_model):
+    with tempfile.TemporaryDirectory() as root:
+        done, temporary = threading.Event(), Path(root, "tmp")
+        temporary.mkdir()
+
+        def clean():
+            eventually(lambda: list(temporary.glob("text-generation-server-*")))
+            while not done.wait(0.002):
+                shutil.rmtree(temporary, ignore_errors=True)
+                temporary.mkdir(exist_ok=True)
+
+        (cleaner := threading.Thread(target=clean)).start()
+        try:
+            with Server(tiny_model, "--num-shard", 2, env=os.environ | {"TMPDIR": str(temporary)}) as server:
+                before = server.generate("a", max_new_tokens=5)
+                shards_of(server)[1].kill()
+                wait_for_health(server, 503)
+                assert server.generate("a", max_new_tokens=5) == before
+                assert server.log.count("Restarting") == 1
+        finally:
+            done.set()
+            cleaner.join()

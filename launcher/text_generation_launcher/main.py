@@ -1,13 +1,12 @@
 """The launcher's life: check, download, start, supervise, stop."""
 
-import itertools
 import logging
 import os
 import platform
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NoReturn
@@ -21,7 +20,8 @@ from text_generation_launcher.flags.torchrun import TorchrunEnv
 from text_generation_launcher.machine import host
 from text_generation_launcher.model.chat_template import ChatTemplates, read_chat_templates
 from text_generation_launcher.processes.child import Child
-from text_generation_launcher.processes.settings import router_settings, shard_settings
+from text_generation_launcher.processes.settings import router_settings
+from text_generation_launcher.processes.shards import ShardStarter
 from text_generation_launcher.processes.supervisor import Supervisor
 from text_generation_proto.launch import StartupError
 from text_generation_proto.logs import configure_logging
@@ -93,8 +93,8 @@ def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> N
     templates = _get_templates(flags) if rank == 0 else ChatTemplates()
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
     files = _get_files(flags, private, rank, templates)
-    settings = shard_settings(flags, private, rank, "", files.model, files.draft, templates)
-    settings = replace(settings, adapter_folders=files.adapters.folders)
+    starter = cleanup.enter_context(closing(ShardStarter(flags, private, files, templates)))
+    (settings,) = starter.prepare(range(rank, rank + 1))
     settings = under_torchrun(settings, flags, torchrun, address, files.sha, files.adapters.digests())
     shard = Child(f"shard {rank}", "text_generation_server", settings)
     watchdog = ShardWatchdog(shard, settings.ping_seconds)
@@ -112,23 +112,18 @@ def _start(flags: Flags, listener: socket.socket, cleanup: ExitStack) -> Supervi
     templates = _get_templates(flags)
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
     files = None if flags.shard_host else _get_files(flags, private, 0, templates)
-    started = itertools.count()
-
-    def start_shard(rank: int) -> Child:
-        assert files
-        rendezvous = f"{private}/rendezvous-{next(started) // flags.num_shard}"
-        settings = shard_settings(flags, private, rank, rendezvous, files.model, files.draft, templates)
-        settings = replace(settings, adapter_folders=files.adapters.folders)
-        return Child(f"shard {rank}", "text_generation_server", settings)
-
-    ranks = range(0 if flags.shard_host else flags.num_shard)
-    supervisor = Supervisor(start_shard, ranks, flags.max_restarts, flags.start_timeout)
+    inbox, outbox = map(cleanup.enter_context, socket.socketpair(type=socket.SOCK_DGRAM))
+    starter = files and cleanup.enter_context(closing(ShardStarter(flags, private, files, templates)))
+    supervisor = Supervisor(starter, outbox.fileno(), flags.max_restarts, flags.start_timeout)
     cleanup.callback(supervisor.stop)
     supervisor.start_shards()
     settings = router_settings(flags, private, listener.fileno(), files.sha if files else None, templates)
+    settings = replace(settings, handover=inbox.fileno())
     if flags.shard_host:
         settings = with_remote_shards(settings, flags, flags.shard_host)
-    supervisor.router = Child("the router", "text_generation_router", settings, [listener.fileno()])
+    supervisor.router = Child(
+        "the router", "text_generation_router", settings, [listener.fileno(), inbox.fileno()]
+    )
     return supervisor
 
 

@@ -12,16 +12,14 @@ import faulthandler
 import json
 import logging
 import os
-import shutil
 import signal
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, field
-from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from text_generation_proto import flags
+from text_generation_proto import flags, private_folder
 from text_generation_proto.logs import configure_logging
 from text_generation_proto.remote import PING_SECONDS
 
@@ -53,7 +51,8 @@ class RouterFlags(
 
 
 class Settings(CommonFlags):
-    private_folder: str  # readable by this user alone; holds the sockets and the rendezvous file
+    private_folder: str  # readable by this user alone, for as long as no cleaner has removed it
+    handover: int = -1  # an end of the socket pair over which the shards give the router their sockets
     log_level: str
     json_logs: bool
     secret: str | None = field(default=None, repr=False)  # of calls over TCP
@@ -61,9 +60,6 @@ class Settings(CommonFlags):
     given_flags: list[str] = field(default_factory=list)  # their keys, for the same purpose
     chat_templates: dict[str, str] = field(default_factory=dict)  # by name; empty to use the model's own
     template_tokens: dict[str, str] = field(default_factory=dict)  # such as bos_token, from the same file
-
-    def shard_address(self, rank: int) -> str:
-        return f"unix:{Path(self.private_folder) / f'shard-{rank}'}"
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"
@@ -73,7 +69,7 @@ class ShardSettings(Settings, flags.GpuFlags):
     rank: int
     local_rank: int  # among the shards of this host
     local_shards: int
-    rendezvous: str  # a file through which the ranks meet; each group has a new one
+    rendezvous: str  # a file in memory through which the ranks meet; each group has a new one
     address: str | None = None  # under torchrun, where to listen; the ranks then meet in its store
     interface: str = "lo"  # over which the ranks exchange tensors
     step_timeout: float = 600  # after which a call of a warper or a grammar counts as hung
@@ -163,5 +159,5 @@ def _answer(line: str) -> None:
 def _exit_with_launcher(settings: Settings) -> None:
     while os.read(sys.stdin.fileno(), 1):
         pass
-    shutil.rmtree(settings.private_folder, ignore_errors=True)
+    private_folder.remove(settings.private_folder)
     os._exit(1)

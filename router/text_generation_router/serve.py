@@ -32,6 +32,7 @@ from text_generation_router.scheduling.scheduler import Scheduler
 from text_generation_router.scheduling.states import States
 from text_generation_router.scheduling.windows import Windows
 from text_generation_router.shards.client import ShardClient
+from text_generation_router.shards.handover import follow_shards
 from text_generation_router.shards.remote import RemoteShards
 from text_generation_router.telemetry.metrics import Metrics
 from text_generation_router.telemetry.request_stats import StatsReporter, Tracer
@@ -93,7 +94,7 @@ async def serve(settings: RouterSettings, announce_ready: Callable[[], None]) ->
 async def _connect(settings: RouterSettings, tracer: Tracer | None) -> AppContext:
     remote = RemoteShards(settings) if settings.first_shard else None
     shards = remote or ShardClient(
-        [settings.shard_address(rank) for rank in range(settings.num_shard)], settings.step_timeout
+        follow_shards(settings.handover, settings.num_shard), settings.step_timeout
     )
     model = await shards.connect()
     settings = remote.settings() if remote else settings

@@ -4,9 +4,12 @@ import math
 import os
 import socket
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from text_generation_proto.launch import StartupError
+from text_generation_proto.private_folder import remove
 
 _LONGEST_FOLDER = 90  # leaves room for a file name in the 107 bytes of a Unix socket's address
 
@@ -30,22 +33,24 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
 
 
-def private_folder(prefix: str) -> tempfile.TemporaryDirectory[str]:
+@contextmanager
+def private_folder(prefix: str) -> Iterator[str]:
     path = Path(prefix).absolute()
     try:
-        folder = tempfile.TemporaryDirectory(
-            prefix=f"{path.name}-", dir=path.parent, ignore_cleanup_errors=True
-        )
+        path.parent.mkdir(parents=True, exist_ok=True)  # torchrun or Ray may start us again after a cleaner
+        folder = tempfile.mkdtemp(prefix=f"{path.name}-", dir=path.parent)
     except OSError as error:
         raise StartupError(
             f"cannot make a folder in {path.parent}: {error.strerror}; change --shard-uds-path"
         ) from error
-    if len(os.fsencode(folder.name)) > _LONGEST_FOLDER:
-        folder.cleanup()
-        raise StartupError(
-            f"{prefix} is too long a path for a Unix socket; choose a shorter --shard-uds-path"
-        )
-    return folder
+    try:
+        if len(os.fsencode(folder)) > _LONGEST_FOLDER:
+            raise StartupError(
+                f"{prefix} is too long a path for a Unix socket; choose a shorter --shard-uds-path"
+            )
+        yield folder
+    finally:
+        remove(folder)
 
 
 def usable_cores() -> int:

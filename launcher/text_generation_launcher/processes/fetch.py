@@ -4,7 +4,6 @@ import json
 import logging
 import select
 import shutil
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -23,6 +22,7 @@ from text_generation_launcher.processes.child import Child
 from text_generation_launcher.processes.settings import shard_settings
 from text_generation_launcher.processes.supervisor import EXIT_SECONDS
 from text_generation_proto.launch import StartupError, gigabytes
+from text_generation_proto.private_folder import is_ours, scratch_folder
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ModelFiles:
-    model: str  # a folder or a GGUF file
+    model: str  # a folder or a GGUF file; that of the base, if --model-id names an adapter
     sha: str | None
     draft: str | None
     adapters: Adapters
@@ -59,7 +59,7 @@ def fetch_files(flags: Flags, private: str, rank: int, templates: ChatTemplates)
     (model, sha), *drafts = (_call(source.download, shown=not flags.json_output) for source in sources)
     _check_heads(flags, model)
     draft = str(drafts[0][0]) if drafts else None
-    return ModelFiles(adapters.model_folder(str(model), private), sha, draft, adapters)
+    return ModelFiles(str(model), sha, draft, adapters)
 
 
 def _check(
@@ -71,7 +71,7 @@ def _check(
     adapters: Adapters,
 ) -> None:
     logger.info("Checking %s before weights are downloaded", flags.model_id)
-    with tempfile.TemporaryDirectory(dir=private) as temporary:
+    with scratch_folder(private) as temporary:
         folders = [Path(temporary, name) for name in ("base", "draft")]
         base, *drafts = (
             _call(partial(each.preview, into)) for each, into in zip(sources, folders, strict=False)
@@ -92,6 +92,10 @@ def _check(
             if select.select([child.answers], [], [], flags.start_timeout)[0]:
                 child.read_answer()
         except StartupError as error:
+            if not is_ours(
+                temporary
+            ):  # a cleaner took what it was checking, and the shards check it all again
+                return
             reason = str(error).replace(str(Path(temporary, "model")), flags.model_id)
             for source, folder in zip(sources, folders, strict=False):
                 reason = reason.replace(str(folder), source.name)

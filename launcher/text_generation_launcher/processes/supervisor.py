@@ -6,9 +6,10 @@ import os
 import selectors
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from text_generation_launcher.processes.child import Child, ChildFailed
+from text_generation_launcher.processes.shards import ShardStarter
 from text_generation_proto.launch import READY, StartupError
 
 logger = logging.getLogger(__name__)
@@ -19,18 +20,14 @@ _FORGET_SECONDS = 600  # a group that has lived this long wipes out the restarts
 
 
 class Supervisor:
-    """Without ranks, the shards are torchrun's, and only the router can say when they are lost."""
+    """Without a starter, the shards are torchrun's, and only the router can say when they are lost."""
 
     def __init__(
-        self,
-        start_shard: Callable[[int], Child],
-        ranks: Sequence[int],
-        max_restarts: int,
-        start_seconds: float,
+        self, starter: ShardStarter | None, handover: int, max_restarts: int, start_seconds: float
     ) -> None:
         self.router: Child | None = None
-        self._start_shard = start_shard
-        self._ranks = ranks
+        self._starter = starter
+        self._handover = handover
         self._max_restarts = max_restarts
         self._start_seconds = start_seconds
         self._shards: list[Child] = []
@@ -43,8 +40,7 @@ class Supervisor:
         self._woken, self._wake = os.pipe()
 
     def start_shards(self) -> None:
-        for rank in self._ranks:
-            self._shards.append(self._start_shard(rank))
+        self._shards = self._starter.start_all(self._handover) if self._starter else []
         self._loading, self._since = set(self._shards), time.monotonic()
 
     def wait_until_ready(self) -> None:
@@ -102,12 +98,19 @@ class Supervisor:
             self._handle_answer(min(ready, key=children.index))
         elif time.monotonic() >= overdue_at:
             reason = f"the shards were not ready within {self._start_seconds:g} s (--start-timeout)"
-            if not self._ranks:
+            if not self._starter:
                 raise StartupError(f"{reason}; see torchrun's log, and check --shard-host and --shard-port")
             self._log_stacks()
             self._restart(reason)
 
     def _handle_answer(self, child: Child) -> None:
+        if (
+            child in self._loading
+            and child in self._shards
+            and self._starter
+            and self._starter.has_lost_files()
+        ):
+            return self._start_again("the links to the model's files were removed while it loaded")
         try:
             line = child.read_answer()
         except ChildFailed as failure:
@@ -124,6 +127,9 @@ class Supervisor:
     def _restart(self, reason: str) -> None:
         if not self._serving:
             raise StartupError(reason)
+        self._start_again(reason)
+
+    def _start_again(self, reason: str) -> None:
         if not self._loading and time.monotonic() - self._since > _FORGET_SECONDS:
             self._restarts = 0
         lost, self._shards = self._shards, []  # first, or `stop` after a Ctrl-C would close them again
@@ -133,7 +139,7 @@ class Supervisor:
                 f"{reason}, and all {self._max_restarts} restarts are used up (--max-restarts)"
             )
         self._restarts += 1
-        action = "Restarting" if self._ranks else "Waiting for torchrun to restart"
+        action = "Restarting" if self._starter else "Waiting for torchrun to restart"
         logger.error("%s the shards (%d of %d): %s", action, self._restarts, self._max_restarts, reason)
         self.start_shards()
         self._loading.update(filter(None, [self.router]))  # a shard may freeze before the router reaches it

@@ -2,8 +2,11 @@
 
 import hmac
 import logging
+import os
+import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any
 
 import grpc
@@ -11,9 +14,12 @@ import grpc
 from text_generation_proto import GRPC_OPTIONS, MAX_PREPARING, SPARE_PREPARING
 from text_generation_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to_server
 from text_generation_proto.launch import ShardSettings, StartupError
+from text_generation_proto.private_folder import is_ours, scratch_folder
 from text_generation_proto.remote import SECRET_HEADER
 
 logger = logging.getLogger(__name__)
+
+_BIND_TRIES = 20  # a cleaner may come between any two calls
 
 
 def listen(service: ShardServicer, settings: ShardSettings) -> grpc.Server:
@@ -35,14 +41,43 @@ def listen(service: ShardServicer, settings: ShardSettings) -> grpc.Server:
     threads = ThreadPoolExecutor(MAX_PREPARING + SPARE_PREPARING + 8)
     server = grpc.server(threads, interceptors=guards, options=options)
     add_ShardServicer_to_server(service, server)
-    address = settings.address or settings.shard_address(settings.rank)
+    if not settings.address:
+        _start_for_this_host(server, settings)
+        return server
     try:
-        server.add_insecure_port(address)
+        server.add_insecure_port(settings.address)
     except RuntimeError as error:
-        flag = "--shard-port" if settings.address else "--shard-uds-path"
-        raise StartupError(f"shard {settings.rank} cannot listen on {address}; change {flag}") from error
+        raise StartupError(
+            f"shard {settings.rank} cannot listen on {settings.address}; change --shard-port"
+        ) from error
     server.start()
     return server
+
+
+def _start_for_this_host(server: grpc.Server, settings: ShardSettings) -> None:
+    """The router gets a descriptor of the socket's file, so the name has to last only until that is open."""
+    for _ in range(_BIND_TRIES):
+        try:
+            descriptor = _bind(server, settings.private_folder, f"shard-{settings.rank}")
+            break
+        except (OSError, RuntimeError) as error:
+            reason = error
+    else:
+        raise StartupError(f"shard {settings.rank} cannot listen: {reason}; change --shard-uds-path")
+    server.start()
+    with socket.socket(fileno=settings.handover) as handover:
+        socket.send_fds(handover, [b"%d" % settings.rank], [descriptor])
+    os.close(descriptor)
+
+
+def _bind(server: grpc.Server, private: str, name: str) -> int:
+    with nullcontext(private) if is_ours(private) else scratch_folder(private) as folder:
+        server.add_insecure_port(f"unix:{folder}/{name}")
+        descriptor = os.open(f"{folder}/{name}", os.O_PATH | os.O_NOFOLLOW)
+    if os.fstat(descriptor).st_uid != os.geteuid():
+        os.close(descriptor)
+        raise PermissionError(f"another user has replaced {folder}")
+    return descriptor
 
 
 class _Guard(grpc.ServerInterceptor):
