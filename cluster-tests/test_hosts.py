@@ -216,6 +216,45 @@ def test_shards_refuse_each_other_until_they_agree_and_a_lasting_cut_ends_the_ro
     assert router.process.wait(30) == 1 and "--start-timeout" in router.log
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"GLOO_SOCKET_IFNAME": "eth0,ib0"}, "GLOO_SOCKET_IFNAME names 'ib0', which does not exist"),
+        ({"GLOO_SOCKET_IFNAME": "idle"}, "'idle', which is down"),
+        ({"GLOO_SOCKET_IFNAME": "bare0"}, "'bare0', which has no address"),
+        ({"GLOO_SOCKET_IFNAME": "lo"}, "'lo', which can't be reached from other hosts"),
+        ({"MAX_RESTARTS": "many"}, "MAX_RESTARTS"),
+        ({"CPU_KERNELS": "mmx"}, "mmx"),
+    ],
+)
+def test_a_fault_that_no_restart_mends_ends_torchrun(cluster, changes, message):
+    add_interfaces(cluster, 1)
+    cluster.start(0, LEADER)
+    worker = cluster.start(1, WORKER, **changes)
+    assert worker.process.wait(120) == 1 and worker.log.count(message) == 1, worker.log
+
+
+def test_an_interface_that_leads_elsewhere_ends_torchrun(cluster):
+    for host in (0, 1):
+        add_interfaces(cluster, host)
+    both = [
+        cluster.start(host, each, GLOO_SOCKET_IFNAME="bare1") for host, each in enumerate((LEADER, WORKER))
+    ]
+    wait_for(lambda: not all(is_alive(each.process) for each in both))
+    ended = next(each for each in both if not is_alive(each.process))
+    assert "GLOO_SOCKET_IFNAME on every host" in ended.log and "Stopping torchrun" in ended.log
+
+
+def add_interfaces(cluster, host):
+    for line in (
+        "link add name idle type bridge",
+        "link add name bare0 up type veth peer name bare1",
+        "link set bare1 up",
+        f"address add 10.0.1.{host + 1}/24 dev bare1",
+    ):
+        assert cluster.network.run(host, ["ip", *line.split()]).process.wait(30) == 0
+
+
 def test_torchrun_on_one_host_keeps_the_fused_decoder_and_the_router_counts_restarts(cluster):
     command = [
         "torchrun",

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anthropic
 import huggingface_hub
@@ -18,6 +20,7 @@ from serving import Server
 from text_generation.types import Grammar
 from traffic import shards_of, wait_for_health
 from transformers import AutoModelForCausalLM
+from worker_helpers import eventually
 
 CONFIGS = {
     "sql": {"r": 4, "target_modules": ["q_proj", "v_proj"]},
@@ -251,3 +254,27 @@ def test_the_model_may_be_an_adapter(tiny_model, folders, check, tmp_path, besid
         prompt = server.http.post("/chat_tokenize", json={"messages": user("Hi")}).json()["templated_text"]
         assert prompt == "Mine: Hi"
         assert [each["id"] for each in server.http.get("/v1/models").json()["data"]] == [str(tmp_path), "sql"]
+
+
+@pytest.mark.slow
+def test_an_adapters_links_outlast_a_cleaner_but_a_lost_model_ends_the_server(
+    tiny_model, folders, check, tmp_path
+):
+    for source in (tiny_model, folders["support"]):
+        shutil.copytree(source, tmp_path, dirs_exist_ok=True)
+    sockets = Path(tempfile.mkdtemp())
+
+    def clean_once():
+        shutil.rmtree(eventually(lambda: list(sockets.glob("*/*/model/config.json")))[0].parents[2])
+
+    with ThreadPoolExecutor(1) as pool:
+        cleaned = pool.submit(clean_once)
+        with Server(tmp_path, "--shard-uds-path", sockets / "s") as server:
+            cleaned.result()
+            shutil.rmtree(sockets)
+            shards_of(server)[0].kill()
+            wait_for_health(server, 503)
+            check("support", pairs(server.generate(PROMPT, max_new_tokens=8)["details"]["tokens"]))
+            (tmp_path / "model.safetensors").unlink()
+            shards_of(server)[0].kill()
+            assert server.process.wait(120) == 1 and "twice in a row" in server.log, server.log

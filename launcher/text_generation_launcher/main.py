@@ -6,14 +6,17 @@ import platform
 import signal
 import socket
 import sys
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NoReturn
 
 from text_generation_launcher.cluster import network
+from text_generation_launcher.cluster.agent import end_with_torchrun, stop_torchrun
+from text_generation_launcher.cluster.interfaces import choose_interface
 from text_generation_launcher.cluster.settings import under_torchrun, with_remote_shards
-from text_generation_launcher.cluster.watchdog import ShardWatchdog, end_with_torchrun
+from text_generation_launcher.cluster.watchdog import ShardWatchdog
 from text_generation_launcher.flags.parser import log_ignored, parse_flags
 from text_generation_launcher.flags.resolve import Flags
 from text_generation_launcher.flags.torchrun import TorchrunEnv
@@ -21,7 +24,7 @@ from text_generation_launcher.machine import host
 from text_generation_launcher.model.chat_template import ChatTemplates, read_chat_templates
 from text_generation_launcher.processes.child import Child
 from text_generation_launcher.processes.settings import router_settings
-from text_generation_launcher.processes.shards import ShardStarter
+from text_generation_launcher.processes.shards import LOST_FILES, ShardStarter
 from text_generation_launcher.processes.supervisor import Supervisor
 from text_generation_proto.launch import StartupError
 from text_generation_proto.logs import configure_logging
@@ -30,6 +33,8 @@ if TYPE_CHECKING:  # imported late, so that --help and mistakes in the flags are
     from text_generation_launcher.processes.fetch import ModelFiles
 
 logger = logging.getLogger(__name__)
+
+_SECOND_TRY_SECONDS = 10
 
 
 class _Terminated(KeyboardInterrupt):
@@ -50,6 +55,8 @@ def main() -> NoReturn:
     except StartupError as error:
         logger.error("%s", error)
         status = 1
+        if not error.transient:
+            stop_torchrun()
     except KeyboardInterrupt:
         pass
     sys.stdout.flush()
@@ -67,7 +74,7 @@ def _run(flags: Flags, cleanup: ExitStack) -> None:
         versions = ", ".join(f"{name} {version(name)}" for name in packages)
         logger.info("Python %s on %s; %s", platform.python_version(), platform.platform(), versions)
     if flags.torchrun:
-        return _run_one_shard(flags, flags.torchrun, cleanup)
+        return _run_under_torchrun(flags, flags.torchrun)
     with host.bind(flags.hostname, flags.port) as listener:
         url = host.url_of(listener)
         supervisor = _start(flags, listener, cleanup)
@@ -85,21 +92,46 @@ def _run(flags: Flags, cleanup: ExitStack) -> None:
     supervisor.drain(flags.graceful_termination_timeout)
 
 
-def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> None:
+def _run_under_torchrun(flags: Flags, torchrun: TorchrunEnv) -> None:
+    """As on one host, a refusal is final at the first start, and gets a second try after a restart."""
     end_with_torchrun()
+    try:
+        with ExitStack() as cleanup:
+            return _run_one_shard(flags, torchrun, cleanup)
+    except StartupError as error:
+        if error.transient or not torchrun.restarted:
+            raise
+        logger.error("Trying once more in %d s: %s", _SECOND_TRY_SECONDS, error)
+    time.sleep(_SECOND_TRY_SECONDS)
+    with ExitStack() as cleanup:
+        _run_one_shard(flags, torchrun, cleanup)
+
+
+def _run_one_shard(flags: Flags, torchrun: TorchrunEnv, cleanup: ExitStack) -> None:
     rank = torchrun.rank
-    address = network.address_towards(torchrun.master_addr, torchrun.master_port)
+    try:
+        address = network.address_towards(torchrun.master_addr, torchrun.master_port)
+        interface = choose_interface(torchrun, address, flags.device == "cuda")
+    except StartupError as error:
+        error.transient = torchrun.restarted  # they passed at the first start, so a link is down
+        raise
     host.bind(address, flags.shard_port + rank, "--shard-port").close()  # before a long load
     templates = _get_templates(flags) if rank == 0 else ChatTemplates()
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
     files = _get_files(flags, private, rank, templates)
     starter = cleanup.enter_context(closing(ShardStarter(flags, private, files, templates)))
     (settings,) = starter.prepare(range(rank, rank + 1))
-    settings = under_torchrun(settings, flags, torchrun, address, files.sha, files.adapters.digests())
+    settings = under_torchrun(
+        settings, flags, torchrun, address, interface, files.sha, files.adapters.digests()
+    )
     shard = Child(f"shard {rank}", "text_generation_server", settings)
     watchdog = ShardWatchdog(shard, settings.ping_seconds)
     cleanup.callback(watchdog.stop)
-    watchdog.wait_until_ready(flags.start_timeout)
+    try:
+        watchdog.wait_until_ready(flags.start_timeout)
+    finally:
+        if starter.has_lost_files():
+            raise StartupError(LOST_FILES, transient=True)
     try:
         print(f"Ready: shard {rank} of {flags.model_id} at {settings.address}", flush=True)
         watchdog.serve()

@@ -4,7 +4,7 @@ A child reads its settings as one line of JSON from standard input, which keeps 
 line. The launcher then holds that pipe open: its end tells the child that the launcher is gone.
 The child answers with one line, `ready` or the reason why not, on the descriptor named in argv. The router
 may later say there that the shards hang or, if remote, are lost; and it is `ready` again when they are back.
-A shard under torchrun repeats `ready` every second.
+A reason is marked if a restart may mend it. A shard under torchrun repeats `ready` every second.
 """
 
 import ctypes
@@ -25,12 +25,17 @@ from text_generation_proto.remote import PING_SECONDS
 
 READY = "ready"
 HUNG = "hung: "
+TRANSIENT = "transient: "
 
 _PR_SET_PDEATHSIG = 1
 
 
 class StartupError(Exception):
     """The server can't start. The message is for the user, and says what to change."""
+
+    def __init__(self, message: str, *, transient: bool = False) -> None:
+        super().__init__(message)
+        self.transient = transient  # a restart may mend it, as when the cause is another process or host
 
 
 class CommonFlags(
@@ -129,9 +134,14 @@ def run_child(kind: type[S], main: Callable[[S, Callable[[], None]], None]) -> N
         main(settings, lambda: _answer(READY))
         status = 0
     except StartupError as error:
-        _answer(str(error))
-    except Exception:
+        _answer(TRANSIENT * error.transient + str(error))
+    except Exception as error:
         logging.getLogger(__name__).exception("Unexpected failure")
+        # Those three may be the machine's state, or torch's word for a lost rank.
+        if isinstance(settings, ShardSettings) and not isinstance(
+            error, RuntimeError | OSError | MemoryError
+        ):
+            _answer(f"shard {settings.rank} failed with {type(error).__name__}: {error}")
     os._exit(status)  # threads that wait in native code would hold up a normal exit
 
 
@@ -146,9 +156,9 @@ def report_hang(reason: str) -> None:
     _answer(HUNG + reason)
 
 
-def abandon(reason: str) -> NoReturn:
+def abandon(reason: str, transient: bool = True) -> NoReturn:
     """Ends this child from any thread."""
-    _answer(reason)
+    _answer(TRANSIENT * transient + reason)
     os._exit(1)
 
 

@@ -1,8 +1,11 @@
 """The flags and variables of a server on several machines."""
 
+import socket
+
 import pytest
 
 from text_generation_launcher.cluster import network
+from text_generation_launcher.cluster.interfaces import choose_interface
 from text_generation_launcher.cluster.settings import under_torchrun, with_remote_shards
 from text_generation_launcher.flags.parser import log_ignored, parse_flags
 from text_generation_launcher.model.chat_template import ChatTemplates
@@ -27,7 +30,8 @@ def start(line, environment):
 def shard(line="", **variables):
     flags = start(line, TORCHRUN | variables)
     settings = shard_settings(flags, "private", flags.torchrun.rank, "", "folder", None, ChatTemplates())
-    return under_torchrun(settings, flags, flags.torchrun, "127.0.0.1", None, {})
+    interface = choose_interface(flags.torchrun, "127.0.0.1", flags.device == "cuda")
+    return under_torchrun(settings, flags, flags.torchrun, "127.0.0.1", interface, None, {})
 
 
 def test_a_shard_takes_its_rank_from_the_variables(caplog):
@@ -36,8 +40,30 @@ def test_a_shard_takes_its_rank_from_the_variables(caplog):
     assert (settings.address, settings.interface, settings.device) == ("127.0.0.1:29603", "lo", "cuda")
     assert settings.secret == SECRET["SHARD_SECRET"].strip() and not caplog.messages
     assert settings.secret not in repr(settings) + repr(start("", TORCHRUN))
-    assert shard(GLOO_SOCKET_IFNAME="ib0").interface == "ib0"
+    assert shard(GLOO_SOCKET_IFNAME="lo,lo").interface == "lo,lo"
     assert network.address_towards("localhost", 29500) == "127.0.0.1"
+
+
+@pytest.mark.parametrize("value", ["nope0", "lo,nope0", "lo, lo", ",", "=lo", "l\udcff", "lo" * 50])
+def test_a_wrong_gloo_interface_is_refused_with_those_there_are(value):
+    with pytest.raises(StartupError, match=r"GLOO_SOCKET_IFNAME .*not exist.* lo \(127.0.0.1\)") as refusal:
+        shard(GLOO_SOCKET_IFNAME=value)
+    assert not refusal.value.transient
+
+
+def test_nccls_interface_is_read_as_nccl_does():
+    for value in ("lo", "l", "=lo", "nope,lo:7", "^nope", "^=l"):
+        assert shard(NCCL_SOCKET_IFNAME=value, CUDA_VISIBLE_DEVICES="0,1").interface == "lo"
+    for value in ("nope", "=l", "^" + ",".join(name for _, name in socket.if_nameindex())):
+        with pytest.raises(StartupError, match=r"NCCL_SOCKET_IFNAME .* lo \("):
+            shard(NCCL_SOCKET_IFNAME=value, CUDA_VISIBLE_DEVICES="0,1")
+        assert shard(NCCL_SOCKET_IFNAME=value).interface == "lo"  # without GPUs
+
+
+def test_one_host_needs_no_interface_and_says_so(caplog):
+    assert shard(GLOO_SOCKET_IFNAME="nope0", LOCAL_WORLD_SIZE="4").interface == "lo"
+    start("--num-shard 2", {"NCCL_SOCKET_IFNAME": "nope0"})
+    assert [message.split()[0] for message in caplog.messages] == ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"]
 
 
 def test_one_host_ignores_them(caplog):

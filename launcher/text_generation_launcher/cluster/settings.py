@@ -20,15 +20,17 @@ def under_torchrun(
     flags: Flags,
     torchrun: TorchrunEnv,
     address: str,
+    interface: str,
     model_sha: str | None,
     adapter_digests: dict[str, str],
 ) -> ShardSettings:
     found = {"the model's commit": json.dumps(model_sha), "the device": json.dumps(flags.device)}
     found["the digest of each adapter"] = json.dumps(adapter_digests or None)
+    found["the number of names in GLOO_SOCKET_IFNAME"] = str(len(interface.removesuffix(",").split(",")))
     return replace(
         shard,
         address=network.join_address(address, flags.shard_port + torchrun.rank),
-        interface=(torchrun.interface or network.interface_of(address)) if torchrun.spans_hosts else "lo",
+        interface=interface,
         ping_seconds=min(flags.step_timeout, PING_SECONDS),
         shared_settings=_shared_settings(flags, _SHARED) | found,
         given_flags=sorted(flags.given),

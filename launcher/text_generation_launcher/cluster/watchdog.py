@@ -1,27 +1,13 @@
 """Watches the one shard of a launcher under torchrun. When it ends, so do we, and torchrun starts anew."""
 
-import os
 import select
 import signal
-import threading
 import time
 from typing import NoReturn
 
 from text_generation_launcher.processes.child import Child, ChildFailed
 from text_generation_launcher.processes.supervisor import EXIT_SECONDS, STACK_SECONDS
 from text_generation_proto.launch import StartupError
-
-
-def end_with_torchrun() -> None:
-    """Its workers have sessions of their own, so nothing else tells them that it was killed."""
-    parent = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 class ShardWatchdog:
@@ -35,8 +21,12 @@ class ShardWatchdog:
 
     def serve(self) -> NoReturn:
         """The router can't kill a frozen shard on another host, so the shard reports here every second."""
-        while True:
-            self._wait_for_heartbeat()
+        try:
+            while True:
+                self._wait_for_heartbeat()
+        except ChildFailed as failure:
+            failure.transient = True  # whatever it was, a shard can start
+            raise
 
     def drain(self, seconds: float) -> None:
         """Keeps the shard for as long as its router, which may be finishing requests, keeps the stream."""
@@ -67,4 +57,4 @@ class ShardWatchdog:
         self._shard.send(signal.SIGUSR1)
         self._shard.send(signal.SIGCONT)
         time.sleep(STACK_SECONDS)
-        raise StartupError(f"{self._shard.name} {complaint}")
+        raise StartupError(f"{self._shard.name} {complaint}", transient=True)

@@ -72,6 +72,10 @@ def log_ignored(flags: Flags, environment: Mapping[str, str]) -> None:
         }
         for name in filter(unused.get, unused):
             logger.warning("%s is ignored: without torchrun or --shard-host, shards use Unix sockets", name)
+    if flags.num_shard > 1 and not (flags.shard_host or (flags.torchrun and flags.torchrun.spans_hosts)):
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            if environment.get(name, "").removeprefix("=") not in ("", "lo"):
+                logger.warning("%s is ignored: shards on one host meet over the loopback interface", name)
     if flags.torchrun:  # no refusal, as other programs set these variables too
         for key in sorted(flags.given & {"hostname", "port"}):
             logger.warning("--%s is ignored: only the router serves HTTP", key)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from text_generation_proto.flag_values import whole_number
 from text_generation_proto.launch import StartupError
 
+RUN_ID, RESTART_COUNT = "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"
 _LEAST = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "MASTER_PORT": 1}
 
 
@@ -19,6 +20,8 @@ class TorchrunEnv:
     master_port: int
     master_addr: str
     interface: str | None  # the operator's choice for torch.distributed
+    nccl_interface: str | None
+    restarted: bool
 
     @property
     def spans_hosts(self) -> bool:
@@ -27,7 +30,7 @@ class TorchrunEnv:
 
 def read_torchrun_env(environment: Mapping[str, str]) -> TorchrunEnv | None:
     # Other tools set RANK and WORLD_SIZE too, with no wish for a shard without a router.
-    if "TORCHELASTIC_RUN_ID" not in environment:
+    if RUN_ID not in environment:
         return None
     if missing := [name for name in (*_LEAST, "MASTER_ADDR") if not environment.get(name)]:
         raise StartupError(
@@ -39,5 +42,10 @@ def read_torchrun_env(environment: Mapping[str, str]) -> TorchrunEnv | None:
             numbers[name.lower()] = whole_number(least, 65535)(environment[name])
         except argparse.ArgumentTypeError as error:
             raise StartupError(f"torchrun's variable {name}: {error}") from None
-    master, interface = environment["MASTER_ADDR"].strip("[]"), environment.get("GLOO_SOCKET_IFNAME")
-    return TorchrunEnv(**numbers, master_addr=master, interface=interface)
+    return TorchrunEnv(
+        **numbers,
+        master_addr=environment["MASTER_ADDR"].strip("[]"),
+        interface=environment.get("GLOO_SOCKET_IFNAME"),
+        nccl_interface=environment.get("NCCL_SOCKET_IFNAME"),
+        restarted=environment.get(RESTART_COUNT, "0") != "0",
+    )

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from text_generation_proto.flags import FLAGS
-from text_generation_proto.launch import HUNG, READY, Settings, StartupError
+from text_generation_proto.launch import HUNG, READY, TRANSIENT, Settings, StartupError
 
 _ENVIRONMENT = {
     # The kernels have their own threads, and these libraries' pools would only compete with them.
@@ -24,8 +24,8 @@ _SECRETS = ("SHARD_SECRET", *(flag.variable for flag in FLAGS if flag.secret))
 class ChildFailed(StartupError):
     """A process ended, or said why it can't start."""
 
-    def __init__(self, message: str, status: int = 1) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, status: int = 1, *, transient: bool) -> None:
+        super().__init__(message, transient=transient)
         self.status = status
 
 
@@ -55,10 +55,10 @@ class Child:
         if line == READY or line.startswith(HUNG):
             return line.removeprefix(HUNG)
         if line:
-            raise ChildFailed(line)
+            raise ChildFailed(line.removeprefix(TRANSIENT), transient=line.startswith(TRANSIENT))
         status = self._process.wait()
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        raise ChildFailed(f"{self.name} {how}", status)
+        raise ChildFailed(f"{self.name} {how}", status, transient=True)
 
     def send(self, how: signal.Signals) -> None:
         self._process.send_signal(how)

@@ -10,11 +10,13 @@ from text_generation_launcher.flags.resolve import Flags
 from text_generation_launcher.model.chat_template import ChatTemplates
 from text_generation_launcher.processes.child import Child
 from text_generation_launcher.processes.settings import shard_settings
-from text_generation_proto.launch import ShardSettings
+from text_generation_proto.launch import ShardSettings, StartupError
 from text_generation_proto.private_folder import scratch_folder
 
 if TYPE_CHECKING:
     from text_generation_launcher.processes.fetch import ModelFiles
+
+LOST_FILES = "the links to the model's files were removed while it loaded"
 
 
 class ShardStarter:
@@ -41,9 +43,12 @@ class ShardStarter:
         self.close()
         files, model = self._files, self._files.model
         if files.adapters.own:
-            folder = self._scratch.enter_context(scratch_folder(self._private))
-            model = files.adapters.model_folder(model, folder)
-            self._links = list(Path(model).iterdir())
+            try:
+                folder = self._scratch.enter_context(scratch_folder(self._private))
+                model = files.adapters.model_folder(model, folder)
+                self._links = list(Path(model).iterdir())
+            except OSError as error:
+                raise StartupError(f"cannot link the adapter's files with its base's: {error}") from error
         return [
             replace(
                 shard_settings(

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from text_generation_launcher.processes.child import Child, ChildFailed
-from text_generation_launcher.processes.shards import ShardStarter
+from text_generation_launcher.processes.shards import LOST_FILES, ShardStarter
 from text_generation_proto.launch import READY, StartupError
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class Supervisor:
         self._loading: set[Child] = set()
         self._since = time.monotonic()  # when the shards were started, or became ready
         self._restarts = 0
+        self._refused = False  # the last group said that it could not load
         self._serving = False
         self._stop_at = math.inf
         self._stop_requested = False
@@ -110,15 +111,19 @@ class Supervisor:
             and self._starter
             and self._starter.has_lost_files()
         ):
-            return self._start_again("the links to the model's files were removed while it loaded")
+            return self._start_again(LOST_FILES)
         try:
             line = child.read_answer()
         except ChildFailed as failure:
             if child is self.router:
                 raise
+            if self._refused and not failure.transient:
+                raise StartupError(f"{failure} (the shards have failed to load twice in a row)") from None
+            self._refused = not failure.transient and child in self._loading
             return self._restart(str(failure))
         if line == READY:
             self._loading.discard(child)
+            self._refused &= bool(self._loading)
             self._since = self._since if self._loading else time.monotonic()
         elif not self._loading:  # otherwise the router speaks of shards that are gone already
             self._log_stacks()

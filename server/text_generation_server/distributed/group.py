@@ -7,6 +7,10 @@ through NCCL.
 import math
 import mmap
 import os
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,9 +21,11 @@ import torch.distributed as dist
 from numpy.typing import DTypeLike, NDArray
 from torch._C._distributed_c10d import Store
 
+from text_generation_proto.launch import StartupError, abandon
 from text_generation_server.kernels.memory import map_private
 
 _LOADING_TIMEOUT = timedelta(minutes=30)  # how long a rank waits for the slowest to load its weights
+_CONNECT_SECONDS = 60  # for ranks on several hosts, which have all just met in the store
 
 
 class RankGroup:
@@ -49,7 +55,8 @@ class RankGroup:
             {"init_method": f"file://{rendezvous}"} if isinstance(rendezvous, Path) else {"store": rendezvous}
         )
         backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-        dist.init_process_group(backend, rank=rank, world_size=size, timeout=_LOADING_TIMEOUT, **way)
+        with nullcontext() if self.on_one_host else _connecting_hosts(rank, interface):
+            dist.init_process_group(backend, rank=rank, world_size=size, timeout=_LOADING_TIMEOUT, **way)
 
     def minimum(self, value: int) -> int:
         least = torch.tensor(value)
@@ -82,3 +89,22 @@ class RankGroup:
     def close(self) -> None:
         if self.size > 1:
             dist.destroy_process_group()
+
+
+@contextmanager
+def _connecting_hosts(rank: int, interface: str) -> Iterator[None]:
+    """Over an interface that leads elsewhere, gloo fails on one side, if any, and waits on the other."""
+    names = ", ".join(name for _, name in socket.if_nameindex())
+    reason = (
+        f"shard {rank} cannot reach the others over {interface}; check the firewall, "
+        f"and GLOO_SOCKET_IFNAME on every host. This one has {names}"
+    )
+    timer = threading.Timer(_CONNECT_SECONDS, abandon, [reason], {"transient": False})
+    timer.start()
+    try:
+        yield
+    except RuntimeError as error:
+        store_is_lost = isinstance(error, dist.DistStoreError | dist.DistNetworkError)
+        raise StartupError(f"{reason} ({error})", transient=store_is_lost) from error
+    finally:
+        timer.cancel()

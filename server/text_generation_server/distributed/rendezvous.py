@@ -2,6 +2,7 @@
 
 The store outlasts restarts, and each host restarts on its own and counts for itself. So a group is named
 after its very processes: each leaves a card, and the group stands once all have seen the same cards.
+A mismatch is transient: during an update, the other host is about to be replaced.
 """
 
 import hashlib
@@ -67,12 +68,13 @@ def join_group(
     members = [_read(card, each, secret) for each, card in enumerate(cards)]
     for other, member in enumerate(members):
         if reason := disagreement(shared_settings, member["settings"], f"shard {rank}", f"shard {other}"):
-            raise StartupError(reason)
+            raise StartupError(reason, transient=True)
     addresses = [member["address"] for member in members]
     if len(set(map(_is_loopback, addresses))) > 1:
         raise StartupError(
             f"only some of the shards are on a loopback address ({', '.join(addresses)}); "
-            "give torchrun a --master-addr that means the same on every host"
+            "give torchrun a --master-addr that means the same on every host",
+            transient=True,
         )
     threading.Thread(target=lambda: on_break(_watch(board, card_keys, cards)), daemon=True).start()
     given = sorted({key for member in members for key in member["given"]})
@@ -97,7 +99,9 @@ def _signature(text: bytes, secret: str) -> bytes:
 def _read(card: bytes, rank: int, secret: str) -> Any:
     signature, text = card[:64], card[64:]
     if not hmac.compare_digest(signature, _signature(text, secret)):
-        raise StartupError(f"shard {rank} has another SHARD_SECRET; make it the same on every host")
+        raise StartupError(
+            f"shard {rank} has another SHARD_SECRET; make it the same on every host", transient=True
+        )
     return json.loads(text)
 
 

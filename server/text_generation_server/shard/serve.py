@@ -40,7 +40,7 @@ def serve(settings: ShardSettings, announce_ready: Callable[[], None]) -> None:
         faulthandler.dump_traceback()
     else:
         service.close()
-    raise StartupError(f"shard {settings.rank} has lost its stream of steps")
+    raise StartupError(f"shard {settings.rank} has lost its stream of steps", transient=True)
 
 
 def _leave(service: ShardService, *_: object) -> None:

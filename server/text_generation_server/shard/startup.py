@@ -173,7 +173,9 @@ def _join_group(settings: ShardSettings, backend: Backend) -> Rendezvous:
             store, rank, size, settings.address, shared, settings.given_flags, settings.secret, abandon
         )
     except DistError as error:
-        raise StartupError(f"shard {settings.rank} has lost torchrun's store: {error}") from error
+        raise StartupError(
+            f"shard {settings.rank} has lost torchrun's store: {error}", transient=True
+        ) from error
 
 
 def _grammar_limits(settings: GrammarFlags) -> PoolLimits:
