@@ -5,8 +5,8 @@ import signal
 import time
 from typing import NoReturn
 
-from text_generation_launcher.processes.child import Child, ChildFailed
-from text_generation_launcher.processes.supervisor import EXIT_SECONDS, STACK_SECONDS
+from text_generation_launcher.processes.child import EXIT_SECONDS, Child, ChildFailed
+from text_generation_launcher.processes.supervisor import STACK_SECONDS
 from text_generation_proto.launch import StartupError
 
 

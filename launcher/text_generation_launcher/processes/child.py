@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from text_generation_proto.flags import FLAGS
 from text_generation_proto.launch import HUNG, READY, TRANSIENT, Settings, StartupError
 
+EXIT_SECONDS = 5  # that a process gets to send its last errors, or to die
 _ENVIRONMENT = {
     # The kernels have their own threads, and these libraries' pools would only compete with them.
     "OMP_NUM_THREADS": "1",

@@ -18,9 +18,8 @@ from text_generation_launcher.flags.resolve import Flags
 from text_generation_launcher.model.adapters import Adapters, find_adapters
 from text_generation_launcher.model.chat_template import ChatTemplates
 from text_generation_launcher.model.download import ModelSource
-from text_generation_launcher.processes.child import Child
+from text_generation_launcher.processes.child import EXIT_SECONDS, Child
 from text_generation_launcher.processes.settings import shard_settings
-from text_generation_launcher.processes.supervisor import EXIT_SECONDS
 from text_generation_proto.launch import StartupError, gigabytes
 from text_generation_proto.private_folder import is_ours, scratch_folder
 

@@ -8,13 +8,12 @@ import signal
 import time
 from collections.abc import Sequence
 
-from text_generation_launcher.processes.child import Child, ChildFailed
+from text_generation_launcher.processes.child import EXIT_SECONDS, Child, ChildFailed
 from text_generation_launcher.processes.shards import LOST_FILES, ShardStarter
 from text_generation_proto.launch import READY, StartupError
 
 logger = logging.getLogger(__name__)
 
-EXIT_SECONDS = 5  # that a process gets to send its last errors, or to die
 STACK_SECONDS = 0.3  # that the shards get to write their stacks
 _FORGET_SECONDS = 600  # a group that has lived this long wipes out the restarts before it
 
