@@ -94,7 +94,7 @@ GRAMMARS: Cases = {
     "Largest depth: 127 arrays": lambda: _under("json", _nested(127)),
     "Largest regex: 250 KB": lambda: _under("regex", f"(({'|'.join(_words(25_000, 9))}) ){{100,}}"),
     "Largest EBNF: 1 MB of words": lambda: _under(
-        "ebnf", 'root ::= (w " "){100,}\nw ::= "' + '" | "'.join(_words(50_000, 15)) + '"'
+        "ebnf", 'root ::= (w " "){100,}\nw ::= "' + '" | "'.join(_words(10_000, 95)) + '"'
     ),
     "Largest EBNF: 3,000 recursive rules": lambda: _under("ebnf", _chain(3000)),
     "Largest choice: 8 MB": lambda: _under("choice", _words(80_000, 96)),
