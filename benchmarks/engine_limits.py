@@ -125,6 +125,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="whose tokenizer to use")
     parser.add_argument("--patience", type=float, default=2, help="seconds after which walks are cut short")
     parser.add_argument("--log", type=Path, help="write each grammar's outcome here, as JSON lines")
+    parser.add_argument("--slowest", type=Path, metavar="FILE", help="write them for `neighbours --grammars`")
     options = parser.parse_args()
     walker, counts, slowest = Walker(options.model, options.patience), Counter(), []
     for case in cases(options):
@@ -136,7 +137,7 @@ def main() -> None:
         except GrammarError as error:
             outcome, reason = "failed later" if walker.slowest else "refused", str(error)
         counts[outcome] += 1
-        slowest = sorted([*slowest, (walker.slowest, name)])[-SLOWEST:]
+        slowest = sorted([*slowest, (walker.slowest, name, case["grammar"])], key=lambda s: s[0])[-SLOWEST:]
         if outcome == "failed later":
             print(f"{name}: {reason}", flush=True)
         if options.log:
@@ -145,7 +146,10 @@ def main() -> None:
                 print(json.dumps({"name": name, "outcome": outcome, "reason": reason} | times), file=log)
     for outcome in ("refused", "failed later", "cut short", "passed"):
         print(f"{outcome}: {counts[outcome]}")
-    print("Slowest masks:", ", ".join(f"{name} {seconds:.2f} s" for seconds, name in reversed(slowest)))
+    print("Slowest masks:", ", ".join(f"{name} {seconds:.2f} s" for seconds, name, _ in reversed(slowest)))
+    if options.slowest:
+        lines = (json.dumps({"name": name, "grammar": grammar}) for _, name, grammar in reversed(slowest))
+        options.slowest.write_text("".join(f"{line}\n" for line in lines))
 
 
 if __name__ == "__main__":

@@ -117,7 +117,8 @@ def main() -> None:
         nargs="+",
         type=Path,
         metavar="FILE",
-        help='neighbours to try instead: lines of {"name", "grammar"}, as `maskbench --slowest` writes',
+        help='neighbours to try instead: lines of {"name", "grammar"}, as `--slowest` of maskbench '
+        "and of engine_limits writes them",
     )
     options, launcher_flags = parser.parse_known_args()
     known = (
