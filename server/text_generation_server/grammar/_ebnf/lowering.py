@@ -22,6 +22,7 @@ from .._ir.expr import (
     shortest_of_each,
 )
 from .._ir.grammar_ir import GrammarIR
+from .._ir.nested_counts import with_fewer_ways
 from .._size_limits import DEFAULT_SIZES, SizeLimits
 from .._tokenizer.token_index import TokenIndex
 from .contexts import LEXEME, WHOLE_TEXT, in_context
@@ -80,7 +81,7 @@ def _plain(rules: Rules, terminals: dict[str, Terminal], dialect: Dialect) -> tu
             raise dialect.error_in(dialect.start, _NO_TEXT)
     if any(any(intersections_in(body)) for body in rules.values()):
         rules = _checked(_with_simple_intersections(rules, dialect), start, dialect)
-    return rules, start
+    return {name: with_fewer_ways(body) for name, body in rules.items()}, start
 
 
 def _checked(rules: Rules, start: str, dialect: Dialect) -> Rules:

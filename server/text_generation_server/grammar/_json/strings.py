@@ -30,6 +30,7 @@ from .._ir.expr import (
     shortest,
     text,
 )
+from .._ir.nested_counts import with_fewer_ways
 from .._ir.shortest_text import MAX_SEARCH_STEPS, shortest_match, some_match
 from .patterns import Pattern
 from .shapes import String
@@ -278,7 +279,7 @@ def _sized(patterns: list[Expr], least: int, most: float) -> list[Expr]:
         low, high = max(run.least, least - fixed), min(_longest(run), most - fixed)
         items[loose[0]] = _counted(run.item, low, high) if low <= high else NOTHING
         return [seq(items), *others]
-    return [*patterns, _counted(_CHARACTER, least, most)]
+    return [*(with_fewer_ways(pattern, most) for pattern in patterns), _counted(_CHARACTER, least, most)]
 
 
 def _counted(item: Expr, least: int, most: float) -> Expr:

@@ -19,6 +19,7 @@ from .._ir.expr import (
     seq,
     shortest,
 )
+from .._ir.nested_counts import with_fewer_ways
 from .._ir.shortest_text import example_of
 from .look_around import resolve
 from .looks import ANYTHING, Look
@@ -54,7 +55,7 @@ def _read(pattern: str, reading: Reading, budget: WorkBudget, around: Expr) -> E
     except GrammarError as error:
         raise GrammarError(f"{error} (in {brief(pattern)})") from None
     shortest(expr, {})
-    return expr
+    return with_fewer_ways(expr)
 
 
 def _with_ascii_signs(expr: Expr) -> Expr:
