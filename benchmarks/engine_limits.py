@@ -9,6 +9,7 @@ import json
 import lzma
 import random
 import re
+import signal
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -28,6 +29,7 @@ INSTANCE_TOKENS = 200
 DETOURS, DETOUR_TOKENS = 3, 10  # from an instance
 KEYS_TRIED = 20
 SLOWEST = 10
+COMPILE_SECONDS = 20  # the server's default
 
 
 class Walker:
@@ -44,7 +46,11 @@ class Walker:
 
     def try_out(self, case: dict[str, Any], rng: random.Random) -> None:
         """Raises GrammarError if a matcher does, and TimeoutError when the walks have taken long enough."""
-        grammar = compile_grammar(case["grammar"], self.vocabulary)
+        signal.setitimer(signal.ITIMER_VIRTUAL, COMPILE_SECONDS)
+        try:
+            grammar = compile_grammar(case["grammar"], self.vocabulary)
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         self._deadline = thread_time() + self._patience
         keys = list(dict.fromkeys(_keys(case["grammar"]["value"])))
         for instance in case["instances"][:1]:
@@ -97,6 +103,10 @@ class Walker:
         return np.packbits(bits, bitorder="little").view(np.int32)
 
 
+def _refuse(*_: object) -> None:
+    raise GrammarError(f"compiling it takes more than {COMPILE_SECONDS} s")
+
+
 def _keys(schema: object) -> Iterator[str]:
     if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
         yield from schema["properties"]
@@ -112,7 +122,7 @@ def cases(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         with lzma.open(options.data) as file:
             for case in map(json.loads, islice(file, 0, None, options.every)):
                 grammar = {"type": "json", "value": case["schema"]}
-                instances = [test["data"] for test in case["tests"] if test["valid"]]
+                instances = [test["data"] for test in case.get("tests", ()) if test["valid"]]
                 yield {"name": case["name"], "grammar": grammar, "instances": instances}
 
 
@@ -127,6 +137,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path, help="write each grammar's outcome here, as JSON lines")
     parser.add_argument("--slowest", type=Path, metavar="FILE", help="write them for `neighbours --grammars`")
     options = parser.parse_args()
+    signal.signal(signal.SIGVTALRM, _refuse)
     walker, counts, slowest = Walker(options.model, options.patience), Counter(), []
     for case in cases(options):
         name, walker.slowest, outcome, reason, start = case["name"], 0, "passed", "", thread_time()

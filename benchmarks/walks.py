@@ -90,7 +90,7 @@ def main() -> None:
             counts[f"walks {outcome}"] += 1
             if fault:
                 print(case["name"], outcome, ascii(fault))
-        for test in case["tests"]:
+        for test in case.get("tests", ()):
             tokens = tokenizer.encode(json.dumps(test["data"], ensure_ascii=False), add_special_tokens=False)
             if test["valid"] and grammar.matcher().accept_tokens([*tokens, tokenizer.eos_token_id]):
                 counts[
@@ -99,8 +99,9 @@ def main() -> None:
 
     for name, count in sorted(counts.items()):
         print(f"{name}: {count}")
-    p50, p99, most = np.percentile(seconds, [50, 99, 100]) * 1e6
-    print(f"Closing costs {p50:.0f} µs a token at p50, {p99:.0f} µs at p99 and {most:.0f} µs at most.")
+    if seconds:
+        p50, p99, most = np.percentile(seconds, [50, 99, 100]) * 1e6
+        print(f"Closing costs {p50:.0f} µs a token at p50, {p99:.0f} µs at p99 and {most:.0f} µs at most.")
 
 
 if __name__ == "__main__":
