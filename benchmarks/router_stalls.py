@@ -51,6 +51,7 @@ def generate(**parameters: Any) -> Case:
 
 TOOLS = [{"name": f"f{i}", "input_schema": properties(100)} for i in range(1024)]
 STOPS = ["a" * 1023 + "b", *(f"a{i}".ljust(1024, "b") for i in range(63))]
+FEW = {"max_output_tokens": 4}
 TOP = {"logprobs": True, "top_logprobs": 64}
 CASES: dict[str, Callable[[], Case]] = {
     "small": chat,
@@ -65,7 +66,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "parts": lambda: said([{"type": "text", "text": "a"}] * 170_000),
     "64KiB": lambda: said("", 1900),
     "arrays": lambda: chat(unknown=[[]] * 260_000),
-    "keys": lambda: chat(chat_template_kwargs={f"k{i}": "" for i in range(520_000)}),
+    "keys": lambda: chat(**{f"k{i}": "" for i in range(520_000)}),
     "ascii-32MiB": lambda: said("a line\n" * 4_100_000),
     "emoji-32MiB": lambda: said("слово🦔" * 790_000),
     "responses": lambda: (RESPONSES, {"input": said("a" * 99, 16_000)[1]["messages"], "truncate": 9} | FEW),
@@ -78,11 +79,10 @@ CASES: dict[str, Callable[[], Case]] = {
     "stops": lambda: chat(stop=STOPS, max_tokens=1100, n=2, stream=True, logprobs=True),
     "logprobs-n128": lambda: chat(n=128, max_tokens=30, **TOP),
     "logprobs-n128-stream": lambda: chat(n=128, max_tokens=10, stream=True, **TOP),
-    "responses-logprobs": lambda: (RESPONSES, {"input": "a", "max_output_tokens": 2000, "top_logprobs": 20}),
+    "responses-logprobs": lambda: (RESPONSES, {"input": "a", "max_output_tokens": 500, "top_logprobs": 20}),
     "details": lambda: generate(best_of=128, do_sample=True, decoder_input_details=True, top_n_tokens=64),
     "echo": lambda: (TEXT, {"prompt": [500] * 2000, "echo": True, "logprobs": 64, "max_tokens": 1}),
 }
-FEW = {"max_output_tokens": 4}
 
 
 class SleepingShard:
@@ -170,8 +170,8 @@ async def measure(names: list[str]) -> None:
             await asyncio.sleep(0.002)
             longest, last = max(longest, (now := time.process_time()) - last), now
         seconds = time.monotonic() - began
-        share = (last - first) / seconds
-        print(f"| {name} | {heavy.result()} | {1000 * longest:.0f} | {seconds:.1f} | {share:.0%} |", flush=True)
+        figures = f"{1000 * longest:.0f} | {seconds:.1f} | {(last - first) / seconds:.0%}"
+        print(f"| {name} | {heavy.result()} | {figures} |", flush=True)
         plain.cancel()
     engine.cancel()
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from text_generation_proto.markers import Markers, find_marker
+from text_generation_proto.markers import Markers
 
 
 @pytest.mark.parametrize("form", [str, str.encode])
@@ -13,7 +13,8 @@ def test_a_stream_finds_what_a_search_of_the_whole_text_finds(form):
         marker, *pieces = (form("".join(rng.choices("abé", k=rng.randint(1, 4)))) for _ in range(6))
         passed, held, found = 0, form(""), False
         for piece in pieces:
-            start, found = find_marker(held + piece, marker)
+            start, end = Markers((marker,)).find(held + piece)
+            found = end is not None
             passed, held = passed + start, (held + piece)[start:]
             if found:
                 break

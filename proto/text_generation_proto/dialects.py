@@ -5,8 +5,9 @@ from typing import Any
 
 from text_generation_proto.asgi import Send
 from text_generation_proto.errors import InvalidRequest, Overloaded, RequestError
+from text_generation_proto.json_writer import JsonWriter
 
-to_json = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no client can split a line elsewhere
+to_json = JsonWriter(separators=(",", ":")).encode  # ASCII, so no client can split a line elsewhere
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",

@@ -644,7 +644,7 @@ class Structure(_message.Message):
     ANSWER_OPENINGS_FIELD_NUMBER: _builtins.int
     ANSWER_CLOSING_FIELD_NUMBER: _builtins.int
     grammar: _builtins.str
-    """The answer's `grammar` object as JSON; empty for free text."""
+    """The answer's `grammar` object as JSON; absent for free text. To read it is to copy it."""
     close: _builtins.bool
     """Whether to steer the answer to a valid end within `max_new_tokens`."""
     quoted: _builtins.bool
@@ -662,7 +662,7 @@ class Structure(_message.Message):
     def __init__(
         self,
         *,
-        grammar: _builtins.str = ...,
+        grammar: _builtins.str | None = ...,
         close: _builtins.bool = ...,
         calls: Global___Structure.Calls | None = ...,
         thinking: Global___Structure.Thinking | None = ...,
@@ -670,11 +670,13 @@ class Structure(_message.Message):
         answer_openings: _abc.Iterable[_builtins.str] | None = ...,
         answer_closing: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "thinking", b"thinking"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "calls", b"calls", "grammar", b"grammar", "thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_closing", b"answer_closing", "answer_openings", b"answer_openings", "calls", b"calls", "close", b"close", "grammar", b"grammar", "quoted", b"quoted", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "answer_closing", b"answer_closing", "answer_openings", b"answer_openings", "calls", b"calls", "close", b"close", "grammar", b"grammar", "quoted", b"quoted", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
+    _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grammar) -> _WhichOneofReturnType__grammar | None: ...
 
 Global___Structure: _TypeAlias = Structure  # noqa: Y015
 

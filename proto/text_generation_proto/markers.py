@@ -1,5 +1,4 @@
-"""Finds a marker, such as `</think>` or a stop string, or the end of a JSON object, in a text that
-arrives in pieces.
+"""Finds a marker, such as `</think>`, or the end of a JSON object, in a text that arrives in pieces.
 
 The shards' guides search bytes and the router searches characters, and both must find the same place.
 """
@@ -12,21 +11,6 @@ from typing import AnyStr, Generic
 _JSON_MARK = re.compile(r'[{}"\\]')
 
 
-def find_marker(text: AnyStr, marker: AnyStr) -> tuple[int, bool]:
-    """Where the first marker starts, and True. Without one, where more text could start one, and False.
-
-    What stands before that index is no part of any marker, so a stream need keep only the rest.
-    """
-    if (start := text.find(marker)) >= 0:
-        return start, True
-    start = max(len(text) - len(marker) + 1, 0)
-    while (start := text.find(marker[:1], start)) >= 0:
-        if marker.startswith(text[start:]):
-            return start, False
-        start += 1
-    return len(text), False
-
-
 class Markers(Generic[AnyStr]):
     """Several of which the first to come counts. One may hold another only as its end."""
 
@@ -36,7 +20,10 @@ class Markers(Generic[AnyStr]):
         self._starts: set[AnyStr] = {text[:end] for text in texts for end in range(1, len(text))}
 
     def find(self, text: AnyStr) -> tuple[int, int | None]:
-        """Where the first starts and ends. Without one, where more text could start one, and None."""
+        """Where the first starts and ends. Without one, where more text could start one, and None.
+
+        What stands before that index is no part of any marker, so a stream need keep only the rest.
+        """
         if found := [(at, at + len(each)) for each in self.texts if (at := text.find(each)) >= 0]:
             return min(found)
         return next(self._partial(text), len(text)), None

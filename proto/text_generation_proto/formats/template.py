@@ -1,6 +1,5 @@
 """Renders a chat template as transformers does, in a sandbox and under limits."""
 
-import json
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -15,6 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
 from text_generation_proto.errors import TemplateError
+from text_generation_proto.json_writer import dumps
 
 # In this thread's processor time, so that a busy machine refuses nobody. That clock is slow to read, so
 # the second says when the deadline can come at the earliest, by the ordinary clock.
@@ -75,7 +75,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=list, **options)
+    return dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])

@@ -1,12 +1,12 @@
 """The description of a syntax for calls of tools, and the formats that have names."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any, NamedTuple, Self
 
 from text_generation_proto.formats.turns import THINKING_FORMATS
+from text_generation_proto.json_writer import dumps
 
 # Nothing that a format would have to escape, and no first space, which could belong to the text before it.
 TOOL_NAME = r"^[\w.:/@#+-][\w .:/@#+-]*$"
@@ -162,7 +162,7 @@ def marker_ids(token_bytes: Sequence[bytes], special: Iterable[int], texts: Iter
 
 
 def _json(value: Any, compact: bool = False) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":") if compact else None)
+    return dumps(value, ensure_ascii=False, separators=(",", ":") if compact else None)
 
 
 def _tupled(fields: dict[str, Any]) -> dict[str, Any]:

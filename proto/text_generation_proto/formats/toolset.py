@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from text_generation_proto.formats.tools import (
@@ -12,6 +13,7 @@ from text_generation_proto.formats.tools import (
     ToolFormat,
     kind_of,
 )
+from text_generation_proto.json_writer import dumps
 
 # Where the APIs that have tools put a tool's schema.
 TOOL_SCHEMA_KEYS = (
@@ -40,13 +42,14 @@ class CallSyntax(NamedTuple):
         return cls(form, {name: _argument_kinds(schema) for name, schema in schemas.items() if form.tags})
 
     @classmethod
+    @lru_cache(4)  # for the choices of one request
     def decode(cls, text: str) -> Self:
         fields = json.loads(text)
         kinds = {name: ArgumentKinds(*each) for name, each in fields["kinds"].items()}
         return cls(ToolFormat.from_dict(fields["form"]), kinds)
 
     def encode(self) -> str:
-        return json.dumps({"form": self.form.to_dict(), "kinds": self.kinds})
+        return dumps({"form": self.form.to_dict(), "kinds": self.kinds})
 
     def grammar(
         self,
@@ -79,7 +82,7 @@ class CallSyntax(NamedTuple):
             "key_order": key_order or ("any" if self.form.sorts_keys else "required"),
             "padded": padded,
         }
-        return f"{json.dumps(described)}\n{json.dumps(tools, ensure_ascii=False)}"
+        return f"{dumps(described)}\n{dumps(tools, ensure_ascii=False)}"
 
 
 def has_no_parameters(schema: dict[str, Any]) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from text_generation_proto.json_writer import dumps
+
 from .references import Subschemas
 from .type_names import JSON_TYPES, Schema, TypeNames
 
@@ -55,7 +57,7 @@ def standard_schema(schema: Any, names: TypeNames | None = None, of_tool: bool =
 def _as_text(text: str, names: TypeNames) -> str:
     with suppress(ValueError, RecursionError):
         if len(text) <= _MAX_TEXT and (mended := standard_schema(given := json.loads(text), names)) != given:
-            return json.dumps(mended)
+            return dumps(mended)
     return text
 
 

@@ -20,5 +20,5 @@ LONG = "é" * 1_500_000  # six bytes each, as JSON
 )
 def test_what_a_response_repeats_is_bounded(fields):
     with pytest.raises(BodyTooLarge) as refusal:
-        ResponseRequest(validate(ResponsesBody, {"input": "Hi", **fields}), [], {}, 0)
+        ResponseRequest(validate(ResponsesBody, {"input": "Hi", **fields}), [], {})
     assert [refusal.value.field] == list(fields)

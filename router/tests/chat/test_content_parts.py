@@ -27,7 +27,7 @@ def described(tmp_path_factory):
 
 def render(described, template, image_token="<image>"):
     model = ChatModel({"default": template}, {"bos_token": "<s>"}, Tokenizer(described, 1), image_token)
-    prompt = asyncio.run(model.prompt(lambda: Conversation(MESSAGES), 0))
+    prompt = asyncio.run(model.prompt(lambda: Conversation(MESSAGES)))
     return prompt.text, model.adds_special(prompt)
 
 

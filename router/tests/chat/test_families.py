@@ -111,7 +111,7 @@ def load(source, kind):
 
 
 def ours(chat, messages, tools, **variables):
-    return asyncio.run(chat.prompt(lambda: Conversation(messages, tools, variables=variables), 0))
+    return asyncio.run(chat.prompt(lambda: Conversation(messages, tools, variables=variables)))
 
 
 def loop(calls, ids=("call00001", "call00002")):

@@ -90,7 +90,7 @@ def result(call_id):
 
 def prompt(ours, source, messages, tails=False, **rest):
     chat = ChatModel({"default": source}, {}, ours)
-    return asyncio.run(chat.prompt(lambda: Conversation(messages, **rest), 0, tails))
+    return asyncio.run(chat.prompt(lambda: Conversation(messages, **rest), tails))
 
 
 def encode(ours, text):

@@ -2,12 +2,14 @@
 
 import json
 import random
+import re
 
 import pytest
 
 from text_generation_router.errors import BodyTooLarge, MalformedBody
 from text_generation_router.http import json_body
 from text_generation_router.http.json_body import load_json
+from text_generation_router.throttling import open_account
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 every_encoding = pytest.mark.parametrize("encoding", ENCODINGS)
@@ -79,3 +81,24 @@ def test_an_emoji_that_was_cut_between_its_bytes_is_replaced(kept):
 def test_a_body_that_cannot_be_read_is_told_why():
     assert "can't decode byte 0xe9 in position 4" in str(refusal('"Café"'.encode("latin-1")))
     assert "Expecting value: line 2 column 6" in str(refusal(b'{\n"a": }'))
+
+
+def test_the_interruptible_parser_reads_what_the_native_one_reads(monkeypatch):
+    def outcome(body, others_run):
+        with open_account(0, lambda: others_run):
+            try:
+                return load_json(body, 1000)
+            except MalformedBody as error:
+                return f"refused: {error}"
+
+    monkeypatch.setattr(json_body, "_NATIVE_CHARACTERS", 0)
+    monkeypatch.setattr(json_body, "_PIECE", re.compile(json_body._PIECE.pattern.replace("1024", "2")))
+    rng, refused = random.Random(0), 0
+    atoms = ["a", "é🦔", r"\n", r"\\", r"\"", r"\u00e9", r"\ud83e", r"\udd94", r"\ud83e\udd94"]
+    for _ in range(500):
+        text = "".join(rng.choices([*atoms * 9, r"\x", r"\u12", r"\uzzzz", "\n", '"'], k=rng.randrange(12)))
+        body = f'{{"k": 0, "a": ["{text}", -1.5e3, {{}}, null], "k": "{text}"}}'.encode()
+        expected = outcome(body, False)
+        assert outcome(body, True) == expected
+        refused += isinstance(expected, str)
+    assert 50 < refused < 250

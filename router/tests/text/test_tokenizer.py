@@ -1,9 +1,11 @@
 import asyncio
+import random
 
 import pytest
 import tokenizers
 
 from text_generation_proto import generate_pb2 as pb
+from text_generation_router.text import tokenizer
 from text_generation_router.text.tokenizer import Tokenizer
 
 
@@ -23,3 +25,14 @@ def test_no_token_survives_a_text_that_the_tokenizer_refuses():
     model = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}))
     ours = Tokenizer(pb.Tokenizer(json=model.to_str(), token_bytes=[b"a", b"b"]), workers=1)
     assert (ours.survives_encoding([1]), ours.survives_encoding([0, 1])) == ([True], [False, False])
+
+
+def test_special_tokens_are_broken_up_wherever_the_slices_end(monkeypatch):
+    model = tokenizers.Tokenizer(tokenizers.models.BPE())
+    ours = Tokenizer(pb.Tokenizer(json=model.to_str(), token_bytes=[b"<s>", b"<<a>"], special_ids=[0, 1]), 1)
+    text = "".join(random.Random(0).choices(["<s>", "<<a>", "<", "s>", "a"], k=200))
+    whole = ours.as_text(text)
+    assert "<s>" not in whole and "<<a>" not in whole
+    for size in (1, 2, 3, 7):
+        monkeypatch.setattr(tokenizer, "_SLICE_CHARACTERS", size)
+        assert ours.as_text(text) == whole

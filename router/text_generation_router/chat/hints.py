@@ -4,10 +4,10 @@ A small model heeds best what it has read last, but only text before the user's 
 So whatever may be long goes before, and a few lines after. `make bench-accuracy` judges the wording.
 """
 
-import json
 import re
 from typing import Any, NamedTuple
 
+from text_generation_proto.json_writer import dumps
 from text_generation_router.chat import value_forms
 from text_generation_router.chat.schema_sketch import Sketch
 
@@ -64,4 +64,4 @@ def for_regex(pattern: str, with_tools: bool) -> Hint:
 
 
 def _listed(options: list[Any]) -> str:
-    return ", ".join(json.dumps(option, ensure_ascii=False) for option in options)
+    return ", ".join(dumps(option, ensure_ascii=False) for option in options)

@@ -1,7 +1,6 @@
 """Rewrites a conversation into what a given template can take."""
 
 import hashlib
-import json
 import re
 from collections import OrderedDict
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any
 from text_generation_proto.formats.chat_format import ChatFormat
 from text_generation_proto.formats.probe import THOUGHT_KEYS
 from text_generation_proto.formats.tools import ToolFormat
+from text_generation_proto.json_writer import dumps
 
 # In transformers' form: `content` is a string, and a call's `arguments` are parsed.
 Message = dict[str, Any]
@@ -64,7 +64,7 @@ def with_tools_listed(messages: list[Message], tools: list[Tool], form: ToolForm
     """For a template that writes calls, but leaves it to the caller to show the tools."""
     lines = [
         "You have these tools:",
-        *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+        *(dumps(tool["function"], ensure_ascii=False) for tool in tools),
         f"If you need one, call it like this: {form.write([('NAME', {'KEY': 'VALUE'})])}",
     ]
     return with_note(messages, "\n".join(lines), last=False) if tools else messages
@@ -116,7 +116,7 @@ def _past_calls(message: Message, form: ChatFormat) -> Message:
     if (past := form.past_calls) is None:
         written = form.tools.write((call["function"]["name"], arguments(call)) for call in calls)
         return {"role": "assistant", "content": f"{message['content']}\n{written}".lstrip("\n")}
-    write = partial(json.dumps, ensure_ascii=False) if past.arguments_as_text else lambda value: value
+    write = partial(dumps, ensure_ascii=False) if past.arguments_as_text else lambda value: value
     calls = [call | {"function": call["function"] | {"arguments": write(arguments(call))}} for call in calls]
     content = None if past.hidden_by_content else message["content"] or past.no_content
     return message | {"content": content, "tool_calls": calls}

@@ -19,10 +19,10 @@ from text_generation_router.errors import TemplateError
 from text_generation_router.images.image import Image
 from text_generation_router.scheduling.resume_points import common_length
 from text_generation_router.text.tokenizer import Tokenizer, as_shown
+from text_generation_router.throttling import account, in_slices, throttled
 
 # A usual conversation takes a tenth of this, which is less than the trip to a thread costs.
 _INLINE_SECONDS = 0.003
-_INLINE_BYTES = 2**16
 _OTHER_TEXT = "¤"  # with which hardly a message begins
 
 
@@ -77,15 +77,15 @@ class ChatModel:
             self._templates, [tokenizer.decode([each]) for each in tokenizer.eos_ids]
         )
 
-    async def prompt(
-        self, conversation: Callable[[], Conversation], size: int, tails: bool = False
-    ) -> Prompt:
-        """`size` is about the bytes in the conversation. A large one is built off the event loop."""
+    async def prompt(self, conversation: Callable[[], Conversation], tails: bool = False) -> Prompt:
+        """A large or slow one is built off the event loop."""
         build = self._with_tails if tails else self._prompt
-        if size <= _INLINE_BYTES:
+        if account().light:
             with suppress(RenderTimeout):
-                return build(conversation(), self._limits._replace(seconds=_INLINE_SECONDS))
-        return await self._tokenizer.in_thread(lambda: build(conversation(), self._limits))
+                return await throttled(
+                    lambda: build(conversation(), self._limits._replace(seconds=_INLINE_SECONDS))
+                )
+        return await in_slices(lambda: build(conversation(), self._limits))
 
     def adds_special(self, prompt: Prompt) -> bool:
         """Whether the tokenizer is to add BOS. Only the templates of vision-language models rely on that."""

@@ -5,6 +5,7 @@ is cut into pieces, the parts join to the same result, in linear time.
 """
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from enum import Enum
 from typing import NamedTuple
 
@@ -31,7 +32,11 @@ class ReplyPart(NamedTuple):
 
 class ReplyReader:
     def __init__(self, structure: Structure) -> None:
-        self._structure, self._thinking = structure, structure.thinking
+        # Its states make it a cycle, which must not keep a large grammar alive.
+        self._thinking = deepcopy(structure.thinking)
+        self._has_grammar, self._openings = structure.HasField("grammar"), tuple(structure.answer_openings)
+        self._required, self._aside_first = structure.calls.required, structure.calls.aside
+        self._custom = frozenset(structure.calls.custom)
         self._openers, triggers = tuple(structure.calls.openers), tuple(structure.calls.triggers)
         self._calls = None
         if structure.HasField("calls"):
@@ -43,7 +48,7 @@ class ReplyReader:
         headers = [
             self._thinking.closing + each for each in structure.answer_openings if self._thinking.closing
         ]
-        for marker in ["\n"] * structure.calls.aside if structure.grammar else (*headers, self._closing):
+        for marker in ["\n"] * structure.calls.aside if self._has_grammar else (*headers, self._closing):
             if marker and not any(marker in each or each in marker for each in ends):
                 ends += (marker,)
         self._text_ends = markers_of(ends)
@@ -122,13 +127,13 @@ class ReplyReader:
         return self._go(self._reply, PartKind.TEXT, shared)
 
     def _reply(self) -> bool:
-        if self._structure.calls.required or (opener := self._begins(self._openers)):
+        if self._required or (opener := self._begins(self._openers)):
             return self._go(self._call, None)
-        if opener is None or (opening := self._begins(self._structure.answer_openings)) is None:
+        if opener is None or (opening := self._begins(self._openings)) is None:
             return False
-        if self._structure.calls.aside and not self._unread.startswith("{"):
+        if self._aside_first and not self._unread.startswith("{"):
             return self._go(self._aside, None)
-        marked = self._text_ends.texts and not self._structure.grammar
+        marked = self._text_ends.texts and not self._has_grammar
         return self._go(self._marked_text if marked else self._text, PartKind.TEXT, len(opening))
 
     def _aside(self) -> bool:
@@ -161,7 +166,7 @@ class ReplyReader:
         assert self._calls
         for kind, text in self._calls.push(self._unread):
             if kind == "name":
-                self._input = _InputReader() if text in self._structure.calls.custom else None
+                self._input = _InputReader() if text in self._custom else None
                 self._parts.append(ReplyPart(PartKind.CALL, text))
             elif kind == "end":
                 self._parts.append(ReplyPart(PartKind.CALLED, ""))

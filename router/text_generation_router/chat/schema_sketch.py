@@ -4,10 +4,10 @@ The sketch looks like a TypeScript type, and is a third as long as the schema. A
 in it is listed as JSON, so nothing that the schema says is lost.
 """
 
-import json
 import re
 from typing import Any
 
+from text_generation_proto.json_writer import dumps
 from text_generation_router.chat import value_forms
 
 _DEFINITIONS = ("$defs", "definitions")
@@ -109,7 +109,7 @@ class Sketch:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return dumps(value, ensure_ascii=False)
 
 
 def _bare(word: str) -> str:

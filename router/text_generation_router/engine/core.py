@@ -18,6 +18,7 @@ from text_generation_router.shards.channels import ShardLost
 from text_generation_router.shards.client import ShardClient
 from text_generation_router.telemetry.metrics import EngineLoad, Metrics
 from text_generation_router.telemetry.step_meter import StepMeter
+from text_generation_router.throttling import throttled
 
 
 class EngineCore:
@@ -127,17 +128,7 @@ class EngineCore:
 
     async def _prepare(self, generation: Generation) -> None:
         request = generation.request
-        message = pb.PrepareRequest(
-            id=generation.id,
-            group=generation.group.id,
-            prompt=request.prompt,
-            sampling=request.sampling,
-            structure=request.structure if request.guided else None,
-            warpers=request.warpers,
-            max_new_tokens=request.max_new_tokens,
-            replay=[pb.Token(id=token.id, logprob=token.logprob) for token in generation.tokens],
-            cache_scope=request.cache_scope.to_bytes(32),
-        )
+        message = await throttled(lambda: _prepare_request(generation))
         slow = _has_slow_prepare(request)
         try:
             if reason := self._lack_of_room(generation):
@@ -225,6 +216,21 @@ class EngineCore:
                 generation.find_forks(self._scheduler.cache.block_tokens)
             advanced.append(generation)
         return advanced
+
+
+def _prepare_request(generation: Generation) -> pb.PrepareRequest:
+    request = generation.request
+    return pb.PrepareRequest(
+        id=generation.id,
+        group=generation.group.id,
+        prompt=request.prompt,
+        sampling=request.sampling,
+        structure=request.structure if request.guided else None,
+        warpers=request.warpers,
+        max_new_tokens=request.max_new_tokens,
+        replay=[pb.Token(id=token.id, logprob=token.logprob) for token in generation.tokens],
+        cache_scope=request.cache_scope.to_bytes(32),
+    )
 
 
 def _has_slow_prepare(request: GenerateRequest) -> bool:

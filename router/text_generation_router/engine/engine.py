@@ -45,6 +45,7 @@ class Engine:
         self._queue_seconds = queue_seconds
         self._ids, self._group_ids = itertools.count(), itertools.count()
         self._generations: dict[int, Generation] = {}  # oldest first
+        self._started: set[GenerationGroup] = set()
         self._core = EngineCore(shards, scheduler, images, metrics, self._generations)
 
     @property
@@ -53,6 +54,10 @@ class Engine:
 
     def load(self) -> EngineLoad:
         return self._core.load()
+
+    def runs_other_than(self, group: GenerationGroup) -> bool:
+        """Any thread may ask."""
+        return len(self._started) > (group in self._started)
 
     @asynccontextmanager
     async def generate(
@@ -72,11 +77,14 @@ class Engine:
                 for generation in group.generations:
                     generation.start()
                     self._core.advance(generation)
+                self._started.add(group)
                 yield group
             finally:
                 timer.cancel()
+                self._started.discard(group)
                 for generation in group.generations:
                     self._core.retire(generation)
+                group.close()
 
     async def run(
         self, new_scheduler: Callable[[pb.InfoResponse], Scheduler], report_hang: Callable[[str], None]

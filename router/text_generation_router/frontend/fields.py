@@ -1,6 +1,5 @@
 """The fields that every generating route takes. Null means the default."""
 
-import json
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -16,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from text_generation_proto.json_writer import dumps
 from text_generation_proto.schemas import TypeNames, standard_schema, with_standard_schema
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend import unsupported
@@ -26,12 +26,15 @@ from text_generation_router.http.validation import BodyState, reason_of
 
 _T = TypeVar("_T")
 
+# pydantic keeps the GIL until it calls a function in Python.
+_INTERRUPTIBLE = AfterValidator(lambda value: value)
 # To list the faults of millions of wrong items would take gigabytes and minutes.
-Items = Annotated[list[_T], Field(fail_fast=True)]
+Items = Annotated[list[Annotated[_T, _INTERRUPTIBLE]], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1, lt=2**32)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**32)]
 _TokenKey = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
-Biases = Annotated[dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
+_Bias = Annotated[float, Field(ge=-100, le=100), _INTERRUPTIBLE]
+Biases = Annotated[dict[_TokenKey, _Bias], Field(fail_fast=True)]
 ModelName = Annotated[
     Annotated[str, Field(max_length=1024)] | None,
     Field(description="The model or one of its adapters. Without adapters, any name will do"),
@@ -49,7 +52,7 @@ def check_limit(name: str, what: str, value: int | None, limit: int, source: str
 
 def _finite(value: dict[str, Any]) -> dict[str, Any]:
     try:
-        json.dumps(value, allow_nan=False)
+        dumps(value, allow_nan=False)
     except ValueError:
         raise ValueError("JSON has no NaN or Infinity") from None
     return value

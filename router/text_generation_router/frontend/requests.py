@@ -1,11 +1,12 @@
 """Turns what any route has parsed into requests for the engine."""
 
-import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from text_generation_proto.generate_pb2 import Sampling, Structure, WarperCall
+from text_generation_proto.json_writer import dumps
 from text_generation_router.chat.model import Prompt
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend.cache_scope import salted
@@ -14,6 +15,7 @@ from text_generation_router.frontend.fields import CommonOptions, WarperSpec, ch
 from text_generation_router.frontend.structure import OutputSpec, to_structure
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.images.placeholders import count_cut, find_placeholders, text_after
+from text_generation_router.throttling import throttled
 
 _MAX_BIASES = 2**20  # over all the answers of a request, as each holds a copy
 _SEED_STRIDE = 0xD1342543DE82EF95  # between the seeds of one request's copies
@@ -97,13 +99,12 @@ async def to_requests(
 ) -> list[GenerateRequest]:
     """One request for each copy of each prompt. They share their grammar and warpers, which may be large."""
     params = _with_model_defaults(params, context.model.sampling_defaults)
-    options = params.options
     structures: dict[bool | None, Structure | None] = {}
-    warpers = tuple(_warper_call(spec, context.settings.max_warper_bytes) for spec in options.warpers or ())
-    stop_ids = frozenset(options.stop_token_ids or ())
-    requests = []
-    for given in prompts:
-        ids, prompt = await _encode(given, params, context)
+    specs, most = params.options.warpers or (), context.settings.max_warper_bytes
+    warpers = await throttled(lambda: tuple(_warper_call(spec, most) for spec in specs))
+
+    def copies(ids: list[int], prompt: Prompt) -> list[GenerateRequest]:
+        options = params.options
         room = context.limits.new_tokens(len(ids), params.max_new_tokens, params.name("max_new_tokens"))
         context.limits.new_tokens(len(ids), options.min_new_tokens, "min_new_tokens")
         if (options.min_new_tokens or 0) > room:
@@ -116,29 +117,32 @@ async def to_requests(
         )
         if (opened := prompt.thinking_opened(context.chat.format.thinking)) not in structures:
             structures[opened] = to_structure(params.output_spec, prompt, context, params.is_chat)
-        forks = tuple(context.tokenizer.before_tail(ids, tail) for tail in prompt.tails)
-        for copy in range(params.copies):
-            request = GenerateRequest(
-                prompt=ids,
-                images=images,
-                forks=forks,
-                max_new_tokens=room,
-                sampling=_sampling(params, copy),
-                structure=structures[opened],
-                warpers=warpers,
-                stop=tuple(params.stop),
-                stop_ids=stop_ids,
-                strip_stop=params.strip_stop,
-                ignore_eos=bool(options.ignore_eos),
-                score_prompt=params.score_prompt,
-                cache_scope=salted(options.cache_salt),
-                adapter=params.adapter,
-            )
-            if request.ignore_eos and request.guided:
-                # No text can follow EOS under a grammar, so it is put off for as long as the grammar allows.
-                request.sampling.min_new_tokens = room
-                request = replace(request, ignore_eos=False)
-            requests.append(request)
+        request = GenerateRequest(
+            prompt=ids,
+            images=images,
+            forks=tuple(context.tokenizer.before_tail(ids, tail) for tail in prompt.tails),
+            max_new_tokens=room,
+            sampling=_sampling(params),
+            structure=structures[opened],
+            warpers=warpers,
+            stop=tuple(params.stop),
+            stop_ids=frozenset(options.stop_token_ids or ()),
+            strip_stop=params.strip_stop,
+            ignore_eos=bool(options.ignore_eos),
+            score_prompt=params.score_prompt,
+            cache_scope=salted(options.cache_salt),
+            adapter=params.adapter,
+        )
+        if request.ignore_eos and request.guided:
+            # No text can follow EOS under a grammar, so it is put off for as long as the grammar allows.
+            request.sampling.min_new_tokens = room
+            request = replace(request, ignore_eos=False)
+        return [request, *(_reseeded(request, params.seed, copy) for copy in range(1, params.copies))]
+
+    requests = []
+    for given in prompts:
+        ids, prompt = await _encode(given, params, context)
+        requests += await throttled(partial(copies, ids, prompt), params.copies * len(params.logit_bias))
     return requests
 
 
@@ -171,17 +175,15 @@ async def _encode(
             prompt = prompt._replace(text=text, images=prompt.images[cut:])
             ids = await tokenizer.encode(text, limit, truncate, add_special)
         return ids, prompt
-    if max(prompt) >= (size := len(tokenizer.token_bytes)):
-        raise InvalidRequest(
-            f"`prompt` holds the id {max(prompt)}, and the model has {size} tokens", "prompt"
-        )
+    if (highest := await throttled(lambda: max(prompt))) >= (size := len(tokenizer.token_bytes)):
+        raise InvalidRequest(f"`prompt` holds the id {highest}, and the model has {size} tokens", "prompt")
     ids = prompt[-(truncate or len(prompt)) :]
     return ids, Prompt(tokenizer.decode(ids[-16:]))
 
 
 def _warper_call(spec: WarperSpec, limit: int) -> WarperCall:
     try:
-        text = json.dumps(spec.params or {}, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+        text = dumps(spec.params or {}, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
     except ValueError:
         raise InvalidRequest(f"the `params` of the warper {spec.name!r} hold NaN or an infinity") from None
     if (size := len(text.encode())) > limit:
@@ -207,7 +209,7 @@ def _shaping(options: CommonOptions) -> Sampling:
     )
 
 
-def _sampling(params: RequestParams, copy: int) -> Sampling:
+def _sampling(params: RequestParams) -> Sampling:
     options = params.options
     sampling = Sampling(
         repetition_penalty=_unless_one(options.repetition_penalty),
@@ -221,8 +223,18 @@ def _sampling(params: RequestParams, copy: int) -> Sampling:
     if params.samples:
         sampling.MergeFrom(_shaping(options))
         sampling.sample = True
-        if params.seed is None:
-            sampling.seed = secrets.randbits(53)  # exact in JavaScript
-        else:
-            sampling.seed = (params.seed + copy * _SEED_STRIDE) % 2**64
+        sampling.seed = _seed(params.seed, 0)
     return sampling
+
+
+def _reseeded(request: GenerateRequest, seed: int | None, copy: int) -> GenerateRequest:
+    sampling = Sampling()
+    sampling.CopyFrom(request.sampling)
+    if sampling.sample:
+        sampling.seed = _seed(seed, copy)
+    return replace(request, sampling=sampling)
+
+
+def _seed(given: int | None, copy: int) -> int:
+    """A random one is exact in JavaScript."""
+    return secrets.randbits(53) if given is None else (given + copy * _SEED_STRIDE) % 2**64

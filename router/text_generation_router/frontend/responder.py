@@ -4,22 +4,27 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from fastapi import Response
-from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from text_generation_proto.bodies import read_body
 from text_generation_proto.dialects import TGI, Dialect, ErrorResponse
+from text_generation_proto.json_writer import JsonWriter, is_small
 from text_generation_router.errors import RequestError
 from text_generation_router.frontend.cache_scope import for_caller
 from text_generation_router.frontend.context import AppContext
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import GenerationGroup
+from text_generation_router.throttling import in_slices, open_account
 
 _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _KEEP_ALIVE_SECONDS = 15  # as in TGI; proxies drop a stream that is silent while it waits in the queue
+_PIECES_PER_JOB = 256
+_REPLY_WRITER = JsonWriter(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 Handler = Callable[[bytes, "Responder"], Awaitable[None]]
 FailureEvents = Callable[[RequestError], list[Any]]
@@ -52,7 +57,10 @@ class Responder(Response):
             self._received_at = stats.received_at = time.perf_counter()
             if body is not None:
                 caller = int.from_bytes(self.caller)
-                with self.context.engine.places.hold(caller, lambda: b"cache_salt" in body) as self._place:
+                with (
+                    self.context.engine.places.hold(caller, lambda: b"cache_salt" in body) as self._place,
+                    open_account(len(body), self._others_run),
+                ):
                     await self._run_until_disconnect(body)
         except RequestError as error:
             if self._streaming:
@@ -62,6 +70,7 @@ class Responder(Response):
                 response.headers["x-request-id"], stats.status = stats.id, response.status
                 await response.send_to(send)
             stats.fail(error)
+            error.__traceback__ = error.__context__ = None  # whose frames hold the parsed body, in a cycle
         except Exception:
             stats.status, stats.failure = 500, "incomplete"
             raise
@@ -88,12 +97,19 @@ class Responder(Response):
 
     async def reply(self, content: Any, usage: tuple[int, int] | None = None) -> None:
         """`usage` is the tokens of the prompts and of the outputs, for the headers. Bytes are JSON."""
+        if not isinstance(content, bytes):
+            content = await _written(content)
         headers = self._extra_headers | (self._timing(*usage) if usage else {})
         self._stats.status, self._stats.failure = 200, None
-        kind = Response if isinstance(content, bytes) else JSONResponse
-        await kind(content, 200, headers, "application/json")(self._scope, self._receive, self._send)
+        await Response(content, 200, headers, "application/json")(self._scope, self._receive, self._send)
 
     async def send_events(self, events: list[Any], last: bool) -> None:
+        if not is_small(events):
+            for event in events:
+                await self._send_text(
+                    await in_slices(partial(self.dialect.write_events, [event], False)), False
+                )
+            events = []
         if last:
             self._stats.failure = None
         await self._send_text(self.dialect.write_events(events, last), last)
@@ -105,6 +121,9 @@ class Responder(Response):
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
         self._streaming, self._stats.status = True, 200
+
+    def _others_run(self) -> bool:
+        return self.context.engine.runs_other_than(self._group)
 
     async def _send_text(self, text: str, last: bool) -> None:
         self._streaming, self._written = not last, True
@@ -144,3 +163,12 @@ class Responder(Response):
         finally:
             work.cancel()
             gone.cancel()
+
+
+async def _written(content: Any) -> bytes:
+    if is_small(content):
+        return _REPLY_WRITER.encode(content).encode()
+    pieces, parts = _REPLY_WRITER.pieces(content), []
+    while part := await in_slices(lambda: [piece.encode() for piece in islice(pieces, _PIECES_PER_JOB)]):
+        parts += part
+    return await in_slices(lambda: b"".join(parts))  # which releases the GIL

@@ -1,12 +1,12 @@
 """From a request's grammar, response format, tools and thinking budget to the structure of its output."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from text_generation_proto.formats.tools import GENERIC_FORMAT, LOOSE_GENERIC_FORMAT, ToolFormat
 from text_generation_proto.formats.toolset import CallSyntax
 from text_generation_proto.generate_pb2 import Structure
+from text_generation_proto.json_writer import dumps
 from text_generation_router.chat.history import Tool
 from text_generation_router.chat.model import Prompt
 from text_generation_router.errors import InvalidRequest
@@ -78,7 +78,7 @@ def to_structure(spec: OutputSpec, prompt: Prompt, context: AppContext, is_chat:
         structure.answer_openings.extend(() if prompt.begun else form.frame.openings)
         structure.answer_closing = form.frame.closing
     if spec.grammar is not None and not spec.must_call:
-        structure.grammar = json.dumps(spec.grammar)
+        structure.grammar = dumps(spec.grammar)
         structure.close = spec.grammar.get("on_length") == "close"
         structure.quoted = bool(prompt.lead_in)
     if spec.tools:

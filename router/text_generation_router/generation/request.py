@@ -35,7 +35,7 @@ class GenerateRequest:
     @property
     def constrained(self) -> bool:
         """Whether it has a grammar or tools."""
-        return self.has_tools or (self.structure is not None and bool(self.structure.grammar))
+        return self.has_tools or (self.structure is not None and self.structure.HasField("grammar"))
 
     @property
     def guided(self) -> bool:
@@ -45,4 +45,6 @@ class GenerateRequest:
     @property
     def stoppable(self) -> bool:
         """Whether the reply may be free text. `stop` and `stop_ids` would break any other."""
-        return self.structure is None or not (self.structure.grammar or self.structure.calls.required)
+        return self.structure is None or not (
+            self.structure.HasField("grammar") or self.structure.calls.required
+        )

@@ -3,7 +3,9 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Sequence
+from array import array
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -22,6 +24,7 @@ from text_generation_router.text.tokenizer import Tokenizer
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 _REPEATED_PER_STEP = 256
+_TOKEN_BYTES = 32
 
 
 class Token(NamedTuple):
@@ -29,7 +32,7 @@ class Token(NamedTuple):
     text: str
     logprob: float
     special: bool
-    top: tuple["Token", ...] = ()  # the best tokens at its position
+    top: Callable[[], list["Token"]] = list  # makes the best tokens at its position
     forced: bool = False  # known only with `Sampling.mark_forced`
     steered: bool = False
     cut: bool = False  # whether `text` ends early, where a stop string began
@@ -55,6 +58,7 @@ class Generation:
         self.complete = False  # whether the text is a whole answer under the request's grammar
         self.steered = False
         self.reasoning_tokens = 0  # the first of `tokens`, up to the one that ends the thinking block
+        self.settled = 0  # those of `tokens` that are known to lie before any stop string
         self.error: RequestError | None = None
         self.queued_at = time.perf_counter()
         self.started_at: float | None = None
@@ -81,6 +85,13 @@ class Generation:
     def cached(self) -> int | None:
         """The tokens of its prompt that it found in the prefix cache, once it has looked."""
         return self.sequence.cached
+
+    @property
+    def size(self) -> int:
+        """About the bytes that an answer may spend on its tokens."""
+        return (
+            _TOKEN_BYTES * (len(self._scored) + len(self.tokens)) * (1 + self.request.sampling.top_n_tokens)
+        )
 
     @property
     def text(self) -> str:
@@ -180,14 +191,22 @@ class Generation:
             output.finish(cut=self.incomplete)
 
     def _token(self, token: pb.Token, text: str) -> Token:
-        top = tuple(map(self._alone, token.top_ids, token.top_logprobs)) if token.top_ids else ()
+        top: Callable[[], list[Token]] = list
+        if token.top_ids:  # as objects, those of long answers would take seconds to free
+            ids, logprobs = array("I", token.top_ids), array("f", token.top_logprobs)
+            top = partial(_alternatives, self._tokenizer, self._hidden, ids, logprobs)
         return Token(
             token.id, text, token.logprob, token.id in self._hidden, top, token.forced, token.steered
         )
 
-    def _alone(self, token: int, logprob: float) -> Token:
-        text = self._tokenizer.token_bytes[token].decode(errors="replace")
-        return Token(token, text, logprob, token in self._hidden)
+
+def _alternatives(
+    tokenizer: Tokenizer, hidden: frozenset[int], ids: Sequence[int], logprobs: Sequence[float]
+) -> list[Token]:
+    return [
+        Token(token, tokenizer.token_bytes[token].decode(errors="replace"), logprob, token in hidden)
+        for token, logprob in zip(ids, logprobs, strict=True)
+    ]
 
 
 def likeliest(generations: Sequence[Generation]) -> list[Generation]:
@@ -221,6 +240,16 @@ class GenerationGroup:
     @property
     def ended(self) -> bool:
         return all(generation.finish_reason for generation in self.generations)
+
+    @property
+    def size(self) -> int:
+        return sum(generation.size for generation in self.generations)
+
+    def close(self) -> None:
+        """Breaks the cycles, as only a long collection of garbage would free them."""
+        empty = GenerationGroup()
+        for generation in self.generations:
+            generation.group = empty
 
     async def finished(self) -> None:
         while not self.ended:

@@ -7,13 +7,19 @@ of an emoji in UTF-8.
 import json
 import re
 from collections.abc import Iterator
+from json.decoder import scanstring  # type: ignore[attr-defined]
+from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from typing import Any
 
 from text_generation_router.errors import BodyTooLarge, MalformedBody
+from text_generation_router.throttling import account
 
 _MAX_DEPTH = 200  # so that no later recursion over a value, here or in a shard, runs out of stack
 _MAX_DIGITS = 4300  # Python's own limit, as reading an integer takes quadratic time
 _SLICE_CHARACTERS = 2**17  # counted in one go, with the GIL
+_NATIVE_CHARACTERS = 2**19  # parsed in one go
+# Of a string. It never ends inside an escape, or between the two of a surrogate pair.
+_PIECE = re.compile(r'(?:[^"\\]{1,256}+|(?:\\u[dD][89abAB]\w\w(?=\\u[dD][c-fC-F]))?\\u\w{4}|\\[^u]){1,1024}+')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CUT_EMOJI = re.compile(rb"\xf0\x9f[\x80-\xbf]?+(?![\x80-\xbf])")
 _MAX_CUTS = 10_000  # which are mended with the GIL
@@ -23,7 +29,7 @@ FieldPath = tuple[str | int, ...]
 
 
 def load_json(body: bytes, max_values: int) -> Any:
-    if json.detect_encoding(body).startswith("utf-8"):
+    if b"\xf0" in body and json.detect_encoding(body).startswith("utf-8"):
         body = _CUT_EMOJI.sub("\ufffd".encode(), body, _MAX_CUTS)
     try:
         value = json.loads(body, cls=_BoundedDecoder, max_values=max_values)
@@ -50,7 +56,28 @@ class _BoundedDecoder(json.JSONDecoder):
     def decode(self, s: str, *args: Any) -> Any:
         if len(s) > (limit := self._max_values) and _exceeds_values(s, limit):
             raise BodyTooLarge(f"the body holds more than {limit} JSON values (--max-body-values)")
+        if len(s) > _NATIVE_CHARACTERS and account().others_run():
+            # The parser in Python is far slower, but other threads can interrupt it.
+            self.parse_string, self.object_pairs_hook = _read_string, _as_object
+            self.scan_once = py_make_scanner(self)
         return super().decode(s, *args)
+
+
+def _read_string(text: str, at: int, strict: bool) -> tuple[str, int]:
+    start, pieces = at, []
+    try:
+        while (found := _PIECE.match(text, at)) and text[(end := found.end()) : end + 1] != '"':
+            pieces.append(scanstring(found[0] + '"', 0, strict)[0])
+            at = end
+        last, end = scanstring(text, at, strict)
+    except ValueError:
+        scanstring(text, start, strict)  # which says where in the body the fault is
+        raise
+    return "".join([*pieces, last]), end
+
+
+def _as_object(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: value for key, value in members}  # noqa: C416 (`dict` would keep the GIL)
 
 
 def _read_integer(digits: str) -> object:
@@ -60,8 +87,8 @@ def _read_integer(digits: str) -> object:
 def _exceeds_values(text: str, limit: int) -> bool:
     """Each value but the outermost follows a comma or an opening bracket. An empty bracket counts too."""
     count, in_string, escape = 1, False, ""
-    for start in range(0, len(text), _SLICE_CHARACTERS):
-        window = escape + text[start : start + _SLICE_CHARACTERS]
+    for each in _slices(text):
+        window = escape + each
         if "\\" in window:
             window = window.replace("\\\\", "").replace('\\"', "")
         escape = "\\" if window.endswith("\\") else ""
@@ -80,7 +107,9 @@ def _checked(root: Any) -> Any:
         inner: list[Any] = []
         for value in level:
             if (kind := type(value)) is str:
-                has_surrogate = has_surrogate or (not value.isascii() and bool(_SURROGATE.search(value)))
+                has_surrogate = has_surrogate or (
+                    not value.isascii() and any(map(_SURROGATE.search, _slices(value)))
+                )
             elif kind is list:
                 inner += value
             elif kind is dict:
@@ -107,8 +136,11 @@ def _well_formed(value: Any) -> Any:
         return list(map(_well_formed, value))
     if not isinstance(value, str) or value.isascii():
         return value
-    starts = range(0, len(value), _SLICE_CHARACTERS)
-    return "".join([_SURROGATE.sub("\ufffd", value[at : at + _SLICE_CHARACTERS]) for at in starts])
+    return "".join([_SURROGATE.sub("\ufffd", each) for each in _slices(value)])
+
+
+def _slices(text: str) -> Iterator[str]:
+    return (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
 
 
 def _long_numbers(value: Any, path: FieldPath) -> Iterator[FieldPath]:

@@ -1,19 +1,21 @@
 """Gets the files of a request's images, within the limits, and learns what stands for each in a prompt."""
 
-import asyncio
 import binascii
 import hashlib
 import re
 from collections.abc import Sequence
+from functools import partial
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.launch import RouterSettings
 from text_generation_router.images.image import FetchError, FileTooLarge, Image, ImageSource
 from text_generation_router.shards.client import ShardClient
+from text_generation_router.throttling import throttled
 
 _DATA_URI = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)  # the file itself says what it is
 _WEB_URL = re.compile(r"https?://", re.IGNORECASE)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_SLICE_BYTES = 2**18  # decoded in one go, with the GIL
 
 
 class ImageReader:
@@ -50,7 +52,7 @@ class ImageReader:
             image = Image(
                 source=source,
                 file=file,
-                digest=await asyncio.to_thread(_digest, file, source.low_detail),
+                digest=await throttled(partial(_digest, file, source.low_detail), len(file)),
                 text=found.text,
                 rows=found.rows,
             )
@@ -70,7 +72,7 @@ class ImageReader:
         most = self._settings.max_image_bytes
         try:
             if header := _DATA_URI.match(source.url):
-                return await asyncio.to_thread(_from_base64, source.url, header.end(), most)
+                return await throttled(partial(_from_base64, source.url, header.end(), most))
             if not _WEB_URL.match(source.url):
                 reason = "its URL must be a data URI, as in data:image/png;base64,..., or http or https"
             elif self._fetcher is None:
@@ -90,10 +92,19 @@ class ImageReader:
 
 def _from_base64(url: str, start: int, most_bytes: int) -> bytes:
     """Takes both alphabets, with or without line breaks and padding."""
-    data = url[start:].encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    starts = range(start, len(url), _SLICE_BYTES)
+    pieces = (
+        url[at : at + _SLICE_BYTES].encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n") for at in starts
+    )
+    data = b"".join(pieces).rstrip(b"=")
     if len(data) * 3 // 4 > most_bytes:
         raise FileTooLarge
-    return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
+    if b"=" in data:
+        raise binascii.Error
+    pieces = (data[at : at + _SLICE_BYTES] for at in range(0, len(data), _SLICE_BYTES))
+    return b"".join(
+        [binascii.a2b_base64(each + b"=" * (-len(each) % 4), strict_mode=True) for each in pieces]
+    )
 
 
 def _digest(file: bytes, low_detail: bool) -> int:

@@ -39,7 +39,7 @@ async def generate(raw: bytes, responder: Responder) -> None:
 
 async def chat(raw: bytes, responder: Responder) -> None:
     received_at, context = time.perf_counter(), responder.context
-    params, prompt = await read_chat(await context.bodies.parse(ChatBody, raw), len(raw), context)
+    params, prompt = await read_chat(await context.bodies.parse(ChatBody, raw), context)
     if params.copies > 1:
         raise InvalidRequest("the playground shows one answer; leave out `n` and `best_of`")
     (request,) = await to_requests(params, [prompt], context)
@@ -75,7 +75,7 @@ async def _stream(
 def _token(token: Token) -> dict[str, Any]:
     return _candidate(token) | {
         "origin": "steered" if token.steered else "forced" if token.forced else "sampled",
-        "top": [_candidate(other) for other in token.top[:_ALTERNATIVES]],
+        "top": [_candidate(other) for other in token.top()[:_ALTERNATIVES]],
     }
 
 

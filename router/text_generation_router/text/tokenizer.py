@@ -6,18 +6,23 @@ import secrets
 import string
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, takewhile
+from functools import partial
+from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple, TypeVar
 
 import tokenizers
 from tokenizers import pre_tokenizers
 
 from text_generation_proto import generate_pb2 as pb
+from text_generation_proto.priority import lower_priority
 from text_generation_router.errors import ContextOverflow, InvalidRequest
 from text_generation_router.text.detokenize import utf8_decoder
+from text_generation_router.throttling import account, throttled
 
 # Up to about a millisecond of work, which is less than the trip to a thread costs on busy cores.
 _INLINE_CHARACTERS = 2000
+_NICED_CHARACTERS = 2**15
+_SLICE_CHARACTERS = 2**17  # searched in one go, with the GIL
 _MAX_SPLIT_CHARACTERS = 2**20  # or the most that a prompt could have, if that is more
 
 # Put into the middle of a special token's text, this keeps it from being read as that token. It goes
@@ -42,6 +47,12 @@ def as_shown(text: str) -> str:
     return text.replace(_WEDGE, "")
 
 
+def _ends(pattern: re.Pattern[str], text: str, start: int, reach: int) -> list[int]:
+    """Of the matches in one slice. The pattern looks ahead by up to `reach` characters."""
+    end = start + _SLICE_CHARACTERS
+    return [found.end() for found in pattern.finditer(text, start, end + reach) if found.start() < end]
+
+
 class Tokenizer:
     def __init__(self, described: pb.Tokenizer, workers: int) -> None:
         self.token_bytes = list(described.token_bytes)
@@ -62,11 +73,17 @@ class Tokenizer:
             steps.reverse()
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
         self._workers = ThreadPoolExecutor(workers)
+        self._niced_workers = ThreadPoolExecutor(workers, initializer=lower_priority)
 
     def as_text(self, text: str, keep_markers: bool = False) -> str:
         """A form of `text` in which `encode` and `split` find no special token."""
         special = self._never_text if keep_markers else self._special
-        return special.sub(lambda found: found[0] + _WEDGE, text)
+        if len(text) <= _SLICE_CHARACTERS:
+            return special.sub(lambda found: found[0] + _WEDGE, text)
+        cuts = [0]
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            cuts += _ends(special, text, start, self._longest_token)
+        return _WEDGE.join([text[start:end] for start, end in pairwise([*cuts, len(text)])])
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.token_bytes[token] for token in ids).decode(errors="replace")
@@ -111,13 +128,17 @@ class Tokenizer:
     async def split(self, text: str, limit: int, add_special: bool) -> list[TokenSpan]:
         if len(text) > (most := max(_MAX_SPLIT_CHARACTERS, limit * self._longest_token)):
             raise InvalidRequest(f"the text has {len(text)} characters, and the limit is {most}")
-        return await self._run(text, lambda: self._split(text, add_special))
-
-    async def in_thread(self, work: Callable[[], _T]) -> _T:
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+        encode = partial(self._tokenizer.encode_batch, [text], add_special_tokens=add_special)
+        (encoding,) = await self._run(text, encode)
+        return await throttled(lambda: _spans(text, encoding), 32 * len(text))
 
     async def _run(self, text: str, work: Callable[[], _T]) -> _T:
-        return work() if len(text) <= _INLINE_CHARACTERS else await self.in_thread(work)
+        """The work must release the GIL, so its thread can be niced."""
+        if len(text) <= _INLINE_CHARACTERS:
+            return await throttled(work)
+        own = account()
+        workers = self._niced_workers if own.overdrawn or len(text) > _NICED_CHARACTERS else self._workers
+        return await asyncio.get_running_loop().run_in_executor(workers, own.charge, work)
 
     def _encode(self, text: str, truncate: int | None, add_special: bool) -> list[int]:
         # The batch form releases the GIL.
@@ -134,16 +155,6 @@ class Tokenizer:
         lengths = (len(self.token_bytes[token]) for token in reversed(ids))
         return list(zip(reversed(ids), accumulate(lengths, initial=after), strict=False))[::-1]
 
-    def _split(self, text: str, add_special: bool) -> list[TokenSpan]:
-        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special)
-        first, *others = ([len(char.encode()) for char in part] for part in text.split(_WEDGE))
-        sizes = first + [size for part in others for size in (*[0] * len(_WEDGE), *part)]
-        at = list(accumulate(sizes, initial=0))
-        return [
-            TokenSpan(token, as_shown(text[start:stop]), at[start], at[stop])
-            for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
-        ]
-
     def _any_of(self, ids: Iterable[int]) -> re.Pattern[str]:
         """Matches the first character of each of these tokens, even where they overlap."""
         rests: dict[str, list[str]] = {}
@@ -152,3 +163,14 @@ class Tokenizer:
                 rests.setdefault(text[0], []).append(re.escape(text[1:]))
         options = (f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items())
         return re.compile("|".join(options) or "(?!)")
+
+
+def _spans(text: str, encoding: tokenizers.Encoding) -> list[TokenSpan]:
+    first, *others = ([len(char.encode()) for char in part] for part in text.split(_WEDGE))
+    sizes = first + [size for part in others for size in (*[0] * len(_WEDGE), *part)]
+    at = list(accumulate(sizes, initial=0))
+    places = (encoding.token_to_chars(index) or (0, 0) for index in range(len(encoding)))
+    return [
+        TokenSpan(token, as_shown(text[start:stop]), at[start], at[stop])
+        for token, (start, stop) in zip(encoding.ids, places, strict=True)
+    ]

@@ -1,8 +1,8 @@
 """Rewrites a request for a message as a chat."""
 
-import json
 from typing import Any
 
+from text_generation_proto.json_writer import dumps
 from text_generation_router.api.anthropic.body import (
     BlockSource,
     ContentBlock,
@@ -25,8 +25,8 @@ _ASKS_FOR_THINKING = (
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-def to_chat(body: CountTokensBody, size: int, model_thinks: bool) -> ChatRequest:
-    chat, reader = ChatRequest(body, size), _BlockReader()
+def to_chat(body: CountTokensBody, model_thinks: bool) -> ChatRequest:
+    chat, reader = ChatRequest(body), _BlockReader()
     if isinstance(system := body.system, list):
         system = [block for block in system if not _is_billing_line(block)]
     reader.history.add("system", reader.parts(system or "", "system"), "system")
@@ -126,7 +126,7 @@ def _is_search(tool: MessagesTool) -> bool:
 def _function(tool: MessagesTool) -> dict[str, Any]:
     function = tool.model_dump(exclude_unset=True, exclude={"type", "input_examples"})
     if examples := tool.input_examples:
-        lines = [f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in examples]
+        lines = [f"Example input: {dumps(each, ensure_ascii=False)}" for each in examples]
         function["description"] = "\n".join([tool.description or "", *lines]).lstrip()
     return function
 

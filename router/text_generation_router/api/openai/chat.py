@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any
 
+from text_generation_proto.json_writer import LazyArray
 from text_generation_router.api.openai.common import answer, finish_reason, logprob
 from text_generation_router.api.openai.messages import ChatBody, image_sources, to_conversation
 from text_generation_router.chat.model import Prompt
@@ -18,16 +19,17 @@ from text_generation_router.generation.output import ParsedCall
 from text_generation_router.generation.state import Generation, GenerationUpdate, Token
 from text_generation_router.images.placeholders import interleave
 from text_generation_router.text.tokenizer import as_shown
+from text_generation_router.throttling import throttled
 
 
 async def chat_completions(raw: bytes, responder: Responder) -> None:
     body, context = await responder.context.bodies.parse(ChatBody, raw), responder.context
-    params, prompt = await read_chat(body, len(raw), context)
+    params, prompt = await read_chat(body, context)
     requests = await to_requests(params, [prompt], context)
     await answer(responder, body, requests, len(as_shown(prompt.text)), _ChatChoiceWriter(body, context))
 
 
-async def read_chat(body: ChatBody, size: int, context: AppContext) -> tuple[RequestParams, Prompt]:
+def _params(body: ChatBody, context: AppContext) -> RequestParams:
     output_spec = read_output_spec(body, context)
     if body.reasoning_effort == "none":
         output_spec = replace(output_spec, thinking_budget=0)
@@ -37,9 +39,15 @@ async def read_chat(body: ChatBody, size: int, context: AppContext) -> tuple[Req
     limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
     params = body.to_params(context, output_spec, (limit, getattr(body, limit)), top_logprobs, is_chat=True)
     check_limits(params, context)
-    images = await context.images.read(list(islice(image_sources(body), context.settings.max_images + 1)))
+    return params
+
+
+async def read_chat(body: ChatBody, context: AppContext) -> tuple[RequestParams, Prompt]:
+    sources = islice(image_sources(body), context.settings.max_images + 1)
+    params, listed = await throttled(lambda: (_params(body, context), list(sources)))
+    images = await context.images.read(listed)
     tails = context.engine.needs_forks
-    prompt = await context.chat.prompt(lambda: to_conversation(body, output_spec), size, tails)
+    prompt = await context.chat.prompt(lambda: to_conversation(body, params.output_spec), tails)
     if not images:
         return params, prompt
     texts = prompt.text.split(token := context.model.vision.token)
@@ -115,19 +123,19 @@ class _ChatChoiceWriter:
     def _logprobs(self, generation: Generation, among: range) -> dict[str, Any] | None:
         if not self._body.logprobs:
             return None
-        content = token_logprobs(generation, among, self._body.top_logprobs, self._token_bytes)
+        content = token_logprobs(shown_tokens(generation, among), self._body.top_logprobs, self._token_bytes)
         return {"content": content, "refusal": None}
 
 
-def token_logprobs(
-    generation: Generation, among: range, alternatives: int | None, token_bytes: list[bytes]
-) -> list[dict[str, Any]]:
+def token_logprobs(tokens: list[Token], alternatives: int | None, token_bytes: list[bytes]) -> LazyArray:
     def entry(token: Token) -> dict[str, Any]:
         piece = token.text.encode() if token.cut else token_bytes[token.id]
         return {"token": token.text, "logprob": logprob(token.logprob), "bytes": list(piece)}
 
-    tokens = shown_tokens(generation, among)
-    return [entry(token) | {"top_logprobs": list(map(entry, token.top[:alternatives]))} for token in tokens]
+    def with_top(token: Token) -> dict[str, Any]:
+        return entry(token) | {"top_logprobs": list(map(entry, token.top()[:alternatives]))}
+
+    return LazyArray(with_top, tokens, 16 * (1 + (alternatives or 0)))
 
 
 def _call(call: ParsedCall, arguments: str) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.structure import OutputSpec
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import Generation, GenerationUpdate, likeliest
+from text_generation_router.throttling import throttled
 
 _FINGERPRINT = f"{version('text-generation-server')}-native"
 _IMPOSSIBLE = -9999.0  # OpenAI's logprob for a token that can't be chosen
@@ -130,11 +131,15 @@ async def answer(
             return
         await group.finished()
 
-    kept = group.generations
-    if copies > n:
-        kept = [each for at in range(0, len(kept), copies) for each in likeliest(kept[at : at + copies])[:n]]
+    def choices() -> list[dict[str, Any]]:
+        kept = group.generations
+        if copies > n:
+            starts = range(0, len(kept), copies)
+            kept = [each for at in starts for each in likeliest(kept[at : at + copies])[:n]]
+        return [writer.whole(*each) for each in enumerate(kept)]
+
     usage = _usage(group.generations, copies, writer.generated)
-    content = {**frame, "choices": [writer.whole(*each) for each in enumerate(kept)], "usage": usage}
+    content = {**frame, "choices": await throttled(choices, group.size), "usage": usage}
     await responder.reply(content, (usage["prompt_tokens"], usage["completion_tokens"]))
 
 

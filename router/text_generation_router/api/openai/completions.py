@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from text_generation_proto.json_writer import LazyArray
 from text_generation_router.api.openai.common import (
     OpenaiOptions,
     answer,
@@ -19,7 +20,9 @@ from text_generation_router.frontend.requests import check_limits, to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.structure import read_output_spec
 from text_generation_router.generation.logprobs import shown_tokens
+from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import Generation, GenerationUpdate, Token
+from text_generation_router.throttling import throttled
 
 _Text = Annotated[str, Field(min_length=1)]
 _Ids = Annotated[Items[CountOrZero], Field(min_length=1)]
@@ -46,17 +49,19 @@ async def completions(raw: bytes, responder: Responder) -> None:
     # A step always gives a token. With `max_tokens` 0, which asks for the prompt's logprobs, it is dropped.
     params = body.to_params(
         context,
-        read_output_spec(body, context),
+        await throttled(lambda: read_output_spec(body, context)),
         ("max_tokens", 1 if body.max_tokens == 0 else body.max_tokens),
         ("logprobs", body.logprobs),
         score_prompt=bool(body.echo and body.logprobs is not None),
     )
-    check_limits(params, context, len(prompts))
+    await throttled(lambda: check_limits(params, context, len(prompts)))
     requests = await to_requests(params, [Prompt(p) if isinstance(p, str) else p for p in prompts], context)
-    texts = [
-        prompt if isinstance(prompt, str) and len(ids) != body.truncate else context.tokenizer.decode(ids)
-        for prompt, ids in zip(prompts, (each.prompt for each in requests[:: params.copies]), strict=True)
-    ]
+
+    def shown(prompt: str | list[int], request: GenerateRequest) -> str:
+        is_whole = isinstance(prompt, str) and len(request.prompt) != body.truncate
+        return str(prompt) if is_whole else context.tokenizer.decode(request.prompt)
+
+    texts = await throttled(lambda: list(map(shown, prompts, requests[:: params.copies])))
     await answer(responder, body, requests, sum(map(len, texts)), _TextChoiceWriter(body, texts))
 
 
@@ -114,16 +119,17 @@ class _TextChoiceWriter:
             if position + 1 == len(echoed):
                 self._offsets[index] = len(prompt)
         values: list[Any] = [logprob(token.logprob) for token in tokens]
-        # OpenAI lists the chosen token too. Where two tokens have one text, the likelier stands.
-        tops: list[Any] = [
-            {
-                other.text: logprob(other.logprob)
-                for other in sorted((token, *token.top[: self._body.logprobs]), key=lambda t: t.logprob)
-            }
-            for token in tokens
-        ]
-        tops = [dict(sorted(top.items(), key=lambda entry: -entry[1])) for top in tops]
+        ranked: list[Token | None] = list(tokens)
         if echoed:
-            values[0] = tops[0] = None  # nothing comes before the first token
+            values[0] = ranked[0] = None  # nothing comes before the first token
+        tops = LazyArray(self._top, ranked, 2 * (1 + (self._body.logprobs or 0)))
         texts = [token.text for token in tokens]
         return {"tokens": texts, "token_logprobs": values, "top_logprobs": tops, "text_offset": offsets}
+
+    def _top(self, token: Token | None) -> dict[str, float] | None:
+        if token is None:
+            return None
+        # OpenAI lists the chosen token too. Where two tokens have one text, the likelier stands.
+        ranked = sorted((token, *token.top()[: self._body.logprobs]), key=lambda each: each.logprob)
+        top = {each.text: logprob(each.logprob) for each in ranked}
+        return dict(sorted(top.items(), key=lambda entry: -entry[1]))

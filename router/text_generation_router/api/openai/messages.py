@@ -93,7 +93,9 @@ class ChatBody(OpenaiOptions, ToolOptions):
         default=None, description="False keeps the answer's schema, options or regex out of the prompt"
     )
     tool_prompt: str | None = Field(default=None, description="Instructions to add when there are tools")
-    chat_template_kwargs: dict[str, Any] | None = Field(default=None, description="Such as `enable_thinking`")
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        default=None, max_length=1024, description="Such as `enable_thinking`"
+    )
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 

@@ -1,9 +1,10 @@
 """Rewrites a message, as agent frameworks store and replay it, in the form that a chat takes."""
 
-import json
 import re
 from collections.abc import Callable
 from typing import Any
+
+from text_generation_proto.json_writer import dumps
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _TEXT_KEYS = frozenset({"type", "text", "annotations", "cache_control", "citations", "meta", "_meta"})
@@ -76,7 +77,7 @@ def result_content(value: Any, is_other_part: Callable[[Any], bool] = lambda ite
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return dumps(value, ensure_ascii=False)
 
 
 def _is_text(item: Any) -> bool:

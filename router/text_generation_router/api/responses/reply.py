@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any
 
 from text_generation_proto.dialects import RESPONSES, to_json
+from text_generation_proto.json_writer import LazyArray
 from text_generation_router.api.openai.chat import token_logprobs
 from text_generation_router.api.responses.request import ResponseRequest
 from text_generation_router.api.responses.store import StoredItem, StoredResponse, item_id
@@ -14,6 +15,9 @@ from text_generation_router.api.translation.reply import Block, Event, ReplyWrit
 from text_generation_router.chat.reply import PartKind
 from text_generation_router.errors import Overloaded, RequestError
 from text_generation_router.frontend.context import AppContext
+from text_generation_router.generation.logprobs import shown_tokens
+from text_generation_router.generation.state import Token
+from text_generation_router.throttling import throttled
 
 # For each type of item: how its id starts, what its events call its text, and the key of that text.
 _ITEMS = {
@@ -28,13 +32,13 @@ class ResponseWriter(ReplyWriter):
     def __init__(
         self, request: ResponseRequest, context: AppContext, keep: Callable[[StoredResponse], bool] | None
     ) -> None:
-        """`keep` stores the response before its client can know that it has ended, and says if it did."""
+        """`keep` stores the response, and says if it did."""
         super().__init__()
         self._request = request
         self._token_bytes = context.tokenizer.token_bytes
         self._keep = keep
         self._numbers = count()
-        self._logprobs: dict[int, list[dict[str, Any]]] = {}  # by block
+        self._logprobs: dict[int, list[Token]] = {}  # by block, the tokens whose logprobs it lists
         self._reported = 0  # the tokens whose logprobs have been looked at
         self._packs_thoughts = "reasoning.encrypted_content" in (request.body.include or ())
         self._response = _new_response(request, context) | {"store": keep is not None}
@@ -44,6 +48,15 @@ class ResponseWriter(ReplyWriter):
 
     def whole(self) -> bytes:
         return to_json(self._response).encode()
+
+    async def keep(self) -> None:
+        if self._keep:
+            self._response["store"] = self._keep(await throttled(self._stored, self.generation.size))
+
+    def _stored(self) -> StoredResponse:
+        inputs = self._request.items
+        output = [StoredItem(item["id"], to_json(item).encode()) for item in self._response["output"]]
+        return StoredResponse(self.whole(), [*inputs, *output], len(inputs), str(self._response["model"]))
 
     def fail(self, error: RequestError) -> list[Event]:
         code = "rate_limit_exceeded" if isinstance(error, Overloaded) else "server_error"
@@ -76,7 +89,7 @@ class ResponseWriter(ReplyWriter):
         if block.kind is PartKind.TEXT:
             if self.generation.finish_reason:
                 self._new_logprobs(block)  # those that waited for a stop string
-            events[0]["logprobs"] = self._logprobs.get(block.index, [])
+            events[0]["logprobs"] = self._all_logprobs(block)
         if block.call:
             events[0]["name"] = self._request.toolset.names[block.call.name]["name"]
         else:
@@ -99,11 +112,6 @@ class ResponseWriter(ReplyWriter):
                 "total_tokens": usage.prompt + usage.generated,
             },
         }
-        if self._keep:
-            inputs = self._request.items
-            items = [*inputs, *(StoredItem(item["id"], to_json(item).encode()) for item in output)]
-            stored = StoredResponse(self.whole(), items, len(inputs), str(self._response["model"]))
-            self._response["store"] = self._keep(stored)
         return [self._event("incomplete" if cut else "completed", response=self._response)]
 
     def _event(self, name: str, **fields: Any) -> Event:
@@ -133,18 +141,20 @@ class ResponseWriter(ReplyWriter):
     def _part(self, block: Block) -> dict[str, Any]:
         if block.kind is PartKind.THOUGHT:
             return {"type": "reasoning_text", "text": block.text}
-        logprobs = self._logprobs.get(block.index, [])
+        logprobs = self._all_logprobs(block)
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
 
-    def _new_logprobs(self, block: Block) -> list[dict[str, Any]]:
-        body, generation = self._request.body, self.generation
-        if not body.wants_logprobs:
-            return []
-        among = range(max(self._reported, generation.reasoning_tokens), len(generation.tokens))
-        self._reported = among.stop
-        entries = token_logprobs(generation, among, body.top_logprobs, self._token_bytes)
-        self._logprobs.setdefault(block.index, []).extend(entries)
-        return entries
+    def _new_logprobs(self, block: Block) -> LazyArray:
+        body, generation, tokens = self._request.body, self.generation, []
+        if body.wants_logprobs:
+            among = range(max(self._reported, generation.reasoning_tokens), len(generation.tokens))
+            self._reported, tokens = among.stop, shown_tokens(generation, among)
+            self._logprobs.setdefault(block.index, []).extend(tokens)
+        return token_logprobs(tokens, body.top_logprobs, self._token_bytes)
+
+    def _all_logprobs(self, block: Block) -> LazyArray:
+        tokens = list(self._logprobs.get(block.index, ()))
+        return token_logprobs(tokens, self._request.body.top_logprobs, self._token_bytes)
 
 
 def _type(block: Block) -> str:

@@ -1,6 +1,5 @@
 """Rewrites a request for a response as a chat, with the stored items that it refers to."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,20 +11,17 @@ from text_generation_router.api.responses.tools import Toolset, full_name
 from text_generation_router.api.translation.history import History, ImagePart, Part, unpack_thought
 from text_generation_router.api.translation.request import ChatRequest
 from text_generation_router.errors import InvalidRequest
+from text_generation_router.http.json_body import load_json
 
 
 class ResponseRequest:
     def __init__(
-        self,
-        body: ResponsesBody,
-        earlier: Sequence[StoredItem],
-        referred: Mapping[int, StoredItem],
-        size: int,
+        self, body: ResponsesBody, earlier: Sequence[StoredItem], referred: Mapping[int, StoredItem]
     ) -> None:
         """`earlier` is the previous response's conversation, and `referred` goes by the index in `input`."""
         self.id = new_response_id()
         self.body = body
-        self.chat = chat = ChatRequest(body, size)
+        self.chat = chat = ChatRequest(body)
         self.toolset = Toolset()
         self.settings = repeated_settings(body, self.toolset.add(body.tools or [], "tools"))
         self.items = list(earlier)  # the whole input, if it is to be stored
@@ -101,7 +97,7 @@ def _text(content: str | list[ItemPart] | None) -> str:
 
 
 def _loaded(stored: StoredItem) -> InputItem:
-    return InputItem.model_validate(json.loads(stored.json))
+    return InputItem.model_validate(load_json(stored.json, len(stored.json)))
 
 
 def _stored(item: InputItem, stored_id: str) -> StoredItem:

@@ -18,6 +18,7 @@ from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.fields import check_limit
 from text_generation_router.frontend.responder import Handler, Responder
 from text_generation_router.http.validation import validate
+from text_generation_router.throttling import account, throttled
 
 _SWEEP_SECONDS = 60  # so that an idle server forgets too
 
@@ -85,7 +86,8 @@ class ResponsesApi:
                 f"with its stored items, the body has {size} bytes, and the limit is {limit} "
                 "(--payload-limit)"
             )
-        return await bodies.run(lambda: ResponseRequest(body, earlier, referred, size), size)
+        account().size += size - len(raw)
+        return await throttled(lambda: ResponseRequest(body, earlier, referred))
 
     async def _retrieve(self, request: Request) -> Response:
         stored = self._store.get(self._context.caller(request.scope), request.path_params["id"])

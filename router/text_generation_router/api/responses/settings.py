@@ -6,7 +6,7 @@ from text_generation_proto.dialects import to_json
 from text_generation_router.api.responses.body import ResponsesBody, ResponsesTool
 from text_generation_router.errors import BodyTooLarge
 
-_MOST_BYTES = 2**23  # a stream writes them four times, on the event loop
+_MOST_BYTES = 2**23  # a stream writes them four times
 _REPEATED = (
     "instructions",
     "previous_response_id",

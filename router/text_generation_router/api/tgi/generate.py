@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from text_generation_proto.json_writer import LazyArray
 from text_generation_router.chat.model import Prompt
 from text_generation_router.chat.reply import PartKind
 from text_generation_router.errors import InvalidRequest
@@ -30,6 +31,7 @@ from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import Generation, GenerationGroup, Token, likeliest
 from text_generation_router.images.markdown import find_sources
 from text_generation_router.images.placeholders import interleave, stray_token
+from text_generation_router.throttling import throttled
 
 
 class GenerateParameters(ToolOptions):
@@ -95,6 +97,12 @@ async def generate_or_stream(raw: bytes, responder: Responder) -> None:
 
 
 async def generate_requests(body: GenerateBody, context: AppContext, stream: bool) -> list[GenerateRequest]:
+    params = await throttled(lambda: _params(body, context, stream))
+    prompt, _ = await read_inputs(body.inputs, context)
+    return await to_requests(params, [prompt], context)
+
+
+def _params(body: GenerateBody, context: AppContext, stream: bool) -> RequestParams:
     given = body.parameters or GenerateParameters(do_sample=True)
     params = RequestParams(
         options=given,
@@ -122,8 +130,7 @@ async def generate_requests(body: GenerateBody, context: AppContext, stream: boo
             raise InvalidRequest(
                 "`best_of` above 1 needs sampling; set `do_sample` or a `temperature` above 0"
             )
-    prompt, _ = await read_inputs(body.inputs, context)
-    return await to_requests(params, [prompt], context)
+    return params
 
 
 async def read_inputs(inputs: str, context: AppContext) -> tuple[Prompt, list[slice]]:
@@ -169,15 +176,20 @@ async def _generate(body: GenerateBody, responder: Responder, stream: bool, on_r
             return await _stream(group, responder, prefix, details)
         await group.finished()
 
-    best, *others = likeliest(group.generations)
+    best, *others = await throttled(lambda: likeliest(group.generations), group.size)
+    answer = await throttled(lambda: _answer(best, others, prefix, details), group.size)
+    await responder.reply([answer] if on_root else answer, (len(best.request.prompt), len(best.tokens)))
+
+
+def _answer(best: Generation, others: list[Generation], prefix: str, details: bool) -> dict[str, Any]:
     answer = _texts(best, prefix)
     if details:
         answer["details"] = _details(best)
         if others:
-            answer["details"]["best_of_sequences"] = [
-                _texts(each, prefix) | _details(each) for each in others
-            ]
-    await responder.reply([answer] if on_root else answer, (len(best.request.prompt), len(best.tokens)))
+            size = len(prefix) + max(each.size for each in others)
+            sequences = LazyArray(lambda each: _texts(each, prefix) | _details(each), others, size // 16)
+            answer["details"]["best_of_sequences"] = sequences
+    return answer
 
 
 async def _stream(group: GenerationGroup, responder: Responder, prefix: str, details: bool) -> None:
@@ -212,13 +224,17 @@ def _texts(generation: Generation, prefix: str) -> dict[str, Any]:
 
 def _event(index: int, token: Token) -> dict[str, Any]:
     event: dict[str, Any] = {"index": index, "token": _token(token), "generated_text": None, "details": None}
-    if token.top:
-        event["top_tokens"] = [_token(other) for other in token.top]
+    if top := _top(token):
+        event["top_tokens"] = top
     return event
 
 
 def _token(token: Token) -> dict[str, Any]:
     return {"id": token.id, "text": token.text, "logprob": _finite(token.logprob), "special": token.special}
+
+
+def _top(token: Token) -> list[dict[str, Any]]:
+    return list(map(_token, token.top()))
 
 
 def _finite(value: float) -> float | None:
@@ -233,8 +249,8 @@ def _details(generation: Generation) -> dict[str, Any]:
     ]
     tokens = shown_tokens(generation, range(len(generation.tokens)), with_eos=True)
     details["tokens"] = list(map(_token, tokens))
-    if generation.request.sampling.top_n_tokens:
-        details["top_tokens"] = [[_token(other) for other in token.top] for token in tokens]
+    if alternatives := generation.request.sampling.top_n_tokens:
+        details["top_tokens"] = LazyArray(_top, tokens, 8 * alternatives)
     return details
 
 

@@ -1,5 +1,6 @@
 """The route through which Vertex AI calls a model."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import Discriminator, Field, Tag
@@ -18,6 +19,7 @@ from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.unsupported import Unsupported
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import Generation, likeliest
+from text_generation_router.throttling import throttled
 
 
 def _kind_of(instance: Any) -> str:
@@ -53,7 +55,7 @@ async def vertex(raw: bytes, responder: Responder) -> None:
         if isinstance(body, GenerateBody):
             batches.append(await generate_requests(body, context, stream=False))
         else:
-            params, prompt = await read_chat(body, len(raw), context)
+            params, prompt = await read_chat(body, context)
             batches.append(await to_requests(params, [prompt], context))
         if sum(map(len, batches)) > (most := context.settings.max_concurrent_requests):
             raise InvalidRequest(
@@ -62,9 +64,12 @@ async def vertex(raw: bytes, responder: Responder) -> None:
     characters = sum(len(body.inputs) for body in instances if isinstance(body, GenerateBody))
     async with responder.generate([request for batch in batches for request in batch], characters) as group:
         await group.finished()
-    generations = iter(group.generations)
+    await responder.reply(await throttled(lambda: _predictions(batches, iter(group.generations)), group.size))
+
+
+def _predictions(batches: list[list[GenerateRequest]], generations: Iterator[Generation]) -> dict[str, Any]:
     best = [likeliest([next(generations) for _ in batch])[0] for batch in batches]
-    await responder.reply({"predictions": list(map(generated_text, best))} | _warnings(best))
+    return {"predictions": list(map(generated_text, best))} | _warnings(best)
 
 
 def _warnings(generations: list[Generation]) -> dict[str, Any]:

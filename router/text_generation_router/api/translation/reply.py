@@ -96,6 +96,9 @@ class ReplyWriter(ABC):
         """Once a stream's request is accepted."""
         return []
 
+    async def keep(self) -> None:  # noqa: B027
+        """Once the reply has ended, and before its client can know that."""
+
     def _begun(self) -> list[Event]:
         """Once the prompt has been read."""
         return []

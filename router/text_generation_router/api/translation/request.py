@@ -17,6 +17,7 @@ from text_generation_router.frontend.requests import RequestParams, to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.generation.state import GenerationUpdate, likeliest
 from text_generation_router.text.tokenizer import as_shown
+from text_generation_router.throttling import throttled
 
 _QUOTED_PATH = re.compile(r"(?<=`)[\w.]{1,200}(?=`)")
 
@@ -24,12 +25,10 @@ _QUOTED_PATH = re.compile(r"(?<=`)[\w.]{1,200}(?=`)")
 class ChatRequest:
     """`fields` becomes the body of a chat, and `paths` says where its parts were in the caller's own."""
 
-    def __init__(self, body: ProtocolBody, size: int) -> None:
-        """`size` is about the bytes of the conversation."""
+    def __init__(self, body: ProtocolBody) -> None:
         self.fields = {name: getattr(body, name) for name in ProtocolBody.model_fields}
         self.fields |= body.model_extra or {}
         self.paths: dict[str, str] = {}
-        self._size = size
 
     def set(self, field: str, value: Any, path: str) -> None:
         if value is None:
@@ -69,17 +68,26 @@ class ChatRequest:
                     await responder.open_events(writer.fail)
                     await responder.send_events(writer.start(), last=False)
                     async for (update,) in group.updates():
-                        if events := writer.add(update, group):
-                            await responder.send_events(events, group.ended)
+                        events, last = writer.add(update, group), group.ended
+                        if last:
+                            await writer.keep()
+                        if events:
+                            await responder.send_events(events, last)
                     return
                 await group.finished()
-        best = likeliest(group.generations)[0]
-        writer.add(GenerationUpdate(0, best, range(len(best.tokens)), best.output.parts), group)
-        await responder.reply(writer.whole(), (writer.usage.prompt, writer.usage.generated))
+
+        def add_best() -> None:
+            best = likeliest(group.generations)[0]
+            writer.add(GenerationUpdate(0, best, range(len(best.tokens)), best.output.parts), group)
+
+        await throttled(add_best, group.size)
+        await writer.keep()
+        await responder.reply(
+            await throttled(writer.whole, group.size), (writer.usage.prompt, writer.usage.generated)
+        )
 
     async def _read(self, context: AppContext) -> tuple[RequestParams, Prompt]:
-        body = await context.bodies.run(lambda: context.bodies.check(ChatBody, self.fields), self._size)
-        return await read_chat(body, self._size, context)
+        return await read_chat(await context.bodies.check(ChatBody, self.fields), context)
 
     @contextmanager
     def _in_callers_words(self) -> Iterator[None]:
