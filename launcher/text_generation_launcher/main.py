@@ -145,7 +145,9 @@ def _start(flags: Flags, listener: socket.socket, cleanup: ExitStack) -> Supervi
     private = cleanup.enter_context(host.private_folder(flags.shard_uds_path))
     files = None if flags.shard_host else _get_files(flags, private, 0, templates)
     inbox, outbox = map(cleanup.enter_context, socket.socketpair(type=socket.SOCK_DGRAM))
-    starter = files and cleanup.enter_context(closing(ShardStarter(flags, private, files, templates)))
+    starter = None
+    if files:
+        starter = cleanup.enter_context(closing(ShardStarter(flags, private, files, templates)))
     supervisor = Supervisor(starter, outbox.fileno(), flags.max_restarts, flags.start_timeout)
     cleanup.callback(supervisor.stop)
     supervisor.start_shards()

@@ -13,6 +13,7 @@ from text_generation_launcher.flags.torchrun import RESTART_COUNT, RUN_ID
 logger = logging.getLogger(__name__)
 
 _PROGRAMS = {b"torchrun", b"torch.distributed.run", b"torch.distributed.launch"}
+_SHELLS = {b"sh", b"bash", b"dash", b"zsh"}
 
 
 def end_with_torchrun() -> None:
@@ -35,13 +36,14 @@ def stop_torchrun() -> None:
         return
     with suppress(OSError):
         process = os.getppid()
-        while any(each.startswith(f"{RUN_ID}=".encode()) for each in _read(process, "environ")):  # a script
+        # Past a shell script, but no other program: a training job that has started us is not ours to end.
+        while _command(process)[0] in _SHELLS:
             process = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
-        if _PROGRAMS & set(map(os.path.basename, _read(process, "cmdline")[:4])):
+        if _PROGRAMS.intersection(_command(process)[:4]):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it passes that on
             logger.error("Stopping torchrun, since its restarts won't mend that")
             os.kill(process, signal.SIGTERM)
 
 
-def _read(process: int, name: str) -> list[bytes]:
-    return Path(f"/proc/{process}/{name}").read_bytes().split(b"\0")
+def _command(process: int) -> list[bytes]:
+    return [os.path.basename(word) for word in Path(f"/proc/{process}/cmdline").read_bytes().split(b"\0")]
