@@ -80,7 +80,7 @@ class Warper:
         self.batched = _batched_form(instance)
         self.on_device = getattr(type(instance), "on_device", False) is True
         # Warpers with equal keys are called together.
-        self.batch_key = (plugin, type(instance)) if self.batched else self
+        self.batch_key = (plugin, type(instance)) if self.batched else id(self)
         self.apart = False  # from other HTTP requests' warpers, once a call that it was in has been slow
 
     def close(self) -> None:
