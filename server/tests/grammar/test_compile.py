@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from grammar_helpers import BYTES, accepts, allowed, build
-from llguidance import LLParserLimits
 
 from text_generation_server.grammar import GrammarError, Vocabulary, _compile, compile_grammar
 from text_generation_server.grammar._engines import llguidance
@@ -134,7 +133,7 @@ def test_slow_masks_count_towards_the_cache(monkeypatch):
     vocabulary = Vocabulary([b"", b"a"], eos_token_ids=0)
     grammar = build("regex", "a{1,900}", vocabulary)
     assert build("regex", "a{1,900}", vocabulary) is grammar
-    monkeypatch.setattr(vocabulary._cache, "_max_bytes", llguidance._MAX_GROWTH)
+    monkeypatch.setattr(vocabulary._cache, "_max_bytes", 100_000_000)
     monkeypatch.setattr(llguidance, "_QUICK_MASK", -10)
     assert allowed(grammar.matcher(), vocabulary) == [1]
     assert build("regex", "a{1,900}", vocabulary) is not grammar
@@ -187,20 +186,6 @@ def test_a_mask_that_takes_too_long_is_an_error(monkeypatch):
         with pytest.raises(GrammarError, match="too much work"):
             allowed(matcher)
     assert ord("a") in allowed(matcher)
-
-
-def test_a_full_lexer_is_replaced_without_failing_anyone(monkeypatch):
-    monkeypatch.setattr(llguidance, "_LIMITS", LLParserLimits(max_lexer_states=200, verbose_errors=False))
-    built, real = [], llguidance._Program._build
-    monkeypatch.setattr(llguidance._Program, "_build", lambda program: built.append(1) or real(program))
-    grammar = build("regex", "v{90}|w{90}|x{90}|y{90}")
-    matchers = {letter: grammar.matcher() for letter in b"vwxy"}
-    for letter, matcher in matchers.items():
-        for _ in range(90):
-            assert letter in allowed(matcher) and matcher.accept_tokens([letter])
-    assert len(built) == 2
-    matchers[ord("v")].rollback(1)
-    assert allowed(matchers[ord("v")]) == [ord("v")]
 
 
 def test_too_many_symbols_are_refused_in_plain_words():

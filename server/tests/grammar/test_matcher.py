@@ -4,10 +4,6 @@ import random
 import numpy as np
 import pytest
 from grammar_helpers import BYTES, EOS, allowed, build, smollm2, smollm2_tokenizer
-from llguidance import LLParserLimits
-
-from text_generation_server.grammar import GrammarError
-from text_generation_server.grammar._engines import llguidance
 
 PERSON = {
     "type": "object",
@@ -138,22 +134,6 @@ def test_enormous_forced_text_is_not_listed(schema):
     matcher = build("json", schema).matcher()
     assert matcher.forced_tokens() == [] and allowed(matcher)
     assert build("json", _times(10, {"type": "string", "pattern": "^a{50}$"})).matcher().forced_tokens()
-
-
-def test_a_work_limit_raises_and_spares_other_requests(monkeypatch):
-    monkeypatch.setattr(llguidance, "_LIMITS", LLParserLimits(max_lexer_states=100, verbose_errors=False))
-    grammar = build("regex", "x{900}|yz{1,99}")
-    greedy, modest = grammar.matcher(), grammar.matcher()
-    assert modest.accept_tokens(b"y")
-    row = np.zeros(10, np.int32)
-    with pytest.raises(GrammarError, match="too much work"):
-        for _ in range(900):
-            greedy.fill_bitmask(row)
-            assert greedy.accept_tokens(b"x")
-    assert not row[EOS >> 5] >> (EOS & 31) & 1
-    assert not greedy.is_terminated()
-    assert modest.accept_tokens([*b"zz", EOS])
-    assert grammar.matcher().accept_tokens([*b"yz", EOS])
 
 
 def test_a_mask_after_a_rollback_is_not_the_one_before_it():

@@ -11,6 +11,7 @@ from grammar_helpers import accepts, allowed, build, smollm2, texts
 from popular_patterns import POPULAR
 
 from text_generation_server.grammar import GrammarError
+from text_generation_server.grammar._engines import llguidance
 from text_generation_server.grammar._runtime.random_walk import walk
 
 PASSWORD = r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*\W)(?!.*password).{12,64}$"
@@ -130,7 +131,8 @@ def test_only_ascii_signs_are_counted():
     )
 
 
-def test_what_would_fail_in_the_middle_of_an_answer_is_refused():
+def test_what_would_fail_in_the_middle_of_an_answer_is_refused(monkeypatch):
+    monkeypatch.setattr(llguidance, "_REHEARSAL_LIMITS", llguidance._REHEARSAL_LIMITS._replace(fuel=10**6))
     pattern = "^" + "".join(f"(?=.*{letter})" for letter in "abcdefghijklmn")
     schema = {"type": "object", "properties": {"code": string(pattern, maxLength=10_000)}}
     with pytest.raises(GrammarError, match="too many conditions to enforce at once; drop a look-ahead"):

@@ -151,7 +151,7 @@ def test_a_call_that_is_cut_short_anywhere_spoils_nothing(guides, patient, monke
 
 def test_the_lower_limits_of_rank_0_never_show(guides, patient, monkeypatch):
     """The lexer's fuel runs out while it lists forced text, which llguidance doesn't report."""
-    monkeypatch.setattr(llguidance, "_PACED_LIMITS", llguidance._limits(1000))
+    monkeypatch.setattr(llguidance, "_PACED_LIMITS", llguidance._PACED_LIMITS._replace(fuel=1000))
     asked = request_for(grammar={"type": "regex", "value": "a{3000}"})
     wanted = trace(guide_for(asked, WORDS, 4), 0, 4)
     both = [build(guides, asked, 4) for _ in range(2)]  # which share a lexer

@@ -11,7 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from .._engines.llguidance import MAX_STACK
+from .._engines.llguidance_lexers import MAX_STACK
 from .._size_limits import SizeLimits
 from .._vocabulary import Vocabulary
 from .pickling import unpack

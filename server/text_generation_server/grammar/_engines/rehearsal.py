@@ -1,38 +1,111 @@
-"""Tries the hardest masks of a grammar's look-aheads while it can still be refused.
+"""Tries the hardest masks of a grammar's patterns while it can still be refused.
 
-A pattern deep in a schema is otherwise first met in the middle of an answer. Its masks are hardest while
-all its conditions are open, and most of all if its count is then about to run out.
+A pattern deep in a schema is otherwise first met in the middle of an answer. With look-aheads, its masks are
+hardest while all its conditions are open, and most of all if its count is then about to run out. With counts
+inside counts, they get harder as the text grows.
 """
 
+import random
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+
+import numpy as np
 
 from .._errors import GrammarError, brief
-from .._ir.expr import Expr, Intersection, Repeat, Rest, children, intersection_of, nodes, rebuild, repeat
+from .._ir.expr import (
+    Expr,
+    Intersection,
+    Repeat,
+    Rest,
+    Text,
+    children,
+    intersection_of,
+    nodes,
+    quantifier,
+    rebuild,
+    repeat,
+)
 from .._ir.grammar_ir import GrammarIR
+from .._ir.nested_counts import nested_counts, turns
 from .._ir.shortest_text import example_of
+from .._tokenizer.token_index import TokenIndex, tokens_in
+from .cursor import Cursor
 from .llguidance import LlguidanceEngine
+from .llguidance_lexers import OverLimit
 from .llguidance_syntax import write
 
-_MAX_TERMINALS = 8  # of one grammar, those with the most conditions; each takes 10 ms or more
+_MAX_TERMINALS = 8  # of each kind in one grammar, the hardest; each takes 10 ms or more
 _SLACK = 8  # characters beyond a short match, which one token can use up
+_MASKS = 6  # along such a match
+_MANY_TURNS = 1000  # of nested counts, multiplied
+_RUNS = (1, 4, 16, 64)  # tokens from one mask to the next, in a long text
 
 
 def rehearse(ir: GrammarIR, engine: LlguidanceEngine) -> None:
-    conditions = {
-        name: sum(isinstance(node, Rest) for node in nodes(body)) for name, body in ir.terminals.items()
-    }
-    for name in sorted(filter(conditions.get, conditions), key=conditions.__getitem__)[-_MAX_TERMINALS:]:
-        body, example = ir.terminals[name], None
+    def copes(body: Expr, trial: Callable[[Cursor, TokenIndex], None]) -> bool:
+        alone = GrammarIR("\0tried", {}, ir.terminals | {"\0tried": body})
+        try:
+            trial(engine.on_trial(write(alone)), engine.tokens)
+        except GrammarError as error:
+            return not isinstance(error, OverLimit)
+        return True
+
+    bodies = [body for body in ir.terminals.values() if not isinstance(body, Text)]
+    for body in _hardest(bodies, lambda body: sum(isinstance(node, Rest) for node in nodes(body))):
+        example = None
         with suppress(GrammarError):
             example = example_of(body, ir.terminals)
         if example is None:
             continue
         for version in dict.fromkeys([body, _clipped(body, len(example) + _SLACK)]):
-            if not engine.copes(write(GrammarIR(name, {}, ir.terminals | {name: version})), example):
+            if not copes(version, partial(_follow, example)):
                 raise GrammarError(
                     f"a pattern that matches {brief(example)} has too many conditions to enforce at once; "
                     r"drop a look-ahead, lower its count, or write ASCII classes such as [^A-Za-z0-9] for \W"
                 )
+    for body in _hardest(bodies, _nested_turns):
+        if not copes(body, _run_on):
+            counts = " around ".join(map(quantifier, nested_counts(body)))
+            raise GrammarError(
+                f"a pattern with the counts {counts} can match one text in too many ways; "
+                "lower them, or end each turn with a character that it holds nowhere else"
+            )
+
+
+def _hardest(bodies: list[Expr], hardness: Callable[[Expr], int]) -> list[Expr]:
+    found = {body: score for body in bodies if (score := hardness(body))}
+    return sorted(found, key=found.__getitem__)[-_MAX_TERMINALS:]
+
+
+def _nested_turns(body: Expr) -> int:
+    counts = nested_counts(body)
+    return turns(counts) if len(counts) > 1 and turns(counts) > _MANY_TURNS else 0
+
+
+def _follow(text: str, cursor: Cursor, tokens: TokenIndex) -> None:
+    row, masks = np.empty(tokens.words, np.int32), 0
+    for char in text:
+        if not cursor.forced_bytes():
+            cursor.fill(row)
+            masks += 1
+        if masks == _MASKS:
+            break
+        cursor.advance(tokens.spell(char.encode()))
+
+
+def _run_on(cursor: Cursor, tokens: TokenIndex) -> None:
+    """Writes long tokens, and takes them from the last mask for as long as they are valid."""
+    row, rng = np.empty(tokens.words, np.int32), random.Random(0)
+    for run in _RUNS:
+        cursor.fill(row)
+        if not len(allowed := tokens_in(row & ~tokens.eos_mask)):
+            return
+        for _ in range(run):
+            token = int(max(rng.choices(allowed, k=4), key=lambda token: len(tokens.text[token])))
+            if cursor.count_valid([token]):
+                cursor.advance([token])
+    cursor.fill(row)
 
 
 def _clipped(expr: Expr, most: int) -> Expr:

@@ -22,6 +22,7 @@ from .shuffle_endings import Place, ShuffleEndings, ShuffleRules
 
 # These run between two steps of the model, so they are bounded to some tens of milliseconds.
 _MAX_ITEMS = 30_000  # for one token
+_GUARDED = 30  # times as many for each byte, which is more than the largest grammar has in one column
 _MEMBER_COST = 2  # in items, of each member that may come next in a shuffle
 _MAX_SEARCH_STEPS = 1000
 # Items in the columns that one grammar remembers for its next requests, about 200 bytes each.
@@ -92,7 +93,8 @@ class EarleyParser:
         data = position.unfinished + data
         text, used = codecs.utf_8_decode(data, "replace", False)
         terminals, step = position.terminals, self._derivatives.step
-        budget = _budget()
+        # The guard of unique arrays can't give up, and may be handed a long text at once.
+        budget = _budget(_GUARDED * len(data) if self._ir.uniqueness and self._ir.uniqueness.arrays else 1)
         for char in text:
             moved = [
                 (after, name, at) for state, name, at in terminals if (after := step(state, char)) is not DEAD
@@ -303,8 +305,8 @@ class EarleyParser:
         return []
 
 
-def _budget() -> WorkBudget:
-    return WorkBudget(_MAX_ITEMS, "the grammar is too ambiguous to follow")
+def _budget(times: int = 1) -> WorkBudget:
+    return WorkBudget(times * _MAX_ITEMS, "the grammar is too ambiguous to follow")
 
 
 def _code_points(start: bytes) -> tuple[int, int]:
