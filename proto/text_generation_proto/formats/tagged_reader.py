@@ -11,6 +11,7 @@ from text_generation_proto.markers import markers_of
 _WORDS = {"None": "null", "True": "true", "False": "false"}
 _SCALAR = re.compile(r"[-+.\w]*")
 _MAYBE_SCALAR = re.compile(r"[-0-9][-+.0-9eE]*|[a-zA-Z]{0,5}")
+_NUMBER_REST = re.compile("[-+.0-9eE]*")
 _SCALAR_KINDS = re.compile(
     r"(?P<null>null|None)|(?P<boolean>[tT]rue|[fF]alse)"
     r"|(?P<number>-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)"
@@ -36,10 +37,13 @@ class TaggedReader:
         self._tags, self._kinds = tags, kinds
         self._inner_quotes = {"python": [_PYTHON_QUOTE], "bare": [tags.quotes[0]]}.get(notation, [])
         self._unread = ""
+        self._held: list[str] = []  # text after that, which is known to settle nothing
+        self._holds: Callable[[str], object] | None = None  # whether a piece is such text
         self._json: list[str] = []
         self._open: list[set[str] | None] = [set()]  # the keys of each object so far; None for an array
         self._muted: int | None = None  # the depth of a repeated member
         self._key = ""
+        self._key_pieces: list[str] = []
         self._wants_key = False
         self._quote = _JSON_QUOTE  # of the string being read
         # Reads what it can of `_unread`, and says whether another state has taken over.
@@ -47,8 +51,11 @@ class TaggedReader:
 
     def push(self, text: str) -> tuple[str, str | None]:
         """More JSON; and once the arguments have ended, the text after them."""
-        self._json = []
-        self._unread += text
+        if self._holds and self._holds(text):
+            self._held.append(text)
+            return "", None
+        self._unread = "".join([self._unread, *self._held, text])
+        self._json, self._held, self._holds = [], [], None
         while self._open and self._state():
             pass
         return "".join(self._json), None if self._open else self._unread
@@ -60,6 +67,11 @@ class TaggedReader:
     def _go(self, state: Callable[[], bool], skip: int = 0) -> bool:
         self._state, self._unread = state, self._unread[skip:]
         return True
+
+    def _wait(self, holds: Callable[[str], object]) -> bool:
+        """A long key or number is read once, when it has ended, and not again for each of its pieces."""
+        self._holds = holds
+        return False
 
     def _which(self, options: Iterable[str]) -> str | None:
         """The longest that comes next; None until that is sure."""
@@ -101,9 +113,10 @@ class TaggedReader:
 
     def _argument_key(self) -> bool:
         key, found, _ = self._unread.partition(self._tags.key_end)
-        if found:
-            self._add_key(key)
-        return bool(found) and self._go(self._value, len(key + found))
+        if not found:
+            return self._wait(lambda more: self._tags.key_end[-1] not in more)
+        self._add_key(key)
+        return self._go(self._value, len(key + found))
 
     def _value(self) -> bool:
         tags = self._tags
@@ -125,14 +138,15 @@ class TaggedReader:
         if rest.startswith(closings):
             found = _SCALAR_KINDS.fullmatch(scalar)
             return self._go(self._literal if found and found.lastgroup in kinds else self._open_string)
-        undecided = kinds and any(closing.startswith(rest) for closing in closings)
-        return not undecided and self._go(self._open_string)
+        if not (kinds and any(closing.startswith(rest) for closing in closings)):
+            return self._go(self._open_string)
+        return not rest and text[:1] in tuple("-0123456789") and self._wait(_NUMBER_REST.fullmatch)
 
     def _literal_closings(self) -> tuple[str, str]:
         return self._tags.literal_closing, self._tags.literal_closing.lstrip()
 
     def _open_string(self) -> bool:
-        self._key = ""
+        self._key_pieces = []
         self._emit("" if self._wants_key else '"')
         return self._go(self._string)
 
@@ -147,14 +161,14 @@ class TaggedReader:
             used, end = markers_of((*stops, quote.closing) if len(stops) == 1 else stops).find(text)
             piece, ended = text[:used], end is not None
         if self._wants_key:
-            self._key += piece
+            self._key_pieces.append(piece)
         else:
             self._emit(encode_basestring(piece)[1:-1] + '"' * ended)
         self._unread = text[used:]
         if not ended:
             return False
         if self._wants_key:
-            self._add_key(self._key)
+            self._add_key("".join(self._key_pieces))
         closing = quote.closing if self._unread.startswith(quote.closing) else quote.closing.lstrip()
         return self._go(self._literal if len(self._open) > 1 else self._next, len(closing))
 
@@ -171,11 +185,12 @@ class TaggedReader:
             return self._punctuation(text[0])
         if self._wants_key:
             key, found, _ = text.partition(":")
-            if found:
-                self._add_key(key)
-            return bool(found) and self._go(self._literal, len(key))
+            if not found:
+                return self._wait(lambda more: ":" not in more)
+            self._add_key(key)
+            return self._go(self._literal, len(key))
         if (scalar := _SCALAR.match(text)[0]) in (text, ""):  # type: ignore[index]
-            return False
+            return self._wait(_SCALAR.fullmatch)
         self._emit(_WORDS.get(scalar, scalar))
         return self._go(self._literal if len(self._open) > 1 else self._close_literal, len(scalar))
 
