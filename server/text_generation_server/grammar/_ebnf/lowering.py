@@ -31,6 +31,7 @@ from .dialect import Dialect
 from .intersections import intersections_in, simplified
 from .keywords import with_whole_keywords
 from .lexemes import choose_lexemes, regular_rules, single_characters
+from .right_recursion import left_recursive
 from .terminals import Terminal
 
 _NO_TEXT = (
@@ -58,7 +59,7 @@ def lower_ebnf(
     single_tokens = dialect.token_references.single_tokens(rules, dialect.start)
     plain, start = embed(*_plain(rules, terminals, dialect))
     if ir := choose_lexemes(plain, start):
-        return replace(ir, terminals=ir.terminals | single_tokens)
+        return left_recursive(replace(ir, terminals=ir.terminals | single_tokens))
     if any(terminal.ignored for terminal in terminals.values()):
         with suppress(GrammarError):
             narrower, first = embed(*_plain(*with_whole_keywords(rules, terminals), dialect))
@@ -68,8 +69,8 @@ def lower_ebnf(
                 if name.startswith(LEXEME) or any(intersections_in(body))
             ]
             if ir := choose_lexemes(narrower, first, whole):
-                return ir
-    return single_characters(plain, start)
+                return left_recursive(ir)
+    return left_recursive(single_characters(plain, start))
 
 
 def _plain(rules: Rules, terminals: dict[str, Terminal], dialect: Dialect) -> tuple[Rules, str]:

@@ -2,6 +2,9 @@
 
 The bits hold the state, the counts, and which members are used. Members for which they don't suffice are
 only counted, and the guard keeps them from repeating.
+
+Bits pass only into a right recursion, which costs more with each level. So members that change no bit, of
+which there may be any number, stand in a loop.
 """
 
 import math
@@ -103,24 +106,38 @@ class ShuffleWriter:
         optional_fits = self._by_state(lambda state: self._can_end(state, 1, 0))
         filler_fits = self._by_state(lambda state: plan.has_filler(state) and self._can_end(state, 1, 1))
 
+        looping = plan.filler and plan.most == math.inf and layout.counted.at_least(plan.least)
+        optional_loops = layout.is_open and optional_fits == filler_fits and looping
+
         options = self._loose("r", layout.required, members[: len(plan.required)], [], True)
         optional = members[len(plan.required) : plan.first_step]
+        optional_fits = _all([optional_fits, _not(optional_loops)])
         options += self._loose("o", layout.optional, optional, counting, optional_fits)
         for member, (source, target, counts) in zip(members[plan.first_step :], plan.steps, strict=False):
             changes = self._moving(source, target) + (both if counts else [])
             condition = _all([self._in(source, source), self._can_end(target, counts, counts)])
             options.append((f"{member} {self._then(changes)}", condition))
-        if plan.filler:
-            options.append((f"{members[-1]} {self._then(both)}", filler_fits))
-        self._rule(f"{symbol}_member", options)
+        if counted_filler := _all([filler_fits, _not(looping)]):
+            options.append((f"{members[-1]} {self._then(both)}", counted_filler))
 
         def can_step(state: int) -> Condition:
             return _any(self._can_end(s.target, s.counts, s.counts) for _, s in plan.leaving[state])
 
         complete = layout.required.is_used_up()
         optional_left = _all([_not(layout.optional.is_used_up()), optional_fits])
-        more = _any([_not(complete), optional_left, filler_fits, self._by_state(can_step)])
+        changing = _any([_not(complete), optional_left, counted_filler, self._by_state(can_step)])
         whole = _all([complete, self._by_state(plan.ends.__contains__), layout.counted.at_least(plan.least)])
+        if loop := _all([filler_fits, looping]):
+            looped = [*(optional if optional_loops else ()), members[-1]]
+            self._lines.append(f"{symbol}_same: {' | '.join(looped)}")
+            self._lines.append(f"{symbol}_loop: {symbol}_same | {symbol}_loop {separator} {symbol}_same")
+            if others := any(when for _, when in options):
+                self._rule(f"{symbol}_other", options)
+            other = f"{separator} {symbol}_other::_", others and changing
+            self._rule(f"{symbol}_past", [other, (closing, whole)])
+            options = [(f"{symbol}_other::_", others), (f"{symbol}_loop {symbol}_past::_", loop)]
+        self._rule(f"{symbol}_member", options)
+        more = _any([changing, loop])
         self._rule(f"{symbol}_after", [(f"{separator} {symbol}_member::_", more), (closing, whole)])
         return [f"{symbol}: {symbol}_member::0x0", *self._lines]
 
