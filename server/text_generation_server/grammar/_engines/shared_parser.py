@@ -24,9 +24,9 @@ class SharedParser:
             self.matcher.consume_token(trail[0])
         else:
             back, ahead = route(self.at, trail)
-            if back > _MOST_SHARED:
+            if len(back) > _MOST_SHARED:
                 parser = SharedParser(self.matcher.deep_copy(), self.at, self._masked)
-            parser.matcher.rollback(back)
+            parser.matcher.rollback(len(back))
             for token in ahead:  # one call would hold the GIL throughout
                 parser.matcher.consume_token(token)
         parser.at = trail

@@ -20,8 +20,8 @@ def shortened(trail: Trail, count: int) -> Trail:
     return trail
 
 
-def route(source: Trail, target: Trail) -> tuple[int, list[Any]]:
-    """How many values to take off `source`, and which to add then, for it to equal `target`."""
+def route(source: Trail, target: Trail) -> tuple[list[Any], list[Any]]:
+    """The values to take off `source`, and those to add then, for it to equal `target`."""
     dropped, added = [], []
     while source is not target:
         if source[2] > target[2]:
@@ -32,4 +32,4 @@ def route(source: Trail, target: Trail) -> tuple[int, list[Any]]:
             target = target[1]
     while dropped and added and dropped[-1] == added[-1]:
         del dropped[-1], added[-1]
-    return len(dropped), added[::-1]
+    return dropped, added[::-1]

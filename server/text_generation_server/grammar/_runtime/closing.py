@@ -35,8 +35,9 @@ class Closer:
         self._left = budget
         self._work = WorkBudget(_MAX_WORK, "no ending was found")
         self._position: Position | None = self._parser.start  # None once the parser has given up
+        self._distance: float | None = None  # from there to the end, if known
         self._plan: list[int] | None = None  # an ending that the matcher has checked
-        self._tried: dict[int, tuple[Position | None, list[int] | None]] = {}
+        self._tried: dict[int, tuple[Position | None, float | None, list[int] | None]] = {}
 
     def fits(self, token: int) -> bool:
         """Whether the text can still end in time after this token, which the mask allows.
@@ -56,7 +57,7 @@ class Closer:
         elif self._with_margin(distance) > left:
             plan = self._find_plan([token], position, left)
             fitting = plan is not None
-        self._tried[token] = position, plan
+        self._tried[token] = position, distance, plan
         return fitting
 
     def has_room(self) -> bool:
@@ -95,16 +96,22 @@ class Closer:
         """The tokens in the ending that `way_out` starts on."""
         return None if self.way_out() is None else len(self._plan or ())
 
-    def advance(self, token: int) -> None:
+    def advance(self, token: int) -> bool:
+        """True if the very same texts may follow as before the token, as in the middle of a string."""
+        before = self._position
         if token not in self._tried:
             self.fits(token)
-        self._position, self._plan = self._tried.get(token, (None, None))
+        self._position, self._distance, self._plan = self._tried.get(token, (None, None, None))
         self._tried.clear()
         self._left -= 1
         if self._work.left < 0 and self._plan is None:
             self._position = None
-        self._work = WorkBudget(
-            min(max(self._work.left, 0) + _WORK_PER_TOKEN, _MAX_WORK), "no ending was found"
+        if (work := self._work.left) < _MAX_WORK:
+            self._work = WorkBudget(min(max(work, 0) + _WORK_PER_TOKEN, _MAX_WORK), "no ending was found")
+        return (
+            before is not None
+            and before is self._position
+            and (not self._guard or self._guard.ignores(token))
         )
 
     def skip(self) -> None:
@@ -114,11 +121,14 @@ class Closer:
         self._tried.clear()
 
     def _after(self, token: int) -> tuple[Position | None, float]:
-        with suppress(GrammarError):
-            if self._position is not None:
-                position = self._parser.feed(self._position, self._tokens.text[token])
-                return position, self._parser.distance(position)
-        return None, math.inf
+        if self._position is None:
+            return None, math.inf
+        try:
+            position = self._parser.feed(self._position, self._tokens.text[token])
+            known = self._distance if position is self._position else None
+            return position, self._parser.distance(position) if known is None else known
+        except GrammarError:
+            return None, math.inf
 
     def _with_margin(self, distance: float) -> float:
         """Tokens that plainly suffice. The cheapest ending may repeat itself, and the cure takes more."""

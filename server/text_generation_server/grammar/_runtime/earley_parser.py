@@ -27,6 +27,9 @@ _MEMBER_COST = 2  # in items, of each member that may come next in a shuffle
 _MAX_SEARCH_STEPS = 1000
 # Items in the columns that one grammar remembers for its next requests, about 200 bytes each.
 _MAX_REMEMBERED = 10_000
+_MOST_RECENT = (
+    32  # further columns that are remembered for a while, as each character of a number asks for one
+)
 
 _BEGIN, _WHOLE = "\0begin", "\0whole"
 
@@ -49,9 +52,10 @@ _NO_EXIT = _Exit(math.inf, DONE, None)
 class _Column:
     """A place between two terminals."""
 
-    __slots__ = ("exits", "later", "opened_by", "terminals", "waiting")
+    __slots__ = ("exits", "kept", "later", "opened_by", "terminals", "waiting")
 
     def __init__(self) -> None:
+        self.kept = False  # for as long as the grammar
         self.waiting: dict[Name, list[Item]] = {}  # by the symbol that may come next in them
         self.terminals: list[Item] = []
         self.opened_by: dict[str, list[Item]] = {}  # those, after their first character
@@ -82,6 +86,7 @@ class EarleyParser:
         self._endings: dict[tuple[str, CostMeasure], ShuffleEndings] = {}
         self._bodies: dict[str, State] = {}
         self._room = _MAX_REMEMBERED
+        self._recent: dict[tuple[tuple[Name, _Column], ...], _Column] = {}
 
         outside, before = _Column(), _Column()
         outside.exits = {(_WHOLE, measure): _Exit(0, DONE, None) for measure in CostMeasure}
@@ -90,6 +95,14 @@ class EarleyParser:
         self.start = Position(((DONE, _BEGIN, before),))
 
     def feed(self, position: Position, data: bytes) -> Position:
+        """The very same position, if `data` leads back to it."""
+        if len(position.terminals) == 1 and not position.unfinished and data.isascii():
+            state, name, origin = position.terminals[0]
+            within: State | None = state
+            for char in data.decode():  # most tokens stay inside one terminal, on ways that are known
+                within = within.after.get(char) if within and not within.nullable else None
+            if within and within is not DEAD:
+                return position if within is state else Position(((within, name, origin),))
         data = position.unfinished + data
         text, used = codecs.utf_8_decode(data, "replace", False)
         terminals, step = position.terminals, self._derivatives.step
@@ -102,7 +115,7 @@ class EarleyParser:
             if column := self._column_after(terminals, budget):
                 moved += self._opened(column, char)
             terminals = tuple(moved)
-        return Position(terminals, data[used:])
+        return position if (terminals, data[used:]) == position else Position(terminals, data[used:])
 
     def distance(self, position: Position) -> float:
         """Tokens that suffice to finish, unless a guard objects. Tokens that span parts may save some."""
@@ -186,8 +199,8 @@ class EarleyParser:
                 for state, name, _ in column.terminals
                 if (after := step(state, char)) is not DEAD
             ]
-            if self._room > 0:
-                self._room -= 1 + len(items)
+            if self._room > 0 or not column.kept:
+                self._room -= (1 + len(items)) * column.kept
                 column.opened_by[char] = items
         return items
 
@@ -196,11 +209,15 @@ class EarleyParser:
         if not complete:
             return None
         known = complete[0][1].later
-        if (column := known.get(complete)) is None:
+        if (column := known.get(complete) or self._recent.get(complete)) is None:
             column = self._new_column(complete, budget)
             if self._room > 0:
                 self._room -= 4 + sum(map(len, column.waiting.values()))
-                known[complete] = column
+                known[complete], column.kept = column, True
+            else:
+                if len(self._recent) >= _MOST_RECENT:
+                    self._recent = {}
+                self._recent[complete] = column
         return column
 
     def _new_column(self, complete: tuple[tuple[Name, _Column], ...], budget: WorkBudget) -> _Column:
@@ -214,6 +231,9 @@ class EarleyParser:
                 continue
             seen.add(item)
             state, rule, origin = item
+            while origin is not column and (outer := self._ends_with(rule, origin)):
+                _, rule, origin = outer
+                item = state, rule, origin
             if state.nullable:
                 pending += self._past(rule, origin)
                 if origin is column:
@@ -231,6 +251,12 @@ class EarleyParser:
                 if name in empty:
                     pending.append((derivatives.step(state, name), rule, origin))
         return column
+
+    def _ends_with(self, name: Name, origin: _Column) -> Item | None:
+        """For the rest of a shuffle, the rule that is over when it is: the columns between can be let go."""
+        if isinstance(name, Place) and len(waiting := origin.waiting[name]) == 1:
+            return waiting[0] if self._derivatives.step(waiting[0][0], name) is DONE else None
+        return None
 
     def _past(self, name: Name, origin: _Column) -> list[Item]:
         return [
@@ -280,7 +306,8 @@ class EarleyParser:
 
         def offer(symbol: Name, rest: State, then: _Exit) -> None:
             cost = price(rest) + then.cost
-            heapq.heappush(heap, (cost, next(order), symbol, _Exit(cost, rest, then)))
+            way = then if rest.nullable else _Exit(cost, rest, then)  # or a right recursion would pile up
+            heapq.heappush(heap, (cost, next(order), symbol, way))
 
         for symbol in reached:
             for rest, rule, origin in self._past(symbol, column):
@@ -298,7 +325,8 @@ class EarleyParser:
         settled: dict[Name, _Exit] = {}
         while heap:
             _, _, rule, way = heapq.heappop(heap)
-            if settled.setdefault(rule, way) is way:
+            if rule not in settled:
+                settled[rule] = way
                 for symbol, rest in inside[rule]:
                     offer(symbol, rest, way)
         column.exits.update({(symbol, measure): settled.get(symbol, _NO_EXIT) for symbol in reached})

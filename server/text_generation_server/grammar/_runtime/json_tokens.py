@@ -14,16 +14,17 @@ class JsonTokens:
         self._text = text
         quoted = {token: data for token, data in enumerate(text) if b'"' in data}
         self.quoted = np.array(list(quoted), np.int32)
-        # By the text that they add to a string before they may end it.
+        # By the text that they add to a string up to a quote that may end it.
         self.ending_string: dict[bytes, list[int]] = {}
-        # By a text that they hold between two quotes, and so could write as a whole key.
+        # By a text that they hold after one quote and up to another, and so could write as a whole key.
         self.holding_string: dict[bytes, list[int]] = {}
         for token, data in quoted.items():
             quotes = [at for at, byte in enumerate(data) if byte == ord('"')]
             for i, end in enumerate(quotes):
-                self.ending_string.setdefault(data[:end], []).append(token)
+                self.ending_string.setdefault(data[: end + 1], []).append(token)
                 for start in quotes[:i]:
-                    self.holding_string.setdefault(data[start + 1 : end], []).append(token)
+                    self.holding_string.setdefault(data[start + 1 : end + 1], []).append(token)
+        self.string_endings = sorted(self.ending_string)
         self.holding_two_keys = [
             t for t, data in quoted.items() if data.count(b'"') > 2 and b":" in data and b"," in data
         ]
@@ -62,3 +63,11 @@ class JsonTokens:
                 found.setdefault(data, token)
         order = sorted(found, key=lambda data: (data not in b']}",', not data.isalnum(), rank(chr(data[0]))))
         return np.array([found[data] for data in order], np.int32)
+
+    @cached_property
+    def letters_backwards(self) -> Bitmask:
+        """The same, but with the letters and digits from the last to the first."""
+        tokens = self.letters.copy()
+        places = [at for at, token in enumerate(tokens) if self._text[token].isalnum()]
+        tokens[places] = sorted(tokens[places], key=self._text.__getitem__, reverse=True)
+        return tokens

@@ -6,7 +6,8 @@ from functools import lru_cache
 from os.path import commonprefix
 
 from .._ir.grammar_ir import Uniqueness
-from .json_scanner import JsonScanner, key_risks
+from .json_scanner import JsonScanner
+from .text_index import TextIndex
 
 _ODD_ENDING = b'~^|"'  # makes a used key into one that only an object which takes any key would allow
 
@@ -19,7 +20,7 @@ class KeySets:
         self._declared = rules.declared_keys
         self.are_samples_enough = not rules.limited_keys  # to tell that no new key can follow
         self.lists_forced = lists_forced  # whether the engine may be asked for forced text
-        self.keys = frozenset(key[:-1] for keys in sets for key in keys)
+        self.keys = frozenset(key for keys in sets for key in keys)
         self.spent = lru_cache(64)(self._spent)
 
     def is_cornered(self, scan: JsonScanner) -> bool:
@@ -32,13 +33,13 @@ class KeySets:
         assert scan.frame
         begun, keys = scan.key or b"", self._declared
         for key in keys[bisect_left(keys, begun) : bisect_left(keys, begun + b"\xff")]:
-            if key[:-1] not in scan.frame.seen:
+            if not scan.frame.seen.owners(key):
                 yield key[len(begun) :]
-        yield key_risks(scan)[0] + _ODD_ENDING
+        yield next(scan.frame.seen.starting(begun))[len(begun) : -1] + _ODD_ENDING
 
-    def _spent(self, seen: frozenset[bytes]) -> tuple[bytes, ...]:
+    def _spent(self, seen: TextIndex) -> tuple[bytes, ...]:
         """The shortest beginnings that no unused key of some set has."""
-        used = sorted(key + b'"' for key in seen & self.keys)
+        used = [key for key in seen.starting(b"") if key in self.keys]
         return tuple({start for keys in self._sets for start in _spent_in(keys, used)} if used else ())
 
 

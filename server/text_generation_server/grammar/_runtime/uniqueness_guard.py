@@ -7,6 +7,7 @@ those after which nothing but a repeat could follow, such as a comma when every 
 from collections import deque
 from collections.abc import Callable, Iterable
 from copy import copy
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,19 +15,23 @@ import numpy as np
 
 from .._allowance import check
 from .._engines.cursor import Cursor
+from .._engines.trail import NO_TRAIL, extended, shortened
 from .._errors import GrammarError, WorkBudget
 from .._ir.grammar_ir import Uniqueness
-from .._tokenizer.token_index import Bitmask, TokenIndex, allowed_among
+from .._tokenizer.token_index import Bitmask, TokenIndex, allowed_among, tokens_in
+from .begun_strings import BegunStrings
 from .earley_parser import EarleyParser, Position
-from .json_scanner import JsonScanner, at_risk, feed, item_risks, key_risks, risk_cost
+from .json_scanner import JsonScanner, against_all, at_risk, feed, item_rivals, key_rivals
 from .json_tokens import JsonTokens
 from .key_sets import KeySets
 
 # Masks that one search for a way past a repeat may compute. A token whose search runs out is refused.
 _MAX_SEARCH_MASKS = 2000
 _MAX_NUMBER_LENGTH = 24  # in such a search; 1.000... never stops being 1
+_MAX_MEMBERS = 4  # that a search from the far end may begin, as in a recursive schema there is no such end
 _MAX_WAYS_TRIED = 200  # shortest first, for one item; then the search goes depth first
-_MASK_COST = 200  # microseconds
+_WAYS_KEPT, _MOST_BEGINNINGS = 4, 256
+_MASK_COST, _FEED_COST = 200, 20  # microseconds
 
 # By the text that would be a repeat, the tokens that may still stand in for it.
 Untried = dict[bytes, deque[list[int]]]
@@ -40,8 +45,16 @@ class _Arrays(NamedTuple):
     openers: frozenset[str]
     parser: Callable[[], EarleyParser]
 
+    def past(self, mark: Position, data: bytes) -> Position:
+        try:
+            return self.parser().feed(mark, data)
+        except GrammarError:
+            if self.openers:
+                raise
+            return Position(())  # it only spared `BegunStrings` some work
+
     def open(self, mark: Position, data: bytes) -> tuple[Position, bool, Position | None]:
-        position = self.parser().feed(mark, data)
+        position = self.past(mark, data)
         unique = tuple(item for item in position.terminals if item[1] in self.openers)
         return position, bool(unique), Position(unique) if 0 < len(unique) < len(position.terminals) else None
 
@@ -67,21 +80,22 @@ class UniquenessGuard:
         self._key_sets = key_sets
         self._arrays = _Arrays(rules.arrays, parser)
         self.looks_ahead = bool(rules.arrays or rules.scarce_keys)
-        mark = parser().start if rules.arrays else None
-        self._scans = [JsonScanner(mark=mark, embedded=rules.embedded)]  # after each token
+        first = JsonScanner(mark=parser().start if self.looks_ahead else None, embedded=rules.embedded)
+        self._scans = extended(NO_TRAIL, [first])  # after each token
+        self._strings = BegunStrings(tokens)
         self._tried: tuple[JsonScanner, list[int], list[JsonScanner]] | None = None
-        self._ways: deque[list[int]] = deque(maxlen=4)  # that have led past a repeat lately
+        # That have led past a repeat lately: from each beginning, and under None from any. Copies share them.
+        self._ways: dict[tuple[bytes, bytes] | None, tuple[list[int], ...]] = {}
         # Tokens that could write an earlier key whole, or begin one of the key sets.
         self._whole_keys: list[int] = index.holding_two_keys
 
     def fill(self, row: Bitmask) -> None:
         self._inner.fill(row)
-        scan = self._scans[-1]
+        scan = self._scans[0]
         if self.looks_ahead:
             suspects: Iterable[int] = self._suspects(scan, row)
         elif scan.key is not None or self._whole_keys:
-            endings = self._index.ending_string
-            suspects = [t for rest in key_risks(scan) for t in endings.get(rest, ())] + self._whole_keys
+            suspects = self._completing_key(scan) + self._whole_keys
             if self._key_sets and scan.key is not None:
                 suspects = [*suspects, *self._cornering(self._key_sets, scan, row)]
         else:
@@ -100,20 +114,18 @@ class UniquenessGuard:
         return valid
 
     def advance(self, tokens: list[int]) -> None:
-        before = self._scans[-1]
-        for scan in self._follow(tokens):
-            if scan.frame is not before.frame:
-                self._note_keys(scan)
-                if self._key_sets:
-                    self._note_openings(self._key_sets, scan)
-            self._scans.append(before := scan)
+        before = self._scans[0]
+        for token, scan in zip(tokens, self._follow(tokens), strict=False):
+            if scan.frame is not before.frame and 0x22 in (data := self._tokens.text[token]):
+                self._note_keys(scan, data)
+            self._scans = extended(self._scans, [before := scan])
         if before.unmarked:  # now, once, instead of for each token that is tried
-            mark = self._arrays.parser().feed(before.mark, before.unmarked)
-            self._scans[-1] = before._replace(mark=mark, unmarked=b"")
+            mark = self._arrays.past(before.mark, before.unmarked)
+            self._scans = extended(shortened(self._scans, 1), [before._replace(mark=mark, unmarked=b"")])
         self._inner.advance(tokens)
 
     def retreat(self, count: int) -> None:
-        del self._scans[len(self._scans) - count :]
+        self._scans = shortened(self._scans, count)
         self._inner.retreat(count)
 
     def is_complete(self) -> bool:
@@ -124,8 +136,12 @@ class UniquenessGuard:
 
     def copy(self) -> "UniquenessGuard":
         twin = copy(self)
-        twin._inner, twin._scans, twin._ways = self._inner.copy(), self._scans.copy(), self._ways.copy()
+        twin._inner = self._inner.copy()
         return twin
+
+    def ignores(self, token: int) -> bool:
+        """Whether it is plain text in a string that is neither a key nor in a unique array."""
+        return self._scans[0].record is None and _is_in_value(self._scans[0], self._tokens.text[token])
 
     def grammar_allows(self, tokens: list[int]) -> bool:
         """Whether they may follow if repeats are overlooked."""
@@ -136,10 +152,10 @@ class UniquenessGuard:
 
         `untried` starts empty, and is kept from one detour of an ending to the next.
         """
-        scan = self._scans[-1]
+        scan = self._scans[0]
         start, risky = 0, scan
         for at in range(len(text)):
-            work.spend(risk_cost(scan) // 4)
+            work.spend(_FEED_COST // 4)
             if not at_risk(scan):
                 start = -1
             elif start < 0:
@@ -148,7 +164,7 @@ class UniquenessGuard:
                 way = None
                 if (before := self._tokens.fewest(text[:start])) is not None:
                     queue = untried.setdefault(text[start:at], deque([[]]))
-                    way = self._next_way(before, risky, queue, work) or self._search(before, risky, work)
+                    way = self._next_way(before, risky, queue, work) or self._search(before, risky, work)[0]
                 if way is None:
                     raise GrammarError("no ending was found")
                 return text[:start] + b"".join(self._tokens.text[token] for token in way)
@@ -165,7 +181,7 @@ class UniquenessGuard:
                 break
             path = queue.popleft()
             if work:
-                work.spend(risk_cost(start) + 20)
+                work.spend(2 * _FEED_COST)
             scan = feed(start, b"".join(self._tokens.text[token] for token in path), self._arrays)
             if scan is None or not self.grammar_allows(tokens + path):
                 continue
@@ -180,8 +196,8 @@ class UniquenessGuard:
             queue.extend([*path, token] for token in self._letters(row, scan))
         return None
 
-    def _letters(self, row: Bitmask, scan: JsonScanner) -> list[int]:
-        options = allowed_among(row, self._index.letters)
+    def _letters(self, row: Bitmask, scan: JsonScanner, backwards: bool = False) -> list[int]:
+        options = allowed_among(row, self._index.letters_backwards if backwards else self._index.letters)
         if scan.in_string:
             return options
         # Optional spaces lead nowhere new.
@@ -189,14 +205,11 @@ class UniquenessGuard:
 
     def _feed(self, scan: JsonScanner, token: int) -> JsonScanner | None:
         data = self._tokens.text[token]
-        in_value = scan.in_string and not scan.escaped and scan.key is None and scan.mark is None
-        if in_value and 0x22 not in data and 0x5C not in data:  # no quote or backslash: most tokens
-            return scan
-        return feed(scan, data, self._arrays)
+        return scan if scan.mark is None and _is_in_value(scan, data) else feed(scan, data, self._arrays)
 
     def _follow(self, tokens: list[int]) -> list[JsonScanner]:
         """The scans after each token, up to a repeat. The last answer is kept, for `advance` to use."""
-        scan = self._scans[-1]
+        scan = self._scans[0]
         if self._tried is None or self._tried[0] is not scan or self._tried[1] != tokens:
             self._tried = scan, tokens, []
             for token in tokens:
@@ -205,28 +218,34 @@ class UniquenessGuard:
                 self._tried[2].append(scan := following)
         return self._tried[2]
 
-    def _note_keys(self, scan: JsonScanner) -> None:
-        frame, holding = scan.frame, self._index.holding_string
-        while frame:
-            if frame.is_object and not holding.keys().isdisjoint(frame.seen):
-                odd = (token for key in frame.seen & holding.keys() for token in holding[key])
-                self._whole_keys = list({*self._whole_keys, *odd})
-            frame = frame.parent
+    def _note_keys(self, scan: JsonScanner, data: bytes) -> None:
+        """Only the last keys of the innermost objects can be from `data`, the last token's text."""
+        frame, odd = scan.frame, []
+        for _ in range(1 + data.count(b"{") + data.count(b"[")):
+            if frame and frame.is_object:
+                log = frame.seen.log
+                for _ in range(min(data.count(b'"'), log[2])):
+                    odd += self._index.holding_string.get(log[0], ())
+                    log = log[1]
+                if self._key_sets and (spent := self._key_sets.spent(frame.seen)):
+                    for start, tokens in self._index.opening_string.items():
+                        odd += tokens * any(key.startswith(spent) for key in frame.seen.starting(start))
+            frame = frame and frame.parent
+        if odd:
+            self._whole_keys = list({*self._whole_keys, *odd})
 
-    def _note_openings(self, key_sets: KeySets, scan: JsonScanner) -> None:
-        frame, opening = scan.frame, self._index.opening_string
-        while frame:
-            if frame.is_object and (spent := key_sets.spent(frame.seen)):
-                keys = [key for key in frame.seen if key.startswith(spent)]
-                odd = (t for key in keys for end in range(len(key)) for t in opening.get(key[: end + 1], ()))
-                self._whole_keys = list({*self._whole_keys, *odd})
-            frame = frame.parent
+    def _completing_key(self, scan: JsonScanner) -> list[int]:
+        if scan.frame is None or scan.key is None:
+            return []
+        rests = scan.frame.seen.completing(scan.key, self._index.string_endings)
+        return [token for rest in rests for token in self._index.ending_string[rest]]
 
     def _cornering(self, key_sets: KeySets, scan: JsonScanner, row: Bitmask) -> list[int]:
         """The allowed tokens that take a key to where, in one of the sets, only used keys go on."""
         assert scan.frame and scan.key is not None
         if key_sets.is_cornered(scan):
-            return [token for rest in key_risks(scan) for token in self._tokens.beginning(rest)]
+            used = scan.frame.seen.starting(scan.key)
+            return [token for key in used for token in self._tokens.beginning(key[len(scan.key) : -1])]
         rests = (
             each[len(scan.key) :] for each in key_sets.spent(scan.frame.seen) if each.startswith(scan.key)
         )
@@ -236,16 +255,19 @@ class UniquenessGuard:
     def _suspects(self, scan: JsonScanner, row: Bitmask) -> list[int]:
         """The allowed tokens that might complete a repeat, or lead to where one can't be avoided."""
         index = self._index
-        rests = {*key_risks(scan), *item_risks(scan)}
+        rivals = [each for each in (key_rivals(scan), item_rivals(scan)) if each]
         if scan.embedded and scan.frame is None:
             candidates = index.opening_array_and_ending_member
-        elif not rests:  # a new risk takes a new member
+        elif not rivals:  # a new risk takes a new member
             candidates = index.ending_string_and_member if scan.in_string else index.ending_member
         elif scan.in_string:
-            starts = [token for rest in rests for token in self._tokens.beginning(rest)]
-            candidates = np.union1d(index.quoted, np.array(starts, np.int32))
+            starts: set[int] = set()
+            for each in rivals:
+                way_past = partial(self._text_past, scan if each.alone else against_all(scan))
+                starts |= self._strings.suspects(scan, each, row, way_past)
+            candidates = np.concatenate([index.quoted, np.array(list(starts), np.int32)])
         else:
-            candidates = np.arange(len(self._tokens.text), dtype=np.int32)
+            return [token for token in tokens_in(row).tolist() if self._tokens.text[token]]
         return [token for token in allowed_among(row, candidates) if self._tokens.text[token]]
 
     def _permits(self, tokens: list[int], scan: JsonScanner | None) -> bool:
@@ -258,18 +280,31 @@ class UniquenessGuard:
             return True
         if cornered and (verdict := self._has_new_key(tokens, scan)) is not None:
             return verdict
-        for way in self._ways:
+        return self._way_past(tokens, scan) is not None
+
+    def _text_past(self, scan: JsonScanner, token: int) -> bytes | None:
+        if (after := self._feed(scan, token)) is None:
+            return None
+        way = self._way_past([token], after) if at_risk(after) else []
+        return None if way is None else b"".join(self._tokens.text[each] for each in way)
+
+    def _way_past(self, tokens: list[int], scan: JsonScanner) -> list[int] | None:
+        begun = scan.key or scan.part, scan.number
+        for way in (*self._ways.get(begun, ()), *self._ways.get(None, ())):
             if self.grammar_allows(tokens + way):
                 after = feed(scan, b"".join(self._tokens.text[token] for token in way), self._arrays)
                 if after and not at_risk(after):
-                    return True
-        queue: deque[list[int]] = deque([[]])
-        found = self._next_way(tokens, scan, queue)
-        if found is None and queue:
-            found = self._search(tokens, scan)
+                    return way
+        # Models tend to count upwards, so a way from the far end lasts longest.
+        found, finished = self._search(tokens, scan, backwards=True)
+        if not finished:
+            found = self._next_way(tokens, scan, deque([[]])) or self._search(tokens, scan)[0]
         if found is not None:
-            self._ways.appendleft(found)
-        return found is not None
+            if len(self._ways) > _MOST_BEGINNINGS:
+                self._ways.clear()
+            for each in (begun, None):
+                self._ways[each] = (found, *self._ways.get(each, ()))[:_WAYS_KEPT]
+        return found
 
     def _has_new_key(self, tokens: list[int], scan: JsonScanner) -> bool | None:
         """Spares a search its walk through all the used keys; None if only that can tell."""
@@ -290,18 +325,25 @@ class UniquenessGuard:
         return False if feed(scan, cursor.forced_bytes(), self._arrays) is None else None
 
     def _search(
-        self, tokens: list[int], start: JsonScanner, work: WorkBudget | None = None
-    ) -> list[int] | None:
-        """Tokens that lead from `start`, the scan after `tokens`, to where no repeat is in sight."""
+        self, tokens: list[int], start: JsonScanner, work: WorkBudget | None = None, backwards: bool = False
+    ) -> tuple[list[int] | None, bool]:
+        """Tokens that lead from `start`, the scan after `tokens`, to where no repeat is in sight.
+
+        Also whether the search got to its end.
+        """
         cursor = self._inner.copy()
         cursor.advance(tokens)
         row = np.empty(self._tokens.words, np.int32)
         pending: list[tuple[list[int], JsonScanner]] = [([], start)]
         here: list[int] = []
+        whole = True
         for _ in range(_MAX_SEARCH_MASKS):
             if not pending:
                 break
             path, scan = pending.pop()
+            if backwards and sum(self._tokens.text[token] in b"[{," for token in path) > _MAX_MEMBERS:
+                whole = False
+                continue
             if path:  # depth first, so all but its last token lie behind the cursor
                 if len(here) >= len(path):
                     cursor.retreat(len(here) - len(path) + 1)
@@ -309,15 +351,19 @@ class UniquenessGuard:
             here = path
             cursor.fill(row)
             risky = []
-            cost = risk_cost(scan)
-            for token in self._letters(row, scan):
+            for token in self._letters(row, scan, backwards):
                 if work:
-                    work.spend(cost)
+                    work.spend(_FEED_COST)
                 if (after := self._feed(scan, token)) is None:
                     continue
                 if not at_risk(after):
-                    return [*path, token]
+                    return [*path, token], True
                 if len(after.number) <= _MAX_NUMBER_LENGTH:
                     risky.append(([*path, token], after))
             pending += reversed(risky)
-        return None
+        return None, whole and not pending
+
+
+def _is_in_value(scan: JsonScanner, data: bytes) -> bool:
+    """Whether `data` goes on with a string that is no key, and has no quote or backslash: most tokens do."""
+    return scan.in_string and not scan.escaped and scan.key is None and 0x22 not in data and 0x5C not in data

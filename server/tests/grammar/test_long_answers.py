@@ -1,0 +1,119 @@
+"""The work for a token doesn't grow with the answer, and the shortcuts that see to it change no mask."""
+
+import json
+import random
+from itertools import product
+
+import pytest
+from grammar_helpers import BYTES, accepts, allowed, build, texts
+from llguidance import LLParserLimits
+
+from text_generation_server.grammar import Vocabulary
+from text_generation_server.grammar._ebnf import lowering
+from text_generation_server.grammar._engines import llguidance
+from text_generation_server.grammar._runtime import begun_strings, uniqueness_guard
+from text_generation_server.grammar._runtime.text_index import TextIndex
+from text_generation_server.grammar.internal import allowed_tokens
+
+WORDS = ["".join(letters) for length in (1, 2, 3) for letters in product("abc", repeat=length)]
+SPELT = Vocabulary(
+    [*(bytes([byte]) for byte in range(256)), b"<eos>", *(word.encode() for word in WORDS[3:]), b'",', b'a"'],
+    eos_token_ids=[256],
+)
+WORD = {"type": "string", "pattern": "^[abc]{1,3}$"}
+
+
+def unique(items):
+    return {"type": "array", "items": items, "uniqueItems": True}
+
+
+def test_the_index_of_texts_equals_a_dict_in_every_version():
+    rng, versions = random.Random(0), [(TextIndex(), {})]
+    word = lambda most: bytes(rng.choices(b"abcd", k=rng.randint(0, most)))  # noqa: E731
+    for _ in range(500):
+        index, plain = rng.choice(versions[-2:])
+        text, bit = word(5) + b'"', 1 << len(plain) // 30
+        versions.append((index.adding(text, bit), plain | {text: plain.get(text, 0) | bit}))
+    assert len(versions[-1][1]) > 128
+    for index, plain in versions[::3]:
+        prefix, among = word(2), rng.choice([-1, 1, 2, 12])
+        assert all(index.owners(text) == bits for text, bits in plain.items()) and not index.owners(prefix)
+        starting = sorted(text for text, bits in plain.items() if text.startswith(prefix) and bits & among)
+        assert list(index.starting(prefix, among)) == starting
+        rests = sorted({word(3) + b'"' for _ in range(20)})
+        assert list(index.completing(prefix, rests)) == [rest for rest in rests if prefix + rest in plain]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        unique(WORD),
+        unique({"enum": WORDS}),
+        unique(unique(WORD) | {"maxItems": 1}),
+        {"type": "object", "propertyNames": WORD, "additionalProperties": {"const": 1}},
+    ],
+    ids=["pattern", "enum", "nested", "keys"],
+)
+def test_remembered_verdicts_equal_trying_every_token(schema, monkeypatch):
+    monkeypatch.setattr(begun_strings, "_FEW", 1)
+    matcher, rng = build("json", schema, SPELT, whitespace="compact").matcher(), random.Random(0)
+    candidates = [*b'abc"[]{}:,1', *range(257, SPELT.size)]
+    for step in range(130):
+        mask = allowed(matcher, SPELT)
+        assert mask == sorted(token for token in candidates if matcher.validate_tokens([token]))
+        if step % 40 == 39:
+            matcher.rollback(7)
+        else:
+            going_on = [token for token in mask if matcher.validate_tokens([token, 256]) < 2]
+            assert matcher.accept_tokens([rng.choice(going_on)])
+
+
+@pytest.mark.parametrize("item", [str, lambda word: {"name": word}], ids=["strings", "objects"])
+def test_the_guard_tries_no_more_tokens_late_than_early(item, monkeypatch):
+    closed = {"properties": {"name": {"type": "string"}}, "required": ["name"], "additionalProperties": False}
+    schema = unique({"type": "string"} if item is str else closed | {"type": "object"})
+    matcher, feed, fed = build("json", schema, SPELT).matcher(), uniqueness_guard.feed, []
+    monkeypatch.setattr(uniqueness_guard, "feed", lambda *given: fed.append(1) or feed(*given))
+    words = random.Random(0).sample(WORDS[12:], 27)
+    counts = []
+    for number, word in enumerate(words):
+        fed.clear()
+        for byte in (", " if number else "[").encode() + json.dumps(item(word)).encode():
+            assert byte in allowed(matcher, SPELT) and matcher.accept_tokens([byte])
+        counts.append(len(fed))
+    assert sum(counts[-5:]) < 1.3 * sum(counts[10:15])
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "text"),
+    [
+        ("ebnf", 'root ::= term ("+" root)?\nterm ::= "x" | "(" root ")"', "x+" * 400 + "x"),
+        ("ebnf", 'root ::= "x" rest | "(" root ")"\nrest ::= "+" root | ""', "x+" * 400 + "x"),
+        ("ebnf", 'root ::= "(" root ")" root | ""', "()" * 400),
+        (
+            "json",
+            {"properties": {"a": {}, "b": {}}, "required": ["b"], "minProperties": 3},
+            json.dumps({"b": 1} | {f"k{n}": 1 for n in range(400)})[:-1],
+        ),
+    ],
+    ids=["optional", "mutual", "inner", "keys"],
+)
+def test_right_recursion_leaves_the_engine_few_items(kind, value, text, monkeypatch):
+    monkeypatch.setattr(llguidance, "_LIMITS", LLParserLimits(step_max_items=300, verbose_errors=False))
+    matcher = build(kind, value, Vocabulary(BYTES.token_bytes[:257], eos_token_ids=[256])).matcher()
+    assert matcher.accept_tokens(text.encode())
+    assert len(allowed_tokens(matcher)) > 1
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_turning_a_recursion_round_keeps_the_language(seed, monkeypatch):
+    rng = random.Random(seed)
+    starts, ends = ['"x"', '"y"', '"x" p "y"', '"y" q'], ["root", "p", "q", "p?", '("x" root)?', '(q | "y")']
+    rules = "\n".join(
+        f"{name} ::= " + " | ".join([*(f"{rng.choice(starts)} {rng.choice(ends)}" for _ in "ab"), last])
+        for name, last in (("root", '"y" "y"'), ("p", '"x"'), ("q", '""'))
+    )
+    turned = build("ebnf", rules)
+    monkeypatch.setattr(lowering, "left_recursive", lambda ir: ir)
+    plain = build("ebnf", rules + "\n")
+    assert all(accepts(turned, text) == accepts(plain, text) for text in texts("xy", 6))
