@@ -96,9 +96,17 @@ class GrammarGuide(Guide):
         self._in_number = False  # as of the last mask
         self._closer = None if close_within is None else Closer(matcher, close_within)
         self.steers = self._closer is not None
+        # While tokens lead back to one place in the grammar, the matcher is asked once and then left there.
+        self._staying = False
+        self._mask: Bitmask | None = None
+        self._forces_nothing = False
 
     def fill(self, row: Bitmask) -> bool:
-        self._matcher.fill_bitmask(row)
+        if self._mask is not None:
+            row[:] = self._mask
+        else:
+            self._matcher.fill_bitmask(row)
+            self._mask = row.copy() if self._staying else None
         self._in_number = endings.in_number(self._last, row, self._tokens)
         return True
 
@@ -106,9 +114,11 @@ class GrammarGuide(Guide):
         return self._matcher.validate_tokens([token]) == 1
 
     def advance(self, token: int) -> Guide:
-        if self._closer:
-            self._closer.advance(token)
-        if not self._matcher.accept_tokens([token]):
+        self._staying = self._closer is not None and self._closer.advance(token)
+        if not self._staying:
+            self._mask, self._forces_nothing = None, False
+        known = self._mask is not None and holds(self._mask, token)
+        if not (known or self._matcher.accept_tokens([token])):
             raise GrammarError(f"it refused token {token}, which its own mask allowed")
         self._last = self._text[token]
         return self
@@ -117,7 +127,10 @@ class GrammarGuide(Guide):
         return self._matcher.is_complete()
 
     def forced(self) -> tuple[list[int], list[int]]:
+        if self._forces_nothing:
+            return [], []
         tokens, certain = forced_split(self._matcher)
+        self._forces_nothing = not tokens
         rest = tokens[certain:]
         # A last space nearly always goes into the word after it.
         return tokens[:certain], rest[:-1] if rest and self._text[rest[-1]] == b" " else rest
@@ -170,7 +183,7 @@ def is_garbage(vocabulary: Vocabulary, token: int) -> bool:
 
 
 def holds(row: Bitmask, token: int) -> bool:
-    return bool(row[token >> 5] >> (token & 31) & 1)
+    return bool(row.item(token >> 5) >> (token & 31) & 1)
 
 
 def forbid(row: Bitmask, tokens: list[int]) -> None:
