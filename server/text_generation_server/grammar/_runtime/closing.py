@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from .._errors import GrammarError, WorkBudget
 from .cost_search import CostMeasure
+from .deep_endings import DEEP, DeepEndings
 from .earley_parser import Position
 from .matcher import Matcher
 from .uniqueness_guard import UniquenessGuard, Untried
@@ -32,6 +33,7 @@ class Closer:
         self._tokens = matcher._grammar._tokens
         self._parser = matcher._grammar._parser()
         self._guard = matcher._cursor if isinstance(matcher._cursor, UniquenessGuard) else None
+        self._deep = DeepEndings(self._parser, self._tokens)
         self._left = budget
         self._work = WorkBudget(_MAX_WORK, "no ending was found")
         self._position: Position | None = self._parser.start  # None once the parser has given up
@@ -140,14 +142,19 @@ class Closer:
         work = self._work.left
         if work < 0 or (distance := self._parser.distance(position)) > _MOST_PARTS_IN_A_TOKEN * (left + 1):
             return None
+        if not (self._guard and self._guard.looks_ahead) and self._parser.depth(position) > DEEP:
+            with suppress(GrammarError):
+                return self._deep.plan(position, left, lambda tokens: self._is_valid(first + tokens))
         found = None
         for plan in self._plans(first, position):
-            whole = [*first, *plan, self._tokens.eos[0]]
-            if len(plan) <= left and self._matcher.validate_tokens(whole) == len(whole):
+            if len(plan) <= left and self._is_valid([*first, *plan, self._tokens.eos[0]]):
                 found = plan
                 break
         self.effort += distance + work - self._work.left
         return found
+
+    def _is_valid(self, tokens: list[int]) -> bool:
+        return self._matcher.validate_tokens(tokens) == len(tokens)
 
     def _plans(self, first: list[int], position: Position) -> Iterator[list[int]]:
         if self._plan is not None:  # inside a string or a list, the last one usually still holds

@@ -7,6 +7,7 @@ it. Nothing rests on its word alone: the matcher checks every ending that it pro
 import codecs
 import heapq
 import math
+from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import count, islice
 from typing import NamedTuple
@@ -38,15 +39,16 @@ Name = str | Place
 Item = tuple[State, Name, "_Column"]
 
 
-class _Exit(NamedTuple):
+class Exit(NamedTuple):
     """What is still owed once a symbol that began in some column is complete."""
 
     cost: float
     rest: State  # of the rule that the symbol is in
-    then: "_Exit | None"  # of that rule; None outside all rules
+    then: "Exit | None"  # of that rule; None outside all rules
+    depth: int = 0  # how many follow it
 
 
-_NO_EXIT = _Exit(math.inf, DONE, None)
+_NO_EXIT = Exit(math.inf, DONE, None)
 
 
 class _Column:
@@ -59,7 +61,7 @@ class _Column:
         self.waiting: dict[Name, list[Item]] = {}  # by the symbol that may come next in them
         self.terminals: list[Item] = []
         self.opened_by: dict[str, list[Item]] = {}  # those, after their first character
-        self.exits: dict[tuple[Name, CostMeasure], _Exit] = {}
+        self.exits: dict[tuple[Name, CostMeasure], Exit] = {}
         self.later: dict[tuple[tuple[Name, _Column], ...], _Column] = {}
 
 
@@ -89,7 +91,7 @@ class EarleyParser:
         self._recent: dict[tuple[tuple[Name, _Column], ...], _Column] = {}
 
         outside, before = _Column(), _Column()
-        outside.exits = {(_WHOLE, measure): _Exit(0, DONE, None) for measure in CostMeasure}
+        outside.exits = {(_WHOLE, measure): Exit(0, DONE, None) for measure in CostMeasure}
         whole = self._derivatives.rule(Seq((Ref(_BEGIN), Ref(ir.start))))
         before.waiting[_BEGIN] = [(whole, _WHOLE, outside)]
         self.start = Position(((DONE, _BEGIN, before),))
@@ -133,14 +135,24 @@ class EarleyParser:
         )
         return max([self._cost_searches[measure].dearest_choice(bodies), *members]) // UNIT
 
+    def depth(self, position: Position) -> int:
+        """How many open rules are still owed some text."""
+        item = self._best(position, CostMeasure.TOKENS)[2]
+        return self._exit(item[2], item[1], CostMeasure.TOKENS).depth if item else 0
+
     def ending(self, position: Position, measure: CostMeasure) -> bytes:
+        return b"".join(text for text, _ in self.ending_by_rule(position, measure))
+
+    def ending_by_rule(self, position: Position, measure: CostMeasure) -> Iterator[tuple[bytes, Exit]]:
+        """The text for the terminal and for each open rule, with what is owed after it."""
         cost, first, item = self._best(position, measure)
         if item is None or cost == math.inf:
             raise GrammarError("no ending was found")
         cost_search, pieces = self._cost_searches[measure], self._ending_costs.cheapest[measure].pieces
-        text = cost_search.spell(item[0])
         way = self._exit(item[2], item[1], measure)
+        yield first + "".join(cost_search.spell(item[0])).encode(), way
         while way.then:
+            text: list[str] = []
             pending = cost_search.spell(way.rest)[::-1]
             while pending:
                 if isinstance(name := pending.pop(), Place):
@@ -152,7 +164,7 @@ class EarleyParser:
                 else:
                     text += pieces[name]
             way = way.then
-        return first + "".join(text).encode()
+            yield "".join(text).encode(), way
 
     def _cost(self, measure: CostMeasure, name: Name) -> float:
         if isinstance(name, Place):
@@ -278,7 +290,7 @@ class EarleyParser:
             )
         return self._bodies[name]
 
-    def _exit(self, column: _Column, name: Name, measure: CostMeasure) -> _Exit:
+    def _exit(self, column: _Column, name: Name, measure: CostMeasure) -> Exit:
         if found := column.exits.get((name, measure)):
             return found
         pending, budget = [(column, name)], _budget()
@@ -300,13 +312,13 @@ class EarleyParser:
         if (name, measure) in column.exits:
             return []
         missing: list[tuple[_Column, Name]] = []
-        heap: list[tuple[float, int, Name, _Exit]] = []
+        heap: list[tuple[float, int, Name, Exit]] = []
         inside: dict[Name, list[tuple[Name, State]]] = {name: []}  # by rule: a symbol in it, and the rest
         reached, order, price = [name], count(), self._cost_searches[measure].cost
 
-        def offer(symbol: Name, rest: State, then: _Exit) -> None:
+        def offer(symbol: Name, rest: State, then: Exit) -> None:
             cost = price(rest) + then.cost
-            way = then if rest.nullable else _Exit(cost, rest, then)  # or a right recursion would pile up
+            way = then if rest.nullable else Exit(cost, rest, then, then.depth + 1)
             heapq.heappush(heap, (cost, next(order), symbol, way))
 
         for symbol in reached:
@@ -322,7 +334,7 @@ class EarleyParser:
                     inside.setdefault(rule, []).append((symbol, rest))
         if missing:
             return missing
-        settled: dict[Name, _Exit] = {}
+        settled: dict[Name, Exit] = {}
         while heap:
             _, _, rule, way = heapq.heappop(heap)
             if rule not in settled:
