@@ -4,7 +4,8 @@ The bits hold the state, the counts, and which members are used. Members for whi
 only counted, and the guard keeps them from repeating.
 
 Bits pass only into a right recursion, which costs more with each level. So members that change no bit, of
-which there may be any number, stand in a loop.
+which there may be any number, stand in a loop. Undeclared keys that only count towards a high limit come
+in blocks.
 """
 
 import math
@@ -16,6 +17,8 @@ from .._errors import GrammarError
 from .._ir.shuffle_plan import ShufflePlan
 
 _BITS = 64
+_BLOCK_BITS = 5
+_BLOCK = 2**_BLOCK_BITS  # members
 # llguidance replaces a rule that is one reference without a condition by its target, and loses the change.
 _ALWAYS = "ge(_, 0)"
 
@@ -107,6 +110,7 @@ class ShuffleWriter:
         filler_fits = self._by_state(lambda state: plan.has_filler(state) and self._can_end(state, 1, 1))
 
         looping = plan.filler and plan.most == math.inf and layout.counted.at_least(plan.least)
+        in_blocks = plan.filler and 4 * _BLOCK <= plan.most < math.inf
         optional_loops = layout.is_open and optional_fits == filler_fits and looping
 
         options = self._loose("r", layout.required, members[: len(plan.required)], [], True)
@@ -117,7 +121,7 @@ class ShuffleWriter:
             changes = self._moving(source, target) + (both if counts else [])
             condition = _all([self._in(source, source), self._can_end(target, counts, counts)])
             options.append((f"{member} {self._then(changes)}", condition))
-        if counted_filler := _all([filler_fits, _not(looping)]):
+        if counted_filler := _all([filler_fits, _not(looping), not in_blocks]):
             options.append((f"{members[-1]} {self._then(both)}", counted_filler))
 
         def can_step(state: int) -> Condition:
@@ -127,19 +131,44 @@ class ShuffleWriter:
         optional_left = _all([_not(layout.optional.is_used_up()), optional_fits])
         changing = _any([_not(complete), optional_left, counted_filler, self._by_state(can_step)])
         whole = _all([complete, self._by_state(plan.ends.__contains__), layout.counted.at_least(plan.least)])
-        if loop := _all([filler_fits, looping]):
-            looped = [*(optional if optional_loops else ()), members[-1]]
-            self._lines.append(f"{symbol}_same: {' | '.join(looped)}")
-            self._lines.append(f"{symbol}_loop: {symbol}_same | {symbol}_loop {separator} {symbol}_same")
+        if run := _all([filler_fits, in_blocks or looping]):
+            if in_blocks:
+                self._blocks(members[-1], separator, filler_fits)
+            else:
+                self._loop([*(optional if optional_loops else ()), members[-1]], separator)
             if others := any(when for _, when in options):
                 self._rule(f"{symbol}_other", options)
             other = f"{separator} {symbol}_other::_", others and changing
             self._rule(f"{symbol}_past", [other, (closing, whole)])
-            options = [(f"{symbol}_other::_", others), (f"{symbol}_loop {symbol}_past::_", loop)]
+            options = [(f"{symbol}_other::_", others), (f"{symbol}_run::_", run)]
         self._rule(f"{symbol}_member", options)
-        more = _any([changing, loop])
+        more = _any([changing, run])
         self._rule(f"{symbol}_after", [(f"{separator} {symbol}_member::_", more), (closing, whole)])
         return [f"{symbol}: {symbol}_member::0x0", *self._lines]
+
+    def _loop(self, members: list[str], separator: str) -> None:
+        """A run of these members, up to another or the closing."""
+        symbol = self._symbol
+        self._lines.append(f"{symbol}_same: {' | '.join(members)}")
+        self._lines.append(f"{symbol}_loop: {symbol}_same | {symbol}_loop {separator} {symbol}_same")
+        self._rule(f"{symbol}_run", [(f"{symbol}_loop {symbol}_past::_", True)])
+
+    def _blocks(self, filler: str, separator: str, fits: Condition) -> None:
+        """The same for a filler that is counted: whole blocks, and then less than a block."""
+        symbol, (start, width) = self._symbol, self._layout.counted
+        (one,), (many,) = (
+            _Field(start, width).raised(),
+            _Field(start + _BLOCK_BITS, width - _BLOCK_BITS).raised(),
+        )
+        block = f" {separator} ".join([filler] * _BLOCK)
+        block_fits = _all([fits, self._by_state(lambda state: self._can_end(state, _BLOCK, _BLOCK))])
+        self._lines.append(f"{symbol}_block: {block}")
+        first = f"{filler} {symbol}_n1::{one}", fits
+        self._rule(f"{symbol}_run", [(f"{symbol}_block {symbol}_n0::{many}", block_fits), first])
+        for count in range(_BLOCK):
+            more = f"{filler} {symbol}_n{count + 1}::{one}" if count else f"{symbol}_run::_"
+            going_on = f"{separator} {more}", count + 1 < _BLOCK and fits
+            self._rule(f"{symbol}_n{count}", [going_on, (f"{symbol}_past::_", True)])
 
     def _loose(
         self, letter: str, group: _Group, members: list[str], changes: list[str], fits: Condition
