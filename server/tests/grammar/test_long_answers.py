@@ -2,18 +2,17 @@
 
 import json
 import random
-from itertools import product
+from itertools import cycle, islice, product
 
 import pytest
 from grammar_helpers import BYTES, accepts, allowed, build, texts
-from llguidance import LLParserLimits
 
-from text_generation_server.grammar import Vocabulary
+from text_generation_server.grammar import Matcher, Vocabulary
 from text_generation_server.grammar._ebnf import lowering
 from text_generation_server.grammar._engines import llguidance
 from text_generation_server.grammar._runtime import begun_strings, uniqueness_guard
 from text_generation_server.grammar._runtime.text_index import TextIndex
-from text_generation_server.grammar.internal import allowed_tokens
+from text_generation_server.grammar.internal import Closer, allowed_tokens
 
 WORDS = ["".join(letters) for length in (1, 2, 3) for letters in product("abc", repeat=length)]
 SPELT = Vocabulary(
@@ -99,7 +98,7 @@ def test_the_guard_tries_no_more_tokens_late_than_early(item, monkeypatch):
     ids=["optional", "mutual", "inner", "keys"],
 )
 def test_right_recursion_leaves_the_engine_few_items(kind, value, text, monkeypatch):
-    monkeypatch.setattr(llguidance, "_LIMITS", LLParserLimits(step_max_items=300, verbose_errors=False))
+    monkeypatch.setattr(llguidance, "_LIMITS", llguidance._LIMITS._replace(items=300, retries=()))
     matcher = build(kind, value, Vocabulary(BYTES.token_bytes[:257], eos_token_ids=[256])).matcher()
     assert matcher.accept_tokens(text.encode())
     assert len(allowed_tokens(matcher)) > 1
@@ -117,3 +116,32 @@ def test_turning_a_recursion_round_keeps_the_language(seed, monkeypatch):
     monkeypatch.setattr(lowering, "left_recursive", lambda ir: ir)
     plain = build("ebnf", rules + "\n")
     assert all(accepts(turned, text) == accepts(plain, text) for text in texts("xy", 6))
+
+
+@pytest.mark.parametrize("opening", [b"[", b'{"a": ['])
+def test_closing_a_deep_text_checks_only_its_inner_part(opening, monkeypatch):
+    matcher, budget = build("json", {}).matcher(), 300 * (len(opening) + 1)
+    closer, text, checked, validate = Closer(matcher, budget), b"", [], Matcher.validate_tokens
+    monkeypatch.setattr(
+        Matcher, "validate_tokens", lambda *given: checked.append(given[1]) or validate(*given)
+    )
+    for token in islice(cycle(opening), budget):
+        if token not in allowed(matcher) or not closer.fits(token):
+            token = closer.way_out()
+        closer.advance(token)
+        assert matcher.accept_tokens([token])
+        text += BYTES.token_bytes[token] * (not matcher.is_terminated())
+    assert json.loads(text) and text.startswith(opening * 260)
+    assert len(checked) > 50 and sum(len(tokens) > 80 for tokens in checked) <= 2  # one for each measure
+
+
+@pytest.mark.parametrize("most", [128, 161])
+def test_undeclared_keys_are_counted_exactly_in_blocks(most):
+    grammar = build(
+        "json", {"properties": {"a": {}, "b": {}}, "required": ["b"], "maxProperties": most}, key_order="any"
+    )
+    rng = random.Random(most)
+    for count in (31, 32, 33, 64, most - 1, most, most + 1):
+        keys = ["a", "b", *(f"k{n}" for n in range(count - 2))]
+        for order in (keys, rng.sample(keys, count)):
+            assert accepts(grammar, json.dumps(dict.fromkeys(order, 1))) == (count <= most)
