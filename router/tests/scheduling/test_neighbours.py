@@ -164,6 +164,17 @@ def test_a_lone_requests_steps_do_not_depend_on_time():
     assert servers[0].steps == servers[1].steps and servers[0].steps[0] == [(3, 512)]
 
 
+@pytest.mark.parametrize("limits", [{}, {"seats": 3}, {"blocks": 60}, {"slots": 8}, {"window_blocks": 30}])
+def test_the_shortcut_for_decoding_changes_no_step(limits):
+    short, long = Server(QUANTIZED, **limits), Server(QUANTIZED, **limits)
+    long.scheduler._decode_all = list
+    for server in short, long:
+        for prompt, copies in (8, 1), (20, 1), (300, 1), (8, 12):
+            server.tokens(server.ask(prompt, 40, copies, draft=[0] * 3)[0], 5)
+        server.run(lambda server=server: not server.live)
+    assert list(map(set, short.steps)) == list(map(set, long.steps))
+
+
 def test_choices_take_turns():
     server = Server(QUANTIZED)
     server.tokens((choices := server.ask(8, 100, copies=64))[-1], 1)

@@ -3,15 +3,16 @@
 It is told how long each step took, and reads no clock. While no other request is decoding, it limits nothing.
 """
 
-from collections import deque
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from text_generation_router.scheduling.sequence import SequenceState, Slice
 
 _ADDED_STEPS = 5  # what one request may add to a step, in usual steps of the rest
-# A request may always have these rows, as the kernels waste time on fewer. No usual step has a longer slice.
+# A request's first slice may always have these rows, as the kernels waste time on fewer.
+# No usual step has a longer slice.
 _LEAST_ROWS = 16
 _HEAVY_STEPS = 3  # a step that takes so many usual ones shows what rows cost
 _SAMPLES = 3  # of usual steps of one size
@@ -40,7 +41,10 @@ class _UsualSteps:
 
 
 class Pacer:
-    """For each step: `begin`, then `grant` and `count` for each slice, then `record`."""
+    """For each step: `begin`, then `grant` and `count` for each slice, then `record`.
+
+    `begin_usual` stands for the first three where `may_limit` is false.
+    """
 
     def __init__(self) -> None:
         # The groups that got fewer rows than they wanted, each with the first sequence that did.
@@ -48,15 +52,35 @@ class Pacer:
         # Whether this step leaves those out, and all prompts, to find how long a usual one takes.
         self.probing = False
         self._prices = _Prices(row=3600, work=3600)  # until the first step
-        self._usual: dict[int, _UsualSteps] = {}  # by the bits of their rows
+        self._usual = defaultdict[int, _UsualSteps](_UsualSteps)  # by the bits of their rows
         self._steps = 0
         self._probed_at = -_PROBE_APART
         # All that follows is of the current step.
         self._decoding: dict[int, int] = {}  # rows, by group
         self._all_decoding = 0
         self._spent: dict[int, tuple[int, float]] = {}  # rows and work, by group
+        self._total: tuple[int, float] = 0, 0  # of those
         self._usual_seconds: dict[int, float] = {}  # by rows, as far as they were needed
         self._usual_rows: int | None = 0  # None once the step is no usual one
+
+    def may_limit(self, ready: Sequence[SequenceState], most_wanted: int) -> bool:
+        """Not if all decode a few rows, and are either all of one request or each of its own."""
+        groups = {each.group for each in ready}
+        return (
+            bool(self.held_back)
+            or most_wanted > _LEAST_ROWS
+            or 1 < len(groups) < len(ready)
+            or any(each.computed < each.prompt_length for each in ready)
+        )
+
+    def begin_usual(self, slices: Iterable[Slice]) -> None:
+        rows = drafted = 0
+        work = 0.0
+        for each in slices:
+            rows, drafted = rows + len(each.tokens), drafted + each.drafted
+            work += _work(each.start, len(each.tokens), 1 + each.drafted)
+        self._total, self._usual_seconds, self._usual_rows = (rows, work), {}, rows - drafted
+        self.probing = False
 
     def begin(self, ready: Iterable[SequenceState]) -> None:
         decoding = self._decoding = {}
@@ -65,7 +89,7 @@ class Pacer:
                 rows = min(sequence.pending, _LEAST_ROWS)
                 decoding[sequence.group] = decoding.get(sequence.group, 0) + rows
         self._all_decoding = sum(decoding.values())
-        self._spent, self._usual_seconds, self._usual_rows = {}, {}, 0
+        self._spent, self._total, self._usual_seconds, self._usual_rows = {}, (0, 0), {}, 0
         self.probing = bool(self.held_back) and self._probe_is_due()
         if self.probing:
             self._probed_at = self._steps
@@ -87,9 +111,8 @@ class Pacer:
         if rest not in self._usual_seconds:
             self._usual_seconds[rest] = self._usual_step(rest)
         seconds, start = _ADDED_STEPS * self._usual_seconds[rest], sequence.computed
-        each = _work(start, 1, sequence.decoding or sequence.score_until > 0) - (
-            reading := _work(start, 0, 0)
-        )
+        reading = _work(start, 0, 0)
+        each = _work(start, 1, sequence.decoding or sequence.score_until > 0) - reading
         fitting = min(
             seconds / self._prices.row - rows, (seconds / self._prices.work - work - reading) / each
         )
@@ -100,22 +123,24 @@ class Pacer:
     def count(self, sequence: SequenceState, taken: Slice) -> None:
         length, logits = len(taken.tokens), len(taken.scored) + taken.choose + taken.drafted
         rows, work = self._spent.get(sequence.group, (0, 0))
-        self._spent[sequence.group] = rows + length, work + _work(taken.start, length, logits)
+        added = _work(taken.start, length, logits)
+        self._spent[sequence.group] = rows + length, work + added
+        self._total = self._total[0] + length, self._total[1] + added
         if taken.start < sequence.prompt_length or length > _LEAST_ROWS:
             self._usual_rows = None
         elif self._usual_rows is not None:
             self._usual_rows += length - taken.drafted
 
     def record(self, seconds: float) -> None:
-        if not self._spent or seconds <= 0:
+        rows, work = self._total
+        if not rows or seconds <= 0:
             return
         self._steps += 1
         limited = bool(self.held_back) and not self.probing
         if self._usual_rows and not limited:
-            usual = self._usual.setdefault(self._usual_rows.bit_length(), _UsualSteps())
+            usual = self._usual[self._usual_rows.bit_length()]
             usual.samples.append((self._usual_rows, seconds))
             usual.latest = self._steps
-        rows, work = map(sum, zip(*self._spent.values(), strict=True))
         prices = _Prices(seconds / rows, seconds / work)
         # A light step's time is mostly what any step takes, so it counts only if it shows rows to be cheaper.
         heavy = limited or seconds > _HEAVY_STEPS * min(self._usual_seconds.values(), default=seconds)

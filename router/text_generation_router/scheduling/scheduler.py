@@ -105,11 +105,29 @@ class Scheduler:
         if self.windows or self.states:
             self._begin_step()
         for sequence in self.running:
-            if sequence in shares.running and not sequence.awaited:
+            lacks_room = sequence.window or len(sequence.tokens) > len(sequence.table.blocks) * size
+            if lacks_room and sequence in shares.running and not sequence.awaited:
                 self._make_room(sequence)
-        if shares.contested:
+        if shares.contested and shares.any_waiting:
             self._make_way()
+        slices = self._decode_all() or self._share_out()
+        shares.end_step()
+        return slices
 
+    def _decode_all(self) -> list[Slice]:
+        """A shortcut for most steps, which admit nobody and give all what they want. Otherwise empty."""
+        if self._may_admit():
+            return []
+        ready = [each for each in self._shares.running if not each.awaited]
+        wanted = [len(each.tokens) - each.computed + len(each.draft) for each in ready]
+        if not ready or sum(wanted) > self._step_tokens or self.pacer.may_limit(ready, max(wanted)):
+            return []
+        slices = list(map(self._take, ready, wanted, reversed(range(len(ready)))))
+        self.pacer.begin_usual(slices)
+        return slices
+
+    def _share_out(self) -> list[Slice]:
+        shares, size = self._shares, self.cache.block_tokens
         ready = deque(shares.in_turn())
         self.pacer.begin(ready)
         behind = [each for each in ready if each.pending >= size]
@@ -119,7 +137,6 @@ class Scheduler:
                 self._admit(step, before=ready[0])
             self._serve(step, ready.popleft())
         self._admit(step)
-        shares.end_step()
         return step.slices
 
     def _begin_step(self) -> None:
@@ -158,9 +175,9 @@ class Scheduler:
     def _make_way(self) -> None:
         """For the next sequence to be admitted, at the cost of those who hold far more than its owner."""
         sequence = next(self._next_up(), None)
-        while sequence and not self._fits(sequence, found := self._prefix(sequence)[1]):
-            victim = self._shares.victim_for(sequence, self._weight(sequence))
-            if not victim or self._awaits_prefix(sequence, len(found), self._shares.running):
+        while sequence and (victim := self._shares.victim_for(sequence, self._weight(sequence))):
+            _, found = self._prefix(sequence)
+            if self._fits(sequence, found) or self._awaits_prefix(sequence, len(found), self._shares.running):
                 return
             self._preempt(victim)
 
@@ -172,9 +189,12 @@ class Scheduler:
             return max(weight, blocks * windows.blocks_for(tokens) // windows.pool.allocator.blocks)
         return weight
 
+    def _may_admit(self) -> bool:
+        return self._shares.any_waiting and len(self._shares.running) < self._most_running
+
     def _admit(self, step: _Step, before: SequenceState | None = None) -> None:
         """As many as there is room for, or only those whose turn comes `before` that sequence's."""
-        while step.admitting and self._spare_rows(step) > 0:
+        while step.admitting and self._may_admit() and self._spare_rows(step) > 0:
             for sequence in islice(self._next_up(), _COMPARED):
                 if before and self._shares.turn(sequence) >= self._shares.turn(before):
                     return
@@ -282,8 +302,6 @@ class Scheduler:
         sequence.last_step = self._steps
         self.pacer.count(sequence, taken)
         self._shares.count(sequence, len(taken.tokens))
-        if taken.new_blocks:
-            self._shares.weigh(sequence, self._weight(sequence))
 
     def _take(self, sequence: SequenceState, budget: int, later: int) -> Slice:
         start, kept, known, table = sequence.computed, sequence.announced, sequence.tokens, sequence.table
@@ -299,7 +317,9 @@ class Scheduler:
             spare = self.cache.available > len(self._shares.running) + self.cache.blocks_for(len(draft))
             if not (spare and self.cache.grow(table, end + len(draft))):
                 del draft[len(table.blocks) * self.cache.block_tokens - end :]
-        sequence.announced = len(table.blocks)
+        if len(table.blocks) > kept:
+            sequence.announced = len(table.blocks)
+            self._shares.weigh(sequence, self._weight(sequence))
         return Slice(
             id=sequence.id,
             start=start,

@@ -56,6 +56,10 @@ class Shares:
         """Whether there is more than one owner."""
         return len(self._shares) > 3
 
+    @property
+    def any_waiting(self) -> bool:
+        return bool(self._all.queued)
+
     def add(self, sequence: SequenceState) -> None:
         everyone, caller, salt = self._path(sequence.owner)
         everyone.queued[caller] = caller.queued[salt] = None
@@ -109,6 +113,8 @@ class Shares:
         self._rows[sequence.owner] = self._rows.get(sequence.owner, 0) + rows
 
     def end_step(self) -> None:
+        if not (self._recent_rows or self._rows):
+            return
         recent = {key: rows // 2 for key, rows in self._recent_rows.items() if rows > 1}
         for owner, rows in self._rows.items():
             for key in owner, owner[:1]:
