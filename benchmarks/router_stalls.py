@@ -11,7 +11,7 @@ import json
 import time
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 import uvloop
 from huggingface_hub import hf_hub_download
@@ -52,6 +52,7 @@ def generate(**parameters: Any) -> Case:
 TOOLS = [{"name": f"f{i}", "input_schema": properties(100)} for i in range(1024)]
 STOPS = ["a" * 1023 + "b", *(f"a{i}".ljust(1024, "b") for i in range(63))]
 FEW = {"max_output_tokens": 4}
+ECHO = {"echo": True, "logprobs": 64, "max_tokens": 1}
 TOP = {"logprobs": True, "top_logprobs": 64}
 CASES: dict[str, Callable[[], Case]] = {
     "small": chat,
@@ -80,8 +81,9 @@ CASES: dict[str, Callable[[], Case]] = {
     "logprobs-n128": lambda: chat(n=128, max_tokens=30, **TOP),
     "logprobs-n128-stream": lambda: chat(n=128, max_tokens=10, stream=True, **TOP),
     "responses-logprobs": lambda: (RESPONSES, {"input": "a", "max_output_tokens": 500, "top_logprobs": 20}),
-    "details": lambda: generate(best_of=128, do_sample=True, decoder_input_details=True, top_n_tokens=64),
-    "echo": lambda: (TEXT, {"prompt": [500] * 2000, "echo": True, "logprobs": 64, "max_tokens": 1}),
+    "details": lambda: generate(best_of=32, do_sample=True, decoder_input_details=True, top_n_tokens=64),
+    "echo": lambda: (TEXT, {"prompt": [500] * 2000} | ECHO),
+    "echo-stream": lambda: (TEXT, {"prompt": [500] * 2000, "stream": True} | ECHO),
 }
 
 
@@ -152,7 +154,7 @@ async def measure(names: list[str]) -> None:
     unused: Any = None
     blanks = dict.fromkeys(("private_folder", "log_level", "json_logs", "listener", "model_sha"), unused)
     settings = RouterSettings(model_id=MODEL, max_batch_prefill_tokens=4096, compute_type=None, **blanks)
-    with patch.object(serve, "ShardClient", SleepingShard):
+    with patch.multiple(serve, ShardClient=SleepingShard, follow_shards=DEFAULT):
         context = await serve._connect(settings, None)
     app = create_app(context)
     engine = asyncio.create_task(context.engine.run(unused, unused))

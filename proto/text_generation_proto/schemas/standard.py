@@ -10,7 +10,7 @@ from text_generation_proto.json_writer import dumps
 from .references import Subschemas
 from .type_names import JSON_TYPES, Schema, TypeNames
 
-_MAX_TEXT = 2**22  # characters of a schema in a string, which is parsed with the GIL
+_MAX_TEXT = 2**22  # characters of a schema in a string
 _COMBINING = ("allOf", "anyOf", "oneOf")
 # Beside null, what exporters write for a keyword that is not set. PHP and Lua have one empty collection.
 _EMPTY: dict[str, tuple[Any, ...]] = {
@@ -56,8 +56,10 @@ def standard_schema(schema: Any, names: TypeNames | None = None, of_tool: bool =
 
 def _as_text(text: str, names: TypeNames) -> str:
     with suppress(ValueError, RecursionError):
-        if len(text) <= _MAX_TEXT and (mended := standard_schema(given := json.loads(text), names)) != given:
-            return dumps(mended)
+        if len(text) <= _MAX_TEXT:
+            given = json.loads(text, object_hook=lambda each: each)  # in which other threads get their turn
+            if (mended := standard_schema(given, names)) != given:
+                return dumps(mended)
     return text
 
 

@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
-from pydantic_core import from_json
 
 from text_generation_proto.formats.toolset import CUSTOM_INPUT
 from text_generation_router.api.openai.common import OpenaiOptions
@@ -30,7 +29,7 @@ from text_generation_router.frontend.tools import ToolOptions
 from text_generation_router.http.json_body import load_json
 from text_generation_router.images.image import ImageSource
 
-_MAX_ARGUMENT_VALUES = 2**19  # in the text of one past call
+_MAX_VALUES = 2**19  # in the text of a schema, or of one past call
 
 
 class ImageUrl(StrictModel):
@@ -145,8 +144,8 @@ def _hint(body: ChatBody, spec: OutputSpec) -> Hint:
     with_tools = bool(spec.tools)
     if (schema := spec.schema) is not None:
         if isinstance(schema, str):
-            with suppress(ValueError):
-                schema = from_json(schema)
+            with suppress(RequestError):
+                schema = load_json(schema.encode(), _MAX_VALUES)
         given = body.grammar or body.response_format or {}
         holder = given.get("json_schema") or (
             given.get("value") if given.get("type") == "json_schema" else None
@@ -200,5 +199,5 @@ def _arguments(given: str | dict[str, Any] | None) -> Any:
     """Templates want an object. Text that holds none, as that of a call that was cut off, stays text."""
     if isinstance(given, str):
         with suppress(RequestError):
-            given = load_json(given.encode(), _MAX_ARGUMENT_VALUES)
+            given = load_json(given.encode(), _MAX_VALUES)
     return given or {}
