@@ -100,7 +100,7 @@ class SleepingShard:
         tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
         with open(hf_hub_download(MODEL, "tokenizer_config.json")) as file:
             template = json.load(file)["chat_template"]
-        self._a = tokenizer.token_to_id("a")
+        (self._a,) = tokenizer.encode("a").ids
         described = pb.Tokenizer(
             json=tokenizer.to_str(),
             token_bytes=[tokenizer.decode([i], False).encode() for i in range(tokenizer.get_vocab_size())],

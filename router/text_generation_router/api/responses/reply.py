@@ -41,7 +41,7 @@ class ResponseWriter(ReplyWriter):
         self._logprobs: dict[int, list[Token]] = {}  # by block, the tokens whose logprobs it lists
         self._reported = 0  # the tokens whose logprobs have been looked at
         self._packs_thoughts = "reasoning.encrypted_content" in (request.body.include or ())
-        self._response = _new_response(request, context) | {"store": keep is not None}
+        self._response: dict[str, Any] = _new_response(request, context) | {"store": keep is not None}
 
     def start(self) -> list[Event]:
         return [self._event(name, response=self._response) for name in ("created", "in_progress")]
