@@ -20,6 +20,7 @@ from .uniqueness_guard import UniquenessGuard, Untried
 # Each token adds to what a request may spend; its first ending, which has no other to build on, needs most.
 _MAX_WORK, _WORK_PER_TOKEN = 600_000, 30_000
 _MOST_PARTS_IN_A_TOKEN = 16  # beyond this, a distance rules an ending out without spelling it
+_MANY_TERMINALS = 32
 _SLACK = 4  # tokens; a part that is split badly, or inside a character, takes a few more than its price
 
 
@@ -37,7 +38,7 @@ class Closer:
         self._left = budget
         self._work = WorkBudget(_MAX_WORK, "no ending was found")
         self._position: Position | None = self._parser.start  # None once the parser has given up
-        self._distance: float | None = None  # from there to the end, if known
+        self._distance: float | None = None  # tokens that suffice from there, if known
         self._plan: list[int] | None = None  # an ending that the matcher has checked
         self._tried: dict[int, tuple[Position | None, float | None, list[int] | None]] = {}
 
@@ -127,6 +128,13 @@ class Closer:
             return None, math.inf
         try:
             position = self._parser.feed(self._position, self._tokens.text[token])
+            if (
+                len(position.terminals) > _MANY_TERMINALS
+            ):  # as at the start of a key. One may show there's room
+                distance = self._parser.distance(Position(position.terminals[:1], position.unfinished))
+                if self._with_margin(distance) < self._left:
+                    return position, distance
+                return position, self._parser.distance(position)
             known = self._distance if position is self._position else None
             return position, self._parser.distance(position) if known is None else known
         except GrammarError:
