@@ -92,7 +92,7 @@ class _EarleyCursor:
 
     def fill(self, row: Bitmask) -> None:
         try:
-            address = addressof(c_char.from_buffer(row))
+            address = addressof(c_char.from_buffer(row.data))
             self._run(LLMatcher.unsafe_compute_mask_ptr, address, row.nbytes, masking=True)
         except GrammarError:
             row.fill(0)  # a failed parser writes a mask that allows EOS

@@ -220,7 +220,8 @@ class UniquenessGuard:
 
     def _note_keys(self, scan: JsonScanner, data: bytes) -> None:
         """Only the last keys of the innermost objects can be from `data`, the last token's text."""
-        frame, odd = scan.frame, []
+        frame = scan.frame
+        odd: list[int] = []
         for _ in range(1 + data.count(b"{") + data.count(b"[")):
             if frame and frame.is_object:
                 log = frame.seen.log
