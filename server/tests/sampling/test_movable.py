@@ -249,6 +249,6 @@ def test_a_long_collection_takes_the_parsers_from_the_cache(guides, monkeypatch)
     grammar = kept.paced()
     gc.collect()
     assert kept.paced() is grammar
-    monkeypatch.setattr(compiled, "_LONGEST_COLLECTION", -1)
+    monkeypatch.setattr(compiled, "_LONGEST_COLLECTION", 0)
     gc.collect()
     assert kept.paced() is not grammar

@@ -23,7 +23,7 @@ _MOST_BUILD_SECONDS = 0.25
 _MOST_DEMANDED = 8000  # characters that may be forced at once; listing each takes a microsecond
 
 _LEAST_BYTES = 128 * 2**10  # charged for a grammar, which bounds their number, and so the collector's work
-_LONGEST_COLLECTION = 0.015  # seconds
+_LONGEST_COLLECTION = 0.01  # seconds
 
 
 def pack_grammar(spec: EngineSpec, costs: EndingCosts, build_seconds: float) -> bytes:
@@ -104,7 +104,8 @@ _collection_began = 0.0
 def _shed_parsers(phase: str, info: dict[str, int]) -> None:
     """A full collection holds the GIL, and cached grammars' parsers are most of what it walks.
 
-    After a long one they are left to the requests that have them. A new one costs a few milliseconds.
+    After a long one, the oldest are left to the requests that have them. Were all to go at once, the next
+    collection would take even longer to free them.
     """
     global _collection_began
     if info["generation"] < 2:
@@ -113,7 +114,8 @@ def _shed_parsers(phase: str, info: dict[str, int]) -> None:
         _collection_began = thread_time()
         return
     excuse(seconds := thread_time() - _collection_began)
-    while _used and seconds > _LONGEST_COLLECTION:
+    kept = len(_used) * _LONGEST_COLLECTION / max(seconds, 1e-9)
+    while len(_used) > kept:
         if paced := _used.popleft()():
             paced._grammar = None
 
