@@ -127,7 +127,7 @@ def test_a_guide_says_the_same_wherever_it_moves(guides, patient, asked, seed):
     wanted = trace(guide_for(asked, WORDS, budget), seed, budget)
     assert trace(stays := build(guides, asked, budget), seed, budget) == wanted
     assert stays._record._host is None
-    for moves_at in random.Random(seed).sample(range(len(wanted) - 9), 2):
+    for moves_at in random.Random(seed).sample(range(len(wanted) - 9), 3 if seed else 1):
         guide, calls = build(guides, asked, budget), count()
 
         def between(guide):
@@ -138,6 +138,7 @@ def test_a_guide_says_the_same_wherever_it_moves(guides, patient, asked, seed):
         assert guide._record._host
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asked", REQUESTS[::4], ids=["answer", "calls"])
 def test_a_call_that_is_cut_short_anywhere_spoils_nothing(guides, patient, monkeypatch, asked):
     wanted = trace(guide_for(asked, WORDS, 60), 0, 60)
@@ -160,7 +161,8 @@ def test_the_lower_limits_of_rank_0_never_show(guides, patient, monkeypatch):
     assert all(guide._record._host for guide in both)
 
 
-def test_an_ambiguous_grammar_takes_its_requests_other_choices_along(guides):
+def test_an_ambiguous_grammar_takes_its_requests_other_choices_along(guides, monkeypatch):
+    monkeypatch.setattr(movable, "_SAVED", 0.03)
     asked = request_for(grammar={"type": "ebnf", "value": 'root ::= root root | "a" | "(" root ")"'})
     slow, sibling, stranger = (build(guides, asked, 5000, group) for group in (2**40, 2**40, None))
     for _ in range(5000):

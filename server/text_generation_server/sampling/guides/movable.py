@@ -221,7 +221,7 @@ class MovableGuide(Guide):
         return Guide()
 
     def fits(self, token: int) -> bool:
-        return bool(self._call(Call.fits, (token,), token))
+        return not self.steers or bool(self._call(Call.fits, (token,), token))
 
     def way_out(self) -> int | None:
         return self._call(Call.way_out, ())  # type: ignore[no-any-return]
@@ -248,7 +248,7 @@ class MovableGuide(Guide):
             if row:
                 arguments[-1][:] = np.frombuffer(row, np.int32)
         if record:
-            record.log.extend((call, len(tokens), *tokens))
+            record.log.fromlist([call, len(tokens), *tokens])
         return result
 
     def _peek(self, method: str) -> bool:
