@@ -137,10 +137,9 @@ def run_child(kind: type[S], main: Callable[[S, Callable[[], None]], None]) -> N
         _answer(TRANSIENT * error.transient + str(error))
     except Exception as error:
         logging.getLogger(__name__).exception("Unexpected failure")
-        # Those three may be the machine's state, or torch's word for a lost rank.
-        if isinstance(settings, ShardSettings) and not isinstance(
-            error, RuntimeError | OSError | MemoryError
-        ):
+        # These may be the machine's state, or torch's word for a lost rank.
+        transient = isinstance(error, RuntimeError | OSError | MemoryError)
+        if isinstance(settings, ShardSettings) and not transient:
             _answer(f"shard {settings.rank} failed with {type(error).__name__}: {error}")
     os._exit(status)  # threads that wait in native code would hold up a normal exit
 

@@ -30,9 +30,8 @@ def end_with_torchrun() -> None:
 
 def stop_torchrun() -> None:
     """No exit status makes it give up, bar 0, which it would report as a success."""
-    if RUN_ID not in os.environ or os.environ.get(RESTART_COUNT) == os.environ.get(
-        "TORCHELASTIC_MAX_RESTARTS"
-    ):
+    is_last_try = os.environ.get(RESTART_COUNT) == os.environ.get("TORCHELASTIC_MAX_RESTARTS")
+    if RUN_ID not in os.environ or is_last_try:
         return
     with suppress(OSError):
         process = os.getppid()

@@ -91,10 +91,8 @@ def _check(
             if select.select([child.answers], [], [], flags.start_timeout)[0]:
                 child.read_answer()
         except StartupError as error:
-            if not is_ours(
-                temporary
-            ):  # a cleaner took what it was checking, and the shards check it all again
-                return
+            if not is_ours(temporary):
+                return  # a cleaner took what it was checking, and the shards check it all again
             reason = str(error).replace(str(Path(temporary, "model")), flags.model_id)
             for source, folder in zip(sources, folders, strict=False):
                 reason = reason.replace(str(folder), source.name)

@@ -104,12 +104,8 @@ class Supervisor:
             self._restart(reason)
 
     def _handle_answer(self, child: Child) -> None:
-        if (
-            child in self._loading
-            and child in self._shards
-            and self._starter
-            and self._starter.has_lost_files()
-        ):
+        is_loading_shard = child in self._loading and child is not self.router
+        if is_loading_shard and self._starter and self._starter.has_lost_files():
             return self._start_again(LOST_FILES)
         try:
             line = child.read_answer()
@@ -118,7 +114,7 @@ class Supervisor:
                 raise
             if self._refused and not failure.transient:
                 raise StartupError(f"{failure} (the shards have failed to load twice in a row)") from None
-            self._refused = not failure.transient and child in self._loading
+            self._refused = is_loading_shard and not failure.transient
             return self._restart(str(failure))
         if line == READY:
             self._loading.discard(child)

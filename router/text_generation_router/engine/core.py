@@ -48,9 +48,8 @@ class EngineCore:
 
     def load(self) -> EngineLoad:
         cache, windows, states = self._scheduler.cache, self._scheduler.windows, self._scheduler.states
-        running = [
-            each for each in self._scheduler.running if each.id in self._scheduled
-        ]  # none once stopped
+        # None of them counts once it has stopped.
+        running = [each for each in self._scheduler.running if each.id in self._scheduled]
         return EngineLoad(
             waiting=len(self._generations) - len(running),
             running=len(running),

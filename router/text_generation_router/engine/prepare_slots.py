@@ -30,9 +30,8 @@ class PrepareSlots:
             return False
         callers = sum(len(key) == 1 for key in self._held)
         salts = sum(len(key) == 2 and key[0] == owner[0] for key in self._held)
-        return self._held[owner[:1]] >= self._slots // callers and self._held[owner] >= self._held[
-            owner[:1]
-        ] // (salts + 1)
+        callers_slots = self._held[owner[:1]]
+        return callers_slots >= self._slots // callers and self._held[owner] >= callers_slots // (salts + 1)
 
     @asynccontextmanager
     async def hold(self, owner: Owner) -> AsyncIterator[None]:
