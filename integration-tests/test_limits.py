@@ -109,7 +109,8 @@ def test_a_caller_that_has_every_place_keeps_out_no_other(server):
             return held.enter_context(server.http.stream("POST", COMPLETIONS, json=body))
 
         eventually(lambda: open_stream(backlog).status_code != 429)
-        for headers, fields in ({"x-api-key": "another"}, {}), ({}, {"cache_salt": "a user"}):
+        salted = (({}, {name: "a user"}) for name in ("cache_salt", "extra_key"))
+        for headers, fields in ({"x-api-key": "another"}, {}), *salted:
             newest = open_stream(body | {"stream": True})
             assert server.http.post(COMPLETIONS, json=body).status_code == 429
             assert server.http.post(COMPLETIONS, json=body | fields, headers=headers).status_code == 200

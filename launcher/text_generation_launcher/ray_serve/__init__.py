@@ -45,7 +45,8 @@ def build_app(args: Mapping[str, Any]) -> Any:
     drain_seconds = flags.graceful_termination_timeout + _STOP_SECONDS
     model = serve.deployment(
         Model,
-        max_ongoing_requests=flags.max_concurrent_requests + _SPARE_SLOTS,
+        # The router passes its limit by up to an eighth for callers below their share.
+        max_ongoing_requests=flags.max_concurrent_requests * 9 // 8 + _SPARE_SLOTS,
         max_queued_requests=_MOST_WAITING,
         graceful_shutdown_timeout_s=drain_seconds,
         logging_config={"enable_access_log": False},  # the launcher's line says more

@@ -60,6 +60,13 @@ def test_the_limit_is_passed_by_an_eighth_where_nothing_can_be_turned_out(option
         assert not door.enter(1) and not door.enter(3)
 
 
+def test_salts_leave_other_callers_a_part_of_that_eighth():
+    with Door(32) as door:
+        door.fill(1, begun=True)
+        assert sum(bool(door.enter(1, salt, begun=True)) for salt in range(1, 10)) == 2
+        assert len(door.fill(2)) == 2
+
+
 def test_a_server_that_is_full_of_equals_refuses_before_it_parses():
     with Door(4) as door:
         assert [bool(door.enter(caller)) for caller in range(5)] == [True] * 4 + [False]

@@ -1,5 +1,6 @@
 """The places of --max-concurrent-requests. When all are taken, whoever is below its share still gets in."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,8 @@ from text_generation_router.generation.state import GenerationGroup
 from text_generation_router.scheduling.sequence import Owner
 
 # Of the limit, the part by which it is passed for those below their share when nothing can be turned out.
-_OVERDRAFT = 8
+# Salts get less, or one caller's could take it all.
+_CALLERS_OVERDRAFT, _SALTS_OVERDRAFT = 1 / 8, 1 / 16
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +27,6 @@ class Place:
 class Places:
     def __init__(self, limit: int, fail: Callable[[GenerationGroup, Overloaded], None]) -> None:
         self._limit = limit
-        self._ceiling = limit + -(-limit // _OVERDRAFT)
         self._fail = fail
         self._taken = 0
         self._callers: Counter[int] = Counter()
@@ -37,7 +38,8 @@ class Places:
         """One place, before the body is parsed, so that a refusal costs next to nothing."""
         place = Place((caller, 0))
         # Only its salt can tell whether it is below its share of the caller's, so `resize` decides that.
-        if not (self._limit <= self._taken < self._ceiling and caller in self._callers and may_have_salt()):
+        over = self._taken - self._limit
+        if not (0 <= over < self._limit * _SALTS_OVERDRAFT and caller in self._callers and may_have_salt()):
             self._make_room(place.owner, 1, evict=False)
         self._places[place] = None
         self._set(place, 1)
@@ -72,7 +74,7 @@ class Places:
                 if place.count <= surplus:
                     victims.append(place)
                     missing, surplus = missing - place.count, surplus - place.count
-            if missing <= self._ceiling - self._limit:
+            if missing <= math.ceil(self._limit * (_SALTS_OVERDRAFT if rival[1:] else _CALLERS_OVERDRAFT)):
                 for place in victims if evict else ():
                     self._evict(place)
                 return

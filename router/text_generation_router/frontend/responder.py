@@ -17,6 +17,7 @@ from text_generation_proto.json_writer import JsonWriter, is_small
 from text_generation_router.errors import RequestError
 from text_generation_router.frontend.cache_scope import for_caller
 from text_generation_router.frontend.context import AppContext
+from text_generation_router.frontend.spellings import may_name
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import GenerationGroup
 from text_generation_router.throttling import in_slices, open_account
@@ -58,7 +59,9 @@ class Responder(Response):
             if body is not None:
                 caller = int.from_bytes(self.caller)
                 with (
-                    self.context.engine.places.hold(caller, lambda: b"cache_salt" in body) as self._place,
+                    self.context.engine.places.hold(
+                        caller, partial(may_name, "cache_salt", body)
+                    ) as self._place,
                     open_account(len(body), self._others_run),
                 ):
                     await self._run_until_disconnect(body)

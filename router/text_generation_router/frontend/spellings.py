@@ -248,6 +248,12 @@ class Respelling:
             raise InvalidRequest(f"`{name}` is not supported with this value; {rule.instead}", name)
 
 
+def may_name(field: str, body: bytes) -> bool:
+    """Whether an unparsed body has that field, in any spelling, or a text that looks like it."""
+    spellings = field, *(name for name, ours in _SYNONYMS.items() if field in ours)
+    return any(name.encode() in body for name in spellings)
+
+
 def _text_format(given: dict[str, Any]) -> dict[str, Any]:
     """Fireworks' `{"type": "grammar", "grammar": ...}`, Together's `regex`, and their kin."""
     name = given.get("type")
