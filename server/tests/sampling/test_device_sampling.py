@@ -1,5 +1,6 @@
 """Sampling on a device gives the CPU's tokens, mixes no devices, and waits as often as docs/cuda.md says."""
 
+import itertools
 import random
 from concurrent.futures import Future
 from unittest.mock import Mock
@@ -107,21 +108,26 @@ def test_drafts_wait_once_and_under_a_grammar_once_more_for_each_that_holds():
     assert (turn.accepted, waits) == (2, 5)
 
 
-def test_a_draft_goes_on_where_the_watermark_of_a_later_token_is_late(monkeypatch):
-    def states():
-        return [SamplingState([1], Sampling(watermark=True))]
+@pytest.mark.parametrize("late", range(4))
+def test_a_late_watermark_changes_no_later_token_of_a_draft(monkeypatch, late):
+    def turn():
+        return RequestStep(SamplingState([1], Sampling(watermark=True, temperature=2)), 0, [7] * 4)
 
     def run(jobs):
-        for job in jobs[:2]:
+        for job in jobs:
             job.run()
-        for job in jobs[2:]:
-            job.states[0].late = Future()
+            if next(numbers) == late:
+                job.states[0].late = Future()
 
-    logits = logits_for(5).index_fill(1, torch.tensor(7), 15)
-    (expected,), _ = step(states, [[7] * 4], logits)
+    logits, lookahead = logits_for(5).index_fill(1, torch.tensor(7), 15), Lookahead(CHOOSER, True)
+    lookahead.run(logits.clone(), [expected := turn()])
+    numbers = itertools.count()
     monkeypatch.setattr(CHOOSER.executor, "run", run)
-    (turn,), waits = step(states, [[7] * 4], logits)
-    assert (turn.chosen, turn.accepted, waits) == (expected.chosen, 4, 3)
+    with FakeDevice():
+        lookahead.run(Remote(logits), [actual := turn()])
+        if actual.state.late:
+            lookahead.resume([actual])
+    assert (actual.chosen, actual.accepted) == (expected.chosen, 4)
 
 
 def test_steering_waits_twice_more():

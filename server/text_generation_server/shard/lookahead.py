@@ -51,7 +51,10 @@ class Lookahead:
                 for request in requests
             ]
             rows = [request.row + request.accepted + n for request, draws in ahead for n in range(len(draws))]
-            self._chooser.run(take_rows(logits, rows), [draw for _, draws in ahead for draw in draws])
+            scores = take_rows(logits, rows)
+            if len(rows) > len(requests):  # a future's row is needed again if a draw before it is late
+                scores = scores.clone()
+            self._chooser.run(scores, [draw for _, draws in ahead for draw in draws])
             requests = []
             for request, draws in ahead:
                 if self._take(request, draws):
