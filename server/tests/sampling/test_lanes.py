@@ -2,15 +2,19 @@
 
 import os
 import threading
+import time
 from functools import partial
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from text_generation_proto.generate_pb2 import Sampling
 from text_generation_server.sampling.jobs import Job
 from text_generation_server.sampling.lanes import Lanes
 from text_generation_server.sampling.state import SamplingState
+from text_generation_server.sampling.user_warpers import HeterogeneousProcessorWrapper
+from text_generation_server.warpers.plugin import Plugin
 
 
 def niceness():
@@ -89,3 +93,49 @@ def test_a_call_that_never_returns_fails_its_request_and_is_interrupted(gate):
     began.wait()
     lanes.end_hung()
     assert stuck.late.done() and "--step-timeout" in stuck.error and stopped.wait(30)
+
+
+def test_warpers_are_closed_even_behind_a_call_that_cannot_be_interrupted(gate):
+    lanes, stuck, sibling, _ = joined(1, 1, 2, hung_seconds=0)
+    began, closed = threading.Event(), threading.Semaphore(0)
+    stuck.warpers = sibling.warpers = [Mock(close=closed.release)]
+    lanes.run([Job(lambda: (began.set(), gate.wait()), [stuck]), Job(Mock(), [sibling])])
+    began.wait()
+    lanes.leave(stuck)
+    lanes.leave(sibling)
+    lanes.end_hung()
+    assert closed.acquire(timeout=10) and closed.acquire(timeout=10)
+
+
+def test_a_call_of_several_requests_that_hangs_fails_only_the_one_at_fault(gate):
+    lanes, guilty, innocent = joined(1, 2, hung_seconds=0)
+    began = threading.Semaphore(0)
+
+    class Spinning:
+        def __init__(self, spins: bool):
+            self.spins = spins
+
+        @staticmethod
+        def call_batch(warpers, input_ids, scores):
+            if any(warper.spins for warper in warpers):
+                began.release()
+                while not gate.is_set():
+                    time.sleep(0.001)
+            return scores + 1
+
+    plugin, stage = Plugin("spinning", Spinning), HeterogeneousProcessorWrapper(Mock(), lanes)
+    guilty.warpers = [plugin.build('{"spins": true}', None)]
+    innocent.warpers = [plugin.build('{"spins": false}', None)]
+    stage([guilty, innocent], scores := torch.zeros(2, 3))
+    began.acquire()
+    lanes.end_hung()
+    while innocent.late and ended(innocent):
+        innocent.late = None
+        stage([guilty, innocent], scores)
+    assert not innocent.error and scores[1].tolist() == [1, 1, 1]
+
+    guilty.late = None
+    stage([guilty], scores[:1])
+    began.acquire()
+    lanes.end_hung()
+    assert "--step-timeout" in guilty.error

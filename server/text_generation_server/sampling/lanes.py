@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import TypeVar
 
 from text_generation_proto.priority import lower_priority
@@ -33,6 +33,7 @@ _ALONE = 0.25  # seconds for each step, while nobody else is there to be held up
 _LONGEST_TICK = 0.005  # seconds between looks at the job under way
 _MOST_THREADS = 2**16  # in effect none: a lane has one, and the router bounds the requests
 _CLOSING_SECONDS = 2
+_WATCH_SECONDS = 1  # between looks for calls that hang
 
 
 @dataclass(eq=False, slots=True)
@@ -52,6 +53,7 @@ class _Task:
     lanes: list[_Lane]
     since: float = 0
     thread: int = 0
+    interrupted: bool = False
     done: bool = False
     late: Future[None] | None = None
 
@@ -92,7 +94,7 @@ class Lanes(Executor):
             self._lanes.setdefault(state.group, _Lane()).members += 1
 
     def leave(self, state: SamplingState) -> None:
-        """Skips its jobs that have not begun, and closes its warpers after the others."""
+        """Skips its jobs that have not begun, and closes its warpers after the last."""
         state.fail("the request has ended")
         if state.guide:
             state.guide.abandon()
@@ -103,7 +105,12 @@ class Lanes(Executor):
                 del self._lanes[state.group]
             if state.warpers:
                 lane.closing = lane.closing or _Lane()
-                self._put_off(_Task(state.close, (), [lane.closing]))
+                closing = _Task(state.close, (), [lane.closing])
+                if state.late:  # which also ends under the lock
+                    state.late.add_done_callback(lambda _: self._put_off(closing))
+                    state.late = None  # or they would form a cycle
+                else:
+                    self._put_off(closing)
 
     def earn(self, seconds: float) -> None:
         """A step has taken this long, apart from its waits; 0 if it had no tokens."""
@@ -118,8 +125,6 @@ class Lanes(Executor):
         self._submit(jobs)
 
     def wait(self) -> None:
-        if not (self._queue or self._current):
-            return
         start = perf_counter()
         with self._lock:
             while self._queue or self._current:
@@ -142,28 +147,39 @@ class Lanes(Executor):
                         for state in task.states:
                             state.late = task.late
 
+    def watch(self) -> None:
+        """For a thread of its own, since there are no steps once a hung request's client has left."""
+        while True:
+            sleep(_WATCH_SECONDS)
+            self.end_hung()
+
     def end_hung(self) -> None:
         """Fails the requests of a call that doesn't return, and interrupts it unless it is in native code."""
-        if not self._behind:
-            return
         with self._lock:
-            for task in self._behind.values():
+            for task in list(self._behind.values()):
                 if task and perf_counter() - task.since > self._hung_seconds:
-                    limit = f"{self._hung_seconds:g} s (--step-timeout)"
-                    if not task.done:
-                        stack = traceback.format_stack(sys._current_frames()[task.thread], limit=8)
-                        logger.error("A warper or grammar has run for over %s:\n%s", limit, "".join(stack))
-                    for state in task.states:
-                        state.fail(f"its {'warpers' if state.warpers else 'grammar'} took over {limit}")
-                    task.since = perf_counter()
-                    task.finish()
-                    interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
-                    interrupt(ctypes.c_ulong(task.thread), ctypes.py_object(_Overdue))
+                    self._interrupt(task)
 
     def close(self) -> None:
         """Gives the warpers of those that have left some time to close."""
         with self._lock:
             self._changed.wait_for(lambda: not self._behind, _CLOSING_SECONDS)
+
+    def _interrupt(self, task: _Task) -> None:
+        limit = f"{self._hung_seconds:g} s (--step-timeout)"
+        if not task.interrupted:
+            stack = traceback.format_stack(sys._current_frames()[task.thread], limit=8)
+            logger.error("A warper or grammar has run for over %s:\n%s", limit, "".join(stack))
+        # A call of several requests is tried again for each, if it does end now.
+        if not task.done and (task.interrupted or len({state.group for state in task.states}) < 2):
+            for state in task.states:
+                state.fail(f"its {'warpers' if state.warpers else 'grammar'} took over {limit}")
+            task.finish()
+            lane, task.lanes = task.lanes[0], [_Lane()]  # its thread may never get to the other jobs
+            self._behind[task.lanes[0]] = task
+            self._start_slow(lane)
+        task.since, task.interrupted = perf_counter(), True
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(task.thread), ctypes.py_object(_Overdue))
 
     def _submit(self, jobs: Sequence[Job]) -> list[_Task]:
         if not jobs:
@@ -195,7 +211,7 @@ class Lanes(Executor):
     def _run_quickly(self) -> None:
         thread = threading.current_thread()
         with self._lock:
-            while self._quick is thread:
+            while True:
                 if not self._queue:
                     self._changed.notify_all()
                     self._queued.wait()
@@ -207,10 +223,11 @@ class Lanes(Executor):
                 else:
                     self._current = task
                     self._run(task)
-                    if self._quick is thread:
-                        self._charge(task, perf_counter() - task.since)
-                        self._current = None
-                        del task  # or an idle server would keep the last request
+                    if self._quick is not thread:
+                        break
+                    self._charge(task, perf_counter() - task.since)
+                    self._current = None
+                del task  # or an idle server would keep the last request
             self._drain(task.lanes[0])
 
     def _leave_behind(self, task: _Task) -> None:
@@ -226,8 +243,11 @@ class Lanes(Executor):
         lane = task.lanes[0]
         lane.backlog.append(task)
         if lane not in self._behind:
-            self._behind[lane] = None
-            self._slow.submit(self._catch_up, lane)
+            self._start_slow(lane)
+
+    def _start_slow(self, lane: _Lane) -> None:
+        self._behind[lane] = None
+        self._slow.submit(self._catch_up, lane)
 
     def _catch_up(self, lane: _Lane) -> None:
         with self._lock:
@@ -237,6 +257,7 @@ class Lanes(Executor):
         while lane.backlog:
             self._behind[lane] = task = lane.backlog.popleft()
             self._run(task)
+            lane = task.lanes[0]  # another, if it has hung
         del self._behind[lane]
         lane.spent = self._earned - self._share  # it has saved nothing meanwhile
         self._changed.notify_all()

@@ -103,8 +103,6 @@ class SamplingState:
         return other
 
     def close(self) -> None:
-        if self.late:
-            self.late.result()
         for warper in self.warpers:
             warper.close()
 

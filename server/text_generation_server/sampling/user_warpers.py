@@ -82,6 +82,8 @@ def _run(states: Sequence[SamplingState], scores: torch.Tensor) -> None:
     except WarperError as error:
         if len(states) == 1:
             states[0].fail(str(error))
+        elif _next(states[0]).apart and len({state.group for state in states}) > 1:
+            pass  # it was late, so the stage tries again in each request's own lane
         else:  # to find out whose fault it was
             for row, state in enumerate(states):
                 if not state.error:

@@ -175,7 +175,6 @@ class Sampler:
 
     def _resume(self, patience: float) -> dict[int, RequestStep]:
         """Goes on with the late requests whose jobs have ended."""
-        self._lanes.end_hung()
         if not self._late:
             return {}
         jobs = {number: job for number, request in self._late.items() if (job := request.state.late)}

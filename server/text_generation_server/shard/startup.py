@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import threading
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -135,6 +136,7 @@ def _sampler(
     warpers = Registry(tokenizer, settings.warper, settings.enable_warpers, settings.default_warper)
     suppressed = suppressed_tokens(config.folder, vocabulary.size)
     lanes = Lanes(settings.step_timeout)
+    threading.Thread(target=lanes.watch, name="hung jobs", daemon=True).start()
     chooser = HeterogeneousNextTokenChooser(
         ops, vocabulary, settings.watermark_gamma, settings.watermark_delta, suppressed, lanes
     )

@@ -159,7 +159,8 @@ class HeterogeneousGrammarLogitProcessor:
             if state.guide or too_early(state):
                 bitmask, start = np.empty_like(self._all_but_eos), time.perf_counter()
                 state.bitmask = bitmask if self._fill(state, bitmask) else None
-                self.masks, self.seconds = self.masks + 1, self.seconds + time.perf_counter() - start
+                seconds = time.perf_counter() - start  # first, as another thread may take over during a call
+                self.masks, self.seconds = self.masks + 1, self.seconds + seconds
             state.masked = True  # last, as the step looks at this while the job runs
         return state.bitmask
 
