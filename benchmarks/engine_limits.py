@@ -65,7 +65,9 @@ class Walker:
         for chance, length in WALKS:
             self._wander(grammar.matcher(), chance, length, keys, rng)
 
-    def _wander(self, matcher: Matcher, chance: float, length: int, keys: list, rng: random.Random) -> None:
+    def _wander(
+        self, matcher: Matcher, chance: float, length: int, keys: list[str], rng: random.Random
+    ) -> None:
         for _ in range(length):
             self._fill(matcher)
             liked = self._onward if rng.random() < chance else rng.choice([self._bytes, *[self._staying] * 3])
@@ -138,7 +140,8 @@ def main() -> None:
     parser.add_argument("--slowest", type=Path, metavar="FILE", help="write them for `neighbours --grammars`")
     options = parser.parse_args()
     signal.signal(signal.SIGVTALRM, _refuse)
-    walker, counts, slowest = Walker(options.model, options.patience), Counter(), []
+    walker, counts = Walker(options.model, options.patience), Counter[str]()
+    slowest: list[tuple[float, str, Any]] = []
     for case in cases(options):
         name, walker.slowest, outcome, reason, start = case["name"], 0, "passed", "", thread_time()
         try:

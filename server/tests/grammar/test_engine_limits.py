@@ -117,6 +117,12 @@ def test_nested_counts_that_grow_too_hard_are_refused(limit, fresh):
         build("json", {"properties": {"slug": value}}, fresh)
 
 
+def test_a_grammar_that_is_too_ambiguous_from_the_start_is_refused(limit, fresh):
+    limit("_REHEARSAL_LIMITS", items=10)
+    with pytest.raises(GrammarError, match="less ambiguous"):
+        build("ebnf", 'root ::= ([a-c] | root | [^,])* "(" root ")" | [a-z]', fresh)
+
+
 @pytest.mark.slow
 def test_a_union_of_many_intersections_reaches_its_length():
     def one_of(*words):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from ctypes import addressof, c_char
-from time import thread_time
+from time import perf_counter, thread_time
 from typing import Self, TypeVar
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -20,13 +20,14 @@ _T = TypeVar("_T")
 # Backstops for memory, and for work that grows without bound. A slow mask delays only its own grammar.
 _LIMITS = Limits(fuel=400_000_000, items=100_000_000, row=50_000, retries=(100_000, 1_000_000))
 _ROW_PER_OPTION = 2  # items, as a row may hold all the options of a grammar
-_REHEARSAL_LIMITS = Limits(fuel=40_000_000, items=100_000_000, row=50_000, states=500_000)
+_REHEARSAL_LIMITS = Limits(fuel=40_000_000, items=5_000_000, row=50_000, states=500_000)
 # All calls but a mask hold the GIL. A *paced* grammar keeps each to about 15 ms, or raises TooSlow.
 _PACED_LIMITS = Limits(fuel=200_000, items=200_000, row=4000, retries=(100_000,))
 _PACED_BYTES = 32  # of the tokens in one call, as no limit counts the items that those take
 _EXCUSED_MASK = 0.004  # seconds; a slower mask warns that the calls after it will be slow too
 _QUICK_MASK = 0.0002  # seconds that a warm lexer may need too
 _TOKENS_PER_FUEL = 256  # in a long run of them
+_SECONDS_PER_FUEL = 0.002  # in a replay, whose tokens may each have had a mask's fuel the first time
 
 # Those limits miss the items that an ambiguous grammar derives many times over. That work grows a little
 # with each token, so it is enough to end a request after a mask that took too long.
@@ -47,8 +48,7 @@ class LlguidanceEngine:
     ) -> Callable[[], Cursor]:
         """`charge` is told of each change in the bytes that the grammar is estimated to hold."""
         if not paced:
-            limits = _LIMITS._replace(row=_LIMITS.row + _ROW_PER_OPTION * rules.count("|"))
-            program = Program(self._tokenizer, rules, limits, charge)
+            program = self._program(rules, _LIMITS, charge)
             return lambda: _EarleyCursor(program)
         try:
             program = Program(self._tokenizer, rules, _PACED_LIMITS, charge)
@@ -56,9 +56,17 @@ class LlguidanceEngine:
             raise TooSlow from None
         return lambda: _PacedCursor(program, self.tokens.text)
 
-    def on_trial(self, rules: str) -> Cursor:
-        """A cursor that raises OverLimit well before an answer's would, as that may find a harder way."""
-        return _EarleyCursor(Program(self._tokenizer, rules, _REHEARSAL_LIMITS, lambda size: None))
+    def on_trial(self, rules: str, growth: int = 1) -> Cursor:
+        """A cursor that raises OverLimit well before an answer's would, as that may find a harder way.
+
+        `growth` is how many times harder a long answer is expected to be than the trial.
+        """
+        limits = _REHEARSAL_LIMITS._replace(fuel=_REHEARSAL_LIMITS.fuel // growth)
+        return _EarleyCursor(self._program(rules, limits, lambda size: None))
+
+    def _program(self, rules: str, limits: Limits, charge: Callable[[int], None]) -> Program:
+        row = limits.row + _ROW_PER_OPTION * rules.count("|")
+        return Program(self._tokenizer, rules, limits._replace(row=row), charge)
 
 
 class _Tokenizer:
@@ -178,11 +186,12 @@ class _EarleyCursor:
 
     def _replay(self) -> None:
         lexer = self._program.lexer
-        matcher = lexer.start.deep_copy()
-        for count, token in enumerate(route(NO_TRAIL, self._trail)[1]):
+        matcher, due = lexer.start.deep_copy(), 0.0
+        for token in route(NO_TRAIL, self._trail)[1]:
             check()
-            if not count % _TOKENS_PER_FUEL:
+            if perf_counter() > due:
                 lexer.refuel()
+                due = perf_counter() + _SECONDS_PER_FUEL
             matcher.consume_token(token)
         self._lexer, self._parser = lexer, SharedParser(matcher, self._trail, self._trail)
 

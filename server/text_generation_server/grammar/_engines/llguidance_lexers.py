@@ -145,7 +145,7 @@ def failure(error: str) -> GrammarError:
         if symptom in message:
             return GrammarError(explanation)
     if _OVER_A_LIMIT.search(message):
-        return OverLimit(_TOO_INTRICATE if re.search("lexe|fuel", message) else TOO_MUCH_WORK)
+        return OverLimit(_TOO_INTRICATE if re.search("lexer|fuel", message) else TOO_MUCH_WORK)
     return GrammarError(message[:300])
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from .._errors import GrammarError, brief
 from .._ir.expr import (
+    Chars,
     Expr,
     Intersection,
     Repeat,
@@ -40,18 +41,22 @@ _SLACK = 8  # characters beyond a short match, which one token can use up
 _MASKS = 6  # along such a match
 _MANY_TURNS = 1000  # of nested counts, multiplied
 _RUNS = (1, 4, 16, 64)  # tokens from one mask to the next, in a long text
+_TURNS_TRIED = 20_000  # that so many tokens can reach. With more, the work goes on growing after the trial
+_MAX_GROWTH = 10
 
 
 def rehearse(ir: GrammarIR, engine: LlguidanceEngine) -> None:
-    def copes(body: Expr, trial: Callable[[Cursor, TokenIndex], None]) -> bool:
+    def copes(body: Expr, trial: Callable[[Cursor, TokenIndex], None], growth: int = 1) -> bool:
         alone = GrammarIR("\0tried", {}, ir.terminals | {"\0tried": body})
         try:
-            trial(engine.on_trial(write(alone)), engine.tokens)
+            trial(engine.on_trial(write(alone), growth), engine.tokens)
         except GrammarError as error:
             return not isinstance(error, OverLimit)
         return True
 
-    bodies = [body for body in ir.terminals.values() if not isinstance(body, Text)]
+    bodies: list[Expr] = [body for body in ir.terminals.values() if not isinstance(body, Text)]
+    if ir.rules and any(isinstance(body, Chars) for body in bodies):
+        engine.on_trial(write(ir))  # parsed character by character, so its first mask may show ambiguity
     for body in _hardest(bodies, lambda body: sum(isinstance(node, Rest) for node in nodes(body))):
         example = None
         with suppress(GrammarError):
@@ -65,7 +70,7 @@ def rehearse(ir: GrammarIR, engine: LlguidanceEngine) -> None:
                     r"drop a look-ahead, lower its count, or write ASCII classes such as [^A-Za-z0-9] for \W"
                 )
     for body in _hardest(bodies, _nested_turns):
-        if not copes(body, _run_on):
+        if not copes(body, _run_on, min(1 + _nested_turns(body) // _TURNS_TRIED, _MAX_GROWTH)):
             counts = " around ".join(map(quantifier, nested_counts(body)))
             raise GrammarError(
                 f"a pattern with the counts {counts} can match one text in too many ways; "
