@@ -12,7 +12,7 @@ import json
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -145,14 +145,13 @@ def main() -> None:
                 raise RunError("the watched stream filled the context; lower --seconds or --patience")
             return Watch(stream, neighbours)
 
-        watch_plain = cache(lambda twin: watch(json.loads(twin)))
         client.send([watched | {"max_tokens": 8}])  # compiles its schema
         (alone,) = client.send([watched | {"max_tokens": 200}])
         step_alone = median(b - a for a, b in pairwise(alone.arrivals))
         print(f"A step alone: {step_alone * 1e3:.1f} ms\n\n{HEADER}", flush=True)
         for name, make in cases.items():
             try:
-                plain = watch_plain(json.dumps(plain_twin(body := make())))
+                plain = watch(plain_twin(body := make()))  # anew each time, as a machine's speed drifts
                 print(row(name, watch(body), plain, step_alone), flush=True)
             except RunError as error:
                 print(f"| {name} {'| ' * 8}{error} |", flush=True)
