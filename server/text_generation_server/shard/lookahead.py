@@ -35,7 +35,8 @@ class RequestStep:
 
 
 class Lookahead:
-    def __init__(self, chooser: HeterogeneousNextTokenChooser, jump_forward: bool) -> None:
+    def __init__(self, chooser: HeterogeneousNextTokenChooser, jump_forward: bool, on_cpu: bool = True) -> None:
+        self.on_cpu = on_cpu
         self._chooser = chooser
         self._jump_forward = jump_forward
         self.forced_tokens = 0
@@ -107,6 +108,8 @@ class Lookahead:
             new.append(_force(state, self._chooser.eos[0]))
         elif new[-1].complete and not state.left:
             new[-1] = self._at_the_budget(state, new[-1])
+        elif self.on_cpu and state.left:  # a forward pass there leaves no core to do it meanwhile
+            self._chooser.mask(state)
 
     def _at_the_budget(self, state: SamplingState, last: Chosen) -> Chosen:
         """A valid text that could have gone on is no whole answer: 487 may be the start of 4870."""

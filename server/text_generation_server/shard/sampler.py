@@ -34,7 +34,6 @@ class Sampler:
         drafter: Drafter,
         warpers: Registry,
         lanes: Lanes,
-        on_cpu: bool = True,
     ) -> None:
         self.warpers = warpers
         self._ops = ops
@@ -43,11 +42,10 @@ class Sampler:
         self._lookahead = lookahead
         self._drafter = drafter
         self._draft_seconds, self._sat_out = 0.0, 0
-        self._lanes, self._on_cpu = lanes, on_cpu
+        self._lanes = lanes
         self._states = RequestStates(lanes.leave)
         self._late: dict[int, RequestStep] = {}  # those that an earlier step has not answered
         self._choosing = threading.Lock()
-        self._going_on: list[SamplingState] = []  # after the last step
 
     def prepare(self, request: pb.PrepareRequest, gone: Future[None]) -> float:
         """Runs beside the steps, on another thread. Returns the seconds that its grammars took.
@@ -75,17 +73,15 @@ class Sampler:
         return seconds
 
     def begin(self, step: pb.Step, needed: NDArray[np.bool_] | None) -> None:
-        """Works on the step's masks: beside a GPU's forward pass, and before one that needs all cores.
+        """Works on the masks that the step lacks: beside a GPU's forward pass, and before one that needs all cores.
 
         In `needed`, it says which groups of 64 logits the rows need: under a tight mask, few.
         """
         with self._choosing:
             self._lanes.waited = 0
-            if self._on_cpu:
-                self._lanes.wait()
             states = (self._states[piece.id] for piece in step.slices)
             self._lanes.start(self._chooser.grammar.mask_jobs(states))
-            if self._on_cpu:
+            if self._lookahead.on_cpu:
                 self._lanes.wait()
             if needed is not None:
                 self._narrow(step, needed)
@@ -140,7 +136,6 @@ class Sampler:
             elif request.state.left:
                 going_on[number] = request.state
                 rows += max(len(request.chosen) - request.accepted, 1)
-        self._going_on = list(going_on.values())
         seconds = (chosen_at := time.perf_counter()) - start
         self._drafter.record(step, seconds)
         self._lanes.earn(seconds - self._lanes.waited if step.slices else 0)
@@ -154,11 +149,6 @@ class Sampler:
         totals.draft_seconds = self._draft_seconds
         totals.warper_seconds.update(self.warpers.seconds())
         return result
-
-    def anticipate(self) -> None:
-        """Starts on the next step's masks, for which there is time while the router puts that together."""
-        with self._choosing:
-            self._lanes.start(self._chooser.grammar.mask_jobs(self._going_on))
 
     def close(self) -> None:
         """For the end of the process: no step chooses a token after this."""

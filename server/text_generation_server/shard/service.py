@@ -101,7 +101,6 @@ class ShardService(ShardServicer):
                     result = self._sampler.choose(step, logits, start)
                     result.seconds = time.perf_counter() - start
                     yield result
-                    self._sampler.anticipate()
                 self.stepping = False
             except Exception:
                 # Not one request's fault, and the other ranks would wait for this one for ever.

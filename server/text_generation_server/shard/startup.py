@@ -140,9 +140,9 @@ def _sampler(
     chooser = HeterogeneousNextTokenChooser(
         ops, vocabulary, settings.watermark_gamma, settings.watermark_delta, suppressed, lanes
     )
-    lookahead = Lookahead(chooser, not settings.disable_jump_forward)
+    lookahead = Lookahead(chooser, not settings.disable_jump_forward, on_cpu=not backend.gpu)
     drafter = load_drafter(settings, config, backend, runtime, vocabulary, chooser)
-    return Sampler(ops, guides, chooser, lookahead, drafter, warpers, lanes, on_cpu=not backend.gpu)
+    return Sampler(ops, guides, chooser, lookahead, drafter, warpers, lanes)
 
 
 def _vision(
