@@ -42,8 +42,9 @@ class Allowance:
         if self.left < 0:
             raise TooSlow
         meter = _thread.meter
-        meter.allowance, meter.used = self, thread_time()
-        meter.read_at = perf_counter()
+        if (now := perf_counter()) > meter.compared_at + _SHORT:
+            meter.compared_at, meter.lead = now, thread_time() - now
+        meter.allowance, meter.used, meter.read_at = self, now + meter.lead, now
         try:
             return work(*arguments)
         finally:
@@ -54,11 +55,12 @@ class Allowance:
 
 
 class _Meter:
-    __slots__ = ("allowance", "read_at", "used")
+    __slots__ = ("allowance", "compared_at", "lead", "read_at", "used")
 
     def __init__(self) -> None:
         self.allowance: Allowance | None = None
         self.used = self.read_at = 0.0  # the thread's processor time when it was last charged, and when
+        self.lead = self.compared_at = 0.0  # of that clock over the wall's, and when that was seen
 
 
 class _PerThread(threading.local):

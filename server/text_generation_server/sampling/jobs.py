@@ -18,7 +18,7 @@ class Job(NamedTuple):
 
     def run(self) -> None:
         try:
-            if not all(state.error for state in self.states):
+            if len(self.states) > 1 or not self.states[0].error:
                 self.work()
         except Exception as error:
             for state in self.states:

@@ -13,7 +13,6 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter, sleep
 from typing import TypeVar
@@ -185,15 +184,17 @@ class Lanes(Executor):
         if not jobs:
             return []
         with self._lock:
-            lanes = self._lanes
-            tasks = [
-                _Task(job.run, job.states, [*{lanes[state.group] for state in job.states}]) for job in jobs
-            ]
+            tasks = [_Task(job.run, job.states, self._lanes_of(job.states)) for job in jobs]
             self._queue += tasks
             if self._quick is None:
                 self._start_quick()
             self._queued.notify()
         return tasks
+
+    def _lanes_of(self, states: Sequence[SamplingState]) -> list[_Lane]:
+        if len(states) == 1:
+            return [self._lanes[states[0].group]]
+        return list({self._lanes[state.group] for state in states})
 
     def _allowance(self, task: _Task) -> float:
         most = self._saved if len(self._lanes) > 1 else _ALONE
@@ -265,10 +266,15 @@ class Lanes(Executor):
     def _run(self, task: _Task) -> None:
         """Lets go of the lock meanwhile."""
         task.since, task.thread = perf_counter(), threading.get_ident()
-        with suppress(_Overdue):
+        try:
             self._lock.release()
             try:
                 task.run()
             finally:
                 self._lock.acquire()
+        except _Overdue:
+            pass
+        except BaseException as error:  # such as a panic in Rust, which must not end this thread
+            for state in task.states:
+                state.fail_in_grammar(error)
         task.finish()

@@ -84,7 +84,7 @@ class SamplingState:
         if self.said:
             self.said = self.said.plus(token)
         if self._length == len(self._ids):
-            self._ids = np.pad(self._ids, (0, self._length + 1))
+            self._ids = np.concatenate([self._ids, np.empty(self._length + 64, np.int64)])
         self._ids[self._length] = token
         self._length += 1
 
@@ -110,7 +110,7 @@ class SamplingState:
         """End this request alone. The first reason is the one that its client gets."""
         self.error = self.error or reason
 
-    def fail_in_grammar(self, error: Exception) -> None:
+    def fail_in_grammar(self, error: BaseException) -> None:
         """Grammars work on what clients send, so even a fault of ours there ends only this request."""
         if not isinstance(error, GrammarError):
             logger.error("A grammar failed unexpectedly", exc_info=error)

@@ -87,15 +87,19 @@ class Sampler:
                 self._narrow(step, needed)
 
     def _narrow(self, step: pb.Step, needed: NDArray[np.bool_]) -> None:
-        row = 0
+        row, masks = 0, {}
         for piece in step.slices:
-            rows = len(piece.scored) + (piece.drafted + 1 if piece.choose else 0)
-            needed[row : row + rows] = True
-            state = self._states[piece.id]
-            if piece.choose and state.masked and (bitmask := state.bitmask) is not None and not state.ranks:
-                groups = len(bitmask) // 2
-                needed[row + len(piece.scored), :groups] = bitmask[: 2 * groups].view(np.int64) != 0
-            row += rows
+            row += len(piece.scored)
+            if piece.choose:
+                state = self._states[piece.id]
+                if state.masked and state.bitmask is not None and not state.ranks:
+                    masks[row] = state.bitmask
+                row += 1 + piece.drafted
+        needed[:row] = True
+        if masks:
+            words = np.array(list(masks.values()))
+            groups = words.shape[1] // 2
+            needed[list(masks), :groups] = words[:, : 2 * groups].view(np.int64) != 0
 
     def choose(self, step: pb.Step, logits: torch.Tensor, start: float) -> pb.StepResult:
         """`logits` are in the order that `ModelRunner.run` gives them. The step began at `start`."""
