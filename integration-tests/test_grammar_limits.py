@@ -3,9 +3,11 @@
 import json
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from itertools import islice
 
+import psutil
 import pytest
 from serving import Server
 from worker_helpers import (
@@ -123,6 +125,25 @@ def test_losing_every_worker_is_a_503_that_is_not_remembered(server, path, kind)
     assert (response.status_code, response.headers.get("retry-after")) == (503, "1"), response.text
     assert f'"{kind}"' in response.text and "3 compiling processes were lost" in response.text
     assert server.http.post(path, json=body).status_code == 200
+
+
+@pytest.mark.slow
+def test_losing_every_host_in_the_middle_of_an_answer_is_a_503(server):
+    grammar = {"type": "regex", "value": "[ab]{9000}"}  # rank 0 keeps none that demands so much
+    body = {"prompt": "a", "n": 3, "grammar": grammar, "max_tokens": 5}
+    choices = server.http.post("/v1/completions", json=body).json()["choices"]
+    assert [set(choice["text"]) <= set("ab") for choice in choices] == [True] * 3
+    body |= {"stream": True, "max_tokens": 900}
+    with server.http.stream("POST", "/v1/completions", json=body) as response, ThreadPoolExecutor() as pool:
+        next(lines := response.iter_lines())
+        rest = pool.submit(list, lines)
+        while not wait([rest], 0.002).done:
+            for host in workers_below(server.process.pid, "host_main"):
+                with suppress(psutil.NoSuchProcess):
+                    host.kill()
+    assert any('"unavailable"' in line and "kept ending" in line for line in rest.result()), rest.result()[
+        -4:
+    ]
 
 
 def test_hanging_up_kills_the_compile(server):

@@ -643,6 +643,7 @@ class Structure(_message.Message):
     QUOTED_FIELD_NUMBER: _builtins.int
     ANSWER_OPENINGS_FIELD_NUMBER: _builtins.int
     ANSWER_CLOSING_FIELD_NUMBER: _builtins.int
+    SAME_AS_FIELD_NUMBER: _builtins.int
     grammar: _builtins.str
     """The answer's `grammar` object as JSON; absent for free text. To read it is to copy it."""
     close: _builtins.bool
@@ -651,6 +652,8 @@ class Structure(_message.Message):
     """Whether a quote opens the answer, in the prompt or the `gap`. The answer ends where the model closes it."""
     answer_closing: _builtins.str
     """The same may come after it."""
+    same_as: _builtins.int
+    """In Prepare, in place of all else: an open request of the same group, whose structure this is."""
     @_builtins.property
     def calls(self) -> Global___Structure.Calls: ...
     @_builtins.property
@@ -669,14 +672,20 @@ class Structure(_message.Message):
         quoted: _builtins.bool = ...,
         answer_openings: _abc.Iterable[_builtins.str] | None = ...,
         answer_closing: _builtins.str = ...,
+        same_as: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "calls", b"calls", "grammar", b"grammar", "thinking", b"thinking"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_same_as", b"_same_as", "calls", b"calls", "grammar", b"grammar", "same_as", b"same_as", "thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "answer_closing", b"answer_closing", "answer_openings", b"answer_openings", "calls", b"calls", "close", b"close", "grammar", b"grammar", "quoted", b"quoted", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_same_as", b"_same_as", "answer_closing", b"answer_closing", "answer_openings", b"answer_openings", "calls", b"calls", "close", b"close", "grammar", b"grammar", "quoted", b"quoted", "same_as", b"same_as", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
+    _WhichOneofReturnType__same_as: _TypeAlias = _typing.Literal["same_as"]  # noqa: Y015
+    _WhichOneofArgType__same_as: _TypeAlias = _typing.Literal["_same_as", b"_same_as"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__grammar) -> _WhichOneofReturnType__grammar | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__same_as) -> _WhichOneofReturnType__same_as | None: ...
 
 Global___Structure: _TypeAlias = Structure  # noqa: Y015
 
@@ -1098,12 +1107,15 @@ class Generation(_message.Message):
     PROMPT_POSITION_FIELD_NUMBER: _builtins.int
     ACCEPTED_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
+    UNAVAILABLE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     error: _builtins.str
     """When set, this request has failed. The others go on."""
     prompt_position: _builtins.int
     accepted: _builtins.int
     """How many of the slice's drafted tokens count as computed."""
+    unavailable: _builtins.bool
+    """Whether `error` is the server's own fault, which the same request may not meet again."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
     @_builtins.property
@@ -1124,10 +1136,11 @@ class Generation(_message.Message):
         prompt_position: _builtins.int = ...,
         accepted: _builtins.int = ...,
         draft: _abc.Iterable[_builtins.int] | None = ...,
+        unavailable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "draft", b"draft", "error", b"error", "id", b"id", "prompt_position", b"prompt_position", "scored", b"scored", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "draft", b"draft", "error", b"error", "id", b"id", "prompt_position", b"prompt_position", "scored", b"scored", "tokens", b"tokens", "unavailable", b"unavailable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -74,6 +74,29 @@ def test_an_error_counts_only_if_the_request_gets_that_far():
             asyncio.run(text_after(tokens))
 
 
+def test_a_structure_is_sent_once_for_all_the_choices_that_share_it():
+    async def run():
+        shards, sent = FragileShards(), []
+
+        async def prepare(request):
+            sent.append(request.structure)
+
+        shards.prepare, metrics = prepare, Metrics("model", TokenLimits(31, 32))
+        engine = Engine(shards, Scheduler(PrefixCache(8, 4, 0), 8), TOKENIZER, None, metrics, 4, 60)
+        loop = asyncio.create_task(engine.run(new_scheduler=None, report_hang=None))
+        first, second = pb.Structure(grammar="a"), pb.Structure(grammar="b")
+        requests = [
+            GenerateRequest(prompt=[1], max_new_tokens=1, sampling=pb.Sampling(), structure=structure)
+            for structure in (first, second, second, first)
+        ]
+        with engine.places.hold(0, lambda: False) as place:
+            async with engine.generate(requests, place):
+                assert sent == [first, second, pb.Structure(same_as=1), pb.Structure(same_as=0)]
+        loop.cancel()
+
+    asyncio.run(run())
+
+
 class FragileShards:
     """They always choose "a". They die of any grammar, and once when they reach `dies_at` tokens."""
 

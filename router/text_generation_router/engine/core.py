@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 from text_generation_proto import MAX_PREPARING, SPARE_PREPARING
 from text_generation_proto import generate_pb2 as pb
 from text_generation_router.engine.prepare_slots import PrepareSlots
 from text_generation_router.engine.steps import StepWriter
-from text_generation_router.errors import GenerationFailed, InvalidRequest, RequestError
+from text_generation_router.errors import GenerationFailed, InvalidRequest, RequestError, Unavailable
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import Generation
 from text_generation_router.images.store import ImageStore
@@ -126,13 +127,12 @@ class EngineCore:
             self._unschedule(suspect)
 
     async def _prepare(self, generation: Generation) -> None:
-        request = generation.request
-        message = await throttled(lambda: _prepare_request(generation))
-        slow = _has_slow_prepare(request)
+        slow = _has_slow_prepare(generation.request)
         try:
             if reason := self._lack_of_room(generation):
                 raise InvalidRequest(reason)
             async with self.slow_prepares.hold(generation.group.owner) if slow else nullcontext():
+                message = await throttled(partial(_prepare_request, generation, self._structure(generation)))
                 if seconds := await self._shards.prepare(message):
                     self._metrics.grammar.observe(seconds)
         except ShardLost:
@@ -146,6 +146,16 @@ class EngineCore:
             self._prepared.add(generation.id)
             generation.checked.set()
             self.advance(generation)
+
+    def _structure(self, generation: Generation) -> pb.Structure | None:
+        """A group's grammar, which may be megabytes, is sent once. None of them ends before all may start."""
+        request = generation.request
+        if not request.guided:
+            return None
+        for other in () if generation.may_start else generation.group.generations:
+            if other.request.structure is request.structure and other.id in self._prepared:
+                return pb.Structure(same_as=other.id)
+        return request.structure
 
     def _lack_of_room(self, generation: Generation) -> str | None:
         """The limits on tokens are from the first group, and a later one may have found less free memory."""
@@ -210,21 +220,21 @@ class EngineCore:
             if generation.ended:  # an error past the end came from looking ahead
                 self.retire(generation)
             elif reason := output.error or self._lack_of_room(generation):
-                self.fail(generation, GenerationFailed(reason))
+                self.fail(generation, (Unavailable if output.unavailable else GenerationFailed)(reason))
             elif self._scheduler.needs_forks:
                 generation.find_forks(self._scheduler.cache.block_tokens)
             advanced.append(generation)
         return advanced
 
 
-def _prepare_request(generation: Generation) -> pb.PrepareRequest:
+def _prepare_request(generation: Generation, structure: pb.Structure | None) -> pb.PrepareRequest:
     request = generation.request
     return pb.PrepareRequest(
         id=generation.id,
         group=generation.group.id,
         prompt=request.prompt,
         sampling=request.sampling,
-        structure=request.structure if request.guided else None,
+        structure=structure,
         warpers=request.warpers,
         max_new_tokens=request.max_new_tokens,
         replay=[pb.Token(id=token.id, logprob=token.logprob) for token in generation.tokens],

@@ -4,10 +4,12 @@ import gc
 import json
 import random
 import signal
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ from text_generation_proto.formats.turns import THINKING_FORMATS
 from text_generation_proto.generate_pb2 import PrepareRequest
 from text_generation_server.grammar import GrammarError, Vocabulary
 from text_generation_server.grammar._compiler_pool import compiled
+from text_generation_server.grammar._compiler_pool.worker_process import Usage
 from text_generation_server.grammar._engines import llguidance
 from text_generation_server.grammar.internal import CompilerFailed, CompilerPool, PoolLimits, tokens_in
 from text_generation_server.sampling.guides import hosts, movable
@@ -217,6 +220,11 @@ def test_hosts_are_bounded_and_go_when_they_are_idle(monkeypatch):
         del running[1]
         eventually(lambda: not is_running(second))
         assert is_running(first)
+        running.clear()
+        gc.collect()
+        (host,) = guides._hosts._hosts
+        eventually(lambda: time.monotonic() - host._busy_at > 0.5)
+        assert process_of(moved(guides, REQUESTS[0])) == first  # the last one stays
     assert not is_running(first)
 
 
@@ -243,6 +251,41 @@ def test_a_host_has_the_memory_cap_of_a_compile():
         with pytest.raises(GrammarError, match="--grammar-compile-memory"):
             guide = build(guides, asked)
             eventually(lambda: guide.way_out() is None)
+
+
+@pytest.mark.slow
+def test_a_long_call_is_sent_away_from_other_grammars(monkeypatch):
+    monkeypatch.setattr(hosts, "_SHARED_CALL_SECONDS", 0.05)
+    asked = request_for(grammar={"type": "ebnf", "value": 'root ::= root root | [a-z] | "(" root ")"'})
+    with closing(Guides(CompilerPool(WORDS, replace(LIMITS, workers=1)))) as guides:
+        slow, other = moved(guides, asked, budget=5000), moved(guides, REQUESTS[2])
+        assert process_of(slow) == process_of(other)
+        assert slow.count_allowed([ord("a")] * 250) == 250
+        assert mask(other).tolist() == mask(guide_for(REQUESTS[2], WORDS, 100)).tolist()
+        assert process_of(slow) != process_of(other) == process_of(moved(guides, REQUESTS[0]))
+
+
+@pytest.mark.parametrize(
+    ("added", "culprit", "error"),
+    [({1: 95, 2: 20}, 1, GrammarError), ({1: 30, 2: 40, 3: 35}, 2, CompilerFailed)],
+)
+def test_memory_is_laid_to_the_guide_that_took_most(added, culprit, error):
+    host = hosts.Host(SimpleNamespace(limits=replace(LIMITS, memory=100)))
+    host.guides, usage = {number: {str(number)} for number in added}, Usage(0, 0, False)
+    host._process = SimpleNamespace(resident_at_start=0, usage=lambda: usage, kill=lambda: None)
+    for host._caller, size in added.items():
+        usage = usage._replace(resident=usage.resident + size)
+        host.watch(last=False)
+    for number in added:
+        with pytest.raises(hosts.HostLost) as lost:
+            host.ask("replay", number, grammars={})
+        assert type(lost.value.blame) is (error if number == culprit else type(None))
+
+
+def test_a_shard_that_stops_blames_no_grammar():
+    (closed := hosts.Hosts(None)).close()
+    with pytest.raises(CompilerFailed, match="stopping"):
+        closed.place(0, set(), suspect=False)
 
 
 def test_a_long_collection_takes_the_parsers_from_the_cache(guides, monkeypatch):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from text_generation_proto.generate_pb2 import Sampling, Token
 from text_generation_server.grammar import GrammarError
+from text_generation_server.grammar.internal import CompilerFailed
 from text_generation_server.sampling.adjustments import Bias, Tally
 from text_generation_server.sampling.guides.guide import Guide
 from text_generation_server.sampling.ngrams import NgramIndex
@@ -51,6 +52,7 @@ class SamplingState:
         self.replay: Sequence[Token] = ()  # what earlier shards have generated for this request
         self.cache_scope = b""
         self.error: str | None = None
+        self.unavailable = False  # whether that error is the server's own fault
         self._ids = np.array(prompt, np.int64)
         # For the penalties that it has: the tokens of prompt and output, and those of the output.
         self.seen = Tally.of(self._ids) if sampling.repetition_penalty else None
@@ -112,7 +114,11 @@ class SamplingState:
 
     def fail_in_grammar(self, error: BaseException) -> None:
         """Grammars work on what clients send, so even a fault of ours there ends only this request."""
-        if not isinstance(error, GrammarError):
+        if isinstance(error, CompilerFailed) and not self.error:
+            logger.error("A grammar could not be run: %s", error)
+            self.unavailable = True
+            self.fail(f"the server could not run the grammar; try again ({error})")
+        elif not isinstance(error, GrammarError | CompilerFailed):
             logger.error("A grammar failed unexpectedly", exc_info=error)
         self.fail(f"the grammar failed: {error if isinstance(error, GrammarError) else type(error).__name__}")
 

@@ -136,7 +136,7 @@ class Sampler:
             output.tokens.extend(map(_token, request.chosen))
             output.accepted = request.accepted
             if request.state.error:
-                output.error = request.state.error
+                output.error, output.unavailable = request.state.error, request.state.unavailable
             elif request.state.left:
                 going_on[number] = request.state
                 rows += max(len(request.chosen) - request.accepted, 1)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 TICK = 0.05  # seconds between looks at a job that is waiting or running
 _START_SECONDS = 120
+_MAX_LEFTOVER = 64 * 2**20  # bytes that its work may leave behind in a process that is kept for more
 
 
 class Usage(NamedTuple):
@@ -69,6 +70,11 @@ class WorkerProcess:
     def is_ready(self) -> bool:
         with suppress(OSError):
             return self._process.poll() is None and not self.usage().stopped
+        return False
+
+    def is_lean(self) -> bool:
+        with suppress(OSError):
+            return self.usage().resident < self.resident_at_start + _MAX_LEFTOVER
         return False
 
     def usage(self) -> Usage:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from .._errors import CompilerFailed
 from .._runtime.cache import CompileJob
@@ -14,7 +14,6 @@ from .worker_process import TICK, WorkerProcess
 logger = logging.getLogger(__name__)
 
 IDLE_SECONDS = 30.0  # after which a second idle process is stopped
-_MAX_LEFTOVER = 64 * 2**20  # bytes that jobs may leave behind in a process before it is replaced
 
 
 class Workers:
@@ -41,8 +40,7 @@ class Workers:
         reusable = False
         try:
             yield worker
-            with suppress(OSError):
-                reusable = worker.usage().resident < worker.resident_at_start + _MAX_LEFTOVER
+            reusable = worker.is_lean()
         finally:
             if not reusable:
                 worker.kill()

@@ -1,6 +1,6 @@
 """From a request's structure to the guide for its first token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from text_generation_proto.formats.toolset import CallSyntax
 from text_generation_proto.generate_pb2 import Structure
@@ -27,6 +27,14 @@ def build_guide(
     if structure.HasField("thinking"):
         return _after_thinking(reply, structure.thinking, vocabulary, max_new_tokens)
     return reply(max_new_tokens)
+
+
+def build_from_keys(
+    structure: bytes, max_new_tokens: int, vocabulary: Vocabulary, grammars: Mapping[str, Grammar]
+) -> Guide:
+    """For a serialized structure that has the keys of its grammars in place of their texts."""
+    asked = Structure.FromString(structure)
+    return build_guide(asked, max_new_tokens, vocabulary, lambda key: grammars[key.removeprefix(CALLS)])
 
 
 def _free(left: int) -> Guide:

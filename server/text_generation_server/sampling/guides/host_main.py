@@ -15,10 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from text_generation_proto.generate_pb2 import Structure
 from text_generation_server.grammar import Grammar, GrammarError, Vocabulary
 from text_generation_server.grammar.internal import (
-    CALLS,
     Bitmask,
     CompilerFailed,
     SizeLimits,
@@ -26,7 +24,7 @@ from text_generation_server.grammar.internal import (
     run_worker,
     token_index,
 )
-from text_generation_server.sampling.guides.build import build_guide
+from text_generation_server.sampling.guides.build import build_from_keys
 from text_generation_server.sampling.guides.call_log import Call, calls_in, perform
 from text_generation_server.sampling.guides.guide import Guide
 from text_generation_server.sampling.guides.host_messages import Answer, Question, Status
@@ -74,18 +72,12 @@ class _Host:
             self._connection.send_bytes(pickle.dumps(answer))
 
     def open(self, number: int, structure: bytes, budget: int, keys: list[str], log: "array[int]") -> Answer:
-        """`structure` has the keys of its grammars in place of their texts."""
         if missing := [key for key in keys if key not in self._grammars]:
             used = {*keys, *(key for hosted in self._guides.values() for key in hosted.grammars)}
             self._grammars = {key: grammar for key, grammar in self._grammars.items() if key in used}
             for key in missing:
                 self._grammars[key] = load_grammar(self._ask(Question("grammar", key)), self._vocabulary)
-        guide = build_guide(
-            Structure.FromString(structure),
-            budget,
-            self._vocabulary,
-            lambda key: self._grammars[key.removeprefix(CALLS)],
-        )
+        guide = build_from_keys(structure, budget, self._vocabulary, self._grammars)
         row = np.empty(token_index(self._vocabulary).words, np.int32)
         self._guides[number] = _Hosted(guide, keys, row, calls_in(log))
         return self.replay(number)

@@ -4,9 +4,10 @@ import logging
 import pickle
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from text_generation_server.grammar import GrammarError
 from text_generation_server.grammar.internal import (
@@ -22,29 +23,42 @@ logger = logging.getLogger(__name__)
 
 IDLE_SECONDS = 60.0
 _TICK = 0.1  # seconds between looks at the hosts
-_LEAST_CALL_SECONDS = 20  # of processor time that one call may take, or as much as a compile if that is more
+# Seconds of processor time for one call.
+_SHARED_CALL_SECONDS = 2  # while guides of other grammars wait for the host
+_LONGEST_CALL_SECONDS = 60  # or as much as a compile may take. The engine's own backstops come before this
+_STOPPING = "the shard is stopping"
 
 
 class HostLost(Exception):
-    def __init__(self, error: Exception, suspect: bool) -> None:
-        self.error = error  # for a request that loses too many
-        self.suspect = suspect  # whether it was lost to this call, and not to an earlier one
+    def __init__(self, blame: Exception | None) -> None:
+        self.blame = (
+            blame  # why, if this guide is the likeliest cause. A GrammarError means that it surely is
+        )
+
+
+class _Loss(NamedTuple):
+    why: Exception
+    culprit: int | None
 
 
 class Host:
-    """It runs one call at a time."""
+    """It runs one call at a time. Guides are known by their numbers."""
 
     def __init__(self, compilers: CompilerPool) -> None:
-        self.guides: set[int] = set()
+        self.guides: dict[int, set[str]] = {}  # with the keys of their grammars
         self.keys: set[str] = set()  # of the grammars that it was given since it was last idle
+        self.for_suspects = False
         self.started = threading.Event()  # or failed to
-        self.loss: Exception | None = None
+        self.loss: _Loss | None = None
         self._compilers = compilers
         self._process: WorkerProcess | None = None
         self._turn = threading.Lock()
         self._dropped: deque[int] = deque()
+        self._caller = -1  # the guide that has had the latest call
         self._call: object | None = None  # the one under way
         self._watched: tuple[object, float] = None, 0  # a call, and the processor time when it was first seen
+        self._added = 0  # bytes, since it started
+        self._added_by: Counter[int] = Counter()
         self._busy_at = self._running_at = time.monotonic()
 
     def ask(self, method: str, number: int, *arguments: object, grammars: Mapping[str, Compiled]) -> Answer:
@@ -54,18 +68,20 @@ class Host:
             if number not in self.guides:
                 raise GrammarError("its request has ended")
             if self.loss or self._process is None:
-                raise HostLost(self.loss or CompilerFailed(), suspect=self._process is None)
+                raise self._lost(number)
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
-            self._call = message = pickle.dumps((dropped, method, (number, *arguments)))
+            message = pickle.dumps((dropped, method, (number, *arguments)))
+            self._caller, self._call = number, message
             try:
                 while isinstance(reply := pickle.loads(self._process.exchange(message)), Question):
                     message = self._answer(reply, grammars)
             except (OSError, EOFError):
                 if not self.loss:
                     logger.warning("A process that ran slow grammars has ended")
-                raise HostLost(self.stop(CompilerFailed("its process kept ending")), suspect=True) from None
+                self.stop(CompilerFailed("its process kept ending"), number)
+                raise self._lost(number) from None
             except BaseException:  # perhaps in the middle of a message
-                self.stop(CompilerFailed("its process was interrupted"))
+                self.stop(CompilerFailed("its process was interrupted"), number)
                 raise
             finally:
                 self._call = None
@@ -76,7 +92,7 @@ class Host:
 
     def drop(self, number: int) -> None:
         """It takes no lock, so a finalizer may call it."""
-        self.guides.discard(number)
+        self.guides.pop(number, None)
         self._dropped.append(number)
 
     def start(self) -> None:
@@ -89,32 +105,55 @@ class Host:
         self._busy_at = self._running_at = time.monotonic()
         self.started.set()
 
-    def stop(self, why: Exception) -> Exception:
-        """Returns the first reason that it was given."""
-        self.loss = self.loss or why
+    def stop(self, why: Exception, culprit: int | None = None) -> None:
+        """The first reason counts."""
+        self.loss = self.loss or _Loss(why, culprit)
         if self._process:
             self._process.kill()
         self.started.set()
-        return self.loss
 
-    def watch(self) -> None:
-        """Stops it if it is over a limit, or of no more use."""
+    def watch(self, last: bool) -> None:
+        """Stops it if it is over a limit, or of no more use. The `last` host waits for the next request."""
         assert self._process
-        limits, now, call = self._compilers.limits, time.monotonic(), self._call
-        usage, most_seconds = self._process.usage(), max(limits.seconds, _LEAST_CALL_SECONDS)
-        lasting = call is not None and call is self._watched[0]
-        if not lasting:
-            self._watched = call, usage.seconds
-        self._busy_at = now if self.guides else self._busy_at
+        now, caller, guides = time.monotonic(), self._caller, self.guides.copy()
+        usage = self._process.usage()
+        self._watch_memory(usage.resident - self._process.resident_at_start, caller, guides)
+        self._watch_call(usage.seconds, caller, guides)
+        self._busy_at = now if guides else self._busy_at
         self._running_at = self._running_at if usage.stopped else now
-        if usage.resident > self._process.resident_at_start + limits.memory:
-            self.stop(GrammarError(f"it needs over {limits.memory} bytes (--grammar-compile-memory)"))
-        elif usage.seconds - self._watched[1] > most_seconds:
-            self.stop(GrammarError(f"one token takes more than {most_seconds:g} s; make it simpler"))
-        elif now - self._running_at > limits.stopped_seconds:
-            self.stop(CompilerFailed("its process kept being stopped"))
-        elif not self.guides and (lasting or now - self._busy_at > IDLE_SECONDS):
+        if now - self._running_at > self._compilers.limits.stopped_seconds:
+            self.stop(CompilerFailed("its process kept being stopped"), caller)
+        elif not (guides or self._process.is_ready()):
+            self.stop(CompilerFailed("its process had ended"))
+        elif now - self._busy_at > IDLE_SECONDS and not (last and self._process.is_lean()):
             self.stop(CompilerFailed("its process was idle"))
+
+    def _watch_memory(self, added: int, caller: int, guides: Mapping[int, set[str]]) -> None:
+        """The guide that has added most is blamed, and not the one whose call passes the limit."""
+        self._added_by[caller] += added - self._added
+        self._added, self._added_by = added, Counter({number: self._added_by[number] for number in guides})
+        if added > (most := self._compilers.limits.memory):
+            culprit, share = next(iter(self._added_by.most_common(1)), (None, 0))
+            why = f"its process needs over {most} bytes (--grammar-compile-memory)"
+            self.stop(GrammarError(why) if share > 0.9 * most else CompilerFailed(why), culprit)
+
+    def _watch_call(self, used: float, caller: int, guides: Mapping[int, set[str]]) -> None:
+        call, (watched, since) = self._call, self._watched
+        if call is None or call is not watched:
+            self._watched = call, used
+        elif used - since > (most := max(self._compilers.limits.seconds, _LONGEST_CALL_SECONDS)):
+            self.stop(GrammarError(f"one token takes more than {most:g} s; make it simpler"), caller)
+        elif not guides or (used - since > _SHARED_CALL_SECONDS and self._holds_up(caller, guides)):
+            self.stop(CompilerFailed("it kept other requests waiting"), caller)
+
+    def _holds_up(self, caller: int, guides: Mapping[int, set[str]]) -> bool:
+        if caller not in guides:
+            return True
+        return not self.for_suspects and any(keys != guides[caller] for keys in guides.values())
+
+    def _lost(self, number: int) -> HostLost:
+        assert self.loss
+        return HostLost(self.loss.why if self.loss.culprit == number or not self._process else None)
 
     def _answer(self, question: Question, grammars: Mapping[str, Compiled]) -> bytes:
         if question.wanted == "grammar":
@@ -124,7 +163,10 @@ class Host:
 
 
 class Hosts:
-    """Guides with the same grammars share a host. Others get their own, up to `--grammar-workers`."""
+    """Guides with the same grammars share a host. Others get their own, up to `--grammar-workers`.
+
+    One more is for the *suspects*, whose requests have been blamed for the loss of a host.
+    """
 
     def __init__(self, compilers: CompilerPool) -> None:
         self._compilers = compilers
@@ -135,20 +177,18 @@ class Hosts:
         self._keeper = threading.Thread(target=self._keep, name="grammar hosts", daemon=True)
         self._keeper.start()
 
-    def place(self, number: int, keys: set[str]) -> Host:
+    def place(self, number: int, keys: set[str], suspect: bool) -> Host:
         """Gives a guide a host, which has it until `drop`."""
         with self._changed:
             if self._closed:
-                raise GrammarError("the server is stopping")
-            hosts = [host for host in self._hosts if not host.loss]
-            host = next((host for host in hosts if keys <= host.keys), None)
-            host = host or min(hosts, key=lambda host: len(host.guides), default=None)
-            crowded = host and host.guides and not keys <= host.keys
-            if host is None or (crowded and len(hosts) < self._compilers.limits.workers):
+                raise CompilerFailed(_STOPPING)
+            if (host := self._choose(keys, suspect)) is None:
                 self._hosts.append(host := Host(self._compilers))
                 self._changed.notify()
-            host.keys = keys | host.keys if host.guides else keys
-            host.guides.add(number)
+            if not host.guides:
+                host.keys, host.for_suspects = set(), suspect
+            host.keys |= keys
+            host.guides[number] = keys
             return host
 
     def close(self) -> None:
@@ -157,6 +197,19 @@ class Hosts:
             self._changed.notify()
         self._keeper.join()
 
+    def _choose(self, keys: set[str], suspect: bool) -> Host | None:
+        """None for a new one."""
+        hosts = [host for host in self._hosts if not host.loss]
+        idle = [host for host in hosts if not host.guides]
+        suspects = [host for host in hosts if host.for_suspects and host not in idle]
+        usual = [host for host in hosts if host not in suspects]
+        if suspect:
+            return next(iter(suspects + idle), None)
+        if found := [host for host in suspects + usual if keys and keys <= host.keys] + idle:
+            return found[0]
+        full = len(usual) >= self._compilers.limits.workers
+        return min(usual, key=lambda host: len(host.guides)) if full else None
+
     def _keep(self) -> None:
         while not self._closed:
             for host in self._hosts.copy():
@@ -164,10 +217,10 @@ class Hosts:
                     host.start()
                 elif not host.loss:
                     with suppress(OSError):  # a caller has just stopped it
-                        host.watch()
+                        host.watch(last=all(other is host or other.loss for other in self._hosts))
             with self._changed:
                 self._hosts = [host for host in self._hosts if not host.loss]
                 if not self._closed and all(host.started.is_set() for host in self._hosts):
                     self._changed.wait(_TICK if self._hosts else None)
         for host in self._hosts:
-            host.stop(GrammarError("the server is stopping"))
+            host.stop(CompilerFailed(_STOPPING))

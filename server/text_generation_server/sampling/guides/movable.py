@@ -9,17 +9,17 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from text_generation_proto.generate_pb2 import PrepareRequest, Structure
-from text_generation_server.grammar import Grammar, GrammarError
+from text_generation_server.grammar import GrammarError
 from text_generation_server.grammar.internal import CALLS, Allowance, Bitmask, Compiled, CompilerPool, TooSlow
-from text_generation_server.sampling.guides.build import build_guide
+from text_generation_server.sampling.guides.build import build_from_keys
 from text_generation_server.sampling.guides.call_log import Call, new_log
 from text_generation_server.sampling.guides.guide import Guide
 from text_generation_server.sampling.guides.host_messages import Answer, Status
@@ -30,10 +30,24 @@ _SAVED = 0.15
 _FOR_A_CHOICE = 0.002
 _FOR_A_TOKEN = 0.001
 
-_TRIES = 3  # hosts that one call may lose
+_TRIES = 3  # hosts whose loss may be laid to one request
 
 _METHODS = [call.name for call in Call]
 _numbers = count()
+
+
+class _Recipe(NamedTuple):
+    structure: bytes  # with the keys of its grammars in place of their texts
+    grammars: dict[str, Compiled]
+
+
+class _Group:
+    """What the choices of one HTTP request share."""
+
+    def __init__(self) -> None:
+        self.allowance = Allowance(_SAVED)
+        self.recipes: dict[int, _Recipe] = {}  # by request
+        self.losses = 0
 
 
 class Guides:
@@ -42,28 +56,27 @@ class Guides:
     def __init__(self, compilers: CompilerPool) -> None:
         self._compilers = compilers
         self._hosts = Hosts(compilers)
-        self._allowances: weakref.WeakValueDictionary[int, Allowance] = weakref.WeakValueDictionary()
+        self._groups: weakref.WeakValueDictionary[int, _Group] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
     def build(self, request: PrepareRequest, gone: Future[None]) -> "MovableGuide":
         """Raises GrammarError, CompilerFailed or CancelledError."""
-        structure, grammars = Structure(), {}
-        structure.CopyFrom(request.structure)
-
-        def key_of(text: str) -> str:
-            compiled = self._compilers.compile(text, gone, request.cache_scope)
-            grammars[compiled.key] = compiled
-            return compiled.key
-
-        if text := structure.grammar:
-            structure.grammar = key_of(text)
-        if structure.HasField("calls"):
-            structure.calls.grammar = key_of(CALLS + structure.calls.grammar)
-        record = _Record(self._hosts, structure.SerializeToString(), request.max_new_tokens, grammars)
-        guide = MovableGuide(self._allowance(request.group), record)
+        with self._lock:
+            group = self._groups.setdefault(request.group, _Group())
+        if not request.structure.HasField("same_as"):
+            recipe = self._compile(request, gone)
+        elif request.structure.same_as in group.recipes:
+            recipe = group.recipes[request.structure.same_as]
+        else:  # the group has ended meanwhile
+            raise CancelledError
+        group.recipes[request.id] = recipe
+        group.allowance.widen(_FOR_A_CHOICE)
+        record = _Record(self._hosts, group, recipe, request.max_new_tokens)
+        guide = MovableGuide(group.allowance, record)
         try:
-            paced = {key: compiled.paced() for key, compiled in grammars.items()}
-            guide.start(lambda: self._build_here(record, paced))
+            paced = {key: compiled.paced() for key, compiled in recipe.grammars.items()}
+            vocabulary = self._compilers.vocabulary
+            guide.start(lambda: build_from_keys(recipe.structure, request.max_new_tokens, vocabulary, paced))
         except TooSlow:
             building = [record]  # `gone` is also done once the call has succeeded
             gone.add_done_callback(lambda _: _abandon_all(building))
@@ -80,35 +93,35 @@ class Guides:
         self._hosts.close()
         self._compilers.close()
 
-    def _build_here(self, record: "_Record", grammars: dict[str, Grammar]) -> Guide:
-        return build_guide(
-            Structure.FromString(record.structure),
-            record.budget,
-            self._compilers.vocabulary,
-            lambda key: grammars[key.removeprefix(CALLS)],
-        )
+    def _compile(self, request: PrepareRequest, gone: Future[None]) -> _Recipe:
+        structure, grammars = Structure(), {}
+        structure.CopyFrom(request.structure)
 
-    def _allowance(self, group: int) -> Allowance:
-        with self._lock:
-            allowance = self._allowances.setdefault(group, Allowance(_SAVED))
-        allowance.widen(_FOR_A_CHOICE)
-        return allowance
+        def key_of(text: str) -> str:
+            compiled = self._compilers.compile(text, gone, request.cache_scope)
+            grammars[compiled.key] = compiled
+            return compiled.key
+
+        if text := structure.grammar:
+            structure.grammar = key_of(text)
+        if structure.HasField("calls"):
+            structure.calls.grammar = key_of(CALLS + structure.calls.grammar)
+        return _Recipe(structure.SerializeToString(), grammars)
 
 
 class _Record:
     """All that a host needs to take a guide over."""
 
-    def __init__(self, hosts: Hosts, structure: bytes, budget: int, grammars: dict[str, Compiled]) -> None:
-        self.structure, self.budget = structure, budget
+    def __init__(self, hosts: Hosts, group: _Group, recipe: _Recipe, budget: int) -> None:
         self.log = new_log()
-        self._hosts, self._grammars = hosts, grammars
+        self._hosts, self._group, self._budget = hosts, group, budget
+        self._structure, self._grammars = recipe
         self._number = next(_numbers)
         self._host: Host | None = None
         self._drop: Callable[[], object] = lambda: None
         self._abandoned = False
 
     def ask(self, method: str, *arguments: object) -> Answer:
-        losses = 0
         while True:
             try:
                 host = self._host or self._move_in()
@@ -116,8 +129,10 @@ class _Record:
             except HostLost as lost:
                 self._host = None
                 self._drop()
-                if (losses := losses + lost.suspect) == _TRIES:
-                    raise lost.error from None
+                if lost.blame:
+                    self._group.losses += 1
+                    if self._group.losses >= _TRIES or isinstance(lost.blame, GrammarError):
+                        raise lost.blame from None
 
     def abandon(self) -> None:
         self._abandoned = True
@@ -127,11 +142,11 @@ class _Record:
         number, grammars = self._number, self._grammars
         if self._abandoned:
             raise GrammarError("its request has ended")
-        host = self._hosts.place(number, set(grammars))
+        host = self._hosts.place(number, set(grammars), suspect=self._group.losses > 0)
         self._drop = weakref.finalize(self, host.drop, number)
         if self._abandoned:  # meanwhile
             self._drop()
-        opening = self.structure, self.budget, list(grammars), self.log
+        opening = self._structure, self._budget, list(grammars), self.log
         answer = host.ask("open", number, *opening, grammars=grammars)
         while not answer.result:
             answer = host.ask("replay", number, grammars=grammars)
