@@ -35,7 +35,9 @@ class RequestStep:
 
 
 class Lookahead:
-    def __init__(self, chooser: HeterogeneousNextTokenChooser, jump_forward: bool, on_cpu: bool = True) -> None:
+    def __init__(
+        self, chooser: HeterogeneousNextTokenChooser, jump_forward: bool, on_cpu: bool = True
+    ) -> None:
         self.on_cpu = on_cpu
         self._chooser = chooser
         self._jump_forward = jump_forward

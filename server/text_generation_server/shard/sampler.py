@@ -73,7 +73,7 @@ class Sampler:
         return seconds
 
     def begin(self, step: pb.Step, needed: NDArray[np.bool_] | None) -> None:
-        """Works on the masks that the step lacks: beside a GPU's forward pass, and before one that needs all cores.
+        """Works on missing masks: beside a GPU's forward pass, and before one that needs all cores.
 
         In `needed`, it says which groups of 64 logits the rows need: under a tight mask, few.
         """
