@@ -285,3 +285,11 @@ def test_a_literal_can_not_inject_engine_syntax(head):
 def test_errors_say_where_and_why(source, mentions):
     with pytest.raises(GrammarError, match=mentions):
         build("ebnf", source)
+
+
+def test_a_long_list_of_words_stays_one_terminal_but_an_expansion_does_not(monkeypatch):
+    """Cut into characters, 50,000 words would need more symbols than the parser has."""
+    monkeypatch.setattr(lexemes, "_MAX_LEXEME_SIZE", 50)
+    words = "word ::= " + " | ".join(f'"w{number}"' for number in range(200))
+    assert not lower_ebnf(f'root ::= word ("," word)*\n{words}', "gbnf").rules
+    assert lower_ebnf(f'root ::= pair "," pair\npair ::= word "=" word\n{words}', "gbnf").rules

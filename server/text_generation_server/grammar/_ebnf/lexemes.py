@@ -28,6 +28,7 @@ from .._ir.expr import (
     Seq,
     Text,
     children,
+    nodes,
     reached,
     rebuild,
     references,
@@ -38,6 +39,7 @@ from .intersections import as_rules
 # About 1 µs each.
 MAX_ANALYSIS_STEPS = 500_000
 # A rule joins a larger lexeme only while its expansion has at most this many nodes and levels.
+# The nodes that the grammar spells out come on top, twice, as in `word ("," word)*` for a long list of words.
 _MAX_LEXEME_SIZE = 50_000
 _MAX_LEXEME_DEPTH = 60
 _UNROLL = 4  # enough to see that \uXXXX has a fixed length
@@ -63,6 +65,7 @@ def regular_rules(rules: Rules) -> Rules:
     with suppress(CycleError):  # it still yields every rule that doesn't wait for a cycle
         order.prepare()
     measures: dict[str, tuple[int, int]] = {}
+    most = _MAX_LEXEME_SIZE + 2 * sum(1 for body in rules.values() for _ in nodes(body))
 
     def measure(expr: Expr) -> tuple[int, int]:
         if isinstance(expr, Ref):
@@ -74,7 +77,7 @@ def regular_rules(rules: Rules) -> Rules:
     while ready := order.get_ready():
         for name in ready:
             size, depth = measure(rules[name])
-            if size <= _MAX_LEXEME_SIZE and depth <= _MAX_LEXEME_DEPTH:
+            if size <= most and depth <= _MAX_LEXEME_DEPTH:
                 measures[name] = size, depth
                 order.done(name)
     return {name: rules[name] for name in measures}
