@@ -3,9 +3,12 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
+from time import thread_time
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .._allowance import excuse
 
 Bitmask = NDArray[np.int32]
 Encoder = Callable[[str], Sequence[int]]
@@ -105,10 +108,12 @@ class TokenIndex:
         """Each text's token, and the length of the longest token with given first two bytes."""
         by_text: dict[bytes, int] = {}
         reach: dict[bytes, int] = {}
+        began = thread_time()
         for data, token in zip(self._sorted, self._ids.tolist(), strict=True):  # builtins would hold the GIL
             by_text[data] = token
             if len(data) > reach.get(start := data[:2], 0):
                 reach[start] = len(data)
+        excuse(thread_time() - began)  # or the first request to need it might have to move
         return by_text, reach
 
     def filler(self, alphabet: int, length: int) -> list[str]:
