@@ -215,8 +215,7 @@ def test_large_jobs_leave_a_worker_for_the_others_and_spares_are_stopped(start, 
 
 
 def test_scopes_take_turns_at_a_worker():
-    usage = SimpleNamespace(resident=0)
-    process = SimpleNamespace(is_ready=lambda: True, usage=lambda: usage, resident_at_start=0, kill=list)
+    process = SimpleNamespace(is_ready=lambda: True, is_lean=lambda: True, kill=list)
     workers, served = Workers(lambda: process, limit=1), []
 
     def run(job):
