@@ -33,3 +33,12 @@ def test_no_piece_is_large_and_a_lazy_array_is_made_as_it_is_written():
     assert 0 < len(made) < 2000
     assert max(map(len, rest := list(pieces))) <= 2**17
     assert json.loads("".join(first + rest))["lazy"] == [[item] for item in range(20_000)]
+
+
+def test_a_deep_value_is_not_measured_at_every_level(monkeypatch):
+    measured, is_small = [], json_writer.is_small
+    monkeypatch.setattr(json_writer, "is_small", lambda value: measured.append(1) or is_small(value))
+    value = [0] * 5000
+    for _ in range(190):
+        value = [value]
+    assert dumps(value) == json.dumps(value) and len(measured) < 40

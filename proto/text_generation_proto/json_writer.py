@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 _PIECE_VALUES = 4096  # about a millisecond
+_MAX_DEPTH = 16  # to which it is cut up, as each level is measured anew
 _CHARACTERS_PER_VALUE, _BITS_PER_VALUE = 32, 16
 
 
@@ -53,9 +54,9 @@ class JsonWriter(json.JSONEncoder):
     def encode(self, o: Any) -> str:
         return super().encode(o) if is_small(o) else "".join(self.pieces(o))
 
-    def pieces(self, value: Any) -> Iterator[str]:
+    def pieces(self, value: Any, depth: int = 0) -> Iterator[str]:
         whole = super().encode
-        if self.indent is not None or type(value) is int or is_small(value):
+        if self.indent is not None or type(value) is int or depth == _MAX_DEPTH or is_small(value):
             yield whole(value)
         elif isinstance(value, str):
             size = _PIECE_VALUES * _CHARACTERS_PER_VALUE
@@ -74,7 +75,7 @@ class JsonWriter(json.JSONEncoder):
                     continue
                 for item in run:
                     yield separator + whole({item[0]: 0})[1:-2] if is_object else separator
-                    yield from self.pieces(item[1] if is_object else item)
+                    yield from self.pieces(item[1] if is_object else item, depth + 1)
                     separator = self.item_separator
             yield "}" if is_object else "]"
 
