@@ -229,3 +229,12 @@ def test_detokenize_undoes_tokenize(server):
     assert joined(ids).json() == {"prompt": text}
     assert joined(ids, skip_special_tokens=True).json() == {"prompt": text.replace("<|im_end|>", "")}
     assert [joined(tokens).status_code for tokens in ([], [49152], [-1], "a")] == [200, 422, 422, 422]
+
+
+def test_an_answer_may_not_repeat_a_large_prompt_for_each_choice(server):
+    given = {"truncate": 4, "best_of": 128, "do_sample": True, "return_full_text": True, "details": True}
+    refused = server.http.post("/generate", json={"inputs": "a" * 600_000, "parameters": given})
+    assert refused.status_code == 422 and "repeat for `return_full_text`" in refused.text
+    body = {"prompt": [("-" * 64 + "\n") * 1020] * 8, "echo": True, "n": 128, "max_tokens": 1}
+    refused = server.http.post("/v1/completions", json=body)
+    assert refused.status_code == 400 and "repeat for `echo`" in refused.text

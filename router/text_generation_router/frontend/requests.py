@@ -18,6 +18,7 @@ from text_generation_router.images.placeholders import count_cut, find_placehold
 from text_generation_router.throttling import throttled
 
 _MAX_BIASES = 2**20  # over all the answers of a request, as each holds a copy
+_MAX_ECHOED = 2**26  # characters of the prompts, in all answers but the first for each
 _SEED_STRIDE = 0xD1342543DE82EF95  # between the seeds of one request's copies
 
 
@@ -94,6 +95,12 @@ def check_limits(params: RequestParams, context: AppContext, prompts: int = 1) -
         check_limit(name(setting), what, value, limit, source)
 
 
+def check_echo(field: str, characters: int, copies: int) -> None:
+    """`field` asks for the prompts, of so many `characters`, in each of their answers."""
+    what = "the number of characters that the further choices repeat for "
+    check_limit(field, what, characters * (copies - 1), _MAX_ECHOED, "ask for fewer at once")
+
+
 async def to_requests(
     params: RequestParams, prompts: Sequence[Prompt | list[int]], context: AppContext
 ) -> list[GenerateRequest]:
@@ -101,7 +108,7 @@ async def to_requests(
     params = _with_model_defaults(params, context.model.sampling_defaults)
     structures: dict[bool | None, Structure | None] = {}
     specs, most = params.options.warpers or (), context.settings.max_warper_bytes
-    warpers = await throttled(lambda: tuple(_warper_call(spec, most) for spec in specs))
+    warpers = await throttled(lambda: tuple(_warper_call(spec, most) for spec in specs)) if specs else ()
 
     def copies(ids: list[int], prompt: Prompt) -> list[GenerateRequest]:
         options = params.options

@@ -16,7 +16,7 @@ from text_generation_router.chat.model import Prompt
 from text_generation_router.chat.reply import PartKind, ReplyPart
 from text_generation_router.errors import InvalidRequest
 from text_generation_router.frontend.fields import CountOrZero, Items
-from text_generation_router.frontend.requests import check_limits, to_requests
+from text_generation_router.frontend.requests import check_echo, check_limits, to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.structure import read_output_spec
 from text_generation_router.generation.logprobs import shown_tokens
@@ -62,7 +62,10 @@ async def completions(raw: bytes, responder: Responder) -> None:
         return str(prompt) if is_whole else context.tokenizer.decode(request.prompt)
 
     texts = await throttled(lambda: list(map(shown, prompts, requests[:: params.copies])))
-    await answer(responder, body, requests, sum(map(len, texts)), _TextChoiceWriter(body, texts))
+    characters = sum(map(len, texts))
+    if body.echo:
+        check_echo("echo", characters, body.n or 1)
+    await answer(responder, body, requests, characters, _TextChoiceWriter(body, texts))
 
 
 class _TextChoiceWriter:

@@ -19,7 +19,7 @@ from text_generation_router.frontend.fields import (
     Items,
     ModelName,
 )
-from text_generation_router.frontend.requests import RequestParams, check_limits, to_requests
+from text_generation_router.frontend.requests import RequestParams, check_echo, check_limits, to_requests
 from text_generation_router.frontend.responder import Responder
 from text_generation_router.frontend.spellings import OFF_VALUES, SPELLINGS
 from text_generation_router.frontend.structure import read_output_spec
@@ -171,6 +171,8 @@ async def _generate(body: GenerateBody, responder: Responder, stream: bool, on_r
     prefix = body.inputs if full_text else ""
     details = bool(given.details or given.decoder_input_details or (given.top_n_tokens and not stream))
     requests = await generate_requests(body, responder.context, stream)
+    if details:
+        check_echo("return_full_text", len(prefix), len(requests))
     async with responder.generate(requests, len(body.inputs)) as group:
         if stream:
             return await _stream(group, responder, prefix, details)
