@@ -56,6 +56,7 @@ ECHO = {"echo": True, "logprobs": 64, "max_tokens": 1}
 TOP = {"logprobs": True, "top_logprobs": 64}
 CASES: dict[str, Callable[[], Case]] = {
     "small": chat,
+    "agent-1MB": lambda: chat(messages=said("def f(): {}\n" * 180, 400)[1]["messages"], tools=TOOLS[:8]),
     "properties": lambda: under("json", properties(50_000)),
     "schema-as-text": lambda: under("json", json.dumps(properties(50_000))),
     "enum": lambda: under("json", {"enum": [f"value {i:030}" for i in range(100_000)]}),
@@ -64,6 +65,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "tools": lambda: chat(tools=TOOLS),
     "anthropic-tools": lambda: ("/v1/messages", chat(tools=TOOLS)[1]),
     "messages": lambda: said("word " * 50, 16_384),
+    "too-many-messages": lambda: said("a", 170_000),
     "parts": lambda: said([{"type": "text", "text": "a"}] * 170_000),
     "64KiB": lambda: said("", 1900),
     "arrays": lambda: chat(unknown=[[]] * 260_000),

@@ -6,67 +6,82 @@ import time
 import pytest
 
 from text_generation_router import throttling
-from text_generation_router.throttling import open_account, throttled
+from text_generation_router.http.json_body import load_json
+from text_generation_router.throttling import open_account, pause, throttled
 
-HEAVY = 2**20
+USUAL, HEAVY = 2**20, 2**25
 
 
 def spin(seconds):
     end = time.thread_time() + seconds
-    while (lambda: time.thread_time() < end)():
-        pass
+    while time.thread_time() < end:
+        pause()
 
 
-async def is_on_the_loop(size=0):
-    return await throttled(threading.current_thread, size) is threading.current_thread()
+async def place(size=0):
+    return (await throttled(threading.current_thread, size)).name.partition("_")[0]
 
 
-def test_work_leaves_the_loop_once_it_is_large_or_adds_up():
+async def request(size, work, others_run=lambda: True):
+    with open_account(size, others_run):
+        return await throttled(work)
+
+
+@pytest.fixture
+def rests(monkeypatch):
+    taken = []
+    monkeypatch.setattr(time, "sleep", taken.append)
+    monkeypatch.setattr(throttling._HeavyJob, "_rested_at", 0.0)
+    monkeypatch.setattr(throttling, "_SAVED_SECONDS", 0)
+    return taken
+
+
+def test_work_moves_away_from_the_loop_as_it_grows_or_adds_up(monkeypatch):
+    monkeypatch.setattr(throttling, "USUAL_SECONDS", 0.04)
+
     async def run():
-        with open_account(HEAVY, bool):
-            assert not await is_on_the_loop()
         with open_account(100, bool):
-            assert await is_on_the_loop() and not await is_on_the_loop(HEAVY)
-            await throttled(lambda: spin(0.03))
-            assert not await is_on_the_loop()
+            assert [await place(size) for size in (0, USUAL, HEAVY)] == ["MainThread", "usual", "heavy"]
+        with open_account(100, bool):
+            for expected in ("usual", "heavy"):
+                await throttled(lambda: spin(0.025))
+                assert await place() == expected
+        with open_account(100, bool):
+            await throttled(lambda: load_json(b"[%s0]" % (b"0," * 5000), 10**6))
+            assert await place() == "usual"
 
     asyncio.run(run())
 
 
-@pytest.mark.parametrize("others_run", [True, False])
-def test_heavy_work_rests_only_beside_other_requests(monkeypatch, others_run):
-    rests = []
-    monkeypatch.setattr(time, "sleep", rests.append)
-    monkeypatch.setattr(throttling._Job, "_rested_at", 0.0)
-
-    async def run():
-        with open_account(HEAVY, lambda: others_run):
-            await throttled(lambda: spin(0.05))
-
-    asyncio.run(run())
-    assert len(rests) > 5 if others_run else not rests
+def test_a_usual_request_never_rests(rests):
+    asyncio.run(request(USUAL, lambda: spin(0.05)))
+    assert not rests
 
 
-def test_heavy_work_lets_other_work_pass_and_ends_with_its_request():
-    began, ended = threading.Event(), threading.Event()
+def test_heavy_work_slows_down_for_a_request_that_begins_after_it(rests):
+    others, began = [], time.monotonic()
+    asyncio.run(request(HEAVY, lambda: (others.append(1), spin(0.05)), lambda: bool(others)))
+    assert len(rests) > 5 and throttling._HeavyJob._rested_at - began > 4 * 0.05
+
+
+def test_heavy_requests_keep_no_other_waiting_and_end_with_their_clients(rests):
+    ended = threading.Semaphore(0)
 
     def endless():
-        began.set()
         try:
             spin(30)
-        except asyncio.CancelledError:
-            ended.set()
-
-    async def request(work):
-        with open_account(HEAVY, lambda: True):
-            return await throttled(work)
+        finally:
+            ended.release()
 
     async def run():
-        usual, task = gc.get_threshold(), asyncio.create_task(request(endless))
-        assert await request(lambda: began.wait(30)) and not task.done()
+        usual, began = gc.get_threshold(), threading.Event()
+        tasks = [asyncio.create_task(request(HEAVY, lambda: (began.set(), endless()))) for _ in range(40)]
+        assert await request(USUAL, lambda: began.wait(30)) and not any(task.done() for task in tasks)
         assert gc.get_threshold()[2] > usual[2]
-        task.cancel()
-        await asyncio.wait([task])
-        assert gc.get_threshold() == usual and ended.wait(30)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        assert gc.get_threshold() == usual and ended.acquire(timeout=30)
+        assert await request(HEAVY, lambda: "served") == "served"
 
     asyncio.run(run())

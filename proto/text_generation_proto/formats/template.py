@@ -16,15 +16,13 @@ from jinja2.sandbox import SandboxedEnvironment
 from text_generation_proto.errors import TemplateError
 from text_generation_proto.json_writer import dumps
 
-# In this thread's processor time, so that a busy machine refuses nobody. That clock is slow to read, so
-# the second says when the deadline can come at the earliest, by the ordinary clock.
-_deadline: ContextVar[float] = ContextVar("deadline")
-_earliest: ContextVar[float] = ContextVar("earliest")
+_CHECK_SECONDS = 0.001
 
 
 class RenderLimits(NamedTuple):
-    seconds: float = 10
+    seconds: float = 10  # of this thread's processor time, so that a busy machine refuses nobody
     characters: int = 32 * 2**20
+    pause: Callable[[], None] = lambda: None  # called at each check of the time
 
 
 DEFAULT_LIMITS = RenderLimits()
@@ -34,11 +32,23 @@ class RenderTimeout(TemplateError):
     pass
 
 
-def _check_clock() -> None:
-    if (now := time.monotonic()) > _earliest.get():
-        if (left := _deadline.get() - time.thread_time()) < 0:
-            raise TimeoutError
-        _earliest.set(now + left)
+class _Clock:
+    """Processor time is slow to read, so the ordinary clock says when to do that."""
+
+    def __init__(self, limits: RenderLimits) -> None:
+        self._pause = limits.pause
+        self._deadline = time.thread_time() + limits.seconds
+        self._check_at = time.monotonic() + _CHECK_SECONDS
+
+    def check(self) -> None:
+        if time.monotonic() > self._check_at:
+            if time.thread_time() > self._deadline:
+                raise TimeoutError
+            self._pause()
+            self._check_at = time.monotonic() + _CHECK_SECONDS
+
+
+_clock: ContextVar[_Clock] = ContextVar("clock")
 
 
 class _Sandbox(SandboxedEnvironment):
@@ -48,15 +58,15 @@ class _Sandbox(SandboxedEnvironment):
     """
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _check_clock()
+        _clock.get().check()
         return super().call(context, function, *args, **kwargs)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        _check_clock()
+        _clock.get().check()
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        _check_clock()
+        _clock.get().check()
         return super().getitem(obj, argument)
 
 
@@ -93,12 +103,11 @@ class ChatTemplate:
             raise TemplateError(f"the chat template is broken at line {error.lineno}: {error}") from None
 
     def render(self, variables: Mapping[str, Any], limits: RenderLimits = DEFAULT_LIMITS) -> str:
-        _deadline.set(time.thread_time() + limits.seconds)
-        _earliest.set(time.monotonic() + limits.seconds)
+        _clock.set(clock := _Clock(limits))
         pieces, size = [], 0
         try:
             for piece in self._template.generate(variables):
-                _check_clock()
+                clock.check()
                 pieces.append(piece)
                 if (size := size + len(piece)) > limits.characters:
                     raise TemplateError(

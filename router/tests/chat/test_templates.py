@@ -13,6 +13,8 @@ from transformers import PreTrainedTokenizerFast
 
 from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.formats.template import ChatTemplate, RenderLimits, RenderTimeout
+from text_generation_router import throttling
+from text_generation_router.chat import model as chat_model
 from text_generation_router.chat.hints import Hint
 from text_generation_router.chat.history import one_call_a_turn
 from text_generation_router.chat.model import ChatModel, Conversation
@@ -223,6 +225,18 @@ def test_time_without_a_processor_is_not_laid_to_the_messages():
 def test_a_template_too_slow_for_the_event_loop_still_renders(plain):
     source = "{% for _ in range(20000) %}{{ messages[0].content }}{% endfor %}"
     assert prompt(plain, source, [user("a")]).text == "a" * 20000
+
+
+def test_a_template_too_slow_for_a_usual_request_goes_on_in_slices(plain, monkeypatch):
+    for module in (throttling, chat_model):
+        monkeypatch.setattr(module, "USUAL_SECONDS", 0.005)
+    monkeypatch.setattr(throttling, "_SAVED_SECONDS", 0)
+    monkeypatch.setattr(throttling._HeavyJob, "_rested_at", 0.0)
+    monkeypatch.setattr(time, "sleep", (rests := []).append)
+    source = "{% for _ in range(99999) %}{{ messages[0].content }}{% endfor %}"
+    with throttling.open_account(0, lambda: True):
+        assert prompt(plain, source, [user("a")]).text == "a" * 99999
+    assert len(rests) > 3
 
 
 def test_variables_cannot_replace_the_conversation(plain):

@@ -97,7 +97,10 @@ def test_the_interruptible_parser_reads_what_the_native_one_reads(monkeypatch):
     atoms = ["a", "é🦔", r"\n", r"\\", r"\"", r"\u00e9", r"\ud83e", r"\udd94", r"\ud83e\udd94"]
     for _ in range(500):
         text = "".join(rng.choices([*atoms * 9, r"\x", r"\u12", r"\uzzzz", "\n", '"'], k=rng.randrange(12)))
-        body = f'{{"k": 0, "a": ["{text}", -1.5e3, {{}}, null], "k": "{text}"}}'.encode()
+        number = rng.choice(
+            ["-1.5e3", "1e999", "-Infinity", "9" * 50] * 9 + ["1٢", "1.٢", "1e٢", "01", "9" * 4301]
+        )
+        body = f'{{"k": 0, "a": ["{text}", {number}, {{}}, null], "k": "{text}"}}'.encode()
         expected = outcome(body, False)
         assert outcome(body, True) == expected
         refused += isinstance(expected, str)

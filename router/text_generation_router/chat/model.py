@@ -19,7 +19,7 @@ from text_generation_router.errors import TemplateError
 from text_generation_router.images.image import Image
 from text_generation_router.scheduling.resume_points import common_length
 from text_generation_router.text.tokenizer import Tokenizer, as_shown
-from text_generation_router.throttling import account, in_slices, throttled
+from text_generation_router.throttling import USUAL_SECONDS, account, in_thread, pause, throttled
 
 # A usual conversation takes a tenth of this, which is less than the trip to a thread costs.
 _INLINE_SECONDS = 0.003
@@ -67,7 +67,7 @@ class ChatModel:
         """Raises TemplateError if a template doesn't compile. Each image becomes an `image_token`."""
         self._templates = TemplateSet(sources, tokens, as_shown)
         self._tokens = dict(tokens)
-        self._limits = limits
+        self._limits = limits._replace(pause=pause)
         self._tokenizer = tokenizer
         self._end = secrets.token_hex(12)
         self._image_token = image_token
@@ -78,14 +78,19 @@ class ChatModel:
         )
 
     async def prompt(self, conversation: Callable[[], Conversation], tails: bool = False) -> Prompt:
-        """A large or slow one is built off the event loop."""
+        """How slow the template is shows only as it runs, so it may start over, further from the loop."""
         build = self._with_tails if tails else self._prompt
+
+        def within(seconds: float) -> Prompt:
+            return build(conversation(), self._limits._replace(seconds=min(seconds, self._limits.seconds)))
+
         if account().light:
             with suppress(RenderTimeout):
-                return await throttled(
-                    lambda: build(conversation(), self._limits._replace(seconds=_INLINE_SECONDS))
-                )
-        return await in_slices(lambda: build(conversation(), self._limits))
+                return await throttled(lambda: within(_INLINE_SECONDS))
+        if not account().heavy:
+            with suppress(RenderTimeout):
+                return await in_thread(lambda: within(USUAL_SECONDS))
+        return await in_thread(lambda: within(self._limits.seconds))
 
     def adds_special(self, prompt: Prompt) -> bool:
         """Whether the tokenizer is to add BOS. Only the templates of vision-language models rely on that."""
@@ -176,6 +181,7 @@ class ChatModel:
 
     def _as_text(self, value: Any) -> Any:
         """No string in the result can be read as a special token."""
+        pause()
         if isinstance(value, str):
             return self._tokenizer.as_text(value)
         if isinstance(value, dict):

@@ -23,11 +23,18 @@ from text_generation_router.frontend.near_misses import Compared, FieldNames
 from text_generation_router.frontend.spellings import SPELLINGS, Respelling
 from text_generation_router.frontend.unsupported import HARMLESS, Unsupported, is_empty
 from text_generation_router.http.validation import BodyState, reason_of
+from text_generation_router.throttling import pause
 
 _T = TypeVar("_T")
 
+
+def _paused(value: _T) -> _T:
+    pause()
+    return value
+
+
 # pydantic keeps the GIL until it calls a function in Python.
-_INTERRUPTIBLE = AfterValidator(lambda value: value)
+_INTERRUPTIBLE = AfterValidator(_paused)
 # To list the faults of millions of wrong items would take gigabytes and minutes.
 Items = Annotated[list[Annotated[_T, _INTERRUPTIBLE]], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1, lt=2**32)]

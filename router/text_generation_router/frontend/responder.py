@@ -20,7 +20,7 @@ from text_generation_router.frontend.context import AppContext
 from text_generation_router.frontend.spellings import may_name
 from text_generation_router.generation.request import GenerateRequest
 from text_generation_router.generation.state import GenerationGroup
-from text_generation_router.throttling import in_slices, open_account
+from text_generation_router.throttling import in_thread, open_account
 
 _EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _KEEP_ALIVE_SECONDS = 15  # as in TGI; proxies drop a stream that is silent while it waits in the queue
@@ -108,10 +108,10 @@ class Responder(Response):
 
     async def send_events(self, events: list[Any], last: bool) -> None:
         if not is_small(events):
+            size = self._group.size
             for event in events:
-                await self._send_text(
-                    await in_slices(partial(self.dialect.write_events, [event], False)), False
-                )
+                write = partial(self.dialect.write_events, [event], False)
+                await self._send_text(await in_thread(write, size), False)
             events = []
         if last:
             self._stats.failure = None
@@ -172,6 +172,6 @@ async def _written(content: Any) -> bytes:
     if is_small(content):
         return _REPLY_WRITER.encode(content).encode()
     pieces, parts = _REPLY_WRITER.pieces(content), []
-    while part := await in_slices(lambda: [piece.encode() for piece in islice(pieces, _PIECES_PER_JOB)]):
+    while part := await in_thread(lambda: [piece.encode() for piece in islice(pieces, _PIECES_PER_JOB)]):
         parts += part
-    return await in_slices(lambda: b"".join(parts))  # which releases the GIL
+    return await in_thread(lambda: b"".join(parts))  # which releases the GIL

@@ -6,9 +6,7 @@ from pydantic import BaseModel
 
 from text_generation_router.http.json_body import load_json
 from text_generation_router.http.validation import Lengths, validate
-from text_generation_router.throttling import account, throttled
-
-_OBJECT_BYTES = 64  # of text, which take as long as one small object
+from text_generation_router.throttling import throttled
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -19,8 +17,6 @@ class BodyParser:
         self._max_values = max_values
 
     async def parse(self, model: type[_Model], body: bytes) -> _Model:
-        if (own := account()).light:
-            own.size += _OBJECT_BYTES * body.count(b"{")
         return await self.check(model, await throttled(lambda: load_json(body, self._max_values)))
 
     async def check(self, model: type[_Model], value: Any) -> _Model:

@@ -17,11 +17,10 @@ from text_generation_proto import generate_pb2 as pb
 from text_generation_proto.priority import lower_priority
 from text_generation_router.errors import ContextOverflow, InvalidRequest
 from text_generation_router.text.detokenize import utf8_decoder
-from text_generation_router.throttling import account, throttled
+from text_generation_router.throttling import USUAL_BYTES, account, pause, throttled
 
 # Up to about a millisecond of work, which is less than the trip to a thread costs on busy cores.
 _INLINE_CHARACTERS = 2000
-_NICED_CHARACTERS = 2**15
 _SLICE_CHARACTERS = 2**17  # searched in one go, with the GIL
 _MAX_SPLIT_CHARACTERS = 2**20  # or the most that a prompt could have, if that is more
 
@@ -137,8 +136,9 @@ class Tokenizer:
         if len(text) <= _INLINE_CHARACTERS:
             return await throttled(work)
         own = account()
-        workers = self._niced_workers if own.overdrawn or len(text) > _NICED_CHARACTERS else self._workers
-        return await asyncio.get_running_loop().run_in_executor(workers, own.charge, work)
+        own.tokenized += len(text)
+        workers = self._niced_workers if own.tokenized > USUAL_BYTES else self._workers
+        return await asyncio.get_running_loop().run_in_executor(workers, work)
 
     def _encode(self, text: str, truncate: int | None, add_special: bool) -> list[int]:
         # The batch form releases the GIL.
@@ -169,8 +169,9 @@ def _spans(text: str, encoding: tokenizers.Encoding) -> list[TokenSpan]:
     first, *others = ([len(char.encode()) for char in part] for part in text.split(_WEDGE))
     sizes = first + [size for part in others for size in (*[0] * len(_WEDGE), *part)]
     at = list(accumulate(sizes, initial=0))
-    places = (encoding.token_to_chars(index) or (0, 0) for index in range(len(encoding)))
-    return [
-        TokenSpan(token, as_shown(text[start:stop]), at[start], at[stop])
-        for token, (start, stop) in zip(encoding.ids, places, strict=True)
-    ]
+    spans = []
+    for index, token in enumerate(encoding.ids):
+        pause()
+        start, stop = encoding.token_to_chars(index) or (0, 0)  # `offsets` would keep the GIL for all
+        spans.append(TokenSpan(token, as_shown(text[start:stop]), at[start], at[stop]))
+    return spans
