@@ -4,12 +4,14 @@ import json
 import random
 from itertools import cycle, islice, product
 
+import jsonschema
 import pytest
 from grammar_helpers import BYTES, accepts, allowed, build, texts
 
 from text_generation_server.grammar import Matcher, Vocabulary
 from text_generation_server.grammar._ebnf import lowering
-from text_generation_server.grammar._engines import llguidance
+from text_generation_server.grammar._engines import llguidance, llguidance_shuffle
+from text_generation_server.grammar._json import arrays
 from text_generation_server.grammar._runtime import begun_strings, uniqueness_guard
 from text_generation_server.grammar._runtime.text_index import TextIndex
 from text_generation_server.grammar.internal import Closer, allowed_tokens
@@ -20,10 +22,15 @@ SPELT = Vocabulary(
     eos_token_ids=[256],
 )
 WORD = {"type": "string", "pattern": "^[abc]{1,3}$"}
+INTEGERS = {"type": "array", "items": {"type": "integer"}}
 
 
 def unique(items):
     return {"type": "array", "items": items, "uniqueItems": True}
+
+
+def members(count):
+    return json.dumps({"b": 1} | {f"k{n}": 1 for n in range(count)})[:-1]
 
 
 def test_the_index_of_texts_equals_a_dict_in_every_version():
@@ -92,10 +99,14 @@ def test_the_guard_tries_no_more_tokens_late_than_early(item, monkeypatch):
         (
             "json",
             {"properties": {"a": {}, "b": {}}, "required": ["b"], "minProperties": 3},
-            json.dumps({"b": 1} | {f"k{n}": 1 for n in range(400)})[:-1],
+            members(400),
         ),
+        ("json", {"properties": {"a": {}, "b": {}}, "minProperties": 390}, members(400)),
+        ("json", INTEGERS | {"contains": {"const": 1}}, "[1" + ", 1" * 400),
+        ("json", INTEGERS | {"contains": {"const": 1}, "minContains": 390}, "[1" + ", 1" * 400),
+        ("json", INTEGERS | {"prefixItems": [{"const": 1}] * 500}, "[1" + ", 1" * 400),
     ],
-    ids=["optional", "mutual", "inner", "keys"],
+    ids=["optional", "mutual", "inner", "keys", "minProperties", "contains", "minContains", "prefixItems"],
 )
 def test_right_recursion_leaves_the_engine_few_items(kind, value, text, monkeypatch):
     monkeypatch.setattr(llguidance, "_LIMITS", llguidance._LIMITS._replace(items=300, retries=()))
@@ -118,30 +129,87 @@ def test_turning_a_recursion_round_keeps_the_language(seed, monkeypatch):
     assert all(accepts(turned, text) == accepts(plain, text) for text in texts("xy", 6))
 
 
-@pytest.mark.parametrize("opening", [b"[", b'{"a": ['])
-def test_closing_a_deep_text_checks_only_its_inner_part(opening, monkeypatch):
-    matcher, budget = build("json", {}).matcher(), 300 * (len(opening) + 1)
+@pytest.mark.parametrize(
+    ("schema", "opening"), [({}, b"["), ({}, b'{"a": ['), (unique({"$ref": "#"}), b"[[], ")]
+)
+def test_closing_a_deep_text_checks_only_its_inner_part(schema, opening, monkeypatch):
+    matcher, budget = build("json", schema).matcher(), 160 * (len(opening) + 1)
     closer, text, checked, validate = Closer(matcher, budget), b"", [], Matcher.validate_tokens
     monkeypatch.setattr(
         Matcher, "validate_tokens", lambda *given: checked.append(given[1]) or validate(*given)
     )
     for token in islice(cycle(opening), budget):
-        if token not in allowed(matcher) or not closer.fits(token):
+        if not validate(matcher, [token]) or not closer.fits(token):
             token = closer.way_out()
         closer.advance(token)
         assert matcher.accept_tokens([token])
-        text += BYTES.token_bytes[token] * (not matcher.is_terminated())
-    assert json.loads(text) and text.startswith(opening * 260)
-    assert len(checked) > 50 and sum(len(tokens) > 80 for tokens in checked) <= 2  # one for each measure
+        if matcher.is_terminated():
+            break
+        text += BYTES.token_bytes[token]
+    assert json.loads(text) and text.startswith(opening * 135)
+    assert len(checked) > 30 and sum(len(tokens) > 80 for tokens in checked) <= 2  # one for each measure
 
 
-@pytest.mark.parametrize("most", [128, 161])
-def test_undeclared_keys_are_counted_exactly_in_blocks(most):
-    grammar = build(
-        "json", {"properties": {"a": {}, "b": {}}, "required": ["b"], "maxProperties": most}, key_order="any"
-    )
-    rng = random.Random(most)
-    for count in (31, 32, 33, 64, most - 1, most, most + 1):
-        keys = ["a", "b", *(f"k{n}" for n in range(count - 2))]
-        for order in (keys, rng.sample(keys, count)):
-            assert accepts(grammar, json.dumps(dict.fromkeys(order, 1))) == (count <= most)
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"maxProperties": 16},
+        {"maxProperties": 21, "minProperties": 5},
+        {"minProperties": 3},
+        {"minProperties": 31},
+        {"minProperties": 5, "additionalProperties": False},
+        {"required": [f"a{n}" for n in range(17)], "maxProperties": 21},
+    ],
+    ids=lambda limits: " ".join(limits),
+)
+def test_keys_are_counted_exactly_in_blocks(limits, monkeypatch):
+    for name, value in {"_BITS": 16, "_BLOCK_BITS": 2, "_BLOCK": 4, "_MANY": 4}.items():
+        monkeypatch.setattr(llguidance_shuffle, name, value)
+    declared, others = [f"a{n}" for n in range(20)], [f"k{n}" for n in range(33)]
+    schema = {"properties": {key: {} for key in declared}, "required": ["a0"]} | limits
+    grammar, validator = build("json", schema, key_order="any"), jsonschema.Draft202012Validator(schema)
+    mixed = declared[:5] + others[:9] + declared[5:] + others[9:]
+    for keys, count in product((declared + others, declared[:1] + others, mixed), range(34)):
+        value = dict.fromkeys(keys[:count], 1)
+        assert accepts(grammar, json.dumps(value)) == validator.is_valid(value)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_arrays_keep_their_language_across_groups(seed, monkeypatch):
+    monkeypatch.setattr(arrays, "_STRETCH", 2 + seed % 2)
+    monkeypatch.setattr(arrays, "_FEW_MATCHES", 1)
+    rng = random.Random(seed)
+    some = lambda: {"enum": rng.sample(range(3), 2)}  # noqa: E731
+    limits = {"minItems": 4, "maxItems": 5, "minContains": rng.randint(0, 3), "maxContains": 4}
+    schema = {"type": "array", "prefixItems": [some() for _ in range(rng.randint(1, 5))]}
+    schema |= dict(rng.sample([*limits.items(), ("allOf", [{"contains": some()}])], 3))
+    schema |= {"contains": some()} if seed % 4 else {}
+    grammar, validator = build("json", schema), jsonschema.Draft202012Validator(schema)
+    for _ in range(60):
+        value = rng.choices(range(3), k=rng.randint(0, 7))
+        assert accepts(grammar, json.dumps(value)) == validator.is_valid(value)
+
+
+def written(matcher, closer, tokens):
+    for token in tokens:
+        assert closer.fits(token)
+        closer.advance(token)
+        assert matcher.accept_tokens([token])
+
+
+def ending(matcher, closer):
+    text = b""
+    while (token := closer.way_out()) not in BYTES.eos_token_ids:
+        written(matcher, closer, [token])
+        text += BYTES.token_bytes[token]
+    return text
+
+
+def test_a_deep_ending_is_not_taken_from_another_beam():
+    start = build("json", {"type": "object", "minProperties": 2}).matcher()
+    first = Closer(start, 260)
+    for key in ("k", ""):
+        text = f'{{"{key}": '.encode() + b"[" * 100
+        closer = first.fork(matcher := start.copy())
+        written(matcher, closer, text)
+        assert len(json.loads(text + ending(matcher, closer))) == 2

@@ -4,7 +4,7 @@ The bits hold the state, the counts, and which members are used. Members for whi
 only counted, and the guard keeps them from repeating.
 
 Bits pass only into a right recursion, which costs more with each level. So members that change no bit, of
-which there may be any number, stand in a loop. Undeclared keys that only count towards a high limit come
+which there may be any number, stand in a loop. Those that are only counted, and may be many, come
 in blocks.
 """
 
@@ -19,10 +19,12 @@ from .._ir.shuffle_plan import ShufflePlan
 _BITS = 64
 _BLOCK_BITS = 5
 _BLOCK = 2**_BLOCK_BITS  # members
+_MANY = 4 * _BLOCK
 # llguidance replaces a rule that is one reference without a condition by its target, and loses the change.
 _ALWAYS = "ge(_, 0)"
 
 Condition = str | bool
+_Fit = Callable[[int], Condition]  # whether so many more of a member may come
 
 
 class _Field(NamedTuple):
@@ -46,6 +48,12 @@ class _Field(NamedTuple):
         """It stops when it is full."""
         return [f"incr({self})"] if self.width else []
 
+    def raised_by_block(self) -> list[str]:
+        """It may stop less than a block before it is full."""
+        if 0 < self.width <= _BLOCK_BITS:
+            return [f"bit_or({self.full << self.start:#x})"]
+        return _Field(self.start + _BLOCK_BITS, max(self.width - _BLOCK_BITS, 0)).raised()
+
 
 class _Group(NamedTuple):
     """The required or the optional members."""
@@ -54,10 +62,10 @@ class _Group(NamedTuple):
     field: _Field
     by_bit: bool
 
-    def is_used_up(self) -> Condition:
+    def has_left(self, count: int) -> Condition:
         if not self.field.width:
-            return not self.keys
-        return self.field.at_least(self.field.full if self.by_bit else len(self.keys))
+            return bool(self.keys)
+        return self.field.at_most((self.field.full if self.by_bit else len(self.keys)) - count)
 
 
 class Layout:
@@ -69,7 +77,8 @@ class Layout:
         # It also spares the lexer, which builds new states for each set of keys that it is offered.
         self.is_open = plan.filler and plan.any_key and not plan.waiting and plan.most == math.inf
         self.state = self._field((len(plan.leaving) - 1).bit_length())
-        self.counted = self._field(int(plan.least if plan.most == math.inf else plan.most).bit_length())
+        highest = plan.least + _BLOCK * (plan.least >= _BLOCK) if plan.most == math.inf else int(plan.most)
+        self.counted = self._field(highest.bit_length())
         self.fixed = self._field(0 if plan.filler else max(plan.least - len(plan.optional), 0).bit_length())
         self.required = self._group(plan.required, 0 if self.is_open else len(plan.optional).bit_length())
         self.optional = (
@@ -99,87 +108,55 @@ class ShuffleWriter:
         self._layout = Layout(plan)
         self._lines: list[str] = []
         self._chains: dict[tuple[str, ...], str] = {}
+        self._options: list[tuple[str, Condition]] = []  # for the next member
+        self._offers: list[Condition] = []  # that one of those is left
+        self._runs: dict[str, Condition] = {}  # each goes on at its `_past`, with a member of another kind
 
     def write(self, parts: list[str]) -> list[str]:
         """`parts` are the members, the separator and the closing."""
         plan, layout, symbol = self._plan, self._layout, self._symbol
-        *members, separator, closing = parts
-        counting = layout.counted.raised()
-        both = counting + layout.fixed.raised()
-        optional_fits = self._by_state(lambda state: self._can_end(state, 1, 0))
-        filler_fits = self._by_state(lambda state: plan.has_filler(state) and self._can_end(state, 1, 1))
+        *members, self._separator, closing = parts
+        optional, filler = members[len(plan.required) : plan.first_step], members[-1:]
 
-        looping = plan.filler and plan.most == math.inf and layout.counted.at_least(plan.least)
-        in_blocks = plan.filler and 4 * _BLOCK <= plan.most < math.inf
-        optional_loops = layout.is_open and optional_fits == filler_fits and looping
+        def optional_fit(count: int) -> Condition:
+            return self._by_state(lambda state: self._can_end(state, count, 0))
 
-        options = self._loose("r", layout.required, members[: len(plan.required)], [], True)
-        optional = members[len(plan.required) : plan.first_step]
-        optional_fits = _all([optional_fits, _not(optional_loops)])
-        options += self._loose("o", layout.optional, optional, counting, optional_fits)
-        for member, (source, target, counts) in zip(members[plan.first_step :], plan.steps, strict=False):
-            changes = self._moving(source, target) + (both if counts else [])
-            condition = _all([self._in(source, source), self._can_end(target, counts, counts)])
-            options.append((f"{member} {self._then(changes)}", condition))
-        if counted_filler := _all([filler_fits, _not(looping), not in_blocks]):
-            options.append((f"{members[-1]} {self._then(both)}", counted_filler))
+        def filler_fit(count: int) -> Condition:
+            return self._by_state(lambda state: plan.has_filler(state) and self._can_end(state, count, count))
 
-        def can_step(state: int) -> Condition:
-            return _any(self._can_end(s.target, s.counts, s.counts) for _, s in plan.leaving[state])
+        if layout.is_open and optional_fit(1) == filler_fit(1):
+            optional, filler = [], optional + filler
+        self._group("r", layout.required, members[: len(plan.required)], [], lambda count: True)
+        self._group("o", layout.optional, optional, [layout.counted], optional_fit)
+        self._steps(members[plan.first_step :])
+        if plan.filler:
+            self._filler(filler, filler_fit)
 
-        complete = layout.required.is_used_up()
-        optional_left = _all([_not(layout.optional.is_used_up()), optional_fits])
-        changing = _any([_not(complete), optional_left, counted_filler, self._by_state(can_step)])
+        complete = _not(layout.required.has_left(1))
         whole = _all([complete, self._by_state(plan.ends.__contains__), layout.counted.at_least(plan.least)])
-        if run := _all([filler_fits, in_blocks or looping]):
-            if in_blocks:
-                self._blocks(members[-1], separator, filler_fits)
-            else:
-                self._loop([*(optional if optional_loops else ()), members[-1]], separator)
-            if others := any(when for _, when in options):
-                self._rule(f"{symbol}_other", options)
-            other = f"{separator} {symbol}_other::_", others and changing
-            self._rule(f"{symbol}_past", [other, (closing, whole)])
-            options = [(f"{symbol}_other::_", others), (f"{symbol}_run::_", run)]
-        self._rule(f"{symbol}_member", options)
-        more = _any([changing, run])
-        self._rule(f"{symbol}_after", [(f"{separator} {symbol}_member::_", more), (closing, whole)])
+        for last in (*self._runs, None):
+            runs = {f"{run}::_": when for run, when in self._runs.items() if run != last}
+            member, after = (
+                (f"{last}_other", f"{last}_past") if last else (f"{symbol}_member", f"{symbol}_after")
+            )
+            if more := _any([*self._offers, *runs.values()]):
+                self._rule(member, [*self._options, *runs.items()])
+            self._rule(after, [(f"{self._separator} {member}::_", more), (closing, whole)])
         return [f"{symbol}: {symbol}_member::0x0", *self._lines]
 
-    def _loop(self, members: list[str], separator: str) -> None:
-        """A run of these members, up to another or the closing."""
-        symbol = self._symbol
-        self._lines.append(f"{symbol}_same: {' | '.join(members)}")
-        self._lines.append(f"{symbol}_loop: {symbol}_same | {symbol}_loop {separator} {symbol}_same")
-        self._rule(f"{symbol}_run", [(f"{symbol}_loop {symbol}_past::_", True)])
-
-    def _blocks(self, filler: str, separator: str, fits: Condition) -> None:
-        """The same for a filler that is counted: whole blocks, and then less than a block."""
-        symbol, (start, width) = self._symbol, self._layout.counted
-        (one,), (many,) = (
-            _Field(start, width).raised(),
-            _Field(start + _BLOCK_BITS, width - _BLOCK_BITS).raised(),
-        )
-        block = f" {separator} ".join([filler] * _BLOCK)
-        block_fits = _all([fits, self._by_state(lambda state: self._can_end(state, _BLOCK, _BLOCK))])
-        self._lines.append(f"{symbol}_block: {block}")
-        first = f"{filler} {symbol}_n1::{one}", fits
-        self._rule(f"{symbol}_run", [(f"{symbol}_block {symbol}_n0::{many}", block_fits), first])
-        for count in range(_BLOCK):
-            more = f"{filler} {symbol}_n{count + 1}::{one}" if count else f"{symbol}_run::_"
-            going_on = f"{separator} {more}", count + 1 < _BLOCK and fits
-            self._rule(f"{symbol}_n{count}", [going_on, (f"{symbol}_past::_", True)])
-
-    def _loose(
-        self, letter: str, group: _Group, members: list[str], changes: list[str], fits: Condition
-    ) -> list[tuple[str, Condition]]:
+    def _group(self, letter: str, group: _Group, members: list[str], fields: list[_Field], fit: _Fit) -> None:
         name = f"{self._symbol}_{letter}"
-        if not members or not fits:
-            return []
+
+        def room(count: int) -> Condition:
+            return _all([fit(count), group.has_left(count)])
+
+        if not members or not room(1):
+            return
         if not group.by_bit:
             self._lines.append(f"{name}: {' | '.join(members)}")
-            condition = _all([fits, _not(group.is_used_up())])
-            return [(f"{name} {self._then(group.field.raised() + changes)}", condition)]
+            self._counted(name, [group.field, *fields], room, len(members))
+            return
+        changes = [change for field in fields for change in field.raised()]
         options: list[tuple[str, Condition]] = [
             (
                 f"{member} {self._then([f'set_bit({bit})', *changes])}",
@@ -187,10 +164,55 @@ class ShuffleWriter:
             )
             for bit, member in enumerate(members, group.field.start)
         ]
-        if fits is True:
-            return options
-        self._rule(name, options)
-        return [(f"{name}::_", fits)]
+        if fit(1) is not True:
+            self._rule(name, options)
+            options = [(f"{name}::_", fit(1))]
+        self._options += options
+        self._offers.append(room(1))
+
+    def _steps(self, members: list[str]) -> None:
+        plan, counting = self._plan, self._layout.counted.raised() + self._layout.fixed.raised()
+        for member, (source, target, counts) in zip(members, plan.steps, strict=False):
+            changes = self._moving(source, target) + (counting if counts else [])
+            condition = _all([self._in(source, source), self._can_end(target, counts, counts)])
+            self._options.append((f"{member} {self._then(changes)}", condition))
+
+        def can_step(state: int) -> Condition:
+            return _any(self._can_end(s.target, s.counts, s.counts) for _, s in plan.leaving[state])
+
+        self._offers.append(self._by_state(can_step))
+
+    def _filler(self, members: list[str], fit: _Fit) -> None:
+        """It is counted up to its maximum, or else up to its minimum, and then stands in a loop."""
+        plan, counted, name = self._plan, self._layout.counted, f"{self._symbol}_f"
+        self._lines.append(f"{name}: {' | '.join(members)}")
+        if plan.most < math.inf:
+            self._counted(name, [counted], fit, plan.most)
+            return
+        self._counted(name, [counted], lambda n: _all([fit(n), counted.at_most(plan.least - n)]), plan.least)
+        if looping := _all([fit(1), counted.at_least(plan.least)]):
+            self._lines.append(f"{name}_loop: {name} | {name}_loop {self._separator} {name}")
+            self._rule(f"{name}_rest", [(f"{name}_loop {name}_rest_past::_", True)])
+            self._runs[f"{name}_rest"] = looping
+
+    def _counted(self, member: str, fields: list[_Field], fit: _Fit, most: float) -> None:
+        """A member that only raises `fields`. A run of many is whole blocks, and then less than a block."""
+        one, fits = [change for field in fields for change in field.raised()], fit(1)
+        if most < _MANY or not fit(_BLOCK):
+            self._options.append((f"{member} {self._then(one)}", fits))
+            self._offers.append(fits)
+            return
+        run, many = f"{member}_run", [change for field in fields for change in field.raised_by_block()]
+        self._lines.append(f"{run}_block: {f' {self._separator} '.join([member] * _BLOCK)}")
+        block = f"{run}_block {self._then(many, f'{run}_0')}", fit(_BLOCK)
+        self._rule(run, [block, (f"{member} {self._then(one, f'{run}_1')}", fits)])
+        for count in range(_BLOCK):
+            options: list[tuple[str, Condition]] = [(f"{run}_past::_", True)]
+            if count + 1 < _BLOCK:
+                more = f"{member} {self._then(one, f'{run}_{count + 1}')}" if count else f"{run}::_"
+                options.append((f"{self._separator} {more}", fits))
+            self._rule(f"{run}_{count}", options)
+        self._runs[run] = fits
 
     def _moving(self, source: int, target: int) -> list[str]:
         field = self._layout.state  # the lowest bits
@@ -200,13 +222,14 @@ class ShuffleWriter:
             return [f"bit_or({target:#x})"]
         return [f"bit_and({2**_BITS - 1 - field.full:#x})", f"bit_or({target:#x})"]
 
-    def _then(self, changes: list[str]) -> str:
+    def _then(self, changes: list[str], rule: str = "") -> str:
         """What follows a member. A reference can make one change, so each further one takes a rule."""
+        rule = rule or f"{self._symbol}_after"
         if len(changes) < 2:
-            return f"{self._symbol}_after::{changes[0] if changes else '_'}"
-        if (rest := tuple(changes[1:])) not in self._chains:
+            return f"{rule}::{changes[0] if changes else '_'}"
+        if (rest := (*changes[1:], rule)) not in self._chains:
             name = self._chains[rest] = f"{self._symbol}_{len(self._chains)}"
-            self._rule(name, [(self._then(changes[1:]), True)])
+            self._rule(name, [(self._then(changes[1:], rule), True)])
         return f"{self._chains[rest]}::{changes[0]}"
 
     def _can_end(self, state: int, counted: int, fixed: int) -> Condition:

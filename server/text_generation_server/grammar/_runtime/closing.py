@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from .._errors import GrammarError, WorkBudget
 from .cost_search import CostMeasure
-from .deep_endings import DEEP, DeepEndings
+from .deep_endings import DEEP, Head, Tail
 from .earley_parser import Position
 from .matcher import Matcher
 from .uniqueness_guard import UniquenessGuard, Untried
@@ -34,7 +34,7 @@ class Closer:
         self._tokens = matcher._grammar._tokens
         self._parser = matcher._grammar._parser()
         self._guard = matcher._cursor if isinstance(matcher._cursor, UniquenessGuard) else None
-        self._deep = DeepEndings(self._parser, self._tokens)
+        self._tails = dict.fromkeys(CostMeasure, Tail())  # forks share it, so it is replaced and not changed
         self._left = budget
         self._work = WorkBudget(_MAX_WORK, "no ending was found")
         self._position: Position | None = self._parser.start  # None once the parser has given up
@@ -128,9 +128,8 @@ class Closer:
             return None, math.inf
         try:
             position = self._parser.feed(self._position, self._tokens.text[token])
-            if (
-                len(position.terminals) > _MANY_TERMINALS
-            ):  # as at the start of a key. One may show there's room
+            # As at the start of a key. One of them may show that there is room.
+            if len(position.terminals) > _MANY_TERMINALS:
                 distance = self._parser.distance(Position(position.terminals[:1], position.unfinished))
                 if self._with_margin(distance) < self._left:
                     return position, distance
@@ -150,9 +149,9 @@ class Closer:
         work = self._work.left
         if work < 0 or (distance := self._parser.distance(position)) > _MOST_PARTS_IN_A_TOKEN * (left + 1):
             return None
-        if not (self._guard and self._guard.looks_ahead) and self._parser.depth(position) > DEEP:
+        if self._parser.depth(position) > DEEP:
             with suppress(GrammarError):
-                return self._deep.plan(position, left, lambda tokens: self._is_valid(first + tokens))
+                return self._deep_plan(first, position, left)
         found = None
         for plan in self._plans(first, position):
             if len(plan) <= left and self._is_valid([*first, *plan, self._tokens.eos[0]]):
@@ -160,6 +159,24 @@ class Closer:
                 break
         self.effort += distance + work - self._work.left
         return found
+
+    def _deep_plan(self, first: list[int], position: Position, left: int) -> list[int] | None:
+        """Spells and checks only the head of an ending. Raises GrammarError if that settles nothing."""
+        guard = self._guard if self._guard and self._guard.looks_ahead else None
+        for measure in CostMeasure:
+            text, head = self._ending(first, position, measure, guard, self._tails[measure])
+            if (tokens := self._tokens.fewest(text)) is None:
+                raise GrammarError("no ending was found")
+            fits = len(tokens) + head.tail.length <= left
+            if fits or head.has_stretch:
+                checked = [*first, *tokens] if head.tail.start else [*first, *tokens, self._tokens.eos[0]]
+                if not self._is_valid(checked) or (guard and head.tail.start and guard.has_rivals(checked)):
+                    raise GrammarError("no ending was found")
+                if text.endswith(head.text):
+                    self._tails = self._tails | {measure: head.longer_tail(self._tokens, bool(guard))}
+            if fits:
+                return tokens + head.tail.spelling()
+        return None
 
     def _is_valid(self, tokens: list[int]) -> bool:
         return self._matcher.validate_tokens(tokens) == len(tokens)
@@ -170,28 +187,36 @@ class Closer:
         tried = []
         for measure in CostMeasure:
             with suppress(GrammarError):
-                if (text := self._ending(first, position, measure)) not in tried:
+                if (text := self._ending(first, position, measure, self._guard, Tail())[0]) not in tried:
                     tried.append(text)
                     if (plan := self._tokens.fewest(text)) is not None:
                         yield plan
 
-    def _ending(self, first: list[int], position: Position, measure: CostMeasure) -> bytes:
-        text = self._parser.ending(position, measure)
-        if self._guard is None:
-            return text
-        guard, done = self._guard.copy(), b""
+    def _ending(
+        self,
+        first: list[int],
+        position: Position,
+        measure: CostMeasure,
+        guard: UniquenessGuard | None,
+        tail: Tail,
+    ) -> tuple[bytes, Head]:
+        """Its text as far as it differs from `tail`, and the part of that after the last detour."""
+        head = Head(self._parser.ending(position, measure), tail)
+        if guard is None:
+            return head.text, head
+        guard, done = guard.copy(), b""
         untried: Untried = {}
         guard.advance(first)
         while True:
-            text = self._with_known_tail(text, guard)
+            text = head.text if head.tail.start else self._with_known_tail(head.text, guard)
             if (detour := guard.detour(text, self._work, untried)) is None:
-                return done + text
+                return done + text, head
             spelling = self._tokens.fewest(detour)
             if spelling is None or guard.count_valid(spelling) < len(spelling):
                 raise GrammarError("no ending was found")
             guard.advance(spelling)
             position, done = self._parser.feed(position, detour), done + detour
-            text = self._parser.ending(position, measure)
+            head = Head(self._parser.ending(position, measure), tail)
 
     def _with_known_tail(self, text: bytes, guard: UniquenessGuard) -> bytes:
         """`text` with the later members of the last plan, where they fit: those already differ."""

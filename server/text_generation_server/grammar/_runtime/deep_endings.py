@@ -1,75 +1,70 @@
 """Endings of a deeply nested text, of which only the inner part is spelt and checked for each token."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._errors import GrammarError
 from .._tokenizer.token_index import TokenIndex
-from .cost_search import CostMeasure
-from .earley_parser import EarleyParser, Exit, Position
+from .earley_parser import Exit
 
 DEEP = 64  # open rules. With fewer, an ending is simply spelt whole
 _STRETCH = 24  # rules whose text is kept together
 _NEAR = 12  # rules that are always spelt anew, as the next token may change what the guard allows in them
 
 
-class _Tail(NamedTuple):
-    """The checked tokens for all that is owed from `start` on."""
-
-    start: Exit | None
-    tokens: list[int]  # of its first stretch
-    outer: "_Tail | None"
-    length: int
+_NEW_ITEM = re.compile(rb',(?!\s*"[^"\\]*":)')  # a comma that no key follows
 
 
-_NO_TAIL = _Tail(None, [], None, 0)
+class Tail(NamedTuple):
+    """The checked tokens for all that is owed from `start` on, whatever is written inside those rules.
 
-
-class DeepEndings:
-    """What the outer rules are owed stays the same, whatever is written inside them.
-
-    That doesn't hold where the guard looks ahead: an item's inner text decides whether its end is a repeat.
+    That rests on the text before them, so only one text and its continuations may share a tail.
     """
 
-    def __init__(self, parser: EarleyParser, tokens: TokenIndex) -> None:
-        self._parser, self._tokens = parser, tokens
-        self._tails: dict[int, _Tail] = {}  # by the id of their start, which would be slow to hash
+    start: Exit | None = None
+    tokens: tuple[int, ...] = ()  # of its first stretch
+    outer: "Tail | None" = None
+    length: int = 0
 
-    def plan(self, position: Position, left: int, is_valid: Callable[[list[int]], bool]) -> list[int] | None:
-        """None if no ending fits. Raises GrammarError if the cheapest is not valid as it stands."""
-        for measure in CostMeasure:
-            texts, exits, tail = [], [], _NO_TAIL
-            for text, owed in self._parser.ending_by_rule(position, measure):
-                texts.append(text)
-                exits.append(owed)
-                if len(texts) > _NEAR and (tail := self._tails.get(id(owed), _NO_TAIL)).start:
-                    break
-            head = self._spelt(texts)
-            fits, has_stretch = len(head) + tail.length <= left, len(texts) > _NEAR + 2 * _STRETCH
-            if (fits or has_stretch) and not is_valid(head if tail.start else [*head, self._tokens.eos[0]]):
-                raise GrammarError("no ending was found")
-            self._keep(texts, exits, tail)
-            if fits:
-                while tail.outer:
-                    head += tail.tokens
-                    tail = tail.outer
-                return head
-        return None
+    def spelling(self) -> list[int]:
+        tail, tokens = self, []
+        while tail.outer:
+            tokens += tail.tokens
+            tail = tail.outer
+        return tokens
 
-    def _keep(self, texts: list[bytes], exits: list[Exit], tail: _Tail) -> None:
-        end = len(texts)
+
+class Head:
+    """An ending up to where it meets a known tail, or else all of it."""
+
+    def __init__(self, rules: Iterator[tuple[bytes, Exit]], tail: Tail) -> None:
+        self._texts: list[bytes] = []
+        self._exits: list[Exit] = []
+        for text, owed in rules:
+            self._texts.append(text)
+            self._exits.append(owed)
+            if tail.start is owed and len(self._texts) > _NEAR:
+                break
+            while tail.start and tail.outer and tail.start.depth >= owed.depth:
+                tail = tail.outer
+        self.text, self.tail = b"".join(self._texts), tail
+        self.has_stretch = len(self._texts) > _NEAR + 2 * _STRETCH
+
+    def longer_tail(self, tokens: TokenIndex, unique: bool) -> Tail:
+        """With all but its inner rules, once it is checked. A `unique` array's next item can't be known."""
+        texts, tail, end = self._texts, self.tail, len(self._texts)
         while end > _NEAR + 2 * _STRETCH:
             start = end - _STRETCH
-            tokens = self._spelt(texts[start:end])
+            if (stretch := tokens.fewest(b"".join(texts[start:end]))) is None:
+                break
             # A stretch takes in what its first token has room for, so that the cut costs no token.
-            while start > end - 2 * _STRETCH and len(more := self._spelt(texts[start - 1 : end])) <= len(
-                tokens
-            ):
-                start, tokens = start - 1, more
-            tail = _Tail(exits[start - 1], tokens, tail, len(tokens) + tail.length)
-            self._tails[id(tail.start)], end = tail, start
-
-    def _spelt(self, texts: list[bytes]) -> list[int]:
-        if (tokens := self._tokens.fewest(b"".join(texts))) is None:
-            raise GrammarError("no ending was found")
-        return tokens
+            while start > end - 2 * _STRETCH:
+                if (more := tokens.fewest(b"".join(texts[start - 1 : end]))) is None or len(more) > len(
+                    stretch
+                ):
+                    break
+                start, stretch = start - 1, more
+            if unique and _NEW_ITEM.search(b"".join(texts[start:end])):
+                break
+            tail, end = Tail(self._exits[start - 1], tuple(stretch), tail, len(stretch) + tail.length), start
+        return tail

@@ -1,7 +1,7 @@
 """Follows one text through the IR, and finds the cheapest way to finish it.
 
 llguidance says what may come next but not how far the end is, so this small Earley parser runs beside
-it. Nothing rests on its word alone: the matcher checks every ending that it proposes.
+it. The matcher checks every ending that it proposes.
 """
 
 import codecs
@@ -28,9 +28,7 @@ _MEMBER_COST = 2  # in items, of each member that may come next in a shuffle
 _MAX_SEARCH_STEPS = 1000
 # Items in the columns that one grammar remembers for its next requests, about 200 bytes each.
 _MAX_REMEMBERED = 10_000
-_MOST_RECENT = (
-    32  # further columns that are remembered for a while, as each character of a number asks for one
-)
+_MOST_RECENT = 32  # further columns that are kept for a while, as each character of a number asks for one
 
 _BEGIN, _WHOLE = "\0begin", "\0whole"
 
@@ -140,10 +138,7 @@ class EarleyParser:
         item = self._best(position, CostMeasure.TOKENS)[2]
         return self._exit(item[2], item[1], CostMeasure.TOKENS).depth if item else 0
 
-    def ending(self, position: Position, measure: CostMeasure) -> bytes:
-        return b"".join(text for text, _ in self.ending_by_rule(position, measure))
-
-    def ending_by_rule(self, position: Position, measure: CostMeasure) -> Iterator[tuple[bytes, Exit]]:
+    def ending(self, position: Position, measure: CostMeasure) -> Iterator[tuple[bytes, Exit]]:
         """The text for the terminal and for each open rule, with what is owed after it."""
         cost, first, item = self._best(position, measure)
         if item is None or cost == math.inf:

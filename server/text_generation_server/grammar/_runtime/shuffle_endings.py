@@ -120,3 +120,6 @@ class ShuffleEndings:
             member, at = min(moves, key=lambda move: self._by_step(move[0], move[1].state))
             owed = False
             yield member
+            if member == len(self._members) - 1 and plan.filler and not plan.leaving[at.state]:
+                yield from [member] * (plan.least - at.counted)  # it stays the cheapest
+                return

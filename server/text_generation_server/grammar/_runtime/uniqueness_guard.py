@@ -147,6 +147,11 @@ class UniquenessGuard:
         """Whether they may follow if repeats are overlooked."""
         return self._inner.count_valid(tokens) == len(tokens)
 
+    def has_rivals(self, tokens: list[int]) -> bool:
+        """Whether, after these valid tokens, an open key or item could still turn out a repeat."""
+        scan = [self._scans[0], *self._follow(tokens)][-1]
+        return bool(key_rivals(scan) or (scan.record and scan.record.rivals))
+
     def detour(self, text: bytes, work: WorkBudget, untried: Untried) -> bytes | None:
         """None if `text` repeats nothing. Else its start, and then another way that is sure not to.
 
@@ -211,11 +216,12 @@ class UniquenessGuard:
         """The scans after each token, up to a repeat. The last answer is kept, for `advance` to use."""
         scan = self._scans[0]
         if self._tried is None or self._tried[0] is not scan or self._tried[1] != tokens:
-            self._tried = scan, tokens, []
+            scans = []
             for token in tokens:
                 if (following := self._feed(scan, token)) is None:
                     break
-                self._tried[2].append(scan := following)
+                scans.append(scan := following)
+            self._tried = self._scans[0], tokens, scans
         return self._tried[2]
 
     def _note_keys(self, scan: JsonScanner, data: bytes) -> None:
