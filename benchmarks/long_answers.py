@@ -58,7 +58,9 @@ CASES: dict[str, tuple[str, object, Pieces]] = {
     "String, minLength": ("json", TEXT | {"minLength": 70_000}, STRING),
     "Array of records": ("json", array(ROW), ROWS),
     "Array, counted": ("json", array(INTEGER, minItems=2000, maxItems=5000), NUMBERS),
-    "Array, contains": ("json", array(INTEGER, contains={"const": -1}), NUMBERS),
+    "Array, contains": ("json", array(INTEGER, contains={"minimum": 5}), NUMBERS),
+    "Array, minContains": ("json", array(INTEGER, contains={"minimum": 5}, minContains=1000), NUMBERS),
+    "Array, prefixItems": ("json", array(INTEGER, prefixItems=[INTEGER] * 2000), NUMBERS),
     "Unique strings": ("json", unique(TEXT), WORDS),
     "Unique patterns": ("json", unique(TEXT | {"pattern": "^[a-z]{1,20}$"}), WORDS),
     "Unique integers": ("json", unique(INTEGER), NUMBERS),
@@ -77,6 +79,7 @@ CASES: dict[str, tuple[str, object, Pieces]] = {
     "Free keys": ("json", MAP, MEMBERS),
     "Free keys, and declared": ("json", MAP | {"properties": {"_id": TEXT, "_rev": TEXT}}, MEMBERS),
     "Free keys, counted": ("json", MAP | {"properties": {"_id": TEXT}, "maxProperties": 5000}, MEMBERS),
+    "Free keys, a minimum": ("json", MAP | {"properties": {"_id": TEXT}, "minProperties": 1000}, MEMBERS),
     "Free keys, a pattern": ("json", MAP | {"propertyNames": {"pattern": "^[a-z]{1,20}$"}}, MEMBERS),
     "One long key": ("json", MAP, answer('{"', lambda n, word: f"{word} ")),
     "Optional keys": (
@@ -131,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="cases whose names hold one")
     parser.add_argument("--late", type=int, default=8000, help="the token to compare with token 200")
-    parser.add_argument("--budget", type=int, default=100_000, help="tokens to close within")
+    parser.add_argument("--budget", type=int, default=100_000, help="tokens to close within; 0 doesn't close")
     parser.add_argument("--seconds", type=float, default=60, help="of processor time for a case")
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
@@ -148,7 +151,7 @@ def main() -> None:
             tokens = tokenizer.encode("".join(islice(pieces(endless), options.late + WINDOW)), verbose=False)
             try:
                 matcher = compile_grammar({"type": kind, "value": value}, vocabulary).matcher()
-                guide = GrammarGuide(matcher, options.budget)
+                guide = GrammarGuide(matcher, options.budget or None)
                 costs = measure(guide, row, tokens, options.late, options.seconds)
                 cells = [f"{cost:,.0f}" for cost in costs]
                 cells.append(f"{costs[1] / costs[0]:.1f}" if len(costs) == 2 else "out of time")
