@@ -73,7 +73,7 @@ class Items:
         for state, moves in group.items():
             if state not in ways:
                 continue
-            before = EMPTY if state == entry else NOTHING
+            before: Expr = EMPTY if state == entry else NOTHING
             stay = [item for item, after in moves if after == state]
             if stay or ways[state]:
                 here = builder.reserve()

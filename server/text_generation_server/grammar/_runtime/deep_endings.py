@@ -8,7 +8,7 @@ from .._tokenizer.token_index import TokenIndex
 from .earley_parser import Exit
 
 DEEP = 64  # open rules. With fewer, an ending is simply spelt whole
-_STRETCH = 24  # rules whose text is kept together
+_STRETCH = 12  # rules whose text is kept together
 _NEAR = 12  # rules that are always spelt anew, as the next token may change what the guard allows in them
 
 
