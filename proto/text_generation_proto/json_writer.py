@@ -46,10 +46,10 @@ def is_small(root: Any) -> bool:
 
 
 class JsonWriter(json.JSONEncoder):
-    """It gives the same text as its base. Any other iterable is an array."""
+    """It gives the same text as its base. A `LazyArray` is an array."""
 
     def default(self, o: Any) -> Any:
-        return list(o)
+        return list(o) if isinstance(o, LazyArray) else super().default(o)
 
     def encode(self, o: Any) -> str:
         return super().encode(o) if is_small(o) else "".join(self.pieces(o))

@@ -85,7 +85,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    return dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    return dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=list, **options)
 
 
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
