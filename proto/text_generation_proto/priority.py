@@ -2,7 +2,7 @@
 
 import os
 
-_NICENESS = 10  # beside a thread of the model, a tenth of a core; with nothing else to do, all of it
+_NICENESS = 10  # beside a thread of the model, a tenth of a core and what that yields as it waits
 
 
 def lower_priority(thread: int = 0) -> None:

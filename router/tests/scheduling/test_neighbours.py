@@ -253,3 +253,19 @@ def test_a_request_that_needs_the_whole_cache_ends_among_a_stream_of_newcomers()
             server.ask(20, 30, owner=(next(callers), 0))
         server.step()
     assert len(server.steps) == 239
+
+
+@MACHINES
+@pytest.mark.parametrize(("run", "slowed"), [(1, False), (50, True)])
+def test_an_answer_that_keeps_forcing_long_texts_leaves_a_stream_most_of_its_speed(machine, run, slowed):
+    def beside(run):
+        server = Server(machine)
+        (stream,), (other,) = server.ask(8, 10**6), server.ask(8, 10**6)
+        while len(server.times[stream]) < 600:
+            answered = len(server.times[other])
+            server.step()
+            other.tokens += [0] * run * (len(server.times[other]) > answered)
+        return server.now, len(server.times[other])
+
+    (plain, _), (forcing, answers) = beside(0), beside(run)
+    assert plain / forcing > 0.7 and (answers < 599) == slowed

@@ -14,6 +14,9 @@ _ADDED_STEPS = 5  # what one request may add to a step, in usual steps of the re
 # A request's first slice may always have these rows, as the kernels waste time on fewer.
 # No usual step has a longer slice.
 _LEAST_ROWS = 16
+# Forced tokens come on top of a sequence's one row. Over its life, and beyond enough for a usual document,
+# they may add this part of a usual step to each of its steps, or one more row.
+_FORCED_SHARE, _FREE_FORCED, _LEAST_RUN = 0.2, 96, 2
 _HEAVY_STEPS = 3  # a step that takes so many usual ones shows what rows cost
 _SAMPLES = 3  # of usual steps of one size
 _PROBE_AFTER, _PROBE_APART = 32, 4  # steps without such a sample, and at least between two probes
@@ -71,6 +74,7 @@ class Pacer:
             or most_wanted > _LEAST_ROWS
             or 1 < len(groups) < len(ready)
             or any(each.computed < each.prompt_length for each in ready)
+            or (len(groups) > 1 and any(each.pending > _run(each, _LEAST_RUN) for each in ready))
         )
 
     def begin_usual(self, slices: Iterable[Slice]) -> None:
@@ -106,6 +110,9 @@ class Pacer:
         rest = self._all_decoding - self._decoding.get(group, 0)
         rows, work = self._spent.get(group, (0, 0))
         least = 0 if rows else _LEAST_ROWS
+        if rest and sequence.decoding and sequence.pending > _run(sequence, _LEAST_RUN):
+            steady = max(1 + int(_FORCED_SHARE * self._usual_step(rest) / self._prices.row), _LEAST_RUN)
+            wanted = min(wanted, _run(sequence, steady))
         if not rest or wanted <= least:
             return wanted
         if rest not in self._usual_seconds:
@@ -159,6 +166,11 @@ class Pacer:
             return False
         usual = self._usual.get(rest.bit_length())
         return not usual or self._steps - usual.latest >= _PROBE_AFTER
+
+
+def _run(sequence: SequenceState, steady: int) -> int:
+    """The rows that it may have now, if its answer is to take `steady` rows a step."""
+    return max(_FREE_FORCED + steady * sequence.steps - (sequence.computed - sequence.prompt_length), steady)
 
 
 def _work(start: int, rows: int, logits: int) -> float:

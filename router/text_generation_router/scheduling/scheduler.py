@@ -311,6 +311,7 @@ class Scheduler:
         if windows and window:
             budget = min(budget, windows.grow(window, start + budget, spare=later) - start)
         end = sequence.computed = min(start + budget, len(known))
+        sequence.steps += 1
         self.cache.publish(table, known, end)
         if draft := sequence.draft[: start + budget - end]:
             # A guess is not worth a block that another sequence may need.

@@ -29,7 +29,8 @@ class SequenceState:
     # Its next token has been asked for and has not come, so it sits the steps out. The engine sets this.
     awaited: bool = False
     cached: int | None = None  # the tokens that it found in the prefix cache, when first admitted
-    last_step: int = 0  # that it had a slice in
+    steps: int = 0  # that it has had a slice in
+    last_step: int = 0  # of those
     table: BlockTable = field(default_factory=BlockTable)
     announced: int = 0  # how many of its blocks the shards know
     points: set[int] = field(default_factory=set)  # to resume from

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-_SHARE = 0.15  # of a step's own time, that it adds to each lane's allowance
+_SHARE = 0.1  # of a step's own time, that it adds to each lane's allowance
 _LEAST_SHARE = 0.001  # seconds
 _SAVED_STEPS, _LEAST_SAVED = 3, 0.02  # the allowance that a lane can save up, in steps and in seconds
 _ALONE = 0.25  # seconds for each step, while nobody else is there to be held up
