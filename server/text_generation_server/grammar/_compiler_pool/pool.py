@@ -120,7 +120,8 @@ class CompilerPool:
                     raise _WorkerLost("was stopped")
                 if time.monotonic() - began_at > limits.wall_seconds:
                     raise CompilerFailed(f"the machine was too busy to do so in {limits.wall_seconds:g} s")
-                self._workers.want_spare()
+                if usage.seconds - before.seconds > TICK:  # another would not help one that lacks a core
+                    self._workers.want_spare()
             answer = reply.result()
             if isinstance(unpack(answer), MemoryError) or worker.usage().resident > ceiling:
                 raise self._too_much_memory()

@@ -14,6 +14,7 @@ from .worker_process import TICK, WorkerProcess
 logger = logging.getLogger(__name__)
 
 IDLE_SECONDS = 30.0  # after which a second idle process is stopped
+_QUEUE_SECONDS = 1  # that a job waits behind quick ones before another process is worth its start
 
 
 class Workers:
@@ -65,7 +66,7 @@ class Workers:
 
     def _take(self, job: CompileJob, large: bool) -> WorkerProcess:
         with self._changed:
-            failed_starts = self._failed_starts
+            failed_starts, since = self._failed_starts, time.monotonic()
             self._waiting[job] = large
             try:
                 while not (job.abandoned or self.closed):
@@ -75,7 +76,8 @@ class Workers:
                         return self._idle.pop()[0]
                     if self._failed_starts > failed_starts + 1 and not (self._idle or self._running):
                         raise CompilerFailed("no process to compile grammars could be started")
-                    if not self._changed.wait(TICK):
+                    self._changed.wait(TICK)
+                    if not (self._running or self._idle) or time.monotonic() > since + _QUEUE_SECONDS:
                         self.want_spare()
                 raise CancelledError
             finally:
