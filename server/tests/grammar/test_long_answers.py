@@ -12,7 +12,7 @@ from text_generation_server.grammar import Matcher, Vocabulary
 from text_generation_server.grammar._ebnf import lowering
 from text_generation_server.grammar._engines import llguidance, llguidance_shuffle
 from text_generation_server.grammar._json import arrays
-from text_generation_server.grammar._runtime import begun_strings, uniqueness_guard
+from text_generation_server.grammar._runtime import begun_strings, json_scanner, uniqueness_guard
 from text_generation_server.grammar._runtime.text_index import TextIndex
 from text_generation_server.grammar.internal import Closer, allowed_tokens
 
@@ -88,6 +88,33 @@ def test_the_guard_tries_no_more_tokens_late_than_early(item, monkeypatch):
             assert byte in allowed(matcher, SPELT) and matcher.accept_tokens([byte])
         counts.append(len(fed))
     assert sum(counts[-5:]) < 1.3 * sum(counts[10:15])
+
+
+@pytest.mark.parametrize("item", [WORD, unique(WORD) | {"maxItems": 1}, {"enum": [1, 10, 12]}])
+@pytest.mark.parametrize("most", [0, 2])
+def test_setting_the_head_of_a_part_aside_changes_no_mask(item, most, monkeypatch):
+    record = {"type": "object", "properties": {"k": item}, "required": ["k"], "additionalProperties": False}
+
+    def masks():
+        matcher = build("json", unique(record), SPELT, whitespace="compact").matcher()
+        rng, found = random.Random(0), []
+        while len(found) < 70 and not matcher.is_complete():
+            found.append(mask := allowed(matcher, SPELT))
+            going_on = [token for token in mask if matcher.validate_tokens([token, 256]) < 2]
+            assert matcher.accept_tokens([rng.choice(going_on or mask)])
+        return found
+
+    plain = masks()
+    monkeypatch.setattr(json_scanner, "_MOST_UNHASHED", most)
+    assert masks() == plain and len(plain) > 20
+
+
+def test_a_long_item_is_not_copied_for_each_token():
+    matcher, text = build("json", unique({"type": "string"})).matcher(), b'"' + b"a" * 1000
+    assert matcher.accept_tokens(b"[" + text)
+    assert len(matcher._cursor._scans[0].part) <= json_scanner._MOST_UNHASHED
+    assert matcher.accept_tokens(b'", ' + text)
+    assert not matcher.validate_tokens(b'"') and matcher.accept_tokens(b'a"]')
 
 
 @pytest.mark.parametrize(

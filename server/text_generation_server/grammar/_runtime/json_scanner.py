@@ -63,7 +63,8 @@ class Record(NamedTuple):
     open: int = 0
     rivals: int = 0  # the earlier items that an open one could still equal
     member: bytes = b""  # the digest of an array or object that has just closed
-    hashed: tuple[Any, int] = (_NO_HASH, 0)  # of so many bytes of the current part
+    head: bytes = b""  # of the current part, if that is long. Scans share it, so a token doesn't copy it
+    hashed: Any = _NO_HASH  # of the head
 
 
 class JsonScanner(NamedTuple):
@@ -73,7 +74,7 @@ class JsonScanner(NamedTuple):
     wants_key: bool = False
     key: bytes | None = None  # the key being read
     record: Record | None = None  # inside unique arrays
-    part: bytes = b""  # being read there
+    part: bytes = b""  # being read there, after the record's head
     number: bytes = b""  # that goes on from it
     mark: Any = None
     unmarked: bytes = b""  # the text since then, if there is a mark
@@ -114,7 +115,9 @@ def feed(scan: JsonScanner, data: bytes, arrays: Arrays) -> JsonScanner | None:
             number, at = number + rest, at + len(rest)
             if at < len(data):
                 number = _canonical_number(number)
-                listed = record.parts.adding(_by_digits(part, _significant(number)), record.open)
+                listed = record.parts.adding(
+                    _by_digits(record.head + part, _significant(number)), record.open
+                )
                 record, part, number = Record(listed, *record[1:]), part + number, b""
             continue
         outside = embedded and frame is None
@@ -156,8 +159,8 @@ def feed(scan: JsonScanner, data: bytes, arrays: Arrays) -> JsonScanner | None:
     if record:
         if frame and frame.tentative:
             frame, record = _follow(frame, record, data[followed:], arrays)
-        if len(part) - record.hashed[1] > _MOST_UNHASHED:
-            record = record._replace(hashed=(_hash(record, part), len(part)))
+        if len(part) > _MOST_UNHASHED:
+            record, part = record._replace(head=record.head + part, hashed=_hash(record, part)), b""
     if mark is not None:
         unmarked += data[marked:]
     return JsonScanner(
@@ -168,11 +171,12 @@ def feed(scan: JsonScanner, data: bytes, arrays: Arrays) -> JsonScanner | None:
 def _opened(
     parent: Frame | None, record: Record | None, part: bytes, bracket: bytes, unique: bool, only_while: Any
 ) -> tuple[Frame, Record]:
-    parts, count, open_items, rivals, _, _ = record or Record()
+    parts, count, open_items, rivals, _, head, _ = record or Record()
     digest = 0
     if record:
-        rivals = rivals and rivals & parts.owners(part) & parts.owners(bracket)
-        parts = parts.adding(part, open_items).adding(bracket, open_items)
+        whole = head + part
+        rivals = rivals and rivals & parts.owners(whole) & parts.owners(bracket)
+        parts = parts.adding(whole, open_items).adding(bracket, open_items)
         digest = int.from_bytes(_hash(record, part + bracket).digest())
     item, tentative = unique << count, bool(only_while or (parent and parent.tentative))
     frame = Frame(parent, bracket == b"{", _NO_TEXTS, True, digest, item, 0, only_while, tentative)
@@ -184,15 +188,16 @@ def _ended(
 ) -> tuple[Frame | None, Record | None] | None:
     """After a comma or a closing bracket. None if the member that it ends is a repeat."""
     parent, is_object, seen, _, digest, item, earlier, only_while, tentative = frame
-    parts, count, open_items, rivals, member, _ = record
-    if member := member or (part and _hash(record, part).digest()):
+    parts, count, open_items, rivals, member, head, _ = record
+    whole = head + part
+    if member := member or (whole and _hash(record, part).digest()):
         if item and (seen := seen.adding(member)) is frame.seen:
             return None
         digest = digest + int.from_bytes(member) if is_object else int.from_bytes(_digest(digest, member))
     if end != b"," and not (parent and parent.recorded):
         return parent, None
-    rivals = rivals and rivals & ~earlier & parts.owners(part) & parts.owners(end)
-    parts = parts.adding(part, open_items)
+    rivals = rivals and rivals & ~earlier & parts.owners(whole) & parts.owners(end)
+    parts = parts.adding(whole, open_items)
     if open_items := open_items & ~item:
         parts = parts.adding(end, open_items)
     if end != b",":
@@ -204,9 +209,8 @@ def _ended(
 
 
 def _hash(record: Record, part: bytes) -> Any:
-    begun, length = record.hashed
-    whole = begun.copy()
-    whole.update(part[length:])
+    whole = record.hashed.copy()
+    whole.update(part)
     return whole
 
 
@@ -243,11 +247,12 @@ def item_rivals(scan: JsonScanner) -> Rivals | None:
     frame, record = scan.frame, scan.record
     if not (frame and record and record.rivals):
         return None
-    starts = [scan.part]
+    part = record.head + scan.part
+    starts = [part]
     if digits := _significant(scan.number):
-        starts = [_by_digits(scan.part, digits)]
+        starts = [_by_digits(part, digits)]
         if len(digits) == _SURE_DIGITS:  # more may round a long number up: 1.99999999999999999 is 2
-            starts.append(_by_digits(scan.part, _significant(b"%d" % (int(digits) + 1))))
+            starts.append(_by_digits(part, _significant(b"%d" % (int(digits) + 1))))
     for start in starts:
         if not start or record.parts.has_start(start, record.rivals):
             alone = bool(frame.item) and not frame.tentative and not (frame.parent and frame.parent.recorded)

@@ -296,7 +296,7 @@ class UniquenessGuard:
         return None if way is None else b"".join(self._tokens.text[each] for each in way)
 
     def _way_past(self, tokens: list[int], scan: JsonScanner) -> list[int] | None:
-        begun = scan.key or scan.part, scan.number
+        begun = scan.key or (scan.record.head if scan.record else b"") + scan.part, scan.number
         for way in (*self._ways.get(begun, ()), *self._ways.get(None, ())):
             if self.grammar_allows(tokens + way):
                 after = feed(scan, b"".join(self._tokens.text[token] for token in way), self._arrays)
