@@ -16,7 +16,7 @@ from .earley_parser import Position
 from .matcher import Matcher
 from .uniqueness_guard import UniquenessGuard, Untried
 
-# For finding ways around repeats, in units of about a microsecond, as the whole batch waits meanwhile.
+# For finding ways around repeats, in units of about a microsecond, as the answer waits meanwhile.
 # Each token adds to what a request may spend; its first ending, which has no other to build on, needs most.
 _MAX_WORK, _WORK_PER_TOKEN = 600_000, 30_000
 _MOST_PARTS_IN_A_TOKEN = 16  # beyond this, a distance rules an ending out without spelling it
