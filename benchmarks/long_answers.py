@@ -4,6 +4,7 @@ It makes the server's calls for each token, with closing and drafts, and needs n
 """
 
 import argparse
+import gc
 import json
 import random
 from collections.abc import Callable, Iterator
@@ -139,6 +140,7 @@ def main() -> None:
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     vocabulary = Vocabulary.from_tokenizer(tokenizer)
+    gc.freeze()  # as a shard does, or a collection of all that was imported would fall into some window
     words = sorted({data.strip().decode() for data in vocabulary.token_bytes if data.strip().isalpha()})
     words = [word for word in words if word.islower() and len(word) <= 20]
     random.Random(0).shuffle(words)
