@@ -27,7 +27,7 @@ class Tail(NamedTuple):
     length: int = 0
 
     def spelling(self) -> list[int]:
-        tail, tokens = self, []
+        tail, tokens = self, list[int]()
         while tail.outer:
             tokens += tail.tokens
             tail = tail.outer
