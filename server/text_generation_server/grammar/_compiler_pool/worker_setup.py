@@ -17,7 +17,7 @@ from .._vocabulary import Vocabulary
 from .pickling import unpack
 
 _PR_SET_PDEATHSIG = 1
-_NICENESS = 10  # a tenth of a core beside a thread of the model
+_NICENESS = 10  # beside a thread of the model, a tenth of a core and what that yields as it waits
 
 
 def run_worker(main: Callable[[Connection, Vocabulary, SizeLimits], None]) -> None:
